@@ -1,0 +1,1 @@
+//! Segment discovery through redis, etcd, HTTP or memory.

@@ -1,0 +1,1 @@
+//! Lends memory to the KV cache store.

@@ -1,0 +1,1 @@
+//! The index, placement, leases and eviction of the KV cache store.

@@ -1,0 +1,1 @@
+//! The messages of the KV cache store and their RPC.

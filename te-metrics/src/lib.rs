@@ -1,0 +1,1 @@
+//! The metrics of kvferry and their Prometheus exporter.

@@ -1,0 +1,1 @@
+//! Servers, child processes and byte patterns for the tests of kvferry.

@@ -1,0 +1,1 @@
+//! A node that moves registered memory over RDMA or TCP.

@@ -1,0 +1,1 @@
+//! The transport trait, registered memory and transfer futures of kvferry.

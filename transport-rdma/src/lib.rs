@@ -1,0 +1,1 @@
+//! One-sided RDMA reads and writes on reliable connections.

@@ -1,0 +1,1 @@
+//! Pipelined, striped one-sided reads and writes over TCP.
