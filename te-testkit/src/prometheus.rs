@@ -1,0 +1,69 @@
+//! A real Prometheus server.
+
+use std::net::SocketAddr;
+use std::process::Command;
+
+use serde_json::json;
+use tempfile::TempDir;
+
+use crate::{Port, Process, http};
+
+/// A Prometheus on loopback that scrapes `/metrics` of its targets every second.
+#[derive(Debug)]
+pub struct Prometheus {
+    _process: Process,
+    port: Port,
+    _data: TempDir,
+}
+
+impl Prometheus {
+    /// Starts a server. Prometheus takes about five seconds to make its first scrape.
+    pub fn scraping(targets: &[SocketAddr]) -> Self {
+        let data = tempfile::tempdir().expect("a folder for Prometheus' data");
+        // JSON is YAML too.
+        let config = json!({
+            "global": { "scrape_interval": "1s" },
+            "scrape_configs": [{ "job_name": "kvferry", "static_configs": [{ "targets": targets }] }],
+        });
+        std::fs::write(data.path().join("config.yml"), config.to_string())
+            .expect("the folder is writable");
+
+        let port = Port::reserve();
+        let mut command = Command::new("prometheus");
+        command.current_dir(&data);
+        command.args(["--config.file=config.yml", "--storage.tsdb.path=tsdb"]);
+        command.arg(format!("--web.listen-address={}", port.address()));
+        let mut process = Process::spawn_packaged(command, "prometheus");
+        process.wait_for_line("Server is ready to receive web requests");
+        Self {
+            _process: process,
+            port,
+            _data: data,
+        }
+    }
+
+    /// The present value of a PromQL expression, or `None` while no series matches it.
+    ///
+    /// Panics if the expression is invalid or gives several series.
+    #[track_caller]
+    pub fn query(&self, expression: &str) -> Option<f64> {
+        let query: String = form_urlencoded::byte_serialize(expression.as_bytes()).collect();
+        let reply = http::json(
+            self.port.address(),
+            &format!("GET /api/v1/query?query={query}"),
+            "",
+        )
+        .expect("Prometheus answers");
+        assert_eq!(
+            reply["data"]["resultType"], "vector",
+            "{expression}: {reply}"
+        );
+        let series = &reply["data"]["result"];
+        assert!(
+            series[1].is_null(),
+            "{expression} gives several series: {series}"
+        );
+        let value = series[0]["value"][1].as_str()?;
+        Some(value.parse().expect("a sample is a number"))
+    }
+}
