@@ -1,1 +1,22 @@
 //! The metrics of kvferry and their Prometheus exporter.
+//!
+//! The other crates record through the typed functions here, and never spell a metric's name. The
+//! values go to the process's [`metrics`] recorder: the program's own, or the one that `serve`
+//! installs (feature `exporter`).
+
+#![forbid(unsafe_code)]
+
+mod engine;
+#[cfg(feature = "exporter")]
+mod exporter;
+mod metric;
+#[cfg(feature = "exporter")]
+mod recorder;
+pub mod store;
+
+pub use engine::{QueuePairGuard, Registration, record_batch, record_registration};
+#[cfg(feature = "exporter")]
+pub use exporter::{Exporter, serve};
+pub use metric::republish;
+#[cfg(feature = "exporter")]
+pub use recorder::{Error, render};

@@ -1,0 +1,133 @@
+//! The store's metrics. Those of the master have Mooncake's names, for existing dashboards.
+
+use std::time::Duration;
+
+use metrics::Unit;
+
+use crate::metric::{Counter, Gauge, Histogram, Metric};
+
+static HITS: Metric<Counter> = Metric::new(
+    "store_hits_total",
+    Unit::Count,
+    [],
+    "Keys that a get returned, from a donor or from the hot cache.",
+);
+static MISSES: Metric<Counter> = Metric::new(
+    "store_misses_total",
+    Unit::Count,
+    [],
+    "Keys that a get did not find.",
+);
+static HOT_CACHE_HITS: Metric<Counter> = Metric::new(
+    "store_hot_cache_hits_total",
+    Unit::Count,
+    [],
+    "Keys that a get returned from the hot cache.",
+);
+static HOT_CACHE_EVICTIONS: Metric<Counter> = Metric::new(
+    "store_hot_cache_evictions_total",
+    Unit::Count,
+    [],
+    "Objects dropped from the hot cache to make room.",
+);
+static IN_FLIGHT: Metric<Gauge> = Metric::new(
+    "store_operations_in_flight",
+    Unit::Count,
+    [],
+    "Store operations that have begun and not yet ended.",
+);
+static BYTES: Metric<Counter, 1> = Metric::new(
+    "store_bytes_total",
+    Unit::Bytes,
+    ["operation"],
+    "Bytes of the objects that were got or put.",
+);
+static BATCHES: Metric<Histogram, 1> = Metric::new(
+    "store_batch_duration_seconds",
+    Unit::Seconds,
+    ["operation"],
+    "Time that a batch of gets or puts took.",
+);
+
+static KEYS: Metric<Gauge> = Metric::new(
+    "master_key_count",
+    Unit::Count,
+    [],
+    "Keys in the master's index.",
+);
+static ALLOCATED: Metric<Gauge> = Metric::new(
+    "master_allocated_bytes",
+    Unit::Bytes,
+    [],
+    "Bytes of the donors' memory that are in use.",
+);
+static CAPACITY: Metric<Gauge> = Metric::new(
+    "master_total_capacity_bytes",
+    Unit::Bytes,
+    [],
+    "Bytes that the donors lend.",
+);
+static EVICTED_KEYS: Metric<Counter> = Metric::new(
+    "master_evicted_key_count",
+    Unit::Count,
+    [],
+    "Keys evicted to make room.",
+);
+static EVICTED_BYTES: Metric<Counter> = Metric::new(
+    "master_evicted_size_bytes",
+    Unit::Bytes,
+    [],
+    "Bytes evicted to make room.",
+);
+
+/// Records a finished batch of gets. `hot_cache_hits` are among the `hits`.
+pub fn record_get(hits: u64, hot_cache_hits: u64, misses: u64, bytes: u64, latency: Duration) {
+    HITS.with([]).add(hits);
+    HOT_CACHE_HITS.with([]).add(hot_cache_hits);
+    MISSES.with([]).add(misses);
+    BYTES.with(["get"]).add(bytes);
+    BATCHES.with(["get"]).record(latency);
+}
+
+/// Records a finished batch of puts.
+pub fn record_put(bytes: u64, latency: Duration) {
+    BYTES.with(["put"]).add(bytes);
+    BATCHES.with(["put"]).record(latency);
+}
+
+/// Records that the hot cache dropped `objects` to make room.
+pub fn record_hot_cache_evictions(objects: u64) {
+    HOT_CACHE_EVICTIONS.with([]).add(objects);
+}
+
+/// Records that the master evicted `keys`, which held `bytes`.
+pub fn record_evictions(keys: u64, bytes: u64) {
+    EVICTED_KEYS.with([]).add(keys);
+    EVICTED_BYTES.with([]).add(bytes);
+}
+
+/// Records how full the master's store is now.
+pub fn record_usage(keys: u64, allocated_bytes: u64, capacity_bytes: u64) {
+    KEYS.with([]).set(keys as f64);
+    ALLOCATED.with([]).set(allocated_bytes as f64);
+    CAPACITY.with([]).set(capacity_bytes as f64);
+}
+
+/// Counts one operation as in flight for as long as it lives.
+#[derive(Debug)]
+#[must_use = "the operation is counted only until this is dropped"]
+pub struct InFlight(());
+
+impl InFlight {
+    /// Counts an operation that begins now.
+    pub fn begin() -> Self {
+        IN_FLIGHT.with([]).add(1.0);
+        Self(())
+    }
+}
+
+impl Drop for InFlight {
+    fn drop(&mut self) {
+        IN_FLIGHT.with([]).add(-1.0);
+    }
+}
