@@ -1,2 +1,62 @@
-//! Tasks.
-fn main() {}
+//! `cargo xtask`: set-up, tests, benchmarks and the Soft-RoCE lab.
+
+#![forbid(unsafe_code)]
+
+mod cargo;
+mod checks;
+mod command;
+mod lab;
+mod packages;
+mod perf;
+mod standalone;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::{Parser, Subcommand};
+
+use crate::packages::Installer;
+
+/// Set-up, tests and benchmarks for kvferry.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+struct Cli {
+    #[command(subcommand)]
+    task: Task,
+    /// Install missing Debian packages without asking, with sudo if need be
+    #[arg(long, short, global = true)]
+    yes: bool,
+}
+
+#[derive(Subcommand)]
+enum Task {
+    /// Install the Debian packages that the other commands need
+    Setup,
+    /// Run every check and test, those in the lab included
+    Test(checks::Args),
+    /// Build in release and measure the engine and the store
+    Perf(perf::Args),
+    /// Run a command with RDMA devices: the host's, or Soft-RoCE in a virtual machine
+    Lab(lab::Args),
+}
+
+fn main() -> ExitCode {
+    run(Cli::parse()).unwrap_or_else(|error| {
+        eprintln!("error: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn run(cli: Cli) -> Result<ExitCode> {
+    let installer = Installer { yes: cli.yes };
+    match cli.task {
+        Task::Setup => {
+            installer.install(&packages::ALL.concat())?;
+            eprintln!("Every package is installed.");
+        }
+        Task::Test(args) => checks::run(args, &installer)?,
+        Task::Perf(args) => perf::run(&args, &installer)?,
+        Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),
+    }
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,210 @@
+//! `cargo xtask perf`: the engine's and the store's figures, from the release build of `kvferry`.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+
+use crate::cargo;
+use crate::command::CommandExt;
+use crate::packages::{self, Installer};
+
+const KIB: u64 = 1 << 10;
+const MIB: u64 = 1 << 20;
+
+const ENGINE_BLOCK_SIZES: [u64; 3] = [4 * KIB, 64 * KIB, MIB];
+
+/// Block size, concurrency, and a limit on the requests that keeps large blocks to a few gigabytes.
+const REPLAYS: [(u64, u32, Option<u32>); 4] = [
+    (4 * KIB, 1, None),
+    (4 * KIB, 16, None),
+    (64 * KIB, 16, Some(2000)),
+    (MIB, 16, Some(200)),
+];
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    /// A FAST '25 trace for the store to replay [default: a generated one]
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// The transports allowed: auto, tcp, rdma, or a list such as rdma,tcp
+    #[arg(long, default_value = "auto")]
+    protocol: String,
+}
+
+pub(crate) fn run(args: &Args, installer: &Installer) -> Result<()> {
+    if let Some(trace) = &args.trace {
+        ensure!(
+            trace.is_file(),
+            "the trace {} is not a file",
+            trace.display()
+        );
+    }
+    let kvferry = build(installer)?;
+    measure_engine(&kvferry, args)?;
+    measure_store(&kvferry, args)
+}
+
+fn build(installer: &Installer) -> Result<PathBuf> {
+    const BUILD: &str = "build --release --package te-cli";
+    let programs = installer
+        .provide(packages::BUILD)
+        .and_then(|()| cargo::build(BUILD))
+        .or_else(|error| {
+            eprintln!("warning: {error:#}");
+            println!("Going on without RDMA and etcd.");
+            cargo::build(&format!("{BUILD} --no-default-features"))
+        })?;
+    let kvferry = programs
+        .into_iter()
+        .find(|program| program.is("bin", "kvferry"));
+    Ok(kvferry.context("te-cli built no `kvferry`")?.executable)
+}
+
+fn measure_engine(kvferry: &Path, args: &Args) -> Result<()> {
+    println!("\nEngine: two processes on this host, 2 threads, batches of 128; latency per batch");
+    let table = Table::start([
+        "transport",
+        "operation",
+        "block",
+        "GB/s",
+        "requests/s",
+        "p50 us",
+        "p99 us",
+    ]);
+    for block_size in ENGINE_BLOCK_SIZES {
+        for operation in ["read", "write"] {
+            let mut bench = Command::new(kvferry);
+            bench.args(["bench", "--threads=2", "--batch_size=128", "--duration=4"]);
+            bench.args([
+                format!("--block_size={block_size}"),
+                format!("--operation={operation}"),
+            ]);
+            let report: Bench = report(bench, args)?;
+            table.row([
+                report.transport,
+                operation.to_owned(),
+                size(block_size),
+                format!("{:.2}", report.gb_per_second),
+                format!("{:.0}", report.requests_per_second),
+                format!("{:.0}", report.latency_us.p50),
+                format!("{:.0}", report.latency_us.p99),
+            ]);
+        }
+    }
+    Ok(())
+}
+
+fn measure_store(kvferry: &Path, args: &Args) -> Result<()> {
+    let trace = args
+        .trace
+        .as_deref()
+        .unwrap_or("a generated trace".as_ref());
+    println!(
+        "\nStore: {}, 2 GiB of capacity, every byte checked",
+        trace.display()
+    );
+    let table = Table::start([
+        "transport",
+        "block",
+        "concurrency",
+        "requests",
+        "hit rate",
+        "seconds",
+        "get GB/s",
+        "put GB/s",
+        "get p50 us",
+        "get p99 us",
+    ]);
+    for (block_size, concurrency, requests) in REPLAYS {
+        let mut replay = Command::new(kvferry);
+        replay
+            .arg("replay")
+            .args(args.trace.as_ref().map(std::path::absolute).transpose()?);
+        replay.args(["--block-size", &size(block_size), "--capacity", "2GiB"]);
+        replay.arg(format!("--concurrency={concurrency}"));
+        replay.args(requests.map(|requests| format!("--requests={requests}")));
+        let report: Replay = report(replay, args)?;
+        table.row([
+            report.transport,
+            size(block_size),
+            concurrency.to_string(),
+            report.requests.to_string(),
+            format!("{:.1}%", report.hit_rate * 100.0),
+            format!("{:.1}", report.seconds),
+            format!("{:.2}", report.get_gb_per_second),
+            format!("{:.2}", report.put_gb_per_second),
+            format!("{:.0}", report.get_latency_us.p50),
+            format!("{:.0}", report.get_latency_us.p99),
+        ]);
+    }
+    Ok(())
+}
+
+fn report<T: DeserializeOwned>(mut kvferry: Command, args: &Args) -> Result<T> {
+    let json = kvferry
+        .arg(format!("--protocol={}", args.protocol))
+        .arg("--json")
+        .read()?;
+    serde_json::from_str(&json).with_context(|| format!("cannot read kvferry's report {json}"))
+}
+
+#[derive(Deserialize)]
+struct Bench {
+    transport: String,
+    gb_per_second: f64,
+    requests_per_second: f64,
+    latency_us: Latency,
+}
+
+#[derive(Deserialize)]
+struct Replay {
+    transport: String,
+    requests: u64,
+    hit_rate: f64,
+    seconds: f64,
+    get_gb_per_second: f64,
+    put_gb_per_second: f64,
+    get_latency_us: Latency,
+}
+
+#[derive(Deserialize)]
+struct Latency {
+    p50: f64,
+    p99: f64,
+}
+
+/// Prints each row as it is measured, so the headings alone set the widths.
+struct Table<const COLUMNS: usize> {
+    widths: [usize; COLUMNS],
+}
+
+impl<const COLUMNS: usize> Table<COLUMNS> {
+    const MIN_WIDTH: usize = 7;
+
+    fn start(headings: [&str; COLUMNS]) -> Self {
+        let table = Self {
+            widths: headings.map(|heading| heading.len().max(Self::MIN_WIDTH)),
+        };
+        table.row(headings.map(str::to_owned));
+        table.row(table.widths.map(|width| "-".repeat(width)));
+        table
+    }
+
+    fn row(&self, cells: [String; COLUMNS]) {
+        let cells = cells
+            .iter()
+            .zip(self.widths)
+            .map(|(cell, width)| format!("{cell:>width$}"));
+        println!("{}", cells.collect::<Vec<_>>().join("  "));
+    }
+}
+
+fn size(bytes: u64) -> String {
+    match bytes {
+        MIB.. => format!("{}MiB", bytes / MIB),
+        _ => format!("{}KiB", bytes / KIB),
+    }
+}
