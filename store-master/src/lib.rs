@@ -1,1 +1,46 @@
-//! The index, placement, leases and eviction of the KV cache store.
+//! The master of the KV cache store: its index, placement, leases and eviction.
+//!
+//! The master never sees an object's bytes. It tells clients where in the donors' memory to read
+//! and write, and tells donors what they hold. Run it as `kvferry master`, or inside a process:
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), store_master::Error> {
+//! use store_master::{Config, Master};
+//!
+//! let master = Master::start("127.0.0.1:0", Config::default()).await?;
+//! println!("clients and donors connect to {}", master.address());
+//! master.shutdown().await;
+//! # Ok(()) }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod core;
+mod server;
+
+pub use config::Config;
+pub use server::Master;
+
+/// Why a master could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The address is taken, is not this host's, or is not an address.
+    #[error("cannot listen on {address}: {cause}")]
+    Listen {
+        /// The address as it was given.
+        address: String,
+        /// The system's error.
+        cause: std::io::Error,
+    },
+
+    /// A setting is out of range.
+    #[error("the master's {setting} must be {expected}")]
+    Config {
+        /// The field of [`Config`].
+        setting: &'static str,
+        /// The values that it takes.
+        expected: &'static str,
+    },
+}

@@ -1,1 +1,37 @@
-//! The messages of the KV cache store and their RPC.
+//! The messages of the KV cache store, and the connection that carries them.
+//!
+//! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. What stays
+//! stable here is the wire: the Rust types gain a field whenever a message does.
+//!
+//! A connection starts with eight magic bytes from each side, then [`Hello`] and its answer. After
+//! that both sides send frames: a big-endian `u32` length and a protobuf message, [`ToMaster`] one
+//! way and [`FromMaster`] the other. Calls carry an id and are answered in any order. Unknown
+//! fields are ignored, and an unknown call is answered with [`Reason::UnknownCall`].
+
+#![forbid(unsafe_code)]
+
+mod calls;
+mod connection;
+mod envelope;
+mod handshake;
+mod keys;
+pub mod limits;
+mod objects;
+mod orders;
+
+pub use calls::{
+    Exists, Hold, Located, Lookup, PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery,
+};
+pub use connection::{ConnectionError, Receiver, Sender};
+pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
+pub use handshake::{Hello, Welcome, accept, dial};
+pub use keys::Keys;
+pub use objects::{Extent, Id, Object, Placement, Site, Status};
+pub use orders::{Ack, Commit, Join, Joined, Leave, Left, Orders};
+
+use std::time::Duration;
+
+/// A duration as messages carry it, in microseconds.
+pub fn micros(duration: Duration) -> u64 {
+    u64::try_from(duration.as_micros()).unwrap_or(u64::MAX)
+}

@@ -1,0 +1,125 @@
+//! Objects, by key and by slot.
+
+use std::hash::BuildHasher;
+use std::ops;
+use std::time::Duration;
+
+use hashbrown::{DefaultHashBuilder, HashTable};
+use slab::Slab;
+use smallvec::SmallVec;
+use store_protocol::Id;
+
+use super::allocator::Extents;
+use super::donors::DonorId;
+
+/// Every object that has a key or still has space.
+#[derive(Default)]
+pub(super) struct Index {
+    objects: Slab<Object>,
+    by_key: HashTable<Entry>,
+    hasher: DefaultHashBuilder,
+}
+
+/// An object's place in the [`Index`], reused once the object is gone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Slot(pub(super) u32);
+
+/// Keeps its hash, so that growing the table does not visit every object.
+struct Entry {
+    slot: Slot,
+    hash: u32,
+}
+
+pub(super) struct Object {
+    pub(super) key: Box<[u8]>,
+    pub(super) version: Id,
+    pub(super) len: u64,
+    pub(super) replicas: SmallVec<[Replica; 1]>,
+    pub(super) phase: Phase,
+    pub(super) leased_until: Option<Duration>,
+    pub(super) guards: u32,
+}
+
+/// One copy of an object.
+pub(super) struct Replica {
+    pub(super) id: Id,
+    pub(super) donor: DonorId,
+    pub(super) extents: Extents,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Phase {
+    /// Its put has not finished. It keeps other puts off the key, and readers do not see it.
+    Writing,
+    Live,
+    /// It has lost its key, and keeps its space until its guards end.
+    Retired,
+}
+
+impl Index {
+    /// How many objects have a key.
+    pub(super) fn keys(&self) -> usize {
+        self.by_key.len()
+    }
+
+    pub(super) fn find(&self, key: &[u8]) -> Option<Slot> {
+        let hash = self.hash(key) as u32;
+        let matches = |entry: &Entry| entry.hash == hash && *self[entry.slot].key == *key;
+        Some(self.by_key.find(widen(hash), matches)?.slot)
+    }
+
+    /// Adds an object whose key is not in use.
+    pub(super) fn insert(&mut self, object: Object) -> Slot {
+        let hash = self.hash(&object.key) as u32;
+        let slot = Slot(self.objects.insert(object) as u32);
+        self.by_key
+            .insert_unique(widen(hash), Entry { slot, hash }, |entry| widen(entry.hash));
+        slot
+    }
+
+    /// Frees the object's key for another, and returns the key's [`hash`](Self::hash).
+    pub(super) fn unlist(&mut self, slot: Slot) -> u64 {
+        let hash = self.hash(&self[slot].key);
+        let listed = |entry: &Entry| entry.slot == slot;
+        if let Ok(entry) = self.by_key.find_entry(widen(hash as u32), listed) {
+            entry.remove();
+        }
+        hash
+    }
+
+    /// Takes out an object that has been [unlisted](Self::unlist).
+    pub(super) fn remove(&mut self, slot: Slot) -> Object {
+        self.objects.remove(slot.0 as usize)
+    }
+
+    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Object)> {
+        let objects = self.objects.iter();
+        objects.map(|(at, object)| (Slot(at as u32), object))
+    }
+
+    pub(super) fn hash(&self, key: &[u8]) -> u64 {
+        self.hasher.hash_one(key)
+    }
+}
+
+/// The table takes its position from a hash's low bits and its tag from the high ones.
+fn widen(hash: u32) -> u64 {
+    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
+}
+
+impl ops::Index<Slot> for Index {
+    type Output = Object;
+
+    fn index(&self, slot: Slot) -> &Object {
+        &self.objects[slot.0 as usize]
+    }
+}
+
+impl ops::IndexMut<Slot> for Index {
+    fn index_mut(&mut self, slot: Slot) -> &mut Object {
+        &mut self.objects[slot.0 as usize]
+    }
+}
+
+// The index is most of a master's memory, so an object does not grow unnoticed.
+const _: () = assert!(size_of::<Object>() <= 136);

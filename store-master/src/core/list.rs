@@ -1,0 +1,59 @@
+use super::index::Slot;
+
+/// A queue of slots from which any can be taken out, all in constant time and 8 bytes a slot.
+pub(super) struct List {
+    /// A ring through node 0. Slot `n` is node `n + 1`, which points at itself when not queued.
+    nodes: Vec<Node>,
+}
+
+#[derive(Clone, Copy)]
+struct Node {
+    previous: u32,
+    next: u32,
+}
+
+impl Node {
+    fn alone(at: u32) -> Self {
+        Self {
+            previous: at,
+            next: at,
+        }
+    }
+}
+
+impl Default for List {
+    fn default() -> Self {
+        Self {
+            nodes: vec![Node::alone(0)],
+        }
+    }
+}
+
+impl List {
+    pub(super) fn front(&self) -> Option<Slot> {
+        self.nodes[0].next.checked_sub(1).map(Slot)
+    }
+
+    /// Puts `slot` last, wherever it was.
+    pub(super) fn push_back(&mut self, slot: Slot) {
+        self.remove(slot);
+        let at = slot.0 + 1;
+        let known = self.nodes.len() as u32;
+        self.nodes.extend((known..=at).map(Node::alone));
+        let previous = std::mem::replace(&mut self.nodes[0].previous, at);
+        self.nodes[previous as usize].next = at;
+        self.nodes[at as usize] = Node { previous, next: 0 };
+    }
+
+    /// Takes `slot` out, and says whether it was queued.
+    pub(super) fn remove(&mut self, slot: Slot) -> bool {
+        let at = slot.0 + 1;
+        let Some(node) = self.nodes.get_mut(at as usize) else {
+            return false;
+        };
+        let Node { previous, next } = std::mem::replace(node, Node::alone(at));
+        self.nodes[previous as usize].next = next;
+        self.nodes[next as usize].previous = previous;
+        next != at
+    }
+}

@@ -1,0 +1,221 @@
+//! A put: wait for room, reserve, announce to the writer, commit on the donors, publish.
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use bytes::Bytes;
+use hashbrown::HashMap;
+use store_protocol::limits::MAX_REPLICAS;
+use store_protocol::{Commit, Id, Keys, PutEnd, PutStart, Reason, Reply, Status};
+
+use super::barriers::Sequel;
+use super::catalog::{Item, Wishes, status_of};
+use super::holds::Holds;
+use super::index::Phase;
+use super::{CallId, Core, SessionId};
+
+/// Puts that wait for room at once.
+const MAX_WAITING: usize = 1 << 14;
+
+/// Donors that one put may ask to avoid.
+const MAX_AVOIDED: usize = 1 << 10;
+
+/// The puts that have started and not ended.
+pub(super) struct Puts {
+    /// Those that hold nothing yet, oldest first.
+    waiting: VecDeque<(CallId, PutStart)>,
+    reserved: Holds<Reservation>,
+    /// Each writer keeps its token, and so its connections to the donors, until that is fenced.
+    tokens: HashMap<SessionId, Id>,
+}
+
+struct Reservation {
+    items: Vec<Item>,
+    /// Set once the writer has been told where to write.
+    token: Option<Id>,
+}
+
+impl Puts {
+    pub(super) fn new(reservation: Duration) -> Self {
+        Self {
+            waiting: VecDeque::new(),
+            reserved: Holds::new(reservation),
+            tokens: HashMap::new(),
+        }
+    }
+
+    pub(super) fn renew(&mut self, put: CallId, now: Duration) {
+        self.reserved.renew(put, now);
+    }
+
+    /// Gives every writer a new token for its next put.
+    pub(super) fn retire_tokens(&mut self) {
+        self.tokens.clear();
+    }
+
+    fn retire_token(&mut self, session: SessionId, token: Option<Id>) {
+        if self.tokens.get(&session) == token.as_ref() {
+            self.tokens.remove(&session);
+        }
+    }
+}
+
+impl Core {
+    pub(super) fn start_put(&mut self, put: CallId, start: PutStart) {
+        if start.lens.len() != start.keys.len()
+            || start.avoid.len() > MAX_AVOIDED
+            || !(1..=MAX_REPLICAS).contains(&start.replicas)
+        {
+            let detail = "a put needs a length for each key, and a replica count within the limit";
+            return self.refuse(put, Reason::Malformed, detail);
+        }
+        if !self.puts.reserved.admits(put) {
+            let detail = "too many puts are open, or this call's id is in use";
+            return self.refuse(put, Reason::OverLimit, detail);
+        }
+
+        self.catalog.expire_leases(self.now);
+        let items = self.reserve_batch(&start);
+        if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
+            if self.puts.waiting.len() == MAX_WAITING {
+                return self.refuse(put, Reason::OverLimit, "too many puts are waiting for room");
+            }
+            return self.puts.waiting.push_back((put, start));
+        }
+        if items.iter().all(Item::is_err) {
+            return self.reply(put, Reply::Located(self.catalog.locate(&items, self.now)));
+        }
+
+        // No byte may be overwritten while a manifest still gives it to another object.
+        let mut owing = self.catalog.donors_of(&items);
+        owing.retain(|&donor| self.catalog.donors[donor].owes_forgets());
+        let reservation = Reservation { items, token: None };
+        self.puts.reserved.insert(put, reservation, self.now);
+        self.after_orders(owing, Sequel::Announce(put));
+    }
+
+    /// Tries the waiting puts again.
+    pub(super) fn resume_puts(&mut self) {
+        for (put, start) in std::mem::take(&mut self.puts.waiting) {
+            self.start_put(put, start);
+        }
+    }
+
+    fn reserve_batch(&mut self, start: &PutStart) -> Vec<Item> {
+        // The keys that are there count as used first, or their own batch could evict them.
+        let found = start.keys.iter().map(|key| self.catalog.find_live(key));
+        self.catalog
+            .policy
+            .used(&found.flatten().collect::<Vec<_>>());
+
+        let wishes = Wishes {
+            replicas: start.replicas as usize,
+            avoid: &start.avoid,
+        };
+        let awaits_donors = self.awaits_donors();
+        let catalog = &mut self.catalog;
+        let reserve = |(key, &len)| match catalog.index.find(key) {
+            _ if !Keys::is_valid(key) => Err(Status::InvalidKey),
+            _ if len == 0 => Err(Status::EmptyValue),
+            Some(slot) if catalog.index[slot].phase == Phase::Live => Err(Status::Exists),
+            Some(_) => Err(Status::Again),
+            None if awaits_donors => Err(Status::Again),
+            None => catalog.reserve(self.now, &mut self.ids, key, len, &wishes),
+        };
+        start.keys.iter().zip(&start.lens).map(reserve).collect()
+    }
+
+    pub(super) fn announce_put(&mut self, put: CallId) {
+        let Some(reservation) = self.puts.reserved.get_mut(put) else {
+            return;
+        };
+        let token = self.puts.tokens.entry(put.session);
+        let token = *reservation
+            .token
+            .get_or_insert(*token.or_insert_with(|| self.ids.issue()));
+        let mut located = self.catalog.locate(&reservation.items, self.now);
+        located.token = Some(token);
+        self.reply(put, Reply::Located(located));
+    }
+
+    pub(super) fn end_put(&mut self, call: CallId, PutEnd { put, mut failed }: PutEnd) {
+        let put = call.sibling(put);
+        let is_announced = self
+            .puts
+            .reserved
+            .get_mut(put)
+            .is_some_and(|it| it.token.is_some());
+        let reservation = is_announced.then(|| self.puts.reserved.remove(put));
+        let Some(Reservation { items, token }) = reservation.flatten() else {
+            return self.refuse(call, Reason::Revoked, "the put holds no reservation");
+        };
+
+        if !failed.is_empty() {
+            failed.sort_unstable();
+            self.puts.retire_token(put.session, token);
+            for &slot in items.iter().flatten() {
+                self.catalog
+                    .give_up(slot, token, |id| failed.binary_search(&id).is_ok());
+            }
+        }
+        for &slot in items.iter().flatten() {
+            let object = &self.catalog.index[slot];
+            for replica in &object.replicas {
+                self.catalog
+                    .donors
+                    .orders(replica.donor)
+                    .commits
+                    .push(Commit {
+                        placement: replica.id,
+                        key: Bytes::copy_from_slice(&object.key),
+                        version: object.version,
+                        len: object.len,
+                        extents: replica.extents.to_vec(),
+                    });
+            }
+        }
+        self.after_orders(self.catalog.donors_of(&items), Sequel::Publish(call, items));
+    }
+
+    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item]) {
+        let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot));
+        let items: Vec<_> = items.iter().map(conclude).collect();
+        let stored: Vec<_> = items.iter().flatten().copied().collect();
+        self.catalog.policy.used(&stored);
+        self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
+    }
+
+    /// Frees a put's keys now, and its space once its writer can no longer reach that.
+    pub(super) fn revoke_put(&mut self, put: CallId) {
+        self.puts.waiting.retain(|(waiting, _)| *waiting != put);
+        if let Some(Reservation { items, token }) = self.puts.reserved.remove(put) {
+            self.puts.retire_token(put.session, token);
+            for slot in items.into_iter().flatten() {
+                self.catalog.give_up(slot, token, |_| true);
+                self.catalog.retire(slot);
+            }
+        }
+    }
+
+    pub(super) fn revoke_puts_of(&mut self, session: SessionId) {
+        self.puts.waiting.retain(|(put, _)| put.session != session);
+        for put in self.puts.reserved.of_session(session) {
+            self.revoke_put(put);
+        }
+        self.puts.tokens.remove(&session);
+    }
+
+    pub(super) fn expire_reservations(&mut self) {
+        for put in self.puts.reserved.expired(self.now) {
+            if self
+                .puts
+                .reserved
+                .get_mut(put)
+                .is_some_and(|it| it.token.is_none())
+            {
+                self.refuse(put, Reason::Revoked, "a donor was too slow to make room");
+            }
+            self.revoke_put(put);
+        }
+    }
+}

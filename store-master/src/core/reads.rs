@@ -1,0 +1,49 @@
+//! Exists and lookup, and the guards that lookups take.
+
+use store_protocol::{Keys, Reason, Reply};
+
+use super::catalog::{Item, status_of};
+use super::index::Slot;
+use super::{CallId, Core};
+
+impl Core {
+    pub(super) fn exists(&mut self, call: CallId, keys: &Keys) {
+        let (items, _) = self.find_and_lease(keys);
+        self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
+    }
+
+    pub(super) fn lookup(&mut self, call: CallId, keys: &Keys) {
+        if !self.guards.admits(call) {
+            let detail = "too many reads are open, or this call's id is in use";
+            return self.refuse(call, Reason::OverLimit, detail);
+        }
+        let (items, hits) = self.find_and_lease(keys);
+        if !hits.is_empty() {
+            hits.iter().for_each(|&slot| self.catalog.guard(slot));
+            self.guards.insert(call, hits, self.now);
+        }
+        self.reply(call, Reply::Located(self.catalog.locate(&items, self.now)));
+    }
+
+    pub(super) fn release_guard(&mut self, call: CallId) {
+        for slot in self.guards.remove(call).unwrap_or_default() {
+            self.catalog.unguard(slot);
+        }
+    }
+
+    pub(super) fn expire_guards(&mut self) {
+        for call in self.guards.expired(self.now) {
+            self.release_guard(call);
+        }
+    }
+
+    fn find_and_lease(&mut self, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
+        let items: Vec<_> = keys.iter().map(|key| self.catalog.find_live(key)).collect();
+        let hits: Vec<_> = items.iter().flatten().copied().collect();
+        for &slot in &hits {
+            self.catalog.lease(slot, self.now);
+        }
+        self.catalog.policy.used(&hits);
+        (items, hits)
+    }
+}

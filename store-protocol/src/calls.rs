@@ -1,0 +1,126 @@
+//! What clients ask of the master, and its answers.
+
+use crate::{Id, Keys, Object, Site, Status};
+
+/// Asks which keys have a value, and leases those. Answered with [`Statuses`].
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Exists {
+    /// The keys, in the order of their prefix.
+    #[prost(message, required, tag = "1")]
+    pub keys: Keys,
+}
+
+/// Asks where objects lie, and leases and guards them. Answered with [`Located`].
+///
+/// The guard is a [`Hold`] under this call's id.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Lookup {
+    /// The keys, in the order of their prefix.
+    #[prost(message, required, tag = "1")]
+    pub keys: Keys,
+}
+
+/// Reserves space for new objects. Answered with [`Located`].
+///
+/// The answer waits until some key has space or none is worth waiting for. A put that waits holds
+/// nothing, so two cannot wait for each other. The reservation is a [`Hold`] under this call's id.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct PutStart {
+    /// The keys, in the order of their prefix.
+    #[prost(message, required, tag = "1")]
+    pub keys: Keys,
+    /// The length of each key's value.
+    #[prost(uint64, repeated, tag = "2")]
+    pub lens: Vec<u64>,
+    /// The copies wanted of each. Fewer are made if there are not that many donors with room.
+    #[prost(uint32, tag = "3")]
+    pub replicas: u32,
+    /// Donors that the writer failed to reach, to be used only if no other will do.
+    #[prost(fixed64, repeated, tag = "4")]
+    pub avoid: Vec<u64>,
+}
+
+/// Reports a put's writes. Answered, once the donors have committed, with the [`Statuses`] of all
+/// the keys of its [`PutStart`].
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct PutEnd {
+    /// The id of the [`PutStart`] call.
+    #[prost(uint64, tag = "1")]
+    pub put: u64,
+    /// The placements whose bytes are not known to have landed.
+    #[prost(message, repeated, tag = "2")]
+    pub failed: Vec<Id>,
+}
+
+/// Names a read guard or a reservation, to renew or release it. Never answered.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Hold {
+    /// The id of the [`Lookup`] or [`PutStart`] call that took it.
+    #[prost(uint64, tag = "1")]
+    pub call: u64,
+}
+
+/// Removes objects. Answered with [`Statuses`] once their donors have forgotten them.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Remove {
+    /// The keys.
+    #[prost(message, required, tag = "1")]
+    pub keys: Keys,
+    /// Whether to remove leased objects too.
+    #[prost(bool, tag = "2")]
+    pub force: bool,
+}
+
+/// Asks for the store's [`Usage`].
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct UsageQuery {}
+
+/// One status for each key of a call.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Statuses {
+    /// In the order of the keys.
+    #[prost(enumeration = "Status", repeated, tag = "1")]
+    pub statuses: Vec<i32>,
+}
+
+impl FromIterator<Status> for Statuses {
+    fn from_iter<I: IntoIterator<Item = Status>>(statuses: I) -> Self {
+        Self {
+            statuses: statuses.into_iter().map(i32::from).collect(),
+        }
+    }
+}
+
+/// Where to read or write each key of a call.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Located {
+    /// In the order of the keys.
+    #[prost(message, repeated, tag = "1")]
+    pub objects: Vec<Object>,
+    /// The donors that the placements refer to.
+    #[prost(message, repeated, tag = "2")]
+    pub sites: Vec<Site>,
+    /// For a put, the link token to write under.
+    #[prost(message, optional, tag = "3")]
+    pub token: Option<Id>,
+}
+
+/// How large and how full the store is.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Usage {
+    /// Donors that have joined.
+    #[prost(uint64, tag = "1")]
+    pub donors: u64,
+    /// The memory that they lend.
+    #[prost(uint64, tag = "2")]
+    pub capacity_bytes: u64,
+    /// The part of it that is not free.
+    #[prost(uint64, tag = "3")]
+    pub used_bytes: u64,
+    /// Keys that have a value or an unfinished put.
+    #[prost(uint64, tag = "4")]
+    pub objects: u64,
+    /// Objects that this master has evicted.
+    #[prost(uint64, tag = "5")]
+    pub evictions: u64,
+}

@@ -1,0 +1,230 @@
+//! Frames over TCP.
+
+use std::io;
+use std::marker::PhantomData;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, BytesMut};
+use parking_lot::Mutex;
+use prost::Message;
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
+
+use crate::Refusal;
+use crate::limits::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_UNSENT_BYTES};
+
+const HEADER_BYTES: usize = size_of::<u32>();
+
+/// The least room offered to one read.
+const READ_BYTES: usize = 16 << 10;
+
+/// Splits a stream that is past its magic bytes.
+pub(crate) fn split<Out, In>(stream: TcpStream) -> (Sender<Out>, Receiver<In>) {
+    let (read, write) = stream.into_split();
+    let closed = CancellationToken::new();
+    let outbox = Arc::new(Outbox {
+        socket: write,
+        unsent: Mutex::default(),
+        closed: closed.clone(),
+        runtime: Handle::current(),
+    });
+    let sender = Sender {
+        outbox,
+        message: PhantomData,
+    };
+    let receiver = Receiver {
+        socket: read,
+        unread: BytesMut::new(),
+        closed,
+        message: PhantomData,
+    };
+    (sender, receiver)
+}
+
+/// The sending half of a connection. It never waits, and works from any thread and from `Drop`.
+///
+/// The caller's own thread writes to the socket; a task takes over only while the socket is full.
+/// A failure to write closes the connection, which its [`Receiver`] reports.
+#[derive(Clone, Debug)]
+pub struct Sender<M> {
+    outbox: Arc<Outbox>,
+    message: PhantomData<fn(M)>,
+}
+
+impl<M: Message> Sender<M> {
+    /// Queues a message and flushes it. Fails only if the message is too long for a frame.
+    pub fn send(&self, message: &M) -> Result<(), ConnectionError> {
+        self.queue(message)?;
+        self.flush();
+        Ok(())
+    }
+
+    /// Gives a message its place in the stream, without a system call. Fails like [`Self::send`].
+    pub fn queue(&self, message: &M) -> Result<(), ConnectionError> {
+        let len = message.encoded_len();
+        if len > MAX_FRAME_BYTES {
+            return Err(ConnectionError::FrameTooLong { len });
+        }
+        let bytes = &mut self.outbox.unsent.lock().bytes;
+        if bytes.len() + len > MAX_UNSENT_BYTES {
+            self.close();
+        } else {
+            bytes.reserve(HEADER_BYTES + len);
+            bytes.put_u32(len as u32);
+            message.encode(bytes).expect("the buffer grows as needed");
+        }
+        Ok(())
+    }
+
+    /// Writes what is queued.
+    pub fn flush(&self) {
+        let mut unsent = self.outbox.unsent.lock();
+        if !unsent.draining && self.outbox.write(&mut unsent) {
+            drop(unsent);
+            self.outbox.runtime.spawn(self.outbox.clone().drain());
+        }
+    }
+
+    /// Ends the connection, and drops what the socket has not taken yet.
+    pub fn close(&self) {
+        self.outbox.closed.cancel();
+    }
+}
+
+#[derive(Debug)]
+struct Outbox {
+    socket: OwnedWriteHalf,
+    unsent: Mutex<Unsent>,
+    closed: CancellationToken,
+    runtime: Handle,
+}
+
+#[derive(Debug, Default)]
+struct Unsent {
+    bytes: BytesMut,
+    /// Whether a task is waiting for room in the socket.
+    draining: bool,
+}
+
+impl Outbox {
+    /// Writes what the socket takes, and says whether the rest has to wait for room.
+    fn write(&self, unsent: &mut Unsent) -> bool {
+        while !unsent.bytes.is_empty() && !self.closed.is_cancelled() {
+            match self.socket.try_write(&unsent.bytes) {
+                Ok(written) => unsent.bytes.advance(written),
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {
+                    unsent.draining = true;
+                    return true;
+                }
+                Err(_) => self.closed.cancel(),
+            }
+        }
+        unsent.bytes.clear();
+        unsent.draining = false;
+        false
+    }
+
+    async fn drain(self: Arc<Self>) {
+        let writable = || self.closed.run_until_cancelled(self.socket.writable());
+        while let Some(Ok(())) = writable().await {
+            if !self.write(&mut self.unsent.lock()) {
+                return;
+            }
+        }
+        self.closed.cancel();
+    }
+}
+
+/// The receiving half of a connection. Dropping it closes the connection.
+#[derive(Debug)]
+pub struct Receiver<M> {
+    socket: OwnedReadHalf,
+    unread: BytesMut,
+    closed: CancellationToken,
+    message: PhantomData<fn() -> M>,
+}
+
+impl<M: Message + Default> Receiver<M> {
+    /// The next message. Dropping this future loses nothing.
+    pub async fn next(&mut self) -> Result<M, ConnectionError> {
+        loop {
+            if let Some(message) = self.take_frame()? {
+                return Ok(message);
+            }
+            // Room grows with the bytes that arrive, not with the length that a peer claims.
+            self.unread.reserve(READ_BYTES);
+            let read = self.socket.read_buf(&mut self.unread);
+            if let None | Some(0) = self.closed.run_until_cancelled(read).await.transpose()? {
+                return Err(ConnectionError::Closed);
+            }
+        }
+    }
+
+    fn take_frame(&mut self) -> Result<Option<M>, ConnectionError> {
+        let Some((header, body)) = self.unread.split_first_chunk() else {
+            return Ok(None);
+        };
+        let len = u32::from_be_bytes(*header) as usize;
+        if len > MAX_FRAME_BYTES {
+            return Err(ConnectionError::FrameTooLong { len });
+        }
+        if body.len() < len {
+            return Ok(None);
+        }
+        self.unread.advance(HEADER_BYTES);
+        match M::decode(self.unread.split_to(len).freeze()) {
+            Ok(message) => Ok(Some(message)),
+            Err(error) => Err(ConnectionError::Garbled(error.to_string())),
+        }
+    }
+}
+
+impl<M> Drop for Receiver<M> {
+    fn drop(&mut self) {
+        self.closed.cancel();
+    }
+}
+
+/// Why a connection could not be made, or ended.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum ConnectionError {
+    /// The socket failed.
+    #[error(transparent)]
+    Io(#[from] io::Error),
+    /// One of the two ends closed it.
+    #[error("the connection was closed")]
+    Closed,
+    /// The other end did not finish the handshake.
+    #[error("no handshake within {HANDSHAKE_TIMEOUT:?}")]
+    Silent,
+    /// The other end speaks some other protocol.
+    #[error("the other end is not part of a kvferry store (Mooncake's store cannot mix with it)")]
+    Foreign,
+    /// The master turned the connection down.
+    #[error("refused: {0}")]
+    Refused(Refusal),
+    /// A frame is past [`MAX_FRAME_BYTES`].
+    #[error("a frame of {len} bytes is past the limit of {MAX_FRAME_BYTES}")]
+    FrameTooLong {
+        /// The frame's length.
+        len: usize,
+    },
+    /// A frame made no sense.
+    #[error("a frame made no sense: {0}")]
+    Garbled(String),
+}
+
+impl ConnectionError {
+    /// Whether dialling the same address again would end the same way.
+    pub fn is_permanent(&self) -> bool {
+        match self {
+            Self::Io(error) => error.kind() == io::ErrorKind::InvalidInput,
+            Self::Foreign | Self::Refused(_) => true,
+            _ => false,
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! The two kinds of frame.
+
+use crate::{
+    Ack, Exists, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup, Orders, PutEnd, PutStart,
+    Remove, Statuses, Usage, UsageQuery, Welcome,
+};
+
+/// A frame from a client or a donor.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct ToMaster {
+    /// Names the call on this connection; zero if it expects no answer.
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// `None` if the call comes from a later release.
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
+    pub call: Option<Call>,
+}
+
+impl ToMaster {
+    /// A call that is answered under `id`.
+    pub fn new(id: u64, call: Call) -> Self {
+        Self {
+            id,
+            call: Some(call),
+        }
+    }
+
+    /// A call that is not answered.
+    pub fn one_way(call: Call) -> Self {
+        Self::new(0, call)
+    }
+}
+
+/// What a [`ToMaster`] asks.
+#[derive(Clone, PartialEq, Eq, prost::Oneof)]
+#[allow(missing_docs, reason = "a variant's payload describes it")]
+pub enum Call {
+    #[prost(message, tag = "2")]
+    Hello(Hello),
+    #[prost(message, tag = "3")]
+    Exists(Exists),
+    #[prost(message, tag = "4")]
+    Lookup(Lookup),
+    #[prost(message, tag = "5")]
+    PutStart(PutStart),
+    #[prost(message, tag = "6")]
+    PutEnd(PutEnd),
+    /// Keeps a guard or a reservation from running out.
+    #[prost(message, tag = "7")]
+    Renew(Hold),
+    /// Ends a guard, or revokes a put, answered yet or not.
+    #[prost(message, tag = "8")]
+    Release(Hold),
+    #[prost(message, tag = "9")]
+    Remove(Remove),
+    #[prost(message, tag = "10")]
+    Usage(UsageQuery),
+    #[prost(message, tag = "11")]
+    Join(Join),
+    #[prost(message, tag = "12")]
+    Ack(Ack),
+    #[prost(message, tag = "13")]
+    Leave(Leave),
+}
+
+/// A frame from the master.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct FromMaster {
+    /// The call that it answers; zero for [`Orders`].
+    #[prost(uint64, tag = "1")]
+    pub id: u64,
+    /// `None` if the reply comes from a later release.
+    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
+    pub reply: Option<Reply>,
+}
+
+impl FromMaster {
+    /// The answer to call `id`.
+    pub fn new(id: u64, reply: Reply) -> Self {
+        Self {
+            id,
+            reply: Some(reply),
+        }
+    }
+}
+
+/// What a [`FromMaster`] says.
+#[derive(Clone, PartialEq, Eq, prost::Oneof)]
+#[allow(missing_docs, reason = "a variant's payload describes it")]
+pub enum Reply {
+    #[prost(message, tag = "2")]
+    Welcome(Welcome),
+    #[prost(message, tag = "3")]
+    Refusal(Refusal),
+    #[prost(message, tag = "4")]
+    Statuses(Statuses),
+    #[prost(message, tag = "5")]
+    Located(Located),
+    #[prost(message, tag = "6")]
+    Usage(Usage),
+    #[prost(message, tag = "7")]
+    Joined(Joined),
+    #[prost(message, tag = "8")]
+    Orders(Orders),
+    #[prost(message, tag = "9")]
+    Left(Left),
+}
+
+impl Reply {
+    /// Refuses a whole call.
+    pub fn refusal(reason: Reason, detail: impl Into<String>) -> Self {
+        Self::Refusal(Refusal {
+            reason: reason.into(),
+            detail: detail.into(),
+        })
+    }
+}
+
+/// Why the master did not carry out a call.
+#[derive(Clone, PartialEq, Eq, prost::Message, thiserror::Error)]
+#[error("{detail} ({:?})", self.reason())]
+pub struct Refusal {
+    /// For programs.
+    #[prost(enumeration = "Reason", tag = "1")]
+    pub reason: i32,
+    /// For people.
+    #[prost(string, tag = "2")]
+    pub detail: String,
+}
+
+/// The kinds of [`Refusal`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Reason {
+    /// What a reason from a later release reads as. Never sent.
+    Other = 0,
+    /// The two ends share no protocol version.
+    Incompatible = 1,
+    /// The master does not know this call.
+    UnknownCall = 2,
+    /// The call contradicts itself or the calls before it.
+    Malformed = 3,
+    /// The call, or its answer, is past a limit.
+    OverLimit = 4,
+    /// The put's reservation ran out before it ended.
+    Revoked = 5,
+}

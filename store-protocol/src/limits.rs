@@ -1,0 +1,24 @@
+//! The limits that both ends of a connection keep.
+
+use std::time::Duration;
+
+/// Bytes in one key.
+pub const MAX_KEY_BYTES: usize = 512 << 10;
+
+/// Keys in one call.
+pub const MAX_BATCH_KEYS: usize = 1 << 17;
+
+/// Bytes in all the keys of one call.
+pub const MAX_BATCH_KEY_BYTES: usize = 32 << 20;
+
+/// Copies of one object.
+pub const MAX_REPLICAS: u32 = 16;
+
+/// Bytes in one frame.
+pub const MAX_FRAME_BYTES: usize = 64 << 20;
+
+/// Bytes queued for a peer that does not read, past which its connection is closed.
+pub const MAX_UNSENT_BYTES: usize = 4 * MAX_FRAME_BYTES;
+
+/// Time to connect and agree on a version.
+pub const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(5);

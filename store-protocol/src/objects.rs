@@ -1,0 +1,117 @@
+//! What an object is and where it lies.
+
+/// A name that is never given twice: a version, a placement, or a writer's link token.
+///
+/// Ids order by age, across the lives of masters too.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
+pub struct Id {
+    /// The epoch of the master that issued it.
+    #[prost(fixed64, tag = "1")]
+    pub epoch: u64,
+    /// Its number within that epoch.
+    #[prost(uint64, tag = "2")]
+    pub serial: u64,
+}
+
+/// What the master says about one key of a batch.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Status {
+    /// What a status from a later release reads as. Never sent.
+    Unknown = 0,
+    /// Found, reserved, stored or removed, according to the call.
+    Done = 1,
+    /// No finished put has this key.
+    NotFound = 2,
+    /// The key has a value already, which stays.
+    Exists = 3,
+    /// The key was not stored this time. End the put, and start another for it.
+    Again = 4,
+    /// No donor can make room, because it is too small or its objects are leased.
+    NoSpace = 5,
+    /// A lease keeps the object from an unforced remove.
+    Leased = 6,
+    /// The key is empty or too long.
+    InvalidKey = 7,
+    /// The value has no bytes.
+    EmptyValue = 8,
+    /// The master holds as many objects as it may.
+    IndexFull = 9,
+}
+
+impl Status {
+    /// Reads a status as it came over the wire.
+    pub fn from_wire(status: i32) -> Self {
+        Self::try_from(status).unwrap_or(Self::Unknown)
+    }
+}
+
+/// One key's part of a [`Located`](crate::Located).
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Object {
+    /// The other fields are set only if this is [`Status::Done`].
+    #[prost(enumeration = "Status", tag = "1")]
+    pub status: i32,
+    /// Names these bytes under this key.
+    #[prost(message, required, tag = "2")]
+    pub version: Id,
+    /// The value's length in bytes.
+    #[prost(uint64, tag = "3")]
+    pub len: u64,
+    /// Its copies, each on another donor.
+    #[prost(message, repeated, tag = "4")]
+    pub placements: Vec<Placement>,
+}
+
+impl From<Status> for Object {
+    fn from(status: Status) -> Self {
+        Self {
+            status: status.into(),
+            ..Self::default()
+        }
+    }
+}
+
+/// One copy of an object.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Placement {
+    /// Names this copy in this place.
+    #[prost(message, required, tag = "1")]
+    pub id: Id,
+    /// Its donor, as a position in [`Located::sites`](crate::Located::sites).
+    #[prost(uint32, tag = "2")]
+    pub site: u32,
+    /// The value fills these in order. The last bytes may be padding.
+    #[prost(message, repeated, tag = "3")]
+    pub extents: Vec<Extent>,
+}
+
+/// A range of a donor's memory.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Extent {
+    /// Its first address.
+    #[prost(uint64, tag = "1")]
+    pub addr: u64,
+    /// Its length in bytes.
+    #[prost(uint64, tag = "2")]
+    pub len: u64,
+}
+
+/// A donor, as a client needs to know it.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Site {
+    /// The id that the donor joined with.
+    #[prost(fixed64, tag = "1")]
+    pub donor: u64,
+    /// The `host:port` of its engine's peer port.
+    #[prost(string, tag = "2")]
+    pub address: String,
+    /// The life of the engine that lends the memory. The addresses mean nothing to any other.
+    #[prost(fixed64, tag = "3")]
+    pub incarnation: u64,
+    /// How long, from when the client sent its call, the placements here keep their bytes.
+    ///
+    /// Zero means that the donor has not answered the master lately, so nothing is promised.
+    #[prost(uint64, tag = "4")]
+    pub guard_micros: u64,
+}
