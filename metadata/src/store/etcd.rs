@@ -1,0 +1,271 @@
+//! The etcd back end.
+//!
+//! A client that balances over all members keeps sending a share of its requests to a frozen one.
+//! So each member has its own client, and requests stay with the member that last answered.
+
+use std::{
+    fmt,
+    sync::atomic::{AtomicUsize, Ordering},
+    time::Duration,
+};
+
+use async_trait::async_trait;
+use etcd_client::{
+    Client, Compare, CompareOp, ConnectOptions, Error as EtcdError, GetOptions, KvClient,
+    LeaseGrantOptions, PutOptions, Txn, TxnOp,
+};
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep, timeout};
+use tonic::Code;
+
+use super::{
+    Condition, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
+    remote::{Remote, no_answer, root_cause},
+    sealed::Sealed,
+};
+use crate::Result;
+
+/// How long a member may take before the next is asked: etcd's default election timeout. It
+/// doubles with each round, so that a cluster that is merely slow is still heard.
+const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+/// The pause between rounds, while the members elect a leader.
+const ROUND_PAUSE: Duration = Duration::from_millis(100);
+/// Room in a reply for the key and the header.
+const REPLY_OVERHEAD_BYTES: usize = 64 << 10;
+
+type EtcdResult<T> = Result<T, EtcdError>;
+
+pub(crate) struct EtcdStore {
+    remote: Remote,
+    members: Vec<Member>,
+    preferred: AtomicUsize,
+}
+
+impl EtcdStore {
+    pub(crate) fn new(endpoints: &[String], name: String, timeout: Duration) -> Self {
+        let members = endpoints.iter().map(|endpoint| Member {
+            endpoint: endpoint.clone(),
+            client: Mutex::new(None),
+        });
+        Self {
+            remote: Remote { name, timeout },
+            members: members.collect(),
+            preferred: AtomicUsize::new(0),
+        }
+    }
+
+    /// Tries `call` on one member after another, so it must be safe to repeat.
+    async fn request<T, F>(&self, call: impl Fn(Client) -> F) -> Result<T>
+    where
+        F: Future<Output = EtcdResult<T>>,
+    {
+        let started = Instant::now();
+        let time_left = || self.remote.timeout.saturating_sub(started.elapsed());
+        let count = self.members.len();
+        let mut patience = FIRST_PATIENCE.min(self.remote.timeout / count as u32);
+        let mut failures = vec![None; count];
+        loop {
+            let first = self.preferred.load(Ordering::Relaxed);
+            let mut all_down = true;
+            for index in (first..count).chain(0..first) {
+                let member = &self.members[index];
+                let reason = match member.attempt(&call, patience.min(time_left())).await {
+                    Ok(reply) => {
+                        self.preferred.store(index, Ordering::Relaxed);
+                        return Ok(reply);
+                    }
+                    Err(Failure::Refused(reason)) => return Err(self.remote.refused(reason)),
+                    Err(Failure::Down(reason)) => reason,
+                    Err(Failure::Stalled(reason)) => {
+                        all_down = false;
+                        reason
+                    }
+                };
+                failures[index] = Some(format!("{}: {reason}", member.endpoint));
+                self.preferred.store((index + 1) % count, Ordering::Relaxed);
+                if time_left().is_zero() {
+                    break;
+                }
+            }
+            if all_down || time_left() <= ROUND_PAUSE {
+                let failures: Vec<_> = failures.into_iter().flatten().collect();
+                return Err(self.remote.unavailable(failures.join("; ")));
+            }
+            sleep(ROUND_PAUSE).await;
+            patience = self.remote.timeout.min(patience * 2);
+        }
+    }
+}
+
+impl Sealed for EtcdStore {}
+
+#[async_trait]
+impl MetadataStore for EtcdStore {
+    async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
+        self.request(|client| async move {
+            let mut reply = kv(&client).get(key, None).await?;
+            Ok(reply.take_kvs().pop().map(|pair| pair.into_key_value().1))
+        })
+        .await
+    }
+
+    async fn put(
+        &self,
+        key: &str,
+        value: &[u8],
+        lease: Lease,
+        when: Condition<'_>,
+    ) -> Result<Option<Version>> {
+        let put = || {
+            let leased = PutOptions::new().with_lease(lease.id);
+            transaction(when, TxnOp::put(key, value, Some(leased)))
+        };
+        self.request(|mut client| async move {
+            let reply = match client.txn(put()).await {
+                Err(error) if has_code(&error, Code::NotFound) => {
+                    grant(&mut client, lease).await?;
+                    client.txn(put()).await?
+                }
+                reply => reply?,
+            };
+            let revision = reply.header().map_or(0, |header| header.revision());
+            Ok(reply.succeeded().then_some(version_at(revision)))
+        })
+        .await
+    }
+
+    async fn delete(&self, key: &str, when: Condition<'_>) -> Result<bool> {
+        self.request(|mut client| async move {
+            let delete = transaction(when, TxnOp::delete(key, None));
+            Ok(client.txn(delete).await?.succeeded())
+        })
+        .await
+    }
+
+    async fn keep_alive(&self, key: &str, version: Version, lease: Lease) -> Result<bool> {
+        self.request(|mut client| async move {
+            let without_value = GetOptions::new().with_keys_only();
+            let reply = client.get(key, Some(without_value)).await?;
+            // A cluster that was wiped counts its revisions anew, so the lease must match too.
+            let intact = reply.kvs().first().is_some_and(|pair| {
+                version_at(pair.mod_revision()) == version && pair.lease() == lease.id
+            });
+            if !intact {
+                return Ok(false);
+            }
+            match client.lease_keep_alive(lease.id).await {
+                Ok(_) => Ok(true),
+                Err(EtcdError::LeaseKeepAliveError(_)) => Ok(false),
+                Err(error) => Err(error),
+            }
+        })
+        .await
+    }
+}
+
+impl fmt::Debug for EtcdStore {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("EtcdStore").field(&self.remote).finish()
+    }
+}
+
+struct Member {
+    endpoint: String,
+    client: Mutex<Option<Client>>,
+}
+
+impl Member {
+    async fn attempt<T, F>(
+        &self,
+        call: &impl Fn(Client) -> F,
+        patience: Duration,
+    ) -> Result<T, Failure>
+    where
+        F: Future<Output = EtcdResult<T>>,
+    {
+        match timeout(patience, async { call(self.connect().await?).await }).await {
+            Ok(reply) => Ok(reply?),
+            Err(_) => {
+                // The connection may lead to a host that is gone, which TCP takes minutes to notice.
+                *self.client.lock() = None;
+                Err(Failure::Stalled(no_answer(patience)))
+            }
+        }
+    }
+
+    async fn connect(&self) -> EtcdResult<Client> {
+        if let Some(client) = self.client.lock().clone() {
+            return Ok(client);
+        }
+        // A member that is cut off from its leader then says so, instead of waiting for one.
+        let options = ConnectOptions::new().with_require_leader(true);
+        let client = Client::connect([&self.endpoint], Some(options)).await?;
+        Ok(self.client.lock().get_or_insert(client).clone())
+    }
+}
+
+enum Failure {
+    /// The member cannot be reached.
+    Down(String),
+    /// The member is silent or has no leader, which an election may cure.
+    Stalled(String),
+    /// Every member would give the same answer.
+    Refused(String),
+}
+
+impl From<EtcdError> for Failure {
+    fn from(error: EtcdError) -> Self {
+        let EtcdError::GRpcStatus(status) = error else {
+            return Self::Down(error.to_string());
+        };
+        // Only a status that was made on this side, from a broken connection, has a source.
+        if let Some(cause) = std::error::Error::source(&status) {
+            return Self::Down(root_cause(cause));
+        }
+        let message = status.message().to_owned();
+        match status.code() {
+            // etcd has one wording for its own limit, and gRPC another.
+            _ if message.contains("too large") || message.contains("larger than max") => {
+                Self::Refused(format!("{message}; raise etcd's --max-request-bytes"))
+            }
+            Code::InvalidArgument
+            | Code::OutOfRange
+            | Code::PermissionDenied
+            | Code::ResourceExhausted
+            | Code::Unauthenticated
+            | Code::Unimplemented => Self::Refused(message),
+            _ => Self::Stalled(message),
+        }
+    }
+}
+
+fn kv(client: &Client) -> KvClient {
+    let limit = MAX_VALUE_BYTES + REPLY_OVERHEAD_BYTES;
+    client.kv_client().max_decoding_message_size(limit)
+}
+
+fn transaction(when: Condition<'_>, operation: TxnOp) -> Txn {
+    let comparison = match when.value {
+        Some(value) => Compare::value(when.key, CompareOp::Equal, value),
+        None => Compare::version(when.key, CompareOp::Equal, 0),
+    };
+    Txn::new().when([comparison]).and_then([operation])
+}
+
+async fn grant(client: &mut Client, lease: Lease) -> EtcdResult<()> {
+    let seconds = lease.ttl.as_secs_f64().ceil() as i64;
+    let options = LeaseGrantOptions::new().with_id(lease.id);
+    match client.lease_grant(seconds, Some(options)).await {
+        // An earlier attempt, whose answer was lost, has granted it.
+        Err(error) if has_code(&error, Code::FailedPrecondition) => Ok(()),
+        reply => reply.map(drop),
+    }
+}
+
+fn version_at(revision: i64) -> Version {
+    Version(revision.cast_unsigned())
+}
+
+fn has_code(error: &EtcdError, code: Code) -> bool {
+    matches!(error, EtcdError::GRpcStatus(status) if status.code() == code)
+}
