@@ -1,1 +1,39 @@
-//! The transport trait, registered memory and transfer futures of kvferry.
+//! What every kvferry transport has in common: memory, requests, results and the [`Transport`]
+//! trait.
+//!
+//! A node offers [`Region`]s of its memory and lists them in a [`SegmentDescriptor`]. A peer opens
+//! a [`Link`] to it and submits batches of [`Request`]s. Each request takes a [`Buffer`], and the
+//! [`TransferFuture`] gives that buffer back in an [`Outcome`], on failure too. So safe code cannot
+//! free or reuse memory that a NIC still holds.
+//!
+//! Most programs use these types through the `transfer-engine` crate. To write a transport, see
+//! [`provider`].
+
+mod address;
+#[allow(unsafe_code)]
+mod buffer;
+#[cfg(feature = "conformance")]
+pub mod conformance;
+mod descriptor;
+mod error;
+mod future;
+mod identity;
+#[allow(unsafe_code)]
+mod memory;
+pub mod provider;
+mod region;
+mod request;
+mod topology;
+mod transport;
+
+pub use address::PeerAddress;
+pub use buffer::Buffer;
+pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
+pub use error::{Error, Result};
+pub use future::TransferFuture;
+pub use identity::{Fence, Identity, Incarnation, LinkToken};
+pub use memory::Memory;
+pub use region::{Access, Region, RegionId};
+pub use request::{Operation, Outcome, Request, Span};
+pub use topology::{MemoryLocation, PriorityMatrix};
+pub use transport::{Handshake, Link, Protocol, Remote, Transport};

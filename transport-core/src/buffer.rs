@@ -1,0 +1,207 @@
+use std::{fmt, ptr, slice};
+
+use crate::{Access, Error, Memory, Region, Result};
+
+/// A piece of a [`Region`] that no other buffer overlaps.
+///
+/// A buffer starts out as the whole of its region, and can be split and joined again. A request
+/// takes its buffer, so the bytes are out of reach while they move:
+///
+/// ```compile_fail,E0382
+/// # use transport_core::{Access, Buffer, Request};
+/// let mut buffer = Buffer::allocate(4096, Access::Local)?;
+/// let request = Request::read(buffer, 0x1000);
+/// buffer.copy_in(0, b"too late")?;
+/// # Ok::<(), transport_core::Error>(())
+/// ```
+pub struct Buffer {
+    region: Region,
+    addr: usize,
+    len: usize,
+}
+
+impl Buffer {
+    /// Makes a region of `memory`, and returns the buffer that covers it.
+    pub fn new(memory: Memory, access: Access) -> Self {
+        Self {
+            addr: memory.addr(),
+            len: memory.len(),
+            region: Region::new(memory, access),
+        }
+    }
+
+    /// A new region of `len` zeroed bytes of host memory, not yet registered.
+    pub fn allocate(len: usize, access: Access) -> Result<Self> {
+        Ok(Self::new(Memory::allocate(len)?, access))
+    }
+
+    /// The region that this is a piece of.
+    pub fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The address of the first byte. Peers name it in their requests.
+    pub fn addr(&self) -> u64 {
+        self.addr as u64
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the length is zero.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    /// Takes off and returns the first `len` bytes.
+    ///
+    /// # Panics
+    ///
+    /// If the buffer is shorter than `len`.
+    pub fn split_to(&mut self, len: usize) -> Self {
+        assert!(len <= self.len, "cannot split {len} bytes off {self:?}");
+        let front = Self {
+            region: self.region.clone(),
+            addr: self.addr,
+            len,
+        };
+        self.addr += len;
+        self.len -= len;
+        front
+    }
+
+    /// Cuts the buffer into pieces of `len` bytes. The last may be shorter.
+    ///
+    /// # Panics
+    ///
+    /// If `len` is zero.
+    pub fn into_chunks(mut self, len: usize) -> impl Iterator<Item = Self> {
+        assert!(len > 0, "chunks cannot be empty");
+        std::iter::from_fn(move || (!self.is_empty()).then(|| self.split_to(len.min(self.len))))
+    }
+
+    /// Appends `next`, or hands it back if it does not directly follow in the same region.
+    pub fn join(&mut self, next: Self) -> Result<(), Self> {
+        if next.region.id() != self.region.id() || next.addr != self.addr + self.len {
+            return Err(next);
+        }
+        self.len += next.len;
+        Ok(())
+    }
+
+    /// The bytes in place, if nobody else can change them: the library allocated them in host
+    /// memory, and peers may not write there. Otherwise use [`copy_out`](Self::copy_out).
+    pub fn bytes(&self) -> Option<&[u8]> {
+        let stable = self.region.memory().is_private() && self.region.access() != Access::ReadWrite;
+        // SAFETY: the region keeps the initialised mapping alive. No other buffer overlaps this
+        // one, no peer may write to it, and a request could not have it while it is borrowed.
+        stable.then(|| unsafe { slice::from_raw_parts(self.pointer(0), self.len) })
+    }
+
+    /// The bytes in place, if nobody else can see them: the library allocated them in host memory,
+    /// with [`Access::Local`]. Otherwise use [`copy_in`](Self::copy_in).
+    pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
+        let unseen = self.region.memory().is_private() && self.region.access() == Access::Local;
+        // SAFETY: as in `bytes`; besides, no peer may read here, and the borrow is exclusive.
+        unseen.then(|| unsafe { slice::from_raw_parts_mut(self.pointer(0), self.len) })
+    }
+
+    /// Copies `source` into the buffer at `offset`.
+    pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
+        self.check_bounds(offset, source.len())?;
+        // SAFETY: the range is inside memory that the region keeps valid, and the exclusive borrow
+        // rules out any reference into it, `source` included.
+        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.pointer(offset), source.len()) };
+        Ok(())
+    }
+
+    /// Fills `target` from the buffer at `offset`.
+    ///
+    /// If a peer is writing the range meanwhile, the copy holds a mix of old and new bytes.
+    pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
+        self.check_bounds(offset, target.len())?;
+        // SAFETY: the range is inside memory that the region keeps valid, and `target` cannot
+        // point into a buffer that is borrowed here. No reference to the source is formed, and any
+        // value that a peer leaves there is a valid byte.
+        unsafe {
+            ptr::copy_nonoverlapping(self.pointer(offset), target.as_mut_ptr(), target.len())
+        };
+        Ok(())
+    }
+
+    /// A copy of all the bytes.
+    pub fn to_vec(&self) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; self.len];
+        self.copy_out(0, &mut bytes)?;
+        Ok(bytes)
+    }
+
+    pub(crate) fn check_bounds(&self, offset: usize, len: usize) -> Result<()> {
+        match offset.checked_add(len) {
+            Some(end) if end <= self.len => Ok(()),
+            _ => Err(Error::OutOfBounds {
+                offset,
+                len,
+                buffer_len: self.len,
+            }),
+        }
+    }
+
+    fn pointer(&self, offset: usize) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.addr + offset)
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Buffer({} bytes at {:#x})", self.len, self.addr)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn pieces_join_only_with_their_neighbour() {
+        let whole = Buffer::allocate(10, Access::Local).unwrap();
+        let pieces: Vec<_> = whole.into_chunks(4).collect();
+        let [mut first, mut second, third] = pieces.try_into().unwrap();
+        second.copy_in(0, b"abcd").unwrap();
+
+        let third = first.join(third).unwrap_err();
+        first.join(second).unwrap();
+        first.join(third).unwrap();
+        assert_eq!(first.bytes().unwrap(), b"\0\0\0\0abcd\0\0");
+    }
+
+    #[test]
+    fn copies_stay_inside_the_piece() {
+        let mut piece = Buffer::allocate(16, Access::Local).unwrap().split_to(8);
+        for offset in [5, usize::MAX] {
+            let error = piece.copy_in(offset, b"abcd").unwrap_err();
+            assert!(matches!(error, Error::OutOfBounds { buffer_len: 8, .. }));
+            assert!(piece.copy_out(offset, &mut [0; 4]).is_err());
+        }
+    }
+
+    #[test]
+    fn no_reference_is_given_to_bytes_that_others_can_reach() {
+        let references =
+            |mut buffer: Buffer| (buffer.bytes().is_some(), buffer.bytes_mut().is_some());
+        let allocated = |access| references(Buffer::allocate(1, access).unwrap());
+        assert_eq!(allocated(Access::Local), (true, true));
+        assert_eq!(allocated(Access::ReadOnly), (true, false));
+        assert_eq!(allocated(Access::ReadWrite), (false, false));
+
+        let mut byte = 0_u8;
+        // SAFETY: `byte` outlives the buffer and is not used meanwhile.
+        let foreign = unsafe { Memory::from_raw((&mut byte).into(), 1) }.unwrap();
+        assert_eq!(
+            references(Buffer::new(foreign, Access::Local)),
+            (false, false)
+        );
+    }
+}

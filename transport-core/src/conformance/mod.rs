@@ -1,0 +1,63 @@
+//! The behaviour that every transport must have, as a test suite.
+//!
+//! Give [`conformance_tests!`](crate::conformance_tests) an async function that starts the
+//! transport, and any attributes to put on each test:
+//!
+//! ```
+//! # use std::sync::Arc;
+//! # use transport_core::{Identity, Transport, conformance::Side};
+//! async fn start(identity: Identity, side: Side) -> Arc<dyn Transport> {
+//!     // …
+//! #   unreachable!()
+//! }
+//!
+//! transport_core::conformance_tests!(start);
+//! ```
+
+mod access;
+mod data;
+mod lifetime;
+mod pair;
+
+pub use pair::Side;
+
+/// Defines one test for each case of the [suite](crate::conformance).
+#[macro_export]
+macro_rules! conformance_tests {
+    ($(#[$attribute:meta])* $start:path) => {
+        $crate::conformance_tests! { @each [$(#[$attribute])*] $start:
+            what_is_written_has_landed_and_reads_back
+            spans_scatter_and_gather
+            outcomes_keep_the_order_of_requests
+            empty_work_succeeds
+            threads_share_a_link_and_wait_without_a_runtime
+            a_bad_range_fails_alone
+            peers_get_only_the_access_that_was_registered
+            registration_is_all_or_nothing
+            nothing_lands_after_unregistering
+            nothing_lands_after_a_fence
+            another_life_of_the_peer_takes_no_write
+            a_cancelled_batch_lets_go_of_its_buffers
+            a_dropped_future_disturbs_no_other
+            a_batch_outlives_its_link
+            shutdown_fails_requests
+        }
+    };
+    (@each $attributes:tt $start:path: $($case:ident)*) => {
+        $($crate::conformance_tests!(@one $attributes $start, $case);)*
+    };
+    (@one [$($attribute:tt)*] $start:path, $case:ident) => {
+        #[test]
+        $($attribute)*
+        fn $case() {
+            use $crate::conformance::cases;
+            cases::run($start, cases::$case);
+        }
+    };
+}
+
+/// What the macro expands to. Not part of the API.
+#[doc(hidden)]
+pub mod cases {
+    pub use super::{access::*, data::*, lifetime::*, pair::run};
+}

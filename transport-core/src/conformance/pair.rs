@@ -1,0 +1,122 @@
+use std::{sync::Arc, time::Duration};
+
+use async_trait::async_trait;
+use serde_json::Value;
+use tokio::{runtime, time::timeout};
+
+use crate::{
+    Access, Buffer, Handshake, Identity, Link, Outcome, Remote, Result, SegmentDescriptor,
+    Transport,
+};
+
+/// Long enough for an emulated CPU.
+const CASE_DEADLINE: Duration = Duration::from_secs(120);
+
+/// Which end of a test a transport is started for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Side {
+    /// The end that submits requests.
+    Initiator,
+    /// The end whose memory they name.
+    Target,
+}
+
+/// Runs one case on a new pair of transports.
+pub fn run(
+    start: impl AsyncFn(Identity, Side) -> Arc<dyn Transport>,
+    case: impl AsyncFnOnce(&Pair),
+) {
+    let runtime = runtime::Builder::new_multi_thread().enable_all().build();
+    runtime.unwrap().block_on(async {
+        let identity = Identity::new("target");
+        let pair = Pair {
+            initiator: start(Identity::new("initiator"), Side::Initiator).await,
+            target: start(identity.clone(), Side::Target).await,
+            identity,
+        };
+        timeout(CASE_DEADLINE, case(&pair))
+            .await
+            .expect("the case hangs");
+        pair.initiator.shutdown().await;
+        pair.target.shutdown().await;
+    });
+}
+
+/// Two transports in one process.
+#[derive(Debug)]
+pub struct Pair {
+    pub(super) initiator: Arc<dyn Transport>,
+    pub(super) target: Arc<dyn Transport>,
+    identity: Identity,
+}
+
+impl Pair {
+    /// A registered buffer of the initiator that holds `bytes`.
+    pub(super) async fn local(&self, bytes: &[u8]) -> Buffer {
+        registered(&*self.initiator, bytes, Access::Local).await
+    }
+
+    /// A registered buffer of the target that holds `bytes`.
+    pub(super) async fn offered(&self, bytes: &[u8], access: Access) -> Buffer {
+        registered(&*self.target, bytes, access).await
+    }
+
+    pub(super) fn descriptor(&self) -> SegmentDescriptor {
+        let mut descriptor = SegmentDescriptor::new(&self.identity);
+        self.target.describe(&mut descriptor);
+        descriptor
+    }
+
+    pub(super) fn remote(&self, descriptor: SegmentDescriptor) -> Remote {
+        Remote::new(descriptor).with_handshake(Arc::new(Direct(self.target.clone())))
+    }
+
+    /// A link that knows the regions registered so far.
+    pub(super) fn link(&self) -> Arc<dyn Link> {
+        self.initiator.open(self.remote(self.descriptor())).unwrap()
+    }
+
+    /// The buffers of requests that must all have succeeded on this transport.
+    pub(super) fn succeeded(&self, outcomes: Vec<Outcome>) -> Vec<Buffer> {
+        let check = |outcome: Outcome| {
+            assert_eq!(outcome.protocol(), Some(self.initiator.protocol()));
+            outcome.into_result().unwrap()
+        };
+        outcomes.into_iter().map(check).collect()
+    }
+}
+
+async fn registered(transport: &dyn Transport, bytes: &[u8], access: Access) -> Buffer {
+    let mut buffer = Buffer::allocate(bytes.len(), access).unwrap();
+    buffer.copy_in(0, bytes).unwrap();
+    transport
+        .register(&[buffer.region().clone()])
+        .await
+        .unwrap();
+    buffer
+}
+
+#[derive(Debug)]
+struct Direct(Arc<dyn Transport>);
+
+#[async_trait]
+impl Handshake for Direct {
+    async fn exchange(&self, message: Value) -> Result<Value> {
+        self.0.accept(message).await
+    }
+}
+
+pub(super) fn noise(seed: u64, len: usize) -> Vec<u8> {
+    let mut bytes = vec![0; len];
+    fastrand::Rng::with_seed(seed).fill(&mut bytes);
+    bytes
+}
+
+#[track_caller]
+pub(super) fn assert_holds(buffer: &Buffer, expected: &[u8]) {
+    // Not `assert_eq`, which would print megabytes.
+    assert!(
+        buffer.to_vec().unwrap() == expected,
+        "{buffer:?} holds other bytes"
+    );
+}

@@ -1,0 +1,92 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering},
+};
+
+use crate::{Memory, MemoryLocation, Operation};
+
+/// The unit of registration: some [`Memory`], and what peers may do with it.
+///
+/// A region is a shared handle that keeps the memory alive. It gives no access to the bytes: for
+/// that there is the [`Buffer`](crate::Buffer) that it was made with.
+#[derive(Clone, Debug)]
+pub struct Region(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    id: RegionId,
+    memory: Memory,
+    access: Access,
+}
+
+#[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
+impl Region {
+    pub(crate) fn new(memory: Memory, access: Access) -> Self {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = RegionId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        Self(Arc::new(Inner { id, memory, access }))
+    }
+
+    /// Tells this region from every other, including earlier ones at the same address.
+    pub fn id(&self) -> RegionId {
+        self.0.id
+    }
+
+    /// The address of the first byte. Peers name it in their requests.
+    pub fn addr(&self) -> u64 {
+        self.0.memory.addr() as u64
+    }
+
+    /// The length in bytes.
+    pub fn len(&self) -> usize {
+        self.0.memory.len()
+    }
+
+    /// What peers may do while the region is registered.
+    pub fn access(&self) -> Access {
+        self.0.access
+    }
+
+    /// Where in the machine the memory is.
+    pub fn location(&self) -> MemoryLocation {
+        self.0.memory.location()
+    }
+
+    /// Whether all `len` bytes at `addr` lie inside the region.
+    pub fn contains(&self, addr: u64, len: u64) -> bool {
+        addr.checked_sub(self.addr())
+            .and_then(|offset| offset.checked_add(len))
+            .is_some_and(|end| end <= self.len() as u64)
+    }
+
+    pub(crate) fn memory(&self) -> &Memory {
+        &self.0.memory
+    }
+}
+
+/// The identity of a [`Region`] in this process. Later regions have greater ids.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct RegionId(u64);
+
+/// What peers may do with a registered [`Region`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Access {
+    /// Nothing. The region serves only as the local side of this node's requests.
+    Local,
+    /// Read it.
+    ReadOnly,
+    /// Read and write it.
+    ReadWrite,
+}
+
+impl Access {
+    /// Whether a peer may perform `operation`.
+    pub fn allows(self, operation: Operation) -> bool {
+        match self {
+            Self::Local => false,
+            Self::ReadOnly => operation == Operation::Read,
+            Self::ReadWrite => true,
+        }
+    }
+}

@@ -1,0 +1,214 @@
+use std::{fmt, sync::atomic::AtomicUsize};
+
+use smallvec::{SmallVec, smallvec};
+
+use crate::{Buffer, Error, Protocol, Result};
+
+/// One read or write between a local [`Buffer`] and a peer's memory.
+///
+/// The requests of a batch run in no particular order.
+#[derive(Debug)]
+pub struct Request {
+    operation: Operation,
+    buffer: Buffer,
+    spans: SmallVec<[Span; 1]>,
+    len: usize,
+    pub(crate) progress: Progress,
+}
+
+impl Request {
+    /// Fills all of `buffer` from the peer's memory at `remote`.
+    pub fn read(buffer: Buffer, remote: u64) -> Self {
+        Self::new(Operation::Read, buffer, remote)
+    }
+
+    /// Writes all of `buffer` to the peer's memory at `remote`.
+    pub fn write(buffer: Buffer, remote: u64) -> Self {
+        Self::new(Operation::Write, buffer, remote)
+    }
+
+    /// Reads or writes all of `buffer`.
+    pub fn new(operation: Operation, buffer: Buffer, remote: u64) -> Self {
+        Self {
+            operation,
+            spans: smallvec![Span::new(0, remote, buffer.len())],
+            len: buffer.len(),
+            buffer,
+            progress: Progress::default(),
+        }
+    }
+
+    /// Moves only the given parts of `buffer`, with one result for them all.
+    pub fn with_spans(
+        operation: Operation,
+        buffer: Buffer,
+        spans: impl IntoIterator<Item = Span>,
+    ) -> Self {
+        let spans: SmallVec<[Span; 1]> = spans.into_iter().collect();
+        Self {
+            operation,
+            buffer,
+            len: spans
+                .iter()
+                .map(|span| span.len)
+                .fold(0, usize::saturating_add),
+            spans,
+            progress: Progress::default(),
+        }
+    }
+
+    /// Whether this reads or writes.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The local side.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    /// Gives the buffer back.
+    pub fn into_buffer(self) -> Buffer {
+        self.buffer
+    }
+
+    /// The parts to move, in order.
+    pub fn spans(&self) -> impl Iterator<Item = Span> {
+        (0..).map_while(|index| self.span(index))
+    }
+
+    /// How many bytes the request moves.
+    pub fn len(&self) -> usize {
+        self.len
+    }
+
+    /// Whether the request moves nothing. It then succeeds without reaching the peer.
+    pub fn is_empty(&self) -> bool {
+        self.len == 0
+    }
+
+    pub(crate) fn span(&self, index: usize) -> Option<Span> {
+        self.spans.get(index).copied()
+    }
+
+    pub(crate) fn is_pending(&self) -> bool {
+        self.progress.result.is_none()
+    }
+
+    /// Checks what transports rely on: every span is inside the buffer and the address space.
+    pub(crate) fn validate(&self) -> Result<()> {
+        self.spans().try_for_each(|span| {
+            self.buffer.check_bounds(span.offset, span.len)?;
+            match span.remote.checked_add(span.len as u64) {
+                Some(_) => Ok(()),
+                None => Err(span.out_of_range()),
+            }
+        })
+    }
+}
+
+/// How far a request has come since it was submitted.
+#[derive(Debug, Default)]
+pub(crate) struct Progress {
+    pub(crate) landed: AtomicUsize,
+    pub(crate) protocol: Option<Protocol>,
+    /// Boxed, since errors are rare and batches are long.
+    pub(crate) result: Option<Result<(), Box<Error>>>,
+}
+
+/// A run of bytes in a request's buffer, and its counterpart in the peer's memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Span {
+    /// Where the run starts in the buffer.
+    pub offset: usize,
+    /// Where it starts in the peer's address space.
+    pub remote: u64,
+    /// Its length in bytes.
+    pub len: usize,
+}
+
+impl Span {
+    /// `len` bytes, at `offset` in the buffer and at `remote` in the peer.
+    pub fn new(offset: usize, remote: u64, len: usize) -> Self {
+        Self {
+            offset,
+            remote,
+            len,
+        }
+    }
+
+    /// The error for a peer that does not offer this span.
+    pub fn out_of_range(&self) -> Error {
+        Error::OutOfRange {
+            addr: self.remote,
+            len: self.len as u64,
+        }
+    }
+}
+
+/// The direction of a [`Request`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Operation {
+    /// From the peer's memory into the local buffer.
+    Read,
+    /// From the local buffer into the peer's memory.
+    Write,
+}
+
+impl Operation {
+    /// `read` or `write`.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Read => "read",
+            Self::Write => "write",
+        }
+    }
+}
+
+impl fmt::Display for Operation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// A finished [`Request`]. Nothing touches its buffer any more.
+#[derive(Debug)]
+pub struct Outcome(pub(crate) Request);
+
+impl Outcome {
+    /// `Ok` if every byte is in the destination's memory.
+    pub fn result(&self) -> Result<(), &Error> {
+        match &self.0.progress.result {
+            Some(Ok(())) => Ok(()),
+            Some(Err(error)) => Err(error),
+            None => Err(&Error::Closed),
+        }
+    }
+
+    /// The transport that last had the request, if it needed one and got that far.
+    pub fn protocol(&self) -> Option<Protocol> {
+        self.0.progress.protocol
+    }
+
+    /// The local side.
+    pub fn buffer(&self) -> &Buffer {
+        self.0.buffer()
+    }
+
+    /// Gives the buffer back, whatever the result.
+    pub fn into_buffer(self) -> Buffer {
+        self.0.buffer
+    }
+
+    /// The buffer if the request succeeded, else its error.
+    pub fn into_result(self) -> Result<Buffer> {
+        self.result().map_err(Error::clone)?;
+        Ok(self.into_buffer())
+    }
+
+    /// Gives the request back, to be submitted again.
+    pub fn into_request(self) -> Request {
+        self.0
+    }
+}
