@@ -1,11 +1,10 @@
 //! Metrics that are declared as statics and remember their values.
 //!
-//! A handle of the `metrics` crate stays dead if it was made before the recorder, and its macros
-//! allocate for labels that are not literals. So each series keeps its key and its value here, and
-//! tells whichever recorder is current.
+//! A handle of the `metrics` crate stays dead if it was made before the recorder, and getting one
+//! for each use allocates. So each series keeps its value beside its handle, and gets a new handle
+//! when a recorder arrives.
 
 use std::sync::OnceLock;
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
 use metrics::{Key, Label, Level, Metadata, Recorder, Unit, with_recorder};
@@ -13,16 +12,16 @@ use parking_lot::Mutex;
 
 static METADATA: Metadata<'static> = Metadata::new("kvferry", Level::INFO, None);
 
-static EVERY_SERIES: Mutex<Vec<&'static dyn Announce>> = Mutex::new(Vec::new());
+static EVERY_SERIES: Mutex<Vec<&'static dyn Bind>> = Mutex::new(Vec::new());
 
-/// Hands the help texts and the present counters and gauges to the process's recorder.
+/// Directs every metric to the process's recorder, with the present counters and gauges.
 ///
 /// Call it after installing a recorder of your own in a process where kvferry already runs.
 pub fn republish() {
     crate::engine::start_at_zero();
     let every_series = EVERY_SERIES.lock().clone();
     for series in every_series {
-        series.announce();
+        series.bind();
     }
 }
 
@@ -78,11 +77,11 @@ impl<K: Kind, const LABELS: usize> Metric<K, LABELS> {
             metric: self,
             values,
             key: Key::from_parts(self.name, labels),
-            state: K::default(),
+            state: Mutex::new(K::unbound()),
             next: OnceLock::new(),
         }));
         EVERY_SERIES.lock().push(series);
-        series.announce();
+        series.bind();
         series
     }
 }
@@ -91,20 +90,15 @@ pub(crate) struct Series<K: 'static, const LABELS: usize> {
     metric: &'static Metric<K, LABELS>,
     values: [&'static str; LABELS],
     key: Key,
-    state: K,
+    state: Mutex<K>,
     next: Link<K, LABELS>,
 }
 
 impl<const LABELS: usize> Series<Counter, LABELS> {
     pub(crate) fn add(&self, amount: u64) {
-        if amount > 0 {
-            let total = self.state.0.fetch_add(amount, Relaxed).wrapping_add(amount);
-            with_recorder(|recorder| {
-                recorder
-                    .register_counter(&self.key, &METADATA)
-                    .absolute(total)
-            });
-        }
+        let mut counter = self.state.lock();
+        counter.total = counter.total.wrapping_add(amount);
+        counter.handle.increment(amount);
     }
 }
 
@@ -118,69 +112,93 @@ impl<const LABELS: usize> Series<Gauge, LABELS> {
     }
 
     fn update(&self, change: impl FnOnce(f64) -> f64) {
-        let mut level = self.state.0.lock();
-        *level = change(*level);
-        with_recorder(|recorder| recorder.register_gauge(&self.key, &METADATA).set(*level));
+        let mut gauge = self.state.lock();
+        gauge.level = change(gauge.level);
+        gauge.handle.set(gauge.level);
     }
 }
 
 impl<const LABELS: usize> Series<Histogram, LABELS> {
     pub(crate) fn record(&self, latency: Duration) {
-        with_recorder(|recorder| {
-            recorder
-                .register_histogram(&self.key, &METADATA)
-                .record(latency)
-        });
-    }
-}
-
-/// A total that only rises.
-#[derive(Default)]
-pub(crate) struct Counter(AtomicU64);
-
-/// A level. The lock is held while the recorder is told, so that the last level told is the latest.
-#[derive(Default)]
-pub(crate) struct Gauge(Mutex<f64>);
-
-/// Latencies, which only the recorder keeps.
-#[derive(Default)]
-pub(crate) struct Histogram;
-
-pub(crate) trait Kind: Default + Send + Sync {
-    fn announce(&self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str);
-}
-
-impl Kind for Counter {
-    fn announce(&self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
-        recorder.describe_counter(key.name_shared(), Some(unit), help.into());
-        recorder
-            .register_counter(key, &METADATA)
-            .absolute(self.0.load(Relaxed));
-    }
-}
-
-impl Kind for Gauge {
-    fn announce(&self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
-        recorder.describe_gauge(key.name_shared(), Some(unit), help.into());
-        let level = self.0.lock();
-        recorder.register_gauge(key, &METADATA).set(*level);
-    }
-}
-
-impl Kind for Histogram {
-    fn announce(&self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
-        recorder.describe_histogram(key.name_shared(), Some(unit), help.into());
+        self.state.lock().handle.record(latency);
     }
 }
 
 /// A series of any kind and any number of labels.
-trait Announce: Sync {
-    fn announce(&self);
+trait Bind: Sync {
+    fn bind(&self);
 }
 
-impl<K: Kind, const LABELS: usize> Announce for Series<K, LABELS> {
-    fn announce(&self) {
+impl<K: Kind, const LABELS: usize> Bind for Series<K, LABELS> {
+    fn bind(&self) {
         let Metric { unit, help, .. } = *self.metric;
-        with_recorder(|recorder| self.state.announce(recorder, &self.key, unit, help));
+        // Locked first: a thread that saw no recorder must not undo the work of one that did.
+        let mut state = self.state.lock();
+        with_recorder(|recorder| state.bind(recorder, &self.key, unit, help));
+    }
+}
+
+pub(crate) trait Kind: Send {
+    fn unbound() -> Self;
+    fn bind(&mut self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str);
+}
+
+/// A total that only rises.
+pub(crate) struct Counter {
+    total: u64,
+    handle: metrics::Counter,
+}
+
+impl Kind for Counter {
+    fn unbound() -> Self {
+        Self {
+            total: 0,
+            handle: metrics::Counter::noop(),
+        }
+    }
+
+    fn bind(&mut self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
+        recorder.describe_counter(key.name_shared(), Some(unit), help.into());
+        self.handle = recorder.register_counter(key, &METADATA);
+        self.handle.absolute(self.total);
+    }
+}
+
+/// A level that rises and falls.
+pub(crate) struct Gauge {
+    level: f64,
+    handle: metrics::Gauge,
+}
+
+impl Kind for Gauge {
+    fn unbound() -> Self {
+        Self {
+            level: 0.0,
+            handle: metrics::Gauge::noop(),
+        }
+    }
+
+    fn bind(&mut self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
+        recorder.describe_gauge(key.name_shared(), Some(unit), help.into());
+        self.handle = recorder.register_gauge(key, &METADATA);
+        self.handle.set(self.level);
+    }
+}
+
+/// Latencies, which only the recorder keeps.
+pub(crate) struct Histogram {
+    handle: metrics::Histogram,
+}
+
+impl Kind for Histogram {
+    fn unbound() -> Self {
+        Self {
+            handle: metrics::Histogram::noop(),
+        }
+    }
+
+    fn bind(&mut self, recorder: &dyn Recorder, key: &Key, unit: Unit, help: &'static str) {
+        recorder.describe_histogram(key.name_shared(), Some(unit), help.into());
+        self.handle = recorder.register_histogram(key, &METADATA);
     }
 }
