@@ -1,5 +1,6 @@
 //! The Debian packages that each task needs, and their installation.
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal};
 use std::process::{Command, Stdio};
 
@@ -41,7 +42,7 @@ impl Installer {
         }
         eprintln!(
             "This is not Debian. Going on as if it had: {}",
-            packages.join(" ")
+            distinct(packages).join(" ")
         );
         Ok(())
     }
@@ -54,7 +55,7 @@ impl Installer {
         ensure!(
             is_debian(),
             "this is not Debian; install your system's equivalents of: {}",
-            packages.join(" ")
+            distinct(packages).join(" ")
         );
         let listing = Command::new("dpkg-query")
             .args(["--show", "--showformat=${db:Status-Status} ${Package}\n"])
@@ -182,11 +183,13 @@ fn missing<'a>(wanted: &[&'a str], listing: &str) -> Vec<&'a str> {
         .lines()
         .filter_map(|line| line.strip_prefix("installed "))
         .collect();
-    let mut missing = wanted.to_vec();
+    let mut missing = distinct(wanted);
     missing.retain(|package| !installed.contains(package));
-    missing.sort_unstable();
-    missing.dedup();
     missing
+}
+
+fn distinct<'a>(packages: &[&'a str]) -> Vec<&'a str> {
+    Vec::from_iter(BTreeSet::from_iter(packages.iter().copied()))
 }
 
 fn removals(plan: &str) -> Vec<&str> {
