@@ -1,1 +1,27 @@
 //! One-sided RDMA reads and writes on reliable connections.
+//!
+//! [`RdmaTransport`] implements [`Transport`](transport_core::Transport) on InfiniBand and RoCE.
+//! It uses every NIC it is given, probes each pair of a local and a remote NIC before trusting it
+//! with data, and moves work off the pairs that fail. Its handshake is Mooncake's.
+//!
+//! Most programs use it through the `transfer-engine` crate. `examples/loopback.rs` uses it alone.
+
+mod acceptor;
+mod config;
+mod device;
+mod gid;
+mod lane;
+mod link;
+mod nic;
+mod plan;
+mod registry;
+mod tally;
+mod transport;
+mod wire;
+mod worker;
+
+#[cfg(test)]
+mod tests;
+
+pub use config::RdmaConfig;
+pub use transport::RdmaTransport;

@@ -1,0 +1,103 @@
+use std::time::Duration;
+
+use transport_core::{Error, Result};
+
+/// The path MTUs that verbs has.
+pub(crate) const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
+
+/// The settings of an [`RdmaTransport`](crate::RdmaTransport).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct RdmaConfig {
+    /// The devices to use, such as `mlx5_0`. Empty, the default, means all.
+    pub devices: Vec<String>,
+    /// How long a request may wait while its link makes no progress. Default: 10 s.
+    pub timeout: Duration,
+    /// How long one path may leave its work unanswered before the work is moved. Default: 1 s.
+    pub path_timeout: Duration,
+    /// How often this node checks that the peers connected to it are alive. A dead peer's queue
+    /// pairs go within three intervals. Default: 5 s.
+    pub keepalive_interval: Duration,
+    /// The port of each device. Default: 1.
+    pub port: u8,
+    /// The GID table entry to use. By default the one most likely to reach the peer is chosen.
+    pub gid_index: Option<u8>,
+    /// The largest path MTU to use: 256, 512, 1024, 2048 or 4096, the default.
+    pub max_mtu: u32,
+    /// The traffic class of packets, which on RoCE v2 holds the DSCP. Default: 0.
+    pub traffic_class: u8,
+    /// The InfiniBand service level, 0 to 15. Default: 0.
+    pub service_level: u8,
+    /// How often the NIC sends a packet again, 0 to 7. Some devices take 7 to mean for ever.
+    /// Default: 6.
+    pub retry_count: u8,
+    /// The most bytes in one work request, up to 1 GiB. Default: 64 KiB.
+    pub slice_bytes: usize,
+    /// The most bytes that one NIC keeps in flight on one link. Default: 2 MiB.
+    pub window_bytes: usize,
+    /// The most bytes in one memory region, if the devices allow as many. Larger regions are
+    /// registered in chunks. Default: 1 TiB.
+    pub max_region_bytes: u64,
+    /// The most queue pairs that peers may hold on this node. Default: 16,384.
+    pub max_accepted_queue_pairs: usize,
+    /// The queue pairs to offer a Mooncake peer on each path, 1 to 16. It refuses any number but
+    /// its own `MC_NUM_QP_PER_EP`. Default: 2.
+    pub mooncake_queue_pairs: usize,
+}
+
+impl Default for RdmaConfig {
+    fn default() -> Self {
+        Self {
+            devices: Vec::new(),
+            timeout: Duration::from_secs(10),
+            path_timeout: Duration::from_secs(1),
+            keepalive_interval: Duration::from_secs(5),
+            port: 1,
+            gid_index: None,
+            max_mtu: 4096,
+            traffic_class: 0,
+            service_level: 0,
+            retry_count: 6,
+            slice_bytes: 64 << 10,
+            window_bytes: 2 << 20,
+            max_region_bytes: 1 << 40,
+            max_accepted_queue_pairs: 1 << 14,
+            mooncake_queue_pairs: 2,
+        }
+    }
+}
+
+impl RdmaConfig {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let require = |holds: bool, rule: &str| match holds {
+            true => Ok(()),
+            false => Err(Error::Invalid(format!("the RDMA setting {rule}"))),
+        };
+        for (name, duration) in [
+            ("timeout", self.timeout),
+            ("path_timeout", self.path_timeout),
+            ("keepalive_interval", self.keepalive_interval),
+        ] {
+            require(!duration.is_zero(), &format!("{name} must be above zero"))?;
+        }
+        for (name, value, least, most) in [
+            ("port", self.port.into(), 1, 255),
+            ("service_level", self.service_level.into(), 0, 15),
+            ("retry_count", self.retry_count.into(), 0, 7),
+            ("slice_bytes", self.slice_bytes as u64, 1, 1 << 30),
+            ("window_bytes", self.window_bytes as u64, 1, 1 << 40),
+            ("max_region_bytes", self.max_region_bytes, 4096, u64::MAX),
+            (
+                "mooncake_queue_pairs",
+                self.mooncake_queue_pairs as u64,
+                1,
+                crate::wire::MAX_QUEUE_PAIRS as u64,
+            ),
+        ] {
+            let rule = format!("{name} must be from {least} to {most}, not {value}");
+            require((least..=most).contains(&value), &rule)?;
+        }
+        let rule = format!("max_mtu must be one of {MTUS:?}, not {}", self.max_mtu);
+        require(MTUS.contains(&self.max_mtu), &rule)
+    }
+}

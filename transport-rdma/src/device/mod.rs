@@ -1,0 +1,165 @@
+//! What the transport needs of a NIC, and nothing more.
+//!
+//! Everything above these traits runs unchanged on real verbs, on a simulated fabric and on a
+//! device that does nothing.
+
+#[cfg(test)]
+pub(crate) mod null;
+#[cfg(test)]
+pub(crate) mod sim;
+#[allow(unsafe_code)]
+pub(crate) mod verbs;
+
+use std::{fmt, io, ops::Range, sync::Arc, time::Duration};
+
+use transport_core::{Operation, Region};
+
+use crate::gid::{Gid, GidEntry};
+
+/// One port of a NIC. Every method may block for milliseconds, so none is called on a worker.
+pub(crate) trait Device: fmt::Debug + Send + Sync {
+    fn name(&self) -> &str;
+
+    fn limits(&self) -> Limits;
+
+    /// The port as it is now: addresses and the MTU change while a process runs. Fails while the
+    /// port is down.
+    fn port(&self) -> io::Result<Port>;
+
+    /// Registers the addresses `chunk` of `region`, with the remote access that the region has.
+    fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>>;
+
+    fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>>;
+}
+
+/// Keeps its bytes alive. Once it is dropped, the NIC refuses its keys.
+pub(crate) trait MemoryRegion: fmt::Debug + Send + Sync {
+    fn keys(&self) -> Keys;
+}
+
+pub(crate) trait CompletionQueue: fmt::Debug + Send + Sync {
+    /// Makes a reliable connection that reports here and holds `depth` work requests. May block.
+    fn create_queue_pair(self: Arc<Self>, depth: usize) -> io::Result<Box<dyn QueuePair>>;
+
+    /// Appends all the completions that are ready.
+    fn poll(&self, completions: &mut Vec<Completion>);
+
+    /// Makes the next completion end a `wait`. One that is already queued does not, so poll once
+    /// more in between.
+    fn arm(&self);
+
+    /// Sleeps until a completion, a `wake` or the timeout. May return early.
+    fn wait(&self, timeout: Option<Duration>);
+
+    /// Ends the current `wait`, or else the next one.
+    fn wake(&self);
+}
+
+/// Once it is dropped, which may block, the NIC touches no memory on its behalf: neither for the
+/// requests posted here nor for the peer's.
+pub(crate) trait QueuePair: fmt::Debug + Send + Sync {
+    fn number(&self) -> u32;
+
+    /// Makes the queue pair ready to send. On RoCE this waits for the peer's address to resolve.
+    fn connect(&mut self, route: &Route) -> io::Result<()>;
+
+    /// Posts `chain` with one doorbell, under the ids from `first_id` up. Only the last request
+    /// reports its success; each reports its failure. After an error, part of the chain may have
+    /// been posted.
+    ///
+    /// # Safety
+    ///
+    /// Each local range must be left to the NIC until its request or a later one has succeeded,
+    /// or the queue pair has been dropped.
+    #[allow(unsafe_code)]
+    unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()>;
+
+    /// Posts a write of no bytes, which needs no key and succeeds if the peer's NIC answers.
+    #[allow(unsafe_code)]
+    fn probe(&mut self, id: u64) -> io::Result<()> {
+        // SAFETY: the request names no memory.
+        unsafe { self.post(id, &[WorkRequest::PROBE]) }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Limits {
+    pub max_region_bytes: u64,
+    pub max_completions: usize,
+}
+
+#[derive(Clone, Debug)]
+pub(crate) struct Port {
+    pub lid: u16,
+    pub mtu: u32,
+    pub gids: Vec<GidEntry>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Keys {
+    pub local: u32,
+    pub remote: u32,
+}
+
+/// What the two ends of a connection have agreed.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Route {
+    pub gid_index: u8,
+    pub mtu: u32,
+    pub psn: u32,
+    pub peer_gid: Gid,
+    pub peer_lid: u16,
+    pub peer_queue_pair: u32,
+    pub peer_psn: u32,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct WorkRequest {
+    pub operation: Operation,
+    pub len: u32,
+    pub local_addr: u64,
+    pub local_key: u32,
+    pub remote_addr: u64,
+    pub remote_key: u32,
+}
+
+impl WorkRequest {
+    const PROBE: Self = Self {
+        operation: Operation::Write,
+        len: 0,
+        local_addr: 0,
+        local_key: 0,
+        remote_addr: 0,
+        remote_key: 0,
+    };
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Completion {
+    pub id: u64,
+    pub result: Result<(), Fault>,
+}
+
+/// Why a work request failed. Any fault breaks the queue pair for good.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Fault {
+    /// The peer refused the key, the range or the access: the request is at fault, not the path.
+    Refused,
+    /// The peer's NIC did not answer.
+    NoAnswer,
+    /// The queue pair was already broken.
+    Flushed,
+    /// Any other status, in the device's words.
+    Other(&'static str),
+}
+
+impl fmt::Display for Fault {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Refused => "remote access error",
+            Self::NoAnswer => "the peer's NIC does not answer (retry counter exceeded)",
+            Self::Flushed => "the queue pair is in the error state",
+            Self::Other(status) => status,
+        })
+    }
+}

@@ -1,0 +1,303 @@
+//! A safe wrapper over libibverbs.
+//!
+//! Each object holds its parent, so teardown follows ownership: queue pair, completion queue,
+//! protection domain, context. libibverbs lets any thread use any object, which is what the
+//! `Send` and `Sync` implementations here rest on.
+
+mod completion_queue;
+mod queue_pair;
+
+use std::{
+    ffi::{CStr, c_int},
+    fs, io,
+    ops::Range,
+    ptr::{self, NonNull},
+    sync::Arc,
+};
+
+use ibverbs_sys as ffi;
+use transport_core::{Operation, Region};
+
+use self::completion_queue::VerbsCompletionQueue;
+use super::{CompletionQueue, Device, Keys, Limits, MemoryRegion, Port};
+use crate::{
+    RdmaConfig,
+    gid::{Gid, GidEntry, GidKind},
+};
+
+/// The names of this host's devices, sorted.
+pub(crate) fn device_names() -> io::Result<Vec<String>> {
+    let devices = match ibverbs::devices() {
+        // A kernel without RDMA support.
+        Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(Vec::new()),
+        devices => devices?,
+    };
+    let names = devices.iter().filter_map(|device| device.name());
+    let mut names: Vec<_> = names.map(|name| name.to_string_lossy().into()).collect();
+    names.sort();
+    Ok(names)
+}
+
+#[derive(Debug)]
+pub(crate) struct VerbsDevice {
+    name: String,
+    domain: Arc<Domain>,
+}
+
+impl VerbsDevice {
+    pub(crate) fn open(name: &str, config: &RdmaConfig) -> io::Result<Self> {
+        let context = Context::open(name)?;
+        let mut attributes = ffi::ibv_device_attr::default();
+        // SAFETY: the context is open, and `attributes` is the type that the call fills.
+        check("ibv_query_device", unsafe {
+            ffi::ibv_query_device(context.0.as_ptr(), &raw mut attributes)
+        })?;
+        // SAFETY: the context is open.
+        let raw = created("ibv_alloc_pd", unsafe {
+            ffi::ibv_alloc_pd(context.0.as_ptr())
+        })?;
+        let config = config.clone();
+        Ok(Self {
+            name: name.to_owned(),
+            domain: Arc::new(Domain {
+                raw,
+                context,
+                attributes,
+                config,
+            }),
+        })
+    }
+
+    fn gid_table(&self, entries_per_port: usize) -> io::Result<Vec<GidEntry>> {
+        let ports = usize::from(self.domain.attributes.phys_port_cnt);
+        let mut table = vec![ffi::ibv_gid_entry::default(); entries_per_port * ports];
+        // SAFETY: the context is open, and the call is told the table's length and entry size.
+        let filled = unsafe {
+            ffi::_ibv_query_gid_table(
+                self.domain.context.0.as_ptr(),
+                table.as_mut_ptr(),
+                table.len(),
+                0,
+                size_of::<ffi::ibv_gid_entry>(),
+            )
+        };
+        check("ibv_query_gid_table", filled.min(0) as c_int)?;
+        table.truncate(filled.unsigned_abs());
+        let entries = table.into_iter().map(ibverbs::GidEntry::from);
+        Ok(entries.filter_map(|entry| self.gid_entry(&entry)).collect())
+    }
+
+    fn gid_entry(&self, entry: &ibverbs::GidEntry) -> Option<GidEntry> {
+        let (name, port) = (&self.name, self.domain.config.port);
+        if entry.port_num != u32::from(port) {
+            return None;
+        }
+        let index = u8::try_from(entry.gid_index).ok()?;
+        let netdev = format!("/sys/class/infiniband/{name}/ports/{port}/gid_attrs/ndevs/{index}");
+        let gid =
+            u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id());
+        Some(GidEntry {
+            index,
+            gid: Gid(gid.to_be_bytes()),
+            kind: match entry.gid_type {
+                ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
+                ffi::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
+                _ => GidKind::InfiniBand,
+            },
+            netdev: fs::read_to_string(netdev).ok().map(|n| n.trim().to_owned()),
+        })
+    }
+}
+
+impl Device for VerbsDevice {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        Limits {
+            max_region_bytes: self.domain.attributes.max_mr_size,
+            max_completions: self.domain.attributes.max_cqe.unsigned_abs() as usize,
+        }
+    }
+
+    fn port(&self) -> io::Result<Port> {
+        let number = self.domain.config.port;
+        let mut port = ffi::ibv_port_attr::default();
+        // SAFETY: the context is open. The exported function fills an older layout, which is a
+        // prefix of `ibv_port_attr`.
+        check("ibv_query_port", unsafe {
+            ffi::ibv_query_port(
+                self.domain.context.0.as_ptr(),
+                number,
+                (&raw mut port).cast(),
+            )
+        })?;
+        if port.state != ffi::ibv_port_state::IBV_PORT_ACTIVE {
+            return Err(io::Error::other(format!("port {number} is not active")));
+        }
+        Ok(Port {
+            lid: port.lid,
+            mtu: 128 << port.active_mtu,
+            gids: self.gid_table(port.gid_tbl_len.unsigned_abs() as usize)?,
+        })
+    }
+
+    fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
+        use ffi::ibv_access_flags as Flags;
+
+        let len = chunk.end - chunk.start;
+        assert!(region.contains(chunk.start, len));
+        // Relaxed ordering is an optional flag: a device without it ignores it.
+        let mut access = Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_RELAXED_ORDERING;
+        if region.access().allows(Operation::Read) {
+            access |= Flags::IBV_ACCESS_REMOTE_READ;
+        }
+        if region.access().allows(Operation::Write) {
+            access |= Flags::IBV_ACCESS_REMOTE_WRITE;
+        }
+        // SAFETY: the domain is live, and the range lies in `region`, which the result holds
+        // until it has deregistered. Peers get only the access that the region was made with.
+        let raw = created("ibv_reg_mr", unsafe {
+            ffi::ibv_reg_mr_iova2(
+                self.domain.raw.as_ptr(),
+                ptr::with_exposed_provenance_mut(chunk.start as usize),
+                len as usize,
+                chunk.start,
+                access.0,
+            )
+        })?;
+        Ok(Box::new(VerbsRegion {
+            raw,
+            _domain: self.domain.clone(),
+            _bytes: region.clone(),
+        }))
+    }
+
+    fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
+        let queue = VerbsCompletionQueue::new(self.domain.clone(), depth)?;
+        Ok(Arc::new(queue))
+    }
+}
+
+#[derive(Debug)]
+struct VerbsRegion {
+    raw: NonNull<ffi::ibv_mr>,
+    _domain: Arc<Domain>,
+    _bytes: Region,
+}
+
+// SAFETY: see the module's header.
+unsafe impl Send for VerbsRegion {}
+// SAFETY: see the module's header.
+unsafe impl Sync for VerbsRegion {}
+
+impl MemoryRegion for VerbsRegion {
+    fn keys(&self) -> Keys {
+        // SAFETY: the region is registered, and libibverbs does not change it meanwhile.
+        let raw = unsafe { self.raw.as_ref() };
+        Keys {
+            local: raw.lkey,
+            remote: raw.rkey,
+        }
+    }
+}
+
+impl Drop for VerbsRegion {
+    fn drop(&mut self) {
+        // SAFETY: this is the region's only owner.
+        released("ibv_dereg_mr", unsafe {
+            ffi::ibv_dereg_mr(self.raw.as_ptr())
+        });
+    }
+}
+
+/// A protection domain, with what its queue pairs need to know of the device.
+#[derive(Debug)]
+struct Domain {
+    raw: NonNull<ffi::ibv_pd>,
+    context: Context,
+    attributes: ffi::ibv_device_attr,
+    config: RdmaConfig,
+}
+
+// SAFETY: see the module's header.
+unsafe impl Send for Domain {}
+// SAFETY: see the module's header.
+unsafe impl Sync for Domain {}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the domain held it, and so is gone.
+        released("ibv_dealloc_pd", unsafe {
+            ffi::ibv_dealloc_pd(self.raw.as_ptr())
+        });
+    }
+}
+
+/// An open device. `ibverbs::Context` keeps its pointer private, so it cannot serve.
+#[derive(Debug)]
+struct Context(NonNull<ffi::ibv_context>);
+
+impl Context {
+    fn open(name: &str) -> io::Result<Self> {
+        let mut count = 0;
+        // SAFETY: `count` is a valid place for the list's length.
+        let list = created("ibv_get_device_list", unsafe {
+            ffi::ibv_get_device_list(&raw mut count)
+        })?;
+        // SAFETY: the list holds `count` devices, each with a terminated name, until it is freed.
+        // A device that was opened outlives the list.
+        unsafe {
+            let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize);
+            let device = devices.iter().find(|&&device| {
+                CStr::from_ptr(ffi::ibv_get_device_name(device)).to_bytes() == name.as_bytes()
+            });
+            let context = match device {
+                Some(&device) => created("ibv_open_device", ffi::ibv_open_device(device)),
+                None => Err(io::Error::new(io::ErrorKind::NotFound, "no such device")),
+            };
+            ffi::ibv_free_device_list(list.as_ptr());
+            context.map(Self)
+        }
+    }
+
+    /// The provider's entry points, which C reaches through inline functions.
+    fn ops(&self) -> ffi::ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change after opening.
+        unsafe { (*self.0.as_ptr()).ops }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the domain was the only owner, and has been deallocated.
+        released("ibv_close_device", unsafe {
+            ffi::ibv_close_device(self.0.as_ptr())
+        });
+    }
+}
+
+/// For calls that return an errno, which some providers negate.
+fn check(call: &str, status: c_int) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(named(call, io::Error::from_raw_os_error(status.abs()))),
+    }
+}
+
+/// For calls that return null and set errno.
+fn created<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| named(call, io::Error::last_os_error()))
+}
+
+/// With every child gone, a release fails only on a device that has left the system.
+fn released(call: &str, status: c_int) {
+    if let Err(error) = check(call, status) {
+        tracing::error!(%error, "could not release an RDMA resource");
+    }
+}
+
+fn named(call: &str, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{call}: {error}"))
+}

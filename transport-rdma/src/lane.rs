@@ -1,0 +1,224 @@
+//! One path's queue pair, and the slices that are posted on it.
+
+use std::{
+    collections::VecDeque,
+    fmt,
+    sync::Arc,
+    time::{Duration, Instant},
+};
+
+use crate::{
+    device::{Completion, Fault, WorkRequest},
+    link::{CHAIN_SLICES, PathId},
+    nic::Endpoint,
+    plan::{Job, Slice, Work},
+};
+
+/// The work requests that a lane can hold.
+pub(crate) const DEPTH: usize = 4 * CHAIN_SLICES;
+/// Cutting a lane disturbs its other batches, so cancelled slices get this long to finish.
+const CANCEL_GRACE: Duration = Duration::from_millis(100);
+
+#[derive(Debug)]
+pub(crate) struct Lane {
+    /// Declared first: the NIC must have let go before the jobs give their buffers back.
+    endpoint: Endpoint,
+    chains: VecDeque<Chain>,
+    /// The slices of all the chains, in order.
+    slices: VecDeque<Slice>,
+    pub id: LaneId,
+    pub path: PathId,
+    sequence: u32,
+    bytes: u64,
+    is_proven: bool,
+    has_carried: bool,
+    /// The last answer, or the post that ended an idle spell.
+    heard: Instant,
+}
+
+#[derive(Debug)]
+struct Chain {
+    job: Arc<Job>,
+    first_id: u64,
+    len: usize,
+}
+
+/// The upper half of a work request's id. Completions can outlive their lane, so it is not reused.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub(crate) struct LaneId(u32);
+
+impl LaneId {
+    pub(crate) fn of(completion: &Completion) -> Self {
+        Self((completion.id >> 32) as u32)
+    }
+
+    pub(crate) fn advance(&mut self) -> Self {
+        self.0 = self.0.wrapping_add(1);
+        *self
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub(crate) enum Progress {
+    /// The probe was answered.
+    Proven,
+    /// This many slices landed.
+    Landed(usize),
+}
+
+/// Why a lane cannot go on.
+#[derive(Debug)]
+pub(crate) enum Cause {
+    /// The peer refused this slice, and so broke its end of the connection.
+    Refused(Arc<Job>, Slice),
+    /// The path does not work, for this reason.
+    Failed(String),
+    /// The link has ended, or a cancelled batch is stuck here.
+    Withdrawn,
+}
+
+impl Cause {
+    fn failed(reason: impl fmt::Display) -> Self {
+        Self::Failed(reason.to_string())
+    }
+}
+
+/// What is left of a lane.
+#[derive(Debug)]
+pub(crate) struct Remains {
+    /// Slices that were posted and not confirmed.
+    pub unfinished: Vec<Work>,
+    pub has_carried: bool,
+}
+
+impl Lane {
+    pub(crate) fn new(id: LaneId, path: PathId, endpoint: Endpoint, now: Instant) -> Self {
+        Self {
+            endpoint,
+            chains: VecDeque::new(),
+            slices: VecDeque::new(),
+            id,
+            path,
+            sequence: 0,
+            bytes: 0,
+            is_proven: false,
+            has_carried: false,
+            heard: now,
+        }
+    }
+
+    pub(crate) fn probe(&mut self) -> Result<(), Cause> {
+        let id = self.take_ids(1);
+        self.endpoint.probe(id).map_err(Cause::failed)
+    }
+
+    /// The bytes in flight, once the probe has been answered.
+    pub(crate) fn load(&self) -> Option<u64> {
+        self.is_proven.then_some(self.bytes)
+    }
+
+    pub(crate) fn posted(&self) -> usize {
+        self.slices.len()
+    }
+
+    pub(crate) fn has_room(&self) -> bool {
+        self.is_proven && self.posted() + CHAIN_SLICES <= DEPTH
+    }
+
+    pub(crate) fn is_waiting(&self) -> bool {
+        !self.is_proven || !self.chains.is_empty()
+    }
+
+    /// Posts `chain`, which was cut from `job`. The lane keeps it even if that fails.
+    pub(crate) fn post(
+        &mut self,
+        job: Arc<Job>,
+        chain: &[Slice],
+        scratch: &mut Vec<WorkRequest>,
+        now: Instant,
+    ) -> Result<(), Cause> {
+        let PathId { local, remote } = self.path;
+        scratch.clear();
+        scratch.extend(chain.iter().map(|s| job.work_request(s, local, remote)));
+        if self.chains.is_empty() {
+            self.heard = now;
+        }
+        let (first_id, len) = (self.take_ids(chain.len()), chain.len());
+        self.bytes += chain.iter().map(|slice| slice.len as u64).sum::<u64>();
+        self.slices.extend(chain);
+        self.chains.push_back(Chain { job, first_id, len });
+        // SAFETY: the slices lie in the job's buffers, which are out of their owner's reach while
+        // the job is held. `chains` holds it until the chain has succeeded or the endpoint is gone.
+        #[allow(unsafe_code)]
+        let posted = unsafe { self.endpoint.post(first_id, scratch) };
+        posted.map_err(Cause::failed)
+    }
+
+    pub(crate) fn complete(
+        &mut self,
+        completion: Completion,
+        now: Instant,
+    ) -> Result<Progress, Cause> {
+        match completion.result {
+            Ok(()) => self.heard = now,
+            Err(Fault::Refused) => return Err(self.blame(completion.id)),
+            Err(fault) => return Err(Cause::failed(fault)),
+        }
+        if !self.is_proven {
+            self.is_proven = true;
+            return Ok(Progress::Proven);
+        }
+        let is_next = |chain: &mut Chain| chain.first_id + chain.len as u64 - 1 == completion.id;
+        let Some(chain) = self.chains.pop_front_if(is_next) else {
+            return Err(Cause::failed("the NIC reported work out of order"));
+        };
+        for slice in self.slices.drain(..chain.len) {
+            self.bytes -= slice.len as u64;
+            chain.job.batch.landed(slice.request, slice.len);
+        }
+        self.has_carried = true;
+        Ok(Progress::Landed(chain.len))
+    }
+
+    /// Some dead paths report no error at all, so silence has a deadline of its own.
+    pub(crate) fn check(&self, patience: Duration, now: Instant) -> Result<(), Cause> {
+        let silence = now.duration_since(self.heard);
+        let is_cancelled = |chain: &Chain| chain.job.batch.is_cancelled();
+        if self.is_waiting() && silence >= patience {
+            Err(Cause::Failed(format!("no answer for {patience:?}")))
+        } else if silence >= CANCEL_GRACE && self.chains.iter().any(is_cancelled) {
+            Err(Cause::Withdrawn)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// Destroys the queue pair, which blocks.
+    pub(crate) fn dismantle(mut self) -> Remains {
+        drop(self.endpoint);
+        let work = |chain: Chain| Work {
+            job: chain.job,
+            slices: self.slices.drain(..chain.len).collect(),
+        };
+        Remains {
+            unfinished: self.chains.into_iter().map(work).collect(),
+            has_carried: self.has_carried,
+        }
+    }
+
+    /// Earlier chains have reported their success by now, so a refused slice is in the first.
+    fn blame(&self, id: u64) -> Cause {
+        let culprit = self.chains.front().and_then(|chain| {
+            let index = id.checked_sub(chain.first_id)? as usize;
+            (index < chain.len).then(|| Cause::Refused(chain.job.clone(), self.slices[index]))
+        });
+        culprit.unwrap_or_else(|| Cause::failed(Fault::Refused))
+    }
+
+    /// The first of `count` consecutive ids. They wrap well before they reach the lane's half.
+    fn take_ids(&mut self, count: usize) -> u64 {
+        let first = u64::from(self.id.0) << 32 | u64::from(self.sequence);
+        self.sequence = (self.sequence + count as u32) % (1 << 31);
+        first
+    }
+}

@@ -1,0 +1,216 @@
+//! The active side of the handshake.
+
+use std::{io, sync::Arc};
+
+use transport_core::{Error, Handshake, Incarnation, LinkToken, Protocol, Remote, Result};
+
+use super::PathId;
+use crate::{
+    gid::Gid,
+    nic::{Address, Endpoint},
+    transport::{MAX_NICS, Node},
+    wire::{self, Extension, Message},
+};
+
+#[derive(Debug)]
+pub(super) struct Dialer {
+    node: Arc<Node>,
+    handshake: Arc<dyn Handshake>,
+    peer: String,
+    /// The peer's name in NIC paths.
+    server: String,
+    nics: Vec<(String, Gid)>,
+    /// `None` for Mooncake.
+    incarnation: Option<Incarnation>,
+    token: Option<LinkToken>,
+}
+
+impl Dialer {
+    pub(super) fn new(node: Arc<Node>, remote: &Remote) -> Result<Self> {
+        let descriptor = &remote.descriptor;
+        let (peer, matrix) = (&descriptor.name, &descriptor.priority_matrix);
+        let unsupported = |reason| Error::Unsupported {
+            protocol: Protocol::Rdma,
+            reason,
+        };
+        let nics: Vec<_> = (descriptor.devices.iter())
+            .filter(|nic| matrix.is_empty() || matrix.mentions(&nic.name))
+            .filter_map(|nic| Some((nic.name.clone(), nic.gid.parse().ok()?)))
+            .take(MAX_NICS)
+            .collect();
+        if !descriptor.offers(Protocol::Rdma) || nics.is_empty() {
+            return Err(unsupported(format!("{peer} offers no RDMA device")));
+        }
+        if remote.token.is_some() && descriptor.incarnation.is_none() {
+            return Err(unsupported(format!(
+                "{peer} is not a kvferry node, so it cannot fence a link token"
+            )));
+        }
+        let handshake = remote.handshake.clone().ok_or_else(|| {
+            Error::Invalid("an RDMA link needs a handshake; see Remote::with_handshake".into())
+        })?;
+        Ok(Self {
+            node,
+            handshake,
+            peer: peer.clone(),
+            server: match descriptor.rdma_server_name.as_str() {
+                "" => peer.clone(),
+                name => name.to_owned(),
+            },
+            nics,
+            incarnation: descriptor.incarnation,
+            token: remote.token,
+        })
+    }
+
+    pub(super) fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    /// The peer's NICs, in the order that [`PathId::remote`] counts them.
+    pub(super) fn nics(&self) -> impl Iterator<Item = &str> {
+        self.nics.iter().map(|(name, _)| name.as_str())
+    }
+
+    pub(super) fn label(&self, path: PathId) -> String {
+        let local = self.node.nics[path.local].name();
+        format!("{local}>{}", self.nics[path.remote].0)
+    }
+
+    pub(super) fn unreachable(&self, reason: String) -> Error {
+        Error::Unreachable {
+            peer: self.peer.clone(),
+            reason,
+        }
+    }
+
+    /// Makes a connection. That proves nothing about the path: the handshake goes another way.
+    pub(super) async fn connect(&self, path: PathId, connection: u64) -> Result<Endpoint> {
+        let (width, peer_gid) = (self.width(), self.nics[path.remote].1);
+        let create = self.on_device("create a queue pair", move |node| {
+            let nic = &node.nics[path.local];
+            let address = Address::of(&*nic.device, &node.config, Some(peer_gid))?;
+            nic.active_endpoint(width, address)
+        });
+        let mut endpoint = create.await?;
+
+        let request = self.request(path, connection);
+        let psn = request.choose_psn();
+        let request = request.with_offer(endpoint.offer(psn));
+        let reply = self.exchange(&request).await?;
+        let offer = reply.offer().map_err(|reason| self.misbehaved(reason))?;
+        if reply.local_nic_path != request.peer_nic_path
+            || reply.peer_nic_path != request.local_nic_path
+            || offer.queue_pairs.len() != width
+        {
+            return Err(self.misbehaved("its handshake is for another connection".into()));
+        }
+
+        let connect = self.on_device("connect a queue pair", move |_| {
+            endpoint.connect_to(&offer, psn).map(|()| endpoint)
+        });
+        let endpoint = connect.await?;
+        if reply.ready_ack.is_some() {
+            let ready_ack = Some(true);
+            let ack = Message {
+                ready_ack,
+                ..request
+            };
+            self.exchange(&ack).await?;
+        }
+        Ok(endpoint)
+    }
+
+    /// Ends the peer's side of a connection. If `must_fence`, success means that nothing more can
+    /// land through it.
+    pub(super) async fn release(
+        &self,
+        path: PathId,
+        connection: u64,
+        must_fence: bool,
+    ) -> Result<()> {
+        let mut request = self.request(path, connection);
+        if let Some(extension) = &mut request.kvferry {
+            extension.release = true;
+            return self.exchange(&request).await.map(drop);
+        }
+        if !must_fence {
+            return Ok(());
+        }
+        // Mooncake has no such message, but it retires a path's queue pairs when offered new ones.
+        // Our port may be down, so these go by its published address.
+        let width = self.width();
+        let create = self.on_device("create a queue pair", move |node| {
+            let nic = &node.nics[path.local];
+            nic.passive_endpoint(width, nic.published)
+        });
+        let decoy = create.await?;
+        request.ready_ack = None;
+        let reply = self.exchange(&request.with_offer(decoy.offer(0))).await?;
+        reply.offer().map(drop).map_err(|why| self.misbehaved(why))
+    }
+
+    fn width(&self) -> usize {
+        match self.incarnation {
+            Some(_) => 1,
+            None => self.node.config.mooncake_queue_pairs,
+        }
+    }
+
+    fn request(&self, path: PathId, connection: u64) -> Message {
+        let local = self.node.nics[path.local].name();
+        Message {
+            local_nic_path: wire::nic_path(&self.node.identity.name, local),
+            peer_nic_path: wire::nic_path(&self.server, &self.nics[path.remote].0),
+            // A kvferry target never sends data on our connection, so it needs no word to start.
+            ready_ack: self.incarnation.is_none().then_some(false),
+            kvferry: self.incarnation.map(|incarnation| Extension {
+                incarnation: Some(incarnation),
+                connection,
+                token: self.token,
+                ..Extension::default()
+            }),
+            ..Message::default()
+        }
+    }
+
+    async fn exchange(&self, request: &Message) -> Result<Message> {
+        let reply = match self.handshake.exchange(request.encode()).await {
+            // That is the other end closing. Ours goes on.
+            Err(Error::Closed) => return Err(self.unreachable("it has shut down".into())),
+            reply => reply?,
+        };
+        let mut reply = Message::decode(reply).map_err(|reason| self.misbehaved(reason))?;
+        let (peer, is_refusal) = (self.peer.clone(), !reply.reply_msg.is_empty());
+        if self.incarnation.is_none() {
+            reply.kvferry = None;
+        }
+        match reply.kvferry {
+            Some(theirs) if theirs.incarnation != self.incarnation => Err(Error::Stale { peer }),
+            Some(theirs) if theirs.fenced => Err(Error::Fenced { peer }),
+            _ if is_refusal => Err(self.unreachable(format!(
+                "it refused the handshake: {:.300}",
+                reply.reply_msg.escape_debug().to_string()
+            ))),
+            // Something else answers where a kvferry node with RDMA used to.
+            None if self.incarnation.is_some() => Err(Error::Stale { peer }),
+            _ => Ok(reply),
+        }
+    }
+
+    async fn on_device<T: Send + 'static>(
+        &self,
+        action: &str,
+        call: impl FnOnce(&Node) -> io::Result<T> + Send + 'static,
+    ) -> Result<T> {
+        let result = self.node.blocking(call).await?;
+        result.map_err(|cause| Error::io(action, cause))
+    }
+
+    fn misbehaved(&self, reason: String) -> Error {
+        Error::PeerMisbehaved {
+            peer: self.peer.clone(),
+            reason,
+        }
+    }
+}

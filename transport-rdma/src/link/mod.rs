@@ -1,0 +1,253 @@
+//! The way to one peer: every path to it, and the work that waits for them.
+//!
+//! Callers add to the link's [`Backlog`] and workers take from it, a chain at a time. A
+//! [`supervisor`] task does all that can wait or block: handshakes, fences and deadlines.
+
+mod backlog;
+mod dialer;
+mod paths;
+mod supervisor;
+
+use std::{
+    fmt, mem,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU64, Ordering},
+    },
+    time::Instant,
+};
+
+use parking_lot::{Mutex, RwLock};
+use tokio::sync::Notify;
+use transport_core::{
+    Error, Link, Operation, Protocol, Remote, Result, SegmentDescriptor, provider::Batch,
+};
+
+pub(crate) use self::{backlog::CHAIN_SLICES, paths::PathId};
+use self::{backlog::Backlog, dialer::Dialer, paths::Paths};
+use crate::{
+    lane::{Cause, Remains},
+    plan::{Job, Slice, Targets, Work},
+    tally::Tally,
+    transport::Node,
+    worker::Order,
+};
+
+/// A slice that this many paths have failed under is the likelier culprit.
+const MAX_FAILURES: u8 = 16;
+
+/// The caller's handle. The link closes once this is dropped and its batches have ended.
+#[derive(Debug)]
+pub(crate) struct RdmaLink(Arc<LinkState>);
+
+impl RdmaLink {
+    pub(crate) fn open(node: &Arc<Node>, remote: Remote) -> Result<Self> {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+
+        let dialer = Dialer::new(node.clone(), &remote)?;
+        let (rails, now) = (node.nics.len(), Instant::now());
+        let link = Arc::new(LinkState {
+            id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
+            node: node.clone(),
+            targets: RwLock::new(Arc::new(Targets::new(&remote.descriptor, dialer.nics()))),
+            schedule: Mutex::new(Schedule {
+                backlog: Backlog::new(rails, &node.config, now),
+                paths: Paths::new(rails, dialer.nics().count()),
+                ended: None,
+                was_used: false,
+                is_unwatched: true,
+            }),
+            dialer,
+            jobs: Tally::default(),
+            attention: Notify::new(),
+            is_abandoned: AtomicBool::new(false),
+        });
+        node.links
+            .spawn_on(supervisor::supervise(link.clone()), &node.runtime);
+        Ok(Self(link))
+    }
+}
+
+impl Link for RdmaLink {
+    fn submit(&self, batch: Batch) {
+        let (link, now) = (&self.0, Instant::now());
+        let batch = batch.start(Protocol::Rdma, te_metrics::record_batch);
+        let targets = link.targets.read().clone();
+        let work = (link.node.registry)
+            .with_keys(|keys_of| Work::plan(batch, keys_of, targets, link.jobs.ticket(), now));
+        link.change(|schedule| {
+            schedule.paths.reconsider(now);
+            schedule.backlog.push(work);
+            link.note_use(schedule);
+        });
+    }
+
+    fn update(&self, descriptor: Arc<SegmentDescriptor>) {
+        let targets = Arc::new(Targets::new(&descriptor, self.0.dialer.nics()));
+        *self.0.targets.write() = targets;
+    }
+
+    fn health(&self) -> Result<()> {
+        let mut schedule = self.0.schedule.lock();
+        let Some(error) = self.0.refusal(&schedule) else {
+            return Ok(());
+        };
+        // A caller that steers round the link wants it back, so keep probing.
+        self.0.note_use(&mut schedule);
+        Err(error)
+    }
+}
+
+impl Drop for RdmaLink {
+    // Takes no lock: a batch that ends under one may hold the last handle.
+    fn drop(&mut self) {
+        self.0.is_abandoned.store(true, Ordering::Release);
+        self.0.attention.notify_one();
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct LinkId(u64);
+
+/// What callers, workers and the supervisor share.
+pub(crate) struct LinkState {
+    pub id: LinkId,
+    node: Arc<Node>,
+    dialer: Dialer,
+    targets: RwLock<Arc<Targets>>,
+    schedule: Mutex<Schedule>,
+    jobs: Tally,
+    attention: Notify,
+    is_abandoned: AtomicBool,
+}
+
+struct Schedule {
+    backlog: Backlog,
+    paths: Paths,
+    /// Why the link will never work again.
+    ended: Option<Error>,
+    /// Since the supervisor last looked.
+    was_used: bool,
+    /// The supervisor has stopped ticking, and needs waking.
+    is_unwatched: bool,
+}
+
+impl LinkState {
+    pub(crate) fn take(&self, rail: usize, chain: &mut Vec<Slice>) -> Option<Arc<Job>> {
+        self.schedule.lock().backlog.take(rail, chain)
+    }
+
+    pub(crate) fn report(&self, rail: usize, load: Option<u64>, landed: Option<Instant>) {
+        self.schedule.lock().backlog.report(rail, load, landed);
+    }
+
+    pub(crate) fn prove(&self, id: PathId) {
+        let was_down = self.schedule.lock().paths.prove(id);
+        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
+        match was_down {
+            true => tracing::info!(peer, path, "an RDMA path is back"),
+            false => tracing::debug!(peer, path, "an RDMA path is live"),
+        }
+    }
+
+    pub(crate) fn has_ended(&self) -> bool {
+        self.schedule.lock().ended.is_some()
+    }
+
+    /// Applies `change`, then fails the queue if nothing can carry it, or else calls the rails.
+    fn change(&self, change: impl FnOnce(&mut Schedule)) {
+        let mut schedule = self.schedule.lock();
+        change(&mut schedule);
+        if let Some(error) = self.refusal(&schedule) {
+            schedule.backlog.fail_queued(&error);
+        }
+        let rails = schedule.backlog.call_rails();
+        drop(schedule);
+        rails.for_each(|rail| self.node.nics[rail].worker.send(Order::Feed(self.id)));
+    }
+
+    fn refusal(&self, schedule: &Schedule) -> Option<Error> {
+        schedule.ended.clone().or_else(|| {
+            let (_, reason) = schedule.paths.outage()?;
+            let reason = format!("no RDMA path works; the last to fail was {reason}");
+            Some(self.dialer.unreachable(reason))
+        })
+    }
+
+    fn note_use(&self, schedule: &mut Schedule) {
+        schedule.was_used = true;
+        if mem::take(&mut schedule.is_unwatched) {
+            self.attention.notify_one();
+        }
+    }
+
+    /// Ends the link for good. The first reason stands.
+    fn end(&self, reason: Error) {
+        self.change(|schedule| _ = schedule.ended.get_or_insert(reason));
+        for nic in &self.node.nics {
+            nic.worker.send(Order::Detach(self.id));
+        }
+        self.attention.notify_one();
+    }
+
+    fn fail_path(&self, id: PathId, has_carried: bool, reason: &str) {
+        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
+        let (mut was_live, verdict) = (false, format!("{path}: {reason}"));
+        self.change(|schedule| {
+            was_live = schedule.paths.fail(id, has_carried, verdict, Instant::now());
+        });
+        match was_live {
+            true => tracing::warn!(peer, path, reason, "an RDMA path has failed"),
+            false => tracing::debug!(peer, path, reason, "an RDMA path does not work"),
+        }
+    }
+
+    /// Takes back what `connection` left unfinished. Reads can go again at once, since our end is
+    /// destroyed. Writes may still be on their way, and are held until the other end is too.
+    fn salvage(&self, id: PathId, connection: u64, remains: Remains, cause: Cause) {
+        let mut unfinished = remains.unfinished;
+        match &cause {
+            Cause::Failed(reason) => {
+                self.fail_path(id, remains.has_carried, reason);
+                let slices = unfinished.iter_mut().flat_map(|work| &mut work.slices);
+                slices.for_each(|slice| slice.failures += 1);
+            }
+            Cause::Refused(job, slice) => job.batch.fail(slice.request, slice.out_of_range()),
+            Cause::Withdrawn => {}
+        }
+        self.change(|Schedule { backlog, paths, .. }| {
+            paths.interrupt(id);
+            for mut work in unfinished.into_iter().rev() {
+                if let Cause::Failed(reason) = &cause {
+                    self.give_up_hopeless(&mut work, reason);
+                }
+                // The NIC that refuses a request executes nothing after it.
+                if !matches!(cause, Cause::Refused(..)) {
+                    let writes = work.split_off(|slice| slice.operation == Operation::Write);
+                    backlog.hold(connection, writes);
+                }
+                backlog.put_back(work);
+            }
+            if let Cause::Refused(job, slice) = &cause {
+                backlog.forget(job, slice.request);
+            }
+        });
+    }
+
+    fn give_up_hopeless(&self, work: &mut Work, reason: &str) {
+        for slice in work.split_off(|s| s.failures >= MAX_FAILURES).slices {
+            let reason = format!("{MAX_FAILURES} RDMA paths failed, the last with: {reason}");
+            let error = match slice.operation {
+                Operation::Read => self.dialer.unreachable(reason),
+                Operation::Write => self.dialer.unreachable(reason).with_unknown_outcome(),
+            };
+            work.job.batch.fail(slice.request, error);
+        }
+    }
+}
+
+impl fmt::Debug for LinkState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:?} to {}", self.id, self.dialer.peer())
+    }
+}

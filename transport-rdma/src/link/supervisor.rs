@@ -1,0 +1,128 @@
+//! The task behind a link: it connects paths, clears up after them, and keeps the deadlines.
+
+use std::{
+    mem,
+    sync::{Arc, atomic::Ordering},
+    time::{Duration, Instant},
+};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{sync::oneshot, time};
+use transport_core::{Error, Result};
+
+use super::{LinkState, PathId};
+use crate::worker::Order;
+
+const TICK: Duration = Duration::from_millis(20);
+/// How long a link that has ended waits for the peer to confirm that its connections are gone.
+const FAREWELL: Duration = Duration::from_secs(2);
+/// The pauses between tries at a fence that writes are waiting for.
+const FENCE_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
+
+pub(super) fn supervise(link: Arc<LinkState>) -> impl Future<Output = ()> {
+    let supervisor = Supervisor(link);
+    async move { supervisor.run().await }
+}
+
+/// Ends the link when dropped, so that nobody waits on a runtime that has gone away.
+struct Supervisor(Arc<LinkState>);
+
+impl Supervisor {
+    async fn run(&self) {
+        let link = &self.0;
+        let mut attempts = FuturesUnordered::new();
+        while let Some((due, in_use)) = self.look(Instant::now()) {
+            attempts.extend(due.into_iter().map(|path| self.attempt(path)));
+            tokio::select! {
+                () = link.node.closing.cancelled() => break,
+                Some(path) = attempts.next() => link.schedule.lock().paths.finish(path),
+                () = link.attention.notified() => {}
+                () = time::sleep(TICK), if in_use => {}
+            }
+        }
+        link.end(Error::Closed);
+        let _ = time::timeout(FAREWELL, attempts.count()).await;
+    }
+
+    /// Applies the deadlines. Returns the paths to try and whether the link is in use, or `None`
+    /// once it is over.
+    fn look(&self, now: Instant) -> Option<(Vec<PathId>, bool)> {
+        let link = &self.0;
+        let is_abandoned = link.is_abandoned.load(Ordering::Acquire);
+        let mut schedule = link.schedule.lock();
+        let timeout = link.node.config.timeout;
+        schedule.backlog.expire(link.dialer.peer(), timeout, now);
+        let has_jobs = link.jobs.count() > 0;
+        if schedule.ended.is_some() || (is_abandoned && !has_jobs) {
+            return None;
+        }
+        let in_use = mem::take(&mut schedule.was_used) || has_jobs;
+        schedule.is_unwatched = !in_use;
+        Some((schedule.paths.start_due(in_use, now), in_use))
+    }
+
+    async fn attempt(&self, path: PathId) -> PathId {
+        match self.use_path(path).await {
+            Ok(()) => {}
+            Err(error @ (Error::Stale { .. } | Error::Fenced { .. } | Error::Closed)) => {
+                self.0.end(error);
+            }
+            Err(Error::Unreachable { reason, .. }) => self.0.fail_path(path, false, &reason),
+            Err(error) => self.0.fail_path(path, false, &error.to_string()),
+        }
+        path
+    }
+
+    /// The life of one connection.
+    async fn use_path(&self, path: PathId) -> Result<()> {
+        let (link, connection) = (&self.0, fastrand::u64(..));
+        let endpoint = link.dialer.connect(path, connection).await?;
+        let (back, returned) = oneshot::channel();
+        link.node.nics[path.local].worker.send(Order::Attach {
+            link: link.clone(),
+            path,
+            endpoint,
+            back,
+        });
+        let (lane, cause) = returned.await.map_err(|_| Error::Closed)?;
+        let remains = link.node.blocking(move |_| lane.dismantle()).await?;
+        link.salvage(path, connection, remains, cause);
+
+        let fenced = match self.release(path, connection).await {
+            // The life that could have taken the writes is over.
+            Err(stale @ Error::Stale { .. }) => {
+                link.end(stale);
+                Ok(())
+            }
+            released => released,
+        };
+        link.change(|schedule| schedule.backlog.settle(connection, fenced.as_ref().copied()));
+        Ok(())
+    }
+
+    /// Has the peer destroy its end. Only a fence that writes are waiting for is tried again:
+    /// otherwise the peer's keepalive clears up.
+    async fn release(&self, path: PathId, connection: u64) -> Result<()> {
+        let link = &self.0;
+        let is_awaited = || link.schedule.lock().backlog.holds(connection);
+        let mut pauses = FENCE_PAUSES.into_iter();
+        loop {
+            let released = link.dialer.release(path, connection, is_awaited()).await;
+            match (&released, pauses.next()) {
+                (Ok(()) | Err(Error::Stale { .. }), _) | (_, None) => return released,
+                _ if !is_awaited() => return released,
+                (_, Some(pause)) => time::sleep(pause).await,
+            }
+        }
+    }
+}
+
+impl Drop for Supervisor {
+    fn drop(&mut self) {
+        self.0.end(Error::Closed);
+        self.0.change(|schedule| {
+            let reason = schedule.ended.as_ref().unwrap_or(&Error::Closed);
+            schedule.backlog.fail_held(reason);
+        });
+    }
+}

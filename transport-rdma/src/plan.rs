@@ -1,0 +1,204 @@
+//! Turns a batch into slices, each inside one memory region on either side.
+
+use std::{collections::VecDeque, ops::Range, sync::Arc, time::Instant};
+
+use transport_core::{
+    Error, Operation, Region, Result, SegmentDescriptor,
+    provider::{InFlight, Slicer},
+};
+
+use crate::{device::WorkRequest, registry::RegionKeys, tally::Ticket};
+
+/// Slices of one batch that wait, or travel, together.
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub job: Arc<Job>,
+    pub slices: VecDeque<Slice>,
+}
+
+/// What the slices of a batch share. Holding it keeps their memory valid and registered.
+#[derive(Debug)]
+pub(crate) struct Job {
+    sources: Vec<Arc<RegionKeys>>,
+    targets: Arc<Targets>,
+    _ticket: Ticket,
+    pub submitted: Instant,
+    pub batch: InFlight,
+}
+
+/// A run of bytes that one pair of keys covers. It is cut to size when a rail takes it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Slice {
+    pub request: usize,
+    pub len: usize,
+    pub operation: Operation,
+    /// How many paths have failed under it.
+    pub failures: u8,
+    local: u64,
+    remote: u64,
+    source: u32,
+    chunk: u32,
+    target: u32,
+}
+
+impl Work {
+    /// Plans the pending requests of `batch`. One that cannot be carried out in full is failed,
+    /// and gets no slice.
+    pub(crate) fn plan(
+        batch: InFlight,
+        keys_of: &dyn Fn(&Region) -> Result<Arc<RegionKeys>>,
+        targets: Arc<Targets>,
+        ticket: Ticket,
+        now: Instant,
+    ) -> Self {
+        let mut slices = VecDeque::<Slice>::new();
+        let mut sources = Vec::new();
+        let mut last_region = None;
+        let mut cursor = Slicer::default();
+        while let Some(rest) = cursor.peek(&batch) {
+            let mut cut = || {
+                let region = batch.request(rest.request).buffer().region();
+                if last_region != Some(region.id()) {
+                    sources.push(keys_of(region)?);
+                    last_region = Some(region.id());
+                }
+                let source = sources.len() - 1;
+                let chunks = &sources[source].chunks;
+                let chunk = chunks.partition_point(|chunk| chunk.range.end <= rest.local);
+                let target = targets.find(rest.remote, rest.operation);
+                let target = target.ok_or_else(|| rest.out_of_range())?;
+                let local_room = chunks[chunk].range.end - rest.local;
+                let remote_room = targets.buffers[target].range.end - rest.remote;
+                Ok(Slice {
+                    request: rest.request,
+                    len: (rest.len as u64).min(local_room).min(remote_room) as usize,
+                    operation: rest.operation,
+                    failures: 0,
+                    local: rest.local,
+                    remote: rest.remote,
+                    source: source as u32,
+                    chunk: chunk as u32,
+                    target: target as u32,
+                })
+            };
+            match cut() {
+                Ok(slice) => {
+                    cursor.advance(slice.len);
+                    slices.push_back(slice);
+                }
+                Err(error) => {
+                    while slices.pop_back_if(|s| s.request == rest.request).is_some() {}
+                    batch.fail(rest.request, error);
+                    cursor.skip_request();
+                }
+            }
+        }
+        let job = Arc::new(Job {
+            sources,
+            targets,
+            _ticket: ticket,
+            submitted: now,
+            batch,
+        });
+        Self { job, slices }
+    }
+
+    pub(crate) fn bytes(&self) -> u64 {
+        self.slices.iter().map(|slice| slice.len as u64).sum()
+    }
+
+    /// Takes out the slices that `select` picks.
+    pub(crate) fn split_off(&mut self, mut select: impl FnMut(&Slice) -> bool) -> Self {
+        let (picked, kept) = self.slices.iter().partition(|slice| select(slice));
+        self.slices = kept;
+        Self {
+            job: self.job.clone(),
+            slices: picked,
+        }
+    }
+
+    /// Fails every request that has a slice here.
+    pub(crate) fn fail(&self, error: &Error) {
+        for slice in &self.slices {
+            self.job.batch.fail(slice.request, error.clone());
+        }
+    }
+}
+
+impl Job {
+    /// `slice`, which must be this job's and at most 4 GiB, for the path between two NICs.
+    pub(crate) fn work_request(&self, slice: &Slice, local: usize, remote: usize) -> WorkRequest {
+        let source = &self.sources[slice.source as usize].chunks[slice.chunk as usize];
+        WorkRequest {
+            operation: slice.operation,
+            len: slice.len as u32,
+            local_addr: slice.local,
+            local_key: source.keys[local].local,
+            remote_addr: slice.remote,
+            remote_key: self.targets.buffers[slice.target as usize].keys[remote],
+        }
+    }
+}
+
+impl Slice {
+    /// Takes off and returns the first `len` bytes, or all if there are fewer.
+    pub(crate) fn split_to(&mut self, len: usize) -> Self {
+        let len = len.min(self.len);
+        let front = Self { len, ..*self };
+        self.local += len as u64;
+        self.remote += len as u64;
+        self.len -= len;
+        front
+    }
+
+    pub(crate) fn out_of_range(&self) -> Error {
+        Error::OutOfRange {
+            addr: self.remote,
+            len: self.len as u64,
+        }
+    }
+}
+
+/// The memory that a peer offers, by address.
+#[derive(Debug)]
+pub(crate) struct Targets {
+    buffers: Vec<Target>,
+}
+
+#[derive(Debug)]
+struct Target {
+    range: Range<u64>,
+    read_only: bool,
+    /// By remote NIC.
+    keys: Vec<u32>,
+}
+
+impl Targets {
+    /// The buffers of `descriptor` that have a key for each of `nics`.
+    pub(crate) fn new<'a>(
+        descriptor: &SegmentDescriptor,
+        nics: impl Iterator<Item = &'a str>,
+    ) -> Self {
+        let position = |name| descriptor.devices.iter().position(|nic| nic.name == name);
+        let positions: Vec<_> = nics.map(position).collect();
+        let usable = descriptor.buffers.iter().filter_map(|buffer| {
+            let keys = positions.iter().map(|&nic| buffer.rkey.get(nic?).copied());
+            Some(Target {
+                range: buffer.addr..buffer.addr.checked_add(buffer.length)?,
+                read_only: buffer.read_only,
+                keys: keys.collect::<Option<_>>()?,
+            })
+        });
+        let mut buffers: Vec<_> = usable.collect();
+        buffers.sort_unstable_by_key(|buffer| (buffer.range.start, buffer.range.end));
+        Self { buffers }
+    }
+
+    fn find(&self, addr: u64, operation: Operation) -> Option<usize> {
+        let after = self.buffers.partition_point(|b| b.range.start <= addr);
+        let index = after.checked_sub(1)?;
+        let buffer = &self.buffers[index];
+        let allowed = operation == Operation::Read || !buffer.read_only;
+        (allowed && buffer.range.contains(&addr)).then_some(index)
+    }
+}

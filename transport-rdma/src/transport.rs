@@ -1,0 +1,245 @@
+use std::{io, panic, sync::Arc, time::Instant};
+
+use async_trait::async_trait;
+use serde_json::Value;
+use te_metrics::Registration;
+use tokio::{runtime::Handle, time};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use transport_core::{
+    Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
+};
+
+use crate::{
+    RdmaConfig,
+    acceptor::Acceptor,
+    device::{
+        Device,
+        verbs::{self, VerbsDevice},
+    },
+    link::RdmaLink,
+    nic::Nic,
+    registry::Registry,
+};
+
+/// The most NICs that are used, on this node and of a peer.
+pub(crate) const MAX_NICS: usize = 64;
+
+/// One-sided reads and writes over all of a node's RDMA devices.
+///
+/// Each device has a thread that moves the data. Handshakes and deadlines run on the Tokio runtime
+/// that the transport was made in, which must keep running.
+///
+/// A call to `register`, `unregister` or `fence` takes effect even if its future is dropped after
+/// the first poll. Dropping the transport shuts it down in the background.
+#[derive(Debug)]
+pub struct RdmaTransport {
+    node: Arc<Node>,
+    closed: CancellationToken,
+}
+
+impl RdmaTransport {
+    /// Opens the devices, which blocks for some milliseconds each. Call it inside a Tokio runtime.
+    ///
+    /// A device whose port is down is left out, with a warning in the log.
+    ///
+    /// # Errors
+    ///
+    /// [`Error::Unsupported`] if no device is usable, or a named one does not exist.
+    /// [`Error::Invalid`] if a setting is out of range.
+    pub fn new(identity: Identity, config: RdmaConfig) -> Result<Self> {
+        config.validate()?;
+        let present = verbs::device_names()
+            .map_err(|error| unsupported(format!("cannot list the devices: {error}")))?;
+        let open = |name: String| {
+            let device = VerbsDevice::open(&name, &config);
+            (name, device.map(|device| Arc::new(device) as _))
+        };
+        let devices = select(present, &config.devices)?.into_iter().map(open);
+        Self::on_devices(identity, config.clone(), devices)
+    }
+
+    pub(crate) fn on_devices(
+        identity: Identity,
+        config: RdmaConfig,
+        devices: impl IntoIterator<Item = (String, io::Result<Arc<dyn Device>>)>,
+    ) -> Result<Self> {
+        let runtime = Handle::try_current()
+            .map_err(|_| Error::Invalid("make the RDMA transport inside a Tokio runtime".into()))?;
+        let (mut nics, mut unusable) = (Vec::new(), Vec::new());
+        for (name, device) in devices {
+            match device.and_then(|device| Nic::start(nics.len(), device, &config)) {
+                Ok(nic) => nics.push(nic),
+                Err(error) => unusable.push(format!("{name}: {error}")),
+            }
+        }
+        if nics.is_empty() {
+            let reasons = unusable.join("; ");
+            return Err(unsupported(format!("no device is usable ({reasons})")));
+        }
+        for reason in unusable {
+            tracing::warn!(reason, "an RDMA device is left out");
+        }
+
+        let devices = nics.iter().map(|nic| nic.device.clone()).collect();
+        let node = Arc::new(Node {
+            registry: Registry::new(devices, config.max_region_bytes),
+            acceptor: Acceptor::default(),
+            links: TaskTracker::new(),
+            closing: CancellationToken::new(),
+            identity,
+            config,
+            nics,
+            runtime,
+        });
+        let closed = CancellationToken::new();
+        let (tended, when_done) = (node.clone(), closed.clone().drop_guard());
+        node.runtime.spawn(async move {
+            let _when_done = when_done;
+            tended.tend().await
+        });
+        Ok(Self { node, closed })
+    }
+
+    async fn change_registry(
+        &self,
+        operation: Registration,
+        change: impl FnOnce(&Node) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let started = Instant::now();
+        self.node.blocking(change).await??;
+        te_metrics::record_registration(operation, started.elapsed());
+        Ok(())
+    }
+}
+
+#[async_trait]
+impl Transport for RdmaTransport {
+    fn protocol(&self) -> Protocol {
+        Protocol::Rdma
+    }
+
+    async fn register(&self, regions: &[Region]) -> Result<()> {
+        let regions = regions.to_vec();
+        let register = move |node: &Node| node.registry.register(&regions);
+        self.change_registry(Registration::Register, register).await
+    }
+
+    async fn unregister(&self, regions: &[Region]) -> Result<()> {
+        let regions = regions.to_vec();
+        let unregister = move |node: &Node| node.registry.unregister(&regions, &node.runtime);
+        (self.change_registry(Registration::Unregister, unregister)).await
+    }
+
+    fn describe(&self, descriptor: &mut SegmentDescriptor) {
+        let nics = &self.node.nics;
+        descriptor.announce(Protocol::Rdma);
+        descriptor.devices = nics.iter().map(Nic::descriptor).collect();
+        descriptor.buffers = self.node.registry.buffers();
+        // Mooncake numbers NICs as the matrix lists them, so the order must be that of `devices`.
+        let names = nics.iter().map(|nic| nic.name().to_owned()).collect();
+        (descriptor.priority_matrix).insert("cpu:0".into(), names, Vec::new());
+    }
+
+    fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
+        if self.node.closing.is_cancelled() {
+            return Err(Error::Closed);
+        }
+        Ok(Arc::new(RdmaLink::open(&self.node, remote)?))
+    }
+
+    async fn accept(&self, message: Value) -> Result<Value> {
+        let answer = |node: &Node| node.acceptor.answer(node, message);
+        self.node.blocking(answer).await
+    }
+
+    async fn fence(&self, fence: Fence) -> Result<()> {
+        let fence = move |node: &Node| node.acceptor.fence(fence);
+        self.node.blocking(fence).await
+    }
+
+    fn queue_pairs(&self) -> usize {
+        self.node.nics.iter().map(Nic::queue_pairs).sum()
+    }
+
+    async fn shutdown(&self) {
+        self.node.closing.cancel();
+        self.closed.cancelled().await;
+    }
+}
+
+impl Drop for RdmaTransport {
+    fn drop(&mut self) {
+        self.node.closing.cancel();
+    }
+}
+
+/// What the transport shares with its links.
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub identity: Identity,
+    pub config: RdmaConfig,
+    pub nics: Vec<Nic>,
+    acceptor: Acceptor,
+    pub registry: Registry,
+    pub runtime: Handle,
+    pub links: TaskTracker,
+    pub closing: CancellationToken,
+}
+
+impl Node {
+    /// Runs `call` on a thread that may block, as most verbs do.
+    pub(crate) async fn blocking<T: Send + 'static>(
+        self: &Arc<Self>,
+        call: impl FnOnce(&Self) -> T + Send + 'static,
+    ) -> Result<T> {
+        let node = self.clone();
+        let result = self.runtime.spawn_blocking(move || call(&node)).await;
+        result.map_err(|error| match error.try_into_panic() {
+            Ok(payload) => panic::resume_unwind(payload),
+            Err(_cancelled) => Error::Closed,
+        })
+    }
+
+    /// Sends keepalives until shutdown, and then takes everything down.
+    async fn tend(self: Arc<Self>) -> Result<()> {
+        let interval = self.config.keepalive_interval;
+        while (time::timeout(interval, self.closing.cancelled()).await).is_err() {
+            (self.blocking(|node| node.acceptor.keep_alive(&node.nics))).await?;
+        }
+        self.blocking(|node| node.acceptor.close()).await?;
+        self.links.close();
+        self.links.wait().await;
+        let release = |node: &Self| {
+            node.nics.iter().for_each(|nic| nic.worker.stop());
+            node.registry.close();
+        };
+        self.blocking(release).await
+    }
+}
+
+/// The `wanted` devices, or all if none is named.
+fn select(mut present: Vec<String>, wanted: &[String]) -> Result<Vec<String>> {
+    if present.is_empty() {
+        return Err(unsupported("this host has no RDMA device".into()));
+    }
+    if let Some(missing) = wanted.iter().find(|name| !present.contains(name)) {
+        let present = present.join(", ");
+        return Err(unsupported(format!(
+            "this host has no device {missing:?}; it has {present}"
+        )));
+    }
+    present.retain(|name| wanted.is_empty() || wanted.contains(name));
+    if present.len() > MAX_NICS {
+        return Err(unsupported(format!(
+            "at most {MAX_NICS} devices can be used; name the ones to use"
+        )));
+    }
+    Ok(present)
+}
+
+fn unsupported(reason: String) -> Error {
+    Error::Unsupported {
+        protocol: Protocol::Rdma,
+        reason,
+    }
+}
