@@ -175,7 +175,12 @@ fn explain(remote: &Remote, error: &RedisError) -> Error {
         store: remote.name.clone(),
         reason,
     };
-    match (error.kind(), error.code()) {
+    // The error of a failed SELECT keeps only the server's words, not its code.
+    let code = match error.detail() {
+        Some("Authentication required.") => Some("NOAUTH"),
+        _ => error.code(),
+    };
+    match (error.kind(), code) {
         // The server's own words are left out, as they can quote the arguments of AUTH.
         (ErrorKind::AuthenticationFailed, _) => denied("wrong user name or password".into()),
         (_, Some("NOAUTH")) => denied("it needs a password, as in redis://:PASSWORD@HOST".into()),

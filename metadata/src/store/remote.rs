@@ -2,7 +2,7 @@
 
 use std::{error::Error as StdError, iter, time::Duration};
 
-use crate::{Error, Result};
+use crate::Error;
 
 /// How a store is named in errors, and how long it is waited for.
 #[derive(Debug)]
@@ -12,10 +12,11 @@ pub(super) struct Remote {
 }
 
 impl Remote {
+    #[cfg(any(feature = "http", feature = "redis"))]
     pub(super) async fn within_timeout<T>(
         &self,
-        request: impl Future<Output = Result<T>>,
-    ) -> Result<T> {
+        request: impl Future<Output = Result<T, Error>>,
+    ) -> Result<T, Error> {
         tokio::time::timeout(self.timeout, request)
             .await
             .unwrap_or_else(|_| Err(self.unavailable(no_answer(self.timeout))))
