@@ -103,18 +103,20 @@ impl Acceptor {
         }
         let answers = completions.iter().filter(|answer| answer.result.is_ok());
         let answered: HashSet<_> = answers.map(|answer| answer.id).collect();
-        table.connections.retain(|_, connection| match connection.keepalive {
-            Keepalive::TooEarly => {
-                connection.keepalive = Keepalive::Due;
-                true
-            }
-            Keepalive::Sent(id) if !answered.contains(&id) => false,
-            Keepalive::Due | Keepalive::Sent(_) => {
-                table.last_keepalive += 1;
-                connection.keepalive = Keepalive::Sent(table.last_keepalive);
-                connection.endpoint.probe(table.last_keepalive).is_ok()
-            }
-        });
+        table
+            .connections
+            .retain(|_, connection| match connection.keepalive {
+                Keepalive::TooEarly => {
+                    connection.keepalive = Keepalive::Due;
+                    true
+                }
+                Keepalive::Sent(id) if !answered.contains(&id) => false,
+                Keepalive::Due | Keepalive::Sent(_) => {
+                    table.last_keepalive += 1;
+                    connection.keepalive = Keepalive::Sent(table.last_keepalive);
+                    connection.endpoint.probe(table.last_keepalive).is_ok()
+                }
+            });
         table.recount();
     }
 
@@ -132,7 +134,10 @@ impl Acceptor {
                 return Err("this node has restarted".into());
             }
             Some(theirs) => Key::Kvferry(theirs.connection),
-            None => Key::Mooncake(request.local_nic_path.clone(), request.peer_nic_path.clone()),
+            None => Key::Mooncake(
+                request.local_nic_path.clone(),
+                request.peer_nic_path.clone(),
+            ),
         };
         let mut table = self.0.lock();
         if request.kvferry.is_some_and(|theirs| theirs.release) {

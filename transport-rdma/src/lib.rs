@@ -4,7 +4,8 @@
 //! It uses every NIC it is given, probes each pair of a local and a remote NIC before trusting it
 //! with data, and moves work off the pairs that fail. Its handshake is Mooncake's.
 //!
-//! Most programs use it through the `transfer-engine` crate. `examples/loopback.rs` uses it alone.
+//! Most programs use it through the `transfer-engine` crate. The `rdma_loopback` example uses it
+//! alone.
 
 mod acceptor;
 mod config;

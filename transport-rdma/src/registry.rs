@@ -87,12 +87,14 @@ impl Registry {
         plan: impl FnOnce(&dyn Fn(&Region) -> Result<Arc<RegionKeys>>) -> T,
     ) -> T {
         let table = self.table.read();
-        plan(&|region| match table.as_ref().ok_or(Error::Closed)?.get(region) {
-            Some(registration) => Ok(registration.keys.clone()),
-            None => Err(Error::NotRegistered {
-                addr: region.addr(),
-            }),
-        })
+        plan(
+            &|region| match table.as_ref().ok_or(Error::Closed)?.get(region) {
+                Some(registration) => Ok(registration.keys.clone()),
+                None => Err(Error::NotRegistered {
+                    addr: region.addr(),
+                }),
+            },
+        )
     }
 
     /// One buffer for each chunk that peers may reach.

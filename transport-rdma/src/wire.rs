@@ -64,7 +64,12 @@ impl Message {
     pub(crate) fn decode(json: Value) -> Result<Self, String> {
         let message: Self = serde_json::from_value(json)
             .map_err(|error| format!("malformed handshake: {:.200}", error.to_string()))?;
-        if message.local_nic_path.len().max(message.peer_nic_path.len()) > MAX_PATH_BYTES {
+        if message
+            .local_nic_path
+            .len()
+            .max(message.peer_nic_path.len())
+            > MAX_PATH_BYTES
+        {
             return Err(format!("a NIC path is over {MAX_PATH_BYTES} bytes long"));
         }
         Ok(message)

@@ -4,9 +4,13 @@
 //! device that does nothing.
 
 #[cfg(test)]
+#[allow(unsafe_code)]
 pub(crate) mod null;
 #[cfg(test)]
+#[allow(unsafe_code)]
 pub(crate) mod sim;
+#[cfg(test)]
+mod soft;
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
 

@@ -80,7 +80,9 @@ impl Backlog {
 
     /// Sends the writes held for `connection` again if it was fenced, and else gives them up.
     pub(crate) fn settle(&mut self, connection: u64, fenced: Result<(), &Error>) {
-        let held = self.held.extract_if(.., |(holder, _)| *holder == connection);
+        let held = self
+            .held
+            .extract_if(.., |(holder, _)| *holder == connection);
         for (_, writes) in held.collect::<Vec<_>>() {
             match fenced {
                 Ok(()) => self.put_back(writes),
@@ -98,7 +100,10 @@ impl Backlog {
     /// Cuts the next chain for `rail` into `chain`, if there is work and the rail has less than
     /// its share. Otherwise the rail is [`called`](Self::call_rails) when more work comes.
     pub(crate) fn take(&mut self, rail: usize, chain: &mut Vec<Slice>) -> Option<Arc<Job>> {
-        while let Some(work) = self.queue.pop_front_if(|work| work.job.batch.is_cancelled()) {
+        while let Some(work) = self
+            .queue
+            .pop_front_if(|work| work.job.batch.is_cancelled())
+        {
             self.queued_bytes -= work.bytes();
             work.fail(&Error::Cancelled);
         }
@@ -196,6 +201,3 @@ impl Backlog {
         even.max(LEAST_SHARE).min(self.window_bytes)
     }
 }
-
-#[cfg(test)]
-mod tests;

@@ -23,8 +23,11 @@ use transport_core::{
     Error, Link, Operation, Protocol, Remote, Result, SegmentDescriptor, provider::Batch,
 };
 
-pub(crate) use self::{backlog::CHAIN_SLICES, paths::PathId};
-use self::{backlog::Backlog, dialer::Dialer, paths::Paths};
+pub(crate) use self::{
+    backlog::{Backlog, CHAIN_SLICES},
+    paths::PathId,
+};
+use self::{dialer::Dialer, paths::Paths};
 use crate::{
     lane::{Cause, Remains},
     plan::{Job, Slice, Targets, Work},
@@ -194,7 +197,9 @@ impl LinkState {
         let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
         let (mut was_live, verdict) = (false, format!("{path}: {reason}"));
         self.change(|schedule| {
-            was_live = schedule.paths.fail(id, has_carried, verdict, Instant::now());
+            was_live = schedule
+                .paths
+                .fail(id, has_carried, verdict, Instant::now());
         });
         match was_live {
             true => tracing::warn!(peer, path, reason, "an RDMA path has failed"),
@@ -216,7 +221,7 @@ impl LinkState {
             Cause::Withdrawn => {}
         }
         self.change(|Schedule { backlog, paths, .. }| {
-            paths.interrupt(id);
+            paths.interrupt(id, remains.has_carried);
             for mut work in unfinished.into_iter().rev() {
                 if let Cause::Failed(reason) = &cause {
                     self.give_up_hopeless(&mut work, reason);

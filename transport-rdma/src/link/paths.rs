@@ -88,8 +88,9 @@ impl Paths {
     }
 
     /// The connection ended through no fault of the path.
-    pub(crate) fn interrupt(&mut self, id: PathId) {
+    pub(crate) fn interrupt(&mut self, id: PathId, carried: bool) {
         let path = self.path(id);
+        path.forgive_if(carried);
         if matches!(path.health, Health::Live) {
             path.health = Health::Unknown;
         }
@@ -101,9 +102,7 @@ impl Paths {
     /// and the next handshake will say why.
     pub(crate) fn fail(&mut self, id: PathId, carried: bool, reason: String, now: Instant) -> bool {
         let path = self.path(id);
-        if carried {
-            (path.failures, path.was_fruitless) = (0, false);
-        }
+        path.forgive_if(carried);
         let was_live = matches!(path.health, Health::Live);
         if was_live && !path.was_fruitless {
             path.was_fruitless = !carried;
@@ -117,10 +116,12 @@ impl Paths {
 
     /// If every path is down, the latest failure and its time.
     pub(crate) fn outage(&self) -> Option<(Instant, &str)> {
-        self.paths.iter().try_fold(None, |latest, path| match &path.health {
-            Health::Down { since, reason } => Some(latest.max(Some((*since, reason.as_str())))),
-            _ => None,
-        })?
+        self.paths
+            .iter()
+            .try_fold(None, |latest, path| match &path.health {
+                Health::Down { since, reason } => Some(latest.max(Some((*since, reason.as_str())))),
+                _ => None,
+            })?
     }
 
     /// Forgets an outage that is too old to trust.
@@ -140,6 +141,12 @@ impl Paths {
 }
 
 impl Path {
+    fn forgive_if(&mut self, carried: bool) {
+        if carried {
+            (self.failures, self.was_fruitless) = (0, false);
+        }
+    }
+
     fn backoff(&self, all_down: bool) -> Duration {
         let longest = match self.has_worked || all_down {
             true => LONGEST_BACKOFF,

@@ -96,7 +96,11 @@ impl Supervisor {
             }
             released => released,
         };
-        link.change(|schedule| schedule.backlog.settle(connection, fenced.as_ref().copied()));
+        link.change(|schedule| {
+            schedule
+                .backlog
+                .settle(connection, fenced.as_ref().copied())
+        });
         Ok(())
     }
 

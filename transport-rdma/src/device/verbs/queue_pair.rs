@@ -153,7 +153,8 @@ impl QueuePair for VerbsQueuePair {
 
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
         self.scratch.clear();
-        self.scratch.extend(chain.iter().zip(first_id..).map(encode));
+        self.scratch
+            .extend(chain.iter().zip(first_id..).map(encode));
         let Some((last, _)) = self.scratch.last_mut() else {
             return Ok(());
         };

@@ -1,0 +1,330 @@
+//! A fabric in memory: it moves real bytes, checks what a NIC checks, and has paths that fail.
+
+use std::{collections::HashMap, io, ops::Range, ptr, slice, sync::Arc, thread, time::Duration};
+
+use parking_lot::Mutex;
+use transport_core::{Operation, Region};
+
+use super::{
+    Completion, CompletionQueue, Device, Fault, Keys, Limits, MemoryRegion, Port, QueuePair, Route,
+    WorkRequest,
+    soft::{self, SoftQueue},
+};
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Fabric(Arc<Mutex<World>>);
+
+/// What the path between two devices does, in both directions.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) enum Condition {
+    #[default]
+    Up,
+    /// Each chain takes this long.
+    Slow(Duration),
+    /// Requests fail as unanswered.
+    Cut,
+    /// Requests never complete, and writes linger in the network.
+    Silent,
+}
+
+#[derive(Debug, Default)]
+struct World {
+    devices: Vec<String>,
+    /// Keys and queue pair numbers.
+    last_number: u32,
+    regions: HashMap<u32, Registered>,
+    queue_pairs: HashMap<u32, End>,
+    conditions: HashMap<[usize; 2], Condition>,
+    /// Bytes, by the device that posted them.
+    carried: HashMap<usize, u64>,
+    /// Each with the queue pair that it is bound for.
+    lingering: Vec<(u32, WorkRequest, Vec<u8>)>,
+    max_regions: Option<usize>,
+}
+
+#[derive(Debug)]
+struct Registered {
+    device: usize,
+    range: Range<u64>,
+    region: Region,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct End {
+    device: usize,
+    route: Route,
+    state: State,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum State {
+    Ready,
+    Stuck,
+    Broken,
+}
+
+impl Fabric {
+    pub(crate) fn add_device(&self, name: &str, mtu: u32) -> Arc<dyn Device> {
+        let mut world = self.0.lock();
+        world.devices.push(name.to_owned());
+        Arc::new(SimDevice {
+            fabric: self.clone(),
+            index: world.devices.len() - 1,
+            name: name.to_owned(),
+            mtu,
+        })
+    }
+
+    pub(crate) fn set(&self, a: &str, b: &str, condition: Condition) {
+        let mut world = self.0.lock();
+        let (a, b) = (world.index(a), world.index(b));
+        (world.conditions).extend([([a, b], condition), ([b, a], condition)]);
+    }
+
+    pub(crate) fn carried(&self, device: &str) -> u64 {
+        let world = self.0.lock();
+        *world.carried.get(&world.index(device)).unwrap_or(&0)
+    }
+
+    pub(crate) fn regions(&self) -> usize {
+        self.0.lock().regions.len()
+    }
+
+    /// Makes registration fail once there are `count` regions.
+    pub(crate) fn limit_regions(&self, count: usize) {
+        self.0.lock().max_regions = Some(count);
+    }
+
+    pub(crate) fn lingering_writes(&self) -> usize {
+        self.0.lock().lingering.len()
+    }
+
+    /// Lets the writes that linger arrive, and returns how many were taken.
+    pub(crate) fn deliver_lingering_writes(&self) -> usize {
+        let world = &mut *self.0.lock();
+        let mut landed = 0;
+        for (number, request, bytes) in std::mem::take(&mut world.lingering) {
+            let end = world.queue_pairs.get(&number);
+            if end.is_some_and(|end| world.offers(end.device, &request)) {
+                // SAFETY: the range is in a region, which the lock keeps registered.
+                unsafe { ptr::copy(bytes.as_ptr(), at(request.remote_addr), bytes.len()) };
+                landed += 1;
+            }
+        }
+        landed
+    }
+}
+
+impl World {
+    fn index(&self, device: &str) -> usize {
+        self.devices.iter().position(|d| d == device).unwrap()
+    }
+
+    fn next_number(&mut self) -> u32 {
+        self.last_number += 1;
+        self.last_number
+    }
+
+    fn condition(&self, end: &End) -> Condition {
+        let peer = (0..self.devices.len()).find(|&index| soft::gid(index) == end.route.peer_gid);
+        peer.map_or(Condition::Cut, |peer| {
+            let condition = self.conditions.get(&[end.device, peer]);
+            condition.copied().unwrap_or_default()
+        })
+    }
+
+    fn covering(&self, device: usize, key: u32, addr: u64, len: u32) -> Option<&Region> {
+        let held = self.regions.get(&key)?;
+        let fits = held.range.start <= addr && addr.checked_add(len.into())? <= held.range.end;
+        (held.device == device && fits).then_some(&held.region)
+    }
+
+    fn offers(&self, device: usize, request: &WorkRequest) -> bool {
+        self.covering(device, request.remote_key, request.remote_addr, request.len)
+            .is_some_and(|region| region.access().allows(request.operation))
+    }
+
+    /// The other end, if it has agreed to the same connection.
+    fn peer_of(&self, number: u32, route: &Route) -> Option<End> {
+        let peer = *self.queue_pairs.get(&route.peer_queue_pair)?;
+        let theirs = peer.route;
+        let agrees = (
+            theirs.peer_queue_pair,
+            theirs.peer_psn,
+            theirs.psn,
+            theirs.mtu,
+        ) == (number, route.psn, route.peer_psn, route.mtu);
+        (agrees && peer.state != State::Broken).then_some(peer)
+    }
+
+    /// Carries out one request. `None` means that no answer will come.
+    ///
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post`].
+    unsafe fn execute(&mut self, number: u32, request: &WorkRequest) -> Option<Result<(), Fault>> {
+        let end = self.queue_pairs[&number];
+        let (local, len) = (at(request.local_addr), request.len as usize);
+        let source = self.covering(
+            end.device,
+            request.local_key,
+            request.local_addr,
+            request.len,
+        );
+        assert!(len == 0 || source.is_some(), "a bad local key: {request:?}");
+
+        let condition = self.condition(&end);
+        if end.state == State::Broken {
+            return Some(Err(Fault::Flushed));
+        }
+        if end.state == State::Stuck || condition == Condition::Silent {
+            if request.operation == Operation::Write && len > 0 {
+                // SAFETY: the range is registered, and the caller has left it to us.
+                let bytes = unsafe { slice::from_raw_parts(local, len) }.to_vec();
+                (self.lingering).push((end.route.peer_queue_pair, *request, bytes));
+            }
+            self.enter(number, State::Stuck);
+            return None;
+        }
+        let peer = self.peer_of(number, &end.route);
+        let Some(peer) = peer.filter(|_| condition != Condition::Cut) else {
+            self.enter(number, State::Broken);
+            return Some(Err(Fault::NoAnswer));
+        };
+        if len > 0 && !self.offers(peer.device, request) {
+            self.enter(number, State::Broken);
+            self.enter(end.route.peer_queue_pair, State::Broken);
+            return Some(Err(Fault::Refused));
+        }
+        let (from, to) = match request.operation {
+            Operation::Read => (at(request.remote_addr), local),
+            Operation::Write => (local, at(request.remote_addr)),
+        };
+        // SAFETY: both ranges are empty or in regions, which the lock keeps registered.
+        unsafe { ptr::copy(from, to, len) };
+        *self.carried.entry(end.device).or_default() += len as u64;
+        Some(Ok(()))
+    }
+
+    fn enter(&mut self, number: u32, state: State) {
+        self.queue_pairs.get_mut(&number).unwrap().state = state;
+    }
+}
+
+fn at(addr: u64) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(addr as usize)
+}
+
+#[derive(Clone, Debug)]
+struct SimDevice {
+    fabric: Fabric,
+    index: usize,
+    name: String,
+    mtu: u32,
+}
+
+impl Device for SimDevice {
+    fn name(&self) -> &str {
+        &self.name
+    }
+
+    fn limits(&self) -> Limits {
+        soft::LIMITS
+    }
+
+    fn port(&self) -> io::Result<Port> {
+        Ok(soft::port(self.index, self.mtu))
+    }
+
+    fn register(&self, region: &Region, range: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
+        let mut world = self.fabric.0.lock();
+        if world.max_regions == Some(world.regions.len()) {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let key = world.next_number();
+        let registered = Registered {
+            device: self.index,
+            range,
+            region: region.clone(),
+        };
+        world.regions.insert(key, registered);
+        Ok(Box::new(SimRegion(self.fabric.clone(), key)))
+    }
+
+    fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
+        let device = self.clone();
+        let factory = move |queue| {
+            Box::new(SimQueuePair {
+                number: device.fabric.0.lock().next_number(),
+                device: device.clone(),
+                queue,
+            }) as _
+        };
+        Ok(SoftQueue::create(depth, Box::new(factory)))
+    }
+}
+
+#[derive(Debug)]
+struct SimRegion(Fabric, u32);
+
+impl MemoryRegion for SimRegion {
+    fn keys(&self) -> Keys {
+        Keys {
+            local: self.1,
+            remote: self.1,
+        }
+    }
+}
+
+impl Drop for SimRegion {
+    fn drop(&mut self) {
+        self.0.0.lock().regions.remove(&self.1);
+    }
+}
+
+#[derive(Debug)]
+struct SimQueuePair {
+    device: SimDevice,
+    number: u32,
+    queue: Arc<SoftQueue>,
+}
+
+impl QueuePair for SimQueuePair {
+    fn number(&self) -> u32 {
+        self.number
+    }
+
+    fn connect(&mut self, route: &Route) -> io::Result<()> {
+        assert!(route.mtu <= self.device.mtu);
+        let end = End {
+            device: self.device.index,
+            route: *route,
+            state: State::Ready,
+        };
+        (self.device.fabric.0.lock().queue_pairs).insert(self.number, end);
+        Ok(())
+    }
+
+    unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
+        let mut world = self.device.fabric.0.lock();
+        for (request, id) in chain.iter().zip(first_id..) {
+            let is_last = id + 1 == first_id + chain.len() as u64;
+            // SAFETY: the contract is the same.
+            let result = unsafe { world.execute(self.number, request) };
+            if let Some(result) = result.filter(|result| is_last || result.is_err()) {
+                self.queue.push(Completion { id, result });
+            }
+        }
+        if let Condition::Slow(delay) = world.condition(&world.queue_pairs[&self.number]) {
+            drop(world);
+            thread::sleep(delay);
+        }
+        Ok(())
+    }
+}
+
+impl Drop for SimQueuePair {
+    fn drop(&mut self) {
+        self.device.fabric.0.lock().queue_pairs.remove(&self.number);
+    }
+}
