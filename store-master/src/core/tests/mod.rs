@@ -1,1 +1,215 @@
+//! The core on a clock that the tests move, with donors that they can stall.
 
+mod donors;
+mod puts;
+mod random;
+mod reads;
+
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
+use std::time::Duration;
+
+use store_protocol::{
+    Ack, Call, Exists, Extent, Hold, Id, Join, Located, Lookup, Orders, PutEnd, PutStart, Remove,
+    Reply, Status, ToMaster,
+};
+
+use super::{CallId, Core, Event, Output, SessionId};
+use crate::Config;
+
+const EPOCH: u64 = 1000;
+const PAGE: u64 = 4096;
+const CLIENT: SessionId = SessionId(1);
+const OTHER_CLIENT: SessionId = SessionId(2);
+const DONOR: SessionId = SessionId(10);
+const OTHER_DONOR: SessionId = SessionId(11);
+
+struct Rig {
+    core: Core,
+    now: Duration,
+    last_call: u64,
+    replies: BTreeMap<u64, Reply>,
+    closed: Vec<SessionId>,
+    /// Donors that leave their orders unanswered.
+    stalled: BTreeSet<SessionId>,
+    unanswered: VecDeque<(SessionId, Orders)>,
+    obeyed: Vec<(SessionId, Orders)>,
+}
+
+fn no_lease() -> Config {
+    Config {
+        lease: Duration::ZERO,
+        ..Config::default()
+    }
+}
+
+fn offer(donor: SessionId, bytes: u64) -> Join {
+    Join {
+        donor: donor.0,
+        memory: Extent {
+            addr: donor.0 << 40,
+            len: bytes,
+        },
+        ..Join::default()
+    }
+}
+
+fn put_of(keys: &[impl AsRef<[u8]>], len: u64) -> PutStart {
+    PutStart {
+        keys: keys.iter().collect(),
+        lens: vec![len; keys.len()],
+        replicas: 1,
+        avoid: Vec::new(),
+    }
+}
+
+fn statuses_of(located: &Located) -> Vec<Status> {
+    located.objects.iter().map(|it| it.status()).collect()
+}
+
+impl Rig {
+    fn without_donors(config: Config) -> Self {
+        Self {
+            core: Core::new(config, EPOCH),
+            now: Duration::ZERO,
+            last_call: 0,
+            replies: BTreeMap::new(),
+            closed: Vec::new(),
+            stalled: BTreeSet::new(),
+            unanswered: VecDeque::new(),
+            obeyed: Vec::new(),
+        }
+    }
+
+    fn new(config: Config, pages: u64) -> Self {
+        let mut rig = Self::without_donors(config);
+        rig.join(offer(DONOR, pages * PAGE));
+        rig
+    }
+
+    fn join(&mut self, join: Join) {
+        let call = self.send(SessionId(join.donor), Call::Join(join));
+        assert!(matches!(self.answer(call), Some(Reply::Joined(_))));
+    }
+
+    fn event(&mut self, event: Event) {
+        for output in self.core.handle(self.now, event) {
+            match output {
+                Output::Send(session, message) => match message.reply.unwrap() {
+                    Reply::Orders(orders) => self.unanswered.push_back((session, orders)),
+                    reply => assert_eq!(self.replies.insert(message.id, reply), None),
+                },
+                Output::Close(session) => self.closed.push(session),
+                Output::Evicted { .. } => {}
+            }
+        }
+        self.answer_orders();
+    }
+
+    fn answer_orders(&mut self) {
+        let is_awake = |(donor, _): &(SessionId, _)| !self.stalled.contains(donor);
+        let next = self.unanswered.iter().position(is_awake);
+        if let Some((donor, orders)) = next.and_then(|at| self.unanswered.remove(at)) {
+            let ack = Ack {
+                sequence: orders.sequence,
+                sent_at_micros: orders.sent_at_micros,
+            };
+            self.obeyed.push((donor, orders));
+            self.event(Event::Received(donor, ToMaster::one_way(Call::Ack(ack))));
+        }
+    }
+
+    fn thaw(&mut self, donor: SessionId) {
+        self.stalled.remove(&donor);
+        self.answer_orders();
+    }
+
+    fn wait(&mut self, time: Duration) {
+        let until = self.now + time;
+        while self.now < until {
+            self.now += self.core.config.tick();
+            self.event(Event::Tick);
+        }
+    }
+
+    fn send(&mut self, session: SessionId, call: Call) -> CallId {
+        self.last_call += 1;
+        let id = self.last_call;
+        self.event(Event::Received(session, ToMaster::new(id, call)));
+        CallId { session, id }
+    }
+
+    fn tell(&mut self, verb: fn(Hold) -> Call, CallId { session, id }: CallId) {
+        let message = ToMaster::one_way(verb(Hold { call: id }));
+        self.event(Event::Received(session, message));
+    }
+
+    fn answer(&mut self, call: CallId) -> Option<Reply> {
+        self.replies.remove(&call.id)
+    }
+
+    #[track_caller]
+    fn located(&mut self, call: CallId) -> Located {
+        match self.answer(call) {
+            Some(Reply::Located(located)) => located,
+            other => panic!("expected locations, got {other:?}"),
+        }
+    }
+
+    #[track_caller]
+    fn statuses(&mut self, call: CallId) -> Vec<Status> {
+        match self.answer(call) {
+            Some(Reply::Statuses(it)) => it.statuses().collect(),
+            other => panic!("expected statuses, got {other:?}"),
+        }
+    }
+
+    fn start_put(&mut self, session: SessionId, keys: &[impl AsRef<[u8]>], len: u64) -> CallId {
+        self.send(session, Call::PutStart(put_of(keys, len)))
+    }
+
+    fn end_put(&mut self, put: CallId, failed: Vec<Id>) -> CallId {
+        let end = PutEnd {
+            put: put.id,
+            failed,
+        };
+        self.send(put.session, Call::PutEnd(end))
+    }
+
+    #[track_caller]
+    fn store_as(&mut self, start: PutStart) -> Located {
+        let put = self.send(CLIENT, Call::PutStart(start));
+        let located = self.located(put);
+        let end = self.end_put(put, Vec::new());
+        assert!(self.statuses(end).iter().all(|&it| it == Status::Done));
+        located
+    }
+
+    /// Stores a page under each key.
+    #[track_caller]
+    fn store(&mut self, keys: &[impl AsRef<[u8]>]) -> Located {
+        self.store_as(put_of(keys, PAGE))
+    }
+
+    fn lookup(&mut self, keys: &[impl AsRef<[u8]>]) -> (Located, CallId) {
+        let keys = keys.iter().collect();
+        let guard = self.send(CLIENT, Call::Lookup(Lookup { keys }));
+        (self.located(guard), guard)
+    }
+
+    fn exists(&mut self, keys: &[&str]) -> Vec<bool> {
+        let keys = keys.iter().collect();
+        let call = self.send(CLIENT, Call::Exists(Exists { keys }));
+        let statuses = self.statuses(call);
+        statuses.iter().map(|&it| it == Status::Done).collect()
+    }
+
+    fn remove(&mut self, keys: &[impl AsRef<[u8]>], force: bool) -> CallId {
+        let keys = keys.iter().collect();
+        self.send(CLIENT, Call::Remove(Remove { keys, force }))
+    }
+
+    fn is_fenced(&self, donor: SessionId, token: Id) -> bool {
+        let mut orders = self.obeyed.iter().filter(|(to, _)| *to == donor);
+        orders.any(|(_, it)| it.fences.contains(&token) || it.fence_below > Some(token))
+    }
+}

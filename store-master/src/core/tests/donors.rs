@@ -1,0 +1,136 @@
+use store_protocol::Leave;
+
+use super::*;
+
+fn donors_of(located: &Located) -> Vec<SessionId> {
+    located.sites.iter().map(|it| SessionId(it.donor)).collect()
+}
+
+#[test]
+fn a_lost_donor_takes_only_its_own_copies_along() {
+    let mut rig = Rig::new(Config::default(), 4);
+    rig.store(&["single"]);
+    rig.join(offer(OTHER_DONOR, 4 * PAGE));
+    rig.store_as(PutStart {
+        replicas: 2,
+        ..put_of(&["double"], PAGE)
+    });
+    let (_, guard) = rig.lookup(&["single", "double"]);
+
+    rig.event(Event::Closed(DONOR));
+    rig.tell(Call::Release, guard);
+    let (located, _) = rig.lookup(&["single", "double"]);
+    assert_eq!(statuses_of(&located), [Status::NotFound, Status::Done]);
+    assert_eq!(donors_of(&located), [OTHER_DONOR]);
+}
+
+#[test]
+fn a_silent_donor_gets_no_puts_and_backs_no_guards_and_is_then_expelled() {
+    let mut rig = Rig::new(no_lease(), 100);
+    rig.store(&["a"]);
+    rig.join(offer(OTHER_DONOR, 2 * PAGE));
+    rig.stalled.insert(DONOR);
+
+    rig.wait(Duration::from_millis(1500));
+    assert_eq!(rig.lookup(&["a"]).0.sites[0].guard_micros, 500_000);
+    rig.wait(Duration::from_millis(500));
+    assert_eq!(rig.lookup(&["a"]).0.sites[0].guard_micros, 0);
+    assert_eq!(donors_of(&rig.store(&["b", "c"])), [OTHER_DONOR]);
+
+    rig.wait(Duration::from_secs(9));
+    assert_eq!(rig.closed, [DONOR]);
+    assert_eq!(rig.exists(&["a", "b"]), [false, true]);
+}
+
+#[test]
+fn a_pause_of_the_master_expels_nobody_and_old_answers_back_no_guard() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store(&["a"]);
+    rig.stalled.insert(DONOR);
+    rig.event(Event::Tick);
+
+    rig.now += Duration::from_secs(3600);
+    rig.thaw(DONOR);
+    assert_eq!(rig.lookup(&["a"]).0.sites[0].guard_micros, 0);
+    rig.event(Event::Tick);
+    assert_eq!(rig.lookup(&["a"]).0.sites[0].guard_micros, 2_000_000);
+}
+
+#[test]
+fn space_that_an_earlier_master_guarded_is_reused_only_when_its_guards_are_over() {
+    let mut rig = Rig::without_donors(no_lease());
+    let put = rig.start_put(CLIENT, &["a"], PAGE);
+    rig.join(Join {
+        seen_epoch: EPOCH - 1,
+        guarded_micros: 2_000_000,
+        ..offer(DONOR, PAGE)
+    });
+    let last_of_earlier_master = Id {
+        epoch: EPOCH - 1,
+        serial: u64::MAX,
+    };
+    assert!(rig.is_fenced(DONOR, last_of_earlier_master));
+
+    rig.wait(Duration::from_millis(1750));
+    assert_eq!(rig.answer(put), None);
+    rig.wait(Duration::from_millis(250));
+    let token = rig.located(put).token.unwrap();
+    assert!(!rig.is_fenced(DONOR, token));
+}
+
+#[test]
+fn a_master_whose_clock_is_behind_moves_its_epoch_past_what_a_donor_has_seen() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.join(Join {
+        seen_epoch: EPOCH + 50,
+        ..offer(OTHER_DONOR, PAGE)
+    });
+    assert_eq!(rig.closed, [DONOR]);
+    assert_eq!(rig.store(&["a"]).objects[0].version.epoch, EPOCH + 51);
+}
+
+#[test]
+fn a_donor_that_joins_again_starts_empty_and_shuts_out_puts_in_flight() {
+    let mut rig = Rig::new(no_lease(), 2);
+    rig.store(&["old"]);
+    let put = rig.start_put(CLIENT, &["a"], PAGE);
+    let token = rig.located(put).token.unwrap();
+
+    let new_connection = SessionId(99);
+    rig.send(new_connection, Call::Join(offer(DONOR, 2 * PAGE)));
+    assert_eq!(rig.closed, [DONOR]);
+    assert!(rig.is_fenced(new_connection, token));
+    let end = rig.end_put(put, Vec::new());
+    assert_eq!(rig.statuses(end), [Status::Again]);
+    assert_eq!(rig.core.usage().objects, 0);
+}
+
+#[test]
+fn a_leaving_donor_learns_which_tokens_to_fence() {
+    let mut rig = Rig::new(no_lease(), 1);
+    let before = rig.store(&["a"]).token.unwrap();
+    let leave = rig.send(DONOR, Call::Leave(Leave {}));
+    let Some(Reply::Left(left)) = rig.answer(leave) else {
+        panic!("the master did not let the donor go");
+    };
+    assert!(before < left.fence_below);
+
+    let put = rig.start_put(CLIENT, &["b"], PAGE);
+    assert_eq!(rig.answer(put), None, "another donor may be about to join");
+    rig.wait(Duration::from_secs(5));
+    assert_eq!(statuses_of(&rig.located(put)), [Status::NoSpace]);
+}
+
+#[test]
+fn a_donor_that_a_writer_failed_to_reach_is_the_last_choice() {
+    let mut rig = Rig::new(no_lease(), 10);
+    rig.join(offer(OTHER_DONOR, PAGE));
+    let mut donors_for = |key, len| {
+        donors_of(&rig.store_as(PutStart {
+            avoid: vec![DONOR.0],
+            ..put_of(&[key], len)
+        }))
+    };
+    assert_eq!(donors_for("small", PAGE), [OTHER_DONOR]);
+    assert_eq!(donors_for("large", 2 * PAGE), [DONOR]);
+}

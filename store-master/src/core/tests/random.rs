@@ -1,0 +1,212 @@
+//! Random calls and faults, judged only by what the master has told clients and donors.
+
+use proptest::prelude::*;
+use proptest::sample::Index;
+
+use super::*;
+
+const PAGES: u64 = 8;
+const DONORS: [SessionId; 2] = [DONOR, OTHER_DONOR];
+
+#[derive(Clone, Debug)]
+enum Step {
+    StartPut(Vec<[u8; 1]>, u64, u32),
+    EndPut(Index, Option<Index>),
+    Revoke(Index),
+    Lookup(Vec<[u8; 1]>),
+    Release(Index),
+    Remove(Vec<[u8; 1]>, bool),
+    Stall(usize),
+    Thaw(usize),
+    Rejoin(usize),
+    Wait(u64),
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let keys = || prop::collection::vec([0..12_u8], 1..4);
+    prop_oneof![
+        8 => (keys(), 1..3 * PAGE, 1..3_u32).prop_map(|(k, len, n)| Step::StartPut(k, len, n)),
+        8 => (any::<Index>(), prop::option::weighted(0.2, any::<Index>()))
+            .prop_map(|(put, failed)| Step::EndPut(put, failed)),
+        1 => any::<Index>().prop_map(Step::Revoke),
+        4 => keys().prop_map(Step::Lookup),
+        2 => any::<Index>().prop_map(Step::Release),
+        3 => (keys(), any::<bool>()).prop_map(|(keys, force)| Step::Remove(keys, force)),
+        1 => (0..2_usize).prop_map(Step::Stall),
+        3 => (0..2_usize).prop_map(Step::Thaw),
+        1 => (0..2_usize).prop_map(Step::Rejoin),
+        2 => (1..2500_u64).prop_map(Step::Wait),
+    ]
+}
+
+/// A copy that a writer was told of.
+struct Granted {
+    id: Id,
+    token: Id,
+    /// The donor's connection at the time.
+    session: SessionId,
+    donor: usize,
+    extents: Vec<Extent>,
+}
+
+struct World {
+    rig: Rig,
+    sessions: [SessionId; 2],
+    unannounced: Vec<CallId>,
+    writing: Vec<(CallId, Vec<Id>)>,
+    granted: Vec<Granted>,
+    /// Each lookup, with the placements that it named and when it stops trusting them.
+    reads: Vec<(CallId, Vec<(Id, Duration)>)>,
+}
+
+impl World {
+    fn take(&mut self, step: Step) {
+        let rig = &mut self.rig;
+        match step {
+            Step::StartPut(keys, len, replicas) => {
+                let start = PutStart {
+                    replicas,
+                    ..put_of(&keys, len)
+                };
+                self.unannounced
+                    .push(rig.send(CLIENT, Call::PutStart(start)));
+            }
+            Step::EndPut(which, failed) if !self.writing.is_empty() => {
+                let (put, placements) = self.writing.swap_remove(which.index(self.writing.len()));
+                rig.end_put(
+                    put,
+                    failed.map(|it| *it.get(&placements)).into_iter().collect(),
+                );
+            }
+            Step::Revoke(which) if !self.writing.is_empty() => {
+                rig.tell(Call::Release, which.get(&self.writing).0);
+            }
+            Step::Lookup(keys) => {
+                let (located, guard) = rig.lookup(&keys);
+                let placements = located.objects.iter().flat_map(|it| &it.placements);
+                let trusted = placements.map(|placement| {
+                    let micros = located.sites[placement.site as usize].guard_micros;
+                    (placement.id, rig.now + Duration::from_micros(micros))
+                });
+                self.reads.push((guard, trusted.collect()));
+            }
+            Step::Release(which) if !self.reads.is_empty() => {
+                let (guard, _) = self.reads.swap_remove(which.index(self.reads.len()));
+                rig.tell(Call::Release, guard);
+            }
+            Step::Remove(keys, force) => _ = rig.remove(&keys, force),
+            Step::Stall(donor) => _ = rig.stalled.insert(self.sessions[donor]),
+            Step::Thaw(donor) => rig.thaw(self.sessions[donor]),
+            Step::Rejoin(donor) => self.rejoin(donor),
+            Step::Wait(millis) => {
+                for _ in 0..millis.div_ceil(250) {
+                    self.rig.wait(Duration::from_millis(250));
+                    self.check_new_grants();
+                }
+            }
+            _ => {}
+        }
+        self.check_new_grants();
+    }
+
+    fn rejoin(&mut self, donor: usize) {
+        self.sessions[donor].0 += 100;
+        let join = Join {
+            seen_epoch: EPOCH,
+            guarded_micros: 2_000_000,
+            ..offer(DONORS[donor], PAGES * PAGE)
+        };
+        self.rig.send(self.sessions[donor], Call::Join(join));
+    }
+
+    fn check_new_grants(&mut self) {
+        for put in std::mem::take(&mut self.unannounced) {
+            let located = match self.rig.answer(put) {
+                Some(Reply::Located(located)) => located,
+                Some(_) => continue,
+                None => {
+                    self.unannounced.push(put);
+                    continue;
+                }
+            };
+            let placements = located.objects.iter().flat_map(|it| &it.placements);
+            for placement in placements.clone() {
+                let site = &located.sites[placement.site as usize];
+                let donor = usize::from(site.donor == OTHER_DONOR.0);
+                let new = Granted {
+                    id: placement.id,
+                    token: located.token.unwrap(),
+                    session: self.sessions[donor],
+                    donor,
+                    extents: placement.extents.clone(),
+                };
+                for old in self.granted.iter().filter(|old| old.overlaps(&new)) {
+                    self.check_is_dead(old);
+                }
+                self.granted.push(new);
+            }
+            let ids: Vec<_> = placements.map(|it| it.id).collect();
+            self.writing.extend((!ids.is_empty()).then_some((put, ids)));
+        }
+    }
+
+    fn check_is_dead(&self, old: &Granted) {
+        let mut trusted = self.reads.iter().flat_map(|(_, trusted)| trusted);
+        let is_read = trusted.any(|&(id, until)| id == old.id && self.rig.now < until);
+        assert!(!is_read, "{:?} was reused under a reader", old.id);
+
+        let session = self.sessions[old.donor];
+        let orders = || self.rig.obeyed.iter().map(|(_, orders)| orders);
+        let is_committed = orders()
+            .flat_map(|it| &it.commits)
+            .any(|it| it.placement == old.id);
+        if is_committed && session == old.session {
+            let is_forgotten = orders().any(|it| it.forgets.contains(&old.id));
+            assert!(is_forgotten, "{:?} was reused while in a manifest", old.id);
+        } else {
+            let is_fenced = self.rig.is_fenced(session, old.token);
+            assert!(is_fenced, "{:?} was reused under a writer", old.id);
+        }
+    }
+}
+
+impl Granted {
+    fn overlaps(&self, other: &Self) -> bool {
+        let meet = |a: &Extent, b: &Extent| a.addr < b.addr + b.len && b.addr < a.addr + a.len;
+        self.extents
+            .iter()
+            .any(|a| other.extents.iter().any(|b| meet(a, b)))
+    }
+}
+
+proptest! {
+    #[test]
+    fn space_is_never_reused_too_early_and_never_lost(
+        steps in prop::collection::vec(step(), 0..100),
+        lease_millis in prop_oneof![Just(0), Just(1000)],
+    ) {
+        let config = Config { lease: Duration::from_millis(lease_millis), ..Config::default() };
+        let mut world = World {
+            rig: Rig::new(config, PAGES),
+            sessions: DONORS,
+            unannounced: Vec::new(),
+            writing: Vec::new(),
+            granted: Vec::new(),
+            reads: Vec::new(),
+        };
+        world.rig.join(offer(OTHER_DONOR, PAGES * PAGE));
+        steps.into_iter().for_each(|step| world.take(step));
+
+        let World { mut rig, sessions, .. } = world;
+        rig.event(Event::Closed(CLIENT));
+        sessions.into_iter().for_each(|donor| rig.thaw(donor));
+        rig.remove(&(0..12).map(|key| [key]).collect::<Vec<_>>(), true);
+        rig.wait(Duration::from_secs(2));
+        let usage = rig.core.usage();
+        prop_assert_eq!((usage.objects, usage.used_bytes), (0, 0));
+        prop_assert_eq!(rig.core.catalog.index.iter().count(), 0);
+        for (_, donor) in rig.core.catalog.donors.iter() {
+            prop_assert_eq!((donor.evictable_bytes, donor.leased_bytes), (0, 0));
+        }
+    }
+}

@@ -1,0 +1,81 @@
+use super::*;
+
+#[test]
+fn a_lease_keeps_an_object_from_eviction_and_unforced_removal_until_it_ends() {
+    let mut rig = Rig::new(Config::default(), 2);
+    rig.store(&["a", "b"]);
+    assert_eq!(rig.exists(&["a", "b", "c"]), [true, true, false]);
+
+    rig.wait(Duration::from_secs(9));
+    let put = rig.start_put(CLIENT, &["c"], PAGE);
+    assert_eq!(statuses_of(&rig.located(put)), [Status::NoSpace]);
+    let remove = rig.remove(&["a"], false);
+    assert_eq!(rig.statuses(remove), [Status::Leased]);
+
+    rig.exists(&["a"]);
+    rig.wait(Duration::from_secs(1));
+    rig.store(&["c"]);
+    let remove = rig.remove(&["a", "a", "b"], true);
+    let expected = [Status::Done, Status::NotFound, Status::NotFound];
+    assert_eq!(rig.statuses(remove), expected);
+}
+
+#[test]
+fn the_least_recently_used_object_is_evicted() {
+    let mut rig = Rig::new(no_lease(), 4);
+    rig.store(&["a", "b", "c", "d"]);
+    rig.exists(&["a"]);
+    let (_, guard) = rig.lookup(&["b"]);
+    rig.tell(Call::Release, guard);
+
+    rig.store(&["e"]);
+    assert_eq!(rig.exists(&["a", "b", "c", "d"]), [true, true, false, true]);
+    assert_eq!(rig.core.usage().evictions, 1);
+}
+
+#[test]
+fn a_guard_keeps_the_space_of_a_removed_object_until_the_read_ends() {
+    let mut rig = Rig::new(Config::default(), 1);
+    let first = rig.store(&["a"]);
+    let (_, guard) = rig.lookup(&["a", "a"]);
+    let remove = rig.remove(&["a"], true);
+    assert_eq!(rig.statuses(remove), [Status::Done]);
+
+    let put = rig.start_put(CLIENT, &["a"], PAGE);
+    assert_eq!(rig.answer(put), None);
+    rig.tell(Call::Release, guard);
+    let (first, second) = (&first.objects[0], &rig.located(put).objects[0]);
+    assert_eq!(first.placements[0].extents, second.placements[0].extents);
+    assert!(first.version < second.version && first.placements[0].id < second.placements[0].id);
+}
+
+#[test]
+fn a_guard_outlasts_its_connection_and_ends_on_time_unless_renewed() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store(&["a"]);
+    let (_, guard) = rig.lookup(&["a"]);
+    let put = rig.start_put(OTHER_CLIENT, &["b"], PAGE);
+
+    rig.wait(Duration::from_millis(1500));
+    rig.tell(Call::Renew, guard);
+    rig.event(Event::Closed(CLIENT));
+    rig.wait(Duration::from_millis(1750));
+    assert_eq!(rig.answer(put), None);
+    rig.wait(Duration::from_millis(250));
+    assert_eq!(statuses_of(&rig.located(put)), [Status::Done]);
+}
+
+#[test]
+fn a_remove_waits_only_for_donors_that_may_still_list_its_keys() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store(&["evicted"]);
+    rig.stalled.insert(DONOR);
+    rig.start_put(CLIENT, &["new"], PAGE);
+
+    let unrelated = rig.remove(&["unrelated"], false);
+    assert_eq!(rig.statuses(unrelated), [Status::NotFound]);
+    let evicted = rig.remove(&["evicted"], false);
+    assert_eq!(rig.answer(evicted), None);
+    rig.thaw(DONOR);
+    assert_eq!(rig.statuses(evicted), [Status::NotFound]);
+}
