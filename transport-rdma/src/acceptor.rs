@@ -1,6 +1,9 @@
 //! The passive side of the handshake, and the queue pairs that peers hold on this node.
 
-use std::collections::{HashMap, HashSet};
+use std::{
+    collections::{HashMap, HashSet},
+    sync::Arc,
+};
 
 use parking_lot::Mutex;
 use serde_json::Value;
@@ -14,8 +17,8 @@ use crate::{
 
 /// All its methods block.
 ///
-/// Queue pairs are destroyed under the lock. So whoever finds a connection gone knows that nothing
-/// can land through it any more, which is what a fence promises.
+/// A connection stays in the table until its queue pairs are destroyed. So whoever finds it gone
+/// knows that nothing can land through it any more, which is what a fence promises.
 #[derive(Debug, Default)]
 pub(crate) struct Acceptor(Mutex<Table>);
 
@@ -37,12 +40,15 @@ enum Key {
 
 #[derive(Debug)]
 struct Connection {
-    endpoint: Endpoint,
+    endpoint: Slot,
     token: Option<LinkToken>,
     peer_queue_pairs: Vec<u32>,
     reply: Message,
     keepalive: Keepalive,
 }
+
+/// Destroying can take seconds, so it holds this lock and not the table's.
+type Slot = Arc<Mutex<Option<Endpoint>>>;
 
 #[derive(Clone, Copy, Debug)]
 enum Keepalive {
@@ -87,44 +93,57 @@ impl Acceptor {
     }
 
     pub(crate) fn fence(&self, fence: Fence) {
-        let table = &mut *self.0.lock();
-        table.fenced.add(fence);
-        (table.connections).retain(|_, connection| !table.fenced.contains(connection.token));
-        table.recount();
+        self.destroy(|table| {
+            table.fenced.add(fence);
+            let all = table.connections.iter();
+            let fenced = all.filter(|(_, connection)| table.fenced.contains(connection.token));
+            fenced.map(|(key, _)| key.clone()).collect()
+        });
     }
 
     /// Drops the connections that did not answer the last keepalive, and sends the next. A peer's
     /// NIC answers by itself, so this finds the peers that are dead and spares those just frozen.
     pub(crate) fn keep_alive(&self, nics: &[Nic]) {
-        let table = &mut *self.0.lock();
         let mut completions = Vec::new();
         for nic in nics {
             nic.keepalives.poll(&mut completions);
         }
         let answers = completions.iter().filter(|answer| answer.result.is_ok());
         let answered: HashSet<_> = answers.map(|answer| answer.id).collect();
-        table
-            .connections
-            .retain(|_, connection| match connection.keepalive {
-                Keepalive::TooEarly => {
-                    connection.keepalive = Keepalive::Due;
-                    true
+        self.destroy(|table| {
+            let mut dead = Vec::new();
+            for (key, connection) in &mut table.connections {
+                table.last_keepalive += 1;
+                if !connection.keep_alive(&answered, table.last_keepalive) {
+                    dead.push(key.clone());
                 }
-                Keepalive::Sent(id) if !answered.contains(&id) => false,
-                Keepalive::Due | Keepalive::Sent(_) => {
-                    table.last_keepalive += 1;
-                    connection.keepalive = Keepalive::Sent(table.last_keepalive);
-                    connection.endpoint.probe(table.last_keepalive).is_ok()
-                }
-            });
-        table.recount();
+            }
+            dead
+        });
     }
 
     pub(crate) fn close(&self) {
+        self.destroy(|table| {
+            table.is_closed = true;
+            table.connections.keys().cloned().collect()
+        });
+    }
+
+    /// Returns once the connections that `select` names are gone, whoever else is destroying them.
+    fn destroy(&self, select: impl FnOnce(&mut Table) -> Vec<Key>) {
         let mut table = self.0.lock();
-        table.is_closed = true;
-        table.connections.clear();
-        table.recount();
+        let keys = select(&mut table).into_iter();
+        let doomed: Vec<_> = keys
+            .filter_map(|key| Some((table.slot(&key)?, key)))
+            .collect();
+        drop(table);
+        for (slot, key) in doomed {
+            *slot.lock() = None;
+            let mut table = self.0.lock();
+            if table.slot(&key).is_some_and(|s| Arc::ptr_eq(&s, &slot)) {
+                table.remove(&key);
+            }
+        }
     }
 
     /// Fills in `reply`, which so far says only who we are.
@@ -139,20 +158,19 @@ impl Acceptor {
                 request.peer_nic_path.clone(),
             ),
         };
-        let mut table = self.0.lock();
         if request.kvferry.is_some_and(|theirs| theirs.release) {
-            table.remove(&key);
+            self.destroy(|_| vec![key]);
             return Ok(reply);
         }
-        match (table.earlier_reply(&key, &request), request.ready_ack) {
+        let earlier = self.0.lock().earlier_reply(&key, &request);
+        match (earlier, request.ready_ack) {
             (Some(_), Some(true)) => return Ok(reply),
             (None, Some(true)) => return Err("there is no such connection to confirm".into()),
             (Some(earlier), _) => return Ok(earlier),
             // New numbers mean that the peer has given up the old ones.
-            (None, _) => table.remove(&key),
+            (None, _) => self.destroy(|_| vec![key.clone()]),
         }
-        table.admit(node, &request)?;
-        drop(table);
+        self.0.lock().admit(node, &request)?;
 
         // Connecting can take a second, so it is done unlocked, and the checks are made again.
         // Until the peer has the reply it does not know where to send.
@@ -161,10 +179,12 @@ impl Acceptor {
         if let Some(earlier) = table.earlier_reply(&key, &request) {
             return Ok(earlier);
         }
-        table.remove(&key);
+        if table.connections.contains_key(&key) {
+            return Err("another handshake for this path came first".into());
+        }
         table.admit(node, &request)?;
         let reply = connection.reply.clone();
-        table.queue_pairs += connection.endpoint.width();
+        table.queue_pairs += connection.peer_queue_pairs.len();
         table.connections.insert(key, connection);
         Ok(reply)
     }
@@ -191,12 +211,12 @@ impl Table {
 
     fn remove(&mut self, key: &Key) {
         if let Some(connection) = self.connections.remove(key) {
-            self.queue_pairs -= connection.endpoint.width();
+            self.queue_pairs -= connection.peer_queue_pairs.len();
         }
     }
 
-    fn recount(&mut self) {
-        self.queue_pairs = self.connections.values().map(|c| c.endpoint.width()).sum();
+    fn slot(&self, key: &Key) -> Option<Slot> {
+        Some(self.connections.get(key)?.endpoint.clone())
     }
 }
 
@@ -220,10 +240,27 @@ impl Connection {
         };
         Ok(Self {
             reply: reply.with_offer(endpoint.offer(psn)),
-            endpoint,
+            endpoint: Arc::new(Mutex::new(Some(endpoint))),
             token: request.kvferry.and_then(|theirs| theirs.token),
             peer_queue_pairs: offer.queue_pairs,
             keepalive: Keepalive::TooEarly,
         })
+    }
+
+    /// Sends the keepalive `id` if one is due, and returns whether the peer may be alive.
+    fn keep_alive(&mut self, answered: &HashSet<u64>, id: u64) -> bool {
+        match self.keepalive {
+            Keepalive::TooEarly => {
+                self.keepalive = Keepalive::Due;
+                true
+            }
+            Keepalive::Sent(last) if !answered.contains(&last) => false,
+            Keepalive::Due | Keepalive::Sent(_) => {
+                self.keepalive = Keepalive::Sent(id);
+                let mut slot = self.endpoint.try_lock();
+                let endpoint = slot.as_deref_mut().and_then(Option::as_mut);
+                endpoint.is_some_and(|endpoint| endpoint.probe(id).is_ok())
+            }
+        }
     }
 }

@@ -2,7 +2,7 @@
 
 use std::{
     collections::VecDeque,
-    fmt,
+    fmt, io,
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -32,6 +32,8 @@ pub(crate) struct Lane {
     bytes: u64,
     is_proven: bool,
     has_carried: bool,
+    /// The lane has stopped, and the last request posted has completed.
+    is_flushed: bool,
     /// The last answer, or the post that ended an idle spell.
     heard: Instant,
 }
@@ -41,6 +43,12 @@ struct Chain {
     job: Arc<Job>,
     first_id: u64,
     len: usize,
+}
+
+impl Chain {
+    fn last_id(&self) -> u64 {
+        self.first_id + self.len as u64 - 1
+    }
 }
 
 /// The upper half of a work request's id. Completions can outlive their lane, so it is not reused.
@@ -103,6 +111,7 @@ impl Lane {
             bytes: 0,
             is_proven: false,
             has_carried: false,
+            is_flushed: false,
             heard: now,
         }
     }
@@ -148,7 +157,7 @@ impl Lane {
         self.slices.extend(chain);
         self.chains.push_back(Chain { job, first_id, len });
         // SAFETY: the slices lie in the job's buffers, which are out of their owner's reach while
-        // the job is held. `chains` holds it until the chain has succeeded or the endpoint is gone.
+        // the job is held. `chains` holds it until the chain has completed or the endpoint is gone.
         #[allow(unsafe_code)]
         let posted = unsafe { self.endpoint.post(first_id, scratch) };
         posted.map_err(Cause::failed)
@@ -159,6 +168,9 @@ impl Lane {
         completion: Completion,
         now: Instant,
     ) -> Result<Progress, Cause> {
+        if completion.result.is_err() {
+            self.note_flushed(completion.id);
+        }
         match completion.result {
             Ok(()) => self.heard = now,
             Err(Fault::Refused) => return Err(self.blame(completion.id)),
@@ -168,7 +180,7 @@ impl Lane {
             self.is_proven = true;
             return Ok(Progress::Proven);
         }
-        let is_next = |chain: &mut Chain| chain.first_id + chain.len as u64 - 1 == completion.id;
+        let is_next = |chain: &mut Chain| chain.last_id() == completion.id;
         let Some(chain) = self.chains.pop_front_if(is_next) else {
             return Err(Cause::failed("the NIC reported work out of order"));
         };
@@ -193,17 +205,33 @@ impl Lane {
         }
     }
 
-    /// Destroys the queue pair, which blocks.
-    pub(crate) fn dismantle(mut self) -> Remains {
-        drop(self.endpoint);
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        self.endpoint.flush()
+    }
+
+    /// Takes a completion on a lane that will post no more.
+    pub(crate) fn note_flushed(&mut self, id: u64) {
+        self.is_flushed |= self.chains.back().is_some_and(|last| last.last_id() == id);
+    }
+
+    /// Whether the NIC is done with the memory of every slice here.
+    pub(crate) fn has_let_go(&self) -> bool {
+        self.is_flushed || self.chains.is_empty()
+    }
+
+    /// Takes out the slices, and the endpoint for the caller to destroy. If the NIC has not let go,
+    /// the endpoint is destroyed here instead, which blocks.
+    pub(crate) fn dismantle(mut self) -> (Remains, Option<Endpoint>) {
+        let endpoint = self.has_let_go().then_some(self.endpoint);
         let work = |chain: Chain| Work {
             job: chain.job,
             slices: self.slices.drain(..chain.len).collect(),
         };
-        Remains {
+        let remains = Remains {
             unfinished: self.chains.into_iter().map(work).collect(),
             has_carried: self.has_carried,
-        }
+        };
+        (remains, endpoint)
     }
 
     /// Earlier chains have reported their success by now, so a refused slice is in the first.

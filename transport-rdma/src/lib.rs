@@ -10,6 +10,7 @@
 mod acceptor;
 mod config;
 mod device;
+mod drain;
 mod gid;
 mod lane;
 mod link;

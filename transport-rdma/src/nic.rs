@@ -142,10 +142,6 @@ struct Counted {
 }
 
 impl Endpoint {
-    pub(crate) fn width(&self) -> usize {
-        self.queue_pairs.len()
-    }
-
     /// What the other end needs to know, if this end starts at packet number `psn`.
     pub(crate) fn offer(&self, psn: u32) -> Offer {
         let queue_pairs = self.queue_pairs.iter();

@@ -15,11 +15,11 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio::sync::oneshot;
 
 use crate::{
     RdmaConfig,
     device::{Completion, CompletionQueue, WorkRequest},
+    drain::{Drain, Return},
     lane::{Cause, Lane, LaneId, Progress},
     link::{CHAIN_SLICES, LinkId, LinkState, PathId},
     nic::Endpoint,
@@ -55,8 +55,6 @@ pub(crate) enum Order {
     Stop,
 }
 
-type Return = oneshot::Sender<(Lane, Cause)>;
-
 impl WorkerHandle {
     pub(crate) fn spawn(
         name: &str,
@@ -73,10 +71,11 @@ impl WorkerHandle {
             inbox,
             is_drowsy: is_drowsy.clone(),
             patience: config.path_timeout.min(config.timeout),
-            // Any request may fail and so report, also after its lane has been sent back.
+            // Any request may fail and so report, also after its lane has stopped.
             credit: (queue_depth / 2).max(CHAIN_SLICES),
             rails: HashMap::new(),
             owners: HashMap::new(),
+            drain: Drain::default(),
             last_lane: LaneId::default(),
             ready: Vec::new(),
             completions: Vec::new(),
@@ -127,6 +126,7 @@ struct Worker {
     credit: usize,
     rails: HashMap<LinkId, Rail>,
     owners: HashMap<LaneId, LinkId>,
+    drain: Drain,
     last_lane: LaneId,
     /// The rails that may be able to post.
     ready: Vec<LinkId>,
@@ -183,7 +183,7 @@ impl Worker {
                 is_armed = true;
                 continue;
             } else {
-                let has_deadline = self.lanes().any(Lane::is_waiting);
+                let has_deadline = !self.drain.is_empty() || self.lanes().any(Lane::is_waiting);
                 self.queue.wait(has_deadline.then_some(TICK));
             }
             if mem::take(&mut is_armed) {
@@ -215,11 +215,11 @@ impl Worker {
 
     fn detach(&mut self, link: LinkId) {
         while let Some(rail) = self.rails.get(&link) {
-            self.send_back(rail.lanes[0].0.id, Cause::Withdrawn);
+            self.retire(rail.lanes[0].0.id, Cause::Withdrawn);
         }
     }
 
-    fn send_back(&mut self, id: LaneId, cause: Cause) {
+    fn retire(&mut self, id: LaneId, cause: Cause) {
         let link = self.owners.remove(&id).expect("the lane is attached");
         let rail = self.rails.get_mut(&link).expect("a lane has a rail");
         let (lane, back) = rail.lanes.swap_remove(rail.position(id));
@@ -229,8 +229,7 @@ impl Worker {
             true => drop(self.rails.remove(&link)),
             false => self.mark_ready(link),
         }
-        // With nobody waiting the lane is dropped here, its queue pair first.
-        let _ = back.send((lane, cause));
+        self.drain.add(lane, cause, back, Instant::now());
     }
 
     /// Handles the completions that are ready, and returns whether there were any.
@@ -241,6 +240,7 @@ impl Worker {
         for completion in completions.drain(..) {
             let id = LaneId::of(&completion);
             let Some(&link) = self.owners.get(&id) else {
+                self.drain.complete(completion);
                 continue;
             };
             let rail = self.rails.get_mut(&link).expect("a lane has a rail");
@@ -252,7 +252,7 @@ impl Worker {
                     self.credit += slices;
                     rail.landed = Some(now);
                 }
-                Err(cause) => self.send_back(id, cause),
+                Err(cause) => self.retire(id, cause),
             }
             self.mark_ready(link);
         }
@@ -261,9 +261,10 @@ impl Worker {
     }
 
     fn check_deadlines(&mut self, now: Instant) {
+        self.drain.expire(now);
         let check = |lane: &Lane| Some((lane.id, lane.check(self.patience, now).err()?));
         for (id, cause) in self.lanes().filter_map(check).collect::<Vec<_>>() {
-            self.send_back(id, cause);
+            self.retire(id, cause);
         }
     }
 
@@ -281,7 +282,7 @@ impl Worker {
         {
             served += 1;
             if let Err((id, cause)) = self.feed(link) {
-                self.send_back(id, cause);
+                self.retire(id, cause);
                 self.ready.push(link);
             } else if self.credit < CHAIN_SLICES {
                 self.ready.push(link);

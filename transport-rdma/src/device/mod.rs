@@ -20,7 +20,7 @@ use transport_core::{Operation, Region};
 
 use crate::gid::{Gid, GidEntry};
 
-/// One port of a NIC. Every method may block for milliseconds, so none is called on a worker.
+/// One port of a NIC. Every method may block for milliseconds, so no worker calls them.
 pub(crate) trait Device: fmt::Debug + Send + Sync {
     fn name(&self) -> &str;
 
@@ -73,10 +73,13 @@ pub(crate) trait QueuePair: fmt::Debug + Send + Sync {
     ///
     /// # Safety
     ///
-    /// Each local range must be left to the NIC until its request or a later one has succeeded,
+    /// Each local range must be left to the NIC until its request or a later one has completed,
     /// or the queue pair has been dropped.
     #[allow(unsafe_code)]
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()>;
+
+    /// Breaks the queue pair, so that every request posted completes at once, as a rule flushed.
+    fn flush(&mut self) -> io::Result<()>;
 
     /// Posts a write of no bytes, which needs no key and succeeds if the peer's NIC answers.
     #[allow(unsafe_code)]

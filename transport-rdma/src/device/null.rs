@@ -83,6 +83,10 @@ impl QueuePair for NullQueuePair {
         Ok(())
     }
 
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
         self.doorbells.fetch_add(1, Ordering::Relaxed);
         self.queue.push(Completion {

@@ -258,6 +258,7 @@ impl Device for SimDevice {
                 number: device.fabric.0.lock().next_number(),
                 device: device.clone(),
                 queue,
+                unanswered: Vec::new(),
             }) as _
         };
         Ok(SoftQueue::create(depth, Box::new(factory)))
@@ -287,6 +288,7 @@ struct SimQueuePair {
     device: SimDevice,
     number: u32,
     queue: Arc<SoftQueue>,
+    unanswered: Vec<u64>,
 }
 
 impl QueuePair for SimQueuePair {
@@ -305,14 +307,24 @@ impl QueuePair for SimQueuePair {
         Ok(())
     }
 
+    fn flush(&mut self) -> io::Result<()> {
+        (self.device.fabric.0.lock()).enter(self.number, State::Broken);
+        for id in self.unanswered.drain(..) {
+            let result = Err(Fault::Flushed);
+            self.queue.push(Completion { id, result });
+        }
+        Ok(())
+    }
+
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
         let mut world = self.device.fabric.0.lock();
         for (request, id) in chain.iter().zip(first_id..) {
             let is_last = id + 1 == first_id + chain.len() as u64;
             // SAFETY: the contract is the same.
-            let result = unsafe { world.execute(self.number, request) };
-            if let Some(result) = result.filter(|result| is_last || result.is_err()) {
-                self.queue.push(Completion { id, result });
+            match unsafe { world.execute(self.number, request) } {
+                None => self.unanswered.push(id),
+                Some(Ok(())) if !is_last => {}
+                Some(result) => self.queue.push(Completion { id, result }),
             }
         }
         if let Condition::Slow(delay) = world.condition(&world.queue_pairs[&self.number]) {

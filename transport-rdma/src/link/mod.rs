@@ -207,8 +207,8 @@ impl LinkState {
         }
     }
 
-    /// Takes back what `connection` left unfinished. Reads can go again at once, since our end is
-    /// destroyed. Writes may still be on their way, and are held until the other end is too.
+    /// Takes back what `connection` left unfinished. Reads can go again at once, since our NIC has
+    /// let go. Writes may still be on their way, and are held until the other end is destroyed.
     fn salvage(&self, id: PathId, connection: u64, remains: Remains, cause: Cause) {
         let mut unfinished = remains.unfinished;
         match &cause {

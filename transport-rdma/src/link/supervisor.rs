@@ -85,9 +85,15 @@ impl Supervisor {
             back,
         });
         let (lane, cause) = returned.await.map_err(|_| Error::Closed)?;
-        let remains = link.node.blocking(move |_| lane.dismantle()).await?;
+        let (remains, endpoint) = link.node.blocking(|_| lane.dismantle()).await?;
         link.salvage(path, connection, remains, cause);
+        let destroy = link.node.blocking(|_| drop(endpoint));
+        tokio::join!(destroy, self.settle(path, connection)).0
+    }
 
+    /// Decides the fate of the writes that `connection` left unconfirmed.
+    async fn settle(&self, path: PathId, connection: u64) {
+        let link = &self.0;
         let fenced = match self.release(path, connection).await {
             // The life that could have taken the writes is over.
             Err(stale @ Error::Stale { .. }) => {
@@ -101,7 +107,6 @@ impl Supervisor {
                 .backlog
                 .settle(connection, fenced.as_ref().copied())
         });
-        Ok(())
     }
 
     /// Has the peer destroy its end. Only a fence that writes are waiting for is tried again:

@@ -151,6 +151,14 @@ impl QueuePair for VerbsQueuePair {
         )
     }
 
+    fn flush(&mut self) -> io::Result<()> {
+        let to = ffi::ibv_qp_attr {
+            qp_state: state::IBV_QPS_ERR,
+            ..Default::default()
+        };
+        self.modify("ibv_modify_qp to ERR", to, Mask(0))
+    }
+
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
         self.scratch.clear();
         self.scratch
