@@ -1,1 +1,23 @@
-//! Pipelined, striped one-sided reads and writes over TCP.
+//! One-sided reads and writes over TCP, in Mooncake's frames.
+//!
+//! A link keeps a few lasting connections to its peer and stripes large batches over them. Each
+//! connection is pipelined: one vectored call carries many frames, to and from their final place in
+//! memory. The target checks every range, and acknowledges a write once its last byte has landed.
+//!
+//! ```
+#![doc = include_str!("../examples/tcp_read.rs")]
+//! ```
+
+mod config;
+mod greeting;
+mod initiator;
+mod socket;
+mod target;
+mod transport;
+#[allow(unsafe_code)]
+mod vectored;
+mod wire;
+
+pub use config::TcpConfig;
+pub use transport::TcpTransport;
+pub use transport_core;

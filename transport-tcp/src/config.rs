@@ -1,0 +1,52 @@
+use std::{
+    net::{Ipv4Addr, SocketAddr},
+    thread,
+    time::Duration,
+};
+
+use transport_core::{Error, Result};
+
+/// The settings of a [`TcpTransport`](crate::TcpTransport).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TcpConfig {
+    /// The data port, which is both bound and advertised, so it cannot be a wildcard address.
+    /// Default: a free port on 127.0.0.1.
+    pub listen: SocketAddr,
+    /// The most connections that a link opens, from 1 to 64. Default: one per CPU, from 2 to 8.
+    pub connections_per_link: usize,
+    /// How long a connection may have work and make no progress. Default: 10 s.
+    pub timeout: Duration,
+}
+
+impl TcpConfig {
+    pub(crate) fn validate(&self) -> Result<()> {
+        let problem = if self.listen.ip().is_unspecified() {
+            format!(
+                "peers cannot reach the wildcard address {}; name one interface",
+                self.listen
+            )
+        } else if !(1..=64).contains(&self.connections_per_link) {
+            format!(
+                "a link has 1 to 64 connections, not {}",
+                self.connections_per_link
+            )
+        } else if self.timeout.is_zero() {
+            "the TCP timeout cannot be zero".to_owned()
+        } else {
+            return Ok(());
+        };
+        Err(Error::Invalid(problem))
+    }
+}
+
+impl Default for TcpConfig {
+    fn default() -> Self {
+        let cpus = thread::available_parallelism().map_or(1, usize::from);
+        Self {
+            listen: (Ipv4Addr::LOCALHOST, 0).into(),
+            connections_per_link: cpus.clamp(2, 8),
+            timeout: Duration::from_secs(10),
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! The end that submits requests: a link, which deals batches out to its lanes.
+
+mod dial;
+mod frame;
+mod lane;
+mod pipeline;
+mod share;
+
+use std::sync::{Arc, atomic::Ordering};
+
+use tokio::sync::mpsc::{self, error::TrySendError};
+use transport_core::{
+    Error, Link, Protocol, Remote, Result,
+    provider::{Batch, Slicer},
+};
+
+use self::{
+    dial::Dialer,
+    lane::Lane,
+    share::{Load, Share},
+};
+use crate::{TcpConfig, transport::Tasks};
+
+/// The most batches that wait for one connection.
+const MAX_QUEUED_BATCHES: usize = 1 << 16;
+/// Less work than this is not worth waking another connection for.
+const MIN_STRIPE: usize = 1 << 20;
+
+#[derive(Debug)]
+pub(crate) struct TcpLink {
+    lanes: Vec<(mpsc::Sender<Share>, Load)>,
+}
+
+impl TcpLink {
+    pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
+        let dialer = Arc::new(Dialer::new(remote)?);
+        let start_lane = |_| {
+            let (sender, inbox) = mpsc::channel(MAX_QUEUED_BATCHES);
+            tasks.spawn(Lane::run(dialer.clone(), inbox, config.timeout));
+            (sender, Load::default())
+        };
+        let lanes = (0..config.connections_per_link).map(start_lane).collect();
+        Ok(Self { lanes })
+    }
+}
+
+impl Link for TcpLink {
+    fn submit(&self, batch: Batch) {
+        let batch = batch.start(Protocol::Tcp, te_metrics::record_batch);
+        let (mut slicer, mut left) = (Slicer::default(), batch.len());
+        let stripe = left.div_ceil((left / MIN_STRIPE).clamp(1, self.lanes.len()));
+
+        // Each stripe goes to the lane with the least to do. Ties go to the first, so a light load
+        // opens one connection only.
+        while left > 0 {
+            let lanes = self.lanes.iter();
+            let Some((lane, load)) = lanes.min_by_key(|(_, load)| load.load(Ordering::Relaxed))
+            else {
+                return;
+            };
+            let len = stripe.min(left);
+            match lane.try_send(Share::new(batch.clone(), slicer, len, load.clone())) {
+                Ok(()) => {}
+                Err(TrySendError::Closed(_)) => batch.fail_rest(Error::Closed),
+                Err(TrySendError::Full(_)) => batch.fail_rest(Error::Limit {
+                    what: "batches queued for one connection",
+                    limit: MAX_QUEUED_BATCHES,
+                }),
+            }
+            left -= len;
+            let mut to_pass = if left > 0 { len } else { 0 };
+            while to_pass > 0
+                && let Some(slice) = slicer.next(&batch, to_pass)
+            {
+                to_pass -= slice.len;
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering},
+};
+
+use transport_core::provider::{InFlight, Slice, Slicer};
+
+/// How many bytes a lane has been given and has not finished with.
+pub(super) type Load = Arc<AtomicUsize>;
+
+/// A lane's hold on a batch. It counts towards the lane's load for as long as it lasts.
+#[derive(Debug)]
+pub(super) struct Hold {
+    pub(super) batch: InFlight,
+    len: usize,
+    load: Load,
+}
+
+impl Drop for Hold {
+    fn drop(&mut self) {
+        // This comes before the batch is let go, so its caller's next one finds the lane free.
+        self.load.fetch_sub(self.len, Ordering::Relaxed);
+    }
+}
+
+/// What is left to frame of one lane's stripe of a batch.
+#[derive(Debug)]
+pub(super) struct Share {
+    pub(super) hold: Arc<Hold>,
+    slicer: Slicer,
+    left: usize,
+}
+
+impl Share {
+    /// The `len` bytes from where `slicer` stands.
+    pub(super) fn new(batch: InFlight, slicer: Slicer, len: usize, load: Load) -> Self {
+        load.fetch_add(len, Ordering::Relaxed);
+        Self {
+            hold: Arc::new(Hold { batch, len, load }),
+            slicer,
+            left: len,
+        }
+    }
+
+    pub(super) fn is_spent(&self) -> bool {
+        self.left == 0
+    }
+
+    pub(super) fn next(&mut self, max_len: usize) -> Option<Slice> {
+        if self.is_spent() {
+            return None;
+        }
+        let slice = self.slicer.next(&self.hold.batch, max_len.min(self.left))?;
+        self.left -= slice.len;
+        Some(slice)
+    }
+
+    /// Passes over what is left of `request`.
+    pub(super) fn skip(&mut self, request: usize) {
+        while self
+            .slicer
+            .peek(&self.hold.batch)
+            .is_some_and(|slice| slice.request == request)
+            && self.next(usize::MAX).is_some()
+        {}
+    }
+}

@@ -1,0 +1,36 @@
+//! Socket options.
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use rustix::net::sockopt;
+use tokio::net::{TcpListener, TcpSocket, TcpStream};
+
+/// Room for every connection of a cluster that starts at once.
+const BACKLOG: u32 = 4096;
+
+pub(crate) fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
+    stream.set_nodelay(true)?;
+    // Mooncake fails a transfer if its idle connection was closed, so nothing here times out while
+    // idle. Keep-alive clears away the connections of hosts that vanished, in about a minute.
+    sockopt::set_socket_keepalive(stream, true)?;
+    sockopt::set_tcp_keepidle(stream, Duration::from_secs(30))?;
+    sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
+    sockopt::set_tcp_keepcnt(stream, 3)?;
+    Ok(())
+}
+
+/// Closes with a reset, so that the kernel sends none of what it still holds.
+pub(crate) fn abort(stream: TcpStream) {
+    // If this fails the socket is dead already.
+    let _ = sockopt::set_socket_linger(&stream, Some(Duration::ZERO));
+}

@@ -1,0 +1,101 @@
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering},
+    },
+    time::Duration,
+};
+
+use parking_lot::RwLock;
+use tokio::{sync::watch, time};
+use tokio_util::sync::CancellationToken;
+use transport_core::{BufferDescriptor, Region, Result, provider::RegionTable};
+
+use crate::wire::Header;
+
+/// How long frames in flight may keep a withdrawn region before their connections are cut.
+const GRACE: Duration = Duration::from_millis(250);
+
+/// The registered regions.
+#[derive(Debug, Default)]
+pub(crate) struct Offers {
+    table: RwLock<RegionTable<Arc<Offer>>>,
+    revocations: watch::Sender<()>,
+}
+
+/// A region, as each frame in flight holds it.
+#[derive(Debug)]
+pub(super) struct Offer {
+    pub(super) region: Region,
+    is_revoked: AtomicBool,
+    released: CancellationToken,
+}
+
+impl Offers {
+    pub(crate) fn add(&self, regions: &[Region]) -> Result<()> {
+        self.table.write().insert(regions.iter().map(|region| {
+            let offer = Offer {
+                region: region.clone(),
+                is_revoked: AtomicBool::new(false),
+                released: CancellationToken::new(),
+            };
+            (region.clone(), Arc::new(offer))
+        }))
+    }
+
+    /// Returns once no frame holds any of `regions`.
+    pub(crate) async fn withdraw(&self, regions: &[Region]) -> Result<()> {
+        let offers = self.table.write().remove(regions)?;
+        let watched = |offer: Arc<Offer>| (Arc::downgrade(&offer), offer.released.clone());
+        let offers: Vec<_> = offers.into_iter().map(watched).collect();
+        let released = || async {
+            for (_, released) in &offers {
+                released.cancelled().await;
+            }
+        };
+        if time::timeout(GRACE, released()).await.is_err() {
+            for offer in offers.iter().filter_map(|(offer, _)| offer.upgrade()) {
+                offer.is_revoked.store(true, Ordering::Relaxed);
+            }
+            self.revocations.send_replace(());
+            released().await;
+        }
+        Ok(())
+    }
+
+    pub(crate) fn clear(&self) {
+        *self.table.write() = RegionTable::default();
+    }
+
+    pub(crate) fn describe(&self) -> Vec<BufferDescriptor> {
+        let table = self.table.read();
+        let regions = table.by_age().into_iter();
+        regions
+            .filter_map(|(region, _)| BufferDescriptor::of(region))
+            .collect()
+    }
+
+    /// The region that holds the whole range of `header` and allows its operation.
+    pub(super) fn find(&self, header: &Header) -> Option<Arc<Offer>> {
+        let table = self.table.read();
+        let (region, offer) = table.containing(header.addr, header.len)?;
+        (header.len > 0 && region.access().allows(header.operation)).then(|| offer.clone())
+    }
+
+    /// Changes whenever an offer is revoked.
+    pub(super) fn revocations(&self) -> watch::Receiver<()> {
+        self.revocations.subscribe()
+    }
+}
+
+impl Offer {
+    pub(super) fn is_revoked(&self) -> bool {
+        self.is_revoked.load(Ordering::Relaxed)
+    }
+}
+
+impl Drop for Offer {
+    fn drop(&mut self) {
+        self.released.cancel();
+    }
+}

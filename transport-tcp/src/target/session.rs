@@ -1,0 +1,252 @@
+use std::{
+    collections::VecDeque,
+    future::poll_fn,
+    io,
+    ops::Range,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tokio::{io::AsyncWriteExt, net::TcpStream, time};
+use transport_core::Operation;
+
+use super::offers::{Offer, Offers};
+use crate::{
+    vectored::{Gather, Lent, Scatter, Sink, TURN_LEN},
+    wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
+};
+
+const INBOX_LEN: usize = 128 << 10;
+/// From this length on, writes are received straight into their destination, at one call each.
+/// Shorter ones come many to a call and are copied from the inbox, which costs less than the calls.
+const MIN_DIRECT_LEN: usize = 16 << 10;
+/// Past this many unsent replies the session stops reading.
+const MAX_REPLIES: usize = 4096;
+/// How long a connection is drained after a refusal, lest closing it destroy that reply.
+const LINGER: Duration = Duration::from_secs(5);
+
+/// Serves the frames of one connection, in order.
+pub(super) struct Session<'a> {
+    stream: TcpStream,
+    offers: &'a Offers,
+    inbox: Box<[u8]>,
+    unparsed: Range<usize>,
+    /// How much to take into the inbox in one call.
+    lookahead: usize,
+    /// What is still to come of the current write.
+    write: Option<(Extent, Version)>,
+    replies: VecDeque<Reply>,
+    /// How many bytes of the front reply have been sent.
+    sent: usize,
+    /// After a refusal or the end of the stream, only the replies are left to send.
+    is_closing: bool,
+}
+
+/// A checked range of an offered region.
+struct Extent {
+    offer: Arc<Offer>,
+    addr: u64,
+    len: usize,
+}
+
+struct Reply {
+    status: &'static [u8],
+    body: Option<Extent>,
+}
+
+impl<'a> Session<'a> {
+    /// `prefix` is what was already read from `stream`.
+    pub(super) fn new(stream: TcpStream, offers: &'a Offers, prefix: &[u8]) -> Self {
+        let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
+        inbox[..prefix.len()].copy_from_slice(prefix);
+        Self {
+            stream,
+            offers,
+            inbox,
+            unparsed: 0..prefix.len(),
+            lookahead: HEADER_LEN,
+            write: None,
+            replies: VecDeque::new(),
+            sent: 0,
+            is_closing: false,
+        }
+    }
+
+    pub(super) async fn run(mut self) -> io::Result<()> {
+        let mut revocations = self.offers.revocations();
+        while !self.is_finished() {
+            tokio::select! {
+                biased;
+                _ = revocations.changed() => if self.holds_revoked() {
+                    return Err(io::Error::other("it held on to a region that was unregistered"));
+                },
+                turn = poll_fn(|cx| self.poll_turn(cx)) => {
+                    turn?;
+                    tokio::task::yield_now().await;
+                }
+            }
+        }
+        self.stream.shutdown().await?;
+        time::timeout(
+            LINGER,
+            tokio::io::copy(&mut self.stream, &mut tokio::io::sink()),
+        )
+        .await??;
+        Ok(())
+    }
+
+    /// Moves bytes both ways, and is ready once other tasks should have the thread.
+    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let mut moved = 0;
+        while moved < TURN_LEN && !self.is_finished() {
+            // Taking in all there is before replying lets one call carry many replies.
+            while moved < TURN_LEN
+                && let Poll::Ready(len) = self.poll_receive(cx)?
+            {
+                moved += len;
+            }
+            match self.poll_send(cx)? {
+                Poll::Ready(len) => moved += len,
+                Poll::Pending if moved >= TURN_LEN || self.is_finished() => break,
+                Poll::Pending => return Poll::Pending,
+            }
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        self.parse();
+        if self.is_closing || self.replies.len() >= MAX_REPLIES {
+            return Poll::Pending;
+        }
+        // At most part of a header is left over.
+        self.inbox.copy_within(self.unparsed.clone(), 0);
+        self.unparsed = 0..self.unparsed.len();
+
+        let (write, room) = (
+            &self.write,
+            &mut self.inbox[self.unparsed.end..self.lookahead],
+        );
+        let received = Scatter::poll_receive(&self.stream, cx, 0, move |vectors| {
+            if let Some((extent, _)) = write {
+                vectors.push(extent.lend(extent.len));
+            }
+            vectors.push(Sink::from(room));
+        });
+        let len = match ready!(received) {
+            Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
+                (self.is_closing, self.write) = (true, None);
+                0
+            }
+            received => received?,
+        };
+        self.unparsed.end += len - self.advance_write(len);
+        Poll::Ready(Ok(len))
+    }
+
+    fn parse(&mut self) {
+        while !self.is_closing && self.replies.len() < MAX_REPLIES {
+            let unparsed = &self.inbox[self.unparsed.clone()];
+            if let Some((extent, _)) = &self.write {
+                let len = extent.len.min(unparsed.len());
+                if len == 0 {
+                    return;
+                }
+                Sink::copy_from(extent.lend(len), &unparsed[..len]);
+                self.unparsed.start += self.advance_write(len);
+            } else if let Some(header) = unparsed.first_chunk().map(Header::decode) {
+                self.unparsed.start += HEADER_LEN;
+                self.handle_header(header);
+            } else {
+                return;
+            }
+        }
+    }
+
+    fn handle_header(&mut self, header: Header) {
+        let Some(offer) = self.offers.find(&header) else {
+            self.is_closing = true;
+            return self.reply(header.version, &REFUSED, None);
+        };
+        // It fits a region, and so a `usize`.
+        let (addr, len) = (header.addr, header.len as usize);
+        let extent = Extent { offer, addr, len };
+        self.lookahead = match header.operation {
+            Operation::Write if len >= MIN_DIRECT_LEN => HEADER_LEN,
+            _ => INBOX_LEN,
+        };
+        match header.operation {
+            Operation::Read => self.reply(header.version, &ACCEPTED, Some(extent)),
+            Operation::Write => self.write = Some((extent, header.version)),
+        }
+    }
+
+    /// Counts up to `len` bytes as landed by the current write, and returns how many it took.
+    fn advance_write(&mut self, len: usize) -> usize {
+        let Some((extent, version)) = &mut self.write else {
+            return 0;
+        };
+        let (taken, version) = (len.min(extent.len), *version);
+        extent.addr += taken as u64;
+        extent.len -= taken;
+        if extent.len == 0 {
+            self.write = None;
+            self.reply(version, &ACCEPTED, None);
+        }
+        taken
+    }
+
+    fn reply(&mut self, version: Version, status: &'static [u8], body: Option<Extent>) {
+        let status = if version == Version::V2 { status } else { &[] };
+        let reply = Reply { status, body };
+        if reply.len() > 0 {
+            self.replies.push_back(reply);
+        }
+    }
+
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
+        if self.replies.is_empty() {
+            return Poll::Pending;
+        }
+        let mut replies = self.replies.iter();
+        let len = ready!(Gather::poll_send(&self.stream, cx, self.sent, |vectors| {
+            while !vectors.is_full()
+                && let Some(reply) = replies.next()
+            {
+                vectors.push(reply.status);
+                if let Some(body) = &reply.body {
+                    vectors.push(body.lend(body.len));
+                }
+            }
+        }))?;
+        self.sent += len;
+        while let Some(reply) = self.replies.pop_front_if(|reply| reply.len() <= self.sent) {
+            self.sent -= reply.len();
+        }
+        Poll::Ready(Ok(len))
+    }
+
+    fn is_finished(&self) -> bool {
+        self.is_closing && self.replies.is_empty()
+    }
+
+    fn holds_revoked(&self) -> bool {
+        let reads = self.replies.iter().filter_map(|reply| reply.body.as_ref());
+        let mut extents = reads.chain(self.write.iter().map(|(extent, _)| extent));
+        extents.any(|extent| extent.offer.is_revoked())
+    }
+}
+
+impl Extent {
+    /// The first `len` bytes.
+    fn lend<const WRITABLE: bool>(&self, len: usize) -> Lent<'_, WRITABLE> {
+        Lent::of_region(&self.offer.region, self.addr, len)
+    }
+}
+
+impl Reply {
+    fn len(&self) -> usize {
+        self.status.len() + self.body.as_ref().map_or(0, |body| body.len)
+    }
+}
