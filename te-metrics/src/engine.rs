@@ -69,6 +69,12 @@ pub fn record_batch(
     BATCHES.with(labels).record(latency);
 }
 
+/// Records `requests` that failed before they reached their transport, and so took no time.
+pub fn record_refused(transport: &'static str, operation: &'static str, requests: u64) {
+    REQUESTS.with([transport, operation]).add(requests);
+    ERRORS.with([transport, operation]).add(requests);
+}
+
 /// Records how long one call took to register or unregister memory.
 pub fn record_registration(operation: Registration, latency: Duration) {
     let labels = [match operation {

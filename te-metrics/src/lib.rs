@@ -14,7 +14,7 @@ mod metric;
 mod recorder;
 pub mod store;
 
-pub use engine::{QueuePairGuard, Registration, record_batch, record_registration};
+pub use engine::{QueuePairGuard, Registration, record_batch, record_refused, record_registration};
 #[cfg(feature = "exporter")]
 pub use exporter::{Exporter, serve};
 pub use metric::republish;

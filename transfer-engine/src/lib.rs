@@ -1,1 +1,41 @@
-//! A node that moves registered memory over RDMA or TCP.
+//! A node that reads and writes other nodes' registered memory, over RDMA or TCP.
+//!
+//! An [`Engine`] registers memory, opens [`Peer`]s by name, and submits batches of [`Request`]s to
+//! them. It speaks Mooncake's wire protocols.
+//!
+//! ```
+#![doc = include_str!("../examples/push_pages.rs")]
+//! ```
+//!
+//! | Cargo feature | Default | Adds |
+//! |---|---|---|
+//! | `redis`, `http` | yes | Discovery through `redis://` and `http://` |
+//! | `etcd` | no, as it needs `protoc` | Discovery through `etcd://` |
+//! | `rdma` | no, as it needs libibverbs | The RDMA transport |
+
+#![forbid(unsafe_code)]
+
+mod config;
+mod engine;
+mod error;
+mod mailbox;
+mod node;
+mod peer;
+mod peer_port;
+mod protocols;
+mod resolver;
+
+pub use config::EngineConfig;
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use mailbox::Notify;
+pub use metadata;
+pub use peer::Peer;
+pub use protocols::Protocols;
+pub use transport_core::{
+    Access, Buffer, Error as TransferError, Incarnation, LinkToken, Memory, MemoryLocation,
+    Operation, Outcome, PeerAddress, Protocol, Region, Request, SegmentDescriptor, Span,
+    TransferFuture,
+};
+#[cfg(feature = "rdma")]
+pub use transport_rdma::RdmaConfig;

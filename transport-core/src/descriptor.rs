@@ -84,6 +84,13 @@ impl SegmentDescriptor {
 pub struct BufferDescriptor {
     /// The first address of the range.
     pub addr: u64,
+    /// Whether this is a later chunk of the region in the entry before, so that a request may
+    /// cross from one to the other.
+    #[serde(
+        rename = "kvferry_continues",
+        skip_serializing_if = "std::ops::Not::not"
+    )]
+    pub continues: bool,
     /// Whether writes are refused.
     #[serde(
         rename = "kvferry_read_only",

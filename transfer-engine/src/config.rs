@@ -1,0 +1,51 @@
+use std::time::Duration;
+
+use metadata::Location;
+use transport_tcp::TcpConfig;
+
+use crate::{PeerAddress, Protocols};
+
+/// The settings of an [`Engine`](crate::Engine).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct EngineConfig {
+    /// The peer port. It is both bound and advertised, so its host cannot be a wildcard.
+    /// Default: a free port on 127.0.0.1.
+    pub listen: PeerAddress,
+    /// The name to claim in the metadata store. By default, and always with `P2PHANDSHAKE`, a
+    /// node's name is the `host:port` of its peer port.
+    pub name: Option<String>,
+    /// Where names are looked up. Default: `P2PHANDSHAKE`, which needs no store.
+    pub metadata: Location,
+    /// The cluster id, leases and timeouts of the metadata store.
+    pub directory: metadata::Config,
+    /// The transports to use. Default: `auto`.
+    pub protocols: Protocols,
+    /// How long any operation may go without progress. Default: 10 s.
+    pub timeout: Duration,
+    /// The TCP data port, on the host of `listen`. Default: 0, for a free one.
+    pub tcp_port: u16,
+    /// The most TCP connections to one peer. Default: one per CPU, from 2 to 8.
+    pub tcp_connections: usize,
+    /// The settings of the RDMA transport. Its timeout is replaced by the one above.
+    #[cfg(feature = "rdma")]
+    pub rdma: crate::RdmaConfig,
+}
+
+impl Default for EngineConfig {
+    fn default() -> Self {
+        let tcp = TcpConfig::default();
+        Self {
+            listen: tcp.listen.into(),
+            name: None,
+            metadata: Location::default(),
+            directory: metadata::Config::default(),
+            protocols: Protocols::default(),
+            timeout: tcp.timeout,
+            tcp_port: 0,
+            tcp_connections: tcp.connections_per_link,
+            #[cfg(feature = "rdma")]
+            rdma: crate::RdmaConfig::default(),
+        }
+    }
+}

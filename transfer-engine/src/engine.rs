@@ -1,0 +1,256 @@
+use std::{slice, sync::Arc, time::Duration};
+
+use futures::future::join_all;
+use metadata::{Claim, Directory};
+use parking_lot::Mutex;
+use tokio::{runtime::Handle, time};
+use tracing::warn;
+use transport_core::{Fence, Identity, provider::Batch};
+
+use crate::{
+    Access, Buffer, EngineConfig, Incarnation, LinkToken, Notify, Peer, PeerAddress, Protocol,
+    Region, Request, Result, TransferError, TransferFuture,
+    node::Node,
+    peer::Peers,
+    peer_port::{self, Server},
+    resolver::{Origin, Resolver},
+};
+
+/// How long a registration waits for the metadata store. The heartbeat publishes what it misses.
+const PUBLISH_PATIENCE: Duration = Duration::from_secs(1);
+
+/// A node: its registered memory, its ports, and its links to peers.
+///
+/// It runs on the tokio runtime that started it. Clones share the node, which stops when the last
+/// of them is dropped; [`shutdown`](Self::shutdown) also waits for that.
+#[derive(Clone, Debug)]
+pub struct Engine(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    node: Arc<Node>,
+    address: PeerAddress,
+    server: Server,
+    peers: Arc<Peers>,
+    claim: Option<Claim>,
+    /// Held while describing, so that a later descriptor is never replaced by an earlier one.
+    publishing: Mutex<()>,
+    runtime: Handle,
+}
+
+impl Engine {
+    /// Starts the transports and the peer port, and claims the node's name in the metadata store.
+    pub async fn start(config: EngineConfig) -> Result<Self> {
+        let directory = match (config.metadata.is_peer_to_peer(), &config.name) {
+            (true, None) => None,
+            (true, Some(name)) => {
+                return Err(TransferError::Invalid(format!(
+                    "with P2PHANDSHAKE a node is named after its address; \
+                     to call it {name:?}, use a metadata store"
+                ))
+                .into());
+            }
+            (false, _) => {
+                Some(Directory::connect(&config.metadata, config.directory.clone()).await?)
+            }
+        };
+
+        let (listener, bound) = peer_port::bind(&config.listen).await?;
+        let address = PeerAddress::new(config.listen.host(), bound.port());
+        let name = config.name.clone().unwrap_or_else(|| address.to_string());
+        let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), &config).await?);
+        let server = Server::start(listener, node.clone());
+
+        let resolver = Resolver::new(directory.clone(), config.timeout);
+        let mut claim = None;
+        if let Some(directory) = directory {
+            let holder_answers = |holder| resolver.is_held(&name, holder);
+            claim = Some(
+                directory
+                    .claim(&name, address.clone(), holder_answers)
+                    .await?,
+            );
+        }
+        let inner = Inner {
+            peers: Arc::new(Peers::new(&node, resolver)),
+            node,
+            address,
+            server,
+            claim,
+            publishing: Mutex::new(()),
+            runtime: Handle::current(),
+        };
+        inner.publish().await;
+        Ok(Self(Arc::new(inner)))
+    }
+
+    /// The name by which peers open this node.
+    pub fn name(&self) -> &str {
+        &self.0.node.identity.name
+    }
+
+    /// The peer port.
+    pub fn address(&self) -> &PeerAddress {
+        &self.0.address
+    }
+
+    /// This life of the node.
+    pub fn incarnation(&self) -> Incarnation {
+        self.0.node.identity.incarnation
+    }
+
+    /// The transports that are running, best first.
+    pub fn protocols(&self) -> Vec<Protocol> {
+        self.0
+            .node
+            .transports
+            .iter()
+            .map(|transport| transport.protocol())
+            .collect()
+    }
+
+    /// How many RDMA queue pairs the node holds, draining ones included.
+    pub fn queue_pairs(&self) -> usize {
+        self.0
+            .node
+            .transports
+            .iter()
+            .map(|transport| transport.queue_pairs())
+            .sum()
+    }
+
+    /// Allocates and [registers](Self::register) `len` zeroed bytes of host memory.
+    pub async fn allocate(&self, len: usize, access: Access) -> Result<Buffer> {
+        let buffer = Buffer::allocate(len, access)?;
+        self.register(slice::from_ref(buffer.region())).await?;
+        Ok(buffer)
+    }
+
+    /// Makes `regions` usable in requests and offers them as their access says: all, or none.
+    ///
+    /// The engine keeps their memory until they are unregistered. If this future is dropped the
+    /// registration still runs to its end.
+    pub async fn register(&self, regions: &[Region]) -> Result<()> {
+        let (inner, regions) = (self.0.clone(), regions.to_vec());
+        self.run_to_end(async move {
+            inner.node.register(&regions).await?;
+            inner.publish_change(&regions).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Withdraws `regions`, waiting briefly for peers' transfers in flight and then cutting them
+    /// off. Once this has returned no peer touches the memory.
+    ///
+    /// If this future is dropped the withdrawal still runs to its end.
+    pub async fn unregister(&self, regions: &[Region]) -> Result<()> {
+        let (inner, regions) = (self.0.clone(), regions.to_vec());
+        self.run_to_end(async move {
+            inner.node.unregister(&regions).await?;
+            inner.publish_change(&regions).await;
+            Ok(())
+        })
+        .await
+    }
+
+    /// Finds the node that now has `name`. With `P2PHANDSHAKE` a name is a `host:port`.
+    ///
+    /// Each call asks the peer, so it notices a restart. Keep the handle: connections last as long
+    /// as any handle to that life of the peer does.
+    pub async fn open(&self, name: &str) -> Result<Peer> {
+        self.0.peers.open(Origin::Name(name.to_owned())).await
+    }
+
+    /// Like [`open`](Self::open), for the node whose peer port is at `address`.
+    pub async fn open_at(&self, address: &PeerAddress) -> Result<Peer> {
+        self.0.peers.open(Origin::Address(address.clone())).await
+    }
+
+    /// Starts one batch that goes to several peers, none of which delays another's requests.
+    /// For one peer, [`Peer::submit`] costs less.
+    pub fn submit<'a>(
+        &self,
+        requests: impl IntoIterator<Item = (&'a Peer, Request)>,
+    ) -> TransferFuture {
+        let (batches, future) = Batch::grouped(requests);
+        for (peer, batch) in batches {
+            peer.submit_batch(batch);
+        }
+        future
+    }
+
+    /// Takes the notifies that have come, oldest first.
+    pub fn take_notifies(&self) -> Vec<Notify> {
+        self.0.node.mailbox.take_all()
+    }
+
+    /// Waits for a notify, until the engine shuts down. Dropping this future loses none.
+    pub async fn next_notify(&self) -> Result<Notify> {
+        let next = self.0.server.while_running(self.0.node.mailbox.next());
+        Ok(next.await.ok_or(TransferError::Closed)?)
+    }
+
+    /// Shuts out the links that peers opened [with `token`](Peer::with_token). Once this has
+    /// returned `Ok`, nothing that was or will be sent on them can land.
+    pub async fn fence(&self, token: LinkToken) -> Result<()> {
+        Ok(self.0.node.fence(Fence::Token(token)).await?)
+    }
+
+    /// [Fences](Self::fence) every token that is less than `token`.
+    pub async fn fence_below(&self, token: LinkToken) -> Result<()> {
+        Ok(self.0.node.fence(Fence::Below(token)).await?)
+    }
+
+    /// Gives up the node's name, closes its ports, fails requests in flight and lets go of all
+    /// registered memory.
+    pub async fn shutdown(&self) {
+        if let Some(claim) = &self.0.claim
+            && let Err(error) = claim.withdraw().await
+        {
+            warn!(%error, "the node's records stay until their lease ends");
+        }
+        self.0.server.stop().await;
+        join_all(
+            self.0
+                .node
+                .transports
+                .iter()
+                .map(|transport| transport.shutdown()),
+        )
+        .await;
+    }
+
+    async fn run_to_end(
+        &self,
+        work: impl Future<Output = Result<()>> + Send + 'static,
+    ) -> Result<()> {
+        let ended = self.0.runtime.spawn(work).await;
+        ended.unwrap_or(Err(TransferError::Closed.into()))
+    }
+}
+
+impl Inner {
+    async fn publish_change(&self, regions: &[Region]) {
+        if regions
+            .iter()
+            .any(|region| region.access() != Access::Local)
+        {
+            self.publish().await;
+        }
+    }
+
+    /// A failure is only logged: kvferry peers get the descriptor from the peer port.
+    async fn publish(&self) {
+        let Some(claim) = &self.claim else {
+            return;
+        };
+        let published = {
+            let _in_order = self.publishing.lock();
+            claim.publish(&self.node.describe())
+        };
+        if let Ok(Err(error)) = time::timeout(PUBLISH_PATIENCE, published).await {
+            warn!(%error, "Mooncake peers do not see this node's latest regions");
+        }
+    }
+}

@@ -1,0 +1,141 @@
+use std::{net::IpAddr, sync::Arc, time::Instant};
+
+use futures::future::join_all;
+use te_metrics::Registration;
+use tracing::info;
+use transport_core::{Fence, Identity, Result, Transport};
+use transport_tcp::{TcpConfig, TcpTransport};
+
+use crate::{EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox};
+
+/// What peers see of an engine: its transports, acting as one, and its mailbox.
+#[derive(Debug)]
+pub(crate) struct Node {
+    pub(crate) identity: Identity,
+    /// Best first, and never empty.
+    pub(crate) transports: Vec<Arc<dyn Transport>>,
+    pub(crate) mailbox: Mailbox,
+}
+
+impl Node {
+    /// Starts the allowed transports, leaving out those that this host or build lacks.
+    pub(crate) async fn start(
+        identity: Identity,
+        ip: IpAddr,
+        config: &EngineConfig,
+    ) -> Result<Self> {
+        let (mut transports, mut lacks) = (Vec::new(), Vec::new());
+        for protocol in config.protocols.in_order() {
+            let started = match protocol {
+                Protocol::Rdma => start_rdma(&identity, config),
+                _ => start_tcp(&identity, ip, config).await,
+            };
+            match started {
+                Ok(transport) => transports.push(transport),
+                Err(lack @ TransferError::Unsupported { .. }) => lacks.push(lack),
+                Err(error) => return Err(error),
+            }
+        }
+        for lack in lacks {
+            match transports.first() {
+                Some(best) => info!("using {}, since {lack}", best.protocol()),
+                None => return Err(lack),
+            }
+        }
+        Ok(Self {
+            identity,
+            transports,
+            mailbox: Mailbox::default(),
+        })
+    }
+
+    pub(crate) fn transport(&self, protocol: Protocol) -> Option<&Arc<dyn Transport>> {
+        self.transports
+            .iter()
+            .find(|transport| transport.protocol() == protocol)
+    }
+
+    pub(crate) fn describe(&self) -> SegmentDescriptor {
+        let mut descriptor = SegmentDescriptor::new(&self.identity);
+        for transport in &self.transports {
+            transport.describe(&mut descriptor);
+        }
+        descriptor
+    }
+
+    /// Registers with every transport or with none.
+    pub(crate) async fn register(&self, regions: &[Region]) -> Result<()> {
+        let started = Instant::now();
+        for (done, transport) in self.transports.iter().enumerate() {
+            if let Err(error) = transport.register(regions).await {
+                join_all(
+                    self.transports[..done]
+                        .iter()
+                        .map(|other| other.unregister(regions)),
+                )
+                .await;
+                return Err(error);
+            }
+        }
+        self.record(Registration::Register, started);
+        Ok(())
+    }
+
+    pub(crate) async fn unregister(&self, regions: &[Region]) -> Result<()> {
+        let started = Instant::now();
+        let results = join_all(
+            self.transports
+                .iter()
+                .map(|transport| transport.unregister(regions)),
+        );
+        results.await.into_iter().collect::<Result<()>>()?;
+        self.record(Registration::Unregister, started);
+        Ok(())
+    }
+
+    pub(crate) async fn fence(&self, fence: Fence) -> Result<()> {
+        let results = join_all(
+            self.transports
+                .iter()
+                .map(|transport| transport.fence(fence)),
+        );
+        results.await.into_iter().collect()
+    }
+
+    /// RDMA does nearly all the work of a registration, and reports it itself.
+    fn record(&self, operation: Registration, started: Instant) {
+        if self.transport(Protocol::Rdma).is_none() {
+            te_metrics::record_registration(operation, started.elapsed());
+        }
+    }
+}
+
+async fn start_tcp(
+    identity: &Identity,
+    ip: IpAddr,
+    config: &EngineConfig,
+) -> Result<Arc<dyn Transport>> {
+    let mut tcp = TcpConfig::default();
+    tcp.listen = (ip, config.tcp_port).into();
+    tcp.connections_per_link = config.tcp_connections;
+    tcp.timeout = config.timeout;
+    Ok(Arc::new(TcpTransport::bind(identity, tcp).await?))
+}
+
+#[cfg(feature = "rdma")]
+fn start_rdma(identity: &Identity, config: &EngineConfig) -> Result<Arc<dyn Transport>> {
+    let mut rdma = config.rdma.clone();
+    rdma.timeout = config.timeout;
+    Ok(Arc::new(transport_rdma::RdmaTransport::new(
+        identity.clone(),
+        rdma,
+    )?))
+}
+
+#[cfg(not(feature = "rdma"))]
+fn start_rdma(_: &Identity, _: &EngineConfig) -> Result<Arc<dyn Transport>> {
+    Err(TransferError::Unsupported {
+        protocol: Protocol::Rdma,
+        reason: "this build lacks the cargo feature `rdma`".to_owned(),
+    })
+}

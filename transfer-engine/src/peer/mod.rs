@@ -1,0 +1,113 @@
+//! A handle to one life of another node.
+
+mod contact;
+mod dispatch;
+mod registry;
+mod view;
+
+use std::sync::Arc;
+
+use transport_core::provider::Batch;
+
+use self::contact::Contact;
+pub(crate) use self::registry::Peers;
+use crate::{
+    Error, Incarnation, LinkToken, PeerAddress, Protocol, Request, Result, SegmentDescriptor,
+    TransferError, TransferFuture,
+};
+
+/// One life of another node. Clones share its connections, and are equal.
+///
+/// Once the node has restarted, every call fails as [`Stale`](TransferError::Stale): open it again.
+#[derive(Clone, Debug)]
+pub struct Peer(Arc<Contact>);
+
+impl Peer {
+    /// Starts a batch, on the best transport that works. It does not block, and works on any
+    /// thread.
+    pub fn submit(&self, requests: Vec<Request>) -> TransferFuture {
+        let (batch, future) = Batch::new(requests);
+        self.submit_batch(batch);
+        future
+    }
+
+    /// Puts a notify into the peer's queue. Writes that have succeeded are in its memory by then.
+    pub async fn notify(&self, name: &str, message: &str) -> Result<()> {
+        self.0.check_alive()?;
+        let meant = self.incarnation();
+        let receipt = match self.0.client.notify(meant, name, message).await {
+            Ok(receipt) => receipt,
+            Err(error) => return Err(self.explain(error).await),
+        };
+        if receipt.reached != meant {
+            return Err(self.0.mark_stale().into());
+        }
+        match receipt.is_accepted {
+            true => Ok(()),
+            false => Err(Error::NotifyRefused {
+                peer: self.name().to_owned(),
+            }),
+        }
+    }
+
+    /// Checks that something answers on the peer's port.
+    pub async fn probe(&self) -> Result<()> {
+        self.0.check_alive()?;
+        match self.0.client.probe().await {
+            Ok(()) => Ok(()),
+            Err(error) => Err(self.explain(error).await),
+        }
+    }
+
+    /// A handle with connections of its own, which the peer can [fence](crate::Engine::fence) by
+    /// `token`. Only kvferry nodes can.
+    pub fn with_token(&self, token: LinkToken) -> Result<Self> {
+        Ok(Self(self.0.with_token(token)?))
+    }
+
+    /// The name that the peer gives itself.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The peer's peer port.
+    pub fn address(&self) -> &PeerAddress {
+        self.0.client.address()
+    }
+
+    /// The life of the peer that this handle is for. `None` for a Mooncake node.
+    pub fn incarnation(&self) -> Option<Incarnation> {
+        self.descriptor().incarnation
+    }
+
+    /// What the peer offered when it was last asked. Requests need no newer one: a range that it
+    /// lacks makes the engine ask again.
+    pub fn descriptor(&self) -> Arc<SegmentDescriptor> {
+        self.0.view().descriptor.clone()
+    }
+
+    /// The transport that the next batch would take.
+    pub fn protocol(&self) -> Protocol {
+        self.0.routes[self.0.choose_route(0)].protocol
+    }
+
+    pub(crate) fn submit_batch(&self, batch: Batch) {
+        dispatch::submit(&self.0, batch);
+    }
+
+    /// A closed port may mean that the peer has restarted on another.
+    async fn explain(&self, error: TransferError) -> Error {
+        if matches!(error, TransferError::Unreachable { .. }) {
+            self.0.refresh().await;
+        }
+        self.0.check_alive().err().unwrap_or(error).into()
+    }
+}
+
+impl PartialEq for Peer {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Peer {}

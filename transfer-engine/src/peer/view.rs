@@ -1,0 +1,101 @@
+use std::{ops::Range, sync::Arc, time::Instant};
+
+use transport_core::{BufferDescriptor, Result};
+
+use crate::{Operation, Request, SegmentDescriptor};
+
+/// A peer's descriptor, with its ranges sorted for checking requests.
+#[derive(Debug)]
+pub(super) struct View {
+    pub(super) descriptor: Arc<SegmentDescriptor>,
+    /// The descriptor is no older than this.
+    pub(super) asked: Instant,
+    regions: Vec<Offered>,
+}
+
+#[derive(Debug)]
+struct Offered {
+    range: Range<u64>,
+    is_writable: bool,
+}
+
+impl View {
+    pub(super) fn new(descriptor: SegmentDescriptor, asked: Instant) -> Self {
+        // Mooncake does not mark the chunks of a region, so all its RDMA buffers that touch count.
+        let is_chunk = |buffer: &BufferDescriptor| {
+            buffer.continues || (descriptor.incarnation.is_none() && !buffer.rkey.is_empty())
+        };
+        let mut buffers: Vec<_> = descriptor.buffers.iter().collect();
+        buffers.sort_unstable_by_key(|buffer| buffer.addr);
+
+        let mut regions = Vec::<Offered>::with_capacity(buffers.len());
+        for buffer in buffers {
+            let range = buffer.addr..buffer.addr.saturating_add(buffer.length);
+            match regions.last_mut() {
+                Some(last) if range.end <= last.range.end => {}
+                Some(last) if range.start <= last.range.end && is_chunk(buffer) => {
+                    last.range.end = range.end;
+                }
+                _ => regions.push(Offered {
+                    range,
+                    is_writable: !buffer.read_only,
+                }),
+            }
+        }
+        Self {
+            descriptor: Arc::new(descriptor),
+            asked,
+            regions,
+        }
+    }
+
+    /// Checks that each span lies within one region that allows the operation, so that a bad
+    /// request is refused whole, before any of it is sent.
+    pub(super) fn check(&self, request: &Request) -> Result<()> {
+        for span in request.spans().filter(|span| span.len > 0) {
+            let index = self
+                .regions
+                .partition_point(|region| region.range.end <= span.remote);
+            let is_offered = self.regions.get(index).is_some_and(|region| {
+                region.range.start <= span.remote
+                    && span.len as u64 <= region.range.end - span.remote
+                    && (region.is_writable || request.operation() == Operation::Read)
+            });
+            if !is_offered {
+                return Err(span.out_of_range());
+            }
+        }
+        Ok(())
+    }
+
+    /// Mooncake has no incarnation, but takes a random data port each time it starts.
+    pub(super) fn is_same_life(&self, other: &Self) -> bool {
+        let life = |view: &Self| (view.descriptor.incarnation, view.descriptor.tcp_data_port);
+        life(self) == life(other)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+    use crate::{Access, Buffer};
+
+    #[test]
+    fn a_request_may_cross_chunks_but_not_regions() {
+        let descriptor = json!({"kvferry_incarnation": 1, "buffers": [
+            {"addr": 300, "length": 100, "kvferry_read_only": true},
+            {"addr": 100, "length": 100},
+            {"addr": 200, "length": 100, "kvferry_continues": true},
+        ]});
+        let view = View::new(serde_json::from_value(descriptor).unwrap(), Instant::now());
+        let allows = |operation, addr, len| {
+            let buffer = Buffer::allocate(len, Access::Local).unwrap();
+            view.check(&Request::new(operation, buffer, addr)).is_ok()
+        };
+        assert!(allows(Operation::Write, 100, 200) && allows(Operation::Read, 300, 100));
+        assert!(!allows(Operation::Read, 99, 2) && !allows(Operation::Read, 299, 2));
+        assert!(!allows(Operation::Read, 400, 1) && !allows(Operation::Write, 300, 1));
+    }
+}

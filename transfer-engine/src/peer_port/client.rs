@@ -1,0 +1,117 @@
+use std::{io, time::Duration};
+
+use async_trait::async_trait;
+use serde::{
+    Serialize,
+    de::{DeserializeOwned, IgnoredAny},
+};
+use serde_json::{Value, json};
+use tokio::{net::TcpStream, time};
+use transport_core::{Handshake, Result};
+
+use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage};
+use crate::{Incarnation, PeerAddress, SegmentDescriptor, TransferError};
+
+/// Calls one peer's port.
+#[derive(Clone, Debug)]
+pub(crate) struct Client {
+    address: PeerAddress,
+    timeout: Duration,
+}
+
+/// What became of a notify.
+#[derive(Debug)]
+pub(crate) struct Receipt {
+    pub(crate) is_accepted: bool,
+    pub(crate) reached: Option<Incarnation>,
+}
+
+impl Client {
+    pub(crate) fn new(address: PeerAddress, timeout: Duration) -> Self {
+        Self { address, timeout }
+    }
+
+    pub(crate) fn address(&self) -> &PeerAddress {
+        &self.address
+    }
+
+    pub(crate) async fn descriptor(&self) -> Result<Option<SegmentDescriptor>> {
+        self.call(Kind::Metadata, &json!({})).await
+    }
+
+    pub(crate) async fn probe(&self) -> Result<()> {
+        self.call(Kind::Probe, &json!({}))
+            .await
+            .map(|IgnoredAny| ())
+    }
+
+    pub(crate) async fn notify(
+        &self,
+        incarnation: Option<Incarnation>,
+        name: &str,
+        message: &str,
+    ) -> Result<Receipt> {
+        let notify = NotifyMessage {
+            incarnation,
+            name: name.to_owned(),
+            notify_msg: message.to_owned(),
+        };
+        let receipt: NotifyMessage = self.call(Kind::Notify, &notify).await?;
+        Ok(Receipt {
+            is_accepted: !receipt.notify_msg.is_empty(),
+            reached: receipt.incarnation,
+        })
+    }
+
+    async fn call<T: DeserializeOwned>(&self, kind: Kind, request: &impl Serialize) -> Result<T> {
+        let frame = wire::encode(kind, request)
+            .map_err(|cause| TransferError::io("encode a message", cause))?;
+        if frame.len() > MAX_REQUEST_LEN {
+            return Err(TransferError::Limit {
+                what: "bytes in a message to a peer",
+                limit: MAX_REQUEST_LEN,
+            });
+        }
+        let peer = self.address.to_string();
+        match time::timeout(self.timeout, self.exchange_frames(kind, &frame)).await {
+            Ok(Ok(reply)) => Ok(reply),
+            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+                let reason = format!("{error}; is this a node's peer port?");
+                Err(TransferError::PeerMisbehaved { peer, reason })
+            }
+            Ok(Err(error)) => {
+                let reason = format!("{error}; check that a node is listening there");
+                Err(TransferError::Unreachable { peer, reason })
+            }
+            Err(_) => Err(TransferError::TimedOut {
+                peer,
+                after: self.timeout,
+            }),
+        }
+    }
+
+    /// Closes as soon as the reply is read: Mooncake serves nobody else until then.
+    async fn exchange_frames<T: DeserializeOwned>(
+        &self,
+        kind: Kind,
+        frame: &[u8],
+    ) -> io::Result<T> {
+        let mut stream = TcpStream::connect((self.address.host(), self.address.port())).await?;
+        wire::send(&mut stream, frame).await?;
+        let (answered, json) = wire::receive(&mut stream, MAX_REPLY_LEN).await?;
+        drop(stream);
+        if answered != kind {
+            return Err(wire::invalid(format!(
+                "it answered {kind:?} with {answered:?}"
+            )));
+        }
+        Ok(serde_json::from_slice(&json)?)
+    }
+}
+
+#[async_trait]
+impl Handshake for Client {
+    async fn exchange(&self, message: Value) -> Result<Value> {
+        self.call(Kind::Connection, &message).await
+    }
+}

@@ -1,0 +1,8 @@
+//! The peer port, which is Mooncake's handshake daemon: one JSON exchange per connection.
+
+mod client;
+mod server;
+mod wire;
+
+pub(crate) use client::Client;
+pub(crate) use server::{Server, bind};

@@ -1,0 +1,141 @@
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use serde::de::IgnoredAny;
+use serde_json::{Value, json};
+use tokio::{
+    net::{TcpListener, TcpStream},
+    task::JoinSet,
+    time,
+};
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tracing::{debug, warn};
+use transport_core::Result;
+
+use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage};
+use crate::{Notify, PeerAddress, Protocol, TransferError, node::Node};
+
+/// Connections past this many are closed at once.
+const MAX_CONNECTIONS: usize = 4096;
+/// The limit on receiving a request, and on sending its reply.
+const FRAME_TIMEOUT: Duration = Duration::from_secs(5);
+/// Accepting fails when the process is out of descriptors, and would again at once.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
+
+pub(crate) async fn bind(address: &PeerAddress) -> Result<(TcpListener, SocketAddr)> {
+    let cannot_listen = |cause| TransferError::io(format!("listen on {address}"), cause);
+    let resolved = tokio::net::lookup_host((address.host(), address.port())).await;
+    let candidates: Vec<_> = resolved.map_err(cannot_listen)?.collect();
+    if candidates
+        .iter()
+        .any(|candidate| candidate.ip().is_unspecified())
+    {
+        return Err(TransferError::Invalid(format!(
+            "peers cannot reach the wildcard address {address}; give an address of this host"
+        )));
+    }
+    let listener = TcpListener::bind(&candidates[..])
+        .await
+        .map_err(cannot_listen)?;
+    let bound = listener.local_addr().map_err(cannot_listen)?;
+    Ok((listener, bound))
+}
+
+/// Serves the peer port until it is stopped or dropped.
+#[derive(Debug)]
+pub(crate) struct Server {
+    stop: CancellationToken,
+    task: TaskTracker,
+}
+
+impl Server {
+    pub(crate) fn start(listener: TcpListener, node: Arc<Node>) -> Self {
+        let (stop, task) = (CancellationToken::new(), TaskTracker::new());
+        task.spawn(
+            stop.clone()
+                .run_until_cancelled_owned(accept(listener, node)),
+        );
+        task.close();
+        Self { stop, task }
+    }
+
+    pub(crate) async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
+        self.stop.run_until_cancelled(work).await
+    }
+
+    /// Returns once the port is closed.
+    pub(crate) async fn stop(&self) {
+        self.stop.cancel();
+        self.task.wait().await;
+    }
+}
+
+impl Drop for Server {
+    fn drop(&mut self) {
+        self.stop.cancel();
+    }
+}
+
+async fn accept(listener: TcpListener, node: Arc<Node>) {
+    let mut exchanges = JoinSet::new();
+    loop {
+        let accepted = listener.accept().await;
+        while exchanges.try_join_next().is_some() {}
+        match accepted {
+            Ok((stream, peer)) if exchanges.len() < MAX_CONNECTIONS => {
+                let node = node.clone();
+                exchanges.spawn(async move {
+                    if let Err(error) = serve(stream, &node).await {
+                        debug!(%peer, %error, "an exchange on the peer port failed");
+                    }
+                });
+            }
+            Ok((_, peer)) => {
+                debug!(%peer, "refused a connection past the limit of {MAX_CONNECTIONS}")
+            }
+            Err(error) => {
+                warn!(%error, "cannot accept on the peer port");
+                time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
+    }
+}
+
+async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
+    let request = time::timeout(FRAME_TIMEOUT, wire::receive(&mut stream, MAX_REQUEST_LEN));
+    let (kind, json) = request.await??;
+    serde_json::from_slice::<IgnoredAny>(&json)?;
+    let reply = match kind {
+        Kind::Connection => {
+            wire::encode(kind, &connect(node, serde_json::from_slice(&json)?).await)
+        }
+        Kind::Metadata => wire::encode(kind, &node.describe()),
+        Kind::Notify => wire::encode(kind, &deliver(node, serde_json::from_slice(&json)?)),
+        Kind::Probe => wire::encode(kind, &json!({"status": "success"})),
+    };
+    time::timeout(FRAME_TIMEOUT, wire::send(&mut stream, &reply?)).await?
+}
+
+async fn connect(node: &Node, message: Value) -> Value {
+    let refusal = match node.transport(Protocol::Rdma) {
+        Some(rdma) => match rdma.accept(message).await {
+            Ok(answer) => return answer,
+            Err(error) => error.to_string(),
+        },
+        None => format!("{} does not use RDMA", node.identity.name),
+    };
+    json!({"qp_num": [], "reply_msg": refusal})
+}
+
+fn deliver(node: &Node, notify: NotifyMessage) -> NotifyMessage {
+    let this_life = node.identity.incarnation;
+    let is_accepted = notify.incarnation.is_none_or(|meant| meant == this_life)
+        && node.mailbox.deliver(Notify {
+            name: notify.name,
+            message: notify.notify_msg,
+        });
+    NotifyMessage {
+        incarnation: Some(this_life),
+        name: String::new(),
+        notify_msg: if is_accepted { "success" } else { "" }.to_owned(),
+    }
+}

@@ -1,0 +1,112 @@
+use std::time::Duration;
+
+use metadata::Directory;
+
+use crate::{PeerAddress, Result, SegmentDescriptor, TransferError, peer_port::Client};
+
+/// Mooncake's peer port, for a `P2PHANDSHAKE` name that has none.
+const DEFAULT_PORT: u16 = 12001;
+/// How long the holder of a name has to answer before it is taken for dead.
+const HOLDER_PATIENCE: Duration = Duration::from_secs(3);
+
+/// Finds peers. The metadata store only says where to ask; what a peer says of itself wins.
+#[derive(Debug)]
+pub(crate) struct Resolver {
+    directory: Option<Directory>,
+    timeout: Duration,
+}
+
+/// What a peer was opened by.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Origin {
+    Name(String),
+    Address(PeerAddress),
+}
+
+/// A peer as it was just found.
+#[derive(Debug)]
+pub(crate) struct Sighting {
+    pub(crate) client: Client,
+    pub(crate) descriptor: SegmentDescriptor,
+}
+
+impl Resolver {
+    pub(crate) fn new(directory: Option<Directory>, timeout: Duration) -> Self {
+        Self { directory, timeout }
+    }
+
+    pub(crate) async fn resolve(&self, origin: &Origin) -> Result<Sighting> {
+        let address = match (origin, &self.directory) {
+            (Origin::Address(address), _) => address.clone(),
+            (Origin::Name(name), Some(directory)) => directory.locate_fresh(name).await?,
+            (Origin::Name(name), None) => PeerAddress::with_default_port(name, DEFAULT_PORT)?,
+        };
+        self.ask(origin, address).await
+    }
+
+    /// Looks for a known peer where it was last seen, so that a metadata outage does not matter,
+    /// and then wherever its name now leads.
+    pub(crate) async fn revisit(
+        &self,
+        origin: &Origin,
+        last_seen: &PeerAddress,
+    ) -> Result<Sighting> {
+        let error = match self.ask(origin, last_seen.clone()).await {
+            Ok(sighting) => return Ok(sighting),
+            Err(error) => error,
+        };
+        if let (Origin::Name(name), Some(directory)) = (origin, &self.directory) {
+            let address = directory.locate_fresh(name).await?;
+            if address != *last_seen {
+                return self.ask(origin, address).await;
+            }
+        }
+        Err(error)
+    }
+
+    /// Whether the node at `holder` answers to `name`. Another node may have its port by now.
+    pub(crate) async fn is_held(&self, name: &str, holder: PeerAddress) -> bool {
+        match Client::new(holder, HOLDER_PATIENCE).descriptor().await {
+            Ok(descriptor) => descriptor.is_none_or(|descriptor| is_named(&descriptor, name)),
+            Err(_) => false,
+        }
+    }
+
+    async fn ask(&self, origin: &Origin, address: PeerAddress) -> Result<Sighting> {
+        let client = Client::new(address, self.timeout);
+        let address = client.address();
+        let listed = match (origin, &self.directory) {
+            (Origin::Name(name), Some(directory)) => Some((name, directory)),
+            _ => None,
+        };
+        let mut descriptor = match (client.descriptor().await?, listed) {
+            (Some(descriptor), Some((name, _))) if !is_named(&descriptor, name) => {
+                let reason = format!("its port {address} now belongs to {:?}", descriptor.name);
+                return Err(TransferError::Unreachable {
+                    peer: name.clone(),
+                    reason,
+                }
+                .into());
+            }
+            (Some(descriptor), _) => descriptor,
+            // A Mooncake node that uses a metadata store describes itself only there.
+            (None, Some((name, directory))) => (*directory.descriptor_fresh(name).await?).clone(),
+            (None, None) => {
+                return Err(TransferError::Invalid(format!(
+                    "the node at {address} publishes itself in a metadata store; \
+                     use that store, and open the node by its name"
+                ))
+                .into());
+            }
+        };
+        if descriptor.tcp_data_host.is_empty() {
+            descriptor.tcp_data_host = address.host().to_owned();
+        }
+        Ok(Sighting { client, descriptor })
+    }
+}
+
+/// As in the metadata store, slashes at the start of a name do not count.
+fn is_named(descriptor: &SegmentDescriptor, name: &str) -> bool {
+    descriptor.name.trim_start_matches('/') == name.trim_start_matches('/')
+}
