@@ -1,1 +1,50 @@
 //! Put, get and the two-phase batch get of the KV cache store.
+//!
+//! A [`Client`] asks the master where objects lie, once for a whole batch, and moves their bytes
+//! one-sidedly between the donors' memory and the caller's own buffers. Every call takes its
+//! buffers and gives them back in an [`Outcome`] for each key, on failure too. A get returns the
+//! bytes that were put under its key, or an error.
+//!
+//! ```no_run
+//! # async fn run(engine: transfer_engine::Engine) -> Result<(), Box<dyn std::error::Error>> {
+//! use store_client::{Client, Config};
+//! use transfer_engine::Access;
+//!
+//! let mut page = engine.allocate(4096, Access::Local).await?;
+//! page.copy_in(0, b"keys and values")?;
+//! let client = Client::connect(engine, "127.0.0.1:50051", Config::default()).await?;
+//!
+//! let put = client.put("page-0", page).await;
+//! put.result?;
+//! let get = client.get("page-0", put.buffers).await;
+//! assert_eq!(get.result?.len, 4096);
+//! # Ok(()) }
+//! ```
+//!
+//! To overlap gets with other work, use [`Client::batch_get_submit`] or an [`AsyncGetContext`].
+
+#![forbid(unsafe_code)]
+
+mod buffers;
+mod client;
+mod config;
+mod context;
+mod error;
+mod get;
+mod hot_cache;
+mod master;
+mod outcome;
+mod put;
+mod routes;
+mod session;
+mod transfers;
+
+pub use buffers::Buffers;
+pub use client::Client;
+pub use config::{Config, PutOptions, RemoveOptions};
+pub use context::{AsyncGetContext, Completed, ContextFull, Token, WaitError};
+pub use error::{Error, Result};
+pub use get::BatchGetState;
+pub use outcome::{Found, Outcome, Source, Stored, Usage};
+/// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
+pub use transfer_engine;

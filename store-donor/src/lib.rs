@@ -1,1 +1,64 @@
 //! Lends memory to the KV cache store.
+//!
+//! A donor registers memory with its engine and offers it to the master. Clients then read and
+//! write that memory one-sidedly. The donor only carries out the master's orders: it fences writers
+//! and keeps the manifest of what it holds, and frees nothing on its own.
+//!
+//! ```no_run
+//! # async fn lend(engine: transfer_engine::Engine) -> Result<(), store_donor::Error> {
+//! use store_donor::{Config, Donor};
+//!
+//! let donor = Donor::start(engine, "127.0.0.1:50051", Config::new(4 << 30)).await?;
+//! // ...
+//! donor.shutdown().await;
+//! # Ok(()) }
+//! ```
+
+#![forbid(unsafe_code)]
+
+mod donor;
+mod ledger;
+mod service;
+
+use std::time::Duration;
+
+pub use donor::Donor;
+pub use ledger::Holdings;
+
+/// A donor's settings. Start from [`Config::new`] and change fields.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The bytes to lend.
+    pub capacity: usize,
+    /// How long [`Donor::start`] keeps trying to reach the master. Default: 10 s.
+    pub join_timeout: Duration,
+}
+
+impl Config {
+    /// Lends `capacity` bytes.
+    pub fn new(capacity: usize) -> Self {
+        Self {
+            capacity,
+            join_timeout: Duration::from_secs(10),
+        }
+    }
+}
+
+/// Why a donor could not start.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The memory could not be allocated or registered.
+    #[error("cannot set aside the memory to lend: {0}")]
+    Memory(transfer_engine::Error),
+
+    /// The master did not answer in time, or turned the donor down.
+    #[error("cannot join the master at {address}: {reason}")]
+    Join {
+        /// The master's address as it was given.
+        address: String,
+        /// How the last attempt ended.
+        reason: String,
+    },
+}

@@ -1,0 +1,213 @@
+use std::fmt;
+use std::sync::Arc;
+
+use store_protocol::{Keys, Status};
+use te_metrics::store::InFlight;
+use tokio::runtime::Handle;
+use transfer_engine::Engine;
+
+use crate::hot_cache::HotCache;
+use crate::master::Master;
+use crate::routes::Routes;
+use crate::{
+    BatchGetState, Buffers, Config, Error, Found, Outcome, PutOptions, RemoveOptions, Result,
+    Stored, Usage, put,
+};
+
+/// A connection to a store. Clones share it, and calls may run at once.
+///
+/// Batch calls give one result for each key, in the caller's order. Buffers must be registered with
+/// the client's engine. After losing the master, the next call connects again.
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Shared>);
+
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) master: Master,
+    pub(crate) routes: Routes,
+    pub(crate) hot_cache: Option<HotCache>,
+    pub(crate) runtime: Handle,
+}
+
+impl Client {
+    /// Connects to the master at `master` (`host:port`), waiting for it up to [`Config::timeout`].
+    /// The client's background work runs on the current runtime.
+    pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
+        Ok(Self(Arc::new(Shared {
+            master: Master::connect(master, config.timeout).await?,
+            routes: Routes::new(engine, config.timeout),
+            hot_cache: HotCache::new(&config),
+            runtime: Handle::current(),
+            config,
+        })))
+    }
+
+    /// The engine that moves this client's bytes.
+    pub fn engine(&self) -> &Engine {
+        self.0.routes.engine()
+    }
+
+    /// [`batch_put`](Self::batch_put) for one key, with one copy.
+    pub async fn put(&self, key: impl AsRef<[u8]>, value: impl Into<Buffers>) -> Outcome<Stored> {
+        only(
+            self.batch_put(&[key], [value], &PutOptions::default())
+                .await,
+        )
+    }
+
+    /// Stores the bytes of each value under its key, evicting other objects as needed.
+    ///
+    /// A key that has a value keeps it, and counts as [stored](Stored::Duplicate). If another put
+    /// of the key is unfinished, this one waits for it, and takes over if it fails.
+    ///
+    /// Dropping this future revokes the put and frees the buffers; keys that were already
+    /// reported to the master as written are stored all the same.
+    pub async fn batch_put(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        values: impl IntoIterator<Item: Into<Buffers>>,
+        options: &PutOptions,
+    ) -> Vec<Outcome<Stored>> {
+        put::run(&self.0, Batch::new(keys, values), options).await
+    }
+
+    /// [`batch_get`](Self::batch_get) for one key.
+    pub async fn get(&self, key: impl AsRef<[u8]>, target: impl Into<Buffers>) -> Outcome<Found> {
+        only(self.batch_get(&[key], [target]).await)
+    }
+
+    /// Reads each key's value into the front of its target, and leases it: this is
+    /// [`batch_get_submit`](Self::batch_get_submit), then
+    /// [`batch_get_complete`](Self::batch_get_complete).
+    pub async fn batch_get(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        targets: impl IntoIterator<Item: Into<Buffers>>,
+    ) -> Vec<Outcome<Found>> {
+        let state = self.batch_get_submit(keys, targets).await;
+        self.batch_get_complete(state).await
+    }
+
+    /// Looks the batch up, copies what the hot cache has, and starts the other transfers. It waits
+    /// for the master but for no donor. Errors come from
+    /// [`batch_get_complete`](Self::batch_get_complete).
+    ///
+    /// Dropping this future, or the state, cancels the get and frees its guards and buffers.
+    pub async fn batch_get_submit(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        targets: impl IntoIterator<Item: Into<Buffers>>,
+    ) -> BatchGetState {
+        BatchGetState::submit(self.clone(), Batch::new(keys, targets)).await
+    }
+
+    /// Waits for the transfers, checks that what they read stayed valid, and tries other copies
+    /// where one failed.
+    ///
+    /// Dropping this future cancels the get and frees its guards and buffers.
+    pub async fn batch_get_complete(&self, state: BatchGetState) -> Vec<Outcome<Found>> {
+        state.complete().await
+    }
+
+    /// [`batch_exists`](Self::batch_exists) for one key.
+    pub async fn exists(&self, key: impl AsRef<[u8]>) -> Result<bool> {
+        only(self.batch_exists(&[key]).await)
+    }
+
+    /// Says which keys have a value, and leases those, so that a get soon after finds them.
+    pub async fn batch_exists(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<bool>> {
+        let _in_flight = InFlight::begin();
+        let statuses = self.0.master.exists(keys.iter().collect()).await;
+        per_key(keys.len(), statuses, |status| match status {
+            Status::Done => Ok(true),
+            Status::NotFound => Ok(false),
+            other => Err(Error::from_status(other)),
+        })
+    }
+
+    /// [`batch_remove`](Self::batch_remove) for one key, unforced.
+    pub async fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
+        only(self.batch_remove(&[key], &RemoveOptions::default()).await)
+    }
+
+    /// Removes objects. Once this future has been polled, dropping it may not stop the removal.
+    pub async fn batch_remove(
+        &self,
+        keys: &[impl AsRef<[u8]>],
+        options: &RemoveOptions,
+    ) -> Vec<Result<()>> {
+        let _in_flight = InFlight::begin();
+        let statuses = self
+            .0
+            .master
+            .remove(keys.iter().collect(), options.force)
+            .await;
+        per_key(keys.len(), statuses, |status| match status {
+            Status::Done => Ok(()),
+            other => Err(Error::from_status(other)),
+        })
+    }
+
+    /// Asks the master how large and how full the store is.
+    pub async fn usage(&self) -> Result<Usage> {
+        let usage = self.0.master.usage().await?;
+        Ok(Usage {
+            donors: usage.donors,
+            capacity_bytes: usage.capacity_bytes,
+            used_bytes: usage.used_bytes,
+            objects: usage.objects,
+            evictions: usage.evictions,
+        })
+    }
+}
+
+impl fmt::Debug for Client {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Client")
+            .field("master", &self.0.master.address())
+            .finish_non_exhaustive()
+    }
+}
+
+/// The arguments of a put or a get, owned.
+pub(crate) struct Batch {
+    pub(crate) keys: Keys,
+    /// Padded to the number of keys, so that every key and every buffer gets an outcome.
+    pub(crate) buffers: Vec<Buffers>,
+    pub(crate) validity: Result<()>,
+}
+
+impl Batch {
+    pub(crate) fn new(
+        keys: &[impl AsRef<[u8]>],
+        buffers: impl IntoIterator<Item: Into<Buffers>>,
+    ) -> Self {
+        let mut buffers: Vec<_> = buffers.into_iter().map(Into::into).collect();
+        let mismatch = Error::BatchMismatch {
+            keys: keys.len(),
+            buffers: buffers.len(),
+        };
+        let validity = (keys.len() == buffers.len()).then_some(()).ok_or(mismatch);
+        buffers.resize_with(buffers.len().max(keys.len()), Buffers::default);
+        Self {
+            keys: keys.iter().collect(),
+            buffers,
+            validity,
+        }
+    }
+}
+
+fn per_key<T: Clone>(
+    keys: usize,
+    statuses: Result<Vec<Status>>,
+    read: impl Fn(Status) -> Result<T>,
+) -> Vec<Result<T>> {
+    match statuses {
+        Ok(statuses) => statuses.into_iter().map(read).collect(),
+        Err(error) => vec![Err(error); keys],
+    }
+}
+
+fn only<T>(mut results: Vec<T>) -> T {
+    results.pop().expect("a batch has a result for each key")
+}

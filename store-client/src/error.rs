@@ -1,0 +1,129 @@
+use std::time::Duration;
+
+use store_protocol::limits::{MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_KEY_BYTES, MAX_REPLICAS};
+use store_protocol::{Reason, Refusal, Status};
+
+/// A result whose error is [`Error`].
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a key failed. An error of a whole batch is given for each of its keys.
+#[derive(Clone, Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The key has no value, or its put has not finished.
+    #[error("the key has no value")]
+    NotFound,
+
+    /// A lease keeps the object from an unforced remove.
+    #[error("the object is leased; wait for the lease to end, or force the remove")]
+    Leased,
+
+    /// No donor can make room for the value.
+    #[error("no donor has room: there is none, all are too small, or their objects are leased")]
+    NoSpace,
+
+    /// The master holds as many objects as it may.
+    #[error("the master's index is full; remove objects, or raise its limit")]
+    IndexFull,
+
+    /// The key is empty or too long.
+    #[error("a key has 1 to {MAX_KEY_BYTES} bytes")]
+    InvalidKey,
+
+    /// The buffers of a put hold no bytes.
+    #[error("a value cannot be empty")]
+    EmptyValue,
+
+    /// The replica count is out of range.
+    #[error("a put makes 1 to {MAX_REPLICAS} copies")]
+    InvalidReplicas,
+
+    /// The buffers of a get are shorter than the object.
+    #[error("the object has {needed} bytes and its buffers only {given}")]
+    TargetTooSmall {
+        /// The object's length.
+        needed: u64,
+        /// The length of the buffers together.
+        given: usize,
+    },
+
+    /// A batch has more keys than buffers, or fewer.
+    #[error("the batch has {keys} keys but buffers for {buffers}")]
+    BatchMismatch {
+        /// How many keys were given.
+        keys: usize,
+        /// How many objects' buffers were given.
+        buffers: usize,
+    },
+
+    /// A batch is past its limits.
+    #[error("a batch has at most {MAX_BATCH_KEYS} keys of {MAX_BATCH_KEY_BYTES} bytes in all")]
+    BatchTooLarge,
+
+    /// There is no connection to the master, and none could be made.
+    #[error("cannot reach the master at {address}: {reason}")]
+    MasterUnreachable {
+        /// The master's address as it was given.
+        address: String,
+        /// How the last attempt ended.
+        reason: String,
+    },
+
+    /// The master did not answer. A put or a remove may have taken effect all the same.
+    #[error("no answer within {after:?}: the master is stalled, or waits for room or for a donor")]
+    TimedOut {
+        /// The deadline.
+        after: Duration,
+    },
+
+    /// The master turned the call down, or its answer made no sense.
+    #[error("the master did not carry out the call: {reason}")]
+    Refused {
+        /// What it said.
+        reason: String,
+    },
+
+    /// The bytes could not be moved to or from any donor that was tried.
+    #[error(transparent)]
+    Transfer(#[from] transport_core::Error),
+
+    /// The call was too slow for its guard or reservation, time after time. It may be tried again.
+    #[error("the transfer outlived its hold on the donor's memory; try again")]
+    Lapsed,
+
+    /// The runtime that the client was connected on has shut down.
+    #[error("the client's runtime has shut down")]
+    Closed,
+}
+
+impl Error {
+    /// The error for a status that the call has no other use for.
+    pub(crate) fn from_status(status: Status) -> Self {
+        match status {
+            Status::NotFound => Self::NotFound,
+            Status::NoSpace => Self::NoSpace,
+            Status::Leased => Self::Leased,
+            Status::InvalidKey => Self::InvalidKey,
+            Status::EmptyValue => Self::EmptyValue,
+            Status::IndexFull => Self::IndexFull,
+            Status::Unknown | Status::Done | Status::Exists | Status::Again => Self::Refused {
+                reason: format!("it gave the status {status:?}; this client may be too old"),
+            },
+        }
+    }
+
+    pub(crate) fn from_refusal(refusal: &Refusal) -> Self {
+        match refusal.reason() {
+            Reason::Revoked => Self::Lapsed,
+            _ => Self::Refused {
+                reason: refusal.to_string(),
+            },
+        }
+    }
+
+    pub(crate) fn misfit_answer() -> Self {
+        Self::Refused {
+            reason: "its answer does not fit the call".into(),
+        }
+    }
+}

@@ -1,0 +1,294 @@
+//! The one path of every get.
+//!
+//! A get goes in rounds: a lookup, then reads under that lookup's guard. One round is the rule. A
+//! key goes into another if its read failed, or ended after the guard did. Placement ids are never
+//! reused, so a late read was good if the next lookup still names its placement.
+
+use std::time::{Duration, Instant};
+use std::{fmt, mem};
+
+use store_protocol::limits::MAX_REPLICAS;
+use store_protocol::{Id, Keys, Object, Placement, Site, Status};
+use te_metrics::store::InFlight;
+use transport_core::Operation;
+
+use crate::client::{Batch, Shared};
+use crate::routes::Distance;
+use crate::session::Ticket;
+use crate::transfers::{Landed, Plan, Transfers, is_local_fault};
+use crate::{Buffers, Client, Error, Found, Outcome, Result, Source};
+
+/// Enough to try every copy of an object, and of one that replaces it meanwhile.
+const MAX_READS: u32 = 2 * MAX_REPLICAS;
+
+/// The pause before asking again about a donor that the master has not heard from lately.
+const DOUBT_PAUSE: Duration = Duration::from_millis(25);
+
+/// A batch get between its two phases. Its transfers run whether or not anything is polled.
+///
+/// Dropping it cancels the get and frees its guards and buffers.
+#[must_use = "dropping it cancels the get"]
+pub struct BatchGetState {
+    client: Client,
+    keys: Keys,
+    entries: Vec<Entry>,
+    round: Option<Round>,
+    started: Instant,
+    _in_flight: InFlight,
+}
+
+/// One key of the batch.
+struct Entry {
+    /// Empty while a transfer has them.
+    buffers: Buffers,
+    progress: Progress,
+    /// The object as it was last read, or is being read.
+    version: Id,
+    len: usize,
+    /// How long the guard of that read lasts, from the lookup.
+    guard: Duration,
+    /// The placements that could not be read.
+    failed: Vec<Id>,
+}
+
+enum Progress {
+    /// Has the error to give if no copy is left to try.
+    Unread(Error),
+    /// Read, but after the guard had ended.
+    Unconfirmed(Id, Found),
+    Done(Result<Found>),
+}
+
+struct Round {
+    guard: Ticket,
+    transfers: Transfers,
+}
+
+impl BatchGetState {
+    pub(crate) async fn submit(client: Client, batch: Batch) -> Self {
+        let mut state = Self {
+            client,
+            keys: batch.keys,
+            entries: batch.buffers.into_iter().map(Entry::new).collect(),
+            round: None,
+            started: Instant::now(),
+            _in_flight: InFlight::begin(),
+        };
+        match batch.validity {
+            Ok(()) => state.start_round().await,
+            Err(error) => state.fail_the_rest(&error),
+        }
+        state
+    }
+
+    /// Whether the transfers have ended. Completing then waits only if one of them failed or
+    /// outlived its guard.
+    pub fn is_ready(&self) -> bool {
+        let round = self.round.as_ref();
+        round.is_none_or(|round| round.transfers.is_ready())
+    }
+
+    pub(crate) async fn complete(mut self) -> Vec<Outcome<Found>> {
+        let (mut reads, mut read_at) = (0, Instant::now());
+        while let Some(Round { guard, transfers }) = self.round.take() {
+            let has_read = !transfers.is_empty();
+            let entries = &mut self.entries;
+            let land = |landed: Landed| entries[landed.tag].land(landed, guard.age());
+            guard
+                .hold_during(transfers.finish(&self.client.0.routes, land))
+                .await;
+            if self.entries.iter().all(Entry::is_done) {
+                break;
+            }
+
+            if has_read {
+                (reads, read_at) = (reads + 1, Instant::now());
+            } else {
+                tokio::time::sleep(DOUBT_PAUSE).await;
+            }
+            if reads < MAX_READS && read_at.elapsed() < self.client.0.config.timeout {
+                // The old guard is still held here, so nothing is evicted before the new one is.
+                self.start_round().await;
+            }
+        }
+        self.conclude()
+    }
+
+    /// Looks up the keys that are not done, and starts reading those that need it.
+    async fn start_round(&mut self) {
+        let is_open = |&at: &usize| !self.entries[at].is_done();
+        let positions: Vec<_> = (0..self.entries.len()).filter(is_open).collect();
+        if positions.is_empty() {
+            return;
+        }
+        let client = &*self.client.0;
+        let (located, guard) = match client.master.lookup(self.keys.select(&positions)).await {
+            Ok(answer) => answer,
+            Err(error) => return self.fail_the_rest(&error),
+        };
+
+        let routes = client.routes.to(&located.sites);
+        let suspects = client.routes.suspects();
+        let ranks = located.sites.iter().zip(&routes).map(|(site, route)| Rank {
+            is_ailing: site.guard_micros == 0 || suspects.contains(&site.donor),
+            distance: route.distance(),
+        });
+        let ranks: Vec<_> = ranks.collect();
+        let mut plan = Plan::new(Operation::Read, &routes);
+        for (at, object) in positions.into_iter().zip(&located.objects) {
+            let entry = &mut self.entries[at];
+            if !entry.settle(client, object, &located.sites)
+                && let Some(placement) = entry.choose(object, &ranks, &located.sites)
+            {
+                plan.add(at, mem::take(&mut entry.buffers), placement, entry.len);
+            }
+        }
+        let transfers = plan.launch(client, None);
+        self.round = Some(Round { guard, transfers });
+    }
+
+    fn fail_the_rest(&mut self, error: &Error) {
+        for entry in self.entries.iter_mut().filter(|entry| !entry.is_done()) {
+            entry.progress = Progress::Done(Err(error.clone()));
+        }
+    }
+
+    fn conclude(self) -> Vec<Outcome<Found>> {
+        let hot_cache = self.client.0.hot_cache.as_ref();
+        let (mut hits, mut hot_hits, mut misses, mut bytes) = (0, 0, 0, 0);
+        let outcomes = self.entries.into_iter().map(|entry| {
+            let result = match entry.progress {
+                Progress::Unread(error) => Err(error),
+                Progress::Unconfirmed(..) => Err(Error::Lapsed),
+                Progress::Done(result) => result,
+            };
+            misses += u64::from(matches!(result, Err(Error::NotFound)));
+            if let Ok(found) = result {
+                hits += 1;
+                bytes += found.len as u64;
+                if found.source == Source::HotCache {
+                    hot_hits += 1;
+                } else if let Some(hot_cache) = hot_cache {
+                    hot_cache.offer(entry.version, &entry.buffers, found.len);
+                }
+            }
+            let buffers = entry.buffers;
+            Outcome { result, buffers }
+        });
+        let outcomes = outcomes.collect();
+        te_metrics::store::record_get(hits, hot_hits, misses, bytes, self.started.elapsed());
+        outcomes
+    }
+}
+
+impl fmt::Debug for BatchGetState {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("BatchGetState")
+            .field("keys", &self.keys.len())
+            .field("is_ready", &self.is_ready())
+            .finish_non_exhaustive()
+    }
+}
+
+/// Donors are read from in this order.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+struct Rank {
+    is_ailing: bool,
+    distance: Distance,
+}
+
+impl Entry {
+    fn new(buffers: Buffers) -> Self {
+        Self {
+            buffers,
+            progress: Progress::Unread(Error::NotFound),
+            version: Id::default(),
+            len: 0,
+            guard: Duration::ZERO,
+            failed: Vec::new(),
+        }
+    }
+
+    fn is_done(&self) -> bool {
+        matches!(self.progress, Progress::Done(_))
+    }
+
+    /// Takes a lookup's answer, and says whether that spares the key a read in this round.
+    fn settle(&mut self, client: &Shared, object: &Object, sites: &[Site]) -> bool {
+        if let Progress::Unconfirmed(read, found) = self.progress {
+            if let Some(placement) = object.placements.iter().find(|it| it.id == read) {
+                // With no word from the donor, this master cannot rule out that another took over.
+                if sites[placement.site as usize].guard_micros > 0 {
+                    self.progress = Progress::Done(Ok(found));
+                }
+                return true;
+            }
+            self.progress = Progress::Unread(Error::Lapsed);
+        }
+
+        let (needed, given) = (object.len, self.buffers.total_len());
+        let result = match Status::from_wire(object.status) {
+            Status::Done if needed > given as u64 => Err(Error::TargetTooSmall { needed, given }),
+            Status::Done => {
+                (self.version, self.len) = (object.version, needed as usize);
+                let hot_cache = client.hot_cache.as_ref();
+                let Some(bytes) = hot_cache.and_then(|cache| cache.get(object.version)) else {
+                    return false;
+                };
+                let copied = self.buffers.scatter(&bytes).map_err(Error::from);
+                copied.map(|()| self.found(Source::HotCache))
+            }
+            status => Err(Error::from_status(status)),
+        };
+        self.progress = Progress::Done(result);
+        true
+    }
+
+    /// Picks the copy to read, or fails the key if every copy has been tried.
+    fn choose<'a>(
+        &mut self,
+        object: &'a Object,
+        ranks: &[Rank],
+        sites: &[Site],
+    ) -> Option<&'a Placement> {
+        let untried = object
+            .placements
+            .iter()
+            .filter(|it| !self.failed.contains(&it.id));
+        let best = untried.min_by_key(|placement| ranks[placement.site as usize]);
+        match (best, &self.progress) {
+            (Some(placement), _) => {
+                // The margin covers a clock here that runs slower than the master's.
+                let guard = Duration::from_micros(sites[placement.site as usize].guard_micros);
+                self.guard = guard - guard / 64;
+            }
+            (None, Progress::Unread(error)) => self.progress = Progress::Done(Err(error.clone())),
+            (None, _) => {}
+        }
+        best
+    }
+
+    /// Takes the end of a read, which came at most `age` after its lookup was sent.
+    fn land(&mut self, landed: Landed, age: Duration) {
+        self.buffers = landed.buffers;
+        self.progress = match landed
+            .result
+            .map(|protocol| self.found(Source::Transport(protocol)))
+        {
+            Ok(found) if age < self.guard => Progress::Done(Ok(found)),
+            Ok(found) => Progress::Unconfirmed(landed.placement, found),
+            Err(error) if is_local_fault(&error) => Progress::Done(Err(error.into())),
+            Err(error) => {
+                self.failed.push(landed.placement);
+                Progress::Unread(error.into())
+            }
+        };
+    }
+
+    fn found(&self, source: Source) -> Found {
+        Found {
+            len: self.len,
+            source,
+        }
+    }
+}

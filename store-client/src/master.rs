@@ -1,0 +1,196 @@
+//! The master as the client sees it: typed calls with a deadline, over a connection that is redialled.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+use store_protocol::{
+    Call, Exists, Id, Keys, Located, Lookup, Object, Placement, PutEnd, PutStart, Remove, Reply,
+    Status, ToMaster, Usage, UsageQuery,
+};
+use tokio::runtime::Handle;
+use tokio::time::{sleep, timeout};
+
+use crate::session::{Session, Ticket};
+use crate::{Error, Result};
+
+const REDIAL_PAUSE: Duration = Duration::from_millis(50);
+
+pub(crate) struct Master {
+    address: String,
+    timeout: Duration,
+    runtime: Handle,
+    /// The latest connection, or why the latest attempt at one failed.
+    link: Mutex<Result<Arc<Session>, String>>,
+    /// Held by the one call that dials on behalf of all.
+    dialling: tokio::sync::Mutex<()>,
+}
+
+impl Master {
+    pub(crate) async fn connect(address: &str, deadline: Duration) -> Result<Self> {
+        let master = Self {
+            address: address.into(),
+            timeout: deadline,
+            runtime: Handle::current(),
+            link: Mutex::new(Err("it did not answer".into())),
+            dialling: tokio::sync::Mutex::default(),
+        };
+        let session = timeout(deadline, master.session()).await;
+        session.unwrap_or_else(|_| Err(master.unreachable()))?;
+        Ok(master)
+    }
+
+    pub(crate) fn address(&self) -> &str {
+        &self.address
+    }
+
+    pub(crate) async fn exists(&self, keys: Keys) -> Result<Vec<Status>> {
+        let count = count(&keys)?;
+        statuses(self.call(Call::Exists(Exists { keys })).await?.0, count)
+    }
+
+    pub(crate) async fn remove(&self, keys: Keys, force: bool) -> Result<Vec<Status>> {
+        let count = count(&keys)?;
+        statuses(
+            self.call(Call::Remove(Remove { keys, force })).await?.0,
+            count,
+        )
+    }
+
+    pub(crate) async fn lookup(&self, keys: Keys) -> Result<(Located, Ticket)> {
+        let count = count(&keys)?;
+        let (reply, guard) = self.call(Call::Lookup(Lookup { keys })).await?;
+        Ok((located(reply, count)?, guard))
+    }
+
+    pub(crate) async fn start_put(&self, start: PutStart) -> Result<(Located, Ticket)> {
+        let count = count(&start.keys)?;
+        let (reply, reservation) = self.call(Call::PutStart(start)).await?;
+        Ok((located(reply, count)?, reservation))
+    }
+
+    /// Ends a put of `count` keys. A reservation lives and dies with its connection.
+    pub(crate) async fn end_put(
+        &self,
+        reservation: Ticket,
+        failed: Vec<Id>,
+        count: usize,
+    ) -> Result<Vec<Status>> {
+        let (session, put) = reservation.into_parts();
+        let mut message = ToMaster::new(0, Call::PutEnd(PutEnd { put, failed }));
+        let answer = timeout(self.timeout, session.call(&mut message)).await;
+        let answer = answer.map_err(|_| self.timed_out())??;
+        statuses(answer.ok_or(Error::Lapsed)?.0, count)
+    }
+
+    pub(crate) async fn usage(&self) -> Result<Usage> {
+        match self.call(Call::Usage(UsageQuery {})).await?.0 {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(Error::misfit_answer()),
+        }
+    }
+
+    /// Makes a call, again on a new connection if need be, until the deadline.
+    async fn call(&self, call: Call) -> Result<(Reply, Ticket)> {
+        let mut message = ToMaster::new(0, call);
+        let mut asked = None;
+        let attempts = async {
+            loop {
+                let session = self.session().await?;
+                asked = Some((session.answers(), session.clone()));
+                if let Some(answer) = session.call(&mut message).await? {
+                    return Ok(answer);
+                }
+                asked = None;
+                sleep(REDIAL_PAUSE).await;
+            }
+        };
+        if let Ok(answer) = timeout(self.timeout, attempts).await {
+            return answer;
+        }
+        let (answers_before, session) = asked.ok_or_else(|| self.unreachable())?;
+        // A host that lost power closes nothing, so silence has to count as the end.
+        if session.answers() == answers_before {
+            session.close();
+        }
+        Err(self.timed_out())
+    }
+
+    /// The open connection. Dials until there is one, unless what answers is no master for us.
+    async fn session(&self) -> Result<Arc<Session>> {
+        if let Some(session) = self.open_session() {
+            return Ok(session);
+        }
+        let _dialling = self.dialling.lock().await;
+        loop {
+            if let Some(session) = self.open_session() {
+                return Ok(session);
+            }
+            match Session::dial(&self.address, &self.runtime).await {
+                Ok(session) => {
+                    let session = Arc::new(session);
+                    *self.link.lock() = Ok(session.clone());
+                    return Ok(session);
+                }
+                Err(error) => {
+                    *self.link.lock() = Err(error.to_string());
+                    if error.is_permanent() {
+                        return Err(self.unreachable());
+                    }
+                    sleep(REDIAL_PAUSE).await;
+                }
+            }
+        }
+    }
+
+    fn open_session(&self) -> Option<Arc<Session>> {
+        let link = self.link.lock();
+        link.as_ref().ok().filter(|it| it.is_open()).cloned()
+    }
+
+    fn unreachable(&self) -> Error {
+        let reason = self.link.lock().as_ref().err().cloned();
+        Error::MasterUnreachable {
+            address: self.address.clone(),
+            reason: reason.unwrap_or_else(|| "the connection was lost".into()),
+        }
+    }
+
+    fn timed_out(&self) -> Error {
+        Error::TimedOut {
+            after: self.timeout,
+        }
+    }
+}
+
+fn count(keys: &Keys) -> Result<usize> {
+    let count = keys.fit_one_call().then(|| keys.len());
+    count.ok_or(Error::BatchTooLarge)
+}
+
+fn statuses(reply: Reply, count: usize) -> Result<Vec<Status>> {
+    match reply {
+        Reply::Statuses(it) if it.statuses.len() == count => {
+            Ok(it.statuses.into_iter().map(Status::from_wire).collect())
+        }
+        _ => Err(Error::misfit_answer()),
+    }
+}
+
+/// Checks what the rest of the client relies on: each placement has a site, and room for its object.
+fn located(reply: Reply, count: usize) -> Result<Located> {
+    let Reply::Located(located) = reply else {
+        return Err(Error::misfit_answer());
+    };
+    let is_sound = |object: &Object, placement: &Placement| {
+        let room = placement.extents.iter().try_fold(0_u64, |room, extent| {
+            extent.addr.checked_add(extent.len)?;
+            room.checked_add(extent.len)
+        });
+        (placement.site as usize) < located.sites.len() && room >= Some(object.len)
+    };
+    let mut objects = located.objects.iter();
+    let fits = objects.len() == count
+        && objects.all(|object| object.placements.iter().all(|it| is_sound(object, it)));
+    fits.then_some(located).ok_or_else(Error::misfit_answer)
+}

@@ -1,0 +1,77 @@
+use std::fmt;
+
+use transport_core::Protocol;
+
+use crate::{Buffers, Result};
+
+/// How one key of a put or a get ended. Nothing touches its buffers any more.
+#[derive(Debug)]
+#[non_exhaustive]
+#[must_use = "it holds the key's result and its buffers"]
+pub struct Outcome<T> {
+    /// After a failed get, the bytes in the buffers mean nothing.
+    pub result: Result<T>,
+    /// The buffers that were given for this key, in the same order.
+    pub buffers: Buffers,
+}
+
+/// A successful get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Found {
+    /// The object's length. It fills this much of the buffers, from the start.
+    pub len: usize,
+    /// What served it.
+    pub source: Source,
+}
+
+/// What served a get.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[non_exhaustive]
+pub enum Source {
+    /// A donor, over this transport.
+    Transport(Protocol),
+    /// The client's hot cache.
+    HotCache,
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Transport(protocol) => protocol.fmt(f),
+            Self::HotCache => f.write_str("hot cache"),
+        }
+    }
+}
+
+/// A successful put.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Stored {
+    /// The value is now the key's.
+    #[non_exhaustive]
+    Written {
+        /// The transport that carried the first copy.
+        protocol: Protocol,
+        /// How many copies were written.
+        replicas: u32,
+    },
+    /// The key had a value already, which stays.
+    Duplicate,
+}
+
+/// How large and how full a store is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Usage {
+    /// Donors that have joined.
+    pub donors: u64,
+    /// The memory that they lend.
+    pub capacity_bytes: u64,
+    /// The part of it that is not free.
+    pub used_bytes: u64,
+    /// Keys that have a value or an unfinished put.
+    pub objects: u64,
+    /// Objects that this master has evicted.
+    pub evictions: u64,
+}

@@ -1,0 +1,188 @@
+//! One connection to the master, with many calls in flight on it.
+
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use parking_lot::Mutex;
+use store_protocol::{Call, ConnectionError, FromMaster, Hold, Receiver, Reply, Sender, ToMaster};
+use tokio::runtime::Handle;
+use tokio::sync::oneshot;
+use tokio::time::{Instant, timeout_at};
+
+use crate::{Error, Result};
+
+/// Keeps a master with absurd timers from making this client spin.
+const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
+
+pub(crate) struct Session {
+    sender: Sender<ToMaster>,
+    calls: Arc<Mutex<Calls>>,
+    renewal: Duration,
+}
+
+#[derive(Default)]
+struct Calls {
+    last_id: u64,
+    unanswered: HashMap<u64, oneshot::Sender<Option<Reply>>>,
+    answers: u64,
+    is_closed: bool,
+}
+
+/// A call, and the guard or reservation that it takes. Dropping it releases that, answered or not.
+pub(crate) struct Ticket {
+    session: Arc<Session>,
+    id: u64,
+    /// When the call was sent, which is when its hold is taken to begin.
+    sent_at: Instant,
+    is_answered: bool,
+    holds: bool,
+}
+
+impl Session {
+    pub(crate) async fn dial(address: &str, runtime: &Handle) -> Result<Self, ConnectionError> {
+        let (sender, receiver, welcome) = store_protocol::dial(address).await?;
+        let calls = Arc::<Mutex<Calls>>::default();
+        runtime.spawn(Dispatcher(calls.clone()).run(receiver));
+        Ok(Self {
+            sender,
+            calls,
+            renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
+        })
+    }
+
+    pub(crate) fn is_open(&self) -> bool {
+        !self.calls.lock().is_closed
+    }
+
+    /// How many answers have arrived, which tells a slow call from a dead connection.
+    pub(crate) fn answers(&self) -> u64 {
+        self.calls.lock().answers
+    }
+
+    pub(crate) fn close(&self) {
+        self.calls.lock().is_closed = true;
+        self.sender.close();
+    }
+
+    /// Gives `message` an id, sends it, and waits for its answer; `None` if the connection ends.
+    pub(crate) async fn call(
+        self: &Arc<Self>,
+        message: &mut ToMaster,
+    ) -> Result<Option<(Reply, Ticket)>> {
+        let (answer, answered) = oneshot::channel();
+        {
+            let mut calls = self.calls.lock();
+            if calls.is_closed {
+                return Ok(None);
+            }
+            calls.last_id += 1;
+            message.id = calls.last_id;
+            calls.unanswered.insert(message.id, answer);
+        }
+        let mut ticket = Ticket {
+            session: self.clone(),
+            id: message.id,
+            sent_at: Instant::now(),
+            is_answered: false,
+            holds: matches!(message.call, Some(Call::Lookup(_) | Call::PutStart(_))),
+        };
+        self.sender
+            .send(message)
+            .map_err(|_| Error::BatchTooLarge)?;
+
+        let Ok(reply) = answered.await else {
+            return Ok(None);
+        };
+        ticket.is_answered = true;
+        ticket.holds &= matches!(&reply, Some(Reply::Located(it)) if !it.sites.is_empty());
+        match reply {
+            Some(Reply::Refusal(refusal)) => Err(Error::from_refusal(&refusal)),
+            Some(reply) => Ok(Some((reply, ticket))),
+            None => Err(Error::misfit_answer()),
+        }
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        self.sender.close();
+    }
+}
+
+impl Ticket {
+    /// The time since the call was sent.
+    pub(crate) fn age(&self) -> Duration {
+        self.sent_at.elapsed()
+    }
+
+    /// Runs `work`, renewing the hold for as long as that takes.
+    pub(crate) async fn hold_during<T>(&self, work: impl Future<Output = T>) -> T {
+        let mut work = pin!(work);
+        let mut renewed_at = self.sent_at;
+        loop {
+            if let Ok(output) = timeout_at(renewed_at + self.session.renewal, &mut work).await {
+                return output;
+            }
+            renewed_at = Instant::now();
+            self.tell(Call::Renew);
+        }
+    }
+
+    /// The call's connection and id, for the one later call that ends its hold instead of a release.
+    pub(crate) fn into_parts(mut self) -> (Arc<Session>, u64) {
+        self.holds = false;
+        (self.session.clone(), self.id)
+    }
+
+    fn tell(&self, verb: fn(Hold) -> Call) {
+        let message = ToMaster::one_way(verb(Hold { call: self.id }));
+        self.session
+            .sender
+            .send(&message)
+            .expect("an id fits a frame");
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if !self.is_answered {
+            self.session.calls.lock().unanswered.remove(&self.id);
+        }
+        if self.holds {
+            self.tell(Call::Release);
+        }
+    }
+}
+
+/// Hands answers to their calls. However it ends, even with its runtime, it fails those left.
+struct Dispatcher(Arc<Mutex<Calls>>);
+
+impl Dispatcher {
+    async fn run(self, mut receiver: Receiver<FromMaster>) {
+        loop {
+            let FromMaster { id, reply } = match receiver.next().await {
+                Ok(message) => message,
+                Err(error) => return tracing::debug!(%error, "the master's connection ended"),
+            };
+            let answer = {
+                let mut calls = self.0.lock();
+                calls.answers += 1;
+                calls.unanswered.remove(&id)
+            };
+            if let Some(answer) = answer {
+                // A caller that has just gone away has released what the reply grants.
+                let _ = answer.send(reply);
+            }
+        }
+    }
+}
+
+impl Drop for Dispatcher {
+    fn drop(&mut self) {
+        let mut calls = self.0.lock();
+        calls.is_closed = true;
+        calls.unanswered.clear();
+    }
+}

@@ -1,0 +1,282 @@
+//! Moving whole objects between their buffers and their placements, in one batch for each donor.
+
+use std::sync::Arc;
+
+use smallvec::SmallVec;
+use store_protocol::{Extent, Id, Placement};
+use tokio::runtime::Handle;
+use tokio_util::task::AbortOnDropHandle;
+use transport_core::{Error, Operation, Outcome, Protocol, Request, Result, Span, TransferFuture};
+
+use crate::Buffers;
+use crate::client::Shared;
+use crate::routes::{Route, Routes};
+
+/// Transfers that are being gathered.
+pub(crate) struct Plan<'a> {
+    operation: Operation,
+    routes: &'a [Arc<Route>],
+    /// One for each route.
+    legs: Vec<(Vec<Cargo>, Vec<Request>)>,
+}
+
+/// Transfers in flight. Dropping them cancels them.
+pub(crate) struct Transfers(Vec<Leg>);
+
+/// One object's finished transfer.
+pub(crate) struct Landed {
+    /// The number that it was [added](Plan::add) under.
+    pub(crate) tag: usize,
+    pub(crate) placement: Id,
+    pub(crate) buffers: Buffers,
+    pub(crate) result: Result<Protocol>,
+}
+
+/// The transfers with one donor.
+struct Leg {
+    donor: u64,
+    cargo: Vec<Cargo>,
+    flight: Flight,
+}
+
+/// One object of a leg. It has a request for each of its buffers, even for those that it does not reach.
+struct Cargo {
+    tag: usize,
+    placement: Id,
+    requests: usize,
+}
+
+enum Flight {
+    Submitted(TransferFuture),
+    /// The first contact with a donor is made in a task, so that it holds up no other leg.
+    Opening(AbortOnDropHandle<Result<Vec<Outcome>, (Error, Vec<Request>)>>),
+}
+
+impl<'a> Plan<'a> {
+    pub(crate) fn new(operation: Operation, routes: &'a [Arc<Route>]) -> Self {
+        Self {
+            operation,
+            routes,
+            legs: routes.iter().map(|_| Default::default()).collect(),
+        }
+    }
+
+    /// Adds the first `len` bytes of `buffers` and of `placement`. Both must be that long.
+    pub(crate) fn add(&mut self, tag: usize, buffers: Buffers, placement: &Placement, len: usize) {
+        let (cargo, requests) = &mut self.legs[placement.site as usize];
+        cargo.push(Cargo {
+            tag,
+            placement: placement.id,
+            requests: buffers.len(),
+        });
+        let mut cursor = Cursor::new(&placement.extents, len);
+        requests.extend(buffers.into_iter().map(|buffer| {
+            let spans = cursor.advance(buffer.len());
+            Request::with_spans(self.operation, buffer, spans)
+        }));
+    }
+
+    /// Starts the transfers, under `token` if there is one.
+    pub(crate) fn launch(self, client: &Shared, token: Option<Id>) -> Transfers {
+        let legs = self.routes.iter().zip(self.legs);
+        let legs = legs.filter(|(_, (cargo, _))| !cargo.is_empty());
+        let legs = legs.map(|(route, (cargo, requests))| Leg {
+            donor: route.donor(),
+            cargo,
+            flight: Flight::start(&client.runtime, route, token, requests),
+        });
+        Transfers(legs.collect())
+    }
+}
+
+impl Transfers {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    pub(crate) fn is_ready(&self) -> bool {
+        self.0.iter().all(|leg| match &leg.flight {
+            Flight::Submitted(future) => future.is_ready(),
+            Flight::Opening(task) => task.is_finished(),
+        })
+    }
+
+    /// Waits for every transfer, hands each to `land`, and tells `routes` of donors that failed.
+    pub(crate) async fn finish(self, routes: &Routes, mut land: impl FnMut(Landed)) {
+        for Leg {
+            donor,
+            cargo,
+            flight,
+        } in self.0
+        {
+            let mut has_failed = false;
+            let land = |landed: Landed| {
+                has_failed |= landed.result.as_ref().is_err_and(is_donors_fault);
+                land(landed);
+            };
+            match flight.finish().await {
+                Ok(outcomes) => unload(cargo, outcomes).for_each(land),
+                Err((error, requests)) => turn_back(cargo, requests, &error).for_each(land),
+            }
+            if has_failed {
+                routes.suspect(donor);
+            }
+        }
+    }
+}
+
+/// Whether `error` would recur with any donor.
+pub(crate) fn is_local_fault(error: &Error) -> bool {
+    matches!(
+        error.reason(),
+        Error::NotRegistered { .. } | Error::OutOfBounds { .. } | Error::Closed
+    )
+}
+
+/// Whether `error` is a reason to prefer another donor. A fence is the master's doing.
+pub(crate) fn is_donors_fault(error: &Error) -> bool {
+    !is_local_fault(error) && !matches!(error.reason(), Error::Fenced { .. })
+}
+
+fn unload(cargo: Vec<Cargo>, outcomes: Vec<Outcome>) -> impl Iterator<Item = Landed> {
+    let mut outcomes = outcomes.into_iter();
+    cargo.into_iter().map(move |cargo| {
+        let (mut protocol, mut failure) = (None, None);
+        let buffers = outcomes.by_ref().take(cargo.requests).map(|outcome| {
+            protocol = protocol.or(outcome.protocol());
+            if let Err(error) = outcome.result() {
+                failure.get_or_insert_with(|| error.clone());
+            }
+            outcome.into_buffer()
+        });
+        let buffers = buffers.collect();
+        let nothing_moved = || Error::Invalid("the master placed an object of no bytes".into());
+        cargo.land(
+            buffers,
+            failure.map_or_else(|| protocol.ok_or_else(nothing_moved), Err),
+        )
+    })
+}
+
+fn turn_back(
+    cargo: Vec<Cargo>,
+    requests: Vec<Request>,
+    error: &Error,
+) -> impl Iterator<Item = Landed> {
+    let mut buffers = requests.into_iter().map(Request::into_buffer);
+    cargo.into_iter().map(move |cargo| {
+        let buffers = buffers.by_ref().take(cargo.requests).collect();
+        cargo.land(buffers, Err(error.clone()))
+    })
+}
+
+impl Cargo {
+    fn land(self, buffers: Buffers, result: Result<Protocol>) -> Landed {
+        Landed {
+            tag: self.tag,
+            placement: self.placement,
+            buffers,
+            result,
+        }
+    }
+}
+
+impl Flight {
+    fn start(
+        runtime: &Handle,
+        route: &Arc<Route>,
+        token: Option<Id>,
+        requests: Vec<Request>,
+    ) -> Self {
+        if let Some(peer) = route.peer(token) {
+            return Self::Submitted(peer.submit(requests));
+        }
+        let route = route.clone();
+        Self::Opening(AbortOnDropHandle::new(runtime.spawn(async move {
+            match route.open(token).await {
+                Ok(peer) => Ok(peer.submit(requests).await),
+                Err(error) => Err((error, requests)),
+            }
+        })))
+    }
+
+    async fn finish(self) -> Result<Vec<Outcome>, (Error, Vec<Request>)> {
+        match self {
+            Self::Submitted(future) => Ok(future.await),
+            Self::Opening(task) => task.await.unwrap_or(Err((Error::Closed, Vec::new()))),
+        }
+    }
+}
+
+/// Walks along an object's bytes in its extents.
+struct Cursor<'a> {
+    current: Extent,
+    later: &'a [Extent],
+    bytes_left: usize,
+}
+
+impl<'a> Cursor<'a> {
+    fn new(extents: &'a [Extent], len: usize) -> Self {
+        Self {
+            current: Extent::default(),
+            later: extents,
+            bytes_left: len,
+        }
+    }
+
+    /// The spans that pair the next bytes with a buffer of `room` bytes.
+    fn advance(&mut self, room: usize) -> SmallVec<[Span; 1]> {
+        let wanted = room.min(self.bytes_left);
+        self.bytes_left -= wanted;
+        let mut spans = SmallVec::new();
+        let mut offset = 0;
+        while offset < wanted {
+            if self.current.len == 0 {
+                self.current = *self
+                    .later
+                    .split_off_first()
+                    .expect("the extents hold the object");
+                continue;
+            }
+            let len = self.current.len.min((wanted - offset) as u64);
+            spans.push(Span::new(offset, self.current.addr, len as usize));
+            self.current.addr += len;
+            self.current.len -= len;
+            offset += len as usize;
+        }
+        spans
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    proptest! {
+        #[test]
+        fn spans_pair_each_byte_of_the_buffers_with_the_same_byte_of_the_extents(
+            extents in vec((0..1000_u64, 0..20_u64), 0..8),
+            rooms in vec(0..30_usize, 0..8),
+            padding in 0..10_usize,
+        ) {
+            let extents: Vec<_> = extents.into_iter().map(|(addr, len)| Extent { addr, len }).collect();
+            let remote = extents.iter().flat_map(|it| it.addr..it.addr + it.len);
+            let local = rooms.iter().enumerate().flat_map(|(n, &room)| (0..room).map(move |at| (n, at)));
+            let mut expected: Vec<_> = local.zip(remote).collect();
+            expected.truncate(expected.len().saturating_sub(padding));
+
+            let mut cursor = Cursor::new(&extents, expected.len());
+            let mut paired = Vec::new();
+            for (n, &room) in rooms.iter().enumerate() {
+                for span in cursor.advance(room) {
+                    let pair = |at| ((n, span.offset + at), span.remote + at as u64);
+                    paired.extend((0..span.len).map(pair));
+                }
+            }
+            prop_assert_eq!(paired, expected);
+        }
+    }
+}

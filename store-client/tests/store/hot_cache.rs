@@ -1,0 +1,76 @@
+//! The client's local copies.
+
+use store_client::{Client, Error, RemoveOptions, Source};
+use te_testkit::{PATIENCE, eventually_async};
+
+use crate::cluster::*;
+
+async fn caching(cluster: &Cluster, pages: usize, admit_after: u32) -> Client {
+    let mut config = client_config();
+    (config.hot_cache_bytes, config.hot_cache_admit_after) = (pages * PAGE, admit_after);
+    connect(&cluster.address, config).await
+}
+
+async fn is_hot(client: &Client, seed: u64) -> bool {
+    let outcome = get_page(client, seed).await;
+    assert_found(&outcome, seed, PAGE);
+    outcome.result.unwrap().source == Source::HotCache
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_value_is_admitted_once_it_is_frequent_and_never_by_default() {
+    let cluster = Cluster::start(master_config(), &[1]).await;
+    let client = caching(&cluster, 8, 3).await;
+    store(&client, [1], 1).await;
+    for expected in [false, false, false, true, true] {
+        assert_eq!(is_hot(&client, 1).await, expected);
+        assert!(!is_hot(&cluster.client, 1).await);
+    }
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_cache_keeps_to_its_budget() {
+    let cluster = Cluster::start(master_config(), &[64]).await;
+    let client = caching(&cluster, 8, 1).await;
+    store(&client, 0..64, 1).await;
+    client
+        .batch_get(&keys(0..64), blank_pages(&client, 64).await)
+        .await;
+
+    let outcomes = client
+        .batch_get(&keys(0..64), blank_pages(&client, 64).await)
+        .await;
+    assert_pages(&outcomes, 0..64);
+    let sources = outcomes.into_iter().map(|it| it.result.unwrap().source);
+    let hot = sources.filter(|&source| source == Source::HotCache).count();
+    assert!((4..=8).contains(&hot), "{hot} hot hits");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_fill_that_races_with_a_remove_and_a_new_put_never_brings_the_old_value_back() {
+    let mut config = master_config();
+    config.guard = PATIENCE;
+    let cluster = Cluster::start(config, &[2]).await;
+    let (client, other) = (&caching(&cluster, 8, 1).await, &cluster.client);
+    let force = RemoveOptions::default().force(true);
+    store(other, [1], 1).await;
+
+    let filling = client
+        .batch_get_submit(&keys([1]), blank_pages(client, 1).await)
+        .await;
+    eventually_async(PATIENCE, async || filling.is_ready()).await;
+    other.batch_remove(&keys([1]), &force).await;
+    other
+        .put(key(1), value(other, 2, PAGE).await)
+        .await
+        .result
+        .unwrap();
+    assert_found(&get_page(client, 1).await, 2, PAGE);
+    assert_pages(&client.batch_get_complete(filling).await, [1]);
+
+    let after_the_late_fill = get_page(client, 1).await;
+    assert_found(&after_the_late_fill, 2, PAGE);
+    assert_eq!(after_the_late_fill.result.unwrap().source, Source::HotCache);
+    other.batch_remove(&keys([1]), &force).await;
+    assert_fails!(get_page(client, 1).await.result, Error::NotFound);
+}

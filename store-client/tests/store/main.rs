@@ -1,0 +1,10 @@
+//! The client against a real master, real donors and the engine's TCP transport.
+
+mod calls;
+mod cluster;
+mod context;
+mod failures;
+mod hot_cache;
+mod pressure;
+mod relay;
+mod stalls;

@@ -1,0 +1,108 @@
+//! A store that is always full.
+
+use futures::future::join_all;
+use store_client::{Client, Error, PutOptions, RemoveOptions};
+use te_testkit::{PATIENCE, pattern};
+use transport_core::Buffer;
+
+use crate::cluster::*;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_burst_of_puts_at_a_full_store_evicts_and_succeeds() {
+    let cluster = Cluster::start(master_config(), &[8, 8]).await;
+    let client = &cluster.client;
+    store(client, 0..16, 1).await;
+    // Each of these is larger than the whole store.
+    join_all((1..=12).map(|n| store(client, n * 100..n * 100 + 20, 1))).await;
+
+    let usage = client.usage().await.unwrap();
+    assert_eq!((usage.objects, usage.evictions), (16, 12 * 20));
+    let held = cluster.donors.iter().map(|donor| donor.holdings().copies);
+    assert_eq!(held.sum::<usize>(), 16);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_put_is_refused_only_when_all_that_is_left_is_leased() {
+    let mut config = master_config();
+    config.lease = PATIENCE;
+    let cluster = Cluster::start(config, &[4]).await;
+    let client = &cluster.client;
+    store(client, 0..4, 1).await;
+    client.batch_exists(&keys(0..3)).await;
+    store(client, 4..8, 1).await;
+
+    assert!(client.exists(key(7)).await.unwrap());
+    let put = client.put(key(8), value(client, 8, PAGE).await).await;
+    assert_fails!(put.result, Error::NoSpace);
+}
+
+const BATCH: usize = 6;
+
+fn len_of(seed: u64) -> usize {
+    1 + (seed as usize * 997) % PAGE
+}
+
+/// Puts, gets, removes and abandons batches of shared keys, and returns how many gets hit.
+async fn churn(client: Client, worker: u64) -> usize {
+    let mut random = fastrand::Rng::with_seed(worker);
+    let mut hits = 0;
+    for _ in 0..60 {
+        let seeds: Vec<_> = (0..BATCH).map(|_| random.u64(0..60)).collect();
+        let (keys, pages) = (keys(seeds.clone()), blank_pages(&client, BATCH).await);
+        let fill = |(mut page, &seed): (Buffer, &u64)| {
+            pattern(seed, 0, page.bytes_mut().unwrap());
+            page.split_to(len_of(seed))
+        };
+        let options = PutOptions::default().replicas(random.u32(1..=2));
+        match random.u8(0..20) {
+            0 => drop(
+                client
+                    .batch_remove(&keys, &RemoveOptions::default().force(true))
+                    .await,
+            ),
+            1 => {
+                let values: Vec<_> = pages.into_iter().zip(&seeds).map(fill).collect();
+                tokio::select! {
+                    _ = client.batch_put(&keys, values, &options) => {}
+                    _ = client.usage() => {}
+                }
+            }
+            2..10 => {
+                let values: Vec<_> = pages.into_iter().zip(&seeds).map(fill).collect();
+                for outcome in client.batch_put(&keys, values, &options).await {
+                    outcome.result.unwrap();
+                }
+            }
+            _ => {
+                for (outcome, &seed) in client.batch_get(&keys, pages).await.iter().zip(&seeds) {
+                    if !matches!(outcome.result, Err(Error::NotFound)) {
+                        assert_found(outcome, seed, len_of(seed));
+                        hits += 1;
+                    }
+                }
+            }
+        }
+    }
+    hits
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn no_byte_is_wrong_while_space_is_reused_all_the_time() {
+    let cluster = Cluster::start(master_config(), &[10, 10]).await;
+    let second = connect(&cluster.address, client_config()).await;
+    let clients = [&cluster.client, &second].into_iter().cycle();
+    let workers = (0..8)
+        .zip(clients)
+        .map(|(n, client)| tokio::spawn(churn(client.clone(), n)));
+    let hits: usize = join_all(workers)
+        .await
+        .into_iter()
+        .map(Result::unwrap)
+        .sum();
+
+    let evictions = second.usage().await.unwrap().evictions;
+    assert!(
+        hits > 100 && evictions > 100,
+        "{hits} hits, {evictions} evictions"
+    );
+}

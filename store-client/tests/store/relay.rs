@@ -1,0 +1,82 @@
+//! A way to the master on which answers can be held up, which pauses a client at a known point.
+
+use store_client::Client;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::sync::watch;
+
+use crate::cluster::connect;
+
+pub(crate) struct Relay(watch::Sender<Gate>);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Gate {
+    Open,
+    Shut,
+    Holding,
+}
+
+impl Relay {
+    /// A client whose one connection to `master` goes through the relay.
+    pub(crate) async fn client(master: &str, config: store_client::Config) -> (Self, Client) {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap().to_string();
+        let mut master = TcpStream::connect(master).await.unwrap();
+        let gate = watch::Sender::new(Gate::Open);
+        let relay = Self(gate.clone());
+        tokio::spawn(async move {
+            let (mut client, _) = listener.accept().await.unwrap();
+            client
+                .set_nodelay(true)
+                .and(master.set_nodelay(true))
+                .unwrap();
+            let ((mut calls, mut to_client), (mut answers, mut to_master)) =
+                (client.split(), master.split());
+            let gated = async {
+                let mut bytes = vec![0; 1 << 16];
+                while let Ok(len @ 1..) = answers.read(&mut bytes).await {
+                    if *gate.borrow() == Gate::Shut {
+                        gate.send_replace(Gate::Holding);
+                    }
+                    gate.subscribe()
+                        .wait_for(|&it| it == Gate::Open)
+                        .await
+                        .unwrap();
+                    to_client.write_all(&bytes[..len]).await?;
+                }
+                Ok(0)
+            };
+            tokio::try_join!(tokio::io::copy(&mut calls, &mut to_master), gated)
+        });
+        (relay, connect(&address, config).await)
+    }
+
+    /// Runs `call`, and while the master's first answer to it is held up, runs `meanwhile`.
+    pub(crate) async fn pause<T>(
+        &self,
+        call: impl Future<Output = T>,
+        meanwhile: impl Future<Output = ()>,
+    ) -> T {
+        self.shut();
+        let interlude = async {
+            self.holding().await;
+            meanwhile.await;
+            self.open();
+        };
+        tokio::join!(call, interlude).0
+    }
+
+    pub(crate) fn shut(&self) {
+        self.0.send_replace(Gate::Shut);
+    }
+
+    pub(crate) fn open(&self) {
+        self.0.send_replace(Gate::Open);
+    }
+
+    /// Waits until the master has answered something since the gate was shut.
+    pub(crate) async fn holding(&self) {
+        let mut gate = self.0.subscribe();
+        gate.wait_for(|&it| it == Gate::Holding).await.unwrap();
+    }
+}

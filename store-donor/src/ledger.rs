@@ -1,0 +1,190 @@
+//! What a donor holds and has promised, with no I/O and no clock.
+
+use std::time::Duration;
+
+use hashbrown::HashMap;
+use store_protocol::{Ack, Commit, Id, Orders};
+
+/// A donor's manifest, and its place in the master's stream of orders.
+#[derive(Debug, Default)]
+pub(crate) struct Ledger {
+    manifest: HashMap<Id, Commit>,
+    bytes: u64,
+    /// The last orders obeyed on this connection; zero before the first.
+    sequence: u64,
+    seen_epoch: u64,
+    /// Until then, readers may trust guards that rest on this donor's answers.
+    vouched_until: Duration,
+}
+
+/// How much a donor holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holdings {
+    /// Copies of objects.
+    pub copies: usize,
+    /// The sum of their lengths.
+    pub bytes: u64,
+}
+
+/// What is left to do of some orders: set these fences, and only then send `ack`.
+#[derive(Debug)]
+pub(crate) struct Duties {
+    pub(crate) fence_below: Option<Id>,
+    pub(crate) fences: Vec<Id>,
+    pub(crate) ack: Ack,
+}
+
+/// Orders that must not be obeyed.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub(crate) enum BadOrders {
+    #[error("the master's orders are out of sequence")]
+    OutOfSequence,
+    #[error("the master has not fenced the writers of its predecessors")]
+    Unfenced,
+    #[error("a later master has given orders here")]
+    Deposed,
+}
+
+impl Ledger {
+    /// Empties the manifest, since a master counts a joining donor's memory as free.
+    pub(crate) fn start_over(&mut self) {
+        *self = Self {
+            seen_epoch: self.seen_epoch,
+            vouched_until: self.vouched_until,
+            ..Self::default()
+        };
+    }
+
+    /// Takes orders from a master whose guards last for `guard`.
+    pub(crate) fn obey(
+        &mut self,
+        now: Duration,
+        guard: Duration,
+        orders: Orders,
+    ) -> Result<Duties, BadOrders> {
+        if orders.sequence != self.sequence + 1 {
+            return Err(BadOrders::OutOfSequence);
+        }
+        match orders.fence_below {
+            None if self.sequence == 0 => return Err(BadOrders::Unfenced),
+            Some(floor) if floor.epoch < self.seen_epoch => return Err(BadOrders::Deposed),
+            Some(floor) => self.seen_epoch = floor.epoch,
+            None => {}
+        }
+        self.sequence = orders.sequence;
+        self.vouched_until = self.vouched_until.max(now + guard);
+
+        for mut commit in orders.commits {
+            // A decoded key shares its frame's buffer, and would keep all of that alive.
+            commit.key = commit.key.to_vec().into();
+            commit.extents.shrink_to_fit();
+            self.bytes = self.bytes.wrapping_add(commit.len);
+            self.manifest.insert(commit.placement, commit);
+        }
+        for placement in &orders.forgets {
+            if let Some(commit) = self.manifest.remove(placement) {
+                self.bytes = self.bytes.wrapping_sub(commit.len);
+            }
+        }
+        Ok(Duties {
+            fence_below: orders.fence_below,
+            fences: orders.fences,
+            ack: Ack {
+                sequence: orders.sequence,
+                sent_at_micros: orders.sent_at_micros,
+            },
+        })
+    }
+
+    /// The highest epoch that it has obeyed, or zero.
+    pub(crate) fn seen_epoch(&self) -> u64 {
+        self.seen_epoch
+    }
+
+    /// How much longer some reader may trust that its bytes here stay as they are.
+    pub(crate) fn guarded_for(&self, now: Duration) -> Duration {
+        self.vouched_until.saturating_sub(now)
+    }
+
+    pub(crate) fn holdings(&self) -> Holdings {
+        Holdings {
+            copies: self.manifest.len(),
+            bytes: self.bytes,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const GUARD: Duration = Duration::from_secs(2);
+    const START: Duration = Duration::ZERO;
+
+    fn id(epoch: u64, serial: u64) -> Id {
+        Id { epoch, serial }
+    }
+
+    fn heartbeat(sequence: u64) -> Orders {
+        Orders {
+            sequence,
+            ..Orders::default()
+        }
+    }
+
+    fn first_orders(epoch: u64) -> Orders {
+        Orders {
+            fence_below: Some(id(epoch, 1)),
+            ..heartbeat(1)
+        }
+    }
+
+    fn joined(epoch: u64) -> Ledger {
+        let mut ledger = Ledger::default();
+        ledger.obey(START, GUARD, first_orders(epoch)).unwrap();
+        ledger
+    }
+
+    #[test]
+    fn the_manifest_follows_commits_and_forgets() {
+        let mut ledger = joined(7);
+        let commit = |serial, len| Commit {
+            placement: id(7, serial),
+            len,
+            ..Commit::default()
+        };
+        let orders = Orders {
+            commits: vec![commit(2, 10), commit(3, 200)],
+            forgets: vec![id(7, 2), id(7, 99)],
+            ..heartbeat(2)
+        };
+        assert_eq!(ledger.obey(START, GUARD, orders).unwrap().ack.sequence, 2);
+        let Holdings { copies, bytes } = ledger.holdings();
+        assert_eq!((copies, bytes), (1, 200));
+
+        ledger.start_over();
+        assert_eq!(ledger.holdings(), Holdings::default());
+    }
+
+    #[test]
+    fn a_promise_outlives_the_master_that_it_was_given_to() {
+        assert_eq!(Ledger::default().guarded_for(START), Duration::ZERO);
+        let mut ledger = joined(7);
+        ledger.obey(GUARD * 5, GUARD, heartbeat(2)).unwrap();
+        ledger.start_over();
+        assert_eq!(ledger.guarded_for(GUARD * 5 + GUARD / 4), GUARD * 3 / 4);
+        assert_eq!(ledger.seen_epoch(), 7);
+    }
+
+    #[test]
+    fn orders_out_of_turn_or_from_an_earlier_master_are_not_obeyed() {
+        let mut ledger = joined(7);
+        let refusal = |ledger: &mut Ledger, orders| ledger.obey(START, GUARD, orders).unwrap_err();
+        assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::OutOfSequence);
+        assert_eq!(refusal(&mut ledger, heartbeat(3)), BadOrders::OutOfSequence);
+        ledger.start_over();
+        assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::Unfenced);
+        assert_eq!(refusal(&mut ledger, first_orders(6)), BadOrders::Deposed);
+    }
+}
