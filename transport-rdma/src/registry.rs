@@ -3,12 +3,12 @@
 use std::{io, iter, ops::Range, sync::Arc};
 
 use parking_lot::RwLock;
-use tokio::{runtime::Handle, sync::watch};
+use tokio::sync::watch;
 use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
 
 use crate::device::{Device, Keys, MemoryRegion};
 
-/// Its methods that change anything block, but not while they hold the lock that transfers need.
+/// Registering and deregistering block, but never under the lock that transfers need.
 #[derive(Debug)]
 pub(crate) struct Registry {
     devices: Vec<Arc<dyn Device>>,
@@ -63,16 +63,15 @@ impl Registry {
         table.as_mut().ok_or(Error::Closed)?.insert(entries)
     }
 
-    /// Waits for this node's batches on `regions`, then cuts off the peers'.
-    pub(crate) fn unregister(&self, regions: &[Region], runtime: &Handle) -> Result<()> {
-        let mut table = self.table.write();
-        let removed = table.as_mut().ok_or(Error::Closed)?.remove(regions)?;
-        drop(table);
-        for Registration { keys, pins } in removed {
-            drop(keys);
-            runtime.block_on(pins.users.closed());
+    /// Closes `regions` to new batches, and waits for those under way. Dropping the result
+    /// deregisters them, which cuts off the peers.
+    pub(crate) async fn withdraw(&self, regions: &[Region]) -> Result<impl Send + use<>> {
+        let removed = (self.table.write().as_mut().ok_or(Error::Closed)?).remove(regions)?;
+        let pins: Vec<_> = removed.into_iter().map(|removed| removed.pins).collect();
+        for pins in &pins {
+            pins.users.closed().await;
         }
-        Ok(())
+        Ok(pins)
     }
 
     /// Deregisters everything. No queue pair may be left.

@@ -3,7 +3,7 @@ use std::{io, panic, sync::Arc, time::Instant};
 use async_trait::async_trait;
 use serde_json::Value;
 use te_metrics::Registration;
-use tokio::{runtime::Handle, time};
+use tokio::{runtime::Handle, task::JoinHandle, time};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
@@ -99,17 +99,6 @@ impl RdmaTransport {
         });
         Ok(Self { node, closed })
     }
-
-    async fn change_registry(
-        &self,
-        operation: Registration,
-        change: impl FnOnce(&Node) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let started = Instant::now();
-        self.node.blocking(change).await??;
-        te_metrics::record_registration(operation, started.elapsed());
-        Ok(())
-    }
 }
 
 #[async_trait]
@@ -119,15 +108,22 @@ impl Transport for RdmaTransport {
     }
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
-        let regions = regions.to_vec();
+        let (regions, started) = (regions.to_vec(), Instant::now());
         let register = move |node: &Node| node.registry.register(&regions);
-        self.change_registry(Registration::Register, register).await
+        self.node.blocking(register).await??;
+        te_metrics::record_registration(Registration::Register, started.elapsed());
+        Ok(())
     }
 
     async fn unregister(&self, regions: &[Region]) -> Result<()> {
-        let regions = regions.to_vec();
-        let unregister = move |node: &Node| node.registry.unregister(&regions, &node.runtime);
-        (self.change_registry(Registration::Unregister, unregister)).await
+        let (node, regions, started) = (self.node.clone(), regions.to_vec(), Instant::now());
+        let task = self.node.runtime.spawn(async move {
+            let pins = node.registry.withdraw(&regions).await?;
+            node.blocking(|_| drop(pins)).await
+        });
+        joined(task).await??;
+        te_metrics::record_registration(Registration::Unregister, started.elapsed());
+        Ok(())
     }
 
     fn describe(&self, descriptor: &mut SegmentDescriptor) {
@@ -193,11 +189,7 @@ impl Node {
         call: impl FnOnce(&Self) -> T + Send + 'static,
     ) -> Result<T> {
         let node = self.clone();
-        let result = self.runtime.spawn_blocking(move || call(&node)).await;
-        result.map_err(|error| match error.try_into_panic() {
-            Ok(payload) => panic::resume_unwind(payload),
-            Err(_cancelled) => Error::Closed,
-        })
+        joined(self.runtime.spawn_blocking(move || call(&node))).await
     }
 
     /// Sends keepalives until shutdown, and then takes everything down.
@@ -215,6 +207,13 @@ impl Node {
         };
         self.blocking(release).await
     }
+}
+
+async fn joined<T>(task: JoinHandle<T>) -> Result<T> {
+    task.await.map_err(|error| match error.try_into_panic() {
+        Ok(payload) => panic::resume_unwind(payload),
+        Err(_cancelled) => Error::Closed,
+    })
 }
 
 /// The `wanted` devices, or all if none is named.

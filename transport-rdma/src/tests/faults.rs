@@ -61,12 +61,14 @@ async fn a_slow_rail_gets_less_of_one_request() {
 async fn a_moved_write_is_not_overtaken_by_its_stale_copy() {
     let cluster = Cluster::warm(impatient()).await;
     cluster.fabric.set("a0", "b0", Condition::Silent);
-    while cluster.fabric.lingering_writes() == 0 {
-        cluster.use_until_it_carries("a1").await;
-        cluster.fabric.set("a0", "b0", Condition::Up);
-        cluster.use_until_it_carries("a0").await;
-        cluster.fabric.set("a0", "b0", Condition::Silent);
-    }
+    // No reads: one of them might be the first to find the path silent.
+    let a_write_lingers = async || {
+        let (link, offered) = (&*cluster.link, &cluster.offered);
+        let write = cluster.a.start(link, Operation::Write, 1, offered).await;
+        only(write).await.unwrap();
+        cluster.fabric.lingering_writes() > 0
+    };
+    eventually_async(PATIENCE, a_write_lingers).await;
     cluster.round_trip(2).await;
     assert_eq!(cluster.fabric.deliver_lingering_writes(), 0);
     assert_holds(&cluster.offered, 2);
