@@ -17,7 +17,8 @@ use crate::{
 /// A connection to a store. Clones share it, and calls may run at once.
 ///
 /// Batch calls give one result for each key, in the caller's order. Buffers must be registered with
-/// the client's engine. After losing the master, the next call connects again.
+/// the client's engine, and calls awaited inside a tokio runtime. After losing the master, the next
+/// call connects again.
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 

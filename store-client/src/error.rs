@@ -91,7 +91,7 @@ pub enum Error {
     #[error("the transfer outlived its hold on the donor's memory; try again")]
     Lapsed,
 
-    /// The runtime that the client was connected on has shut down.
+    /// The runtime that the client was connected on has shut down, and took the buffers along.
     #[error("the client's runtime has shut down")]
     Closed,
 }

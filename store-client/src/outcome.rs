@@ -9,7 +9,8 @@ use crate::{Buffers, Result};
 #[non_exhaustive]
 #[must_use = "it holds the key's result and its buffers"]
 pub struct Outcome<T> {
-    /// After a failed get, the bytes in the buffers mean nothing.
+    /// After a failed get, the bytes in the buffers mean nothing. Nor do those past the length of
+    /// a value that replaced a longer one during the get.
     pub result: Result<T>,
     /// The buffers that were given for this key, in the same order.
     pub buffers: Buffers,

@@ -49,8 +49,11 @@ struct Cargo {
 enum Flight {
     Submitted(TransferFuture),
     /// The first contact with a donor is made in a task, so that it holds up no other leg.
-    Opening(AbortOnDropHandle<Result<Vec<Outcome>, (Error, Vec<Request>)>>),
+    Opening(AbortOnDropHandle<Arrival>),
 }
+
+/// A flight's outcomes, or why its requests were never submitted.
+type Arrival = Result<Vec<Outcome>, (Error, Vec<Request>)>;
 
 impl<'a> Plan<'a> {
     pub(crate) fn new(operation: Operation, routes: &'a [Arc<Route>]) -> Self {
@@ -200,7 +203,7 @@ impl Flight {
         })))
     }
 
-    async fn finish(self) -> Result<Vec<Outcome>, (Error, Vec<Request>)> {
+    async fn finish(self) -> Arrival {
         match self {
             Self::Submitted(future) => Ok(future.await),
             Self::Opening(task) => task.await.unwrap_or(Err((Error::Closed, Vec::new()))),

@@ -23,7 +23,8 @@ impl Donor {
     /// Allocates memory on `engine` and lends it to the master at `master` (`host:port`). Returns
     /// once the master can place objects there.
     ///
-    /// The engine may serve a client too. Shut the donor down before its engine.
+    /// The engine may serve a client too, but can lend to only one store, whose master then decides
+    /// which link tokens it accepts. Shut the donor down before its engine.
     pub async fn start(engine: Engine, master: &str, config: Config) -> Result<Self, Error> {
         let memory = engine.allocate(config.capacity, Access::ReadWrite).await;
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));

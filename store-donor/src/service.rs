@@ -180,11 +180,15 @@ impl Service {
                 ledger.guarded_for(self.started.elapsed()),
             )
         };
-        let floor = floor.unwrap_or(Id {
+        // With no word from the master, any token of its epoch may be in use here.
+        let whole_epoch = Id {
             epoch: seen_epoch,
             serial: u64::MAX,
-        });
-        let fenced = self.engine.fence_below(link_token(floor)).await;
+        };
+        let fenced = match floor.or((seen_epoch > 0).then_some(whole_epoch)) {
+            Some(floor) => self.engine.fence_below(link_token(floor)).await,
+            None => Ok(()),
+        };
         let unregistered = self
             .engine
             .unregister(&[self.memory.region().clone()])

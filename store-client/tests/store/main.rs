@@ -5,6 +5,7 @@ mod cluster;
 mod context;
 mod failures;
 mod hot_cache;
+mod metrics;
 mod pressure;
 mod relay;
 mod stalls;

@@ -23,7 +23,7 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let keys = || prop::collection::vec([0..12_u8], 1..4);
+    let keys = || prop::collection::vec(prop::array::uniform1(0..12_u8), 1..4);
     prop_oneof![
         8 => (keys(), 1..3 * PAGE, 1..3_u32).prop_map(|(k, len, n)| Step::StartPut(k, len, n)),
         8 => (any::<Index>(), prop::option::weighted(0.2, any::<Index>()))
