@@ -1,4 +1,4 @@
-use std::ptr::NonNull;
+use std::{any::Any, ptr::NonNull};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
@@ -12,6 +12,7 @@ pub struct Memory {
     location: MemoryLocation,
     /// `None` for memory that belongs to someone else.
     mapping: Option<MmapRaw>,
+    _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 impl Memory {
@@ -30,6 +31,7 @@ impl Memory {
             len,
             location: MemoryLocation::Any,
             mapping: Some(mapping),
+            _owner: None,
         })
     }
 
@@ -38,9 +40,12 @@ impl Memory {
     /// # Safety
     ///
     /// The `len` bytes at `start` must be initialised, and stay valid for reads and writes from any
-    /// thread until the region made from them has been unregistered and every request on it has
-    /// its outcome. Their owner must hold no reference to bytes that a request, a peer or a
-    /// [`Buffer`](crate::Buffer) method is using at the time.
+    /// thread while the region made from them is registered, while a request on it has no outcome,
+    /// and whenever a [`Buffer`](crate::Buffer) of it is used. Their owner must hold no reference
+    /// to bytes that a request, a peer or a buffer's method is using at the time.
+    ///
+    /// A request whose future was dropped never shows its outcome, and goes on for a moment. Where
+    /// that can happen, use [`with_owner`](Self::with_owner).
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Result<Self> {
         check_len(len)?;
         Ok(Self {
@@ -48,7 +53,19 @@ impl Memory {
             len,
             location: MemoryLocation::Any,
             mapping: None,
+            _owner: None,
         })
+    }
+
+    /// Keeps `owner` until nothing can touch the memory any more: its region is not registered,
+    /// and its last buffer, request and handle are gone.
+    ///
+    /// `owner` may be dropped on a transport's thread, so that must not block or call a transport.
+    pub fn with_owner(self, owner: impl Any + Send + Sync) -> Self {
+        Self {
+            _owner: Some(Box::new((self._owner, owner))),
+            ..self
+        }
     }
 
     pub(crate) fn addr(&self) -> usize {

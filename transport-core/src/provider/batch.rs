@@ -119,7 +119,10 @@ impl Batch {
                 && select(request, error)
                 && request.validate().is_ok()
             {
-                request.progress = Progress::default();
+                request.progress = Progress {
+                    protocol: request.progress.protocol,
+                    ..Progress::default()
+                };
                 any = true;
             }
         }
