@@ -3,7 +3,7 @@ use std::{slice, sync::Arc, time::Duration};
 use futures::future::join_all;
 use metadata::{Claim, Directory};
 use parking_lot::Mutex;
-use tokio::{runtime::Handle, time};
+use tokio::{runtime::Handle, sync::RwLock, time};
 use tracing::warn;
 use transport_core::{Fence, Identity, provider::Batch};
 
@@ -35,6 +35,8 @@ struct Inner {
     claim: Option<Claim>,
     /// Held while describing, so that a later descriptor is never replaced by an earlier one.
     publishing: Mutex<()>,
+    /// Shared by the registrations under way, so that a withdrawal can wait for them.
+    registering: Arc<RwLock<()>>,
     runtime: Handle,
 }
 
@@ -72,12 +74,13 @@ impl Engine {
             );
         }
         let inner = Inner {
-            peers: Arc::new(Peers::new(&node, resolver)),
+            peers: Arc::new(Peers::new(&node, resolver, server.stopped().clone())),
             node,
             address,
             server,
             claim,
             publishing: Mutex::new(()),
+            registering: Arc::default(),
             runtime: Handle::current(),
         };
         inner.publish().await;
@@ -128,12 +131,15 @@ impl Engine {
 
     /// Makes `regions` usable in requests and offers them as their access says: all, or none.
     ///
-    /// The engine keeps their memory until they are unregistered. If this future is dropped the
-    /// registration still runs to its end.
+    /// The engine keeps their memory until they are unregistered. If this future is dropped they
+    /// may still be registered, and [`unregister`](Self::unregister) then withdraws them.
     pub async fn register(&self, regions: &[Region]) -> Result<()> {
         let (inner, regions) = (self.0.clone(), regions.to_vec());
+        let under_way = inner.registering.clone().read_owned().await;
         self.run_to_end(async move {
+            inner.check_running()?;
             inner.node.register(&regions).await?;
+            drop(under_way);
             inner.publish_change(&regions).await;
             Ok(())
         })
@@ -147,6 +153,8 @@ impl Engine {
     pub async fn unregister(&self, regions: &[Region]) -> Result<()> {
         let (inner, regions) = (self.0.clone(), regions.to_vec());
         self.run_to_end(async move {
+            inner.finish_registrations().await;
+            inner.check_running()?;
             inner.node.unregister(&regions).await?;
             inner.publish_change(&regions).await;
             Ok(())
@@ -187,7 +195,7 @@ impl Engine {
 
     /// Waits for a notify, until the engine shuts down. Dropping this future loses none.
     pub async fn next_notify(&self) -> Result<Notify> {
-        let next = self.0.server.while_running(self.0.node.mailbox.next());
+        let next = (self.0.server.stopped()).run_until_cancelled(self.0.node.mailbox.next());
         Ok(next.await.ok_or(TransferError::Closed)?)
     }
 
@@ -211,6 +219,7 @@ impl Engine {
             warn!(%error, "the node's records stay until their lease ends");
         }
         self.0.server.stop().await;
+        self.0.finish_registrations().await;
         join_all(
             self.0
                 .node
@@ -231,6 +240,18 @@ impl Engine {
 }
 
 impl Inner {
+    fn check_running(&self) -> Result<()> {
+        match self.server.stopped().is_cancelled() {
+            true => Err(TransferError::Closed.into()),
+            false => Ok(()),
+        }
+    }
+
+    /// One whose caller has gone would otherwise offer memory just after it was taken back.
+    async fn finish_registrations(&self) {
+        drop(self.registering.write().await);
+    }
+
     async fn publish_change(&self, regions: &[Region]) {
         if regions
             .iter()

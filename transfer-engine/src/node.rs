@@ -38,7 +38,11 @@ impl Node {
         }
         for lack in lacks {
             match transports.first() {
-                Some(best) => info!("using {}, since {lack}", best.protocol()),
+                Some(best) => info!(
+                    node = identity.name,
+                    "using {}, since {lack}",
+                    best.protocol()
+                ),
                 None => return Err(lack),
             }
         }

@@ -1,17 +1,19 @@
 use std::{
     sync::{
-        Arc,
+        Arc, Once,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Instant,
 };
 
 use parking_lot::RwLock;
-use tracing::{debug, info, warn};
+use tracing::{info, warn};
 use transport_core::{Link, Remote, Result};
 
 use super::{Peers, view::View};
-use crate::{LinkToken, PeerAddress, Protocol, TransferError, peer_port::Client, resolver::Origin};
+use crate::{
+    Error, LinkToken, PeerAddress, Protocol, TransferError, peer_port::Client, resolver::Origin,
+};
 
 /// What this node knows of one life of a peer, and its links to it.
 #[derive(Debug)]
@@ -24,10 +26,11 @@ pub(super) struct Contact {
     origin: Origin,
     view: RwLock<Arc<View>>,
     is_stale: AtomicBool,
-    /// When the last refresh began. Held during one, so that callers share it.
-    refreshed: tokio::sync::Mutex<Instant>,
+    /// When the last refresh began, and how it went. Held during one, so that callers share it.
+    refreshed: tokio::sync::Mutex<(Instant, Result<()>)>,
     /// The route in use, so that a change is logged once.
     logged_route: AtomicUsize,
+    logged_unregistered: Once,
 }
 
 #[derive(Debug)]
@@ -73,10 +76,11 @@ impl Contact {
             routes,
             peers,
             origin,
-            refreshed: tokio::sync::Mutex::new(view.asked),
+            refreshed: tokio::sync::Mutex::new((view.asked, Ok(()))),
             view: RwLock::new(view),
             is_stale: AtomicBool::new(false),
             logged_route: AtomicUsize::new(0),
+            logged_unregistered: Once::new(),
         }))
     }
 
@@ -96,6 +100,12 @@ impl Contact {
         for index in first..last {
             match self.routes[index].link.health() {
                 Ok(()) => return self.log_route(index, None),
+                // These hold for every route, and the link gives them to the batch.
+                Err(
+                    TransferError::Stale { .. }
+                    | TransferError::Fenced { .. }
+                    | TransferError::Closed,
+                ) => return index,
                 Err(reason) => self.log_route(index + 1, Some(&reason)),
             };
         }
@@ -114,6 +124,18 @@ impl Contact {
         index
     }
 
+    /// Notes that a request takes route `index` because the better one needs registered memory.
+    pub(super) fn log_unregistered(&self, index: usize, reason: &TransferError) -> usize {
+        let protocol = self.routes[index].protocol;
+        self.logged_unregistered.call_once(|| {
+            warn!(
+                peer = self.name,
+                "some requests fall back to {protocol}: {reason}"
+            );
+        });
+        index
+    }
+
     pub(super) fn check_alive(&self) -> Result<()> {
         match self.is_stale.load(Ordering::Relaxed) {
             true => Err(self.mark_stale()),
@@ -129,25 +151,29 @@ impl Contact {
     }
 
     /// Asks for the peer's descriptor again, unless someone begins to after this call.
-    pub(super) async fn refresh(&self) {
+    pub(super) async fn refresh(&self) -> Result<()> {
         let wanted = Instant::now();
         let mut refreshed = self.refreshed.lock().await;
-        if *refreshed > wanted || self.check_alive().is_err() {
-            return;
+        self.check_alive()?;
+        if refreshed.0 <= wanted {
+            let asked = Instant::now();
+            *refreshed = (asked, self.revisit(asked).await);
         }
-        let asked = Instant::now();
-        let sighting = self
-            .peers
-            .resolver
-            .revisit(&self.origin, self.client.address())
-            .await;
-        *refreshed = asked;
-        let observed = sighting.and_then(|sighting| {
-            let view = Arc::new(View::new(sighting.descriptor, asked));
-            Ok(self.observe(sighting.client.address(), view)?)
-        });
-        if let Err(error) = observed {
-            debug!(peer = self.name, %error, "cannot refresh the descriptor");
+        refreshed.1.clone()
+    }
+
+    async fn revisit(&self, asked: Instant) -> Result<()> {
+        let sighting = (self.peers.resolver).revisit(&self.origin, self.client.address());
+        match self.peers.while_running(sighting).await {
+            Ok(sighting) => {
+                let view = Arc::new(View::new(sighting.descriptor, asked));
+                self.observe(sighting.client.address(), view)
+            }
+            Err(Error::Transfer(error)) => Err(error),
+            Err(error) => Err(TransferError::Unreachable {
+                peer: self.name.clone(),
+                reason: error.to_string(),
+            }),
         }
     }
 

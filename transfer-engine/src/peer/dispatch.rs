@@ -15,10 +15,11 @@ use crate::{Operation, TransferError};
 /// How often a batch that waits for a refresh looks whether it was cancelled.
 const CANCEL_TICK: Duration = Duration::from_millis(20);
 
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Debug, Default)]
 struct Attempt {
     route: usize,
-    has_refreshed: bool,
+    /// How the batch's one refresh went, once it has had it.
+    refresh: Option<Result<(), TransferError>>,
 }
 
 pub(super) fn submit(contact: &Arc<Contact>, batch: Batch) {
@@ -30,10 +31,18 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
     let route = &contact.routes[attempt.route];
 
     let (view, alive) = (contact.view(), contact.check_alive());
-    let is_last_word = attempt.has_refreshed || alive.is_err();
+    let is_last_word = attempt.refresh.is_some() || alive.is_err();
     let mut refused = [(Operation::Read, 0), (Operation::Write, 0)];
     batch.screen(|request| {
-        let verdict = alive.clone().and_then(|()| view.check(request));
+        // Only a peer that has answered is known to lack a range.
+        let explain = |refusal| {
+            attempt
+                .refresh
+                .clone()
+                .and_then(Result::err)
+                .unwrap_or(refusal)
+        };
+        let verdict = (alive.clone()).and_then(|()| view.check(request).map_err(explain));
         refused[request.operation() as usize].1 += u64::from(verdict.is_err() && is_last_word);
         verdict
     });
@@ -43,7 +52,9 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
 
     let owner = contact.clone();
     batch.on_return(move |batch| {
-        if !batch.is_cancelled() && batch.failures().next().is_some() {
+        if batch.is_cancelled() {
+            give_up(batch, &TransferError::Cancelled);
+        } else if batch.failures().next().is_some() {
             let runtime = owner.peers.runtime.clone();
             runtime.spawn(recover(owner, batch, attempt));
         }
@@ -53,21 +64,23 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
 
 /// The batch's future resolves when this drops it.
 async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
-    let any = |batch: &Batch, test: fn(&TransferError) -> bool| {
-        batch.failures().any(|(_, error)| test(error.reason()))
-    };
-    if any(&batch, |error| matches!(error, TransferError::Stale { .. })) {
+    let Attempt { route, mut refresh } = attempt;
+    let may_ask = refresh.is_none();
+    if find(&batch, |error| matches!(error, TransferError::Stale { .. })).is_some() {
         contact.mark_stale();
-    } else if any(&batch, |error| {
+    } else if let Some(timed_out) = find(&batch, |error| {
         matches!(error, TransferError::TimedOut { .. })
     }) {
         // The caller has waited long enough. What this finds out serves the next batch.
-        drop(batch);
-        return contact.refresh().await;
-    } else if !attempt.has_refreshed && any(&batch, may_be_outdated) {
+        if may_ask {
+            give_up(batch, &timed_out);
+            let _ = contact.refresh().await;
+        }
+        return;
+    } else if may_ask && find(&batch, may_be_outdated).is_some() {
         tokio::select! {
-            () = contact.refresh() => {}
-            () = cancelled(&batch) => return,
+            result = contact.refresh() => refresh = Some(result),
+            () = cancelled(&batch) => return give_up(batch, &TransferError::Cancelled),
         }
     }
 
@@ -79,15 +92,16 @@ async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
         });
     }
 
-    let mut next = Attempt {
-        has_refreshed: true,
-        ..attempt
-    };
-    let has_fallback = attempt.route + 1 < contact.routes.len();
+    let mut next = Attempt { route, refresh };
+    let has_fallback = route + 1 < contact.routes.len();
     let goes_again = batch.retry(|_, error| match error {
-        TransferError::OutOfRange { .. } => !attempt.has_refreshed,
-        TransferError::Unreachable { .. } | TransferError::NotRegistered { .. } if has_fallback => {
-            next.route = contact.log_route(attempt.route + 1, Some(error));
+        TransferError::OutOfRange { .. } => may_ask,
+        TransferError::Unreachable { .. } if has_fallback => {
+            next.route = contact.log_route(route + 1, Some(error));
+            true
+        }
+        TransferError::NotRegistered { .. } if has_fallback => {
+            next.route = contact.log_unregistered(route + 1, error);
             true
         }
         _ => false,
@@ -95,6 +109,20 @@ async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
     if goes_again {
         send(&contact, batch, next);
     }
+}
+
+/// Ends a batch without a refresh. Its refused ranges may be good, so they fail for `reason`.
+fn give_up(mut batch: Batch, reason: &TransferError) {
+    batch.revise(|error| {
+        if matches!(error, TransferError::OutOfRange { .. }) {
+            *error = reason.clone();
+        }
+    });
+}
+
+fn find(batch: &Batch, test: fn(&TransferError) -> bool) -> Option<TransferError> {
+    let mut reasons = batch.failures().map(|(_, error)| error.reason());
+    reasons.find(|reason| test(reason)).cloned()
 }
 
 fn may_be_outdated(error: &TransferError) -> bool {

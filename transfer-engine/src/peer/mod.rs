@@ -32,6 +32,8 @@ impl Peer {
     }
 
     /// Puts a notify into the peer's queue. Writes that have succeeded are in its memory by then.
+    ///
+    /// If this times out or is dropped, the notify may still arrive.
     pub async fn notify(&self, name: &str, message: &str) -> Result<()> {
         self.0.check_alive()?;
         let meant = self.incarnation();
@@ -50,11 +52,12 @@ impl Peer {
         }
     }
 
-    /// Checks that something answers on the peer's port.
+    /// Checks that this life of the peer answers on its port.
     pub async fn probe(&self) -> Result<()> {
         self.0.check_alive()?;
         match self.0.client.probe().await {
-            Ok(()) => Ok(()),
+            Ok(reached) if reached == self.incarnation() => Ok(()),
+            Ok(_) => Err(self.0.mark_stale().into()),
             Err(error) => Err(self.explain(error).await),
         }
     }
@@ -98,7 +101,7 @@ impl Peer {
     /// A closed port may mean that the peer has restarted on another.
     async fn explain(&self, error: TransferError) -> Error {
         if matches!(error, TransferError::Unreachable { .. }) {
-            self.0.refresh().await;
+            let _ = self.0.refresh().await;
         }
         self.0.check_alive().err().unwrap_or(error).into()
     }

@@ -2,10 +2,11 @@ use std::sync::{Arc, Weak};
 
 use dashmap::DashMap;
 use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 
 use super::{Peer, contact::Contact, view::View};
 use crate::{
-    Result,
+    Result, TransferError,
     node::Node,
     resolver::{Origin, Resolver},
 };
@@ -17,22 +18,24 @@ pub(crate) struct Peers {
     pub(super) node: Weak<Node>,
     pub(super) resolver: Resolver,
     pub(super) runtime: Handle,
+    stopped: CancellationToken,
     open: DashMap<Origin, Weak<Contact>>,
 }
 
 impl Peers {
-    pub(crate) fn new(node: &Arc<Node>, resolver: Resolver) -> Self {
+    pub(crate) fn new(node: &Arc<Node>, resolver: Resolver, stopped: CancellationToken) -> Self {
         Self {
             node: Arc::downgrade(node),
             resolver,
             runtime: Handle::current(),
+            stopped,
             open: DashMap::new(),
         }
     }
 
     pub(crate) async fn open(self: &Arc<Self>, origin: Origin) -> Result<Peer> {
         let asked = std::time::Instant::now();
-        let sighting = self.resolver.resolve(&origin).await?;
+        let sighting = self.while_running(self.resolver.resolve(&origin)).await?;
         let view = Arc::new(View::new(sighting.descriptor, asked));
 
         self.open.retain(|_, contact| contact.strong_count() > 0);
@@ -47,5 +50,14 @@ impl Peers {
         let contact = Contact::new(self.clone(), origin, sighting.client, view, None)?;
         *entry = Arc::downgrade(&contact);
         Ok(Peer(contact))
+    }
+
+    /// Gives `work` up when the engine stops.
+    pub(super) async fn while_running<T>(
+        &self,
+        work: impl Future<Output = Result<T>>,
+    ) -> Result<T> {
+        let ended = self.stopped.run_until_cancelled(work).await;
+        ended.unwrap_or(Err(TransferError::Closed.into()))
     }
 }

@@ -1,15 +1,12 @@
 use std::{io, time::Duration};
 
 use async_trait::async_trait;
-use serde::{
-    Serialize,
-    de::{DeserializeOwned, IgnoredAny},
-};
+use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 use tokio::{net::TcpStream, time};
 use transport_core::{Handshake, Result};
 
-use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage};
+use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage, ProbeReply};
 use crate::{Incarnation, PeerAddress, SegmentDescriptor, TransferError};
 
 /// Calls one peer's port.
@@ -39,10 +36,10 @@ impl Client {
         self.call(Kind::Metadata, &json!({})).await
     }
 
-    pub(crate) async fn probe(&self) -> Result<()> {
-        self.call(Kind::Probe, &json!({}))
-            .await
-            .map(|IgnoredAny| ())
+    /// Returns the life of the node that answered.
+    pub(crate) async fn probe(&self) -> Result<Option<Incarnation>> {
+        let reply: ProbeReply = self.call(Kind::Probe, &json!({})).await?;
+        Ok(reply.incarnation)
     }
 
     pub(crate) async fn notify(

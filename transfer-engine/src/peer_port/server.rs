@@ -3,7 +3,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 use tokio::{
-    net::{TcpListener, TcpStream},
+    net::{TcpListener, TcpSocket, TcpStream},
     task::JoinSet,
     time,
 };
@@ -11,7 +11,7 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 use transport_core::Result;
 
-use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage};
+use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, ProbeReply};
 use crate::{Notify, PeerAddress, Protocol, TransferError, node::Node};
 
 /// Connections past this many are closed at once.
@@ -27,17 +27,30 @@ pub(crate) async fn bind(address: &PeerAddress) -> Result<(TcpListener, SocketAd
     let candidates: Vec<_> = resolved.map_err(cannot_listen)?.collect();
     if candidates
         .iter()
-        .any(|candidate| candidate.ip().is_unspecified())
+        .any(|candidate| candidate.ip().to_canonical().is_unspecified())
     {
         return Err(TransferError::Invalid(format!(
             "peers cannot reach the wildcard address {address}; give an address of this host"
         )));
     }
-    let listener = TcpListener::bind(&candidates[..])
-        .await
-        .map_err(cannot_listen)?;
+    let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
+    for candidate in candidates {
+        listener = listener.or_else(|_| listen(candidate));
+    }
+    let listener = listener.map_err(cannot_listen)?;
     let bound = listener.local_addr().map_err(cannot_listen)?;
     Ok((listener, bound))
+}
+
+/// The usual backlog of 128 is too short: a peer makes one RDMA handshake per pair of NICs at once.
+fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(MAX_CONNECTIONS as u32)
 }
 
 /// Serves the peer port until it is stopped or dropped.
@@ -58,8 +71,9 @@ impl Server {
         Self { stop, task }
     }
 
-    pub(crate) async fn while_running<T>(&self, work: impl Future<Output = T>) -> Option<T> {
-        self.stop.run_until_cancelled(work).await
+    /// Cancelled once the server, and so the engine, stops.
+    pub(crate) fn stopped(&self) -> &CancellationToken {
+        &self.stop
     }
 
     /// Returns once the port is closed.
@@ -110,7 +124,7 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
         }
         Kind::Metadata => wire::encode(kind, &node.describe()),
         Kind::Notify => wire::encode(kind, &deliver(node, serde_json::from_slice(&json)?)),
-        Kind::Probe => wire::encode(kind, &json!({"status": "success"})),
+        Kind::Probe => wire::encode(kind, &ProbeReply::of(node.identity.incarnation)),
     };
     time::timeout(FRAME_TIMEOUT, wire::send(&mut stream, &reply?)).await?
 }

@@ -42,6 +42,23 @@ pub(super) struct NotifyMessage {
     pub(super) notify_msg: String,
 }
 
+#[derive(Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct ProbeReply {
+    #[serde(rename = "kvferry_incarnation")]
+    pub(super) incarnation: Option<Incarnation>,
+    status: String,
+}
+
+impl ProbeReply {
+    pub(super) fn of(incarnation: Incarnation) -> Self {
+        Self {
+            incarnation: Some(incarnation),
+            status: "success".to_owned(),
+        }
+    }
+}
+
 pub(super) fn encode(kind: Kind, message: &impl Serialize) -> io::Result<Vec<u8>> {
     const PREFIX_LEN: usize = size_of::<u64>();
     let mut frame = vec![0; PREFIX_LEN];
