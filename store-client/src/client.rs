@@ -6,6 +6,7 @@ use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
 
+use crate::get::Get;
 use crate::hot_cache::HotCache;
 use crate::master::Master;
 use crate::routes::Routes;
@@ -85,8 +86,7 @@ impl Client {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: Into<Buffers>>,
     ) -> Vec<Outcome<Found>> {
-        let state = self.batch_get_submit(keys, targets).await;
-        self.batch_get_complete(state).await
+        Get::run(self.clone(), Batch::new(keys, targets)).await
     }
 
     /// Looks the batch up, copies what the hot cache has, and starts the other transfers. It waits
@@ -99,11 +99,11 @@ impl Client {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: Into<Buffers>>,
     ) -> BatchGetState {
-        BatchGetState::submit(self.clone(), Batch::new(keys, targets)).await
+        BatchGetState::submit(self, Batch::new(keys, targets)).await
     }
 
-    /// Waits for the transfers, checks that what they read stayed valid, and tries other copies
-    /// where one failed.
+    /// Waits until each key has been read and the read checked, from another copy if one failed.
+    /// Calling it late changes no result.
     ///
     /// Dropping this future cancels the get and frees its guards and buffers.
     pub async fn batch_get_complete(&self, state: BatchGetState) -> Vec<Outcome<Found>> {

@@ -9,7 +9,8 @@ use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
 use crate::client::Batch;
-use crate::{BatchGetState, Buffers, Client, Error, Found, Outcome};
+use crate::get::Get;
+use crate::{Buffers, Client, Found, Outcome};
 
 /// Runs up to a fixed number of batch gets in the background, and hands each over when it is done.
 ///
@@ -95,8 +96,7 @@ impl AsyncGetContext {
         };
         let (client, batch) = (self.client.clone(), Batch::new(keys, targets));
         let get = async move {
-            let outcomes = BatchGetState::submit(client, batch).await.complete().await;
-            envelope.fill(outcomes);
+            envelope.fill(Get::run(client, batch).await);
         };
         let get = self.dropped.clone().run_until_cancelled_owned(get);
         self.client.0.runtime.spawn(get);
@@ -214,14 +214,10 @@ impl Envelope {
 
 impl Drop for Envelope {
     fn drop(&mut self) {
-        let lost = |_| Outcome {
-            result: Err(Error::Closed),
-            buffers: Buffers::default(),
-        };
         let outcomes = self.outcomes.take();
         self.mailbox.deliver(Completed {
             token: self.token,
-            outcomes: outcomes.unwrap_or_else(|| (0..self.keys).map(lost).collect()),
+            outcomes: outcomes.unwrap_or_else(|| Outcome::all_closed(self.keys)),
         });
     }
 }

@@ -10,6 +10,7 @@ use std::{fmt, mem};
 use store_protocol::limits::MAX_REPLICAS;
 use store_protocol::{Id, Keys, Object, Placement, Site, Status};
 use te_metrics::store::InFlight;
+use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
 
 use crate::client::{Batch, Shared};
@@ -24,11 +25,19 @@ const MAX_READS: u32 = 2 * MAX_REPLICAS;
 /// The pause before asking again about a donor that the master has not heard from lately.
 const DOUBT_PAUSE: Duration = Duration::from_millis(25);
 
-/// A batch get between its two phases. Its transfers run whether or not anything is polled.
+/// A batch get between its two phases. Its transfers run, and its guards are renewed and released,
+/// whether or not anything is polled.
 ///
 /// Dropping it cancels the get and frees its guards and buffers.
 #[must_use = "dropping it cancels the get"]
 pub struct BatchGetState {
+    outcomes: usize,
+    /// In a task, so that reads are judged by when they ended and not by when the caller came back.
+    reading: AbortOnDropHandle<Get>,
+}
+
+/// A batch get, from its first lookup to its outcomes.
+pub(crate) struct Get {
     client: Client,
     keys: Keys,
     entries: Vec<Entry>,
@@ -65,7 +74,35 @@ struct Round {
 }
 
 impl BatchGetState {
-    pub(crate) async fn submit(client: Client, batch: Batch) -> Self {
+    pub(crate) async fn submit(client: &Client, batch: Batch) -> Self {
+        let get = Get::start(client.clone(), batch).await;
+        Self {
+            outcomes: get.entries.len(),
+            reading: AbortOnDropHandle::new(client.0.runtime.spawn(get.read())),
+        }
+    }
+
+    /// Whether every key has its result, so that completing does not wait.
+    pub fn is_ready(&self) -> bool {
+        self.reading.is_finished()
+    }
+
+    pub(crate) async fn complete(self) -> Vec<Outcome<Found>> {
+        match self.reading.await {
+            Ok(get) => get.conclude(),
+            Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+            Err(_) => Outcome::all_closed(self.outcomes),
+        }
+    }
+}
+
+impl Get {
+    /// Both phases in the caller's own task.
+    pub(crate) async fn run(client: Client, batch: Batch) -> Vec<Outcome<Found>> {
+        Self::start(client, batch).await.read().await.conclude()
+    }
+
+    async fn start(client: Client, batch: Batch) -> Self {
         let mut state = Self {
             client,
             keys: batch.keys,
@@ -81,14 +118,8 @@ impl BatchGetState {
         state
     }
 
-    /// Whether the transfers have ended. Completing then waits only if one of them failed or
-    /// outlived its guard.
-    pub fn is_ready(&self) -> bool {
-        let round = self.round.as_ref();
-        round.is_none_or(|round| round.transfers.is_ready())
-    }
-
-    pub(crate) async fn complete(mut self) -> Vec<Outcome<Found>> {
+    /// Goes through rounds until every key is done, or is not worth another.
+    async fn read(mut self) -> Self {
         let (mut reads, mut read_at) = (0, Instant::now());
         while let Some(Round { guard, transfers }) = self.round.take() {
             let has_read = !transfers.is_empty();
@@ -111,7 +142,7 @@ impl BatchGetState {
                 self.start_round().await;
             }
         }
-        self.conclude()
+        self
     }
 
     /// Looks up the keys that are not done, and starts reading those that need it.
@@ -184,7 +215,7 @@ impl BatchGetState {
 impl fmt::Debug for BatchGetState {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("BatchGetState")
-            .field("keys", &self.keys.len())
+            .field("keys", &self.outcomes)
             .field("is_ready", &self.is_ready())
             .finish_non_exhaustive()
     }
@@ -215,10 +246,11 @@ impl Entry {
 
     /// Takes a lookup's answer, and says whether that spares the key a read in this round.
     fn settle(&mut self, client: &Shared, object: &Object, sites: &[Site]) -> bool {
+        // With no word from the donor, this master cannot rule out that another took over.
+        let is_vouched = |placement: &Placement| sites[placement.site as usize].guard_micros > 0;
         if let Progress::Unconfirmed(read, found) = self.progress {
             if let Some(placement) = object.placements.iter().find(|it| it.id == read) {
-                // With no word from the donor, this master cannot rule out that another took over.
-                if sites[placement.site as usize].guard_micros > 0 {
+                if is_vouched(placement) {
                     self.progress = Progress::Done(Ok(found));
                 }
                 return true;
@@ -232,6 +264,7 @@ impl Entry {
             Status::Done => {
                 (self.version, self.len) = (object.version, needed as usize);
                 let hot_cache = client.hot_cache.as_ref();
+                let hot_cache = hot_cache.filter(|_| object.placements.iter().any(is_vouched));
                 let Some(bytes) = hot_cache.and_then(|cache| cache.get(object.version)) else {
                     return false;
                 };

@@ -2,7 +2,7 @@ use std::fmt;
 
 use transport_core::Protocol;
 
-use crate::{Buffers, Result};
+use crate::{Buffers, Error, Result};
 
 /// How one key of a put or a get ended. Nothing touches its buffers any more.
 #[derive(Debug)]
@@ -14,6 +14,17 @@ pub struct Outcome<T> {
     pub result: Result<T>,
     /// The buffers that were given for this key, in the same order.
     pub buffers: Buffers,
+}
+
+impl<T> Outcome<T> {
+    /// The end of a batch whose runtime shut down, and took the buffers along.
+    pub(crate) fn all_closed(keys: usize) -> Vec<Self> {
+        let closed = |_| Self {
+            result: Err(Error::Closed),
+            buffers: Buffers::default(),
+        };
+        (0..keys).map(closed).collect()
+    }
 }
 
 /// A successful get.

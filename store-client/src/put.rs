@@ -12,7 +12,8 @@ use te_metrics::store::InFlight;
 use transport_core::{Operation, Protocol};
 
 use crate::client::{Batch, Shared};
-use crate::transfers::{Landed, Plan, is_donors_fault, is_local_fault};
+use crate::routes::Routes;
+use crate::transfers::{Landed, Plan, is_donors_fault, is_fence, is_local_fault};
 use crate::{Buffers, Error, Outcome, PutOptions, Result, Stored};
 
 /// The rounds in which donors may fail a key before its put gives up.
@@ -78,6 +79,8 @@ struct Entry {
     strikes: u32,
     /// Whether a donor failed it in this round.
     is_struck: bool,
+    /// The donors that have turned its token away.
+    fenced_by: Vec<u64>,
 }
 
 impl Put<'_> {
@@ -162,7 +165,7 @@ impl Put<'_> {
             let transfers = plan.launch(self.client, Some(token));
             let land = |landed: Landed| {
                 failed.extend(landed.result.is_err().then_some(landed.placement));
-                self.entries[landed.tag].land(landed);
+                self.entries[landed.tag].land(landed, &self.client.routes);
             };
             transfers.finish(&self.client.routes, land).await;
             if located
@@ -187,6 +190,7 @@ impl Entry {
             last_failure: None,
             strikes: 0,
             is_struck: false,
+            fenced_by: Vec::new(),
         }
     }
 
@@ -195,12 +199,19 @@ impl Entry {
         self.result.is_none() && len == self.len as u64
     }
 
-    fn land(&mut self, landed: Landed) {
+    fn land(&mut self, landed: Landed, routes: &Routes) {
         self.buffers = landed.buffers;
         match landed.result {
             Ok(protocol) => self.written.get_or_insert((protocol, 0)).1 += 1,
             Err(error) if is_local_fault(&error) => self.result = Some(Err(error.into())),
             Err(error) => {
+                // A donor that turns the next token away too may be shut to this master for good,
+                // and it stays the emptiest, so the master would go on choosing it.
+                if is_fence(&error) && self.fenced_by.contains(&landed.donor) {
+                    routes.suspect(landed.donor);
+                } else if is_fence(&error) {
+                    self.fenced_by.push(landed.donor);
+                }
                 self.is_struck |= is_donors_fault(&error);
                 self.last_failure = Some(error.into());
             }

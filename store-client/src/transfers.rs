@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::stream::{FuturesUnordered, StreamExt};
 use smallvec::SmallVec;
 use store_protocol::{Extent, Id, Placement};
 use tokio::runtime::Handle;
@@ -27,6 +28,7 @@ pub(crate) struct Transfers(Vec<Leg>);
 pub(crate) struct Landed {
     /// The number that it was [added](Plan::add) under.
     pub(crate) tag: usize,
+    pub(crate) donor: u64,
     pub(crate) placement: Id,
     pub(crate) buffers: Buffers,
     pub(crate) result: Result<Protocol>,
@@ -42,6 +44,7 @@ struct Leg {
 /// One object of a leg. It has a request for each of its buffers, even for those that it does not reach.
 struct Cargo {
     tag: usize,
+    donor: u64,
     placement: Id,
     requests: usize,
 }
@@ -69,6 +72,7 @@ impl<'a> Plan<'a> {
         let (cargo, requests) = &mut self.legs[placement.site as usize];
         cargo.push(Cargo {
             tag,
+            donor: self.routes[placement.site as usize].donor(),
             placement: placement.id,
             requests: buffers.len(),
         });
@@ -97,27 +101,17 @@ impl Transfers {
         self.0.is_empty()
     }
 
-    pub(crate) fn is_ready(&self) -> bool {
-        self.0.iter().all(|leg| match &leg.flight {
-            Flight::Submitted(future) => future.is_ready(),
-            Flight::Opening(task) => task.is_finished(),
-        })
-    }
-
-    /// Waits for every transfer, hands each to `land`, and tells `routes` of donors that failed.
+    /// Hands each transfer to `land` as its leg ends, and tells `routes` of donors that failed.
     pub(crate) async fn finish(self, routes: &Routes, mut land: impl FnMut(Landed)) {
-        for Leg {
-            donor,
-            cargo,
-            flight,
-        } in self.0
-        {
+        let arrive = |leg: Leg| async move { (leg.donor, leg.cargo, leg.flight.finish().await) };
+        let mut arrivals: FuturesUnordered<_> = self.0.into_iter().map(arrive).collect();
+        while let Some((donor, cargo, arrival)) = arrivals.next().await {
             let mut has_failed = false;
             let land = |landed: Landed| {
                 has_failed |= landed.result.as_ref().is_err_and(is_donors_fault);
                 land(landed);
             };
-            match flight.finish().await {
+            match arrival {
                 Ok(outcomes) => unload(cargo, outcomes).for_each(land),
                 Err((error, requests)) => turn_back(cargo, requests, &error).for_each(land),
             }
@@ -138,7 +132,11 @@ pub(crate) fn is_local_fault(error: &Error) -> bool {
 
 /// Whether `error` is a reason to prefer another donor. A fence is the master's doing.
 pub(crate) fn is_donors_fault(error: &Error) -> bool {
-    !is_local_fault(error) && !matches!(error.reason(), Error::Fenced { .. })
+    !is_local_fault(error) && !is_fence(error)
+}
+
+pub(crate) fn is_fence(error: &Error) -> bool {
+    matches!(error.reason(), Error::Fenced { .. })
 }
 
 fn unload(cargo: Vec<Cargo>, outcomes: Vec<Outcome>) -> impl Iterator<Item = Landed> {
@@ -177,6 +175,7 @@ impl Cargo {
     fn land(self, buffers: Buffers, result: Result<Protocol>) -> Landed {
         Landed {
             tag: self.tag,
+            donor: self.donor,
             placement: self.placement,
             buffers,
             result,

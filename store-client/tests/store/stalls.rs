@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use store_client::{AsyncGetContext, Client, Error, Found, Outcome, RemoveOptions};
+use store_client::{AsyncGetContext, Client, Error, Found, Outcome, RemoveOptions, Source};
 use te_testkit::PATIENCE;
 
 use crate::cluster::*;
@@ -192,4 +192,60 @@ async fn a_dropped_call_frees_what_it_held_without_waiting_for_a_timer() {
         () = relay.holding() => relay.open(),
     }
     store(other, [9], 1).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_get_that_is_completed_late_keeps_what_it_read_in_time() {
+    let cluster = Cluster::start(master_config(), &[1]).await;
+    let client = &cluster.client;
+    store(client, [1], 1).await;
+
+    let targets = blank_pages(client, 1).await;
+    let state = client.batch_get_submit(&keys([1]), targets).await;
+    store(client, [2], 1).await;
+    assert_pages(&client.batch_get_complete(state).await, [1]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_stalled_donor_does_not_make_the_reads_from_another_late() {
+    let config = master_config();
+    let mut cluster = Cluster::start(config.clone(), &[]).await;
+    let stalled = cluster.spawn_donor(1).await;
+    store(&cluster.client, [1], 1).await;
+    cluster.add_donor(1).await;
+    let client = &cluster.client;
+    store(client, [2], 1).await;
+
+    stalled.freeze();
+    let targets = blank_pages(client, 2).await;
+    let state = client.batch_get_submit(&keys([1, 2]), targets).await;
+    force_remove(client, 2).await;
+    tokio::time::sleep(config.guard).await;
+    stalled.thaw();
+    assert_pages(&client.batch_get_complete(state).await, [1, 2]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn the_hot_cache_does_not_trust_a_master_that_has_lost_touch_with_the_donors() {
+    let mut config = master_config();
+    config.guard = SHORT;
+    let cluster = Cluster::start(config, &[]).await;
+    let donor = cluster.spawn_donor(1).await;
+    let mut config = client_config();
+    (config.hot_cache_bytes, config.hot_cache_admit_after) = (16 * PAGE, 1);
+    let client = &connect(&cluster.address, config).await;
+    store(client, [1], 1).await;
+    assert_found(&get_page(client, 1).await, 1, PAGE);
+
+    donor.freeze();
+    tokio::time::sleep(2 * SHORT).await;
+    let targets = blank_pages(client, 1).await;
+    let state = client.batch_get_submit(&keys([1]), targets).await;
+    donor.thaw();
+    let outcomes = client.batch_get_complete(state).await;
+    assert_pages(&outcomes, [1]);
+    assert_ne!(
+        outcomes[0].result.as_ref().unwrap().source,
+        Source::HotCache
+    );
 }

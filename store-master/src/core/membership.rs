@@ -16,6 +16,9 @@ const MAX_CAPACITY: u64 = 1 << 49;
 
 const MAX_ADDRESS_BYTES: usize = 512;
 
+/// How far a master may move its epoch past an earlier master's: 17 s of the clock.
+const MAX_EPOCH_STEP: u64 = 1 << 24;
+
 /// How long a store with no donor makes puts wait for one, before it refuses them.
 const DONOR_GRACE: Duration = Duration::from_secs(5);
 
@@ -41,7 +44,9 @@ impl Core {
         if join.seen_epoch > self.ids.epoch() {
             // The clock is behind an earlier master's. The other donors must learn the new epoch
             // before a token from it reaches them, and joining again is how they do.
-            self.ids = Ids::new(join.seen_epoch + 1);
+            // The step comes from the clock, lest two masters that hear of one epoch share the next.
+            let step = 1 + self.ids.epoch() % MAX_EPOCH_STEP;
+            self.ids = Ids::new(join.seen_epoch.saturating_add(step));
             for other in self.catalog.donors.matching(|_| true) {
                 self.expel(other, "the master's epoch moved past an earlier master's");
             }

@@ -86,7 +86,21 @@ fn a_master_whose_clock_is_behind_moves_its_epoch_past_what_a_donor_has_seen() {
         ..offer(OTHER_DONOR, PAGE)
     });
     assert_eq!(rig.closed, [DONOR]);
-    assert_eq!(rig.store(&["a"]).objects[0].version.epoch, EPOCH + 51);
+    assert!(rig.store(&["a"]).objects[0].version.epoch > EPOCH + 50);
+}
+
+#[test]
+fn two_masters_that_move_past_the_same_epoch_share_no_version() {
+    let [first, second] = [EPOCH, EPOCH + 1].map(|clock| {
+        let mut rig = Rig::without_donors(no_lease());
+        rig.core = Core::new(no_lease(), clock);
+        rig.join(Join {
+            seen_epoch: EPOCH + 50,
+            ..offer(DONOR, PAGE)
+        });
+        rig.store(&["a"]).objects[0].version
+    });
+    assert_ne!(first.epoch, second.epoch);
 }
 
 #[test]
