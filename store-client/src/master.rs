@@ -1,5 +1,6 @@
 //! The master as the client sees it: typed calls with a deadline, over a connection that is redialled.
 
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -98,7 +99,16 @@ impl Master {
             loop {
                 let session = self.session().await?;
                 asked = Some((session.answers(), session.clone()));
-                if let Some(answer) = session.call(&mut message).await? {
+                let mut answer = pin!(session.call(&mut message));
+                let answer = match timeout(self.timeout / 2, &mut answer).await {
+                    Ok(answer) => answer,
+                    // A master that only makes this call wait must not pass for a dead one.
+                    Err(_) => {
+                        session.ping();
+                        answer.await
+                    }
+                };
+                if let Some(answer) = answer? {
                     return Ok(answer);
                 }
                 asked = None;

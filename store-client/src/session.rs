@@ -6,7 +6,9 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use store_protocol::{Call, ConnectionError, FromMaster, Hold, Receiver, Reply, Sender, ToMaster};
+use store_protocol::{
+    Call, ConnectionError, FromMaster, Hold, Receiver, Reply, Sender, ToMaster, UsageQuery,
+};
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
@@ -15,6 +17,9 @@ use crate::{Error, Result};
 
 /// Keeps a master with absurd timers from making this client spin.
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
+
+/// An id whose answers no call waits for.
+const PING_CALL: u64 = u64::MAX;
 
 pub(crate) struct Session {
     sender: Sender<ToMaster>,
@@ -59,6 +64,12 @@ impl Session {
     /// How many answers have arrived, which tells a slow call from a dead connection.
     pub(crate) fn answers(&self) -> u64 {
         self.calls.lock().answers
+    }
+
+    /// Has a live master add to the [`answers`](Self::answers).
+    pub(crate) fn ping(&self) {
+        let message = ToMaster::new(PING_CALL, Call::Usage(UsageQuery {}));
+        self.sender.send(&message).expect("a query fits a frame");
     }
 
     pub(crate) fn close(&self) {

@@ -249,3 +249,21 @@ async fn the_hot_cache_does_not_trust_a_master_that_has_lost_touch_with_the_dono
         Source::HotCache
     );
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_put_that_waits_in_vain_keeps_the_connection_that_other_calls_hold_space_through() {
+    let mut config = master_config();
+    config.reservation = 10 * PATIENCE;
+    let (cluster, relay, first) = one_page(config).await;
+    let mut config = client_config();
+    config.timeout = Duration::from_secs(4);
+    // A relay serves one connection, so this client cannot dial again.
+    let (_relay, second) = Relay::client(&cluster.address, config).await;
+
+    let wait_in_vain = async {
+        let put = second.put(key(1), value(&second, 1, PAGE).await).await;
+        assert_fails!(put.result, Error::TimedOut { .. });
+    };
+    relay.pause(store(&first, [1], 1), wait_in_vain).await;
+    assert!(second.exists(key(1)).await.unwrap());
+}
