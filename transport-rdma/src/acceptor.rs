@@ -147,7 +147,7 @@ impl Acceptor {
     }
 
     /// Fills in `reply`, which so far says only who we are.
-    fn serve(&self, node: &Node, request: Message, reply: Message) -> Result<Message, Refusal> {
+    fn serve(&self, node: &Node, request: Message, mut reply: Message) -> Result<Message, Refusal> {
         let key = match request.kvferry {
             Some(theirs) if theirs.incarnation != Some(node.identity.incarnation) => {
                 return Err("this node has restarted".into());
@@ -158,8 +158,12 @@ impl Acceptor {
                 request.peer_nic_path.clone(),
             ),
         };
-        if request.kvferry.is_some_and(|theirs| theirs.release) {
+        if let Some(theirs) = request.kvferry.filter(|theirs| theirs.release) {
             self.destroy(|_| vec![key]);
+            if let (Some(ours), Ok(nic)) = (&mut reply.kvferry, nic_meant(node, &request)) {
+                let is_gone = |&key: &u32| !node.registry.has_key(nic, key);
+                ours.refused_key = theirs.refused_key.filter(is_gone);
+            }
             return Ok(reply);
         }
         let earlier = self.0.lock().earlier_reply(&key, &request);
@@ -223,17 +227,13 @@ impl Table {
 impl Connection {
     fn new(node: &Node, request: &Message, reply: Message) -> Result<Self, Refusal> {
         let offer = request.offer()?;
-        let path = &request.peer_nic_path;
-        let is_meant = |nic: &&Nic| *path == wire::nic_path(&node.identity.name, nic.name());
-        let nic = node.nics.iter().find(is_meant);
-        let nic = nic.ok_or_else(|| format!("{path} is not a NIC of {}", node.identity.name))?;
-
+        let nic = &node.nics[nic_meant(node, request)?];
         let address = Address::of(&*nic.device, &node.config, Some(offer.gid))?;
         let mut endpoint = nic.passive_endpoint(offer.queue_pairs.len(), address)?;
         let psn = request.choose_psn();
         endpoint.connect_to(&offer, psn)?;
         let reply = Message {
-            local_nic_path: path.clone(),
+            local_nic_path: request.peer_nic_path.clone(),
             peer_nic_path: request.local_nic_path.clone(),
             ready_ack: request.ready_ack,
             ..reply
@@ -263,4 +263,12 @@ impl Connection {
             }
         }
     }
+}
+
+/// The index of the NIC that `request` is addressed to.
+fn nic_meant(node: &Node, request: &Message) -> Result<usize, String> {
+    let (path, name) = (&request.peer_nic_path, &node.identity.name);
+    let is_meant = |nic: &Nic| *path == wire::nic_path(name, nic.name());
+    let index = node.nics.iter().position(is_meant);
+    index.ok_or_else(|| format!("{path} is not a NIC of {name}"))
 }

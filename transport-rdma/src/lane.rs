@@ -7,6 +7,8 @@ use std::{
     time::{Duration, Instant},
 };
 
+use transport_core::{Error, Operation};
+
 use crate::{
     device::{Completion, Fault, WorkRequest},
     link::{CHAIN_SLICES, PathId},
@@ -23,9 +25,7 @@ const CANCEL_GRACE: Duration = Duration::from_millis(100);
 pub(crate) struct Lane {
     /// Declared first: the NIC must have let go before the jobs give their buffers back.
     endpoint: Endpoint,
-    chains: VecDeque<Chain>,
-    /// The slices of all the chains, in order.
-    slices: VecDeque<Slice>,
+    posted: Posted,
     pub id: LaneId,
     pub path: PathId,
     sequence: u32,
@@ -36,6 +36,38 @@ pub(crate) struct Lane {
     is_flushed: bool,
     /// The last answer, or the post that ended an idle spell.
     heard: Instant,
+}
+
+/// Slices that were posted and not confirmed.
+#[derive(Debug, Default)]
+pub(crate) struct Posted {
+    chains: VecDeque<Chain>,
+    /// The slices of all the chains, in order.
+    slices: VecDeque<Slice>,
+}
+
+impl Posted {
+    /// The caller takes over the duty to fence the writes.
+    pub(crate) fn into_work(mut self) -> Vec<Work> {
+        self.drain().collect()
+    }
+
+    fn drain(&mut self) -> impl Iterator<Item = Work> {
+        self.chains.drain(..).map(|chain| Work {
+            job: chain.job,
+            slices: self.slices.drain(..chain.len).collect(),
+        })
+    }
+}
+
+impl Drop for Posted {
+    // Nobody will fence these writes, and their requests may already have failed plainly.
+    fn drop(&mut self) {
+        for mut work in self.drain() {
+            let writes = work.split_off(|slice| slice.operation == Operation::Write);
+            writes.fail(&Error::Closed.with_unknown_outcome());
+        }
+    }
 }
 
 #[derive(Debug)]
@@ -94,8 +126,7 @@ impl Cause {
 /// What is left of a lane.
 #[derive(Debug)]
 pub(crate) struct Remains {
-    /// Slices that were posted and not confirmed.
-    pub unfinished: Vec<Work>,
+    pub posted: Posted,
     pub has_carried: bool,
 }
 
@@ -103,8 +134,7 @@ impl Lane {
     pub(crate) fn new(id: LaneId, path: PathId, endpoint: Endpoint, now: Instant) -> Self {
         Self {
             endpoint,
-            chains: VecDeque::new(),
-            slices: VecDeque::new(),
+            posted: Posted::default(),
             id,
             path,
             sequence: 0,
@@ -127,7 +157,7 @@ impl Lane {
     }
 
     pub(crate) fn posted(&self) -> usize {
-        self.slices.len()
+        self.posted.slices.len()
     }
 
     pub(crate) fn has_room(&self) -> bool {
@@ -135,7 +165,7 @@ impl Lane {
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        !self.is_proven || !self.chains.is_empty()
+        !self.is_proven || !self.posted.chains.is_empty()
     }
 
     /// Posts `chain`, which was cut from `job`. The lane keeps it even if that fails.
@@ -149,15 +179,15 @@ impl Lane {
         let PathId { local, remote } = self.path;
         scratch.clear();
         scratch.extend(chain.iter().map(|s| job.work_request(s, local, remote)));
-        if self.chains.is_empty() {
+        if self.posted.chains.is_empty() {
             self.heard = now;
         }
         let (first_id, len) = (self.take_ids(chain.len()), chain.len());
         self.bytes += chain.iter().map(|slice| slice.len as u64).sum::<u64>();
-        self.slices.extend(chain);
-        self.chains.push_back(Chain { job, first_id, len });
+        self.posted.slices.extend(chain);
+        self.posted.chains.push_back(Chain { job, first_id, len });
         // SAFETY: the slices lie in the job's buffers, which are out of their owner's reach while
-        // the job is held. `chains` holds it until the chain has completed or the endpoint is gone.
+        // the job is held. `posted` holds it until the chain has completed or the endpoint is gone.
         #[allow(unsafe_code)]
         let posted = unsafe { self.endpoint.post(first_id, scratch) };
         posted.map_err(Cause::failed)
@@ -181,10 +211,10 @@ impl Lane {
             return Ok(Progress::Proven);
         }
         let is_next = |chain: &mut Chain| chain.last_id() == completion.id;
-        let Some(chain) = self.chains.pop_front_if(is_next) else {
+        let Some(chain) = self.posted.chains.pop_front_if(is_next) else {
             return Err(Cause::failed("the NIC reported work out of order"));
         };
-        for slice in self.slices.drain(..chain.len) {
+        for slice in self.posted.slices.drain(..chain.len) {
             self.bytes -= slice.len as u64;
             chain.job.batch.landed(slice.request, slice.len);
         }
@@ -198,7 +228,7 @@ impl Lane {
         let is_cancelled = |chain: &Chain| chain.job.batch.is_cancelled();
         if self.is_waiting() && silence >= patience {
             Err(Cause::Failed(format!("no answer for {patience:?}")))
-        } else if silence >= CANCEL_GRACE && self.chains.iter().any(is_cancelled) {
+        } else if silence >= CANCEL_GRACE && self.posted.chains.iter().any(is_cancelled) {
             Err(Cause::Withdrawn)
         } else {
             Ok(())
@@ -211,24 +241,24 @@ impl Lane {
 
     /// Takes a completion on a lane that will post no more.
     pub(crate) fn note_flushed(&mut self, id: u64) {
-        self.is_flushed |= self.chains.back().is_some_and(|last| last.last_id() == id);
+        self.is_flushed |= self
+            .posted
+            .chains
+            .back()
+            .is_some_and(|last| last.last_id() == id);
     }
 
     /// Whether the NIC is done with the memory of every slice here.
     pub(crate) fn has_let_go(&self) -> bool {
-        self.is_flushed || self.chains.is_empty()
+        self.is_flushed || self.posted.chains.is_empty()
     }
 
     /// Takes out the slices, and the endpoint for the caller to destroy. If the NIC has not let go,
     /// the endpoint is destroyed here instead, which blocks.
-    pub(crate) fn dismantle(mut self) -> (Remains, Option<Endpoint>) {
+    pub(crate) fn dismantle(self) -> (Remains, Option<Endpoint>) {
         let endpoint = self.has_let_go().then_some(self.endpoint);
-        let work = |chain: Chain| Work {
-            job: chain.job,
-            slices: self.slices.drain(..chain.len).collect(),
-        };
         let remains = Remains {
-            unfinished: self.chains.into_iter().map(work).collect(),
+            posted: self.posted,
             has_carried: self.has_carried,
         };
         (remains, endpoint)
@@ -236,9 +266,10 @@ impl Lane {
 
     /// Earlier chains have reported their success by now, so a refused slice is in the first.
     fn blame(&self, id: u64) -> Cause {
-        let culprit = self.chains.front().and_then(|chain| {
+        let culprit = self.posted.chains.front().and_then(|chain| {
             let index = id.checked_sub(chain.first_id)? as usize;
-            (index < chain.len).then(|| Cause::Refused(chain.job.clone(), self.slices[index]))
+            (index < chain.len)
+                .then(|| Cause::Refused(chain.job.clone(), self.posted.slices[index]))
         });
         culprit.unwrap_or_else(|| Cause::failed(Fault::Refused))
     }

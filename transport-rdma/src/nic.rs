@@ -1,11 +1,13 @@
 //! A device in use: its address, its worker and its queue pairs.
 
 use std::{
+    collections::HashMap,
     io,
     ops::{Deref, DerefMut},
     sync::Arc,
 };
 
+use parking_lot::Mutex;
 use te_metrics::QueuePairGuard;
 use transport_core::DeviceDescriptor;
 
@@ -21,6 +23,8 @@ use crate::{
 
 /// Room for the full send queues of 128 connections, twice over.
 const COMPLETIONS: usize = 1 << 16;
+/// The most NICs of Mooncake peers that are remembered. Past it, the memory starts afresh.
+const MAX_SPENT: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(crate) struct Nic {
@@ -32,6 +36,9 @@ pub(crate) struct Nic {
     pub keepalives: Arc<dyn CompletionQueue>,
     transfers: Arc<dyn CompletionQueue>,
     queue_pairs: Tally,
+    /// By the NIC path of a Mooncake peer: our queue pair in the last connection to it. The peer
+    /// keeps that connection for longer than any link.
+    spent: Mutex<HashMap<String, u32>>,
 }
 
 impl Nic {
@@ -52,6 +59,7 @@ impl Nic {
             published,
             transfers,
             queue_pairs: Tally::default(),
+            spent: Mutex::default(),
         })
     }
 
@@ -66,6 +74,18 @@ impl Nic {
 
     pub(crate) fn queue_pairs(&self) -> usize {
         self.queue_pairs.count()
+    }
+
+    pub(crate) fn spent(&self, peer_nic_path: &str) -> Option<u32> {
+        self.spent.lock().get(peer_nic_path).copied()
+    }
+
+    pub(crate) fn note_spent(&self, peer_nic_path: &str, endpoint: &Endpoint) {
+        let mut spent = self.spent.lock();
+        if spent.len() >= MAX_SPENT {
+            spent.clear();
+        }
+        spent.insert(peer_nic_path.to_owned(), endpoint.number());
     }
 
     /// An endpoint to hand to the worker.

@@ -135,8 +135,12 @@ impl Job {
             local_addr: slice.local,
             local_key: source.keys[local].local,
             remote_addr: slice.remote,
-            remote_key: self.targets.buffers[slice.target as usize].keys[remote],
+            remote_key: self.remote_key(slice, remote),
         }
+    }
+
+    pub(crate) fn remote_key(&self, slice: &Slice, remote: usize) -> u32 {
+        self.targets.buffers[slice.target as usize].keys[remote]
     }
 }
 
@@ -149,6 +153,11 @@ impl Slice {
         self.remote += len as u64;
         self.len -= len;
         front
+    }
+
+    /// Whether two slices of one job lie in the same buffer of the peer.
+    pub(crate) fn shares_target(&self, other: &Self) -> bool {
+        self.target == other.target
     }
 
     pub(crate) fn out_of_range(&self) -> Error {

@@ -107,6 +107,7 @@ impl Registry {
             buffers.extend(registration.keys.chunks.iter().map(|chunk| {
                 let mut buffer = whole.clone();
                 buffer.addr = chunk.range.start;
+                buffer.continues = buffer.addr != whole.addr;
                 buffer.length = chunk.range.end - chunk.range.start;
                 buffer.lkey = chunk.keys.iter().map(|keys| keys.local).collect();
                 buffer.rkey = chunk.keys.iter().map(|keys| keys.remote).collect();
@@ -114,6 +115,14 @@ impl Registry {
             }));
         }
         buffers
+    }
+
+    /// Whether a region is registered under the remote `key` on the NIC at `nic`.
+    pub(crate) fn has_key(&self, nic: usize, key: u32) -> bool {
+        let table = self.table.read();
+        let registrations = table.iter().flat_map(RegionTable::by_age);
+        let mut chunks = registrations.flat_map(|(_, registration)| &registration.keys.chunks);
+        chunks.any(|chunk| chunk.keys[nic].remote == key)
     }
 
     fn pin(&self, region: &Region) -> Result<Registration> {

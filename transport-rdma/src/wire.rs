@@ -43,6 +43,10 @@ pub(crate) struct Extension {
     pub connection: u64,
     /// Asks the target to destroy the connection, instead of making it.
     pub release: bool,
+    /// In a release: the key of the request that broke the connection. The reply repeats it if no
+    /// region has that key.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub refused_key: Option<u32>,
     pub token: Option<LinkToken>,
     /// In a reply: the token has been fenced.
     pub fenced: bool,

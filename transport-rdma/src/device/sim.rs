@@ -1,6 +1,14 @@
 //! A fabric in memory: it moves real bytes, checks what a NIC checks, and has paths that fail.
 
-use std::{collections::HashMap, io, ops::Range, ptr, slice, sync::Arc, thread, time::Duration};
+use std::{
+    collections::{BTreeSet, HashMap},
+    io,
+    ops::Range,
+    ptr, slice,
+    sync::Arc,
+    thread,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use transport_core::{Operation, Region};
@@ -40,6 +48,8 @@ struct World {
     /// Each with the queue pair that it is bound for.
     lingering: Vec<(u32, WorkRequest, Vec<u8>)>,
     max_regions: Option<usize>,
+    /// The numbers of destroyed queue pairs, if they are given out again.
+    free_numbers: Option<BTreeSet<u32>>,
 }
 
 #[derive(Debug)]
@@ -95,6 +105,11 @@ impl Fabric {
         self.0.lock().max_regions = Some(count);
     }
 
+    /// Gives each new queue pair the lowest number that is free.
+    pub(crate) fn reuse_queue_pair_numbers(&self) {
+        self.0.lock().free_numbers = Some(BTreeSet::new());
+    }
+
     pub(crate) fn lingering_writes(&self) -> usize {
         self.0.lock().lingering.len()
     }
@@ -123,6 +138,11 @@ impl World {
     fn next_number(&mut self) -> u32 {
         self.last_number += 1;
         self.last_number
+    }
+
+    fn next_queue_pair_number(&mut self) -> u32 {
+        let free = self.free_numbers.as_mut().and_then(BTreeSet::pop_first);
+        free.unwrap_or_else(|| self.next_number())
     }
 
     fn condition(&self, end: &End) -> Condition {
@@ -255,7 +275,7 @@ impl Device for SimDevice {
         let device = self.clone();
         let factory = move |queue| {
             Box::new(SimQueuePair {
-                number: device.fabric.0.lock().next_number(),
+                number: device.fabric.0.lock().next_queue_pair_number(),
                 device: device.clone(),
                 queue,
                 unanswered: Vec::new(),
@@ -337,6 +357,10 @@ impl QueuePair for SimQueuePair {
 
 impl Drop for SimQueuePair {
     fn drop(&mut self) {
-        self.device.fabric.0.lock().queue_pairs.remove(&self.number);
+        let mut world = self.device.fabric.0.lock();
+        world.queue_pairs.remove(&self.number);
+        if let Some(free) = &mut world.free_numbers {
+            free.insert(self.number);
+        }
     }
 }

@@ -148,11 +148,14 @@ impl Backlog {
         order.filter(move |rail| called & (1 << rail) != 0)
     }
 
-    /// Drops the queued slices of a request that has failed.
-    pub(crate) fn forget(&mut self, job: &Arc<Job>, request: usize) {
+    /// Fails the queued slices of `job` that `select` picks, as the peer would if it were sent them.
+    pub(crate) fn refuse(&mut self, job: &Arc<Job>, select: impl Fn(&Slice) -> bool) {
         self.queue.retain_mut(|work| {
             if Arc::ptr_eq(&work.job, job) {
-                self.queued_bytes -= work.split_off(|slice| slice.request == request).bytes();
+                for slice in work.split_off(&select).slices {
+                    self.queued_bytes -= slice.len as u64;
+                    job.batch.fail(slice.request, slice.out_of_range());
+                }
             }
             !work.slices.is_empty()
         });

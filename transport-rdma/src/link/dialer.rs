@@ -6,8 +6,9 @@ use transport_core::{Error, Handshake, Incarnation, LinkToken, Protocol, Remote,
 
 use super::PathId;
 use crate::{
+    RdmaConfig,
     gid::Gid,
-    nic::{Address, Endpoint},
+    nic::{Address, Endpoint, Nic},
     transport::{MAX_NICS, Node},
     wire::{self, Extension, Message},
 };
@@ -23,6 +24,13 @@ pub(super) struct Dialer {
     /// `None` for Mooncake.
     incarnation: Option<Incarnation>,
     token: Option<LinkToken>,
+}
+
+/// The peer's answer to a release.
+#[derive(Debug, Default)]
+pub(super) struct Released {
+    /// None of its regions has the key that was asked about.
+    pub key_is_gone: bool,
 }
 
 impl Dialer {
@@ -87,14 +95,12 @@ impl Dialer {
     /// Makes a connection. That proves nothing about the path: the handshake goes another way.
     pub(super) async fn connect(&self, path: PathId, connection: u64) -> Result<Endpoint> {
         let (width, peer_gid) = (self.width(), self.nics[path.remote].1);
-        let create = self.on_device("create a queue pair", move |node| {
-            let nic = &node.nics[path.local];
-            let address = Address::of(&*nic.device, &node.config, Some(peer_gid))?;
-            nic.active_endpoint(width, address)
+        let request = self.request(path, connection);
+        let create = self.create(path, &request, move |nic, config| {
+            nic.active_endpoint(width, Address::of(&*nic.device, config, Some(peer_gid))?)
         });
         let mut endpoint = create.await?;
 
-        let request = self.request(path, connection);
         let psn = request.choose_psn();
         let request = request.with_offer(endpoint.offer(psn));
         let reply = self.exchange(&request).await?;
@@ -110,6 +116,9 @@ impl Dialer {
             endpoint.connect_to(&offer, psn).map(|()| endpoint)
         });
         let endpoint = connect.await?;
+        if self.incarnation.is_none() {
+            self.node.nics[path.local].note_spent(&request.peer_nic_path, &endpoint);
+        }
         if reply.ready_ack.is_some() {
             let ready_ack = Some(true);
             let ack = Message {
@@ -127,27 +136,53 @@ impl Dialer {
         &self,
         path: PathId,
         connection: u64,
+        refused_key: Option<u32>,
         must_fence: bool,
-    ) -> Result<()> {
+    ) -> Result<Released> {
         let mut request = self.request(path, connection);
         if let Some(extension) = &mut request.kvferry {
-            extension.release = true;
-            return self.exchange(&request).await.map(drop);
+            (extension.release, extension.refused_key) = (true, refused_key);
+            let reply = self.exchange(&request).await?.kvferry;
+            let key_is_gone = reply.is_some_and(|theirs| theirs.refused_key.is_some());
+            return Ok(Released { key_is_gone });
         }
         if !must_fence {
-            return Ok(());
+            return Ok(Released::default());
         }
         // Mooncake has no such message, but it retires a path's queue pairs when offered new ones.
         // Our port may be down, so these go by its published address.
         let width = self.width();
-        let create = self.on_device("create a queue pair", move |node| {
-            let nic = &node.nics[path.local];
+        let create = self.create(path, &request, move |nic, _| {
             nic.passive_endpoint(width, nic.published)
         });
         let decoy = create.await?;
         request.ready_ack = None;
         let reply = self.exchange(&request.with_offer(decoy.offer(0))).await?;
-        reply.offer().map(drop).map_err(|why| self.misbehaved(why))
+        reply.offer().map_err(|why| self.misbehaved(why))?;
+        Ok(Released::default())
+    }
+
+    /// An endpoint for `request` to offer, which the peer cannot take for an earlier one.
+    ///
+    /// A NIC may give out a destroyed queue pair's number again, and Mooncake answers the same
+    /// numbers with the old connection. That is no fence, and its NIC would take our first writes
+    /// for repeats, and acknowledge them unwritten.
+    fn create(
+        &self,
+        path: PathId,
+        request: &Message,
+        make: impl Fn(&Nic, &RdmaConfig) -> io::Result<Endpoint> + Send + 'static,
+    ) -> impl Future<Output = Result<Endpoint>> {
+        let spent = self.node.nics[path.local].spent(&request.peer_nic_path);
+        self.on_device("create a queue pair", move |node| {
+            let make = || make(&node.nics[path.local], &node.config);
+            let first = make()?;
+            match Some(first.number()) == spent {
+                // `first` holds on to the number meanwhile.
+                true => make(),
+                false => Ok(first),
+            }
+        })
     }
 
     fn width(&self) -> usize {

@@ -210,7 +210,7 @@ impl LinkState {
     /// Takes back what `connection` left unfinished. Reads can go again at once, since our NIC has
     /// let go. Writes may still be on their way, and are held until the other end is destroyed.
     fn salvage(&self, id: PathId, connection: u64, remains: Remains, cause: Cause) {
-        let mut unfinished = remains.unfinished;
+        let mut unfinished = remains.posted.into_work();
         match &cause {
             Cause::Failed(reason) => {
                 self.fail_path(id, remains.has_carried, reason);
@@ -234,7 +234,7 @@ impl LinkState {
                 backlog.put_back(work);
             }
             if let Cause::Refused(job, slice) = &cause {
-                backlog.forget(job, slice.request);
+                backlog.refuse(job, |other| other.request == slice.request);
             }
         });
     }

@@ -2,7 +2,7 @@
 
 use std::{
     mem,
-    sync::{Arc, atomic::Ordering},
+    sync::{Arc, Weak, atomic::Ordering},
     time::{Duration, Instant},
 };
 
@@ -10,8 +10,12 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::oneshot, time};
 use transport_core::{Error, Result};
 
-use super::{LinkState, PathId};
-use crate::worker::Order;
+use super::{LinkState, PathId, dialer::Released};
+use crate::{
+    lane::Cause,
+    plan::{Job, Slice},
+    worker::Order,
+};
 
 const TICK: Duration = Duration::from_millis(20);
 /// How long a link that has ended waits for the peer to confirm that its connections are gone.
@@ -26,6 +30,14 @@ pub(super) fn supervise(link: Arc<LinkState>) -> impl Future<Output = ()> {
 
 /// Ends the link when dropped, so that nobody waits on a runtime that has gone away.
 struct Supervisor(Arc<LinkState>);
+
+/// A slice that the peer's NIC refused. The NIC does not say whether for its range or its key.
+struct Refusal {
+    /// Weak, so that the batch does not wait for the peer to explain.
+    job: Weak<Job>,
+    slice: Slice,
+    key: u32,
+}
 
 impl Supervisor {
     async fn run(&self) {
@@ -86,21 +98,40 @@ impl Supervisor {
         });
         let (lane, cause) = returned.await.map_err(|_| Error::Closed)?;
         let (remains, endpoint) = link.node.blocking(|_| lane.dismantle()).await?;
+        let refusal = match &cause {
+            Cause::Refused(job, slice) => Some(Refusal {
+                job: Arc::downgrade(job),
+                slice: *slice,
+                key: job.remote_key(slice, path.remote),
+            }),
+            _ => None,
+        };
         link.salvage(path, connection, remains, cause);
         let destroy = link.node.blocking(|_| drop(endpoint));
-        tokio::join!(destroy, self.settle(path, connection)).0
+        tokio::join!(destroy, self.settle(path, connection, refusal)).0
     }
 
-    /// Decides the fate of the writes that `connection` left unconfirmed.
-    async fn settle(&self, path: PathId, connection: u64) {
+    /// Decides the fate of the writes that `connection` left unconfirmed, and of the slices that
+    /// share a refused key: if it is gone, each would break a connection of its own.
+    async fn settle(&self, path: PathId, connection: u64, refusal: Option<Refusal>) {
         let link = &self.0;
-        let fenced = match self.release(path, connection).await {
+        let refused_key = refusal.as_ref().map(|refusal| refusal.key);
+        let fenced = match self.release(path, connection, refused_key).await {
+            Ok(Released { key_is_gone }) => {
+                if let Some(Refusal { job, slice, .. }) = refusal.filter(|_| key_is_gone)
+                    && let Some(job) = job.upgrade()
+                {
+                    let backlog = &mut link.schedule.lock().backlog;
+                    backlog.refuse(&job, |other| other.shares_target(&slice));
+                }
+                Ok(())
+            }
             // The life that could have taken the writes is over.
             Err(stale @ Error::Stale { .. }) => {
                 link.end(stale);
                 Ok(())
             }
-            released => released,
+            Err(error) => Err(error),
         };
         link.change(|schedule| {
             schedule
@@ -111,14 +142,22 @@ impl Supervisor {
 
     /// Has the peer destroy its end. Only a fence that writes are waiting for is tried again:
     /// otherwise the peer's keepalive clears up.
-    async fn release(&self, path: PathId, connection: u64) -> Result<()> {
+    async fn release(
+        &self,
+        path: PathId,
+        connection: u64,
+        refused_key: Option<u32>,
+    ) -> Result<Released> {
         let link = &self.0;
         let is_awaited = || link.schedule.lock().backlog.holds(connection);
         let mut pauses = FENCE_PAUSES.into_iter();
         loop {
-            let released = link.dialer.release(path, connection, is_awaited()).await;
+            let released = link
+                .dialer
+                .release(path, connection, refused_key, is_awaited())
+                .await;
             match (&released, pauses.next()) {
-                (Ok(()) | Err(Error::Stale { .. }), _) | (_, None) => return released,
+                (Ok(_) | Err(Error::Stale { .. }), _) | (_, None) => return released,
                 _ if !is_awaited() => return released,
                 (_, Some(pause)) => time::sleep(pause).await,
             }

@@ -211,3 +211,26 @@ fn a_batch_ends_when_the_runtime_does() {
     assert!(future.wait_ready(PATIENCE));
     assert!(matches!(future.wait()[0].result(), Err(Error::Closed)));
 }
+
+#[test]
+fn a_half_posted_write_has_an_unknown_outcome_when_the_runtime_ends() {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let (cluster, future) = runtime.block_on(async {
+        let cluster = Cluster::warm(RdmaConfig {
+            window_bytes: 64 << 10,
+            timeout: 10 * PATIENCE,
+            path_timeout: 10 * PATIENCE,
+            ..RdmaConfig::default()
+        });
+        let cluster = cluster.await;
+        cluster.set_cables(Condition::Silent);
+        let (link, offered) = (&*cluster.link, &cluster.offered);
+        let future = cluster.a.start(link, Operation::Write, 2, offered).await;
+        eventually_async(PATIENCE, async || cluster.fabric.lingering_writes() > 0).await;
+        (cluster, future)
+    });
+    drop(runtime);
+    let error = future.wait().remove(0).into_result().unwrap_err();
+    assert!(cluster.fabric.deliver_lingering_writes() > 0);
+    assert!(error.is_outcome_unknown(), "{error}");
+}

@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use te_testkit::{PATIENCE, eventually_async};
-use transport_core::{Access, Error, Handshake, Operation, Remote, Result};
+use transport_core::{Access, Error, Handshake, Operation, Remote, Request, Result};
 
 use super::{
     MIB, impatient, peer,
@@ -116,6 +116,51 @@ async fn a_mooncake_target_hears_no_additions_and_is_fenced_by_a_new_handshake()
     fabric.set("a0", "b0", Condition::Up);
     eventually_async(PATIENCE, async || link.health().is_ok()).await;
     a.round_trip(&*link, 3, &offered).await;
+}
+
+#[tokio::test]
+async fn a_mooncake_target_is_not_offered_the_numbers_of_the_last_connection() {
+    let fabric = Fabric::default();
+    fabric.reuse_queue_pair_numbers();
+    let [a, b] = ["a", "b"].map(|name| peer(&fabric, name, 1, RdmaConfig::default()));
+    let offered = b.buffer(0, 64, Access::ReadWrite).await;
+    let mut descriptor = b.descriptor();
+    descriptor.incarnation = None;
+    let recorder = Arc::new(Recorder(b.port.clone(), Mutex::default()));
+    for seed in 1..4 {
+        let remote = Remote::new(descriptor.clone()).with_handshake(recorder.clone());
+        a.round_trip(&*a.open(remote).unwrap(), seed, &offered)
+            .await;
+        eventually_async(PATIENCE, async || a.queue_pairs() == 0).await;
+    }
+    let sent = recorder.1.lock();
+    let mut offers: Vec<_> = sent.iter().map(|message| &message["qp_num"]).collect();
+    offers.dedup();
+    assert_eq!(offers.len(), 3, "{offers:?}");
+}
+
+#[tokio::test]
+async fn requests_on_a_key_that_is_gone_share_one_refusal() {
+    let fabric = Fabric::default();
+    let [a, b] = ["a", "b"].map(|name| peer(&fabric, name, 1, RdmaConfig::default()));
+    let kept = b.buffer(1, 8, Access::ReadWrite).await;
+    let gone = b.buffer(2, 8, Access::ReadWrite).await;
+    let recorder = Arc::new(Recorder(b.port.clone(), Mutex::default()));
+    let remote = Remote::new(b.descriptor()).with_handshake(recorder.clone());
+    let link = a.open(remote).unwrap();
+    b.unregister(&[gone.region().clone()]).await.unwrap();
+
+    let pieces = a.buffer(0, 8 * 1000, Access::Local).await.into_chunks(8);
+    let addrs = [kept.addr(), gone.addr()].into_iter().cycle();
+    let reads = pieces.zip(addrs).map(|(to, from)| Request::read(to, from));
+    for pair in link.transfer(reads.collect()).await.chunks(2) {
+        pair[0].result().unwrap();
+        assert_holds(pair[0].buffer(), 1);
+        assert!(matches!(pair[1].result(), Err(Error::OutOfRange { .. })));
+    }
+    let sent = recorder.1.lock();
+    let releases: Vec<_> = sent.iter().map(|m| &m["kvferry"]["release"]).collect();
+    assert_eq!(releases, [false, true, false]);
 }
 
 #[derive(Debug)]

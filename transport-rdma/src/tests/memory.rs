@@ -26,6 +26,8 @@ async fn transfers_cross_the_ends_of_chunks() {
     let offered = b.buffer(0, 450_000, Access::ReadWrite).await;
     let lengths: Vec<_> = b.descriptor().buffers.iter().map(|b| b.length).collect();
     assert_eq!(lengths, [100_000, 100_000, 100_000, 100_000, 50_000]);
+    let continues: Vec<_> = b.descriptor().buffers.iter().map(|b| b.continues).collect();
+    assert_eq!(continues, [false, true, true, true, true]);
     a.round_trip(&*a.link_to(&b), 1, &offered).await;
 }
 

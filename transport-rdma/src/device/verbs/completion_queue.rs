@@ -112,6 +112,13 @@ impl CompletionQueue for VerbsCompletionQueue {
         ];
         // An interruption is an early return, which callers allow for.
         let _ = rustix::event::poll(&mut sources, timeout.as_ref());
+        if sources[0]
+            .revents()
+            .intersects(PollFlags::ERR | PollFlags::HUP)
+        {
+            // The device has left the system, and its channel would end every wait at once.
+            let _ = rustix::event::poll(&mut sources[1..], timeout.as_ref());
+        }
         let [completed, woken] = sources.map(|source| source.revents());
         if completed.contains(PollFlags::IN) {
             self.acknowledge_event();

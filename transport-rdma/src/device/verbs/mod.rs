@@ -12,7 +12,7 @@ use std::{
     fs, io,
     ops::Range,
     ptr::{self, NonNull},
-    sync::Arc,
+    sync::{Arc, Once},
 };
 
 use ibverbs_sys as ffi;
@@ -46,6 +46,7 @@ pub(crate) struct VerbsDevice {
 
 impl VerbsDevice {
     pub(crate) fn open(name: &str, config: &RdmaConfig) -> io::Result<Self> {
+        guard_against_fork();
         let context = Context::open(name)?;
         let mut attributes = ffi::ibv_device_attr::default();
         // SAFETY: the context is open, and `attributes` is the type that the call fills.
@@ -276,6 +277,24 @@ impl Drop for Context {
             ffi::ibv_close_device(self.0.as_ptr())
         });
     }
+}
+
+/// A kernel that does not copy pinned pages at a fork leaves the NIC with the child's copy of any
+/// that the parent then writes. There, libibverbs must keep registered memory out of children.
+fn guard_against_fork() {
+    static ONCE: Once = Once::new();
+    ONCE.call_once(|| {
+        // SAFETY: the calls take nothing, and `ONCE` keeps our threads from racing in them.
+        let status = unsafe {
+            match ffi::ibv_is_fork_initialized() {
+                ffi::IBV_FORK_DISABLED => ffi::ibv_fork_init(),
+                _ => 0,
+            }
+        };
+        if let Err(error) = check("ibv_fork_init", status) {
+            tracing::warn!(%error, "a fork may corrupt RDMA transfers; set RDMAV_FORK_SAFE=1");
+        }
+    });
 }
 
 /// For calls that return an errno, which some providers negate.
