@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, Redis, eventually, eventually_async};
+use te_testkit::{Redis, eventually};
 use tokio::{sync::watch, task::JoinHandle};
 use transfer_engine::{Engine, Error, Peer, metadata};
 
@@ -57,7 +57,7 @@ async fn transfers_go_on_while_the_etcd_leader_is_frozen() {
     let location = etcd.url().parse().unwrap();
     let directory = metadata::Directory::connect(&location, metadata::Config::default());
     let directory = directory.await.unwrap();
-    eventually_async(PATIENCE, async || {
+    te_testkit::eventually_async(te_testkit::PATIENCE, async || {
         let record = directory.descriptor_fresh("target").await;
         record.is_ok_and(|record| record.buffers.len() == 2)
     })
