@@ -1,0 +1,61 @@
+use std::{env, process::Stdio, time::Duration};
+
+use anyhow::{Context, Result};
+use tokio::{
+    io::{AsyncBufReadExt, BufReader},
+    process::{self, Command},
+    time::timeout,
+};
+
+use crate::service::{CHILD_VARIABLE, READY};
+
+/// Long enough to register many gigabytes.
+const START_TIMEOUT: Duration = Duration::from_secs(300);
+const STOP_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Another process of this program, which never outlives this one.
+#[derive(Debug)]
+pub(crate) struct Child {
+    process: process::Child,
+    pub(crate) address: String,
+}
+
+impl Child {
+    /// The command for `kvferry SUBCOMMAND`, which logs only warnings unless told otherwise.
+    pub(crate) fn command(subcommand: &str) -> Result<Command> {
+        let mut command = Command::new(env::current_exe().context("cannot find this program")?);
+        command.arg(subcommand).env(CHILD_VARIABLE, "1");
+        if env::var_os("KVFERRY_LOG").is_none() {
+            command.env("KVFERRY_LOG", "warn");
+        }
+        Ok(command)
+    }
+
+    /// Returns once the process is serving.
+    pub(crate) async fn start(role: &str, mut command: Command) -> Result<Self> {
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .kill_on_drop(true);
+        let mut process = command
+            .spawn()
+            .with_context(|| format!("cannot start the {role}"))?;
+        let stdout = process.stdout.as_mut().context("the child has no output")?;
+        let line = timeout(START_TIMEOUT, BufReader::new(stdout).lines().next_line()).await;
+        let line =
+            line.with_context(|| format!("the {role} is not ready after {START_TIMEOUT:?}"))??;
+        let address = line.as_deref().and_then(|line| line.strip_prefix(READY));
+        let address =
+            address.with_context(|| format!("the {role} did not start; see its error above"))?;
+        Ok(Self {
+            address: address.to_owned(),
+            process,
+        })
+    }
+
+    /// Lets the process withdraw its records. One that takes too long is killed.
+    pub(crate) async fn stop(mut self) {
+        // Waiting closes its standard input, which tells it to stop.
+        let _ = timeout(STOP_TIMEOUT, self.process.wait()).await;
+    }
+}

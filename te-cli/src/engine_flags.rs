@@ -1,0 +1,111 @@
+use anyhow::Result;
+use te_metrics::Exporter;
+use tokio::{net::lookup_host, process::Command};
+use tracing::warn;
+use transfer_engine::{Engine, EngineConfig, PeerAddress, Protocols};
+
+use crate::service::MetricsFlags;
+
+const METADATA_VARIABLE: &str = "KVFERRY_METADATA_SERVER";
+
+/// The flags of every command that runs a transfer engine.
+#[derive(Debug, clap::Args)]
+#[command(rename_all = "snake_case", next_help_heading = "Engine")]
+pub(crate) struct EngineFlags {
+    /// Where names are looked up: P2PHANDSHAKE, redis://…, etcd://… or http://…
+    // Parsed later, since clap would quote a password back in its error.
+    #[arg(long, value_name = "URL", default_value = "P2PHANDSHAKE")]
+    #[arg(env = METADATA_VARIABLE, hide_env_values = true)]
+    metadata_server: String,
+    /// This node's HOST or HOST:PORT; with a metadata store also its name [default: 127.0.0.1]
+    #[arg(long, value_name = "NAME")]
+    local_server_name: Option<String>,
+    /// The HOST or HOST:PORT to listen on, where the name is not that
+    #[arg(long, value_name = "ADDRESS")]
+    listen: Option<String>,
+    /// The transports allowed, best first: auto, rdma, tcp, or a list such as rdma,tcp
+    #[arg(long, default_value = "auto")]
+    protocol: Protocols,
+    /// The RDMA devices to use, separated by commas [default: all]
+    #[arg(long, value_name = "NAMES")]
+    device_name: Option<String>,
+    #[command(flatten)]
+    metrics: MetricsFlags,
+}
+
+/// An engine, and the metrics port that was asked for with it.
+#[derive(Debug)]
+pub(crate) struct Running {
+    pub(crate) engine: Engine,
+    _metrics: Option<Exporter>,
+}
+
+impl EngineFlags {
+    pub(crate) async fn start(&self) -> Result<Running> {
+        let config = self.config().await?;
+        Ok(Running {
+            _metrics: self.metrics.serve(config.listen.host()).await?,
+            engine: Engine::start(config).await?,
+        })
+    }
+
+    /// Gives a child process the same settings, on the host of `engine` and with a name of its own.
+    pub(crate) fn pass_on(&self, engine: &Engine, child: &mut Command) {
+        // Arguments are visible to every user of the host, and this may hold a password.
+        child.env(METADATA_VARIABLE, &self.metadata_server);
+        child.arg(format!(
+            "--listen={}",
+            PeerAddress::new(engine.address().host(), 0)
+        ));
+        child.arg(format!("--protocol={}", self.protocol));
+        child.args(
+            self.device_name
+                .iter()
+                .map(|names| format!("--device_name={names}")),
+        );
+    }
+
+    async fn config(&self) -> Result<EngineConfig> {
+        let mut config = EngineConfig::default();
+        config.metadata = self.metadata_server.parse()?;
+        config.protocols = self.protocol.clone();
+        let is_named = !config.metadata.is_peer_to_peer();
+        if is_named {
+            config.name.clone_from(&self.local_server_name);
+        }
+        match (&self.listen, &self.local_server_name) {
+            (None, Some(name)) if is_named => match address_in(name).await {
+                Some(address) => config.listen = address,
+                None => warn!(
+                    "{name:?} is not a host, so only this host can reach it; --listen changes that"
+                ),
+            },
+            (Some(address), _) | (None, Some(address)) => {
+                config.listen = PeerAddress::with_default_port(address, 0)?;
+            }
+            (None, None) => {}
+        }
+
+        let names = self.device_name.iter().flat_map(|names| names.split(','));
+        let devices: Vec<_> = names
+            .map(str::trim)
+            .filter(|name| !name.is_empty())
+            .map(str::to_owned)
+            .collect();
+        #[cfg(feature = "rdma")]
+        {
+            config.rdma.devices = devices;
+        }
+        #[cfg(not(feature = "rdma"))]
+        if !devices.is_empty() {
+            warn!("--device_name does nothing, since this build has no RDMA");
+        }
+        Ok(config)
+    }
+}
+
+async fn address_in(name: &str) -> Option<PeerAddress> {
+    let address = PeerAddress::with_default_port(name, 0).ok()?;
+    let resolves = lookup_host((address.host(), 0)).await.is_ok();
+    resolves.then_some(address)
+}

@@ -1,0 +1,5 @@
+//! The `kvferry` command.
+
+fn main() -> std::process::ExitCode {
+    te_cli::run(std::env::args_os())
+}

@@ -1,0 +1,121 @@
+//! `kvferry replay`.
+
+mod player;
+mod pool;
+mod report;
+mod synthetic;
+mod trace;
+
+use std::{path::PathBuf, time::Instant};
+
+use anyhow::{Result, ensure};
+use clap::value_parser;
+use store_client::{Client, Config};
+use tracing::info;
+use transfer_engine::Engine;
+
+use self::{player::Player, report::Report, trace::Prompt};
+use crate::{child::Child, engine_flags::EngineFlags, gflags, units};
+
+const SYNTHETIC_REQUESTS: usize = 10_000;
+
+#[derive(Debug, clap::Args)]
+#[command(mut_args = gflags::boolean)]
+pub(crate) struct Args {
+    /// A FAST '25 trace: JSON Lines with `hash_ids` [default: generated conversations]
+    trace: Option<PathBuf>,
+    /// The bytes stored for each block of a request
+    #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = units::size)]
+    block_size: usize,
+    /// The memory of all the donors together
+    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = units::size)]
+    capacity: usize,
+    /// How many requests are in progress at once
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=4096))]
+    concurrency: u16,
+    /// Replay only the first N requests
+    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000_000))]
+    requests: Option<u32>,
+    /// How many donor processes to start
+    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=64))]
+    donors: u8,
+    /// Use this master and its donors instead of starting a store
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["capacity", "donors"])]
+    master: Option<String>,
+    /// Print the report as JSON
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    engine: EngineFlags,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let limit = args.requests.map(|requests| requests as usize);
+    let prompts = match &args.trace {
+        Some(path) => trace::read(path, limit.unwrap_or(usize::MAX))?,
+        None => synthetic::conversations(limit.unwrap_or(SYNTHETIC_REQUESTS)),
+    };
+
+    let running = args.engine.start().await?;
+    let mut children = Vec::new();
+    let report = async {
+        let master = match &args.master {
+            Some(master) => master.clone(),
+            None => start_store(&args, &running.engine, &mut children).await?,
+        };
+        replay(&args, &running.engine, &master, prompts).await
+    }
+    .await;
+    running.engine.shutdown().await;
+    for child in children.into_iter().rev() {
+        child.stop().await;
+    }
+    report?.print(args.json)
+}
+
+/// Starts a master and then its donors, and returns the master's address.
+async fn start_store(args: &Args, engine: &Engine, children: &mut Vec<Child>) -> Result<String> {
+    let share = args.capacity / usize::from(args.donors);
+    ensure!(
+        share >= args.block_size,
+        "each of the {} donors would lend {share} bytes, less than one block; raise --capacity",
+        args.donors
+    );
+    let mut command = Child::command("master")?;
+    // An hour of requests passes in seconds, so a real lease would hold every object.
+    command.args(["--rpc_port=0", "--default_kv_lease_ttl=0"]);
+    let master = Child::start("master", command).await?;
+    let address = master.address.clone();
+    children.push(master);
+
+    for _ in 0..args.donors {
+        let mut command = Child::command("node")?;
+        command.args([format!("--master={address}"), format!("--capacity={share}")]);
+        args.engine.pass_on(engine, &mut command);
+        children.push(Child::start("donor", command).await?);
+    }
+    info!(
+        donors = args.donors,
+        "started a store with its master at {address}"
+    );
+    Ok(address)
+}
+
+async fn replay(
+    args: &Args,
+    engine: &Engine,
+    master: &str,
+    prompts: Vec<Prompt>,
+) -> Result<Report> {
+    let client = Client::connect(engine.clone(), master, Config::default()).await?;
+    let donors = client.usage().await?.donors;
+    ensure!(
+        donors > 0,
+        "the master at {master} has no donor; start one with `kvferry node`"
+    );
+
+    let player = Player::new(client, prompts, args.block_size, args.concurrency.into()).await?;
+    let started = Instant::now();
+    let tally = player.play().await?;
+    Ok(Report::new(args, &tally, started.elapsed()))
+}

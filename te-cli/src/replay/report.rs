@@ -1,0 +1,89 @@
+use std::{
+    io::{self, Write},
+    time::Duration,
+};
+
+use anyhow::Result;
+use serde::Serialize;
+
+use super::{Args, player::Tally};
+use crate::{latency::Percentiles, units};
+
+/// Rates are over the whole run, which includes making and checking the bytes.
+#[derive(Debug, Serialize)]
+pub(super) struct Report {
+    transport: String,
+    block_size: usize,
+    concurrency: u16,
+    requests: u64,
+    total_blocks: u64,
+    hit_blocks: u64,
+    hit_rate: f64,
+    /// Puts that found no room.
+    refused_blocks: u64,
+    seconds: f64,
+    gb_per_second: f64,
+    get_gb_per_second: f64,
+    put_gb_per_second: f64,
+    get_latency_us: Percentiles,
+    put_latency_us: Percentiles,
+}
+
+impl Report {
+    pub(super) fn new(args: &Args, tally: &Tally, elapsed: Duration) -> Self {
+        let seconds = elapsed.as_secs_f64();
+        let rate = |blocks: u64| blocks as f64 * args.block_size as f64 / seconds / 1e9;
+        Self {
+            transport: units::transports(&tally.protocols),
+            block_size: args.block_size,
+            concurrency: args.concurrency,
+            requests: tally.requests,
+            total_blocks: tally.total_blocks,
+            hit_blocks: tally.hit_blocks,
+            hit_rate: tally.hit_blocks as f64 / tally.total_blocks as f64,
+            refused_blocks: tally.refused_blocks,
+            seconds,
+            gb_per_second: rate(tally.read_blocks + tally.written_blocks),
+            get_gb_per_second: rate(tally.read_blocks),
+            put_gb_per_second: rate(tally.written_blocks),
+            get_latency_us: tally.get_latencies.percentiles(),
+            put_latency_us: tally.put_latencies.percentiles(),
+        }
+    }
+
+    pub(super) fn print(&self, as_json: bool) -> Result<()> {
+        let mut out = io::stdout().lock();
+        if as_json {
+            return Ok(writeln!(out, "{}", serde_json::to_string(self)?)?);
+        }
+        let Self {
+            hit_blocks,
+            total_blocks,
+            refused_blocks,
+            ..
+        } = self;
+        let (get, put) = (self.get_gb_per_second, self.put_gb_per_second);
+        writeln!(out, "transport    {}", self.transport)?;
+        writeln!(
+            out,
+            "requests     {} in {:.2} s",
+            self.requests, self.seconds
+        )?;
+        writeln!(
+            out,
+            "hit blocks   {hit_blocks} of {total_blocks} ({:.1}%), every byte checked",
+            100.0 * self.hit_rate
+        )?;
+        writeln!(
+            out,
+            "throughput   {:.2} GB/s (get {get:.2}, put {put:.2})",
+            self.gb_per_second
+        )?;
+        writeln!(out, "get latency  {}", self.get_latency_us)?;
+        writeln!(out, "put latency  {}", self.put_latency_us)?;
+        if *refused_blocks > 0 {
+            writeln!(out, "no room for  {refused_blocks} blocks")?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,69 @@
+//! What the long-running commands share: metrics, saying that they are ready, and being stopped.
+
+use std::{io, net::IpAddr, thread};
+
+use anyhow::{Context, Result};
+use te_metrics::Exporter;
+use tokio::{
+    signal::unix::{SignalKind, signal},
+    sync::oneshot,
+};
+use tracing::info;
+
+/// Starts the line that says where a command serves. Mooncake's scripts look for these words.
+pub(crate) const READY: &str = "listening on ";
+/// Set for a process that another `kvferry` started, whose standard input is a pipe from there.
+pub(crate) const CHILD_VARIABLE: &str = "KVFERRY_CHILD";
+
+#[derive(Debug, clap::Args)]
+#[command(rename_all = "snake_case")]
+pub(crate) struct MetricsFlags {
+    /// Serve Prometheus metrics at /metrics on this port
+    #[arg(long, value_name = "PORT")]
+    metrics_port: Option<u16>,
+    /// The IP address for the metrics [default: the one listened on]
+    #[arg(long, value_name = "IP", requires = "metrics_port")]
+    metrics_host: Option<IpAddr>,
+}
+
+impl MetricsFlags {
+    /// The port stays open for as long as the result is kept.
+    pub(crate) async fn serve(&self, default_host: &str) -> Result<Option<Exporter>> {
+        let Some(port) = self.metrics_port else {
+            return Ok(None);
+        };
+        let address = match self.metrics_host {
+            Some(ip) => (ip, port).into(),
+            None => (tokio::net::lookup_host((default_host, port)).await?.next())
+                .with_context(|| format!("{default_host} has no address"))?,
+        };
+        let exporter = te_metrics::serve(address)?;
+        info!("metrics at http://{}/metrics", exporter.local_addr());
+        Ok(Some(exporter))
+    }
+}
+
+/// Says where the command serves, and returns when it should stop.
+pub(crate) async fn serve_until_stopped(address: impl std::fmt::Display) -> Result<()> {
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
+    let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
+    match is_child {
+        true => println!("{READY}{address}"),
+        false => eprintln!("{READY}{address}"),
+    }
+    tokio::select! {
+        _ = interrupt.recv() => {}
+        _ = terminate.recv() => {}
+        () = parent_gone(), if is_child => {}
+    }
+    Ok(())
+}
+
+/// The pipe closes however the parent ends, `kill -9` included.
+async fn parent_gone() {
+    let (closed, has_closed) = oneshot::channel();
+    // Not tokio's stdin, whose read would keep the runtime from shutting down.
+    thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    let _ = has_closed.await;
+}

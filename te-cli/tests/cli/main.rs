@@ -1,0 +1,13 @@
+//! The command as users run it, between real processes.
+
+mod bench;
+mod kvferry;
+mod store;
+
+/// The standard error of a command that must exit with `code`.
+fn failure(line: &str, code: i32) -> String {
+    let output = kvferry::command(line).output().unwrap();
+    let stderr = String::from_utf8(output.stderr).unwrap();
+    assert_eq!(output.status.code(), Some(code), "kvferry {line}\n{stderr}");
+    stderr
+}
