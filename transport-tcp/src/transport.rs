@@ -1,7 +1,7 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
-use tokio::{net::TcpListener, runtime::Handle};
+use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
@@ -25,7 +25,7 @@ impl TcpTransport {
     pub async fn bind(identity: &Identity, config: TcpConfig) -> Result<Self> {
         config.validate()?;
         let cannot_listen = |cause| Error::io(format!("listen on {}", config.listen), cause);
-        let listener: TcpListener = socket::listen(config.listen).map_err(cannot_listen)?;
+        let listener = socket::listen(config.listen).map_err(cannot_listen)?;
         let local_addr = listener.local_addr().map_err(cannot_listen)?;
 
         let tasks = Tasks::new();
@@ -52,6 +52,7 @@ impl Transport for TcpTransport {
     }
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
+        self.tasks.check_running()?;
         self.target.offers.add(regions)
     }
 
@@ -70,6 +71,7 @@ impl Transport for TcpTransport {
     }
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
+        self.tasks.check_running()?;
         Ok(Arc::new(TcpLink::open(&remote, &self.config, &self.tasks)?))
     }
 
@@ -106,6 +108,13 @@ impl Tasks {
             runtime: Handle::current(),
             tracker: TaskTracker::new(),
             stop: CancellationToken::new(),
+        }
+    }
+
+    fn check_running(&self) -> Result<()> {
+        match self.stop.is_cancelled() {
+            true => Err(Error::Closed),
+            false => Ok(()),
         }
     }
 

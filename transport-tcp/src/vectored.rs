@@ -86,6 +86,8 @@ impl Sink<'_> {
     pub(crate) fn copy_from(self, bytes: &[u8]) {
         assert_eq!(bytes.len(), self.len);
         // SAFETY: the range is valid for writes, and no reference to it exists, `bytes` included.
+        // The region's owner may be copying the range too. It then races with the peer, as it would
+        // with the kernel or a NIC, and gets a mix of bytes, all of them valid.
         unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), self.pointer(), self.len) };
     }
 }

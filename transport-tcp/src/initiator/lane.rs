@@ -30,14 +30,12 @@ use crate::{
 const TICK: Duration = Duration::from_millis(20);
 /// How many connections in a row may break on one frame before the lane's work fails.
 const MAX_BREAKS: u32 = 3;
-/// How many batches take turns on a connection. Later ones wait in the inbox.
-const MAX_ACTIVE_SHARES: usize = 4096;
 
 /// The task behind one connection of a link. It connects when it has work, and again after a break.
 #[derive(Debug)]
 pub(super) struct Lane {
     dialer: Arc<Dialer>,
-    inbox: mpsc::Receiver<Share>,
+    inbox: mpsc::UnboundedReceiver<Share>,
     pipeline: Pipeline,
     timeout: Duration,
     tick: Interval,
@@ -58,7 +56,11 @@ enum Stop {
 }
 
 impl Lane {
-    pub(super) async fn run(dialer: Arc<Dialer>, inbox: mpsc::Receiver<Share>, timeout: Duration) {
+    pub(super) async fn run(
+        dialer: Arc<Dialer>,
+        inbox: mpsc::UnboundedReceiver<Share>,
+        timeout: Duration,
+    ) {
         let mut tick = time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut lane = Self {
@@ -202,13 +204,10 @@ impl Lane {
 
     /// Takes in new work, and is ready once no more can come.
     fn poll_inbox(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while self.pipeline.queued_shares() < MAX_ACTIVE_SHARES {
-            match ready!(self.inbox.poll_recv(cx)) {
-                Some(share) => self.pipeline.push(share),
-                None => return Poll::Ready(()),
-            }
+        while let Some(share) = ready!(self.inbox.poll_recv(cx)) {
+            self.pipeline.push(share);
         }
-        Poll::Pending
+        Poll::Ready(())
     }
 
     /// Lets go of cancelled batches, and is ready once the peer has been silent for too long.

@@ -6,9 +6,9 @@ mod lane;
 mod pipeline;
 mod share;
 
-use std::sync::{Arc, atomic::Ordering};
+use std::sync::Arc;
 
-use tokio::sync::mpsc::{self, error::TrySendError};
+use tokio::sync::mpsc;
 use transport_core::{
     Error, Link, Protocol, Remote, Result,
     provider::{Batch, Slicer},
@@ -28,16 +28,16 @@ const MIN_STRIPE: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(crate) struct TcpLink {
-    lanes: Vec<(mpsc::Sender<Share>, Load)>,
+    lanes: Vec<(mpsc::UnboundedSender<Share>, Arc<Load>)>,
 }
 
 impl TcpLink {
     pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
         let dialer = Arc::new(Dialer::new(remote)?);
         let start_lane = |_| {
-            let (sender, inbox) = mpsc::channel(MAX_QUEUED_BATCHES);
+            let (sender, inbox) = mpsc::unbounded_channel();
             tasks.spawn(Lane::run(dialer.clone(), inbox, config.timeout));
-            (sender, Load::default())
+            (sender, Arc::default())
         };
         let lanes = (0..config.connections_per_link).map(start_lane).collect();
         Ok(Self { lanes })
@@ -53,19 +53,21 @@ impl Link for TcpLink {
         // Each stripe goes to the lane with the least to do. Ties go to the first, so a light load
         // opens one connection only.
         while left > 0 {
-            let lanes = self.lanes.iter();
-            let Some((lane, load)) = lanes.min_by_key(|(_, load)| load.load(Ordering::Relaxed))
-            else {
+            let Some((lane, load)) = self.lanes.iter().min_by_key(|(_, load)| load.bytes()) else {
                 return;
             };
-            let len = stripe.min(left);
-            match lane.try_send(Share::new(batch.clone(), slicer, len, load.clone())) {
-                Ok(()) => {}
-                Err(TrySendError::Closed(_)) => batch.fail_rest(Error::Closed),
-                Err(TrySendError::Full(_)) => batch.fail_rest(Error::Limit {
+            if load.batches() >= MAX_QUEUED_BATCHES {
+                return batch.fail_rest(Error::Limit {
                     what: "batches queued for one connection",
                     limit: MAX_QUEUED_BATCHES,
-                }),
+                });
+            }
+            let len = stripe.min(left);
+            if lane
+                .send(Share::new(batch.clone(), slicer, len, load.clone()))
+                .is_err()
+            {
+                return batch.fail_rest(Error::Closed);
             }
             left -= len;
             let mut to_pass = if left > 0 { len } else { 0 };

@@ -63,10 +63,6 @@ impl Pipeline {
         self.frames.is_empty() && self.shares.is_empty()
     }
 
-    pub(super) fn queued_shares(&self) -> usize {
-        self.shares.len()
-    }
-
     /// Whether the oldest frame has advanced since the last call. Sending later ones does not
     /// count: a frozen peer's socket buffer takes a trickle of headers for hours.
     pub(super) fn take_progress(&mut self) -> bool {

@@ -5,21 +5,36 @@ use std::sync::{
 
 use transport_core::provider::{InFlight, Slice, Slicer};
 
-/// How many bytes a lane has been given and has not finished with.
-pub(super) type Load = Arc<AtomicUsize>;
+/// What a lane has been given and has not finished with.
+#[derive(Debug, Default)]
+pub(super) struct Load {
+    bytes: AtomicUsize,
+    batches: AtomicUsize,
+}
+
+impl Load {
+    pub(super) fn bytes(&self) -> usize {
+        self.bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn batches(&self) -> usize {
+        self.batches.load(Ordering::Relaxed)
+    }
+}
 
 /// A lane's hold on a batch. It counts towards the lane's load for as long as it lasts.
 #[derive(Debug)]
 pub(super) struct Hold {
     pub(super) batch: InFlight,
     len: usize,
-    load: Load,
+    load: Arc<Load>,
 }
 
 impl Drop for Hold {
     fn drop(&mut self) {
         // This comes before the batch is let go, so its caller's next one finds the lane free.
-        self.load.fetch_sub(self.len, Ordering::Relaxed);
+        self.load.bytes.fetch_sub(self.len, Ordering::Relaxed);
+        self.load.batches.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
@@ -33,8 +48,9 @@ pub(super) struct Share {
 
 impl Share {
     /// The `len` bytes from where `slicer` stands.
-    pub(super) fn new(batch: InFlight, slicer: Slicer, len: usize, load: Load) -> Self {
-        load.fetch_add(len, Ordering::Relaxed);
+    pub(super) fn new(batch: InFlight, slicer: Slicer, len: usize, load: Arc<Load>) -> Self {
+        load.bytes.fetch_add(len, Ordering::Relaxed);
+        load.batches.fetch_add(1, Ordering::Relaxed);
         Self {
             hold: Arc::new(Hold { batch, len, load }),
             slicer,

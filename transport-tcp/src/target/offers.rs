@@ -1,6 +1,6 @@
 use std::{
     sync::{
-        Arc,
+        Arc, Weak,
         atomic::{AtomicBool, Ordering},
     },
     time::Duration,
@@ -46,20 +46,22 @@ impl Offers {
     /// Returns once no frame holds any of `regions`.
     pub(crate) async fn withdraw(&self, regions: &[Region]) -> Result<()> {
         let offers = self.table.write().remove(regions)?;
-        let watched = |offer: Arc<Offer>| (Arc::downgrade(&offer), offer.released.clone());
-        let offers: Vec<_> = offers.into_iter().map(watched).collect();
+        let signals: Vec<_> = offers.iter().map(|offer| offer.released.clone()).collect();
         let released = || async {
-            for (_, released) in &offers {
-                released.cancelled().await;
+            for signal in &signals {
+                signal.cancelled().await;
             }
         };
-        if time::timeout(GRACE, released()).await.is_err() {
-            for offer in offers.iter().filter_map(|(offer, _)| offer.upgrade()) {
-                offer.is_revoked.store(true, Ordering::Relaxed);
-            }
-            self.revocations.send_replace(());
-            released().await;
-        }
+        let revocation = Revocation {
+            offers: offers
+                .into_iter()
+                .map(|offer| Arc::downgrade(&offer))
+                .collect(),
+            sessions: &self.revocations,
+        };
+        let _ = time::timeout(GRACE, released()).await;
+        drop(revocation);
+        released().await;
         Ok(())
     }
 
@@ -97,5 +99,24 @@ impl Offer {
 impl Drop for Offer {
     fn drop(&mut self) {
         self.released.cancel();
+    }
+}
+
+/// Cuts off whoever still holds the offers when it is dropped, as it is with an abandoned call.
+struct Revocation<'a> {
+    offers: Vec<Weak<Offer>>,
+    sessions: &'a watch::Sender<()>,
+}
+
+impl Drop for Revocation<'_> {
+    fn drop(&mut self) {
+        let held = self.offers.iter().filter_map(Weak::upgrade);
+        if held
+            .inspect(|offer| offer.is_revoked.store(true, Ordering::Relaxed))
+            .count()
+            > 0
+        {
+            self.sessions.send_replace(());
+        }
     }
 }
