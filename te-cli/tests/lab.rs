@@ -14,7 +14,9 @@ const SMALL: &str = "--threads=1 --batch_size=8 --block_size=70001 --buffer_size
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 fn auto_takes_rdma_and_the_bytes_verify() {
     let (ours, theirs) = (&lab::side_a()[0], &lab::side_b()[0]);
-    let (_target, address) = serve(&format!("bench --mode=target {SMALL} --device_name={theirs}"));
+    let (_target, address) = serve(&format!(
+        "bench --mode=target {SMALL} --device_name={theirs}"
+    ));
     for operation in ["read", "write"] {
         let (report, _) = report(&format!(
             "bench {SMALL} --device_name={ours} --segment_id={address} \
@@ -27,7 +29,8 @@ fn auto_takes_rdma_and_the_bytes_verify() {
 #[test]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 fn a_replay_with_evictions_runs_over_rdma() {
-    let (report, _) = report("replay --requests 100 --capacity 2MiB --concurrency 4 --protocol rdma");
+    let (report, _) =
+        report("replay --requests 100 --capacity 2MiB --concurrency 4 --protocol rdma");
     assert_eq!(report["transport"], "rdma");
     assert!(report["hit_blocks"].as_u64() > Some(0));
 }

@@ -21,14 +21,22 @@ fn alone_it_starts_a_target_and_prints_what_mooncakes_scripts_look_for() {
         assert!(log.contains("started a target of our own"), "{log}");
 
         let megabits = report["gb_per_second"].as_f64().unwrap() * 8e3;
-        let line = format!("batch count {}, throughput {megabits:.1} Mb/s", report["batches"]);
-        assert!(log.contains("Test completed: duration ") && log.contains(&line), "{log}");
+        let line = format!(
+            "batch count {}, throughput {megabits:.1} Mb/s",
+            report["batches"]
+        );
+        assert!(
+            log.contains("Test completed: duration ") && log.contains(&line),
+            "{log}"
+        );
     }
 }
 
 fn find_each_other_through(url: &str) {
     let flags = format!("{SMALL} --protocol=tcp --metadata_server={url}");
-    let (mut target, address) = serve(&format!("bench --mode=target {flags} --local_server_name=127.0.0.2"));
+    let (mut target, address) = serve(&format!(
+        "bench --mode=target {flags} --local_server_name=127.0.0.2"
+    ));
     assert!(address.starts_with("127.0.0.2:"), "{address}");
 
     let initiator = format!("bench {flags} --local_server_name=127.0.0.3 --segment_id=127.0.0.2");
@@ -72,8 +80,17 @@ fn mistakes_are_explained() {
     assert!(failure("bench --local_server_name=0.0.0.0", 1).contains("wildcard"));
 
     let closed = Port::reserve();
-    let log = failure(&format!("bench --metadata_server=redis://:hunter2@{}", closed.address()), 1);
-    assert!(log.contains("unavailable") && !log.contains("hunter2"), "{log}");
+    let log = failure(
+        &format!(
+            "bench --metadata_server=redis://:hunter2@{}",
+            closed.address()
+        ),
+        1,
+    );
+    assert!(
+        log.contains("unavailable") && !log.contains("hunter2"),
+        "{log}"
+    );
 
     let (_target, address) = serve(&format!("bench --mode=target {SMALL}"));
     let log = failure(&format!("bench --segment_id={address} --threads=1"), 1);

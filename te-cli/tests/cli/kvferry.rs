@@ -7,7 +7,9 @@ use te_testkit::Process;
 
 pub(crate) fn command(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
-    command.args(line.split_whitespace()).env_remove("KVFERRY_LOG");
+    command
+        .args(line.split_whitespace())
+        .env_remove("KVFERRY_LOG");
     command
 }
 
@@ -20,7 +22,11 @@ pub(crate) fn serve(line: &str) -> (Process, String) {
 
 /// The JSON report of a command that must succeed, and its standard error.
 pub(crate) fn report(line: &str) -> (Value, String) {
-    let Output { status, stdout, stderr } = command(line).arg("--json").output().unwrap();
+    let Output {
+        status,
+        stdout,
+        stderr,
+    } = command(line).arg("--json").output().unwrap();
     let stderr = String::from_utf8(stderr).unwrap();
     assert!(status.success(), "kvferry {line}: {status}\n{stderr}");
     (serde_json::from_slice(&stdout).unwrap(), stderr)

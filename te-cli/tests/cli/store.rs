@@ -23,8 +23,14 @@ const TRACE: &str = r#"{"hash_ids": [1, 2, 3]}
 #[test]
 fn a_replay_hits_exactly_the_leading_runs() {
     let trace = trace(TRACE);
-    let (report, _) = report(&format!("replay {} --capacity 1MiB --protocol tcp", trace.path().display()));
-    assert_eq!((&report["hit_blocks"], &report["total_blocks"]), (&6.into(), &13.into()));
+    let (report, _) = report(&format!(
+        "replay {} --capacity 1MiB --protocol tcp",
+        trace.path().display()
+    ));
+    assert_eq!(
+        (&report["hit_blocks"], &report["total_blocks"]),
+        (&6.into(), &13.into())
+    );
     assert_eq!(report["transport"], "tcp");
 }
 
@@ -51,7 +57,10 @@ fn a_bad_line_is_refused_by_its_number() {
 fn a_killed_replay_leaves_no_process_behind() {
     let mut replay = Process::spawn(command("replay --requests 1000000 --capacity 8MiB"));
     let line = replay.wait_for_line("its master at ");
-    let master = line.split_whitespace().find(|word| word.starts_with("127.")).unwrap();
+    let master = line
+        .split_whitespace()
+        .find(|word| word.starts_with("127."))
+        .unwrap();
     replay.kill();
     eventually(PATIENCE, || TcpStream::connect(master).is_err());
 }
@@ -61,9 +70,14 @@ fn prometheus_sees_a_master_and_a_node_that_served_a_replay() {
     let ports = [Port::reserve(), Port::reserve()];
     let [master_port, node_port] = ports.each_ref().map(Port::number);
     let (mut master, address) = serve(&format!("master -port=0 --metrics_port={master_port}"));
-    let (mut node, _) = serve(&format!("node --master {address} --capacity 1MiB --metrics-port {node_port}"));
+    let (mut node, _) = serve(&format!(
+        "node --master {address} --capacity 1MiB --metrics-port {node_port}"
+    ));
     let trace = trace(TRACE);
-    let (report, _) = report(&format!("replay {} --master {address}", trace.path().display()));
+    let (report, _) = report(&format!(
+        "replay {} --master {address}",
+        trace.path().display()
+    ));
     assert_eq!(report["hit_blocks"], 6);
 
     let prometheus = Prometheus::scraping(&ports.each_ref().map(Port::address));
@@ -73,6 +87,8 @@ fn prometheus_sees_a_master_and_a_node_that_served_a_replay() {
             && prometheus.query("sum(te_registration_duration_seconds_count)") == Some(1.0)
     });
     assert!(node.terminate().success());
-    eventually(PATIENCE, || prometheus.query("max(master_total_capacity_bytes)") == Some(0.0));
+    eventually(PATIENCE, || {
+        prometheus.query("max(master_total_capacity_bytes)") == Some(0.0)
+    });
     assert!(master.terminate().success());
 }
