@@ -111,6 +111,9 @@ impl Buffer {
     /// Copies `source` into the buffer at `offset`.
     pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
         self.check_bounds(offset, source.len())?;
+        if let Some(device) = self.region.device() {
+            return device.copy_in(self.addr() + offset as u64, source);
+        }
         // SAFETY: the range is inside memory that the region keeps valid, and the exclusive borrow
         // rules out any reference into it, `source` included.
         unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.pointer(offset), source.len()) };
@@ -122,6 +125,9 @@ impl Buffer {
     /// If a peer is writing the range meanwhile, the copy holds a mix of old and new bytes.
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
         self.check_bounds(offset, target.len())?;
+        if let Some(device) = self.region.device() {
+            return device.copy_out(self.addr() + offset as u64, target);
+        }
         // SAFETY: the range is inside memory that the region keeps valid, and `target` cannot
         // point into a buffer that is borrowed here. No reference to the source is formed, and any
         // value that a peer leaves there is a valid byte.

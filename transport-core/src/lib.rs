@@ -15,6 +15,8 @@ mod buffer;
 #[cfg(feature = "conformance")]
 pub mod conformance;
 mod descriptor;
+#[allow(unsafe_code)]
+mod device;
 mod error;
 mod future;
 mod identity;
@@ -29,11 +31,12 @@ mod transport;
 pub use address::PeerAddress;
 pub use buffer::Buffer;
 pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
+pub use device::{DeviceMemory, DmaBuf};
 pub use error::{Error, Result};
 pub use future::TransferFuture;
 pub use identity::{Fence, Identity, Incarnation, LinkToken};
 pub use memory::Memory;
 pub use region::{Access, Region, RegionId};
 pub use request::{Operation, Outcome, Request, Span};
-pub use topology::{MemoryLocation, PriorityMatrix};
+pub use topology::{MemoryLocation, PriorityMatrix, Topology};
 pub use transport::{Handshake, Link, Protocol, Remote, Transport};

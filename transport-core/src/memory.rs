@@ -1,8 +1,8 @@
-use std::{any::Any, ptr::NonNull};
+use std::{any::Any, io, ptr::NonNull};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::{Error, MemoryLocation, Result};
+use crate::{DeviceMemory, Error, MemoryLocation, Result};
 
 /// A run of bytes that stays at its address: the raw material of a [`Region`](crate::Region).
 #[derive(Debug)]
@@ -10,9 +10,15 @@ pub struct Memory {
     addr: usize,
     len: usize,
     location: MemoryLocation,
-    /// `None` for memory that belongs to someone else.
-    mapping: Option<MmapRaw>,
+    backing: Backing,
     _owner: Option<Box<dyn Any + Send + Sync>>,
+}
+
+#[derive(Debug)]
+enum Backing {
+    Mapped { _mapping: MmapRaw },
+    Foreign,
+    Device(Box<dyn DeviceMemory>),
 }
 
 impl Memory {
@@ -30,7 +36,34 @@ impl Memory {
             addr: mapping.as_mut_ptr().expose_provenance(),
             len,
             location: MemoryLocation::Any,
-            mapping: Some(mapping),
+            backing: Backing::Mapped { _mapping: mapping },
+            _owner: None,
+        })
+    }
+
+    /// Like [`allocate`](Self::allocate), on the NUMA node `node` for as long as that has room.
+    pub fn allocate_on(len: usize, node: u32) -> Result<Self> {
+        let memory = Self::allocate(len)?;
+        match prefer_node(&memory, node) {
+            Ok(()) => {}
+            // Containers often forbid the call. The memory is then as good as any other.
+            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {}
+            Err(cause) => return Err(Error::io(format!("allocate on NUMA node {node}"), cause)),
+        }
+        Ok(Self {
+            location: MemoryLocation::Cpu(node),
+            ..memory
+        })
+    }
+
+    /// Memory that the host cannot touch, such as a GPU's.
+    pub fn on_device(device: impl DeviceMemory) -> Result<Self> {
+        check_len(device.len())?;
+        Ok(Self {
+            addr: device.addr() as usize,
+            len: device.len(),
+            location: device.location(),
+            backing: Backing::Device(Box::new(device)),
             _owner: None,
         })
     }
@@ -52,7 +85,7 @@ impl Memory {
             addr: start.as_ptr().expose_provenance(),
             len,
             location: MemoryLocation::Any,
-            mapping: None,
+            backing: Backing::Foreign,
             _owner: None,
         })
     }
@@ -82,7 +115,40 @@ impl Memory {
 
     /// Whether this is host memory that nobody outside the library knows of.
     pub(crate) fn is_private(&self) -> bool {
-        self.mapping.is_some()
+        matches!(self.backing, Backing::Mapped { .. })
+    }
+
+    pub(crate) fn device(&self) -> Option<&dyn DeviceMemory> {
+        match &self.backing {
+            Backing::Device(device) => Some(&**device),
+            Backing::Mapped { .. } | Backing::Foreign => None,
+        }
+    }
+}
+
+fn prefer_node(memory: &Memory, node: u32) -> io::Result<()> {
+    // As many nodes as Linux can be built for.
+    let mut mask: [libc::c_ulong; 16] = [0; 16];
+    let word = mask.get_mut((node / libc::c_ulong::BITS) as usize);
+    *word.ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % libc::c_ulong::BITS);
+    // The kernel reads one bit less than it is told.
+    let bits = 8 * size_of_val(&mask) + 1;
+    let (mode, flags) = (libc::MPOL_PREFERRED as usize, 0_usize);
+    // SAFETY: the kernel only reads the mask, and a policy changes no byte of the mapping.
+    let status = unsafe {
+        libc::syscall(
+            libc::SYS_mbind,
+            memory.addr,
+            memory.len,
+            mode,
+            mask.as_ptr(),
+            bits,
+            flags,
+        )
+    };
+    match status {
+        0 => Ok(()),
+        _ => Err(io::Error::last_os_error()),
     }
 }
 

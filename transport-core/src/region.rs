@@ -3,7 +3,7 @@ use std::sync::{
     atomic::{AtomicU64, Ordering},
 };
 
-use crate::{Memory, MemoryLocation, Operation};
+use crate::{DeviceMemory, Memory, MemoryLocation, Operation};
 
 /// The unit of registration: some [`Memory`], and what peers may do with it.
 ///
@@ -50,6 +50,11 @@ impl Region {
     /// Where in the machine the memory is.
     pub fn location(&self) -> MemoryLocation {
         self.0.memory.location()
+    }
+
+    /// The device that holds the memory, if the host must not touch it.
+    pub fn device(&self) -> Option<&dyn DeviceMemory> {
+        self.0.memory.device()
     }
 
     /// Whether all `len` bytes at `addr` lie inside the region.

@@ -1,0 +1,117 @@
+//! What is near what in a machine.
+
+mod matrix;
+mod sysfs;
+
+use std::{collections::BTreeMap, io, path::Path};
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
+
+pub use self::matrix::{MemoryLocation, PriorityMatrix};
+use self::sysfs::{Slot, Sysfs};
+
+/// A machine's NUMA nodes, RDMA NICs and GPUs, and the PCI paths between them.
+#[derive(Clone, Debug, Default)]
+pub struct Topology {
+    sysfs: Sysfs,
+    /// The CPUs of each NUMA node.
+    nodes: BTreeMap<u32, Vec<usize>>,
+    nics: BTreeMap<String, Slot>,
+    gpus: BTreeMap<u32, Slot>,
+}
+
+impl Topology {
+    /// Reads `/sys`. What cannot be read counts as equally far from everything.
+    pub fn discover() -> Self {
+        Self::from_sysfs("/sys")
+    }
+
+    /// Reads a sysfs tree at `root`.
+    pub fn from_sysfs(root: impl AsRef<Path>) -> Self {
+        let sysfs = Sysfs::new(root.as_ref());
+        Self {
+            nodes: sysfs.numa_nodes(),
+            nics: sysfs.nics(),
+            gpus: (0..).zip(sysfs.gpus()).collect(),
+            sysfs,
+        }
+    }
+
+    /// Says that CUDA's device `ordinal` is at `pci_address`.
+    ///
+    /// Until then GPUs are numbered in bus order, which `CUDA_VISIBLE_DEVICES` can change.
+    pub fn place_gpu(&mut self, ordinal: u32, pci_address: &str) {
+        self.gpus
+            .insert(ordinal, self.sysfs.pci_device(pci_address));
+    }
+
+    /// The NUMA nodes that have both memory and CPUs, in order.
+    pub fn numa_nodes(&self) -> Vec<u32> {
+        self.nodes.keys().copied().collect()
+    }
+
+    /// Ranks `nics` for every NUMA node and GPU.
+    ///
+    /// A node prefers its own NICs. A GPU prefers those that are the fewest PCI hops away, among the
+    /// NICs of its own node if there are any. Where nothing is known, all are preferred.
+    pub fn matrix(&self, nics: &[String]) -> PriorityMatrix {
+        let unknown = Slot::default();
+        let mut matrix = PriorityMatrix::default();
+        let mut rank = |location: MemoryLocation, distance: &dyn Fn(&Slot) -> (bool, usize)| {
+            let distance = |nic: &String| distance(self.nics.get(nic).unwrap_or(&unknown));
+            let least = nics.iter().map(distance).min();
+            let (preferred, others) = nics
+                .iter()
+                .cloned()
+                .partition(|nic| Some(distance(nic)) == least);
+            matrix.insert(location.to_string(), preferred, others);
+        };
+        // Peers expect an entry for node 0 even where the kernel knows no NUMA.
+        for node in self
+            .nodes
+            .keys()
+            .copied()
+            .chain(self.nodes.is_empty().then_some(0))
+        {
+            rank(MemoryLocation::Cpu(node), &|nic| {
+                (nic.node != Some(node), 0)
+            });
+        }
+        for (&ordinal, gpu) in &self.gpus {
+            rank(MemoryLocation::Cuda(ordinal), &|nic| {
+                (nic.node != gpu.node, gpu.hops_to(nic))
+            });
+        }
+        matrix
+    }
+
+    /// The NUMA node that `nic` is attached to, if that is known.
+    pub fn node_of_nic(&self, nic: &str) -> Option<u32> {
+        self.nics.get(nic)?.node
+    }
+
+    /// The NUMA node nearest to `location`, if that is known.
+    pub fn node_of(&self, location: MemoryLocation) -> Option<u32> {
+        match location {
+            MemoryLocation::Any => None,
+            MemoryLocation::Cpu(node) => Some(node),
+            MemoryLocation::Cuda(ordinal) => self.gpus.get(&ordinal)?.node,
+        }
+    }
+
+    /// Confines this thread to those of its CPUs that are on `node`, and returns whether it has any
+    /// there. It never gains a CPU that the operator had kept from it.
+    pub fn pin_thread(&self, node: u32) -> io::Result<bool> {
+        let allowed = sched_getaffinity(None)?;
+        let mut near = CpuSet::new();
+        for &cpu in self.nodes.get(&node).into_iter().flatten() {
+            if allowed.is_set(cpu) {
+                near.set(cpu);
+            }
+        }
+        if near.count() > 0 {
+            sched_setaffinity(None, &near)?;
+        }
+        Ok(near.count() > 0)
+    }
+}
