@@ -1,4 +1,8 @@
-use std::{fmt, os::fd::OwnedFd};
+use std::{
+    fmt,
+    os::fd::OwnedFd,
+    task::{Context, Poll},
+};
 
 use crate::{MemoryLocation, Result};
 
@@ -30,6 +34,44 @@ pub unsafe trait DeviceMemory: fmt::Debug + Send + Sync + 'static {
 
     /// Exports the memory for NICs to import. An error sends them to the peer-memory module.
     fn dma_buf(&self) -> Result<DmaBuf>;
+
+    /// A pinned buffer that serves all memory at this [`location`](Self::location), if one is free.
+    /// It does not wait for one: the plain copies work without.
+    fn stage(&self) -> Option<Box<dyn Stage>> {
+        None
+    }
+}
+
+/// A pinned host buffer, which a device copies to or from while the caller does other work.
+///
+/// # Safety
+///
+/// No copy is running once [`wait`](Self::wait) has returned, [`poll_done`](Self::poll_done) has
+/// been ready, or the stage has been dropped.
+pub unsafe trait Stage: fmt::Debug + Send {
+    /// The buffer, which is never empty. Waits for the copies that are running.
+    fn bytes(&mut self) -> &mut [u8];
+
+    /// Starts copying `len` bytes from `offset` in the buffer to `addr` on the device.
+    ///
+    /// # Safety
+    ///
+    /// The range at `addr` must be part of a [`DeviceMemory`] at the stage's location, which lives
+    /// until the copy has ended.
+    unsafe fn start_copy_in(&mut self, addr: u64, offset: usize, len: usize);
+
+    /// Starts copying `len` bytes from `addr` on the device to `offset` in the buffer.
+    ///
+    /// # Safety
+    ///
+    /// As for [`start_copy_in`](Self::start_copy_in).
+    unsafe fn start_copy_out(&mut self, addr: u64, offset: usize, len: usize);
+
+    /// Is ready once all copies have ended, with an error if any of them failed.
+    fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+
+    /// Like [`poll_done`](Self::poll_done), but blocks.
+    fn wait(&mut self) -> Result<()>;
 }
 
 /// Device memory as a Linux dma-buf.
