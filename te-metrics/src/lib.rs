@@ -10,6 +10,7 @@ mod engine;
 #[cfg(feature = "exporter")]
 mod exporter;
 mod metric;
+pub mod rdma;
 #[cfg(feature = "exporter")]
 mod recorder;
 pub mod store;

@@ -3,7 +3,7 @@ use std::time::Duration;
 use metadata::Location;
 use transport_tcp::TcpConfig;
 
-use crate::{PeerAddress, Protocols};
+use crate::{PeerAddress, Protocols, Result};
 
 /// The settings of an [`Engine`](crate::Engine).
 #[derive(Clone, Debug)]
@@ -30,6 +30,22 @@ pub struct EngineConfig {
     /// The settings of the RDMA transport. Its timeout is replaced by the one above.
     #[cfg(feature = "rdma")]
     pub rdma: crate::RdmaConfig,
+}
+
+impl EngineConfig {
+    /// Overrides settings with the `KVFERRY_*` and `MC_*` variables that are set and not blank.
+    /// The engine itself never reads the environment.
+    ///
+    /// They are all RDMA settings, so without the cargo feature `rdma` this does nothing.
+    ///
+    /// # Errors
+    ///
+    /// A bad value is an error that names its variable, and then nothing has changed.
+    pub fn apply_env(&mut self) -> Result<()> {
+        #[cfg(feature = "rdma")]
+        crate::environment::apply(&mut self.rdma)?;
+        Ok(())
+    }
 }
 
 impl Default for EngineConfig {

@@ -8,8 +8,8 @@ use tracing::warn;
 use transport_core::{Fence, Identity, provider::Batch};
 
 use crate::{
-    Access, Buffer, EngineConfig, Incarnation, LinkToken, Notify, Peer, PeerAddress, Protocol,
-    Region, Request, Result, TransferError, TransferFuture,
+    Access, Buffer, EngineConfig, Faults, Incarnation, LinkToken, Notify, PathStatus, Peer,
+    PeerAddress, Protocol, RailStatus, Region, Request, Result, TransferError, TransferFuture,
     node::Node,
     peer::Peers,
     peer_port::{self, Server},
@@ -120,6 +120,33 @@ impl Engine {
             .iter()
             .map(|transport| transport.queue_pairs())
             .sum()
+    }
+
+    /// Every pair of a local and a remote NIC, for each peer that is open over RDMA.
+    pub fn paths(&self) -> Vec<PathStatus> {
+        let transports = self.0.node.transports.iter();
+        transports.flat_map(|transport| transport.paths()).collect()
+    }
+
+    /// The node's RDMA NICs, with the bytes that each has carried since the start.
+    pub fn rails(&self) -> Vec<RailStatus> {
+        let transports = self.0.node.transports.iter();
+        transports.flat_map(|transport| transport.rails()).collect()
+    }
+
+    /// Replaces the failures that are injected into RDMA paths. `Faults::default()` clears them.
+    ///
+    /// Fails, and changes nothing, if `faults` names a local NIC that the node does not use.
+    pub fn inject(&self, faults: Faults) -> Result<()> {
+        match self.0.node.transport(Protocol::Rdma) {
+            Some(rdma) => Ok(rdma.inject(faults)?),
+            None if faults.is_empty() => Ok(()),
+            None => Err(TransferError::Unsupported {
+                protocol: Protocol::Rdma,
+                reason: "this node runs without it, so there is no NIC to fail".to_owned(),
+            }
+            .into()),
+        }
     }
 
     /// Allocates and [registers](Self::register) `len` zeroed bytes of host memory.

@@ -17,6 +17,8 @@
 
 mod config;
 mod engine;
+#[cfg(feature = "rdma")]
+mod environment;
 mod error;
 mod mailbox;
 mod node;
@@ -33,9 +35,9 @@ pub use metadata;
 pub use peer::Peer;
 pub use protocols::Protocols;
 pub use transport_core::{
-    Access, Buffer, Error as TransferError, Incarnation, LinkToken, Memory, MemoryLocation,
-    Operation, Outcome, PeerAddress, Protocol, Region, Request, SegmentDescriptor, Span,
-    TransferFuture,
+    Access, Buffer, Error as TransferError, Faults, Incarnation, InjectedFault, LinkToken, Memory,
+    MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress, PriorityMatrix,
+    Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
 };
 #[cfg(feature = "rdma")]
-pub use transport_rdma::RdmaConfig;
+pub use transport_rdma::{RdmaConfig, RegistrationMode};

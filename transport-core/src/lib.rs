@@ -18,6 +18,7 @@ mod descriptor;
 #[allow(unsafe_code)]
 mod device;
 mod error;
+mod faults;
 mod future;
 mod identity;
 #[allow(unsafe_code)]
@@ -25,18 +26,21 @@ mod memory;
 pub mod provider;
 mod region;
 mod request;
+mod status;
 mod topology;
 mod transport;
 
 pub use address::PeerAddress;
 pub use buffer::Buffer;
 pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
-pub use device::{DeviceMemory, DmaBuf};
+pub use device::{DeviceMemory, DmaBuf, Stage};
 pub use error::{Error, Result};
+pub use faults::{Faults, InjectedFault};
 pub use future::TransferFuture;
 pub use identity::{Fence, Identity, Incarnation, LinkToken};
 pub use memory::Memory;
 pub use region::{Access, Region, RegionId};
 pub use request::{Operation, Outcome, Request, Span};
+pub use status::{PathState, PathStatus, RailStatus};
 pub use topology::{MemoryLocation, PriorityMatrix, Topology};
 pub use transport::{Handshake, Link, Protocol, Remote, Transport};

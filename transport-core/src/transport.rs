@@ -4,8 +4,8 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::{
-    Error, Fence, LinkToken, Region, Request, Result, SegmentDescriptor, TransferFuture,
-    provider::Batch,
+    Error, Faults, Fence, LinkToken, PathStatus, RailStatus, Region, Request, Result,
+    SegmentDescriptor, TransferFuture, provider::Batch,
 };
 
 /// One way of moving bytes between nodes. It is both the target of peers' requests and the source
@@ -48,6 +48,24 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     /// How many RDMA queue pairs the transport holds, draining ones included.
     fn queue_pairs(&self) -> usize {
         0
+    }
+
+    /// The paths between NICs of every open link.
+    fn paths(&self) -> Vec<PathStatus> {
+        Vec::new()
+    }
+
+    /// The local NICs.
+    fn rails(&self) -> Vec<RailStatus> {
+        Vec::new()
+    }
+
+    /// Replaces the failures that are injected. After an error the earlier ones stay.
+    fn inject(&self, _faults: Faults) -> Result<()> {
+        Err(Error::Invalid(format!(
+            "{} takes no injected faults",
+            self.protocol()
+        )))
     }
 
     /// Stops serving, fails requests in flight, and lets go of all memory.
