@@ -6,6 +6,8 @@
 
 mod etcd;
 mod eventually;
+#[allow(unsafe_code)]
+pub mod gpu;
 mod http;
 pub mod lab;
 mod pattern;
