@@ -1,8 +1,10 @@
-use anyhow::Result;
+use std::fs;
+
+use anyhow::{Context, Result};
 use te_metrics::Exporter;
 use tokio::{net::lookup_host, process::Command};
 use tracing::warn;
-use transfer_engine::{Engine, EngineConfig, PeerAddress, Protocols};
+use transfer_engine::{Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols};
 
 use crate::service::MetricsFlags;
 
@@ -29,6 +31,12 @@ pub(crate) struct EngineFlags {
     /// The RDMA devices to use, separated by commas [default: all]
     #[arg(long, value_name = "NAMES")]
     device_name: Option<String>,
+    /// Find the devices nearest to each NUMA node and GPU in sysfs; if false, all count as near
+    #[arg(long, default_value = "true")]
+    auto_discovery: bool,
+    /// A JSON file that says which devices suit which memory, in place of discovery
+    #[arg(long, value_name = "FILE")]
+    nic_priority_matrix: Option<String>,
     #[command(flatten)]
     metrics: MetricsFlags,
 }
@@ -58,15 +66,18 @@ impl EngineFlags {
             PeerAddress::new(engine.address().host(), 0)
         ));
         child.arg(format!("--protocol={}", self.protocol));
-        child.args(
-            self.device_name
-                .iter()
-                .map(|names| format!("--device_name={names}")),
-        );
+        child.arg(format!("--auto_discovery={}", self.auto_discovery));
+        for (flag, value) in [
+            ("device_name", &self.device_name),
+            ("nic_priority_matrix", &self.nic_priority_matrix),
+        ] {
+            child.args(value.iter().map(|value| format!("--{flag}={value}")));
+        }
     }
 
     async fn config(&self) -> Result<EngineConfig> {
         let mut config = EngineConfig::default();
+        config.apply_env()?;
         config.metadata = self.metadata_server.parse()?;
         config.protocols = self.protocol.clone();
         let is_named = !config.metadata.is_peer_to_peer();
@@ -86,21 +97,41 @@ impl EngineFlags {
             (None, None) => {}
         }
 
+        let (devices, matrix) = (self.devices(), self.matrix()?);
+        #[cfg(feature = "rdma")]
+        {
+            let rdma = &mut config.rdma;
+            if !devices.is_empty() {
+                rdma.devices = devices;
+            }
+            let all_near = (!self.auto_discovery).then(PriorityMatrix::default);
+            rdma.priority_matrix = matrix.or(rdma.priority_matrix.take()).or(all_near);
+        }
+        #[cfg(not(feature = "rdma"))]
+        if !devices.is_empty() || matrix.is_some() {
+            warn!("the choice of devices does nothing, since this build has no RDMA");
+        }
+        Ok(config)
+    }
+
+    fn devices(&self) -> Vec<String> {
         let names = self.device_name.iter().flat_map(|names| names.split(','));
-        let devices: Vec<_> = names
+        names
             .map(str::trim)
             .filter(|name| !name.is_empty())
             .map(str::to_owned)
-            .collect();
-        #[cfg(feature = "rdma")]
-        {
-            config.rdma.devices = devices;
-        }
-        #[cfg(not(feature = "rdma"))]
-        if !devices.is_empty() {
-            warn!("--device_name does nothing, since this build has no RDMA");
-        }
-        Ok(config)
+            .collect()
+    }
+
+    fn matrix(&self) -> Result<Option<PriorityMatrix>> {
+        // Scripts pass an empty value for a flag that they leave unset.
+        let path = self
+            .nic_priority_matrix
+            .as_ref()
+            .filter(|path| !path.is_empty());
+        let read = |path| -> Result<_> { Ok(fs::read_to_string(path)?.parse()?) };
+        path.map(|path| read(path).with_context(|| format!("cannot use {path}")))
+            .transpose()
     }
 }
 

@@ -7,13 +7,12 @@ use store_master::{Config, Master};
 use transfer_engine::PeerAddress;
 
 use crate::{
-    gflags,
     service::{self, MetricsFlags},
     units,
 };
 
 #[derive(Debug, clap::Args)]
-#[command(rename_all = "snake_case", mut_args = gflags::boolean)]
+#[command(rename_all = "snake_case")]
 pub(crate) struct Args {
     /// The address to listen on; 0.0.0.0 is every interface
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]

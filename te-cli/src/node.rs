@@ -5,9 +5,10 @@ use bytesize::ByteSize;
 use store_donor::{Config, Donor};
 use tracing::info;
 
-use crate::{engine_flags::EngineFlags, service, units};
+use crate::{engine_flags::EngineFlags, gflags, service, units};
 
 #[derive(Debug, clap::Args)]
+#[command(mut_args = gflags::boolean)]
 pub(crate) struct Args {
     /// The master to join
     #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051")]

@@ -5,25 +5,63 @@
 #[path = "cli/kvferry.rs"]
 mod kvferry;
 
-use kvferry::{report, serve};
-use te_testkit::lab;
+use kvferry::{across_every_gpu, report, serve, shares};
+use te_testkit::{gpu, lab};
 
 const SMALL: &str = "--threads=1 --batch_size=8 --block_size=70001 --buffer_size=1MiB";
 
-#[test]
-#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
-fn auto_takes_rdma_and_the_bytes_verify() {
-    let (ours, theirs) = (&lab::side_a()[0], &lab::side_b()[0]);
+/// A verified run from all of side A to all of side B, and its report.
+fn between_the_sides(variables: &str, flags: &str) -> serde_json::Value {
+    let (ours, theirs) = (lab::side_a().join(","), lab::side_b().join(","));
     let (_target, address) = serve(&format!(
         "bench --mode=target {SMALL} --device_name={theirs}"
     ));
-    for operation in ["read", "write"] {
-        let (report, _) = report(&format!(
-            "bench {SMALL} --device_name={ours} --segment_id={address} \
-             --operation={operation} --duration=300ms --verify"
-        ));
+    let initiator = format!("{SMALL} --device_name={ours} --segment_id={address} --verify");
+    report(&format!("{variables} bench {initiator} {flags}")).0
+}
+
+#[test]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+fn auto_takes_rdma_and_every_cable_whether_or_not_dead_paths_report_errors() {
+    for (retries, operation) in [(6, "read"), (7, "write")] {
+        let report = between_the_sides(
+            &format!("KVFERRY_RDMA_RETRY_COUNT={retries}"),
+            &format!("--operation={operation} --duration=2"),
+        );
         assert_eq!(report["transport"], "rdma");
+        let shares = shares(&report["nics"]);
+        assert_eq!(shares.len(), lab::side_a().len());
+        assert!(
+            !lab::is_guest() || shares.iter().all(|&(_, share)| share > 0.3),
+            "{report}"
+        );
     }
+}
+
+#[test]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+fn with_every_nic_failed_a_run_goes_on_over_tcp() {
+    let faults: Vec<_> = lab::side_a()
+        .iter()
+        .map(|nic| format!("{nic}=failed"))
+        .collect();
+    let variable = format!("KVFERRY_INJECT={}", faults.join(","));
+    let report = between_the_sides(&variable, "--protocol=rdma,tcp --duration=300ms");
+    assert_eq!(report["transport"], "tcp");
+}
+
+#[test]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+fn every_gpu_is_reached_over_rdma() {
+    let on = |devices: Vec<String>| {
+        format!("{}=1 MC_TE_FILTERS={}", gpu::HOST_ACCESS, devices.join(","))
+    };
+    let (report, _) = across_every_gpu(&on(lab::side_b()), &on(lab::side_a()));
+    assert_eq!(report["transport"], "rdma");
+    assert!(
+        gpu::is_real() || shares(&report["buffers"]).len() == 8,
+        "{report}"
+    );
 }
 
 #[test]

@@ -1,8 +1,7 @@
-use std::{path::PathBuf, time::Duration};
+use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use clap::{ValueEnum, value_parser};
-use tracing::warn;
 use transfer_engine::Operation;
 
 use super::report::Unit;
@@ -32,7 +31,7 @@ pub(crate) struct Args {
     /// How long to run, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "10", value_parser = units::seconds)]
     pub(super) duration: Duration,
-    /// The target's buffer, raised to block_size x batch_size x threads [default: 1GiB]
+    /// Each of the target's buffers, raised to block_size x batch_size x threads [default: 1GiB]
     #[arg(long, value_name = "SIZE", value_parser = units::size)]
     pub(super) buffer_size: Option<usize>,
     /// Write a pattern to the target, read it back and compare
@@ -47,26 +46,21 @@ pub(crate) struct Args {
     /// Decimals of throughput
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(..=17))]
     pub(super) report_precision: u8,
-    /// Fill the buffers before the run
+    /// Fill host buffers before the run; GPU memory needs no faulting in
     #[arg(long, default_value = "true")]
     pub(super) init_mem: bool,
-    /// Does nothing: devices are always discovered
+    /// Put the buffers on GPUs, instead of one on each NUMA node
     #[arg(long)]
-    auto_discovery: bool,
-    /// Does nothing: choose devices with --device_name
-    #[arg(long, value_name = "FILE")]
-    nic_priority_matrix: Option<PathBuf>,
-    /// Only false is accepted: buffers are in host memory
-    #[arg(long)]
-    use_vram: bool,
-    /// Does nothing without --use_vram
+    pub(super) use_vram: bool,
+    /// The GPU for --use_vram, or -1 for a buffer on each
     #[arg(
         long,
         value_name = "N",
         default_value_t = 0,
         allow_negative_numbers = true
     )]
-    gpu_id: i32,
+    #[arg(value_parser = value_parser!(i32).range(-1..=1023))]
+    pub(super) gpu_id: i32,
     /// Does nothing: there is one engine
     #[arg(long, default_value = "classic", value_parser = ["classic"])]
     backend: String,
@@ -75,17 +69,6 @@ pub(crate) struct Args {
 }
 
 impl Args {
-    pub(super) fn check(&self) -> Result<()> {
-        ensure!(
-            !self.use_vram,
-            "GPU memory is not supported; pass --use_vram=false"
-        );
-        if self.nic_priority_matrix.is_some() {
-            warn!("--nic_priority_matrix does nothing; choose devices with --device_name");
-        }
-        self.span().map(drop)
-    }
-
     /// How many bytes the threads' batches cover together.
     pub(super) fn span(&self) -> Result<usize> {
         let blocks = self.batch_size as usize * usize::from(self.threads);
@@ -94,7 +77,7 @@ impl Args {
             .context("block_size x batch_size x threads is too large")
     }
 
-    pub(super) fn for_own_target(&self) -> Result<[String; 6]> {
+    pub(super) fn for_own_target(&self) -> Result<[String; 8]> {
         Ok([
             "--mode=target".to_owned(),
             format!("--block_size={}", self.block_size),
@@ -102,6 +85,8 @@ impl Args {
             format!("--threads={}", self.threads),
             format!("--buffer_size={}", self.buffer_size.unwrap_or(self.span()?)),
             format!("--init_mem={}", self.init_mem),
+            format!("--use_vram={}", self.use_vram),
+            format!("--gpu_id={}", self.gpu_id),
         ])
     }
 }

@@ -1,6 +1,7 @@
 //! `kvferry bench`.
 
 mod args;
+mod buffers;
 mod report;
 mod submitter;
 
@@ -9,20 +10,13 @@ use std::{thread, time::Instant};
 use anyhow::{Context, Result, ensure};
 use tracing::info;
 use transfer_engine::{Access, Buffer, Engine, Operation, Peer};
+use transport_core::Topology;
 
 pub(crate) use self::args::Args;
-use self::{
-    args::Mode,
-    report::Report,
-    submitter::{Submitter, Tally},
-};
-use crate::{child::Child, pattern, service};
-
-/// What Mooncake fills its buffers with.
-const FILL: u8 = 0xCC;
+use self::{args::Mode, report::Report, submitter::Submitter};
+use crate::{child::Child, service};
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    args.check()?;
     let running = args.engine.start().await?;
     let engine = &running.engine;
     let result = match (args.mode, &args.segment_id) {
@@ -36,7 +30,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 
 async fn serve(args: &Args, engine: &Engine) -> Result<()> {
     let len = args.buffer_size.unwrap_or(1 << 30).max(args.span()?);
-    let _buffer = allocate(args, engine, len, Access::ReadWrite).await?;
+    let _buffers = buffers::allocate(args, engine, len, Access::ReadWrite, usize::MAX).await?;
     service::serve_until_stopped(engine.address()).await
 }
 
@@ -59,11 +53,12 @@ async fn measure(args: &Args, engine: &Engine, target: &str) -> Result<()> {
         .open(target)
         .await
         .with_context(|| format!("cannot open {target:?}"))?;
-    let local = allocate(args, engine, args.span()?, Access::Local).await?;
+    let threads = args.threads.into();
+    let local = buffers::allocate(args, engine, args.span()?, Access::Local, threads).await?;
     let mut submitters = deal(args, &peer, local)?;
     let operation = args.operation.into();
 
-    let (tally, elapsed) = tokio::task::block_in_place(|| -> Result<_> {
+    let report = tokio::task::block_in_place(|| -> Result<_> {
         // Either way it is the timed transfers' own bytes that are compared.
         if args.verify {
             in_parallel(&mut submitters, |submitter| match operation {
@@ -71,59 +66,60 @@ async fn measure(args: &Args, engine: &Engine, target: &str) -> Result<()> {
                 Operation::Write => submitter.fill(),
             })?;
         }
-        let started = Instant::now();
+        let (rails, started) = (engine.rails(), Instant::now());
         let tallies = in_parallel(&mut submitters, |submitter| {
             submitter.repeat(operation, started, args.duration)
         })?;
-        let elapsed = started.elapsed();
+        let report = Report::new(args, &tallies, started.elapsed(), &rails, &engine.rails());
         if args.verify {
             in_parallel(&mut submitters, |submitter| match operation {
                 Operation::Read => submitter.check(),
                 Operation::Write => submitter.fetch().and_then(|()| submitter.check()),
             })?;
         }
-        Ok((Tally::sum(tallies), elapsed))
+        Ok(report)
     })?;
-    Report::new(args, &tally, elapsed).print(args)
+    report.print(args)
 }
 
-async fn allocate(args: &Args, engine: &Engine, len: usize, access: Access) -> Result<Buffer> {
-    let mut buffer = engine.allocate(len, access).await?;
-    if args.init_mem {
-        // Untouched pages all read as one cached page of zeroes, which would flatter the figures.
-        pattern::flood(&mut buffer, FILL)?;
-    }
-    Ok(buffer)
-}
-
-/// Mooncake's pattern: request `i` of thread `t` is block `i * threads + t` on both sides.
-fn deal(args: &Args, peer: &Peer, local: Buffer) -> Result<Vec<Submitter>> {
-    let descriptor = peer.descriptor();
-    let remote = descriptor
-        .buffers
-        .first()
-        .context("the target offers no memory yet")?;
+/// Mooncake's pattern: request `i` of thread `t` is block `i * threads + t` on both sides, and the
+/// threads go round each side's buffers.
+fn deal(args: &Args, peer: &Peer, local: Vec<Buffer>) -> Result<Vec<Submitter>> {
+    let (remote, span) = (buffers::offered(&peer.descriptor()), args.span()?);
+    let shortest = remote.iter().map(|range| range.end - range.start).min();
+    let shortest = shortest.context("the target offers no memory yet")?;
     ensure!(
-        remote.length >= local.len() as u64,
-        "the target's buffer has {} bytes, and this run needs {}; start it with --buffer_size={1}",
-        remote.length,
-        local.len(),
+        shortest >= span as u64,
+        "the target's buffer has {shortest} bytes, and this run needs {span}; \
+         start it with --buffer_size={span}"
     );
-    let seed = fastrand::u64(..);
-    let mut submitters: Vec<_> = (0..args.threads)
-        .map(|_| Submitter::new(peer.clone(), seed))
-        .collect();
-    for (index, block) in local.into_chunks(args.block_size).enumerate() {
-        let offset = (index * args.block_size) as u64;
-        submitters[index % usize::from(args.threads)].add(block, remote.addr + offset);
+
+    let (threads, places, seed) = (usize::from(args.threads), local.len(), fastrand::u64(..));
+    let for_thread =
+        |thread: usize| Submitter::new(peer.clone(), local[thread % places].region(), seed);
+    let mut submitters: Vec<_> = (0..threads).map(for_thread).collect();
+    for (place, buffer) in local.into_iter().enumerate() {
+        for (index, block) in buffer.into_chunks(args.block_size).enumerate() {
+            let thread = index % threads;
+            if thread % places == place {
+                let offset = (index * args.block_size) as u64;
+                submitters[thread].add(block, remote[thread % remote.len()].start + offset);
+            }
+        }
     }
     Ok(submitters)
 }
 
+/// Runs each submitter on a thread near its memory.
 fn in_parallel<T: Send>(
     submitters: &mut [Submitter],
     work: impl Fn(&mut Submitter) -> Result<T> + Sync,
 ) -> Result<Vec<T>> {
+    let topology = Topology::discover();
+    let work = |submitter: &mut Submitter| {
+        submitter.move_thread_near(&topology)?;
+        work(submitter)
+    };
     thread::scope(|scope| {
         let threads: Vec<_> = submitters
             .iter_mut()

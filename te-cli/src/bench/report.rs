@@ -1,4 +1,5 @@
 use std::{
+    collections::{BTreeMap, BTreeSet},
     io::{self, Write},
     time::Duration,
 };
@@ -6,10 +7,13 @@ use std::{
 use anyhow::Result;
 use clap::{ValueEnum, builder::PossibleValue};
 use serde::Serialize;
-use transfer_engine::Operation;
+use transfer_engine::{Operation, RailStatus};
 
 use super::{Args, submitter::Tally};
-use crate::{latency::Percentiles, units};
+use crate::{
+    latency::{Latencies, Percentiles},
+    units,
+};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
@@ -25,24 +29,61 @@ pub(super) struct Report {
     /// Of a batch.
     latency_us: Percentiles,
     verified: bool,
+    /// By the initiator's buffer: `cuda:0`, `cpu:1`.
+    buffers: Vec<Part>,
+    /// By the initiator's RDMA device.
+    nics: Vec<Part>,
+}
+
+#[derive(Debug, Serialize)]
+struct Part {
+    name: String,
+    gb_per_second: f64,
+    /// Of the whole run's bytes.
+    share: f64,
 }
 
 impl Report {
-    pub(super) fn new(args: &Args, tally: &Tally, elapsed: Duration) -> Self {
-        let seconds = elapsed.as_secs_f64();
-        let requests_per_second = tally.batches as f64 * f64::from(args.batch_size) / seconds;
+    pub(super) fn new(
+        args: &Args,
+        tallies: &[Tally],
+        elapsed: Duration,
+        rails_before: &[RailStatus],
+        rails: &[RailStatus],
+    ) -> Self {
+        let (mut latencies, mut protocols) = (Latencies::default(), BTreeSet::new());
+        let mut batches_by_buffer = BTreeMap::<_, u64>::new();
+        for tally in tallies {
+            latencies.merge(&tally.latencies);
+            protocols.extend(&tally.protocols);
+            *batches_by_buffer.entry(tally.location).or_default() += tally.batches;
+        }
+        let (seconds, batches) = (elapsed.as_secs_f64(), batches_by_buffer.values().sum());
+        let bytes_of =
+            |batches: u64| batches as f64 * f64::from(args.batch_size) * args.block_size as f64;
+        let part = |name, bytes| Part {
+            name,
+            gb_per_second: bytes / seconds / 1e9,
+            share: bytes / bytes_of(batches),
+        };
+        let of_buffer = |(location, &batches)| part(format!("{location}"), bytes_of(batches));
+        let of_rail = |(rail, before): (&RailStatus, &RailStatus)| {
+            part(rail.nic.clone(), (rail.bytes - before.bytes) as f64)
+        };
         Self {
-            transport: units::transports(&tally.protocols),
+            transport: units::transports(&protocols),
             operation: Operation::from(args.operation).as_str(),
             block_size: args.block_size,
             batch_size: args.batch_size,
             threads: args.threads,
             seconds,
-            batches: tally.batches,
-            gb_per_second: requests_per_second * args.block_size as f64 / 1e9,
-            requests_per_second,
-            latency_us: tally.latencies.percentiles(),
+            batches,
+            gb_per_second: bytes_of(batches) / seconds / 1e9,
+            requests_per_second: batches as f64 * f64::from(args.batch_size) / seconds,
+            latency_us: latencies.percentiles(),
             verified: args.verify,
+            buffers: batches_by_buffer.iter().map(of_buffer).collect(),
+            nics: rails.iter().zip(rails_before).map(of_rail).collect(),
         }
     }
 
@@ -55,11 +96,14 @@ impl Report {
             ..
         } = self;
         let (unit, precision) = (args.report_unit, args.report_precision.into());
-        let throughput = format!(
-            "{:.precision$} {}/s",
-            self.gb_per_second * 1e9 / unit.bytes,
-            unit.name
-        );
+        let rate = |gb_per_second: f64| {
+            format!(
+                "{:.precision$} {}/s",
+                gb_per_second * 1e9 / unit.bytes,
+                unit.name
+            )
+        };
+        let throughput = rate(self.gb_per_second);
         // Scripts written for Mooncake look for this line, on standard error.
         eprintln!(
             "Test completed: duration {seconds:.2}, batch count {batches}, throughput {throughput}"
@@ -75,6 +119,19 @@ impl Report {
             "throughput     {throughput}, {:.0} {operation}s/s",
             self.requests_per_second
         )?;
+        for Part {
+            name,
+            gb_per_second,
+            share,
+        } in self.buffers.iter().chain(&self.nics)
+        {
+            writeln!(
+                out,
+                "  {name:<12} {} ({:.0}%)",
+                rate(*gb_per_second),
+                100.0 * share
+            )?;
+        }
         writeln!(out, "batch latency  {}", self.latency_us)?;
         if self.verified {
             writeln!(out, "verified       every byte")?;

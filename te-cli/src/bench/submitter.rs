@@ -4,7 +4,8 @@ use std::{
 };
 
 use anyhow::{Context, Result, ensure};
-use transfer_engine::{Buffer, Operation, Peer, Protocol, Request};
+use transfer_engine::{Buffer, MemoryLocation, Operation, Peer, Protocol, Region, Request};
+use transport_core::Topology;
 
 use crate::{
     latency::Latencies,
@@ -15,23 +16,26 @@ use crate::{
 #[derive(Debug)]
 pub(super) struct Submitter {
     peer: Peer,
+    region: Region,
     /// Differs from run to run, so that what an earlier one left at the target does not pass.
     seed: u64,
     blocks: Vec<Buffer>,
     remote_addrs: Vec<u64>,
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Tally {
+    pub(super) location: MemoryLocation,
     pub(super) batches: u64,
     pub(super) latencies: Latencies,
     pub(super) protocols: BTreeSet<Protocol>,
 }
 
 impl Submitter {
-    pub(super) fn new(peer: Peer, seed: u64) -> Self {
+    pub(super) fn new(peer: Peer, region: &Region, seed: u64) -> Self {
         Self {
             peer,
+            region: region.clone(),
             seed,
             blocks: Vec::new(),
             remote_addrs: Vec::new(),
@@ -43,6 +47,18 @@ impl Submitter {
         self.remote_addrs.push(remote_addr);
     }
 
+    pub(super) fn move_thread_near(&self, topology: &Topology) -> Result<()> {
+        let (location, mut topology) = (self.region.location(), topology.clone());
+        let pci_address = self.region.device().and_then(|gpu| gpu.pci_address());
+        if let (MemoryLocation::Cuda(gpu), Some(address)) = (location, pci_address) {
+            topology.place_gpu(gpu, address);
+        }
+        if let Some(node) = topology.node_of(location) {
+            topology.pin_thread(node).context("cannot pin a thread")?;
+        }
+        Ok(())
+    }
+
     /// Moves the batch at least once, and again until `duration` has passed since `started`.
     pub(super) fn repeat(
         &mut self,
@@ -50,7 +66,12 @@ impl Submitter {
         started: Instant,
         duration: Duration,
     ) -> Result<Tally> {
-        let mut tally = Tally::default();
+        let mut tally = Tally {
+            location: self.region.location(),
+            batches: 0,
+            latencies: Latencies::default(),
+            protocols: BTreeSet::new(),
+        };
         while tally.batches == 0 || started.elapsed() < duration {
             let submitted = Instant::now();
             self.transfer(operation, &mut tally.protocols)?;
@@ -109,17 +130,5 @@ impl Submitter {
             );
         }
         Ok(())
-    }
-}
-
-impl Tally {
-    pub(super) fn sum(tallies: Vec<Self>) -> Self {
-        let mut sum = Self::default();
-        for tally in tallies {
-            sum.batches += tally.batches;
-            sum.latencies.merge(&tally.latencies);
-            sum.protocols.extend(tally.protocols);
-        }
-        sum
     }
 }

@@ -3,13 +3,18 @@
 use std::process::{Command, Output};
 
 use serde_json::Value;
-use te_testkit::Process;
+use te_testkit::{Process, Redis, gpu};
 
+/// `line` is written as for a shell, without quoting: variables first, then the arguments.
 pub(crate) fn command(line: &str) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
-    command
-        .args(line.split_whitespace())
-        .env_remove("KVFERRY_LOG");
+    gpu::provide(&mut command).env_remove("KVFERRY_LOG");
+    let mut words = line.split_whitespace().peekable();
+    while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
+        command.env(name, value);
+        words.next();
+    }
+    command.args(words);
     command
 }
 
@@ -30,4 +35,34 @@ pub(crate) fn report(line: &str) -> (Value, String) {
     let stderr = String::from_utf8(stderr).unwrap();
     assert!(status.success(), "kvferry {line}: {status}\n{stderr}");
     (serde_json::from_slice(&stdout).unwrap(), stderr)
+}
+
+/// The names and shares of a bench report's `buffers` or `nics`.
+pub(crate) fn shares(parts: &Value) -> Vec<(&str, f64)> {
+    let parts = parts.as_array().unwrap().iter();
+    parts
+        .map(|part| {
+            (
+                part["name"].as_str().unwrap(),
+                part["share"].as_f64().unwrap(),
+            )
+        })
+        .collect()
+}
+
+/// Mooncake's published pair of GPU commands, shortened. Returns the initiator's report and log.
+pub(crate) fn across_every_gpu(target_variables: &str, variables: &str) -> (Value, String) {
+    let redis = Redis::start();
+    let flags = format!(
+        "--metadata_server={} --use_vram=true --block_size=65536 --batch_size=2 --threads=16 \
+         --auto_discovery --gpu_id=-1 --buffer_size=1",
+        redis.url()
+    );
+    let _target = serve(&format!(
+        "{target_variables} bench --mode=target --local_server_name=127.0.0.2 {flags}"
+    ));
+    report(&format!(
+        "{variables} bench --local_server_name=127.0.0.3 --segment_id=127.0.0.2 \
+         --operation=write --duration=300ms --verify {flags}"
+    ))
 }

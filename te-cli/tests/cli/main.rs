@@ -1,6 +1,7 @@
 //! The command as users run it, between real processes.
 
 mod bench;
+mod gpus;
 mod kvferry;
 mod store;
 
