@@ -1,7 +1,7 @@
 use std::fmt;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
-use store_protocol::{Keys, Status};
+use store_protocol::{Heartbeat, Keys, Status};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -18,8 +18,8 @@ use crate::{
 /// A connection to a store. Clones share it, and calls may run at once.
 ///
 /// Batch calls give one result for each key, in the caller's order. Buffers must be registered with
-/// the client's engine, and calls awaited inside a tokio runtime. After losing the master, the next
-/// call connects again.
+/// the client's engine, and calls awaited inside a tokio runtime. After losing the master, the
+/// client connects again by itself.
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
@@ -35,18 +35,26 @@ impl Client {
     /// Connects to the master at `master` (`host:port`), waiting for it up to [`Config::timeout`].
     /// The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
-        Ok(Self(Arc::new(Shared {
+        let shared = Arc::new(Shared {
             master: Master::connect(master, config.timeout).await?,
             routes: Routes::new(engine, config.timeout),
             hot_cache: HotCache::new(&config),
             runtime: Handle::current(),
             config,
-        })))
+        });
+        tokio::spawn(send_heartbeats(Arc::downgrade(&shared)));
+        Ok(Self(shared))
     }
 
     /// The engine that moves this client's bytes.
     pub fn engine(&self) -> &Engine {
         self.0.routes.engine()
+    }
+
+    /// How many RDMA queue pairs the client's engine holds, draining ones included. The master
+    /// hears this number every second.
+    pub fn queue_pairs(&self) -> usize {
+        self.engine().queue_pairs()
     }
 
     /// [`batch_put`](Self::batch_put) for one key, with one copy.
@@ -195,6 +203,23 @@ impl Batch {
             buffers,
             validity,
         }
+    }
+}
+
+/// Runs for as long as anything else holds the client.
+async fn send_heartbeats(client: Weak<Shared>) {
+    while let Some(shared) = client.upgrade() {
+        let engine = shared.routes.engine();
+        let heartbeat = || {
+            Heartbeat::new(
+                engine.incarnation().into(),
+                engine.name(),
+                engine.queue_pairs(),
+            )
+        };
+        let pause = shared.master.beat(heartbeat).await;
+        drop(shared);
+        tokio::time::sleep(pause).await;
     }
 }
 

@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, Exists, Id, Keys, Located, Lookup, Object, Placement, PutEnd, PutStart, Remove, Reply,
-    Status, ToMaster, Usage, UsageQuery,
+    Call, ConnectionError, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd,
+    PutStart, Remove, Reply, Status, ToMaster, Usage, UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -16,6 +16,8 @@ use crate::session::{Session, Ticket};
 use crate::{Error, Result};
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
+/// The pause between the attempts of a client that no call is waiting on.
+const IDLE_REDIAL_PAUSE: Duration = Duration::from_secs(1);
 
 pub(crate) struct Master {
     address: String,
@@ -91,6 +93,15 @@ impl Master {
         }
     }
 
+    /// Sends a heartbeat, after one attempt to connect if need be. Returns the time until the next.
+    pub(crate) async fn beat(&self, heartbeat: impl FnOnce() -> Heartbeat) -> Duration {
+        let session = match self.dialling.try_lock() {
+            Ok(_dialling) => self.open_or_dial().await.ok(),
+            Err(_) => self.open_session(),
+        };
+        session.map_or(IDLE_REDIAL_PAUSE, |session| session.beat(heartbeat()))
+    }
+
     /// Makes a call, again on a new connection if need be, until the deadline.
     async fn call(&self, call: Call) -> Result<(Reply, Ticket)> {
         let mut message = ToMaster::new(0, call);
@@ -133,24 +144,23 @@ impl Master {
         }
         let _dialling = self.dialling.lock().await;
         loop {
-            if let Some(session) = self.open_session() {
-                return Ok(session);
-            }
-            match Session::dial(&self.address, &self.runtime).await {
-                Ok(session) => {
-                    let session = Arc::new(session);
-                    *self.link.lock() = Ok(session.clone());
-                    return Ok(session);
-                }
-                Err(error) => {
-                    *self.link.lock() = Err(error.to_string());
-                    if error.is_permanent() {
-                        return Err(self.unreachable());
-                    }
-                    sleep(REDIAL_PAUSE).await;
-                }
+            match self.open_or_dial().await {
+                Ok(session) => return Ok(session),
+                Err(error) if error.is_permanent() => return Err(self.unreachable()),
+                Err(_) => sleep(REDIAL_PAUSE).await,
             }
         }
+    }
+
+    /// For the holder of `dialling`.
+    async fn open_or_dial(&self) -> Result<Arc<Session>, ConnectionError> {
+        if let Some(session) = self.open_session() {
+            return Ok(session);
+        }
+        let dialled = Session::dial(&self.address, &self.runtime).await;
+        let dialled = dialled.map(Arc::new);
+        *self.link.lock() = dialled.as_ref().cloned().map_err(ToString::to_string);
+        dialled
     }
 
     fn open_session(&self) -> Option<Arc<Session>> {

@@ -7,7 +7,8 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, FromMaster, Hold, Receiver, Reply, Sender, ToMaster, UsageQuery,
+    Call, ConnectionError, FromMaster, Heartbeat, Hold, Receiver, Reply, Sender, ToMaster,
+    UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
@@ -25,6 +26,7 @@ pub(crate) struct Session {
     sender: Sender<ToMaster>,
     calls: Arc<Mutex<Calls>>,
     renewal: Duration,
+    heartbeat_interval: Duration,
 }
 
 #[derive(Default)]
@@ -54,6 +56,7 @@ impl Session {
             sender,
             calls,
             renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
+            heartbeat_interval: welcome.heartbeat_interval(),
         })
     }
 
@@ -70,6 +73,13 @@ impl Session {
     pub(crate) fn ping(&self) {
         let message = ToMaster::new(PING_CALL, Call::Usage(UsageQuery {}));
         self.sender.send(&message).expect("a query fits a frame");
+    }
+
+    /// Sends `heartbeat`, and returns the time until the next.
+    pub(crate) fn beat(&self, heartbeat: Heartbeat) -> Duration {
+        let message = ToMaster::one_way(Call::Heartbeat(heartbeat));
+        self.sender.send(&message).expect("a name fits a frame");
+        self.heartbeat_interval
     }
 
     pub(crate) fn close(&self) {

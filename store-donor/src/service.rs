@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, Extent, FromMaster, Id, Join, Leave, Orders, Receiver, Reply, Sender,
-    ToMaster, Welcome, micros,
+    Call, ConnectionError, Extent, FromMaster, Heartbeat, Id, Join, Leave, Orders, Receiver, Reply,
+    Sender, ToMaster, Welcome, micros,
 };
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -121,7 +121,13 @@ impl Service {
             receiver,
             welcome,
         });
+        let mut next_heartbeat = Instant::now();
         loop {
+            // The master's own heartbeats bring this loop round often enough.
+            if next_heartbeat <= Instant::now() {
+                next_heartbeat = Instant::now() + welcome.heartbeat_interval();
+                session.sender.send(&self.heartbeat())?;
+            }
             match session.next().await? {
                 Some(Reply::Orders(orders)) => self.obey(session, orders).await?,
                 Some(Reply::Joined(_)) => {
@@ -132,6 +138,16 @@ impl Service {
                 _ => {}
             }
         }
+    }
+
+    fn heartbeat(&self) -> ToMaster {
+        let engine = &self.engine;
+        let heartbeat = Heartbeat::new(
+            engine.incarnation().into(),
+            engine.name(),
+            engine.queue_pairs(),
+        );
+        ToMaster::one_way(Call::Heartbeat(heartbeat))
     }
 
     fn offer(&self) -> Join {

@@ -14,7 +14,8 @@ pub struct Config {
     pub guard: Duration,
     /// How long a writer may be silent before its put is revoked. Default: 5 s.
     pub reservation: Duration,
-    /// How long a donor may be silent before its copies leave the index. Default: 10 s.
+    /// How long a donor may be silent before its copies leave the index, and a client before its
+    /// queue pairs leave the metrics. Default: 10 s.
     pub donor_timeout: Duration,
     /// The most objects in the index. Default: 100 million.
     pub max_objects: u32,

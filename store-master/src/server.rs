@@ -100,15 +100,11 @@ impl Server {
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
         let mut session = SessionId(0);
+        te_metrics::store::record_queue_pairs([]);
         loop {
             tokio::select! {
                 _ = &mut stopped => break,
-                _ = ticks.tick() => {
-                    self.handle(Event::Tick);
-                    let usage = self.state.lock().core.usage();
-                    let (used, capacity) = (usage.used_bytes, usage.capacity_bytes);
-                    te_metrics::store::record_usage(usage.objects, used, capacity);
-                }
+                _ = ticks.tick() => self.tick(),
                 Some(ended) = connections.join_next() => {
                     // A panic may have left the index half changed; no answer beats a wrong one.
                     if let Err(error) = ended {
@@ -130,6 +126,19 @@ impl Server {
             }
         }
         connections.shutdown().await;
+        te_metrics::store::record_queue_pairs([]);
+    }
+
+    fn tick(&self) {
+        self.handle(Event::Tick);
+        let (usage, queue_pairs) = {
+            let core = &mut self.state.lock().core;
+            (core.usage(), core.take_queue_pairs())
+        };
+        te_metrics::store::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
+        if let Some(by_client) = queue_pairs {
+            te_metrics::store::record_queue_pairs(by_client);
+        }
     }
 
     async fn serve(self: Arc<Self>, session: SessionId, stream: TcpStream, peer: SocketAddr) {

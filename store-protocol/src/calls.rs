@@ -75,6 +75,31 @@ pub struct Remove {
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct UsageQuery {}
 
+/// Says that a client or a donor is alive, and what its engine holds. Never answered.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Heartbeat {
+    /// The engine's incarnation, which is the same on all the connections that share it.
+    #[prost(fixed64, tag = "1")]
+    pub incarnation: u64,
+    /// The engine's name.
+    #[prost(string, tag = "2")]
+    pub name: String,
+    /// Its RDMA queue pairs, draining ones included.
+    #[prost(uint32, tag = "3")]
+    pub queue_pairs: u32,
+}
+
+impl Heartbeat {
+    /// The heartbeat of an engine.
+    pub fn new(incarnation: u64, name: &str, queue_pairs: usize) -> Self {
+        Self {
+            incarnation,
+            name: name.into(),
+            queue_pairs: queue_pairs.try_into().unwrap_or(u32::MAX),
+        }
+    }
+}
+
 /// One status for each key of a call.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Statuses {

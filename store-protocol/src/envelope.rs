@@ -1,8 +1,8 @@
 //! The two kinds of frame.
 
 use crate::{
-    Ack, Exists, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup, Orders, PutEnd, PutStart,
-    Remove, Statuses, Usage, UsageQuery, Welcome,
+    Ack, Exists, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup, Orders,
+    PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery, Welcome,
 };
 
 /// A frame from a client or a donor.
@@ -12,7 +12,7 @@ pub struct ToMaster {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` if the call comes from a later release.
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13")]
+    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14")]
     pub call: Option<Call>,
 }
 
@@ -61,6 +61,8 @@ pub enum Call {
     Ack(Ack),
     #[prost(message, tag = "13")]
     Leave(Leave),
+    #[prost(message, tag = "14")]
+    Heartbeat(Heartbeat),
 }
 
 /// A frame from the master.

@@ -1,6 +1,7 @@
 //! The start of a connection: who is there, and which version they speak.
 
 use std::io;
+use std::time::Duration;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -48,6 +49,14 @@ pub struct Welcome {
     /// The silence after which a donor and the master give each other up.
     #[prost(uint64, tag = "4")]
     pub silence_micros: u64,
+}
+
+impl Welcome {
+    /// How often to send a [`Heartbeat`](crate::Heartbeat).
+    pub fn heartbeat_interval(&self) -> Duration {
+        let quarter = Duration::from_micros(self.silence_micros / 4);
+        quarter.clamp(Duration::from_millis(1), Duration::from_secs(1))
+    }
 }
 
 /// Connects to the master at `host:port`.

@@ -20,7 +20,7 @@ mod objects;
 mod orders;
 
 pub use calls::{
-    Exists, Hold, Located, Lookup, PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery,
+    Exists, Heartbeat, Hold, Located, Lookup, PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery,
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};

@@ -107,7 +107,7 @@ async fn accept(listener: TcpListener, metrics: PrometheusHandle) {
 async fn answer(stream: TcpStream, metrics: PrometheusHandle) {
     let service = service_fn(|request| {
         let (status, body) = match request.uri().path() {
-            "/metrics" => (StatusCode::OK, metrics.render()),
+            "/metrics" => (StatusCode::OK, recorder::page(&metrics)),
             _ => (StatusCode::NOT_FOUND, "Metrics are at /metrics.\n".into()),
         };
         let response = Response::builder()

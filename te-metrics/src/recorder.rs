@@ -18,7 +18,13 @@ const UPKEEP_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Returns the page that [`serve`](crate::serve) serves, installing the recorder as it does.
 pub fn render() -> Result<String, Error> {
-    Ok(install()?.render())
+    Ok(page(&install()?))
+}
+
+pub(crate) fn page(metrics: &PrometheusHandle) -> String {
+    let mut page = metrics.render();
+    crate::store::render_clients(&mut page);
+    page
 }
 
 /// Why metrics cannot be exported.

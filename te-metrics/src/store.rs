@@ -1,8 +1,9 @@
-//! The store's metrics. Those of the master have Mooncake's names, for existing dashboards.
+//! The store's metrics. Those of the master have Mooncake's names where it has any, for existing dashboards.
 
 use std::time::Duration;
 
 use metrics::Unit;
+use parking_lot::Mutex;
 
 use crate::metric::{Counter, Gauge, Histogram, Metric};
 
@@ -80,6 +81,15 @@ static EVICTED_BYTES: Metric<Counter> = Metric::new(
     "Bytes evicted to make room.",
 );
 
+static CLUSTER_QUEUE_PAIRS: Metric<Gauge> = Metric::new(
+    "master_cluster_queue_pairs",
+    Unit::Count,
+    [],
+    "RDMA queue pairs that all clients and donors hold.",
+);
+/// Kept away from the recorder, which cannot forget a series.
+static CLIENT_QUEUE_PAIRS: Mutex<Vec<(String, u64)>> = Mutex::new(Vec::new());
+
 /// Records a finished batch of gets. `hot_cache_hits` are among the `hits`.
 pub fn record_get(hits: u64, hot_cache_hits: u64, misses: u64, bytes: u64, latency: Duration) {
     HITS.with([]).add(hits);
@@ -111,6 +121,31 @@ pub fn record_usage(keys: u64, allocated_bytes: u64, capacity_bytes: u64) {
     KEYS.with([]).set(keys as f64);
     ALLOCATED.with([]).set(allocated_bytes as f64);
     CAPACITY.with([]).set(capacity_bytes as f64);
+}
+
+/// Records the queue pairs of every client that the master has now, by names that are distinct.
+/// The series of the others go away.
+pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
+    let mut clients = CLIENT_QUEUE_PAIRS.lock();
+    *clients = by_client.into_iter().collect();
+    let total: u64 = clients.iter().map(|(_, count)| count).sum();
+    CLUSTER_QUEUE_PAIRS.with([]).set(total as f64);
+}
+
+/// Adds the series of each client to a page in Prometheus's text format.
+#[cfg(feature = "exporter")]
+pub(crate) fn render_clients(page: &mut String) {
+    const NAME: &str = "master_client_queue_pairs";
+    let clients = CLIENT_QUEUE_PAIRS.lock().clone();
+    if !clients.is_empty() {
+        *page += &format!("# HELP {NAME} RDMA queue pairs that one client or donor holds.\n");
+        *page += &format!("# TYPE {NAME} gauge\n");
+    }
+    for (client, count) in clients {
+        // The exporter's own escaping takes a backslash for an escape, and so merges some names.
+        let client = (client.replace('\\', r"\\").replace('"', r#"\""#)).replace('\n', r"\n");
+        *page += &format!("{NAME}{{client=\"{client}\"}} {count}\n");
+    }
 }
 
 /// Counts one operation as in flight for as long as it lives.

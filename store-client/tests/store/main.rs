@@ -7,5 +7,6 @@ mod failures;
 mod hot_cache;
 mod metrics;
 mod pressure;
+mod queue_pairs;
 mod relay;
 mod stalls;

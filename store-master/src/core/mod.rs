@@ -6,6 +6,7 @@
 mod allocator;
 mod barriers;
 mod catalog;
+mod census;
 mod donors;
 mod holds;
 mod ids;
@@ -19,12 +20,14 @@ mod removes;
 #[cfg(test)]
 mod tests;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster, Usage};
 
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
+use self::census::Census;
 use self::holds::Holds;
 use self::ids::Ids;
 use self::index::Slot;
@@ -41,6 +44,7 @@ pub(crate) struct Core {
     guards: Holds<Vec<Slot>>,
     puts: Puts,
     barriers: Barriers,
+    census: Census,
     /// When the master started or last lost a donor, after which donors are likely to join.
     roster_shrank_at: Duration,
     outputs: Vec<Output>,
@@ -91,6 +95,7 @@ impl Core {
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
             barriers: Barriers::default(),
+            census: Census::default(),
             roster_shrank_at: Duration::ZERO,
             outputs: Vec::new(),
             config,
@@ -108,6 +113,7 @@ impl Core {
             Event::Closed(session) => {
                 // Its guards stay: a reader that lost the master may still be reading.
                 self.revoke_puts_of(session);
+                self.census.forget(session);
                 self.drop_donor_of(session, "its connection closed");
                 self.resume_puts();
             }
@@ -116,6 +122,8 @@ impl Core {
                 self.expire_guards();
                 self.expire_reservations();
                 self.send_heartbeats();
+                let oldest = now.saturating_sub(self.config.donor_timeout);
+                self.census.forget_older_than(oldest);
                 self.resume_puts();
             }
         }
@@ -148,6 +156,12 @@ impl Core {
         usage
     }
 
+    /// The queue pairs of the clients and donors by name, if they may have changed since the last
+    /// call.
+    pub(crate) fn take_queue_pairs(&mut self) -> Option<BTreeMap<String, u64>> {
+        self.census.take_news()
+    }
+
     fn dispatch(&mut self, call: CallId, body: Option<Call>) {
         if body
             .as_ref()
@@ -166,6 +180,7 @@ impl Core {
             Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup.keys),
             Some(Call::PutStart(start)) => return self.start_put(call, start),
             Some(Call::Usage(_)) => return self.reply(call, Reply::Usage(self.usage())),
+            Some(Call::Heartbeat(it)) => return self.census.hear(call.session, it, self.now),
             Some(Call::Renew(hold)) => {
                 self.guards.renew(call.sibling(hold.call), self.now);
                 return self.puts.renew(call.sibling(hold.call), self.now);
