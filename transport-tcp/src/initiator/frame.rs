@@ -7,7 +7,8 @@ use transport_core::{
 
 use super::share::Hold;
 use crate::{
-    vectored::{Gather, Lent, Scatter, Source},
+    staging::Claim,
+    vectored::{Gather, Part, Scatter},
     wire::{HEADER_LEN, Header, Status, Version},
 };
 
@@ -71,6 +72,13 @@ impl Frame {
         self.slice.operation == Operation::Write
     }
 
+    pub(super) fn is_on_device(&self) -> bool {
+        self.batch().is_some_and(|batch| {
+            let buffer = batch.request(self.slice.request).buffer();
+            buffer.region().device().is_some()
+        })
+    }
+
     pub(super) fn request_len(&self) -> usize {
         let body = if self.is_write() { self.slice.len } else { 0 };
         HEADER_LEN + body + self.read_back.map_or(0, |header| header.len())
@@ -126,14 +134,17 @@ impl Frame {
         }
     }
 
-    /// Lets go of the caller's buffer.
-    pub(super) fn orphan(&mut self) {
+    /// Lets go of the caller's buffer, unless its bytes cannot be copied from their device.
+    pub(super) fn orphan(&mut self, is_sent: bool) -> Result<(), Error> {
         if let Payload::Lent(hold) = &self.payload {
-            self.payload = Payload::Orphaned(match self.slice.operation {
-                Operation::Read => vec![0; self.slice.len],
-                Operation::Write => Source::to_vec(&lend(hold, &self.slice)),
+            self.payload = Payload::Orphaned(match lend::<false>(hold, &self.slice) {
+                _ if !self.is_write() => vec![0; self.slice.len],
+                _ if is_sent => Vec::new(),
+                Part::Host(source) => source.to_vec(),
+                Part::Device(range) => range.to_vec()?,
             });
         }
+        Ok(())
     }
 
     /// The length of what precedes a read's bytes, or is all of a write's reply.
@@ -145,6 +156,24 @@ impl Frame {
     }
 }
 
-fn lend<'a, const WRITABLE: bool>(hold: &'a Hold, slice: &Slice) -> Lent<'a, WRITABLE> {
-    Lent::of_request(hold.batch.request(slice.request), slice.local, slice.len)
+fn lend<'a, const WRITABLE: bool>(hold: &'a Arc<Hold>, slice: &Slice) -> Part<'a, WRITABLE> {
+    let claim = || RequestClaim {
+        hold: hold.clone(),
+        request: slice.request,
+    };
+    let request = hold.batch.request(slice.request);
+    Part::of_request(request, slice.local, slice.len, claim)
+}
+
+/// Holds back the batch's outcomes, so a read that counts as landed can still fail.
+#[derive(Debug)]
+struct RequestClaim {
+    hold: Arc<Hold>,
+    request: usize,
+}
+
+impl Claim for RequestClaim {
+    fn copy_in_failed(&self, error: &Error) {
+        self.hold.batch.fail(self.request, error.clone());
+    }
 }

@@ -187,8 +187,21 @@ impl Pipeline {
         self.rewind();
     }
 
-    /// Lets go of the batches that were cancelled.
-    pub(super) fn drop_cancelled(&mut self) {
+    /// Fails the writes from device memory. The connection must not be used again.
+    pub(super) fn fail_device_writes(&mut self, error: &Error) {
+        let started = self.started();
+        self.retain(|index, frame| {
+            let is_lost = frame.is_write() && frame.is_on_device();
+            if is_lost {
+                frame.fail(error, index < started);
+            }
+            !is_lost
+        });
+    }
+
+    /// Lets go of the batches that were cancelled, and returns whether they had frames. It fails if
+    /// the rest of a half-sent frame cannot be copied from its device.
+    pub(super) fn drop_cancelled(&mut self) -> Result<bool, Error> {
         self.shares.retain(|share| {
             let batch = &share.hold.batch;
             let is_cancelled = batch.is_cancelled();
@@ -197,18 +210,21 @@ impl Pipeline {
             }
             !is_cancelled
         });
-        let started = self.started();
+        let (started, sent) = (self.started(), self.sent.0);
+        let (mut had_frames, mut failure) = (false, None);
         self.retain(|index, frame| {
             if !frame.batch().is_some_and(|batch| batch.is_cancelled()) {
                 return true;
             }
             let is_on_the_wire = index < started;
             frame.fail(&Error::Cancelled, is_on_the_wire);
-            if is_on_the_wire {
-                frame.orphan();
+            if is_on_the_wire && let Err(error) = frame.orphan(index < sent) {
+                failure = Some(error);
             }
+            had_frames = true;
             is_on_the_wire
         });
+        failure.map_or(Ok(had_frames), Err)
     }
 
     /// Fails all work. The connection, if any, must not be used again.

@@ -9,9 +9,10 @@ use std::{
 use parking_lot::RwLock;
 use tokio::{sync::watch, time};
 use tokio_util::sync::CancellationToken;
-use transport_core::{BufferDescriptor, Region, Result, provider::RegionTable};
+use tracing::debug;
+use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
 
-use crate::wire::Header;
+use crate::{staging::Claim, wire::Header};
 
 /// How long frames in flight may keep a withdrawn region before their connections are cut.
 const GRACE: Duration = Duration::from_millis(250);
@@ -93,6 +94,12 @@ impl Offers {
 impl Offer {
     pub(super) fn is_revoked(&self) -> bool {
         self.is_revoked.load(Ordering::Relaxed)
+    }
+}
+
+impl Claim for Arc<Offer> {
+    fn copy_in_failed(&self, error: &Error) {
+        debug!(%error, region = self.region.addr(), "a peer's write did not land");
     }
 }
 

@@ -9,11 +9,13 @@ use std::{
 };
 
 use tokio::{io::AsyncWriteExt, net::TcpStream, time};
-use transport_core::Operation;
+use tracing::warn;
+use transport_core::{Error, Operation};
 
 use super::offers::{Offer, Offers};
 use crate::{
-    vectored::{Gather, Lent, Scatter, Sink, TURN_LEN},
+    staging::{Inbound, Mark, Outbound, SendError},
+    vectored::{Part, TURN_LEN},
     wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
 };
 
@@ -29,6 +31,8 @@ const LINGER: Duration = Duration::from_secs(5);
 /// Serves the frames of one connection, in order.
 pub(super) struct Session<'a> {
     stream: TcpStream,
+    inbound: Inbound,
+    outbound: Outbound,
     offers: &'a Offers,
     inbox: Box<[u8]>,
     unparsed: Range<usize>,
@@ -53,6 +57,8 @@ struct Extent {
 struct Reply {
     status: &'static [u8],
     body: Option<Extent>,
+    /// It waits until the writes up to here have landed.
+    after: Mark,
 }
 
 impl<'a> Session<'a> {
@@ -62,6 +68,8 @@ impl<'a> Session<'a> {
         inbox[..prefix.len()].copy_from_slice(prefix);
         Self {
             stream,
+            inbound: Inbound::default(),
+            outbound: Outbound::default(),
             offers,
             inbox,
             unparsed: 0..prefix.len(),
@@ -106,6 +114,7 @@ impl<'a> Session<'a> {
             {
                 moved += len;
             }
+            self.inbound.settle(cx);
             match self.poll_send(cx)? {
                 Poll::Ready(len) => moved += len,
                 Poll::Pending if moved >= TURN_LEN || self.is_finished() => break,
@@ -116,7 +125,7 @@ impl<'a> Session<'a> {
     }
 
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        self.parse();
+        ready!(self.poll_parse(cx));
         if self.is_closing || self.replies.len() >= MAX_REPLIES {
             return Poll::Pending;
         }
@@ -128,12 +137,14 @@ impl<'a> Session<'a> {
             &self.write,
             &mut self.inbox[self.unparsed.end..self.lookahead],
         );
-        let received = Scatter::poll_receive(&self.stream, cx, 0, move |vectors| {
-            if let Some((extent, _)) = write {
-                vectors.push(extent.lend(extent.len));
-            }
-            vectors.push(Sink::from(room));
-        });
+        let received = self
+            .inbound
+            .poll_receive(&self.stream, cx, 0, move |vectors| {
+                if let Some((extent, _)) = write {
+                    vectors.push(extent.lend(extent.len));
+                }
+                vectors.push(room);
+            });
         let len = match ready!(received) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 (self.is_closing, self.write) = (true, None);
@@ -145,23 +156,29 @@ impl<'a> Session<'a> {
         Poll::Ready(Ok(len))
     }
 
-    fn parse(&mut self) {
+    fn poll_parse(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         while !self.is_closing && self.replies.len() < MAX_REPLIES {
             let unparsed = &self.inbox[self.unparsed.clone()];
             if let Some((extent, _)) = &self.write {
-                let len = extent.len.min(unparsed.len());
+                let mut len = extent.len.min(unparsed.len());
                 if len == 0 {
-                    return;
+                    break;
                 }
-                Sink::copy_from(extent.lend(len), &unparsed[..len]);
+                match extent.lend::<true>(len) {
+                    Part::Host(sink) => sink.copy_from(&unparsed[..len]),
+                    Part::Device(range) => {
+                        len = ready!(self.inbound.poll_copy(cx, range, unparsed))
+                    }
+                }
                 self.unparsed.start += self.advance_write(len);
             } else if let Some(header) = unparsed.first_chunk().map(Header::decode) {
                 self.unparsed.start += HEADER_LEN;
                 self.handle_header(header);
             } else {
-                return;
+                break;
             }
         }
+        Poll::Ready(())
     }
 
     fn handle_header(&mut self, header: Header) {
@@ -199,27 +216,44 @@ impl<'a> Session<'a> {
 
     fn reply(&mut self, version: Version, status: &'static [u8], body: Option<Extent>) {
         let status = if version == Version::V2 { status } else { &[] };
-        let reply = Reply { status, body };
+        let after = self.inbound.received();
+        let reply = Reply {
+            status,
+            body,
+            after,
+        };
         if reply.len() > 0 {
             self.replies.push_back(reply);
         }
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        if self.replies.is_empty() {
+        let landed = self.inbound.landed().map_err(copy_failed)?;
+        let due = || {
+            self.replies
+                .iter()
+                .take_while(|reply| reply.after <= landed)
+        };
+        if due().next().is_none() {
             return Poll::Pending;
         }
-        let mut replies = self.replies.iter();
-        let len = ready!(Gather::poll_send(&self.stream, cx, self.sent, |vectors| {
-            while !vectors.is_full()
-                && let Some(reply) = replies.next()
-            {
-                vectors.push(reply.status);
-                if let Some(body) = &reply.body {
-                    vectors.push(body.lend(body.len));
+        let sent = self
+            .outbound
+            .poll_send(&self.stream, cx, self.sent, |vectors| {
+                let mut replies = due();
+                while !vectors.is_full()
+                    && let Some(reply) = replies.next()
+                {
+                    vectors.push(reply.status);
+                    if let Some(body) = &reply.body {
+                        vectors.push(body.lend(body.len));
+                    }
                 }
-            }
-        }))?;
+            });
+        let len = ready!(sent).map_err(|error| match error {
+            SendError::Socket(cause) => cause,
+            SendError::Copy(error) => copy_failed(error),
+        })?;
         self.sent += len;
         while let Some(reply) = self.replies.pop_front_if(|reply| reply.len() <= self.sent) {
             self.sent -= reply.len();
@@ -228,7 +262,7 @@ impl<'a> Session<'a> {
     }
 
     fn is_finished(&self) -> bool {
-        self.is_closing && self.replies.is_empty()
+        self.is_closing && self.replies.is_empty() && self.inbound.is_idle()
     }
 
     fn holds_revoked(&self) -> bool {
@@ -240,8 +274,8 @@ impl<'a> Session<'a> {
 
 impl Extent {
     /// The first `len` bytes.
-    fn lend<const WRITABLE: bool>(&self, len: usize) -> Lent<'_, WRITABLE> {
-        Lent::of_region(&self.offer.region, self.addr, len)
+    fn lend<const WRITABLE: bool>(&self, len: usize) -> Part<'_, WRITABLE> {
+        Part::of_region(&self.offer.region, self.addr, len, || self.offer.clone())
     }
 }
 
@@ -249,4 +283,10 @@ impl Reply {
     fn len(&self) -> usize {
         self.status.len() + self.body.as_ref().map_or(0, |body| body.len)
     }
+}
+
+/// The protocol has no reply for this, so the connection ends with the frame unanswered.
+fn copy_failed(error: Error) -> io::Error {
+    warn!(%error, "cannot serve a peer from device memory");
+    io::Error::other(error)
 }
