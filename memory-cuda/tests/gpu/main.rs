@@ -1,0 +1,69 @@
+//! GPU memory alone, and under the engine and the store. All but `stand_in` runs on a real GPU too.
+
+mod conformance;
+mod engine;
+#[allow(unsafe_code)]
+mod memory;
+#[allow(unsafe_code)]
+mod stand_in;
+mod store;
+
+use memory_cuda::Cuda;
+use te_testkit::{PATIENCE, gpu, pattern};
+use transfer_engine::{Engine, EngineConfig};
+// The conformance suite looks for these at the root of its crate.
+use transport_core::*;
+
+/// The stand-in's other GPUs each belong to one test, which stops or breaks it.
+const SHARED_GPUS: u32 = 4;
+
+/// Where a test keeps a buffer. Numbers wrap round the GPUs that there are.
+#[derive(Clone, Copy, Debug)]
+enum Place {
+    Host,
+    Gpu(u32),
+}
+
+impl Place {
+    fn allocate(self, len: usize, access: Access) -> Buffer {
+        let memory = match self {
+            Self::Host => Memory::allocate(len),
+            Self::Gpu(gpu) => cuda().allocate(gpu % cuda().device_count(), len),
+        };
+        Buffer::new(memory.unwrap(), access)
+    }
+
+    async fn blank(self, engine: &Engine, len: usize, access: Access) -> Buffer {
+        let buffer = self.allocate(len, access);
+        engine.register(&[buffer.region().clone()]).await.unwrap();
+        buffer
+    }
+
+    async fn filled(self, engine: &Engine, seed: u64, len: usize, access: Access) -> Buffer {
+        let (mut buffer, mut bytes) = (self.blank(engine, len, access).await, vec![0; len]);
+        pattern(seed, 0, &mut bytes);
+        buffer.copy_in(0, &bytes).unwrap();
+        buffer
+    }
+}
+
+fn cuda() -> Cuda {
+    gpu::install();
+    Cuda::load().unwrap()
+}
+
+async fn start_engine() -> Engine {
+    let mut config = EngineConfig::default();
+    (config.protocols, config.timeout) = (Protocol::Tcp.into(), PATIENCE);
+    Engine::start(config).await.unwrap()
+}
+
+#[track_caller]
+fn assert_filled(buffer: &Buffer, seed: u64) {
+    te_testkit::assert_pattern(seed, 0, &buffer.to_vec().unwrap());
+}
+
+fn succeeded(outcomes: Vec<Outcome>) -> Vec<Buffer> {
+    let buffers = outcomes.into_iter().map(Outcome::into_result);
+    buffers.collect::<Result<_>>().unwrap()
+}

@@ -1,0 +1,102 @@
+//! Allocating, recognising and wrapping.
+
+use std::{fs::File, mem::transmute};
+
+use memory_cuda::gpu_of;
+
+use crate::*;
+
+#[test]
+fn memory_starts_zeroed_on_its_gpu_and_keeps_what_is_copied_in() {
+    let cuda = cuda();
+    for gpu in 0..cuda.device_count().min(SHARED_GPUS) {
+        let mut buffer = Place::Gpu(gpu).allocate(100_000, Access::Local);
+        assert_eq!(buffer.region().location(), MemoryLocation::Cuda(gpu));
+        assert_eq!(gpu_of(buffer.addr() + 99_999).unwrap(), Some(gpu));
+        assert!(buffer.bytes().is_none());
+
+        let mut expected = vec![0; 100_000];
+        expected[77..81].copy_from_slice(b"abcd");
+        buffer.copy_in(77, b"abcd").unwrap();
+        assert!(buffer.to_vec().unwrap() == expected);
+
+        let pci_address = cuda.pci_address(gpu).unwrap();
+        assert_eq!(pci_address, pci_address.to_lowercase());
+        let device = buffer.region().device().unwrap();
+        assert_eq!(device.pci_address(), Some(pci_address));
+        assert!(device.copy_in(buffer.addr() + 99_999, b"ab").is_err());
+    }
+}
+
+#[test]
+fn bad_allocations_say_what_is_wrong() {
+    let error = |gpu, len| cuda().allocate(gpu, len).unwrap_err().to_string();
+    assert!(error(99, 1).contains("there is no GPU 99"));
+    assert!(error(0, 0).contains("0 bytes"));
+    assert!(error(0, usize::MAX).contains("cannot hold"));
+    assert!(error(0, 1 << 50).contains("on GPU 0: CUDA_ERROR_OUT_OF_MEMORY"));
+}
+
+#[test]
+fn only_device_pointers_are_wrapped_and_their_owner_keeps_them() {
+    let owner = Place::Gpu(1).allocate(1 << 16, Access::Local);
+    let host = Place::Host.allocate(16, Access::Local);
+    let mut stage = owner.region().device().unwrap().stage().unwrap();
+    for addr in [0, host.addr(), stage.bytes().as_ptr().addr() as u64] {
+        assert_eq!(gpu_of(addr).unwrap(), None);
+    }
+
+    // SAFETY: the one range that is accepted lies in `owner`, which outlives it.
+    let wrap = |addr, len| unsafe { cuda().wrap(addr, len) };
+    assert!(wrap(host.addr(), 16).is_err() && wrap(owner.addr(), 1 << 50).is_err());
+    let mut tensor = Buffer::new(wrap(owner.addr() + 5000, 4).unwrap(), Access::Local);
+    assert_eq!(tensor.region().location(), owner.region().location());
+    tensor.copy_in(0, b"abcd").unwrap();
+    drop(tensor);
+    assert_eq!(&owner.to_vec().unwrap()[5000..5004], b"abcd");
+}
+
+#[test]
+fn a_dma_buf_holds_the_whole_pages_around_the_memory() {
+    let owner = Place::Gpu(0).allocate(1 << 20, Access::Local);
+    // SAFETY: the range lies in `owner`, which outlives it.
+    let tensor = unsafe { cuda().wrap(owner.addr() + 65_536 + 100, 65_536) };
+    let tensor = Buffer::new(tensor.unwrap(), Access::Local);
+    let exported = tensor.region().device().unwrap().dma_buf().unwrap();
+    assert_eq!(exported.offset, 100);
+    assert!(File::from(exported.fd).metadata().unwrap().len() >= 65_636);
+}
+
+#[test]
+fn the_callers_context_stays_current() {
+    type Symbol = *mut std::ffi::c_void;
+    type Fill = extern "C" fn(&mut usize) -> u32;
+    type Retain = extern "C" fn(&mut usize, i32) -> u32;
+    type Push = extern "C" fn(usize) -> u32;
+    cuda();
+    let names = [
+        c"cuCtxGetCurrent",
+        c"cuDevicePrimaryCtxRetain",
+        c"cuCtxPushCurrent_v2",
+    ];
+    let [get, retain, push] = names.map(gpu::symbol);
+    // SAFETY: these are the types that `cuda.h` declares.
+    let (get, retain, push) = unsafe {
+        (
+            transmute::<Symbol, Fill>(get),
+            transmute::<Symbol, Retain>(retain),
+            transmute::<Symbol, Push>(push),
+        )
+    };
+    let current_after_work = || {
+        Place::Gpu(1).allocate(1, Access::Local).to_vec().unwrap();
+        let mut context = 1;
+        assert_eq!(get(&mut context), 0);
+        context
+    };
+
+    assert_eq!(current_after_work(), 0);
+    let mut own = 0;
+    assert_eq!((retain(&mut own, 0), push(own)), (0, 0));
+    assert_eq!(current_after_work(), own);
+}

@@ -1,0 +1,44 @@
+//! Puts and gets.
+
+use store_client::{Client, Source};
+use store_donor::Donor;
+use store_master::Master;
+use te_testkit::Port;
+
+use crate::{Place::*, *};
+
+const LEN: usize = 600_001;
+
+#[tokio::test(flavor = "multi_thread")]
+async fn values_pass_between_host_and_device_buffers_through_donors_and_the_hot_cache() {
+    let port = Port::reserve();
+    let address = port.address().to_string();
+    let mut config = store_master::Config::default();
+    (config.donor_timeout, config.guard) = (PATIENCE, PATIENCE);
+    let _master = Master::start(&address, config).await.unwrap();
+    let mut config = store_donor::Config::new(32 * LEN);
+    config.join_timeout = PATIENCE;
+    let donor = Donor::start(start_engine().await, &address, config);
+    let _donor = donor.await.unwrap();
+    let mut config = store_client::Config::default();
+    config.timeout = PATIENCE;
+    (config.hot_cache_bytes, config.hot_cache_admit_after) = (32 * LEN, 1);
+    let client = Client::connect(start_engine().await, &address, config);
+    let client = client.await.unwrap();
+
+    let places = [Host, Gpu(0), Gpu(1)];
+    let pairs = places
+        .into_iter()
+        .flat_map(|from| places.map(|to| (from, to)));
+    for (seed, (from, to)) in (0..).zip(pairs) {
+        let (key, engine) = (format!("key-{seed}"), client.engine());
+        let value = from.filled(engine, seed, LEN, Access::Local).await;
+        client.put(&key, value).await.result.unwrap();
+        for (place, is_hot) in [(to, false), (to, true), (from, true)] {
+            let target = place.blank(engine, LEN, Access::Local).await;
+            let got = client.get(&key, target).await;
+            assert_eq!(got.result.unwrap().source == Source::HotCache, is_hot);
+            assert_filled(&got.buffers.into_single().unwrap(), seed);
+        }
+    }
+}
