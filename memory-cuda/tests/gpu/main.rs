@@ -11,7 +11,6 @@ mod store;
 use memory_cuda::Cuda;
 use te_testkit::{PATIENCE, gpu, pattern};
 use transfer_engine::{Engine, EngineConfig};
-// The conformance suite looks for these at the root of its crate.
 use transport_core::*;
 
 /// The stand-in's other GPUs each belong to one test, which stops or breaks it.
@@ -26,11 +25,15 @@ enum Place {
 
 impl Place {
     fn allocate(self, len: usize, access: Access) -> Buffer {
+        Buffer::new(self.memory(len), access)
+    }
+
+    fn memory(self, len: usize) -> Memory {
         let memory = match self {
             Self::Host => Memory::allocate(len),
             Self::Gpu(gpu) => cuda().allocate(gpu % cuda().device_count(), len),
         };
-        Buffer::new(memory.unwrap(), access)
+        memory.unwrap()
     }
 
     async fn blank(self, engine: &Engine, len: usize, access: Access) -> Buffer {

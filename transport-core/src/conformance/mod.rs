@@ -13,6 +13,8 @@
 //!
 //! transport_core::conformance_tests!(start);
 //! ```
+//!
+//! Buffers are in host memory, unless a second argument, a `fn(Side, usize) -> Memory`, makes them.
 
 mod access;
 mod data;
@@ -25,7 +27,10 @@ pub use pair::Side;
 #[macro_export]
 macro_rules! conformance_tests {
     ($(#[$attribute:meta])* $start:path) => {
-        $crate::conformance_tests! { @each [$(#[$attribute])*] $start:
+        $crate::conformance_tests!($(#[$attribute])* $start, $crate::conformance::cases::on_host);
+    };
+    ($(#[$attribute:meta])* $start:path, $allocate:expr) => {
+        $crate::conformance_tests! { @each [$(#[$attribute])*] $start, $allocate;
             what_is_written_has_landed_and_reads_back
             spans_scatter_and_gather
             outcomes_keep_the_order_of_requests
@@ -43,15 +48,15 @@ macro_rules! conformance_tests {
             shutdown_fails_requests
         }
     };
-    (@each $attributes:tt $start:path: $($case:ident)*) => {
-        $($crate::conformance_tests!(@one $attributes $start, $case);)*
+    (@each $attributes:tt $start:path, $allocate:expr; $($case:ident)*) => {
+        $($crate::conformance_tests!(@one $attributes $start, $allocate, $case);)*
     };
-    (@one [$($attribute:tt)*] $start:path, $case:ident) => {
+    (@one [$($attribute:tt)*] $start:path, $allocate:expr, $case:ident) => {
         #[test]
         $($attribute)*
         fn $case() {
             use $crate::conformance::cases;
-            cases::run($start, cases::$case);
+            cases::run($start, $allocate, cases::$case);
         }
     };
 }
@@ -59,5 +64,10 @@ macro_rules! conformance_tests {
 /// What the macro expands to. Not part of the API.
 #[doc(hidden)]
 pub mod cases {
-    pub use super::{access::*, data::*, lifetime::*, pair::run};
+    pub use super::{
+        access::*,
+        data::*,
+        lifetime::*,
+        pair::{on_host, run},
+    };
 }

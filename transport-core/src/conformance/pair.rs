@@ -5,7 +5,7 @@ use serde_json::Value;
 use tokio::{runtime, time::timeout};
 
 use crate::{
-    Access, Buffer, Handshake, Identity, Link, Outcome, Remote, Result, SegmentDescriptor,
+    Access, Buffer, Handshake, Identity, Link, Memory, Outcome, Remote, Result, SegmentDescriptor,
     Transport,
 };
 
@@ -24,6 +24,7 @@ pub enum Side {
 /// Runs one case on a new pair of transports.
 pub fn run(
     start: impl AsyncFn(Identity, Side) -> Arc<dyn Transport>,
+    allocate: fn(Side, usize) -> Memory,
     case: impl AsyncFnOnce(&Pair),
 ) {
     let runtime = runtime::Builder::new_multi_thread().enable_all().build();
@@ -33,6 +34,7 @@ pub fn run(
             initiator: start(Identity::new("initiator"), Side::Initiator).await,
             target: start(identity.clone(), Side::Target).await,
             identity,
+            allocate,
         };
         timeout(CASE_DEADLINE, case(&pair))
             .await
@@ -42,23 +44,43 @@ pub fn run(
     });
 }
 
+/// The memory that the suite uses unless it is given other.
+pub fn on_host(_: Side, len: usize) -> Memory {
+    Memory::allocate(len).unwrap()
+}
+
 /// Two transports in one process.
 #[derive(Debug)]
 pub struct Pair {
     pub(super) initiator: Arc<dyn Transport>,
     pub(super) target: Arc<dyn Transport>,
     identity: Identity,
+    allocate: fn(Side, usize) -> Memory,
 }
 
 impl Pair {
     /// A registered buffer of the initiator that holds `bytes`.
     pub(super) async fn local(&self, bytes: &[u8]) -> Buffer {
-        registered(&*self.initiator, bytes, Access::Local).await
+        self.registered(Side::Initiator, bytes, Access::Local).await
     }
 
     /// A registered buffer of the target that holds `bytes`.
     pub(super) async fn offered(&self, bytes: &[u8], access: Access) -> Buffer {
-        registered(&*self.target, bytes, access).await
+        self.registered(Side::Target, bytes, access).await
+    }
+
+    async fn registered(&self, side: Side, bytes: &[u8], access: Access) -> Buffer {
+        let mut buffer = Buffer::new((self.allocate)(side, bytes.len()), access);
+        buffer.copy_in(0, bytes).unwrap();
+        let transport = match side {
+            Side::Initiator => &self.initiator,
+            Side::Target => &self.target,
+        };
+        transport
+            .register(&[buffer.region().clone()])
+            .await
+            .unwrap();
+        buffer
     }
 
     pub(super) fn descriptor(&self) -> SegmentDescriptor {
@@ -84,16 +106,6 @@ impl Pair {
         };
         outcomes.into_iter().map(check).collect()
     }
-}
-
-async fn registered(transport: &dyn Transport, bytes: &[u8], access: Access) -> Buffer {
-    let mut buffer = Buffer::allocate(bytes.len(), access).unwrap();
-    buffer.copy_in(0, bytes).unwrap();
-    transport
-        .register(&[buffer.region().clone()])
-        .await
-        .unwrap();
-    buffer
 }
 
 #[derive(Debug)]
