@@ -7,7 +7,7 @@ use std::{
 
 use parking_lot::Mutex;
 use serde_json::Value;
-use transport_core::{Fence, LinkToken, provider::FencedTokens};
+use transport_core::{Fence, InjectedFault, LinkToken, provider::FencedTokens};
 
 use crate::{
     nic::{Address, Endpoint, Nic},
@@ -41,6 +41,8 @@ enum Key {
 #[derive(Debug)]
 struct Connection {
     endpoint: Slot,
+    /// What was injected on its path when it was made.
+    fault: Option<InjectedFault>,
     token: Option<LinkToken>,
     peer_queue_pairs: Vec<u32>,
     reply: Message,
@@ -122,6 +124,15 @@ impl Acceptor {
         });
     }
 
+    /// Drops the connections whose paths have been given another fault, or cleared of one.
+    pub(crate) fn review(&self, node: &Node) {
+        self.destroy(|table| {
+            let all = table.connections.iter();
+            let outdated = all.filter(|(_, connection)| connection.is_outdated(node));
+            outdated.map(|(key, _)| key.clone()).collect()
+        });
+    }
+
     pub(crate) fn close(&self) {
         self.destroy(|table| {
             table.is_closed = true;
@@ -187,6 +198,9 @@ impl Acceptor {
             return Err("another handshake for this path came first".into());
         }
         table.admit(node, &request)?;
+        if connection.is_outdated(node) {
+            return Err("the injected faults changed meanwhile".into());
+        }
         let reply = connection.reply.clone();
         table.queue_pairs += connection.peer_queue_pairs.len();
         table.connections.insert(key, connection);
@@ -228,10 +242,17 @@ impl Connection {
     fn new(node: &Node, request: &Message, reply: Message) -> Result<Self, Refusal> {
         let offer = request.offer()?;
         let nic = &node.nics[nic_meant(node, request)?];
+        let fault = fault_between(node, &request.peer_nic_path, &request.local_nic_path);
+        if fault == Some(InjectedFault::Failed) {
+            return Err("injected failure".into());
+        }
         let address = Address::of(&*nic.device, &node.config, Some(offer.gid))?;
         let mut endpoint = nic.passive_endpoint(offer.queue_pairs.len(), address)?;
         let psn = request.choose_psn();
         endpoint.connect_to(&offer, psn)?;
+        if fault == Some(InjectedFault::Silent) {
+            endpoint.flush()?;
+        }
         let reply = Message {
             local_nic_path: request.peer_nic_path.clone(),
             peer_nic_path: request.local_nic_path.clone(),
@@ -241,10 +262,15 @@ impl Connection {
         Ok(Self {
             reply: reply.with_offer(endpoint.offer(psn)),
             endpoint: Arc::new(Mutex::new(Some(endpoint))),
+            fault,
             token: request.kvferry.and_then(|theirs| theirs.token),
             peer_queue_pairs: offer.queue_pairs,
             keepalive: Keepalive::TooEarly,
         })
+    }
+
+    fn is_outdated(&self, node: &Node) -> bool {
+        self.fault != fault_between(node, &self.reply.local_nic_path, &self.reply.peer_nic_path)
     }
 
     /// Sends the keepalive `id` if one is due, and returns whether the peer may be alive.
@@ -263,6 +289,13 @@ impl Connection {
             }
         }
     }
+}
+
+/// The fault between two NIC paths. A target sees none of a peer's work, so it can lose none.
+fn fault_between(node: &Node, ours: &str, theirs: &str) -> Option<InjectedFault> {
+    let (ours, theirs) = (ours.rsplit('@').next()?, theirs.rsplit('@').next()?);
+    let fault = node.faults.read().on_path(ours, theirs);
+    fault.filter(|&fault| fault != InjectedFault::Lossy)
 }
 
 /// The index of the NIC that `request` is addressed to.

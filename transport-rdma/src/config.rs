@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use transport_core::{Error, Result};
+use transport_core::{Error, Faults, PriorityMatrix, Result};
 
 /// The path MTUs that verbs has.
 pub(crate) const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
@@ -11,6 +11,11 @@ pub(crate) const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 pub struct RdmaConfig {
     /// The devices to use, such as `mlx5_0`. Empty, the default, means all.
     pub devices: Vec<String>,
+    /// Which devices suit which memory, in place of what sysfs says. If `devices` is empty, the
+    /// ones named here are used. Default: none.
+    pub priority_matrix: Option<PriorityMatrix>,
+    /// The failures to inject from the start. Default: none.
+    pub faults: Faults,
     /// How long a request may wait while its link makes no progress. Default: 10 s.
     pub timeout: Duration,
     /// How long one path may leave its work unanswered before the work is moved. Default: 1 s.
@@ -38,6 +43,13 @@ pub struct RdmaConfig {
     /// The most bytes in one memory region, if the devices allow as many. Larger regions are
     /// registered in chunks. Default: 1 TiB.
     pub max_region_bytes: u64,
+    /// How many threads register and unregister memory. Default: automatic.
+    pub registration: RegistrationMode,
+    /// Whether NICs that can do so may reorder their PCI writes. Default: true.
+    pub relaxed_ordering: bool,
+    /// The most connections that this node opens on one NIC. Past it, the least used are closed.
+    /// Default: 4,096.
+    pub max_endpoints: usize,
     /// The most queue pairs that peers may hold on this node. Default: 16,384.
     pub max_accepted_queue_pairs: usize,
     /// The queue pairs to offer a Mooncake peer on each path, 1 to 16. It refuses any number but
@@ -49,6 +61,8 @@ impl Default for RdmaConfig {
     fn default() -> Self {
         Self {
             devices: Vec::new(),
+            priority_matrix: None,
+            faults: Faults::default(),
             timeout: Duration::from_secs(10),
             path_timeout: Duration::from_secs(1),
             keepalive_interval: Duration::from_secs(5),
@@ -61,6 +75,9 @@ impl Default for RdmaConfig {
             slice_bytes: 64 << 10,
             window_bytes: 2 << 20,
             max_region_bytes: 1 << 40,
+            registration: RegistrationMode::default(),
+            relaxed_ordering: true,
+            max_endpoints: 1 << 12,
             max_accepted_queue_pairs: 1 << 14,
             mooncake_queue_pairs: 2,
         }
@@ -86,6 +103,7 @@ impl RdmaConfig {
             ("retry_count", self.retry_count.into(), 0, 7),
             ("slice_bytes", self.slice_bytes as u64, 1, 1 << 30),
             ("window_bytes", self.window_bytes as u64, 1, 1 << 40),
+            ("max_endpoints", self.max_endpoints as u64, 1, 1 << 20),
             ("max_region_bytes", self.max_region_bytes, 4096, u64::MAX),
             (
                 "mooncake_queue_pairs",
@@ -100,4 +118,17 @@ impl RdmaConfig {
         let rule = format!("max_mtu must be one of {MTUS:?}, not {}", self.max_mtu);
         require(MTUS.contains(&self.max_mtu), &rule)
     }
+}
+
+/// How many threads register and unregister memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum RegistrationMode {
+    /// Several, when there is enough work to pay for starting them.
+    #[default]
+    Automatic,
+    /// One for each call, for the page faults too.
+    Sequential,
+    /// Several, however little work there is.
+    Parallel,
 }

@@ -8,7 +8,7 @@ use std::{
 };
 
 /// A port's global address. On RoCE v2 it is an IP address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Gid(pub [u8; 16]);
 
 impl Gid {

@@ -2,24 +2,28 @@
 
 use std::{
     collections::VecDeque,
-    fmt, io,
+    fmt, io, mem,
     sync::Arc,
     time::{Duration, Instant},
 };
 
-use transport_core::{Error, Operation};
+use transport_core::{Error, InjectedFault, Operation};
 
 use crate::{
     device::{Completion, Fault, WorkRequest},
+    failure::{Failure, FailureKind},
     link::{CHAIN_SLICES, PathId},
     nic::Endpoint,
     plan::{Job, Slice, Work},
+    tally::Ticket,
 };
 
 /// The work requests that a lane can hold.
 pub(crate) const DEPTH: usize = 4 * CHAIN_SLICES;
 /// Cutting a lane disturbs its other batches, so cancelled slices get this long to finish.
 const CANCEL_GRACE: Duration = Duration::from_millis(100);
+/// A lossy path loses the answer to one chain in this many.
+const LOSS_ODDS: u8 = 16;
 
 #[derive(Debug)]
 pub(crate) struct Lane {
@@ -30,6 +34,14 @@ pub(crate) struct Lane {
     pub path: PathId,
     sequence: u32,
     bytes: u64,
+    /// Its place in the endpoint cache. Without one it takes no more work, and drains.
+    claim: Option<Ticket>,
+    /// Since the cache's hand last passed.
+    was_used: bool,
+    pub fault: Option<InjectedFault>,
+    /// A request was kept from the NIC to play a silent path, so no later one may reach it.
+    is_mute: bool,
+    is_probing: bool,
     is_proven: bool,
     has_carried: bool,
     /// The lane has stopped, and the last request posted has completed.
@@ -84,7 +96,7 @@ impl Chain {
 }
 
 /// The upper half of a work request's id. Completions can outlive their lane, so it is not reused.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LaneId(u32);
 
 impl LaneId {
@@ -98,12 +110,16 @@ impl LaneId {
     }
 }
 
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug)]
 pub(crate) enum Progress {
     /// The probe was answered.
     Proven,
-    /// This many slices landed.
-    Landed(usize),
+    /// A chain landed. Dropping its job may end the batch.
+    Landed {
+        job: Arc<Job>,
+        slices: usize,
+        bytes: u64,
+    },
 }
 
 /// Why a lane cannot go on.
@@ -112,14 +128,16 @@ pub(crate) enum Cause {
     /// The peer refused this slice, and so broke its end of the connection.
     Refused(Arc<Job>, Slice),
     /// The path does not work, for this reason.
-    Failed(String),
+    Failed(Failure),
+    /// It has drained to make room for another.
+    Evicted,
     /// The link has ended, or a cancelled batch is stuck here.
     Withdrawn,
 }
 
 impl Cause {
-    fn failed(reason: impl fmt::Display) -> Self {
-        Self::Failed(reason.to_string())
+    fn nic_error(error: impl fmt::Display) -> Self {
+        Self::Failed(FailureKind::NicError.because(error))
     }
 }
 
@@ -131,7 +149,13 @@ pub(crate) struct Remains {
 }
 
 impl Lane {
-    pub(crate) fn new(id: LaneId, path: PathId, endpoint: Endpoint, now: Instant) -> Self {
+    pub(crate) fn new(
+        id: LaneId,
+        path: PathId,
+        endpoint: Endpoint,
+        claim: Ticket,
+        now: Instant,
+    ) -> Self {
         Self {
             endpoint,
             posted: Posted::default(),
@@ -139,6 +163,11 @@ impl Lane {
             path,
             sequence: 0,
             bytes: 0,
+            claim: Some(claim),
+            was_used: false,
+            fault: None,
+            is_mute: false,
+            is_probing: false,
             is_proven: false,
             has_carried: false,
             is_flushed: false,
@@ -146,9 +175,30 @@ impl Lane {
         }
     }
 
-    pub(crate) fn probe(&mut self) -> Result<(), Cause> {
+    /// Asks the peer's NIC for a sign of life, unless the lane is waiting for one already.
+    pub(crate) fn probe(&mut self, now: Instant) -> Result<(), Cause> {
+        if self.is_waiting() {
+            return Ok(());
+        }
+        (self.is_probing, self.heard) = (true, now);
         let id = self.take_ids(1);
-        self.endpoint.probe(id).map_err(Cause::failed)
+        match self.falls_silent() {
+            true => Ok(()),
+            false => self.endpoint.probe(id).map_err(Cause::nic_error),
+        }
+    }
+
+    /// Whether the cache's hand passes over this lane, which uses up its mark.
+    pub(crate) fn is_spared(&mut self) -> bool {
+        mem::take(&mut self.was_used) || !self.is_proven || self.claim.is_none()
+    }
+
+    pub(crate) fn give_up_claim(&mut self) {
+        self.claim = None;
+    }
+
+    pub(crate) fn has_drained(&self) -> bool {
+        self.claim.is_none() && !self.is_waiting()
     }
 
     /// The bytes in flight, once the probe has been answered.
@@ -161,11 +211,11 @@ impl Lane {
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.is_proven && self.posted() + CHAIN_SLICES <= DEPTH
+        !self.is_probing && self.claim.is_some() && self.posted() + CHAIN_SLICES <= DEPTH
     }
 
     pub(crate) fn is_waiting(&self) -> bool {
-        !self.is_proven || !self.posted.chains.is_empty()
+        self.is_probing || !self.posted.chains.is_empty()
     }
 
     /// Posts `chain`, which was cut from `job`. The lane keeps it even if that fails.
@@ -186,11 +236,15 @@ impl Lane {
         self.bytes += chain.iter().map(|slice| slice.len as u64).sum::<u64>();
         self.posted.slices.extend(chain);
         self.posted.chains.push_back(Chain { job, first_id, len });
+        self.was_used = true;
+        if self.falls_silent() {
+            return Ok(());
+        }
         // SAFETY: the slices lie in the job's buffers, which are out of their owner's reach while
         // the job is held. `posted` holds it until the chain has completed or the endpoint is gone.
         #[allow(unsafe_code)]
         let posted = unsafe { self.endpoint.post(first_id, scratch) };
-        posted.map_err(Cause::failed)
+        posted.map_err(Cause::nic_error)
     }
 
     pub(crate) fn complete(
@@ -198,28 +252,45 @@ impl Lane {
         completion: Completion,
         now: Instant,
     ) -> Result<Progress, Cause> {
-        if completion.result.is_err() {
+        let is_lost = !self.is_probing
+            && self.fault == Some(InjectedFault::Lossy)
+            && fastrand::u8(..LOSS_ODDS) == 0;
+        if completion.result.is_err() || is_lost {
             self.note_flushed(completion.id);
         }
         match completion.result {
+            Ok(()) if is_lost => {
+                return Err(Cause::Failed(
+                    FailureKind::Injected.because("injected loss"),
+                ));
+            }
             Ok(()) => self.heard = now,
             Err(Fault::Refused) => return Err(self.blame(completion.id)),
-            Err(fault) => return Err(Cause::failed(fault)),
+            Err(fault @ Fault::NoAnswer) => {
+                return Err(Cause::Failed(FailureKind::NoAnswer.because(fault)));
+            }
+            Err(fault) => return Err(Cause::nic_error(fault)),
         }
-        if !self.is_proven {
+        if mem::take(&mut self.is_probing) {
             self.is_proven = true;
             return Ok(Progress::Proven);
         }
         let is_next = |chain: &mut Chain| chain.last_id() == completion.id;
         let Some(chain) = self.posted.chains.pop_front_if(is_next) else {
-            return Err(Cause::failed("the NIC reported work out of order"));
+            return Err(Cause::nic_error("the NIC reported work out of order"));
         };
+        let mut bytes = 0;
         for slice in self.posted.slices.drain(..chain.len) {
-            self.bytes -= slice.len as u64;
+            bytes += slice.len as u64;
             chain.job.batch.landed(slice.request, slice.len);
         }
         self.has_carried = true;
-        Ok(Progress::Landed(chain.len))
+        self.bytes -= bytes;
+        Ok(Progress::Landed {
+            job: chain.job,
+            slices: chain.len,
+            bytes,
+        })
     }
 
     /// Some dead paths report no error at all, so silence has a deadline of its own.
@@ -227,7 +298,10 @@ impl Lane {
         let silence = now.duration_since(self.heard);
         let is_cancelled = |chain: &Chain| chain.job.batch.is_cancelled();
         if self.is_waiting() && silence >= patience {
-            Err(Cause::Failed(format!("no answer for {patience:?}")))
+            Err(Cause::Failed(match self.is_mute {
+                true => FailureKind::Injected.because(format!("injected silence for {patience:?}")),
+                false => FailureKind::NoAnswer.because(format!("no answer for {patience:?}")),
+            }))
         } else if silence >= CANCEL_GRACE && self.posted.chains.iter().any(is_cancelled) {
             Err(Cause::Withdrawn)
         } else {
@@ -264,6 +338,11 @@ impl Lane {
         (remains, endpoint)
     }
 
+    fn falls_silent(&mut self) -> bool {
+        self.is_mute |= self.fault == Some(InjectedFault::Silent);
+        self.is_mute
+    }
+
     /// Earlier chains have reported their success by now, so a refused slice is in the first.
     fn blame(&self, id: u64) -> Cause {
         let culprit = self.posted.chains.front().and_then(|chain| {
@@ -271,7 +350,7 @@ impl Lane {
             (index < chain.len)
                 .then(|| Cause::Refused(chain.job.clone(), self.posted.slices[index]))
         });
-        culprit.unwrap_or_else(|| Cause::failed(Fault::Refused))
+        culprit.unwrap_or_else(|| Cause::nic_error(Fault::Refused))
     }
 
     /// The first of `count` consecutive ids. They wrap well before they reach the lane's half.

@@ -8,15 +8,21 @@
 //! alone.
 
 mod acceptor;
+mod cache;
 mod config;
 mod device;
 mod drain;
+mod failure;
 mod gid;
 mod lane;
 mod link;
 mod nic;
+mod placement;
 mod plan;
 mod registry;
+#[cfg(feature = "simulated")]
+#[doc(hidden)]
+pub mod simulated;
 mod tally;
 mod transport;
 mod wire;
@@ -25,5 +31,5 @@ mod worker;
 #[cfg(test)]
 mod tests;
 
-pub use config::RdmaConfig;
+pub use config::{RdmaConfig, RegistrationMode};
 pub use transport::RdmaTransport;

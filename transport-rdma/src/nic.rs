@@ -4,15 +4,19 @@ use std::{
     collections::HashMap,
     io,
     ops::{Deref, DerefMut},
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use parking_lot::Mutex;
-use te_metrics::QueuePairGuard;
-use transport_core::DeviceDescriptor;
+use te_metrics::{QueuePairGuard, rdma::NicMetrics};
+use transport_core::{DeviceDescriptor, RailStatus, Topology};
 
 use crate::{
     RdmaConfig,
+    cache::EndpointCache,
     device::{CompletionQueue, Device, QueuePair, Route},
     gid::{self, Gid},
     lane,
@@ -30,8 +34,10 @@ const MAX_SPENT: usize = 1 << 16;
 pub(crate) struct Nic {
     pub device: Arc<dyn Device>,
     pub worker: WorkerHandle,
-    /// The address at start. Handshakes carry the present one.
-    pub published: Address,
+    pub cache: Arc<EndpointCache>,
+    pub metrics: NicMetrics,
+    port: Mutex<PortState>,
+    carried: AtomicU64,
     /// Where accepted queue pairs report their keepalives. No worker is involved with them.
     pub keepalives: Arc<dyn CompletionQueue>,
     transfers: Arc<dyn CompletionQueue>,
@@ -41,26 +47,80 @@ pub(crate) struct Nic {
     spent: Mutex<HashMap<String, u32>>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+struct PortState {
+    /// The last address that the port had, or zeros. Handshakes carry the one that suits the peer.
+    address: Address,
+    outage: Option<String>,
+}
+
 impl Nic {
     pub(crate) fn start(
         index: usize,
         device: Arc<dyn Device>,
         config: &RdmaConfig,
+        topology: &Topology,
     ) -> io::Result<Self> {
-        let published = Address::of(&*device, config, None)?;
         let most = device.limits().max_completions;
         let depth = COMPLETIONS.min(most);
         let transfers = device.create_completion_queue(depth)?;
         let keepalives = config.max_accepted_queue_pairs.clamp(1, most);
-        Ok(Self {
+        let cache = Arc::new(EndpointCache::new(config.max_endpoints));
+        let (name, queue) = (device.name(), transfers.clone());
+        let nic = Self {
             keepalives: device.create_completion_queue(keepalives)?,
-            worker: WorkerHandle::spawn(device.name(), index, transfers.clone(), depth, config)?,
+            worker: WorkerHandle::spawn(
+                name,
+                index,
+                queue,
+                depth,
+                cache.clone(),
+                config,
+                topology,
+            )?,
+            metrics: NicMetrics::new(name),
             device,
-            published,
+            cache,
+            port: Mutex::default(),
+            carried: AtomicU64::new(0),
             transfers,
             queue_pairs: Tally::default(),
             spent: Mutex::default(),
-        })
+        };
+        nic.read_port(config);
+        Ok(nic)
+    }
+
+    /// Asks the device how its port is, which blocks. Returns whether that is news.
+    pub(crate) fn read_port(&self, config: &RdmaConfig) -> bool {
+        let found = Address::of(&*self.device, config, None);
+        let mut port = self.port.lock();
+        let before = port.clone();
+        match found {
+            Ok(address) => (port.address, port.outage) = (address, None),
+            Err(error) => port.outage = Some(error.to_string()),
+        }
+        *port != before
+    }
+
+    pub(crate) fn published(&self) -> Address {
+        self.port.lock().address
+    }
+
+    pub(crate) fn outage(&self) -> Option<String> {
+        self.port.lock().outage.clone()
+    }
+
+    pub(crate) fn note_carried(&self, bytes: u64) {
+        self.carried.fetch_add(bytes, Ordering::Relaxed);
+        self.metrics.record_bytes(bytes);
+    }
+
+    pub(crate) fn status(&self) -> RailStatus {
+        let mut status = RailStatus::default();
+        (status.nic, status.outage) = (self.name().to_owned(), self.outage());
+        status.bytes = self.carried.load(Ordering::Relaxed);
+        status
     }
 
     pub(crate) fn name(&self) -> &str {
@@ -68,7 +128,7 @@ impl Nic {
     }
 
     pub(crate) fn descriptor(&self) -> DeviceDescriptor {
-        let Address { gid, lid, .. } = self.published;
+        let Address { gid, lid, .. } = self.published();
         DeviceDescriptor::new(self.name().to_owned(), gid.to_string(), lid)
     }
 
@@ -120,7 +180,7 @@ impl Nic {
 }
 
 /// How a port is reached.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Address {
     gid: Gid,
     gid_index: u8,

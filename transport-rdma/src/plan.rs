@@ -1,13 +1,23 @@
 //! Turns a batch into slices, each inside one memory region on either side.
 
-use std::{collections::VecDeque, ops::Range, sync::Arc, time::Instant};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::Range,
+    sync::Arc,
+    time::Instant,
+};
 
 use transport_core::{
-    Error, Operation, Region, Result, SegmentDescriptor,
+    Error, MemoryLocation, Operation, Region, Result, SegmentDescriptor,
     provider::{InFlight, Slicer},
 };
 
-use crate::{device::WorkRequest, registry::RegionKeys, tally::Ticket};
+use crate::{
+    device::WorkRequest,
+    placement::{Affinity, NicSet},
+    registry::RegionKeys,
+    tally::Ticket,
+};
 
 /// Slices of one batch that wait, or travel, together.
 #[derive(Debug)]
@@ -19,11 +29,17 @@ pub(crate) struct Work {
 /// What the slices of a batch share. Holding it keeps their memory valid and registered.
 #[derive(Debug)]
 pub(crate) struct Job {
-    sources: Vec<Arc<RegionKeys>>,
+    sources: Vec<Source>,
     targets: Arc<Targets>,
     _ticket: Ticket,
     pub submitted: Instant,
     pub batch: InFlight,
+}
+
+#[derive(Debug)]
+struct Source {
+    keys: Arc<RegionKeys>,
+    preferred: NicSet,
 }
 
 /// A run of bytes that one pair of keys covers. It is cut to size when a rail takes it.
@@ -47,6 +63,7 @@ impl Work {
     pub(crate) fn plan(
         batch: InFlight,
         keys_of: &dyn Fn(&Region) -> Result<Arc<RegionKeys>>,
+        preferred: impl Fn(MemoryLocation) -> NicSet,
         targets: Arc<Targets>,
         ticket: Ticket,
         now: Instant,
@@ -59,11 +76,14 @@ impl Work {
             let mut cut = || {
                 let region = batch.request(rest.request).buffer().region();
                 if last_region != Some(region.id()) {
-                    sources.push(keys_of(region)?);
+                    sources.push(Source {
+                        keys: keys_of(region)?,
+                        preferred: preferred(region.location()),
+                    });
                     last_region = Some(region.id());
                 }
                 let source = sources.len() - 1;
-                let chunks = &sources[source].chunks;
+                let chunks = &sources[source].keys.chunks;
                 let chunk = chunks.partition_point(|chunk| chunk.range.end <= rest.local);
                 let target = targets.find(rest.remote, rest.operation);
                 let target = target.ok_or_else(|| rest.out_of_range())?;
@@ -103,6 +123,18 @@ impl Work {
         Self { job, slices }
     }
 
+    /// Divides the slices by the NICs that they prefer. As a rule they all agree.
+    pub(crate) fn by_affinity(mut self, mut each: impl FnMut(Affinity, Self)) {
+        let job = self.job.clone();
+        while let Some(affinity) = self.slices.front().map(|first| job.affinity(first)) {
+            let agrees = |slice: &Slice| job.affinity(slice) == affinity;
+            match self.slices.iter().all(agrees) {
+                true => return each(affinity, self),
+                false => each(affinity, self.split_off(agrees)),
+            }
+        }
+    }
+
     pub(crate) fn bytes(&self) -> u64 {
         self.slices.iter().map(|slice| slice.len as u64).sum()
     }
@@ -128,7 +160,7 @@ impl Work {
 impl Job {
     /// `slice`, which must be this job's and at most 4 GiB, for the path between two NICs.
     pub(crate) fn work_request(&self, slice: &Slice, local: usize, remote: usize) -> WorkRequest {
-        let source = &self.sources[slice.source as usize].chunks[slice.chunk as usize];
+        let source = &self.sources[slice.source as usize].keys.chunks[slice.chunk as usize];
         WorkRequest {
             operation: slice.operation,
             len: slice.len as u32,
@@ -136,6 +168,13 @@ impl Job {
             local_key: source.keys[local].local,
             remote_addr: slice.remote,
             remote_key: self.remote_key(slice, remote),
+        }
+    }
+
+    fn affinity(&self, slice: &Slice) -> Affinity {
+        Affinity {
+            local: self.sources[slice.source as usize].preferred,
+            remote: self.targets.buffers[slice.target as usize].preferred,
         }
     }
 
@@ -178,6 +217,7 @@ pub(crate) struct Targets {
 struct Target {
     range: Range<u64>,
     read_only: bool,
+    preferred: NicSet,
     /// By remote NIC.
     keys: Vec<u32>,
 }
@@ -189,10 +229,14 @@ impl Targets {
         nics: impl Iterator<Item = &'a str>,
     ) -> Self {
         let position = |name| descriptor.devices.iter().position(|nic| nic.name == name);
-        let positions: Vec<_> = nics.map(position).collect();
+        let nics: Vec<_> = nics.collect();
+        let positions: Vec<_> = nics.iter().copied().map(position).collect();
+        let mut preferences = HashMap::new();
         let usable = descriptor.buffers.iter().filter_map(|buffer| {
             let keys = positions.iter().map(|&nic| buffer.rkey.get(nic?).copied());
+            let rank = || NicSet::preferred(&descriptor.priority_matrix, &buffer.name, &nics);
             Some(Target {
+                preferred: *preferences.entry(&buffer.name).or_insert_with(rank),
                 range: buffer.addr..buffer.addr.checked_add(buffer.length)?,
                 read_only: buffer.read_only,
                 keys: keys.collect::<Option<_>>()?,

@@ -1,12 +1,19 @@
-use std::{io, panic, sync::Arc, time::Instant};
+use std::{
+    collections::BTreeMap,
+    io, panic,
+    sync::{Arc, Weak},
+    time::{Duration, Instant},
+};
 
 use async_trait::async_trait;
+use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use te_metrics::Registration;
 use tokio::{runtime::Handle, task::JoinHandle, time};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
-    Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
+    Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
+    SegmentDescriptor, Topology, Transport,
 };
 
 use crate::{
@@ -16,13 +23,17 @@ use crate::{
         Device,
         verbs::{self, VerbsDevice},
     },
-    link::RdmaLink,
+    link::{LinkId, LinkState, RdmaLink},
     nic::Nic,
+    placement::Placement,
     registry::Registry,
+    worker::Order,
 };
 
 /// The most NICs that are used, on this node and of a peer.
 pub(crate) const MAX_NICS: usize = 64;
+/// How often the devices are asked for their events.
+const EVENT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One-sided reads and writes over all of a node's RDMA devices.
 ///
@@ -40,12 +51,12 @@ pub struct RdmaTransport {
 impl RdmaTransport {
     /// Opens the devices, which blocks for some milliseconds each. Call it inside a Tokio runtime.
     ///
-    /// A device whose port is down is left out, with a warning in the log.
+    /// A device whose port is down is used once it comes up, provided that another one is up now.
     ///
     /// # Errors
     ///
     /// [`Error::Unsupported`] if no device is usable, or a named one does not exist.
-    /// [`Error::Invalid`] if a setting is out of range.
+    /// [`Error::Invalid`] if a setting is out of range, or a fault names a device not in use.
     pub fn new(identity: Identity, config: RdmaConfig) -> Result<Self> {
         config.validate()?;
         let present = verbs::device_names()
@@ -54,7 +65,11 @@ impl RdmaTransport {
             let device = VerbsDevice::open(&name, &config);
             (name, device.map(|device| Arc::new(device) as _))
         };
-        let devices = select(present, &config.devices)?.into_iter().map(open);
+        let wanted = match &config.priority_matrix {
+            Some(matrix) if config.devices.is_empty() => matrix.nics(),
+            _ => config.devices.clone(),
+        };
+        let devices = select(present, &wanted)?.into_iter().map(open);
         Self::on_devices(identity, config.clone(), devices)
     }
 
@@ -66,23 +81,34 @@ impl RdmaTransport {
         let runtime = Handle::try_current()
             .map_err(|_| Error::Invalid("make the RDMA transport inside a Tokio runtime".into()))?;
         let (mut nics, mut unusable) = (Vec::new(), Vec::new());
+        let topology = Topology::discover();
         for (name, device) in devices {
-            match device.and_then(|device| Nic::start(nics.len(), device, &config)) {
+            match device.and_then(|device| Nic::start(nics.len(), device, &config, &topology)) {
                 Ok(nic) => nics.push(nic),
                 Err(error) => unusable.push(format!("{name}: {error}")),
             }
         }
-        if nics.is_empty() {
-            let reasons = unusable.join("; ");
+        let outage = |nic: &Nic| Some(format!("{}: {}", nic.name(), nic.outage()?));
+        let down: Vec<_> = nics.iter().filter_map(outage).collect();
+        if down.len() == nics.len() {
+            let reasons = [unusable, down].concat().join("; ");
             return Err(unsupported(format!("no device is usable ({reasons})")));
         }
         for reason in unusable {
             tracing::warn!(reason, "an RDMA device is left out");
         }
+        for reason in down {
+            tracing::warn!(reason, "an RDMA port is down");
+        }
+        admit_faults(&config.faults, &nics)?;
+        let names = nics.iter().map(|nic| nic.name().to_owned()).collect();
 
         let devices = nics.iter().map(|nic| nic.device.clone()).collect();
         let node = Arc::new(Node {
-            registry: Registry::new(devices, config.max_region_bytes),
+            registry: Registry::new(devices, &config),
+            placement: Placement::new(names, topology, config.priority_matrix.clone()),
+            faults: RwLock::new(config.faults.clone()),
+            open_links: Mutex::default(),
             acceptor: Acceptor::default(),
             links: TaskTracker::new(),
             closing: CancellationToken::new(),
@@ -109,7 +135,10 @@ impl Transport for RdmaTransport {
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
         let (regions, started) = (regions.to_vec(), Instant::now());
-        let register = move |node: &Node| node.registry.register(&regions);
+        let register = move |node: &Node| {
+            node.placement.learn(&regions);
+            node.registry.register(&regions)
+        };
         self.node.blocking(register).await??;
         te_metrics::record_registration(Registration::Register, started.elapsed());
         Ok(())
@@ -131,9 +160,7 @@ impl Transport for RdmaTransport {
         descriptor.announce(Protocol::Rdma);
         descriptor.devices = nics.iter().map(Nic::descriptor).collect();
         descriptor.buffers = self.node.registry.buffers();
-        // Mooncake numbers NICs as the matrix lists them, so the order must be that of `devices`.
-        let names = nics.iter().map(|nic| nic.name().to_owned()).collect();
-        (descriptor.priority_matrix).insert("cpu:0".into(), names, Vec::new());
+        descriptor.priority_matrix = self.node.placement.matrix();
     }
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
@@ -157,6 +184,27 @@ impl Transport for RdmaTransport {
         self.node.nics.iter().map(Nic::queue_pairs).sum()
     }
 
+    fn paths(&self) -> Vec<PathStatus> {
+        let links = self.node.open_links();
+        links.iter().flat_map(|link| link.statuses()).collect()
+    }
+
+    fn rails(&self) -> Vec<RailStatus> {
+        self.node.nics.iter().map(Nic::status).collect()
+    }
+
+    fn inject(&self, faults: Faults) -> Result<()> {
+        admit_faults(&faults, &self.node.nics)?;
+        *self.node.faults.write() = faults;
+        for link in self.node.open_links() {
+            link.warn_of_unknown_nics();
+        }
+        self.node.review_paths();
+        let node = self.node.clone();
+        (self.node.runtime).spawn_blocking(move || node.acceptor.review(&node));
+        Ok(())
+    }
+
     async fn shutdown(&self) {
         self.node.closing.cancel();
         self.closed.cancelled().await;
@@ -177,6 +225,9 @@ pub(crate) struct Node {
     pub nics: Vec<Nic>,
     acceptor: Acceptor,
     pub registry: Registry,
+    pub placement: Placement,
+    pub faults: RwLock<Faults>,
+    pub open_links: Mutex<BTreeMap<LinkId, Weak<LinkState>>>,
     pub runtime: Handle,
     pub links: TaskTracker,
     pub closing: CancellationToken,
@@ -192,12 +243,61 @@ impl Node {
         joined(self.runtime.spawn_blocking(move || call(&node))).await
     }
 
-    /// Sends keepalives until shutdown, and then takes everything down.
-    async fn tend(self: Arc<Self>) -> Result<()> {
+    pub(crate) fn tell_workers(&self, order: impl Fn() -> Order) {
+        self.nics.iter().for_each(|nic| nic.worker.send(order()));
+    }
+
+    fn open_links(&self) -> Vec<Arc<LinkState>> {
+        let links = self.open_links.lock();
+        links.values().filter_map(Weak::upgrade).collect()
+    }
+
+    /// Has every path act on a change to a port or to the injected faults.
+    fn review_paths(&self) {
+        self.tell_workers(|| Order::Review);
+        self.open_links().iter().for_each(|link| link.retry_paths());
+    }
+
+    /// Reads a port again, which blocks.
+    fn check_port(&self, nic: &Nic) {
+        if nic.read_port(&self.config) {
+            let (device, gid) = (nic.name(), nic.descriptor().gid);
+            match nic.outage() {
+                Some(reason) => tracing::warn!(device, reason, "an RDMA port is down"),
+                None => tracing::info!(device, gid, "an RDMA port is up"),
+            }
+            self.review_paths();
+        }
+    }
+
+    async fn watch_ports(self: &Arc<Self>) -> Result<()> {
+        while (time::timeout(EVENT_INTERVAL, self.closing.cancelled()).await).is_err() {
+            for (index, nic) in self.nics.iter().enumerate() {
+                if nic.device.has_port_changed() {
+                    (self.blocking(move |node| node.check_port(&node.nics[index]))).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+
+    async fn keep_alive(self: &Arc<Self>) -> Result<()> {
         let interval = self.config.keepalive_interval;
         while (time::timeout(interval, self.closing.cancelled()).await).is_err() {
-            (self.blocking(|node| node.acceptor.keep_alive(&node.nics))).await?;
+            let round = |node: &Self| {
+                node.acceptor.keep_alive(&node.nics);
+                // An event can come before the port shows the change, and no other may follow.
+                let down = node.nics.iter().filter(|nic| nic.outage().is_some());
+                down.for_each(|nic| node.check_port(nic));
+            };
+            self.blocking(round).await?;
         }
+        Ok(())
+    }
+
+    /// Looks after ports and peers until shutdown, and then takes everything down.
+    async fn tend(self: Arc<Self>) -> Result<()> {
+        tokio::try_join!(self.watch_ports(), self.keep_alive())?;
         self.blocking(|node| node.acceptor.close()).await?;
         self.links.close();
         self.links.wait().await;
@@ -214,6 +314,22 @@ async fn joined<T>(task: JoinHandle<T>) -> Result<T> {
         Ok(payload) => panic::resume_unwind(payload),
         Err(_cancelled) => Error::Closed,
     })
+}
+
+/// Checks that `faults` names only NICs in use, and says in the log that it applies.
+fn admit_faults(faults: &Faults, nics: &[Nic]) -> Result<()> {
+    let names: Vec<_> = nics.iter().map(Nic::name).collect();
+    let is_known = |nic: &str| names.iter().any(|name| name.eq_ignore_ascii_case(nic));
+    if let Some((unknown, _)) = faults.nics().find(|(local, _)| !is_known(local)) {
+        let names = names.join(", ");
+        return Err(Error::Invalid(format!(
+            "cannot inject a fault on {unknown:?}; this node's devices are {names}"
+        )));
+    }
+    if !faults.is_empty() {
+        tracing::warn!(%faults, "RDMA faults are injected");
+    }
+    Ok(())
 }
 
 /// The `wanted` devices, or all if none is named.

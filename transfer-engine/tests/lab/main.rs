@@ -2,8 +2,11 @@
 
 #![cfg(feature = "rdma")]
 
+#[allow(unsafe_code)]
+mod chunks;
 #[path = "../common/mod.rs"]
 mod common;
+mod rails;
 
 use std::process::Command;
 

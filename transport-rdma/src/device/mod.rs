@@ -3,18 +3,18 @@
 //! Everything above these traits runs unchanged on real verbs, on a simulated fabric and on a
 //! device that does nothing.
 
-#[cfg(test)]
+#[cfg(any(test, feature = "simulated"))]
 #[allow(unsafe_code)]
 pub(crate) mod null;
 #[cfg(test)]
 #[allow(unsafe_code)]
 pub(crate) mod sim;
-#[cfg(test)]
+#[cfg(any(test, feature = "simulated"))]
 mod soft;
 #[allow(unsafe_code)]
 pub(crate) mod verbs;
 
-use std::{fmt, io, ops::Range, sync::Arc, time::Duration};
+use std::{fmt, io, ops::Range, os::fd::BorrowedFd, sync::Arc, time::Duration};
 
 use transport_core::{Operation, Region};
 
@@ -30,8 +30,25 @@ pub(crate) trait Device: fmt::Debug + Send + Sync {
     /// port is down.
     fn port(&self) -> io::Result<Port>;
 
+    /// Whether the device has reported a change to [`port`](Self::port) since the last call. This
+    /// one does not block.
+    fn has_port_changed(&self) -> bool {
+        false
+    }
+
     /// Registers the addresses `chunk` of `region`, with the remote access that the region has.
     fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>>;
+
+    /// Like [`register`](Self::register), for a chunk that lies at `offset` in the dma-buf `fd`.
+    fn register_dma_buf(
+        &self,
+        _region: &Region,
+        _chunk: Range<u64>,
+        _fd: BorrowedFd<'_>,
+        _offset: u64,
+    ) -> io::Result<Box<dyn MemoryRegion>> {
+        Err(io::ErrorKind::Unsupported.into())
+    }
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>>;
 }

@@ -43,6 +43,11 @@ struct World {
     regions: HashMap<u32, Registered>,
     queue_pairs: HashMap<u32, End>,
     conditions: HashMap<[usize; 2], Condition>,
+    down_ports: BTreeSet<usize>,
+    /// The chains that each has posted, for devices that are equally fast.
+    in_step: HashMap<usize, u64>,
+    /// The devices that have a port event to report.
+    events: BTreeSet<usize>,
     /// Bytes, by the device that posted them.
     carried: HashMap<usize, u64>,
     /// Each with the queue pair that it is bound for.
@@ -89,6 +94,36 @@ impl Fabric {
         let mut world = self.0.lock();
         let (a, b) = (world.index(a), world.index(b));
         (world.conditions).extend([([a, b], condition), ([b, a], condition)]);
+    }
+
+    pub(crate) fn set_port(&self, device: &str, is_up: bool) {
+        let mut world = self.0.lock();
+        let index = world.index(device);
+        world.events.insert(index);
+        match is_up {
+            true => world.down_ports.remove(&index),
+            false => world.down_ports.insert(index),
+        };
+    }
+
+    /// Makes `devices` equally fast, however their threads are scheduled: one that is ahead of
+    /// another by a chain waits for it, though not for ever, as that one may have no work.
+    pub(crate) fn keep_in_step(&self, devices: &[String]) {
+        let mut world = self.0.lock();
+        world.in_step = devices.iter().map(|name| (world.index(name), 0)).collect();
+    }
+
+    fn take_step(&self, device: usize) {
+        for _ in 0..200 {
+            let mut world = self.0.lock();
+            let slowest = world.in_step.values().min().copied();
+            match world.in_step.get_mut(&device) {
+                Some(steps) if Some(*steps) == slowest => return *steps += 1,
+                Some(_) => drop(world),
+                None => return,
+            }
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 
     pub(crate) fn carried(&self, device: &str) -> u64 {
@@ -147,6 +182,8 @@ impl World {
 
     fn condition(&self, end: &End) -> Condition {
         let peer = (0..self.devices.len()).find(|&index| soft::gid(index) == end.route.peer_gid);
+        let is_up = |device: &usize| !self.down_ports.contains(device);
+        let peer = peer.filter(|peer| is_up(peer) && is_up(&end.device));
         peer.map_or(Condition::Cut, |peer| {
             let condition = self.conditions.get(&[end.device, peer]);
             condition.copied().unwrap_or_default()
@@ -253,7 +290,14 @@ impl Device for SimDevice {
     }
 
     fn port(&self) -> io::Result<Port> {
-        Ok(soft::port(self.index, self.mtu))
+        match self.fabric.0.lock().down_ports.contains(&self.index) {
+            true => Err(io::Error::other("port 1 is not active")),
+            false => Ok(soft::port(self.index, self.mtu)),
+        }
+    }
+
+    fn has_port_changed(&self) -> bool {
+        self.fabric.0.lock().events.remove(&self.index)
     }
 
     fn register(&self, region: &Region, range: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
@@ -337,6 +381,7 @@ impl QueuePair for SimQueuePair {
     }
 
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
+        self.device.fabric.take_step(self.device.index);
         let mut world = self.device.fabric.0.lock();
         for (request, id) in chain.iter().zip(first_id..) {
             let is_last = id + 1 == first_id + chain.len() as u64;

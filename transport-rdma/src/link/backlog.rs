@@ -1,7 +1,7 @@
 //! The slices of a link that are on no NIC, and each rail's share of them.
 //!
 //! A rail is a local NIC. Rails come for work when they have room, so a slow one gets less and a
-//! dead one none.
+//! dead one none. A rail gets only work that prefers it, or has no better path left.
 
 use std::{
     collections::VecDeque,
@@ -12,8 +12,10 @@ use std::{
 
 use transport_core::Error;
 
+use super::class::Class;
 use crate::{
     RdmaConfig,
+    placement::NicSet,
     plan::{Job, Slice, Work},
 };
 
@@ -26,14 +28,19 @@ const LEAST_SHARE: u64 = 64 << 10;
 
 #[derive(Debug)]
 pub(crate) struct Backlog {
-    queue: VecDeque<Work>,
-    queued_bytes: u64,
+    /// At most one for each pair of a local and a remote memory location.
+    classes: Vec<Class>,
+    /// Dropping work may end its batch, which runs wakers and destructors. That is left to the
+    /// caller, for when it holds no lock.
+    finished: Vec<Work>,
+    /// By rail: the remote NICs that it reaches, or is expected to.
+    usable: Vec<NicSet>,
     /// Writes that may still land through the connection named, until it is fenced.
     held: Vec<(u64, Work)>,
     /// By rail: its bytes in flight, if it has a live path.
     loads: Vec<Option<u64>>,
-    /// One bit for each rail that was turned away and has not been called back.
-    waiting: u64,
+    /// The rails that were turned away and have not been called back.
+    waiting: NicSet,
     progressed: Instant,
     slice_bytes: usize,
     window_bytes: u64,
@@ -42,11 +49,12 @@ pub(crate) struct Backlog {
 impl Backlog {
     pub(crate) fn new(rails: usize, config: &RdmaConfig, now: Instant) -> Self {
         Self {
-            queue: VecDeque::new(),
-            queued_bytes: 0,
+            classes: Vec::new(),
+            finished: Vec::new(),
+            usable: vec![NicSet::ALL; rails],
             held: Vec::new(),
             loads: vec![None; rails],
-            waiting: 0,
+            waiting: NicSet::default(),
             progressed: now,
             slice_bytes: config.slice_bytes,
             window_bytes: config.window_bytes as u64,
@@ -54,23 +62,32 @@ impl Backlog {
     }
 
     pub(crate) fn push(&mut self, work: Work) {
-        if !work.slices.is_empty() {
-            self.queued_bytes += work.bytes();
-            self.queue.push_back(work);
-        }
+        self.enqueue(work, VecDeque::push_back);
     }
 
     /// Takes back work that a path did not finish. It has waited longest, so it goes first.
     pub(crate) fn put_back(&mut self, work: Work) {
-        if !work.slices.is_empty() {
-            self.queued_bytes += work.bytes();
-            self.queue.push_front(work);
-        }
+        self.enqueue(work, VecDeque::push_front);
     }
 
     pub(crate) fn hold(&mut self, connection: u64, writes: Work) {
-        if !writes.slices.is_empty() {
-            self.held.push((connection, writes));
+        match writes.slices.is_empty() {
+            true => self.finished.push(writes),
+            false => self.held.push((connection, writes)),
+        }
+    }
+
+    pub(crate) fn take_finished(&mut self) -> Vec<Work> {
+        mem::take(&mut self.finished)
+    }
+
+    /// Notes the remote NICs that each rail reaches.
+    pub(crate) fn reroute(&mut self, usable: &[NicSet]) {
+        if self.usable != usable {
+            self.usable.copy_from_slice(usable);
+            for class in &mut self.classes {
+                class.reroute(usable);
+            }
         }
     }
 
@@ -86,7 +103,10 @@ impl Backlog {
         for (_, writes) in held.collect::<Vec<_>>() {
             match fenced {
                 Ok(()) => self.put_back(writes),
-                Err(error) => writes.fail(&error.clone().with_unknown_outcome()),
+                Err(error) => {
+                    writes.fail(&error.clone().with_unknown_outcome());
+                    self.finished.push(writes);
+                }
             }
         }
     }
@@ -97,22 +117,41 @@ impl Backlog {
         self.progressed = self.progressed.max(landed.unwrap_or(self.progressed));
     }
 
-    /// Cuts the next chain for `rail` into `chain`, if there is work and the rail has less than
-    /// its share. Otherwise the rail is [`called`](Self::call_rails) when more work comes.
-    pub(crate) fn take(&mut self, rail: usize, chain: &mut Vec<Slice>) -> Option<Arc<Job>> {
-        while let Some(work) = self
-            .queue
-            .pop_front_if(|work| work.job.batch.is_cancelled())
-        {
-            self.queued_bytes -= work.bytes();
-            work.fail(&Error::Cancelled);
+    /// Cuts the next chain for `rail` into `chain`, if there is work for one of the remote NICs in
+    /// `open` and the rail has less than its share. Returns the remote NICs that it may go to.
+    /// Otherwise the rail is [`called`](Self::call_rails) when more work comes.
+    pub(crate) fn take(
+        &mut self,
+        rail: usize,
+        open: NicSet,
+        chain: &mut Vec<Slice>,
+    ) -> Option<(Arc<Job>, NicSet)> {
+        for class in &mut self.classes {
+            while let Some(work) = (class.queue).pop_front_if(|w| w.job.batch.is_cancelled()) {
+                class.bytes -= work.bytes();
+                work.fail(&Error::Cancelled);
+                self.finished.push(work);
+            }
         }
         let load = self.loads[rail]?;
-        let room = self.share().saturating_sub(load).min(CHAIN_BYTES);
-        let Some(work) = self.queue.front_mut().filter(|_| room > 0) else {
-            self.waiting |= 1 << rail;
+        let offers = self
+            .classes
+            .iter()
+            .enumerate()
+            .filter_map(|(index, class)| {
+                let first = class
+                    .queue
+                    .front()
+                    .filter(|_| class.remotes(rail).meets(open))?;
+                let room = self.share(class).saturating_sub(load).min(CHAIN_BYTES);
+                (room > 0).then_some((first.job.submitted, index, room))
+            });
+        let Some((_, oldest, room)) = offers.min() else {
+            self.waiting.set(rail, true);
             return None;
         };
+        let class = &mut self.classes[oldest];
+        let work = class.queue.front_mut()?;
 
         chain.clear();
         let mut bytes = 0;
@@ -127,80 +166,120 @@ impl Backlog {
             bytes += slice.len as u64;
             chain.push(slice);
         }
-        self.queued_bytes -= bytes;
+        class.bytes -= bytes;
         self.loads[rail] = Some(load + bytes);
-        match work.slices.is_empty() {
-            true => self.queue.pop_front().map(|work| work.job),
-            false => Some(work.job.clone()),
-        }
+        let job = match work.slices.is_empty() {
+            true => class.queue.pop_front()?.job,
+            false => work.job.clone(),
+        };
+        Some((job, class.remotes(rail)))
     }
 
-    /// The rails to tell that there is work.
+    /// The rails to tell that there is work for them.
     pub(crate) fn call_rails(&mut self) -> impl Iterator<Item = usize> + use<> {
-        let called = match self.queue.is_empty() {
-            true => 0,
-            false => mem::take(&mut self.waiting),
-        };
+        let mut called = NicSet::default();
+        for class in self.classes.iter().filter(|class| !class.queue.is_empty()) {
+            for rail in 0..self.loads.len() {
+                if self.waiting.contains(rail) && !class.remotes(rail).is_empty() {
+                    self.waiting.set(rail, false);
+                    called.set(rail, true);
+                }
+            }
+        }
         // Whoever hears first gets a small batch whole, so it must not always be the same rail.
         let rails = self.loads.len();
         let first = fastrand::usize(..rails);
         let order = (first..rails).chain(0..first);
-        order.filter(move |rail| called & (1 << rail) != 0)
+        order.filter(move |&rail| called.contains(rail))
     }
 
     /// Fails the queued slices of `job` that `select` picks, as the peer would if it were sent them.
     pub(crate) fn refuse(&mut self, job: &Arc<Job>, select: impl Fn(&Slice) -> bool) {
-        self.queue.retain_mut(|work| {
-            if Arc::ptr_eq(&work.job, job) {
+        for class in &mut self.classes {
+            for work in class.queue.iter_mut().filter(|w| Arc::ptr_eq(&w.job, job)) {
                 for slice in work.split_off(&select).slices {
-                    self.queued_bytes -= slice.len as u64;
+                    class.bytes -= slice.len as u64;
                     job.batch.fail(slice.request, slice.out_of_range());
                 }
             }
-            !work.slices.is_empty()
-        });
+            // The caller holds the job, so this ends no batch.
+            class.queue.retain(|work| !work.slices.is_empty());
+        }
     }
 
     pub(crate) fn fail_queued(&mut self, error: &Error) {
-        self.queue.drain(..).for_each(|work| work.fail(error));
-        self.queued_bytes = 0;
+        self.fail_queued_if(|_| Some(error.clone()));
     }
 
     pub(crate) fn fail_held(&mut self, error: &Error) {
-        let error = error.clone().with_unknown_outcome();
-        self.held.drain(..).for_each(|(_, work)| work.fail(&error));
+        self.fail_held_if(|_| Some(error.clone()));
     }
 
     /// Fails work that was cancelled, or has seen no progress on the link for `timeout`.
     pub(crate) fn expire(&mut self, peer: &str, timeout: Duration, now: Instant) {
+        let progressed = self.progressed;
         let verdict = |job: &Job| {
             if job.batch.is_cancelled() {
                 return Some(Error::Cancelled);
             }
-            let waited = now.duration_since(job.submitted.max(self.progressed));
+            let waited = now.duration_since(job.submitted.max(progressed));
             (waited >= timeout).then(|| Error::TimedOut {
                 peer: peer.to_owned(),
                 after: timeout,
             })
         };
-        self.queue.retain(|work| {
-            let error = verdict(&work.job).inspect(|error| {
-                self.queued_bytes -= work.bytes();
-                work.fail(error);
-            });
-            error.is_none()
-        });
-        self.held.retain(|(_, work)| {
+        self.fail_queued_if(verdict);
+        self.fail_held_if(verdict);
+    }
+
+    fn fail_queued_if(&mut self, verdict: impl Fn(&Job) -> Option<Error>) {
+        for class in &mut self.classes {
+            for work in mem::take(&mut class.queue) {
+                match verdict(&work.job) {
+                    Some(error) => {
+                        class.bytes -= work.bytes();
+                        work.fail(&error);
+                        self.finished.push(work);
+                    }
+                    None => class.queue.push_back(work),
+                }
+            }
+        }
+    }
+
+    fn fail_held_if(&mut self, verdict: impl Fn(&Job) -> Option<Error>) {
+        let failed = self.held.extract_if(.., |(_, work)| {
             let error = verdict(&work.job).map(Error::with_unknown_outcome);
-            error.inspect(|error| work.fail(error)).is_none()
+            error.inspect(|error| work.fail(error)).is_some()
+        });
+        self.finished.extend(failed.map(|(_, work)| work));
+    }
+
+    fn enqueue(&mut self, work: Work, insert: fn(&mut VecDeque<Work>, Work)) {
+        if work.slices.is_empty() {
+            return self.finished.push(work);
+        }
+        work.by_affinity(|affinity, work| {
+            let classes = &mut self.classes;
+            let known = classes.iter().position(|class| class.affinity == affinity);
+            let index = known.unwrap_or_else(|| {
+                classes.retain(|class| !class.queue.is_empty());
+                classes.push(Class::new(affinity, &self.usable));
+                classes.len() - 1
+            });
+            classes[index].bytes += work.bytes();
+            insert(&mut classes[index].queue, work);
         });
     }
 
-    /// An even part of the link's unfinished bytes, within the window.
-    fn share(&self) -> u64 {
-        let live = self.loads.iter().flatten();
+    /// An even part of what `class` has queued and its rails have in flight, within the window.
+    fn share(&self, class: &Class) -> u64 {
+        let serves = |&rail: &usize| class.remotes(rail).meets(self.usable[rail]);
+        let live = (0..self.loads.len())
+            .filter(serves)
+            .filter_map(|rail| self.loads[rail]);
         let (rails, in_flight) = live.fold((0, 0), |(n, sum), load| (n + 1, sum + load));
-        let even = (self.queued_bytes + in_flight).div_ceil(u64::max(rails, 1));
+        let even = (class.bytes + in_flight).div_ceil(u64::max(rails, 1));
         even.max(LEAST_SHARE).min(self.window_bytes)
     }
 }

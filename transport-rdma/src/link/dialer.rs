@@ -80,9 +80,14 @@ impl Dialer {
         self.nics.iter().map(|(name, _)| name.as_str())
     }
 
+    /// The local and the remote NIC.
+    pub(super) fn names(&self, path: PathId) -> (&str, &str) {
+        (self.node.nics[path.local].name(), &self.nics[path.remote].0)
+    }
+
     pub(super) fn label(&self, path: PathId) -> String {
-        let local = self.node.nics[path.local].name();
-        format!("{local}>{}", self.nics[path.remote].0)
+        let (local, remote) = self.names(path);
+        format!("{local}>{remote}")
     }
 
     pub(super) fn unreachable(&self, reason: String) -> Error {
@@ -95,9 +100,11 @@ impl Dialer {
     /// Makes a connection. That proves nothing about the path: the handshake goes another way.
     pub(super) async fn connect(&self, path: PathId, connection: u64) -> Result<Endpoint> {
         let (width, peer_gid) = (self.width(), self.nics[path.remote].1);
+        // A port that was down when the peer was opened had no address to publish.
+        let peer_gid = Some(peer_gid).filter(|&gid| gid != Gid::default());
         let request = self.request(path, connection);
         let create = self.create(path, &request, move |nic, config| {
-            nic.active_endpoint(width, Address::of(&*nic.device, config, Some(peer_gid))?)
+            nic.active_endpoint(width, Address::of(&*nic.device, config, peer_gid)?)
         });
         let mut endpoint = create.await?;
 
@@ -153,7 +160,7 @@ impl Dialer {
         // Our port may be down, so these go by its published address.
         let width = self.width();
         let create = self.create(path, &request, move |nic, _| {
-            nic.passive_endpoint(width, nic.published)
+            nic.passive_endpoint(width, nic.published())
         });
         let decoy = create.await?;
         request.ready_ack = None;

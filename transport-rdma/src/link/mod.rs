@@ -4,8 +4,10 @@
 //! [`supervisor`] task does all that can wait or block: handshakes, fences and deadlines.
 
 mod backlog;
+mod class;
 mod dialer;
 mod paths;
+mod status;
 mod supervisor;
 
 use std::{
@@ -29,7 +31,9 @@ pub(crate) use self::{
 };
 use self::{dialer::Dialer, paths::Paths};
 use crate::{
+    failure::Failure,
     lane::{Cause, Remains},
+    placement::NicSet,
     plan::{Job, Slice, Targets, Work},
     tally::Tally,
     transport::Node,
@@ -49,22 +53,27 @@ impl RdmaLink {
 
         let dialer = Dialer::new(node.clone(), &remote)?;
         let (rails, now) = (node.nics.len(), Instant::now());
+        let metrics = node.nics.iter().map(|nic| nic.metrics).collect();
+        let counters = |_| dialer.nics().map(|_| AtomicU64::new(0)).collect();
         let link = Arc::new(LinkState {
             id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             node: node.clone(),
             targets: RwLock::new(Arc::new(Targets::new(&remote.descriptor, dialer.nics()))),
             schedule: Mutex::new(Schedule {
                 backlog: Backlog::new(rails, &node.config, now),
-                paths: Paths::new(rails, dialer.nics().count()),
+                paths: Paths::new(metrics, dialer.nics().count()),
                 ended: None,
                 was_used: false,
                 is_unwatched: true,
             }),
+            carried: (0..rails).map(counters).collect(),
             dialer,
             jobs: Tally::default(),
             attention: Notify::new(),
             is_abandoned: AtomicBool::new(false),
         });
+        link.warn_of_unknown_nics();
+        (node.open_links.lock()).insert(link.id, Arc::downgrade(&link));
         node.links
             .spawn_on(supervisor::supervise(link.clone()), &node.runtime);
         Ok(Self(link))
@@ -76,8 +85,10 @@ impl Link for RdmaLink {
         let (link, now) = (&self.0, Instant::now());
         let batch = batch.start(Protocol::Rdma, te_metrics::record_batch);
         let targets = link.targets.read().clone();
-        let work = (link.node.registry)
-            .with_keys(|keys_of| Work::plan(batch, keys_of, targets, link.jobs.ticket(), now));
+        let preferred = |location| link.node.placement.preferred(location);
+        let work = link.node.registry.with_keys(|keys_of| {
+            Work::plan(batch, keys_of, preferred, targets, link.jobs.ticket(), now)
+        });
         link.change(|schedule| {
             schedule.paths.reconsider(now);
             schedule.backlog.push(work);
@@ -102,14 +113,13 @@ impl Link for RdmaLink {
 }
 
 impl Drop for RdmaLink {
-    // Takes no lock: a batch that ends under one may hold the last handle.
     fn drop(&mut self) {
         self.0.is_abandoned.store(true, Ordering::Release);
         self.0.attention.notify_one();
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(crate) struct LinkId(u64);
 
 /// What callers, workers and the supervisor share.
@@ -119,6 +129,8 @@ pub(crate) struct LinkState {
     dialer: Dialer,
     targets: RwLock<Arc<Targets>>,
     schedule: Mutex<Schedule>,
+    /// Bytes, by local and remote NIC.
+    carried: Vec<Vec<AtomicU64>>,
     jobs: Tally,
     attention: Notify,
     is_abandoned: AtomicBool,
@@ -136,43 +148,52 @@ struct Schedule {
 }
 
 impl LinkState {
-    pub(crate) fn take(&self, rail: usize, chain: &mut Vec<Slice>) -> Option<Arc<Job>> {
-        self.schedule.lock().backlog.take(rail, chain)
+    pub(crate) fn take(
+        &self,
+        rail: usize,
+        open: NicSet,
+        chain: &mut Vec<Slice>,
+    ) -> Option<(Arc<Job>, NicSet)> {
+        self.locked(|schedule| schedule.backlog.take(rail, open, chain))
     }
 
     pub(crate) fn report(&self, rail: usize, load: Option<u64>, landed: Option<Instant>) {
         self.schedule.lock().backlog.report(rail, load, landed);
     }
 
-    pub(crate) fn prove(&self, id: PathId) {
-        let was_down = self.schedule.lock().paths.prove(id);
-        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
-        match was_down {
-            true => tracing::info!(peer, path, "an RDMA path is back"),
-            false => tracing::debug!(peer, path, "an RDMA path is live"),
-        }
-    }
-
     pub(crate) fn has_ended(&self) -> bool {
         self.schedule.lock().ended.is_some()
     }
 
-    /// Applies `change`, then fails the queue if nothing can carry it, or else calls the rails.
-    fn change(&self, change: impl FnOnce(&mut Schedule)) {
+    /// Runs `call` under the lock, and lets go of the work that it finished after unlocking.
+    fn locked<T>(&self, call: impl FnOnce(&mut Schedule) -> T) -> T {
         let mut schedule = self.schedule.lock();
-        change(&mut schedule);
-        if let Some(error) = self.refusal(&schedule) {
-            schedule.backlog.fail_queued(&error);
-        }
-        let rails = schedule.backlog.call_rails();
+        let result = call(&mut schedule);
+        let finished = schedule.backlog.take_finished();
         drop(schedule);
+        drop(finished);
+        result
+    }
+
+    /// Applies `change`, then fails the queue if nothing can carry it, or else calls the rails.
+    fn change<T>(&self, change: impl FnOnce(&mut Schedule) -> T) -> T {
+        let (result, rails) = self.locked(|schedule| {
+            let result = change(schedule);
+            schedule.backlog.reroute(schedule.paths.usable());
+            if let Some(error) = self.refusal(schedule) {
+                schedule.backlog.fail_queued(&error);
+            }
+            (result, schedule.backlog.call_rails())
+        });
         rails.for_each(|rail| self.node.nics[rail].worker.send(Order::Feed(self.id)));
+        result
     }
 
     fn refusal(&self, schedule: &Schedule) -> Option<Error> {
         schedule.ended.clone().or_else(|| {
-            let (_, reason) = schedule.paths.outage()?;
-            let reason = format!("no RDMA path works; the last to fail was {reason}");
+            let (_, path, failure) = schedule.paths.outage()?;
+            let path = self.dialer.label(path);
+            let reason = format!("no RDMA path works; the last to fail was {path}: {failure}");
             Some(self.dialer.unreachable(reason))
         })
     }
@@ -187,24 +208,8 @@ impl LinkState {
     /// Ends the link for good. The first reason stands.
     fn end(&self, reason: Error) {
         self.change(|schedule| _ = schedule.ended.get_or_insert(reason));
-        for nic in &self.node.nics {
-            nic.worker.send(Order::Detach(self.id));
-        }
+        self.node.tell_workers(|| Order::Detach(self.id));
         self.attention.notify_one();
-    }
-
-    fn fail_path(&self, id: PathId, has_carried: bool, reason: &str) {
-        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
-        let (mut was_live, verdict) = (false, format!("{path}: {reason}"));
-        self.change(|schedule| {
-            was_live = schedule
-                .paths
-                .fail(id, has_carried, verdict, Instant::now());
-        });
-        match was_live {
-            true => tracing::warn!(peer, path, reason, "an RDMA path has failed"),
-            false => tracing::debug!(peer, path, reason, "an RDMA path does not work"),
-        }
     }
 
     /// Takes back what `connection` left unfinished. Reads can go again at once, since our NIC has
@@ -213,11 +218,15 @@ impl LinkState {
         let mut unfinished = remains.posted.into_work();
         match &cause {
             Cause::Failed(reason) => {
-                self.fail_path(id, remains.has_carried, reason);
+                self.fail_path(id, remains.has_carried, reason.clone());
                 let slices = unfinished.iter_mut().flat_map(|work| &mut work.slices);
                 slices.for_each(|slice| slice.failures += 1);
             }
             Cause::Refused(job, slice) => job.batch.fail(slice.request, slice.out_of_range()),
+            Cause::Evicted => {
+                self.node.nics[id.local].metrics.record_eviction();
+                self.change(|schedule| schedule.paths.evict(id));
+            }
             Cause::Withdrawn => {}
         }
         self.change(|Schedule { backlog, paths, .. }| {
@@ -239,7 +248,7 @@ impl LinkState {
         });
     }
 
-    fn give_up_hopeless(&self, work: &mut Work, reason: &str) {
+    fn give_up_hopeless(&self, work: &mut Work, reason: &Failure) {
         for slice in work.split_off(|s| s.failures >= MAX_FAILURES).slices {
             let reason = format!("{MAX_FAILURES} RDMA paths failed, the last with: {reason}");
             let error = match slice.operation {

@@ -2,6 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use te_metrics::rdma::{NicMetrics, PathGuard};
+use transport_core::PathState;
+
+use crate::{failure::Failure, placement::NicSet};
+
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 /// For a path that has never worked while others do: most likely no cable joins the two NICs.
@@ -20,11 +25,17 @@ pub(crate) struct PathId {
 pub(crate) struct Paths {
     paths: Vec<Path>,
     remotes: usize,
+    /// By rail: the remote NICs that work may count on.
+    usable: Vec<NicSet>,
+    metrics: Vec<NicMetrics>,
 }
 
 #[derive(Debug, Default)]
 struct Path {
     health: Health,
+    /// The latest, until the path is live again.
+    failure: Option<Failure>,
+    counted: Option<PathGuard>,
     /// An attempt runs from the handshake until the connection has been released.
     in_attempt: bool,
     has_worked: bool,
@@ -40,107 +51,197 @@ enum Health {
     #[default]
     Unknown,
     Live,
+    /// Its connection made room for another.
+    Evicted,
     Down {
         since: Instant,
-        reason: String,
+        /// Its back-off has been waived.
+        is_hurried: bool,
     },
 }
 
 impl Paths {
-    pub(crate) fn new(locals: usize, remotes: usize) -> Self {
-        Self {
-            paths: (0..locals * remotes).map(|_| Path::default()).collect(),
+    pub(crate) fn new(locals: Vec<NicMetrics>, remotes: usize) -> Self {
+        let count = locals.len() * remotes;
+        let mut paths = Self {
+            paths: (0..count).map(|_| Path::default()).collect(),
             remotes,
-        }
+            usable: vec![NicSet::default(); locals.len()],
+            metrics: locals,
+        };
+        (0..count).for_each(|index| paths.update(paths.id(index), |_| ()));
+        paths
     }
 
     /// The paths to connect and probe now. Each is in its attempt until [`finish`](Self::finish).
-    pub(crate) fn start_due(&mut self, in_use: bool, now: Instant) -> Vec<PathId> {
+    /// `has_room` says whether a local NIC can connect without evicting.
+    pub(crate) fn start_due(
+        &mut self,
+        in_use: bool,
+        has_room: impl Fn(usize) -> bool,
+        now: Instant,
+    ) -> Vec<PathId> {
         let all_down = self.outage().is_some();
-        let mut due = Vec::new();
-        for (index, path) in self.paths.iter_mut().enumerate() {
+        let is_due = |(index, path): (usize, &Path)| {
+            let id = self.id(index);
             let is_due = match path.health {
                 Health::Unknown => in_use || path.has_worked,
                 Health::Live => false,
-                Health::Down { since, .. } => in_use && now >= since + path.backoff(all_down),
+                // Or the paths of one rail would evict each other for ever.
+                Health::Evicted => {
+                    in_use && (self.usable[id.local].is_empty() || has_room(id.local))
+                }
+                Health::Down { since, is_hurried } => {
+                    in_use && (is_hurried || now >= since + path.backoff(all_down))
+                }
             };
-            if is_due && !path.in_attempt {
+            (is_due && !path.in_attempt).then_some(id)
+        };
+        let due: Vec<_> = self.paths.iter().enumerate().filter_map(is_due).collect();
+        for &id in &due {
+            self.update(id, |path| {
                 path.in_attempt = true;
-                due.push(PathId {
-                    local: index / self.remotes,
-                    remote: index % self.remotes,
-                });
-            }
+                match &mut path.health {
+                    Health::Down { is_hurried, .. } => *is_hurried = false,
+                    health => *health = Health::Unknown,
+                }
+            });
         }
         due
     }
 
     pub(crate) fn finish(&mut self, id: PathId) {
-        self.path(id).in_attempt = false;
+        self.update(id, |path| path.in_attempt = false);
     }
 
-    /// The probe was answered. Returns whether the path had been down.
+    /// The probe was answered. Returns whether the path had failed.
     pub(crate) fn prove(&mut self, id: PathId) -> bool {
-        let path = self.path(id);
-        let was_down = matches!(path.health, Health::Down { .. });
-        (path.health, path.has_worked) = (Health::Live, true);
-        was_down
+        self.update(id, |path| {
+            (path.health, path.has_worked) = (Health::Live, true);
+            path.failure.take().is_some()
+        })
+    }
+
+    pub(crate) fn evict(&mut self, id: PathId) {
+        self.update(id, |path| path.health = Health::Evicted);
+    }
+
+    /// Makes every path that is down due, and starts its back-off afresh.
+    pub(crate) fn hurry(&mut self) {
+        for path in &mut self.paths {
+            if let Health::Down { is_hurried, .. } = &mut path.health {
+                (*is_hurried, path.failures) = (true, 0);
+            }
+        }
     }
 
     /// The connection ended through no fault of the path.
     pub(crate) fn interrupt(&mut self, id: PathId, carried: bool) {
-        let path = self.path(id);
-        path.forgive_if(carried);
-        if matches!(path.health, Health::Live) {
-            path.health = Health::Unknown;
-        }
+        self.update(id, |path| {
+            path.forgive_if(carried);
+            if matches!(path.health, Health::Live) {
+                path.health = Health::Unknown;
+            }
+        });
     }
 
     /// The handshake, the probe or a transfer failed. Returns whether the path had been live.
     ///
     /// A live path gets a second chance at once: the peer may only have dropped the connection,
     /// and the next handshake will say why.
-    pub(crate) fn fail(&mut self, id: PathId, carried: bool, reason: String, now: Instant) -> bool {
-        let path = self.path(id);
-        path.forgive_if(carried);
-        let was_live = matches!(path.health, Health::Live);
-        if was_live && !path.was_fruitless {
-            path.was_fruitless = !carried;
-            path.health = Health::Unknown;
-        } else {
-            path.failures = path.failures.saturating_add(1);
-            path.health = Health::Down { since: now, reason };
-        }
-        was_live
+    pub(crate) fn fail(&mut self, id: PathId, carried: bool, why: Failure, now: Instant) -> bool {
+        self.update(id, |path| {
+            path.forgive_if(carried);
+            path.failure = Some(why);
+            let was_live = matches!(path.health, Health::Live);
+            if was_live && !path.was_fruitless {
+                path.was_fruitless = !carried;
+                path.health = Health::Unknown;
+            } else {
+                path.failures = path.failures.saturating_add(1);
+                let is_hurried = matches!(
+                    path.health,
+                    Health::Down {
+                        is_hurried: true,
+                        ..
+                    }
+                );
+                path.health = Health::Down {
+                    since: now,
+                    is_hurried,
+                };
+            }
+            was_live
+        })
     }
 
-    /// If every path is down, the latest failure and its time.
-    pub(crate) fn outage(&self) -> Option<(Instant, &str)> {
-        self.paths
-            .iter()
-            .try_fold(None, |latest, path| match &path.health {
-                Health::Down { since, reason } => Some(latest.max(Some((*since, reason.as_str())))),
+    /// If every path is down, the latest to fail, with the time and the reason.
+    pub(crate) fn outage(&self) -> Option<(Instant, PathId, &Failure)> {
+        let mut paths = self.paths.iter().enumerate();
+        let (since, index) =
+            paths.try_fold(None, |latest, (index, path)| match path.health {
+                Health::Down { since, .. } => Some(latest.max(Some((since, index)))),
                 _ => None,
-            })?
+            })??;
+        Some((since, self.id(index), self.paths[index].failure.as_ref()?))
     }
 
     /// Forgets an outage that is too old to trust.
     pub(crate) fn reconsider(&mut self, now: Instant) {
         let outage = self.outage();
-        if outage.is_some_and(|(since, _)| now >= since + OUTAGE_SHELF_LIFE) {
-            // An attempt that is still running has its verdict to come: the peer may be frozen.
-            for path in self.paths.iter_mut().filter(|path| !path.in_attempt) {
-                path.health = Health::Unknown;
+        if outage.is_some_and(|(since, ..)| now >= since + OUTAGE_SHELF_LIFE) {
+            for index in 0..self.paths.len() {
+                // An attempt that is still running has its verdict to come: the peer may be frozen.
+                if !self.paths[index].in_attempt {
+                    self.update(self.id(index), |path| path.health = Health::Unknown);
+                }
             }
         }
     }
 
-    fn path(&mut self, id: PathId) -> &mut Path {
-        &mut self.paths[id.local * self.remotes + id.remote]
+    pub(crate) fn usable(&self) -> &[NicSet] {
+        &self.usable
+    }
+
+    pub(crate) fn is_down(&self, id: PathId) -> bool {
+        self.paths[id.local * self.remotes + id.remote].state() == PathState::Down
+    }
+
+    pub(crate) fn states(&self) -> impl Iterator<Item = (PathId, PathState, Option<&Failure>)> {
+        let paths = self.paths.iter().enumerate();
+        paths.map(|(index, path)| (self.id(index), path.state(), path.failure.as_ref()))
+    }
+
+    /// Applies `change`, and keeps the metrics and `usable` in step with it.
+    fn update<T>(&mut self, id: PathId, change: impl FnOnce(&mut Path) -> T) -> T {
+        let path = &mut self.paths[id.local * self.remotes + id.remote];
+        let result = change(path);
+        let reason = path.failure.as_ref().map_or("", |why| why.kind.label());
+        path.counted = Some(self.metrics[id.local].count_path(path.state().as_str(), reason));
+        // Work waits for a preferred path's first verdict, but not for one that has just failed.
+        let is_usable = matches!(path.health, Health::Live | Health::Unknown);
+        self.usable[id.local].set(id.remote, is_usable && path.failure.is_none());
+        result
+    }
+
+    fn id(&self, index: usize) -> PathId {
+        PathId {
+            local: index / self.remotes,
+            remote: index % self.remotes,
+        }
     }
 }
 
 impl Path {
+    fn state(&self) -> PathState {
+        match self.health {
+            Health::Live => PathState::Live,
+            Health::Down { .. } => PathState::Down,
+            Health::Unknown if self.in_attempt => PathState::Probing,
+            Health::Unknown | Health::Evicted => PathState::Idle,
+        }
+    }
+
     fn forgive_if(&mut self, carried: bool) {
         if carried {
             (self.failures, self.was_fruitless) = (0, false);
@@ -160,6 +261,7 @@ impl Path {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::failure::FailureKind;
 
     const FIRST: PathId = PathId {
         local: 0,
@@ -170,8 +272,16 @@ mod tests {
         remote: 1,
     };
 
+    fn paths(locals: usize, remotes: usize) -> Paths {
+        Paths::new(vec![NicMetrics::new("nic"); locals], remotes)
+    }
+
+    fn silent() -> Failure {
+        FailureKind::NoAnswer.because("silent")
+    }
+
     fn fail(paths: &mut Paths, id: PathId, carried: bool, now: Instant) {
-        paths.fail(id, carried, "silent".into(), now);
+        paths.fail(id, carried, silent(), now);
         paths.finish(id);
     }
 
@@ -180,7 +290,7 @@ mod tests {
         let wait = |_| {
             fail(paths, id, false, now);
             let failed = now;
-            while paths.start_due(true, now) != [id] {
+            while paths.start_due(true, |_| true, now) != [id] {
                 now += Duration::from_millis(100);
             }
             (now - failed).as_millis()
@@ -190,15 +300,15 @@ mod tests {
 
     #[test]
     fn all_paths_start_together_on_first_use() {
-        let (mut paths, now) = (Paths::new(2, 3), Instant::now());
-        assert_eq!(paths.start_due(false, now), []);
-        assert_eq!(paths.start_due(true, now).len(), 6);
-        assert_eq!(paths.start_due(true, now), []);
+        let (mut paths, now) = (paths(2, 3), Instant::now());
+        assert_eq!(paths.start_due(false, |_| true, now), []);
+        assert_eq!(paths.start_due(true, |_| true, now).len(), 6);
+        assert_eq!(paths.start_due(true, |_| true, now), []);
     }
 
     #[test]
     fn back_off_doubles_and_is_longest_for_a_path_that_nothing_needs() {
-        let (mut alone, mut spare, now) = (Paths::new(1, 1), Paths::new(1, 2), Instant::now());
+        let (mut alone, mut spare, now) = (paths(1, 1), paths(1, 2), Instant::now());
         assert_eq!(
             backoffs(&mut alone, FIRST, now),
             [100, 200, 400, 800, 1600, 2000, 2000, 2000, 2000, 2000]
@@ -209,19 +319,19 @@ mod tests {
 
     #[test]
     fn an_outage_needs_a_failed_probe_on_every_path() {
-        let (mut paths, now) = (Paths::new(1, 2), Instant::now());
+        let (mut paths, now) = (paths(1, 2), Instant::now());
         paths.prove(FIRST);
         fail(&mut paths, SECOND, false, now);
         fail(&mut paths, FIRST, true, now);
         assert_eq!(paths.outage(), None);
-        assert_eq!(paths.start_due(false, now), [FIRST]);
+        assert_eq!(paths.start_due(false, |_| true, now), [FIRST]);
         fail(&mut paths, FIRST, false, now);
-        assert_eq!(paths.outage(), Some((now, "silent")));
+        assert_eq!(paths.outage(), Some((now, SECOND, &silent())));
     }
 
     #[test]
     fn a_path_that_passes_probes_but_no_data_goes_down() {
-        let (mut paths, now) = (Paths::new(1, 1), Instant::now());
+        let (mut paths, now) = (paths(1, 1), Instant::now());
         for is_down in [false, true, true] {
             paths.prove(FIRST);
             fail(&mut paths, FIRST, false, now);
@@ -231,13 +341,13 @@ mod tests {
 
     #[test]
     fn an_idle_link_probes_nothing_and_forgets_its_outage() {
-        let (mut paths, now) = (Paths::new(1, 1), Instant::now());
+        let (mut paths, now) = (paths(1, 1), Instant::now());
         fail(&mut paths, FIRST, false, now);
         paths.reconsider(now + LONGEST_BACKOFF);
         assert!(paths.outage().is_some());
 
         let later = now + OUTAGE_SHELF_LIFE;
-        assert_eq!(paths.start_due(false, later), []);
+        assert_eq!(paths.start_due(false, |_| true, later), []);
         paths.reconsider(later);
         assert_eq!(paths.outage(), None);
     }

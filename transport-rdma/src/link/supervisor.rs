@@ -12,6 +12,7 @@ use transport_core::{Error, Result};
 
 use super::{LinkState, PathId, dialer::Released};
 use crate::{
+    failure::FailureKind,
     lane::Cause,
     plan::{Job, Slice},
     worker::Order,
@@ -61,26 +62,29 @@ impl Supervisor {
     fn look(&self, now: Instant) -> Option<(Vec<PathId>, bool)> {
         let link = &self.0;
         let is_abandoned = link.is_abandoned.load(Ordering::Acquire);
-        let mut schedule = link.schedule.lock();
-        let timeout = link.node.config.timeout;
-        schedule.backlog.expire(link.dialer.peer(), timeout, now);
-        let has_jobs = link.jobs.count() > 0;
-        if schedule.ended.is_some() || (is_abandoned && !has_jobs) {
-            return None;
-        }
-        let in_use = mem::take(&mut schedule.was_used) || has_jobs;
-        schedule.is_unwatched = !in_use;
-        Some((schedule.paths.start_due(in_use, now), in_use))
+        let (peer, timeout) = (link.dialer.peer(), link.node.config.timeout);
+        link.locked(|schedule| schedule.backlog.expire(peer, timeout, now));
+        let has_room = |rail: usize| link.node.nics[rail].cache.has_room();
+        link.change(|schedule| {
+            let has_jobs = link.jobs.count() > 0;
+            if schedule.ended.is_some() || (is_abandoned && !has_jobs) {
+                return None;
+            }
+            let in_use = mem::take(&mut schedule.was_used) || has_jobs;
+            schedule.is_unwatched = !in_use;
+            Some((schedule.paths.start_due(in_use, has_room, now), in_use))
+        })
     }
 
     async fn attempt(&self, path: PathId) -> PathId {
+        let fail = |reason| (self.0).fail_path(path, false, FailureKind::Handshake.because(reason));
         match self.use_path(path).await {
             Ok(()) => {}
             Err(error @ (Error::Stale { .. } | Error::Fenced { .. } | Error::Closed)) => {
                 self.0.end(error);
             }
-            Err(Error::Unreachable { reason, .. }) => self.0.fail_path(path, false, &reason),
-            Err(error) => self.0.fail_path(path, false, &error.to_string()),
+            Err(Error::Unreachable { reason, .. }) => fail(reason),
+            Err(error) => fail(error.to_string()),
         }
         path
     }
@@ -88,12 +92,23 @@ impl Supervisor {
     /// The life of one connection.
     async fn use_path(&self, path: PathId) -> Result<()> {
         let (link, connection) = (&self.0, fastrand::u64(..));
+        if let Err(failure) = link.conditions(path) {
+            link.fail_path(path, false, failure);
+            return Ok(());
+        }
+        let nic = &link.node.nics[path.local];
+        let claim = nic.cache.claim();
+        if nic.cache.is_overbooked() {
+            nic.worker.send(Order::MakeRoom);
+        }
+        let seat = nic.cache.seat().await;
         let endpoint = link.dialer.connect(path, connection).await?;
         let (back, returned) = oneshot::channel();
-        link.node.nics[path.local].worker.send(Order::Attach {
+        nic.worker.send(Order::Attach {
             link: link.clone(),
             path,
             endpoint,
+            claim,
             back,
         });
         let (lane, cause) = returned.await.map_err(|_| Error::Closed)?;
@@ -107,7 +122,10 @@ impl Supervisor {
             _ => None,
         };
         link.salvage(path, connection, remains, cause);
-        let destroy = link.node.blocking(|_| drop(endpoint));
+        let destroy = async {
+            let _seat = seat;
+            link.node.blocking(|_| drop(endpoint)).await
+        };
         tokio::join!(destroy, self.settle(path, connection, refusal)).0
     }
 
@@ -121,8 +139,8 @@ impl Supervisor {
                 if let Some(Refusal { job, slice, .. }) = refusal.filter(|_| key_is_gone)
                     && let Some(job) = job.upgrade()
                 {
-                    let backlog = &mut link.schedule.lock().backlog;
-                    backlog.refuse(&job, |other| other.shares_target(&slice));
+                    let shares_key = |other: &Slice| other.shares_target(&slice);
+                    link.locked(|schedule| schedule.backlog.refuse(&job, shares_key));
                 }
                 Ok(())
             }
@@ -167,6 +185,7 @@ impl Supervisor {
 
 impl Drop for Supervisor {
     fn drop(&mut self) {
+        self.0.node.open_links.lock().remove(&self.0.id);
         self.0.end(Error::Closed);
         self.0.change(|schedule| {
             let reason = schedule.ended.as_ref().unwrap_or(&Error::Closed);

@@ -193,6 +193,7 @@ async fn eight_nodes_connect_to_each_other_at_once() {
         link
     };
     let _links = futures::future::join_all(pairs.map(connect)).await;
+    // One connection for each ordered pair: a node holds seven active ends and seven passive ones.
     assert_eq!(nodes.each_ref().map(|node| node.queue_pairs()), [2 * 7; 8]);
 }
 

@@ -3,6 +3,8 @@
 mod faults;
 mod handshake;
 mod memory;
+mod rails;
+mod simulation;
 mod slicing;
 #[path = "../../tests/support/mod.rs"]
 mod support;

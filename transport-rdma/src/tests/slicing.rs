@@ -17,6 +17,7 @@ use crate::{
     RdmaConfig,
     device::sim::Fabric,
     link::{Backlog, CHAIN_SLICES},
+    placement::NicSet,
     plan::{Targets, Work},
     registry::Registry,
     tally::Tally,
@@ -39,7 +40,11 @@ fn peer_with(layout: &[(u64, u64)]) -> SegmentDescriptor {
 }
 
 fn registry_with(buffer: &Buffer, chunk_bytes: u64) -> Registry {
-    let registry = Registry::new(vec![Fabric::default().add_device("a0", 4096)], chunk_bytes);
+    let config = crate::RdmaConfig {
+        max_region_bytes: chunk_bytes,
+        ..Default::default()
+    };
+    let registry = Registry::new(vec![Fabric::default().add_device("a0", 4096)], &config);
     registry.register(&[buffer.region().clone()]).unwrap();
     registry
 }
@@ -54,7 +59,8 @@ fn plan(
     let batch = batch.start(Protocol::Rdma, |_, _, _, _, _, _| {});
     let targets = Arc::new(Targets::new(peer, ["nic"].into_iter()));
     let ticket = Tally::default().ticket();
-    let work = registry.with_keys(|keys_of| Work::plan(batch, keys_of, targets, ticket, now));
+    let work = registry
+        .with_keys(|keys_of| Work::plan(batch, keys_of, |_| NicSet::ALL, targets, ticket, now));
     (work, future)
 }
 
@@ -71,7 +77,7 @@ fn one_read(len: usize, rails: usize, now: Instant) -> (Backlog, TransferFuture)
 
 fn take_all(backlog: &mut Backlog, rail: usize) -> usize {
     let (mut chain, mut bytes) = (Vec::new(), 0);
-    while backlog.take(rail, &mut chain).is_some() {
+    while backlog.take(rail, NicSet::ALL, &mut chain).is_some() {
         bytes += chain.iter().map(|slice| slice.len).sum::<usize>();
     }
     bytes
@@ -119,7 +125,7 @@ proptest! {
 
         let (mut chain, mut moved) = (Vec::new(), vec![Vec::new(); requests.len()]);
         let chunks = registry.buffers();
-        while let Some(job) = backlog.take(0, &mut chain) {
+        while let Some((job, _)) = backlog.take(0, NicSet::ALL, &mut chain) {
             prop_assert!((1..=CHAIN_SLICES).contains(&chain.len()));
             for slice in &chain {
                 prop_assert!((1..=slice_bytes).contains(&slice.len));
@@ -133,6 +139,7 @@ proptest! {
                 job.batch.landed(slice.request, slice.len);
             }
         }
+        drop(backlog);
         for ((outcome, expected), moved) in future.wait().iter().zip(expected).zip(moved) {
             match expected {
                 Some(_) => prop_assert!(outcome.result().is_ok()),
@@ -181,6 +188,11 @@ fn the_deadline_runs_from_the_last_progress() {
     backlog.expire("peer", timeout, start + timeout);
     assert!(!future.is_ready());
     backlog.expire("peer", timeout, start + timeout / 2 + timeout);
+    assert!(
+        !future.is_ready(),
+        "the batch must not end under the link's lock"
+    );
+    drop(backlog.take_finished());
     let outcome = future.wait().remove(0);
     assert!(matches!(outcome.result(), Err(Error::TimedOut { .. })));
 }

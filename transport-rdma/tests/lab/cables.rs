@@ -105,6 +105,32 @@ async fn a_pulled_cable_fails_no_request_and_is_taken_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+async fn a_port_is_followed_from_down_at_start_to_up_and_down_again() {
+    let pulled = Tampering::new("down", ["a1", "up"]);
+    let mut events_only = config(lab::side_a());
+    events_only.keepalive_interval = 10 * PATIENCE;
+    let (a, b) = (peer("a", events_only), peer("b", config(lab::side_b())));
+    let last = || a.rails().pop().unwrap();
+    assert_eq!(last().outage.is_some(), lab::is_guest());
+    let offered = b.buffer(0, MIB, Access::ReadWrite).await;
+    let link = a.link_to(&b);
+    let carries = async || {
+        a.round_trip(&*link, 1, &offered).await;
+        last().bytes > 0
+    };
+    assert!(!(carries().await && lab::is_guest()));
+
+    drop(pulled);
+    eventually_async(PATIENCE, carries).await;
+    let _pulled = Tampering::new("down", ["a1", "up"]);
+    eventually_async(PATIENCE, async || {
+        last().outage.is_some() == lab::is_guest()
+    })
+    .await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn ports_with_different_mtus_use_the_lower() {
     let _narrowed = Tampering::new("mtu 1500", ["b1", "mtu 4200"]);
     let last = |mut side: Vec<String>| config(side.split_off(side.len() - 1));

@@ -5,21 +5,24 @@
 //! `Send` and `Sync` implementations here rest on.
 
 mod completion_queue;
+mod events;
+mod memory_region;
 mod queue_pair;
 
 use std::{
     ffi::{CStr, c_int},
     fs, io,
     ops::Range,
-    ptr::{self, NonNull},
+    os::fd::BorrowedFd,
+    ptr::NonNull,
     sync::{Arc, Once},
 };
 
 use ibverbs_sys as ffi;
-use transport_core::{Operation, Region};
+use transport_core::Region;
 
-use self::completion_queue::VerbsCompletionQueue;
-use super::{CompletionQueue, Device, Keys, Limits, MemoryRegion, Port};
+use self::{completion_queue::VerbsCompletionQueue, memory_region::VerbsRegion};
+use super::{CompletionQueue, Device, Limits, MemoryRegion, Port};
 use crate::{
     RdmaConfig,
     gid::{Gid, GidEntry, GidKind},
@@ -48,6 +51,7 @@ impl VerbsDevice {
     pub(crate) fn open(name: &str, config: &RdmaConfig) -> io::Result<Self> {
         guard_against_fork();
         let context = Context::open(name)?;
+        context.unblock_events()?;
         let mut attributes = ffi::ibv_device_attr::default();
         // SAFETY: the context is open, and `attributes` is the type that the call fills.
         check("ibv_query_device", unsafe {
@@ -122,6 +126,10 @@ impl Device for VerbsDevice {
         }
     }
 
+    fn has_port_changed(&self) -> bool {
+        self.domain.context.take_events(&self.name)
+    }
+
     fn port(&self) -> io::Result<Port> {
         let number = self.domain.config.port;
         let mut port = ffi::ibv_port_attr::default();
@@ -145,71 +153,27 @@ impl Device for VerbsDevice {
     }
 
     fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
-        use ffi::ibv_access_flags as Flags;
+        Ok(Box::new(VerbsRegion::by_address(
+            &self.domain,
+            region,
+            chunk,
+        )?))
+    }
 
-        let len = chunk.end - chunk.start;
-        assert!(region.contains(chunk.start, len));
-        // Relaxed ordering is an optional flag: a device without it ignores it.
-        let mut access = Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_RELAXED_ORDERING;
-        if region.access().allows(Operation::Read) {
-            access |= Flags::IBV_ACCESS_REMOTE_READ;
-        }
-        if region.access().allows(Operation::Write) {
-            access |= Flags::IBV_ACCESS_REMOTE_WRITE;
-        }
-        // SAFETY: the domain is live, and the range lies in `region`, which the result holds
-        // until it has deregistered. Peers get only the access that the region was made with.
-        let raw = created("ibv_reg_mr", unsafe {
-            ffi::ibv_reg_mr_iova2(
-                self.domain.raw.as_ptr(),
-                ptr::with_exposed_provenance_mut(chunk.start as usize),
-                len as usize,
-                chunk.start,
-                access.0,
-            )
-        })?;
-        Ok(Box::new(VerbsRegion {
-            raw,
-            _domain: self.domain.clone(),
-            _bytes: region.clone(),
-        }))
+    fn register_dma_buf(
+        &self,
+        region: &Region,
+        chunk: Range<u64>,
+        fd: BorrowedFd<'_>,
+        offset: u64,
+    ) -> io::Result<Box<dyn MemoryRegion>> {
+        let imported = VerbsRegion::from_dma_buf(&self.domain, region, chunk, fd, offset);
+        Ok(Box::new(imported?))
     }
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
         let queue = VerbsCompletionQueue::new(self.domain.clone(), depth)?;
         Ok(Arc::new(queue))
-    }
-}
-
-#[derive(Debug)]
-struct VerbsRegion {
-    raw: NonNull<ffi::ibv_mr>,
-    _domain: Arc<Domain>,
-    _bytes: Region,
-}
-
-// SAFETY: see the module's header.
-unsafe impl Send for VerbsRegion {}
-// SAFETY: see the module's header.
-unsafe impl Sync for VerbsRegion {}
-
-impl MemoryRegion for VerbsRegion {
-    fn keys(&self) -> Keys {
-        // SAFETY: the region is registered, and libibverbs does not change it meanwhile.
-        let raw = unsafe { self.raw.as_ref() };
-        Keys {
-            local: raw.lkey,
-            remote: raw.rkey,
-        }
-    }
-}
-
-impl Drop for VerbsRegion {
-    fn drop(&mut self) {
-        // SAFETY: this is the region's only owner.
-        released("ibv_dereg_mr", unsafe {
-            ffi::ibv_dereg_mr(self.raw.as_ptr())
-        });
     }
 }
 

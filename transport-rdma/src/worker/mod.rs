@@ -2,8 +2,10 @@
 //!
 //! It never waits for a peer, and leaves making and destroying queue pairs to others.
 
+mod rail;
+
 use std::{
-    collections::HashMap,
+    collections::{BTreeMap, HashMap},
     hint, io, mem,
     sync::{
         Arc,
@@ -15,15 +17,19 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use transport_core::Topology;
 
+use self::rail::Rail;
 use crate::{
     RdmaConfig,
+    cache::{EndpointCache, Sieve},
     device::{Completion, CompletionQueue, WorkRequest},
     drain::{Drain, Return},
     lane::{Cause, Lane, LaneId, Progress},
     link::{CHAIN_SLICES, LinkId, LinkState, PathId},
     nic::Endpoint,
     plan::Slice,
+    tally::Ticket,
 };
 
 /// Longer than a chain takes on a fast network, so that a busy worker never sleeps.
@@ -46,12 +52,19 @@ pub(crate) enum Order {
         link: Arc<LinkState>,
         path: PathId,
         endpoint: Endpoint,
+        claim: Ticket,
         back: Return,
     },
     /// The link has work.
     Feed(LinkId),
     /// The link has ended.
     Detach(LinkId),
+    /// A path of the link has failed, so probe those that are idle.
+    Doubt(LinkId),
+    /// A port or the injected faults have changed.
+    Review,
+    /// The endpoint cache is overbooked.
+    MakeRoom,
     Stop,
 }
 
@@ -61,7 +74,9 @@ impl WorkerHandle {
         index: usize,
         queue: Arc<dyn CompletionQueue>,
         queue_depth: usize,
+        cache: Arc<EndpointCache>,
         config: &RdmaConfig,
+        topology: &Topology,
     ) -> io::Result<Self> {
         let (orders, inbox) = mpsc::channel();
         let is_drowsy = Arc::<AtomicBool>::default();
@@ -74,7 +89,9 @@ impl WorkerHandle {
             // Any request may fail and so report, also after its lane has stopped.
             credit: (queue_depth / 2).max(CHAIN_SLICES),
             rails: HashMap::new(),
-            owners: HashMap::new(),
+            owners: BTreeMap::new(),
+            cache,
+            sieve: Sieve::default(),
             drain: Drain::default(),
             last_lane: LaneId::default(),
             ready: Vec::new(),
@@ -82,12 +99,19 @@ impl WorkerHandle {
             chain: Vec::new(),
             requests: Vec::new(),
         };
+        let (node, topology) = (topology.node_of_nic(name), topology.clone());
+        let work = move || {
+            if let Some(Err(error)) = node.map(|node| topology.pin_thread(node)) {
+                tracing::warn!(%error, "an RDMA worker is not pinned near its NIC");
+            }
+            worker.run();
+        };
         let thread = thread::Builder::new().name(format!("rdma-{name}"));
         Ok(Self {
             orders,
             is_drowsy,
             queue,
-            thread: Mutex::new(Some(thread.spawn(move || worker.run())?)),
+            thread: Mutex::new(Some(thread.spawn(work)?)),
         })
     }
 
@@ -125,7 +149,10 @@ struct Worker {
     /// How many more work requests the completion queue has room for.
     credit: usize,
     rails: HashMap<LinkId, Rail>,
-    owners: HashMap<LaneId, LinkId>,
+    /// Oldest first.
+    owners: BTreeMap<LaneId, LinkId>,
+    cache: Arc<EndpointCache>,
+    sieve: Sieve<LaneId>,
     drain: Drain,
     last_lane: LaneId,
     /// The rails that may be able to post.
@@ -133,15 +160,6 @@ struct Worker {
     completions: Vec<Completion>,
     chain: Vec<Slice>,
     requests: Vec<WorkRequest>,
-}
-
-/// This NIC's lanes of one link.
-struct Rail {
-    link: Arc<LinkState>,
-    lanes: Vec<(Lane, Return)>,
-    /// Where the search for the emptiest lane starts, so that equals take turns.
-    turn: usize,
-    landed: Option<Instant>,
 }
 
 impl Worker {
@@ -157,10 +175,17 @@ impl Worker {
                         link,
                         path,
                         endpoint,
+                        claim,
                         back,
-                    } => self.attach(link, path, endpoint, back),
+                    } => {
+                        let id = self.last_lane.advance();
+                        self.attach(link, Lane::new(id, path, endpoint, claim, now), back);
+                    }
                     Order::Feed(link) => self.mark_ready(link),
                     Order::Detach(link) => self.detach(link),
+                    Order::Doubt(link) => self.doubt(link),
+                    Order::Review => self.review(),
+                    Order::MakeRoom => {}
                     Order::Stop => return,
                 }
                 is_busy = true;
@@ -170,6 +195,8 @@ impl Worker {
                 last_check = now;
             }
             self.feed_ready();
+            // After feeding, so that a new connection carries something before it is evicted.
+            self.make_room();
 
             if is_busy {
                 last_busy = now;
@@ -192,25 +219,63 @@ impl Worker {
         }
     }
 
-    fn attach(&mut self, link: Arc<LinkState>, path: PathId, endpoint: Endpoint, back: Return) {
-        let (link_id, id) = (link.id, self.last_lane.advance());
-        let mut lane = Lane::new(id, path, endpoint, Instant::now());
-        let probed = match link.has_ended() {
-            true => Err(Cause::Withdrawn),
-            false => lane.probe(),
+    fn attach(&mut self, link: Arc<LinkState>, mut lane: Lane, back: Return) {
+        let probed = match link.conditions(lane.path) {
+            _ if link.has_ended() => Err(Cause::Withdrawn),
+            Err(failure) => Err(Cause::Failed(failure)),
+            Ok(fault) => {
+                lane.fault = fault;
+                lane.probe(Instant::now())
+            }
         };
         if let Err(cause) = probed {
             let _ = back.send((lane, cause));
             return;
         }
-        let rail = self.rails.entry(link_id).or_insert_with(|| Rail {
-            link,
-            lanes: Vec::new(),
-            turn: 0,
-            landed: None,
-        });
+        self.owners.insert(lane.id, link.id);
+        let rail = self.rails.entry(link.id).or_insert_with(|| Rail::new(link));
         rail.lanes.push((lane, back));
-        self.owners.insert(id, link_id);
+    }
+
+    fn doubt(&mut self, link: LinkId) {
+        let (rail, now) = (self.rails.get_mut(&link).into_iter(), Instant::now());
+        let lanes = rail.flat_map(|rail| &mut rail.lanes);
+        let broken = lanes.filter_map(|(lane, _)| Some((lane.id, lane.probe(now).err()?)));
+        for (id, cause) in broken.collect::<Vec<_>>() {
+            self.retire(id, cause);
+        }
+    }
+
+    fn review(&mut self) {
+        let mut barred = Vec::new();
+        for rail in self.rails.values_mut() {
+            for (lane, _) in &mut rail.lanes {
+                match rail.link.conditions(lane.path) {
+                    Ok(fault) => lane.fault = fault,
+                    Err(failure) => barred.push((lane.id, failure)),
+                }
+            }
+        }
+        for (id, failure) in barred {
+            self.retire(id, Cause::Failed(failure));
+        }
+    }
+
+    /// A victim that has work posted is retired when that has completed.
+    fn make_room(&mut self) {
+        while self.cache.is_overbooked()
+            && let Some(id) = self.sieve.victim(&self.owners, |id, link| {
+                let rail = self.rails.get_mut(link).expect("a lane has a rail");
+                rail.lane(id).is_spared()
+            })
+        {
+            let rail = self.rails.get_mut(&self.owners[&id]);
+            let lane = rail.expect("a lane has a rail").lane(id);
+            lane.give_up_claim();
+            if lane.has_drained() {
+                self.retire(id, Cause::Evicted);
+            }
+        }
     }
 
     fn detach(&mut self, link: LinkId) {
@@ -222,7 +287,8 @@ impl Worker {
     fn retire(&mut self, id: LaneId, cause: Cause) {
         let link = self.owners.remove(&id).expect("the lane is attached");
         let rail = self.rails.get_mut(&link).expect("a lane has a rail");
-        let (lane, back) = rail.lanes.swap_remove(rail.position(id));
+        let (mut lane, back) = rail.lanes.swap_remove(rail.position(id));
+        lane.give_up_claim();
         rail.report(self.index);
         self.credit += lane.posted();
         match rail.lanes.is_empty() {
@@ -244,15 +310,24 @@ impl Worker {
                 continue;
             };
             let rail = self.rails.get_mut(&link).expect("a lane has a rail");
-            let position = rail.position(id);
-            let (lane, _) = &mut rail.lanes[position];
-            match lane.complete(completion, now) {
-                Ok(Progress::Proven) => rail.link.prove(lane.path),
-                Ok(Progress::Landed(slices)) => {
+            let lane = rail.lane(id);
+            let progress = lane.complete(completion, now);
+            let (path, has_drained) = (lane.path, lane.has_drained());
+            match &progress {
+                Ok(Progress::Proven) => rail.link.prove(path),
+                Ok(Progress::Landed { slices, bytes, .. }) => {
                     self.credit += slices;
                     rail.landed = Some(now);
+                    rail.link.note_carried(path, *bytes);
                 }
+                Err(_) => {}
+            }
+            match progress {
                 Err(cause) => self.retire(id, cause),
+                Ok(_) if has_drained => self.retire(id, Cause::Evicted),
+                // Only now may the batch end, so that its caller finds its bytes counted.
+                Ok(Progress::Landed { job, .. }) => drop(job),
+                Ok(Progress::Proven) => {}
             }
             self.mark_ready(link);
         }
@@ -296,13 +371,14 @@ impl Worker {
             return Ok(());
         };
         rail.report(self.index);
-        while self.credit >= CHAIN_SLICES
-            && let Some(position) = rail.emptiest_lane()
-            && let Some(job) = rail.link.take(self.index, &mut self.chain)
+        // No link takes more credit than it leaves, so one that is stuck cannot starve the rest.
+        // A rail that this stops has work posted, and is fed again when that ends.
+        while self.credit >= rail.posted() + CHAIN_SLICES
+            && let open = rail.open_remotes()
+            && let Some((job, remotes)) = rail.link.take(self.index, open, &mut self.chain)
         {
-            rail.turn = position + 1;
             self.credit -= self.chain.len();
-            let (lane, _) = &mut rail.lanes[position];
+            let lane = rail.next_lane(remotes);
             lane.post(job, &self.chain, &mut self.requests, Instant::now())
                 .map_err(|cause| (lane.id, cause))?;
         }
@@ -310,28 +386,6 @@ impl Worker {
     }
 
     fn lanes(&self) -> impl Iterator<Item = &Lane> {
-        let lanes = self.rails.values().flat_map(|rail| &rail.lanes);
-        lanes.map(|(lane, _)| lane)
-    }
-}
-
-impl Rail {
-    fn position(&self, id: LaneId) -> usize {
-        let position = self.lanes.iter().position(|(lane, _)| lane.id == id);
-        position.expect("the lane is attached")
-    }
-
-    fn emptiest_lane(&self) -> Option<usize> {
-        let count = self.lanes.len();
-        (self.turn..self.turn + count)
-            .map(|position| position % count)
-            .filter(|&position| self.lanes[position].0.has_room())
-            .min_by_key(|&position| self.lanes[position].0.load())
-    }
-
-    fn report(&mut self, index: usize) {
-        let loads = self.lanes.iter().filter_map(|(lane, _)| lane.load());
-        let load = loads.reduce(|sum, load| sum + load);
-        self.link.report(index, load, self.landed.take());
+        self.rails.values().flat_map(Rail::lanes)
     }
 }

@@ -1,0 +1,48 @@
+//! What a device reports of its own accord.
+
+use std::{ffi::CStr, io, mem::MaybeUninit, os::fd::BorrowedFd};
+
+use ibverbs_sys as ffi;
+
+use super::Context;
+
+impl Context {
+    /// Makes [`take_events`](Self::take_events) return when there are no more.
+    pub(super) fn unblock_events(&self) -> io::Result<()> {
+        // SAFETY: the context is open, and keeps its descriptor until it is closed.
+        let events = unsafe { BorrowedFd::borrow_raw((*self.0.as_ptr()).async_fd) };
+        Ok(rustix::io::ioctl_fionbio(events, true)?)
+    }
+
+    /// Empties the event queue, and returns whether the state or address of a port has changed.
+    /// A queue pair's troubles are left to its completions and deadlines.
+    pub(super) fn take_events(&self, device: &str) -> bool {
+        let mut has_changed = false;
+        while let Some(kind) = self.next_event() {
+            // SAFETY: the call returns a static string for any code.
+            let event = unsafe { CStr::from_ptr(ffi::ibv_event_type_str(kind)) };
+            tracing::debug!(device, ?event, "an RDMA device reports an event");
+            has_changed |= matches!(
+                kind,
+                ffi::IBV_EVENT_PORT_ACTIVE
+                    | ffi::IBV_EVENT_PORT_ERR
+                    | ffi::IBV_EVENT_GID_CHANGE
+                    | ffi::IBV_EVENT_LID_CHANGE
+                    | ffi::IBV_EVENT_DEVICE_FATAL
+            );
+        }
+        has_changed
+    }
+
+    fn next_event(&self) -> Option<ffi::ibv_event_type> {
+        let mut event = MaybeUninit::<ffi::ibv_async_event>::zeroed();
+        // SAFETY: the context is open, and zeros are a valid event. One that was taken is
+        // acknowledged at once, or destroying its subject would wait for it.
+        unsafe {
+            (ffi::ibv_get_async_event(self.0.as_ptr(), event.as_mut_ptr()) == 0).then(|| {
+                ffi::ibv_ack_async_event(event.as_mut_ptr());
+                event.assume_init_ref().event_type
+            })
+        }
+    }
+}

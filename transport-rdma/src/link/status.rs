@@ -1,0 +1,97 @@
+//! What a link tells of its paths, and what it is told of its NICs.
+
+use std::{sync::atomic::Ordering, time::Instant};
+
+use transport_core::{InjectedFault, PathStatus};
+
+use super::{LinkState, PathId};
+use crate::{
+    failure::{Failure, FailureKind},
+    worker::Order,
+};
+
+impl LinkState {
+    pub(crate) fn statuses(&self) -> Vec<PathStatus> {
+        let schedule = self.schedule.lock();
+        let status = |(id, state, failure): (PathId, _, Option<&Failure>)| {
+            let (mut status, (local, remote)) = (PathStatus::default(), self.dialer.names(id));
+            status.peer = self.dialer.peer().to_owned();
+            (status.local_nic, status.remote_nic) = (local.to_owned(), remote.to_owned());
+            (status.state, status.reason) = (state, failure.map(Failure::to_string));
+            status.bytes = self.carried[id.local][id.remote].load(Ordering::Relaxed);
+            status
+        };
+        schedule.paths.states().map(status).collect()
+    }
+
+    pub(crate) fn note_carried(&self, id: PathId, bytes: u64) {
+        self.carried[id.local][id.remote].fetch_add(bytes, Ordering::Relaxed);
+        self.node.nics[id.local].note_carried(bytes);
+    }
+
+    /// The fault to play on a path, or why the path must not be used at all.
+    pub(crate) fn conditions(&self, id: PathId) -> Result<Option<InjectedFault>, Failure> {
+        if let Some(outage) = self.node.nics[id.local].outage() {
+            return Err(FailureKind::PortDown.because(outage));
+        }
+        let (local, remote) = self.dialer.names(id);
+        match self.node.faults.read().on_path(local, remote) {
+            Some(InjectedFault::Failed) => Err(FailureKind::Injected.because("injected failure")),
+            fault => Ok(fault),
+        }
+    }
+
+    /// Ends the back-off of the paths that are down, since something has changed.
+    pub(crate) fn retry_paths(&self) {
+        self.change(|schedule| {
+            schedule.paths.hurry();
+            self.note_use(schedule);
+        });
+    }
+
+    /// Only this node's names can be checked when faults are set.
+    pub(crate) fn warn_of_unknown_nics(&self) {
+        let faults = self.node.faults.read();
+        for nic in faults.nics().filter_map(|(_, remote)| remote) {
+            if !self.dialer.nics().any(|own| own.eq_ignore_ascii_case(nic)) {
+                let peer = self.dialer.peer();
+                tracing::warn!(
+                    peer,
+                    nic,
+                    "an injected fault names a NIC that this peer lacks"
+                );
+            }
+        }
+    }
+
+    pub(crate) fn prove(&self, id: PathId) {
+        let had_failed = self.change(|schedule| schedule.paths.prove(id));
+        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
+        match had_failed {
+            true => tracing::info!(peer, path, "an RDMA path is back"),
+            false => tracing::debug!(peer, path, "an RDMA path is live"),
+        }
+    }
+
+    pub(super) fn fail_path(&self, id: PathId, has_carried: bool, failure: Failure) {
+        let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
+        let (kind, reason) = (failure.kind, failure.to_string());
+        let (was_live, is_news) = self.change(|schedule| {
+            let is_news = !schedule.paths.is_down(id);
+            let was_live = (schedule.paths).fail(id, has_carried, failure, Instant::now());
+            (was_live, is_news)
+        });
+        if was_live {
+            tracing::warn!(peer, path, reason, "an RDMA path has failed");
+            self.node.nics[id.local]
+                .metrics
+                .record_failure(kind.label());
+            // Paths seldom fail alone. Work must not find the others out one deadline at a time.
+            self.node.tell_workers(|| Order::Doubt(self.id));
+        } else if is_news {
+            tracing::info!(peer, path, reason, "an RDMA path is down");
+        } else {
+            tracing::debug!(peer, path, reason, "an RDMA path is still down");
+        }
+    }
+}

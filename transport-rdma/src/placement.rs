@@ -1,0 +1,181 @@
+//! Which NICs suit which memory.
+
+use std::{collections::BTreeMap, iter};
+
+use parking_lot::{Mutex, RwLock};
+use transport_core::{MemoryLocation, PriorityMatrix, Region, Topology};
+
+/// Some of one node's NICs, by index.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct NicSet(u64);
+
+impl NicSet {
+    pub(crate) const ALL: Self = Self(u64::MAX);
+
+    /// Those of `nics` that `matrix` ranks best for `location`, or all if it ranks none of them.
+    pub(crate) fn preferred(matrix: &PriorityMatrix, location: &str, nics: &[&str]) -> Self {
+        let among = |names: &[String]| -> Self {
+            let is_named = |&index: &usize| names.iter().any(|name| name == nics[index]);
+            (0..nics.len()).filter(is_named).collect()
+        };
+        let ranks = matrix.get(location).into_iter();
+        let mut ranks = ranks.flat_map(|(preferred, others)| [among(preferred), among(others)]);
+        ranks.find(|rank| !rank.is_empty()).unwrap_or(Self::ALL)
+    }
+
+    pub(crate) fn is_empty(self) -> bool {
+        self.0 == 0
+    }
+
+    pub(crate) fn contains(self, nic: usize) -> bool {
+        self.0 & (1 << nic) != 0
+    }
+
+    pub(crate) fn set(&mut self, nic: usize, is_member: bool) {
+        self.0 = self.0 & !(1 << nic) | u64::from(is_member) << nic;
+    }
+
+    pub(crate) fn meets(self, other: Self) -> bool {
+        self.0 & other.0 != 0
+    }
+}
+
+impl FromIterator<usize> for NicSet {
+    fn from_iter<I: IntoIterator<Item = usize>>(nics: I) -> Self {
+        Self(nics.into_iter().fold(0, |set, nic| set | 1 << nic))
+    }
+}
+
+/// The NICs that a slice's memory prefers at each end.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Affinity {
+    pub local: NicSet,
+    pub remote: NicSet,
+}
+
+/// This node's preferences, for its NUMA nodes and wherever else it has registered memory.
+#[derive(Debug)]
+pub(crate) struct Placement {
+    nics: Vec<String>,
+    given: Option<PriorityMatrix>,
+    topology: Mutex<Topology>,
+    preferred: RwLock<BTreeMap<MemoryLocation, NicSet>>,
+}
+
+impl Placement {
+    pub(crate) fn new(
+        nics: Vec<String>,
+        topology: Topology,
+        given: Option<PriorityMatrix>,
+    ) -> Self {
+        // Peers expect an entry for node 0 even where the kernel knows no NUMA.
+        let nodes = iter::once(0).chain(topology.numa_nodes());
+        let placement = Self {
+            nics,
+            given,
+            topology: Mutex::new(topology),
+            preferred: RwLock::default(),
+        };
+        nodes.for_each(|node| placement.rank(MemoryLocation::Cpu(node), None));
+        placement
+    }
+
+    /// Ranks the NICs for the locations of `regions`. A new GPU is looked up in sysfs, which blocks.
+    pub(crate) fn learn(&self, regions: &[Region]) {
+        for region in regions {
+            let pci_address = region.device().and_then(|device| device.pci_address());
+            self.rank(region.location(), pci_address);
+        }
+    }
+
+    pub(crate) fn preferred(&self, location: MemoryLocation) -> NicSet {
+        let preferred = self.preferred.read().get(&location).copied();
+        preferred.unwrap_or(NicSet::ALL)
+    }
+
+    /// The matrix for peers. Mooncake numbers the NICs that it finds there and indexes `devices`
+    /// and the keys with those numbers, so each entry names exactly the NICs in use.
+    pub(crate) fn matrix(&self) -> PriorityMatrix {
+        let mut matrix = PriorityMatrix::default();
+        for (&location, &preferred) in self.preferred.read().iter() {
+            let named = |is_preferred| {
+                let nics = self.nics.iter().enumerate();
+                let nics = nics.filter(|&(index, _)| preferred.contains(index) == is_preferred);
+                nics.map(|(_, name)| name.clone()).collect()
+            };
+            if (location, preferred) != (MemoryLocation::Any, NicSet::ALL) {
+                matrix.insert(location.to_string(), named(true), named(false));
+            }
+        }
+        matrix
+    }
+
+    fn rank(&self, location: MemoryLocation, pci_address: Option<&str>) {
+        if self.preferred.read().contains_key(&location) {
+            return;
+        }
+        let matrix = self.given.clone().unwrap_or_else(|| {
+            let mut topology = self.topology.lock();
+            if let (MemoryLocation::Cuda(ordinal), Some(address)) = (location, pci_address) {
+                topology.place_gpu(ordinal, address);
+            }
+            topology.matrix(&self.nics)
+        });
+        let nics: Vec<_> = self.nics.iter().map(String::as_str).collect();
+        let preferred = NicSet::preferred(&matrix, &location.to_string(), &nics);
+        self.preferred.write().insert(location, preferred);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs, os::unix::fs::symlink};
+
+    use serde_json::json;
+
+    use super::*;
+
+    fn published(placement: &Placement) -> serde_json::Value {
+        serde_json::to_value(placement.matrix()).unwrap()
+    }
+
+    #[test]
+    fn a_gpu_prefers_the_nic_beside_its_pci_address() {
+        let sysfs = tempfile::tempdir().unwrap();
+        for (device, name) in [
+            (
+                "pci0000:10/0000:10:01.0/0000:11:00.0",
+                "class/infiniband/far/device",
+            ),
+            (
+                "pci0000:20/0000:20:01.0/0000:21:00.0",
+                "class/infiniband/near/device",
+            ),
+            (
+                "pci0000:20/0000:20:01.0/0000:22:00.0",
+                "bus/pci/devices/0000:22:00.0",
+            ),
+        ] {
+            let (device, name) = (
+                sysfs.path().join("devices").join(device),
+                sysfs.path().join(name),
+            );
+            fs::create_dir_all(&device).unwrap();
+            fs::create_dir_all(name.parent().unwrap()).unwrap();
+            symlink(device, name).unwrap();
+        }
+        let nics = vec!["far".into(), "near".into()];
+        let placement = Placement::new(nics, Topology::from_sysfs(sysfs.path()), None);
+        placement.rank(MemoryLocation::Cuda(3), Some("0000:22:00.0"));
+        let expected = json!({"cpu:0": [["far", "near"], []], "cuda:3": [["near"], ["far"]]});
+        assert_eq!(published(&placement), expected);
+    }
+
+    #[test]
+    fn a_given_matrix_is_published_with_exactly_the_nics_in_use() {
+        let given = r#"{"cpu:0": [["unused"], ["b"]]}"#.parse().ok();
+        let placement = Placement::new(vec!["a".into(), "b".into()], Topology::default(), given);
+        placement.rank(MemoryLocation::Any, None);
+        assert_eq!(published(&placement), json!({"cpu:0": [["b"], ["a"]]}));
+    }
+}

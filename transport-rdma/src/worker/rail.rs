@@ -1,0 +1,71 @@
+//! One NIC's lanes of one link.
+
+use std::{sync::Arc, time::Instant};
+
+use crate::{
+    drain::Return,
+    lane::{Lane, LaneId},
+    link::LinkState,
+    placement::NicSet,
+};
+
+pub(super) struct Rail {
+    pub link: Arc<LinkState>,
+    pub lanes: Vec<(Lane, Return)>,
+    pub landed: Option<Instant>,
+    /// Where the search for the emptiest lane starts, so that equals take turns.
+    turn: usize,
+}
+
+impl Rail {
+    pub(super) fn new(link: Arc<LinkState>) -> Self {
+        Self {
+            link,
+            lanes: Vec::new(),
+            landed: None,
+            turn: 0,
+        }
+    }
+
+    pub(super) fn position(&self, id: LaneId) -> usize {
+        let position = self.lanes().position(|lane| lane.id == id);
+        position.expect("the lane is attached")
+    }
+
+    pub(super) fn lane(&mut self, id: LaneId) -> &mut Lane {
+        let position = self.position(id);
+        &mut self.lanes[position].0
+    }
+
+    pub(super) fn lanes(&self) -> impl Iterator<Item = &Lane> {
+        self.lanes.iter().map(|(lane, _)| lane)
+    }
+
+    pub(super) fn posted(&self) -> usize {
+        self.lanes().map(Lane::posted).sum()
+    }
+
+    /// The remote NICs whose lanes can take a chain.
+    pub(super) fn open_remotes(&self) -> NicSet {
+        let open = self.lanes().filter(|lane| lane.has_room());
+        open.map(|lane| lane.path.remote).collect()
+    }
+
+    /// The emptiest lane to one of `remotes`, of which at least one must be open.
+    pub(super) fn next_lane(&mut self, remotes: NicSet) -> &mut Lane {
+        let (count, lane) = (self.lanes.len(), |position: usize| &self.lanes[position].0);
+        let emptiest = (self.turn..self.turn + count)
+            .map(|position| position % count)
+            .filter(|&at| lane(at).has_room() && remotes.contains(lane(at).path.remote))
+            .min_by_key(|&at| lane(at).load())
+            .expect("a lane is open");
+        self.turn = emptiest + 1;
+        &mut self.lanes[emptiest].0
+    }
+
+    pub(super) fn report(&mut self, index: usize) {
+        let loads = self.lanes().filter_map(Lane::load);
+        let load = loads.reduce(|sum, load| sum + load);
+        self.link.report(index, load, self.landed.take());
+    }
+}
