@@ -34,7 +34,7 @@ enum Task {
     Setup,
     /// Run every check and test, those in the lab included
     Test(checks::Args),
-    /// Build in release and measure the engine and the store
+    /// Build in release and measure the engine, the store and registration
     Perf(perf::Args),
     /// Run a command with RDMA devices: the host's, or Soft-RoCE in a virtual machine
     Lab(lab::Args),
@@ -55,7 +55,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             eprintln!("Every package is installed.");
         }
         Task::Test(args) => checks::run(args, &installer)?,
-        Task::Perf(args) => perf::run(&args, &installer)?,
+        Task::Perf(args) => perf::run(args, &installer)?,
         Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),
     }
     Ok(ExitCode::SUCCESS)

@@ -1,5 +1,6 @@
-//! `cargo xtask perf`: the engine's and the store's figures, from the release build of `kvferry`.
+//! `cargo xtask perf`: the figures of the engine, the store and registration, from a release build.
 
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -7,8 +8,9 @@ use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 
-use crate::cargo;
+use crate::cargo::{self, Program};
 use crate::command::CommandExt;
+use crate::lab::{self, Lab};
 use crate::packages::{self, Installer};
 
 const KIB: u64 = 1 << 10;
@@ -32,9 +34,14 @@ pub(crate) struct Args {
     /// The transports allowed: auto, tcp, rdma, or a list such as rdma,tcp
     #[arg(long, default_value = "auto")]
     protocol: String,
+    /// Also measure registration in the lab, which takes some minutes
+    #[arg(long)]
+    lab: bool,
+    #[command(flatten)]
+    lab_options: lab::Options,
 }
 
-pub(crate) fn run(args: &Args, installer: &Installer) -> Result<()> {
+pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
     if let Some(trace) = &args.trace {
         ensure!(
             trace.is_file(),
@@ -42,25 +49,42 @@ pub(crate) fn run(args: &Args, installer: &Installer) -> Result<()> {
             trace.display()
         );
     }
-    let kvferry = build(installer)?;
-    measure_engine(&kvferry, args)?;
-    measure_store(&kvferry, args)
+    let programs = build(installer)?;
+    let find = |kind, name| programs.iter().find(|program| program.is(kind, name));
+    let kvferry = find("bin", "kvferry").context("te-cli built no `kvferry`")?;
+    measure_engine(&kvferry.executable, &args)?;
+    measure_store(&kvferry.executable, &args)?;
+
+    let Some(registration) = find("example", "registration") else {
+        ensure!(!args.lab, "--lab needs a build with RDMA");
+        println!("\nRegistration: not measured, since this build has no RDMA.");
+        return Ok(());
+    };
+    Command::new(&registration.executable).run()?;
+    if args.lab {
+        let lab = Lab::new(args.lab_options);
+        installer.provide(&lab.packages())?;
+        let three_rounds: [OsString; 3] =
+            [(&registration.executable).into(), "real".into(), "3".into()];
+        let status = lab.run(&three_rounds)?;
+        ensure!(status == 0, "the lab ended with status {status}");
+    }
+    Ok(())
 }
 
-fn build(installer: &Installer) -> Result<PathBuf> {
-    const BUILD: &str = "build --release --package te-cli";
-    let programs = installer
+fn build(installer: &Installer) -> Result<Vec<Program>> {
+    const BUILD: &str = "build --release --package te-cli --bin kvferry";
+    // In the same command, so that both programs share one build of the libraries.
+    const REGISTRATION: &str =
+        "--package transport-rdma --example registration --features transport-rdma/simulated";
+    installer
         .provide(packages::BUILD)
-        .and_then(|()| cargo::build(BUILD))
+        .and_then(|()| cargo::build(&format!("{BUILD} {REGISTRATION}")))
         .or_else(|error| {
             eprintln!("warning: {error:#}");
             println!("Going on without RDMA and etcd.");
             cargo::build(&format!("{BUILD} --no-default-features"))
-        })?;
-    let kvferry = programs
-        .into_iter()
-        .find(|program| program.is("bin", "kvferry"));
-    Ok(kvferry.context("te-cli built no `kvferry`")?.executable)
+        })
 }
 
 fn measure_engine(kvferry: &Path, args: &Args) -> Result<()> {

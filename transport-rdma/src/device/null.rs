@@ -1,8 +1,9 @@
 //! A device that moves nothing and succeeds at once, which leaves only the transport's own cost.
 
 use std::{
-    io,
+    fmt, io,
     ops::Range,
+    os::fd::BorrowedFd,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -17,13 +18,56 @@ use super::{
     soft::{self, SoftQueue},
 };
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct NullDevice {
+    name: String,
+    answer: Answer,
     doorbells: Arc<AtomicUsize>,
 }
 
+/// What a device is asked to do with memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum MemoryCall {
+    Register { addr: u64 },
+    RegisterDmaBuf { addr: u64, offset: u64 },
+    Deregister,
+}
+
+#[derive(Clone)]
+struct Answer(Arc<dyn Fn(MemoryCall) -> io::Result<()> + Send + Sync>);
+
+impl fmt::Debug for Answer {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Answer")
+    }
+}
+
+impl Default for NullDevice {
+    fn default() -> Self {
+        Self::new(0, |_| Ok(()))
+    }
+}
+
 impl NullDevice {
+    /// A device whose calls on memory take as long as `answer`, and end as it does.
+    pub(crate) fn new(
+        index: usize,
+        answer: impl Fn(MemoryCall) -> io::Result<()> + Send + Sync + 'static,
+    ) -> Self {
+        Self {
+            name: format!("null{index}"),
+            answer: Answer(Arc::new(answer)),
+            doorbells: Arc::default(),
+        }
+    }
+
+    fn pin(&self, call: MemoryCall) -> io::Result<Box<dyn MemoryRegion>> {
+        self.answer.0(call)?;
+        Ok(Box::new(NullRegion(self.answer.clone())))
+    }
+
     /// How many chains have been posted.
+    #[cfg(test)]
     pub(crate) fn doorbells(&self) -> usize {
         self.doorbells.load(Ordering::Relaxed)
     }
@@ -31,7 +75,7 @@ impl NullDevice {
 
 impl Device for NullDevice {
     fn name(&self) -> &str {
-        "null"
+        &self.name
     }
 
     fn limits(&self) -> Limits {
@@ -42,8 +86,19 @@ impl Device for NullDevice {
         Ok(soft::port(0, 4096))
     }
 
-    fn register(&self, _: &Region, _: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
-        Ok(Box::new(NullRegion))
+    fn register(&self, _: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
+        self.pin(MemoryCall::Register { addr: chunk.start })
+    }
+
+    fn register_dma_buf(
+        &self,
+        _: &Region,
+        chunk: Range<u64>,
+        _: BorrowedFd<'_>,
+        offset: u64,
+    ) -> io::Result<Box<dyn MemoryRegion>> {
+        let addr = chunk.start;
+        self.pin(MemoryCall::RegisterDmaBuf { addr, offset })
     }
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
@@ -57,7 +112,14 @@ impl Device for NullDevice {
 }
 
 #[derive(Debug)]
-struct NullRegion;
+struct NullRegion(Answer);
+
+impl Drop for NullRegion {
+    fn drop(&mut self) {
+        // As on real verbs, there is nobody to tell of a failure.
+        let _ = self.0.0(MemoryCall::Deregister);
+    }
+}
 
 impl MemoryRegion for NullRegion {
     fn keys(&self) -> Keys {

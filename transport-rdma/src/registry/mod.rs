@@ -1,18 +1,29 @@
 //! The memory that is registered, on every NIC.
 
-use std::{io, iter, ops::Range, sync::Arc};
+#[allow(unsafe_code)]
+mod pages;
+mod pinner;
+mod pool;
+#[cfg(test)]
+#[allow(unsafe_code)]
+mod tests;
 
-use parking_lot::RwLock;
+use std::{iter, mem, ops::Range, sync::Arc};
+
+use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
 
-use crate::device::{Device, Keys, MemoryRegion};
+use self::pinner::{Pin, Pinner};
+use crate::{
+    RdmaConfig,
+    device::{Device, Keys},
+};
 
 /// Registering and deregistering block, but never under the lock that transfers need.
 #[derive(Debug)]
 pub(crate) struct Registry {
-    devices: Vec<Arc<dyn Device>>,
-    chunk_bytes: u64,
+    pinner: Arc<Pinner>,
     /// `None` after shutdown.
     table: RwLock<Option<RegionTable<Registration>>>,
 }
@@ -26,7 +37,8 @@ struct Registration {
 /// Apart from the keys, so that no worker is ever the one to deregister.
 #[derive(Debug)]
 struct Pins {
-    _regions: Vec<Box<dyn MemoryRegion>>,
+    held: Mutex<Vec<Pin>>,
+    bytes: u64,
     users: watch::Sender<()>,
 }
 
@@ -45,39 +57,44 @@ pub(crate) struct Chunk {
 }
 
 impl Registry {
-    pub(crate) fn new(devices: Vec<Arc<dyn Device>>, max_region_bytes: u64) -> Self {
-        let limits = devices.iter().map(|nic| nic.limits().max_region_bytes);
+    pub(crate) fn new(devices: Vec<Arc<dyn Device>>, config: &RdmaConfig) -> Self {
         Self {
-            chunk_bytes: limits.fold(max_region_bytes, u64::min).max(1),
-            devices,
+            pinner: Arc::new(Pinner::new(devices, config)),
             table: RwLock::new(Some(RegionTable::default())),
         }
     }
 
     pub(crate) fn register(&self, regions: &[Region]) -> Result<()> {
-        let pinned = regions.iter().map(|region| self.pin(region));
-        let pinned = pinned.collect::<Result<Vec<_>>>()?;
+        let pinned = regions.iter().zip(self.pinner.pin(regions)?);
+        let made: Vec<_> = pinned
+            .map(|(region, (chunks, pins))| Registration::new(region, chunks, pins))
+            .collect();
         // The table gets clones, so that a refusal deregisters after the lock is released.
-        let entries = regions.iter().cloned().zip(pinned.iter().cloned());
-        let mut table = self.table.write();
-        table.as_mut().ok_or(Error::Closed)?.insert(entries)
+        let entries = regions.iter().cloned().zip(made.iter().cloned());
+        let inserted = match &mut *self.table.write() {
+            Some(table) => table.insert(entries),
+            None => Err(Error::Closed),
+        };
+        inserted.inspect_err(|_| drop(self.retire(&made)))
     }
 
     /// Closes `regions` to new batches, and waits for those under way. Dropping the result
-    /// deregisters them, which cuts off the peers.
+    /// deregisters them, which blocks and cuts off the peers.
     pub(crate) async fn withdraw(&self, regions: &[Region]) -> Result<impl Send + use<>> {
         let removed = (self.table.write().as_mut().ok_or(Error::Closed)?).remove(regions)?;
-        let pins: Vec<_> = removed.into_iter().map(|removed| removed.pins).collect();
-        for pins in &pins {
+        let retired = self.retire(&removed);
+        drop(removed);
+        for pins in &retired.pins {
             pins.users.closed().await;
         }
-        Ok(pins)
+        Ok(retired)
     }
 
     /// Deregisters everything. No queue pair may be left.
     pub(crate) fn close(&self) {
         let table = self.table.write().take();
-        drop(table);
+        let entries = table.iter().flat_map(RegionTable::by_age);
+        drop(self.retire(entries.map(|(_, registration)| registration)));
     }
 
     /// Lends `plan` a way to find the keys of regions, under one lock.
@@ -125,43 +142,51 @@ impl Registry {
         chunks.any(|chunk| chunk.keys[nic].remote == key)
     }
 
-    fn pin(&self, region: &Region) -> Result<Registration> {
-        let (mut regions, mut chunks) = (Vec::new(), Vec::new());
-        for range in self.chunk_ranges(region) {
-            let mut keys = Vec::with_capacity(self.devices.len());
-            for device in &self.devices {
-                let pinned = device.register(region, range.clone());
-                let pinned = pinned.map_err(|cause| refusal(device.name(), &range, cause))?;
-                keys.push(pinned.keys());
-                regions.push(pinned);
-            }
-            chunks.push(Chunk { range, keys });
+    fn retire<'a>(&self, registrations: impl IntoIterator<Item = &'a Registration>) -> Retired {
+        let pins = registrations.into_iter().map(|it| it.pins.clone());
+        Retired {
+            pinner: self.pinner.clone(),
+            pins: pins.collect(),
         }
-        let (users, _in_use) = watch::channel(());
-        Ok(Registration {
-            keys: Arc::new(RegionKeys { chunks, _in_use }),
-            pins: Arc::new(Pins {
-                _regions: regions,
-                users,
-            }),
-        })
-    }
-
-    fn chunk_ranges(&self, region: &Region) -> impl Iterator<Item = Range<u64>> {
-        let end = region.addr() + region.len() as u64;
-        let from = move |start: u64| start..end.min(start.saturating_add(self.chunk_bytes));
-        iter::successors(Some(from(region.addr())), move |last| {
-            (last.end < end).then(|| from(last.end))
-        })
     }
 }
 
-fn refusal(device: &str, range: &Range<u64>, cause: io::Error) -> Error {
-    let (addr, len) = (range.start, range.end - range.start);
-    let hint = match cause.kind() {
-        io::ErrorKind::OutOfMemory => " (is `ulimit -l` high enough?)",
-        _ => "",
-    };
-    let action = format!("register {len} bytes at {addr:#x} on {device}{hint}");
-    Error::io(action, cause)
+impl Registration {
+    fn new(region: &Region, chunks: Vec<Chunk>, pins: Vec<Pin>) -> Self {
+        let (users, _in_use) = watch::channel(());
+        Self {
+            keys: Arc::new(RegionKeys { chunks, _in_use }),
+            pins: Arc::new(Pins {
+                held: Mutex::new(pins),
+                bytes: region.len() as u64,
+                users,
+            }),
+        }
+    }
+}
+
+/// Regions that are out of the table. Dropping this deregisters them all, as one batch.
+struct Retired {
+    pinner: Arc<Pinner>,
+    pins: Vec<Arc<Pins>>,
+}
+
+impl Drop for Retired {
+    fn drop(&mut self) {
+        let bytes = self.pins.iter().map(|pins| pins.bytes).sum();
+        let held = (self.pins.iter()).flat_map(|pins| mem::take(&mut *pins.held.lock()));
+        self.pinner.unpin(held.collect(), bytes);
+    }
+}
+
+/// The addresses of `region` in pieces, each of which goes no further than `limit` of its start.
+fn cut(
+    region: &Region,
+    limit: impl Fn(u64) -> u64 + Copy + Send,
+) -> impl Iterator<Item = Range<u64>> + Clone + Send {
+    let end = region.addr() + region.len() as u64;
+    let from = move |start| start..end.min(limit(start));
+    iter::successors(Some(from(region.addr())), move |last| {
+        (last.end < end).then(|| from(last.end))
+    })
 }

@@ -1,0 +1,220 @@
+//! Makes and undoes the devices' registrations, many at a time.
+
+use std::{
+    io,
+    num::NonZero,
+    ops::Range,
+    os::fd::AsFd,
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering},
+    },
+    thread,
+    time::Instant,
+};
+
+use transport_core::{DmaBuf, Error, Region, Result};
+
+use super::{Chunk, cut, pages, pool::Pool};
+use crate::{
+    RdmaConfig, RegistrationMode,
+    device::{Device, MemoryRegion},
+};
+
+/// More threads than this only contend for the address space's locks.
+const MAX_CPUS: usize = 32;
+/// The work that pays for starting a thread.
+const NANOS_PER_THREAD: u64 = 250_000;
+/// Rough speeds of one thread. They only decide whether a small call gets helpers.
+const FAULTED_BYTES_PER_NANO: u64 = 4;
+const PINNED_BYTES_PER_NANO: u64 = 64;
+
+/// One chunk on one device. Dropping it deregisters.
+pub(super) type Pin = Box<dyn MemoryRegion>;
+
+#[derive(Debug)]
+pub(super) struct Pinner {
+    devices: Vec<Arc<dyn Device>>,
+    chunk_bytes: u64,
+    mode: RegistrationMode,
+    cpus: usize,
+    pool: Pool,
+    pinning: Pace,
+    unpinning: Pace,
+}
+
+impl Pinner {
+    pub(super) fn new(devices: Vec<Arc<dyn Device>>, config: &RdmaConfig) -> Self {
+        let limits = devices.iter().map(|nic| nic.limits().max_region_bytes);
+        let cpus = thread::available_parallelism().map_or(1, NonZero::get);
+        let cpus = cpus.min(MAX_CPUS);
+        Self {
+            chunk_bytes: limits.fold(config.max_region_bytes, u64::min).max(1),
+            mode: config.registration,
+            cpus,
+            // A call spends much of its time waiting for firmware, so each device can use a thread.
+            pool: Pool::new(cpus.max(devices.len())),
+            pinning: Pace::default(),
+            unpinning: Pace::default(),
+            devices,
+        }
+    }
+
+    /// Registers all `regions` on all devices, or leaves none registered.
+    pub(super) fn pin(&self, regions: &[Region]) -> Result<Vec<(Vec<Chunk>, Vec<Pin>)>> {
+        self.fault_in(regions);
+        let bytes = regions.iter().map(|region| region.len() as u64).sum();
+        let calls = regions.iter().flat_map(|region| self.calls(region));
+        let slots: Vec<OnceLock<Pin>> = calls.clone().map(|_| OnceLock::new()).collect();
+        let failure = OnceLock::new();
+        let jobs = calls.zip(&slots).take_while(|_| failure.get().is_none());
+        self.call_devices(
+            &self.pinning,
+            slots.len(),
+            bytes,
+            jobs,
+            |(call, slot)| match call.make() {
+                Ok(pin) => drop(slot.set(pin)),
+                Err(error) => drop(failure.set(error)),
+            },
+        );
+
+        let mut pins = slots.into_iter().filter_map(OnceLock::into_inner);
+        if let Some(error) = failure.into_inner() {
+            self.unpin(pins.collect(), bytes);
+            return Err(error);
+        }
+        let nics = self.devices.len();
+        let of_region = |region| {
+            let ranges = self.chunk_ranges(region);
+            let pins: Vec<_> = pins.by_ref().take(ranges.clone().count() * nics).collect();
+            let chunks = ranges.zip(pins.chunks(nics)).map(|(range, pins)| Chunk {
+                range,
+                keys: pins.iter().map(|pin| pin.keys()).collect(),
+            });
+            (chunks.collect(), pins)
+        };
+        Ok(regions.iter().map(of_region).collect())
+    }
+
+    /// Deregisters `pins`, which are of regions of `bytes` in all.
+    pub(super) fn unpin(&self, pins: Vec<Pin>, bytes: u64) {
+        self.call_devices(&self.unpinning, pins.len(), bytes, pins.into_iter(), drop);
+    }
+
+    fn fault_in(&self, regions: &[Region]) {
+        let shares = || pages::shares(regions);
+        let bytes: u64 = shares().map(|share| share.end - share.start).sum();
+        let threads = self.threads(shares().count(), bytes / FAULTED_BYTES_PER_NANO);
+        // One thread would gain nothing on the first device.
+        if let threads @ 2.. = threads.min(self.cpus) {
+            self.pool.run(threads, shares(), pages::fault_in);
+        }
+    }
+
+    fn call_devices<J: Send>(
+        &self,
+        pace: &Pace,
+        count: usize,
+        bytes: u64,
+        jobs: impl Iterator<Item = J> + Send,
+        call: impl Fn(J) + Sync,
+    ) {
+        let for_pages = bytes / PINNED_BYTES_PER_NANO * self.devices.len() as u64;
+        let for_calls = pace.0.load(Ordering::Relaxed).saturating_mul(count as u64);
+        let threads = self.threads(count, for_calls.saturating_add(for_pages));
+        let quickest = Pace::default();
+        self.pool.run(threads, jobs, |job| {
+            let started = Instant::now();
+            call(job);
+            (quickest.0).fetch_min(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
+        });
+        if count > 0 {
+            pace.0.store(quickest.0.into_inner(), Ordering::Relaxed);
+        }
+    }
+
+    /// How many threads to ask for, for `jobs` that would take one thread about `nanos`.
+    fn threads(&self, jobs: usize, nanos: u64) -> usize {
+        match self.mode {
+            RegistrationMode::Automatic => (nanos / NANOS_PER_THREAD).min(jobs as u64) as usize,
+            RegistrationMode::Sequential => 1,
+            RegistrationMode::Parallel => jobs,
+        }
+    }
+
+    /// Chunk by chunk, so that calls that run together go to different devices.
+    fn calls<'a>(&'a self, region: &'a Region) -> impl Iterator<Item = Call<'a>> + Clone + Send {
+        let export = Arc::<OnceLock<_>>::default();
+        self.chunk_ranges(region).flat_map(move |chunk| {
+            let export = export.clone();
+            self.devices.iter().map(move |device| Call {
+                device: &**device,
+                region,
+                chunk: chunk.clone(),
+                export: export.clone(),
+            })
+        })
+    }
+
+    fn chunk_ranges(&self, region: &Region) -> impl Iterator<Item = Range<u64>> + Clone + Send {
+        cut(region, |start| start.saturating_add(self.chunk_bytes))
+    }
+}
+
+/// The nanoseconds of the quickest device call of the latest batch, which is what a call costs
+/// whatever its size and the machine's load. Until there has been one, calls are taken to be slow.
+#[derive(Debug)]
+struct Pace(AtomicU64);
+
+impl Default for Pace {
+    fn default() -> Self {
+        Self(AtomicU64::new(u64::MAX))
+    }
+}
+
+/// One chunk to register on one device.
+struct Call<'a> {
+    device: &'a dyn Device,
+    region: &'a Region,
+    chunk: Range<u64>,
+    /// Made by the region's first call and closed with its last, so a batch holds few descriptors.
+    export: Arc<OnceLock<Result<DmaBuf>>>,
+}
+
+impl Call<'_> {
+    fn make(&self) -> Result<Pin> {
+        let by_address = || self.device.register(self.region, self.chunk.clone());
+        let Some(memory) = self.region.device() else {
+            return by_address().map_err(|cause| match cause.kind() {
+                io::ErrorKind::OutOfMemory => self.refusal(" (is `ulimit -l` high enough?)", cause),
+                _ => self.refusal("", cause),
+            });
+        };
+        let as_dma_buf = match self.export.get_or_init(|| memory.dma_buf()) {
+            Ok(export) => {
+                let offset = export.offset + (self.chunk.start - self.region.addr());
+                let (chunk, fd) = (self.chunk.clone(), export.fd.as_fd());
+                match (self.device).register_dma_buf(self.region, chunk, fd, offset) {
+                    Ok(pin) => return Ok(pin),
+                    Err(cause) => cause.to_string(),
+                }
+            }
+            Err(error) => error.to_string(),
+        };
+        by_address().map_err(|cause| {
+            let both = format!(
+                "as a dma-buf: {as_dma_buf}; as peer memory: {cause}; install NVIDIA's open kernel \
+                 modules on Linux 5.12 or later, or load the nvidia-peermem module"
+            );
+            self.refusal("", io::Error::new(cause.kind(), both))
+        })
+    }
+
+    fn refusal(&self, hint: &str, cause: io::Error) -> Error {
+        let (addr, len) = (self.chunk.start, self.chunk.end - self.chunk.start);
+        let device = self.device.name();
+        let action = format!("register {len} bytes at {addr:#x} on {device}{hint}");
+        Error::io(action, cause)
+    }
+}
