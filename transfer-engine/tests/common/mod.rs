@@ -1,9 +1,11 @@
 //! Nodes to test with, and the scenarios that run on every transport.
 
+pub(crate) mod endurance;
 pub(crate) mod landing;
 mod logs;
 pub(crate) mod ranges;
 pub(crate) mod restarts;
+pub(crate) mod scale;
 mod setup;
 #[allow(unsafe_code)]
 mod target;
@@ -132,6 +134,11 @@ pub(crate) use assert_matches;
 macro_rules! scenarios {
     ($(#[$attribute:meta])? on $rig:expr) => {
         $crate::common::scenarios! { @each [$(#[$attribute])?] $rig;
+            endurance::small_transfers_leave_nothing_behind,
+            endurance::registrations_leave_nothing_behind,
+            endurance::restarts_of_a_peer_leave_nothing_behind,
+            scale::a_batch_longer_than_any_queue_waits_for_room,
+            scale::very_many_regions_are_reached_and_the_last_costs_what_the_first_did,
             landing::a_write_has_landed_when_it_completes_or_is_announced,
             landing::dead_and_frozen_peers_do_not_hold_up_a_healthy_one,
             landing::a_fenced_token_lands_nothing_more,

@@ -4,6 +4,8 @@
 mod common;
 mod discovery;
 #[allow(unsafe_code)]
+mod extremes;
+#[allow(unsafe_code)]
 mod frozen;
 mod metrics;
 mod node;
