@@ -14,6 +14,7 @@ pub(crate) const POINTER_SYNC_MEMOPS: c_uint = 6;
 pub(crate) const POINTER_DEVICE_ORDINAL: c_uint = 9;
 pub(crate) const HANDLE_DMA_BUF: c_uint = 1;
 pub(crate) const STREAM_NON_BLOCKING: c_uint = 1;
+pub(crate) const CAPTURE_MODE_RELAXED: c_uint = 2;
 
 const LIBRARY: &CStr = c"libcuda.so.1";
 
@@ -78,6 +79,7 @@ driver! {
     retain_primary_context = c"cuDevicePrimaryCtxRetain"(*mut Handle, c_int);
     push_context = c"cuCtxPushCurrent_v2"(Handle);
     pop_context = c"cuCtxPopCurrent_v2"(*mut Handle);
+    exchange_capture_mode = c"cuThreadExchangeStreamCaptureMode"(*mut c_uint);
     allocate = c"cuMemAlloc_v2"(*mut u64, usize);
     free = c"cuMemFree_v2"(u64);
     allocate_pinned = c"cuMemHostAlloc"(*mut *mut u8, usize, c_uint);

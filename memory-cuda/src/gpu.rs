@@ -8,7 +8,7 @@ use parking_lot::Mutex;
 use transport_core::Result;
 
 use crate::{
-    driver::{Driver, Handle, STREAM_NON_BLOCKING, Status},
+    driver::{CAPTURE_MODE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status},
     stage::Pool,
 };
 
@@ -57,7 +57,7 @@ impl Gpu {
         // SAFETY: the context is retained.
         let mut status = unsafe { (self.driver.push_context)(context) };
         if status == Status::SUCCESS {
-            status = call(self.driver);
+            status = self.outside_capture(call);
             // SAFETY: this pops what was pushed above, into a valid place.
             let _ = unsafe { (self.driver.pop_context)(&mut Handle::default()) };
         }
@@ -97,6 +97,20 @@ impl Gpu {
     pub(crate) fn check(&self, status: Status, action: impl fmt::Display) -> Result<()> {
         let action = format_args!("{action} on GPU {}", self.index);
         self.driver.check(status, action)
+    }
+
+    /// While any thread captures a CUDA graph, a thread in the default mode may not allocate, free
+    /// or wait for a stream: the call fails with the copies still running, and spoils the graph.
+    fn outside_capture(&self, call: impl FnOnce(&Driver) -> Status) -> Status {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: `mode` is valid for the call, and holds one of the driver's modes.
+        let mut exchange = || unsafe { (self.driver.exchange_capture_mode)(&mut mode) };
+        let mut status = exchange();
+        if status == Status::SUCCESS {
+            status = call(self.driver);
+            let _ = exchange();
+        }
+        status
     }
 
     fn context(&self) -> Result<Handle> {

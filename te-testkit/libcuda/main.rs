@@ -23,6 +23,8 @@ const INVALID_DEVICE: Status = 101;
 const INVALID_CONTEXT: Status = 201;
 const ECC_UNCORRECTABLE: Status = 214;
 const INVALID_HANDLE: Status = 400;
+const NOT_PERMITTED: Status = 800;
+const CAPTURE_UNSUPPORTED: Status = 900;
 
 #[unsafe(no_mangle)]
 extern "C" fn cuGetErrorName(status: Status, name: &mut *const c_char) -> Status {
@@ -35,15 +37,19 @@ extern "C" fn cuGetErrorName(status: Status, name: &mut *const c_char) -> Status
         INVALID_CONTEXT => c"CUDA_ERROR_INVALID_CONTEXT",
         ECC_UNCORRECTABLE => c"CUDA_ERROR_ECC_UNCORRECTABLE",
         INVALID_HANDLE => c"CUDA_ERROR_INVALID_HANDLE",
+        NOT_PERMITTED => c"CUDA_ERROR_NOT_PERMITTED",
+        CAPTURE_UNSUPPORTED => c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
         _ => return INVALID_VALUE,
     };
     *name = text.as_ptr();
     SUCCESS
 }
 
-/// Runs the body of a call, which like all of them needs `cuInit` first.
+/// Runs the body of a call, which like all of them needs `cuInit` first and is not for callbacks.
 fn call(body: impl FnOnce() -> Result<(), Status>) -> Status {
-    let result = require(!device::all().is_empty(), NOT_INITIALIZED).and_then(|()| body());
+    let result = require(!device::all().is_empty(), NOT_INITIALIZED)
+        .and(require(!stream::IS_WORKER.get(), NOT_PERMITTED))
+        .and_then(|()| body());
     result.err().unwrap_or(SUCCESS)
 }
 

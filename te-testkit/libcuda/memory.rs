@@ -49,6 +49,7 @@ pub(crate) fn on_current_device(addr: usize, len: usize) -> Result<Arc<Block>, S
 
 impl Block {
     fn allocate(len: usize, device: Option<usize>) -> Result<usize, Status> {
+        stream::despite_capture()?;
         require(len > 0, INVALID_VALUE)?;
         require(len <= DEVICE_CAPACITY, OUT_OF_MEMORY)?;
         let backing = map(len, READ_WRITE)?;
@@ -110,6 +111,7 @@ extern "C" fn cuMemHostAlloc(addr: &mut usize, len: usize, _flags: u32) -> Statu
 #[unsafe(no_mangle)]
 extern "C" fn cuMemFree_v2(addr: usize) -> Status {
     call(|| {
+        stream::despite_capture()?;
         on_current_device(addr, 1)?;
         let block = BLOCKS.lock().unwrap().remove(&addr).ok_or(INVALID_VALUE)?;
         assert_eq!(Arc::strong_count(&block), 1, "freed during a copy");

@@ -1,6 +1,7 @@
 //! Streams, whose work a thread of each device does a little later.
 
 use std::{
+    cell::Cell,
     collections::VecDeque,
     ffi::c_int,
     mem, ptr, slice,
@@ -19,8 +20,15 @@ const DELAY: Duration = Duration::from_micros(200);
 const NON_BLOCKING: u32 = 1;
 /// Lower handles name the default streams, which are refused.
 const FIRST_HANDLE: usize = 16;
+const CAPTURE_MODE_RELAXED: u32 = 2;
 
 static STREAMS: Mutex<Vec<&'static Stream>> = Mutex::new(Vec::new());
+
+thread_local! {
+    /// Whether this is a thread that runs callbacks.
+    pub(crate) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
+    static CAPTURE_MODE: Cell<u32> = const { Cell::new(0) };
+}
 
 struct Stream {
     device: &'static Device,
@@ -51,6 +59,7 @@ enum Job {
 
 impl Queue {
     pub(crate) fn work(&self) -> ! {
+        IS_WORKER.set(true);
         loop {
             let has_to_wait = |state: &mut State| state.is_held || state.jobs.is_empty();
             drop(self.added.wait_while(self.lock(), has_to_wait));
@@ -109,11 +118,26 @@ impl Stream {
     }
 }
 
+/// For the calls that a graph's capture forbids. The application might be capturing at any time.
+pub(crate) fn despite_capture() -> Result<(), Status> {
+    let is_relaxed = CAPTURE_MODE.get() == CAPTURE_MODE_RELAXED;
+    require(is_relaxed, CAPTURE_UNSUPPORTED)
+}
+
 fn is_pinned(host: usize, len: usize) -> Result<bool, Status> {
     match memory::find(host, len)? {
         Some(block) => require(block.device.is_none(), INVALID_VALUE).map(|()| true),
         None => Ok(false),
     }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuThreadExchangeStreamCaptureMode(mode: &mut u32) -> Status {
+    call(|| {
+        require(*mode <= CAPTURE_MODE_RELAXED, INVALID_VALUE)?;
+        *mode = CAPTURE_MODE.replace(*mode);
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]
@@ -134,7 +158,7 @@ extern "C" fn cuStreamCreate(handle: &mut usize, flags: u32) -> Status {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamSynchronize(stream: usize) -> Status {
-    call(|| Stream::named(stream)?.synchronize())
+    call(|| despite_capture().and(Stream::named(stream))?.synchronize())
 }
 
 #[unsafe(no_mangle)]

@@ -68,6 +68,20 @@ fn a_dma_buf_holds_the_whole_pages_around_the_memory() {
 }
 
 #[test]
+fn the_callers_capture_mode_is_kept() {
+    const THREAD_LOCAL: u32 = 1;
+    type Exchange = extern "C" fn(&mut u32) -> u32;
+    cuda();
+    // SAFETY: this is the type that `cuda.h` declares.
+    let exchange: Exchange =
+        unsafe { transmute(gpu::symbol(c"cuThreadExchangeStreamCaptureMode")) };
+    let mut mode = THREAD_LOCAL;
+    assert_eq!(exchange(&mut mode), 0);
+    Place::Gpu(1).allocate(1, Access::Local).to_vec().unwrap();
+    assert_eq!((exchange(&mut mode), mode), (0, THREAD_LOCAL));
+}
+
+#[test]
 fn the_callers_context_stays_current() {
     type Symbol = *mut std::ffi::c_void;
     type Fill = extern "C" fn(&mut usize) -> u32;
