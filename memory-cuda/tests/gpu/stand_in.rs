@@ -154,6 +154,11 @@ async fn a_stalled_peer_holds_few_pinned_buffers_and_transfers_work_with_none() 
 }
 
 #[test]
+fn the_ends_of_a_connections_copies_are_awaited_together() {
+    assert!(Process::role(overlapper, [""]).wait().success());
+}
+
+#[test]
 fn the_driver_is_found_on_the_library_path_and_only_when_asked_for() {
     for (count, expected) in [("3", "3 GPUs"), ("0", "the driver sees no GPU")] {
         Process::role(loader, [count]).wait_for_line(expected);
@@ -182,6 +187,27 @@ fn restart_with(variable: &str, value: &str) {
         let mut command = Command::new(env::current_exe().unwrap());
         command.args(env::args().skip(1)).env(variable, value);
         panic!("{}", gpu::provide(&mut command).exec());
+    }
+}
+
+te_testkit::role!(overlapper);
+#[tokio::main]
+async fn overlapper(_: &[String]) {
+    /// More than one pinned buffer holds, in one frame.
+    const LEN: usize = 900 << 10;
+    let (near, far) = (start_engine().await, start_engine().await);
+    let peer = near.open(far.name()).await.unwrap();
+    for (operation, seed) in [(Operation::Read, 1), (Operation::Write, 2)] {
+        let offered = Host.filled(&far, 1, LEN, Access::ReadWrite).await;
+        let buffer = Gpu(0).filled(&near, 2, LEN, Access::Local).await;
+        set_copies(0, Copies::Wait);
+        let future = peer.submit(vec![Request::new(operation, buffer, offered.addr())]);
+        // A read fills two to four buffers and a write two, each with a copy and a callback.
+        let is_awaited = async || matches!(set_copies(0, Copies::Wait), 4 | 6 | 8);
+        eventually_async(PATIENCE, is_awaited).await;
+        set_copies(0, Copies::Run);
+        assert_filled(&succeeded(future.await)[0], seed);
+        assert_filled(&offered, seed);
     }
 }
 

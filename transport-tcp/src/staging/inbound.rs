@@ -73,6 +73,9 @@ impl Inbound {
             self.copying.pop_front();
             self.ended += 1;
         }
+        for parcel in self.copying.iter_mut().skip(1) {
+            parcel.watch(cx);
+        }
     }
 
     /// The end of what has been received.

@@ -56,6 +56,9 @@ impl Outbound {
             }
         }
 
+        for parcel in self.parcels.iter_mut().skip(1) {
+            parcel.watch(cx);
+        }
         let front = &mut self.parcels[0];
         ready!(front.poll_done(cx)).map_err(SendError::Copy)?;
         let len = {

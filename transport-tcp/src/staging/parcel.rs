@@ -131,6 +131,13 @@ impl Parcel {
         self.ranges.clear();
         Poll::Ready(Ok(()))
     }
+
+    /// Asks to hear of the end before the parcel's turn comes. A device takes a while to answer
+    /// even about copies that have ended, and parcels should not wait for that one after another.
+    pub(super) fn watch(&mut self, cx: &mut Context<'_>) {
+        // The result keeps, for when its turn comes.
+        let _ = self.poll_done(cx);
+    }
 }
 
 impl Drop for Parcel {
