@@ -92,7 +92,7 @@ impl Paths {
                     in_use && (self.usable[id.local].is_empty() || has_room(id.local))
                 }
                 Health::Down { since, is_hurried } => {
-                    in_use && (is_hurried || now >= since + path.backoff(all_down))
+                    is_hurried || (in_use && now >= since + path.backoff(all_down))
                 }
             };
             (is_due && !path.in_attempt).then_some(id)
@@ -126,7 +126,7 @@ impl Paths {
         self.update(id, |path| path.health = Health::Evicted);
     }
 
-    /// Makes every path that is down due, and starts its back-off afresh.
+    /// Makes every path that is down due, also on an idle link, and starts its back-off afresh.
     pub(crate) fn hurry(&mut self) {
         for path in &mut self.paths {
             if let Health::Down { is_hurried, .. } = &mut path.health {

@@ -41,12 +41,11 @@ impl LinkState {
         }
     }
 
-    /// Ends the back-off of the paths that are down, since something has changed.
+    /// Ends the back-off of the paths that are down, since something has changed. That is no use
+    /// of the link, or every idle link would connect all its paths and evict those at work.
     pub(crate) fn retry_paths(&self) {
-        self.change(|schedule| {
-            schedule.paths.hurry();
-            self.note_use(schedule);
-        });
+        self.schedule.lock().paths.hurry();
+        self.attention.notify_one();
     }
 
     /// Only this node's names can be checked when faults are set.

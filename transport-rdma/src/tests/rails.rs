@@ -175,6 +175,21 @@ async fn faults_at_either_end_cut_the_link_until_they_are_cleared() {
 }
 
 #[tokio::test]
+async fn clearing_a_fault_probes_the_paths_that_are_down_and_connects_no_others() {
+    let fabric = Fabric::default();
+    let [a, b, c] = ["a", "b", "c"].map(|name| peer(&fabric, name, 1, RdmaConfig::default()));
+    let offered = c.buffer(0, 64, Access::ReadWrite).await;
+    let (_unused, link) = (a.link_to(&b), a.link_to(&c));
+    inject(&a, "a0>c0=failed");
+    let write = only(a.start(&*link, Operation::Write, 1, &offered).await).await;
+    assert!(matches!(write, Err(Error::Unreachable { .. })), "{write:?}");
+
+    inject(&a, "");
+    eventually_async(PATIENCE, async || a.paths()[1].state == PathState::Live).await;
+    assert_eq!(a.paths()[0].state, PathState::Idle);
+}
+
+#[tokio::test]
 async fn a_lossy_path_breaks_connections_and_fails_no_request() {
     let cluster = Cluster::warm(RdmaConfig::default()).await;
     inject(&cluster.a, "a0=lossy");
@@ -247,7 +262,7 @@ async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
 async fn one_failure_has_the_idle_paths_probed_together() {
     let fabric = Fabric::default();
     let config = RdmaConfig {
-        timeout: Duration::from_secs(6),
+        timeout: Duration::from_secs(11),
         ..RdmaConfig::default()
     };
     let [a, b] = [("a", 1), ("b", 12)].map(|(n, nics)| peer(&fabric, n, nics, config.clone()));
