@@ -73,8 +73,11 @@ impl VerbsRegion {
 
         let len = chunk.end - chunk.start;
         assert!(region.contains(chunk.start, len));
-        // Relaxed ordering is an optional flag: a device without it ignores it.
-        let mut access = Flags::IBV_ACCESS_LOCAL_WRITE | Flags::IBV_ACCESS_RELAXED_ORDERING;
+        let mut access = Flags::IBV_ACCESS_LOCAL_WRITE;
+        if domain.config.relaxed_ordering {
+            // An optional flag: a device without it ignores it.
+            access |= Flags::IBV_ACCESS_RELAXED_ORDERING;
+        }
         if region.access().allows(Operation::Read) {
             access |= Flags::IBV_ACCESS_REMOTE_READ;
         }
