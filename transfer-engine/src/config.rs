@@ -1,9 +1,9 @@
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
 use metadata::Location;
 use transport_tcp::TcpConfig;
 
-use crate::{PeerAddress, Protocols, Result};
+use crate::{PeerAddress, Protocols};
 
 /// The settings of an [`Engine`](crate::Engine).
 #[derive(Clone, Debug)]
@@ -25,27 +25,16 @@ pub struct EngineConfig {
     pub timeout: Duration,
     /// The TCP data port, on the host of `listen`. Default: 0, for a free one.
     pub tcp_port: u16,
+    /// Where the peer port and the data port are taken from when they are 0. Default: the
+    /// system's choice.
+    pub free_ports: Option<RangeInclusive<u16>>,
+    /// The port of a peer whose `P2PHANDSHAKE` name has none. Default: 12001, as in Mooncake.
+    pub default_peer_port: u16,
     /// The most TCP connections to one peer. Default: one per CPU, from 2 to 8.
     pub tcp_connections: usize,
     /// The settings of the RDMA transport. Its timeout is replaced by the one above.
     #[cfg(feature = "rdma")]
     pub rdma: crate::RdmaConfig,
-}
-
-impl EngineConfig {
-    /// Overrides settings with the `KVFERRY_*` and `MC_*` variables that are set and not blank.
-    /// The engine itself never reads the environment.
-    ///
-    /// They are all RDMA settings, so without the cargo feature `rdma` this does nothing.
-    ///
-    /// # Errors
-    ///
-    /// A bad value is an error that names its variable, and then nothing has changed.
-    pub fn apply_env(&mut self) -> Result<()> {
-        #[cfg(feature = "rdma")]
-        crate::environment::apply(&mut self.rdma)?;
-        Ok(())
-    }
 }
 
 impl Default for EngineConfig {
@@ -59,6 +48,8 @@ impl Default for EngineConfig {
             protocols: Protocols::default(),
             timeout: tcp.timeout,
             tcp_port: 0,
+            free_ports: None,
+            default_peer_port: 12001,
             tcp_connections: tcp.connections_per_link,
             #[cfg(feature = "rdma")]
             rdma: crate::RdmaConfig::default(),

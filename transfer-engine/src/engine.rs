@@ -13,6 +13,7 @@ use crate::{
     node::Node,
     peer::Peers,
     peer_port::{self, Server},
+    ports,
     resolver::{Origin, Resolver},
 };
 
@@ -57,13 +58,16 @@ impl Engine {
             }
         };
 
-        let (listener, bound) = peer_port::bind(&config.listen).await?;
-        let address = PeerAddress::new(config.listen.host(), bound.port());
+        let on_host = |port| PeerAddress::new(config.listen.host(), port);
+        let bind = |port| async move { peer_port::bind(&on_host(port)).await };
+        let (listener, bound) =
+            ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
+        let address = on_host(bound.port());
         let name = config.name.clone().unwrap_or_else(|| address.to_string());
         let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), &config).await?);
         let server = Server::start(listener, node.clone());
 
-        let resolver = Resolver::new(directory.clone(), config.timeout);
+        let resolver = Resolver::new(directory.clone(), &config);
         let mut claim = None;
         if let Some(directory) = directory {
             let holder_answers = |holder| resolver.is_held(&name, holder);

@@ -17,13 +17,13 @@
 
 mod config;
 mod engine;
-#[cfg(feature = "rdma")]
-mod environment;
 mod error;
 mod mailbox;
+mod mooncake;
 mod node;
 mod peer;
 mod peer_port;
+mod ports;
 mod protocols;
 mod resolver;
 

@@ -1,4 +1,8 @@
-use std::{net::IpAddr, sync::Arc, time::Instant};
+use std::{
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+    time::Instant,
+};
 
 use futures::future::join_all;
 use te_metrics::Registration;
@@ -6,7 +10,9 @@ use tracing::info;
 use transport_core::{Fence, Identity, Result, Transport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
-use crate::{EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox};
+use crate::{
+    EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox, ports,
+};
 
 /// What peers see of an engine: its transports, acting as one, and its mailbox.
 #[derive(Debug)]
@@ -28,7 +34,10 @@ impl Node {
         for protocol in config.protocols.in_order() {
             let started = match protocol {
                 Protocol::Rdma => start_rdma(&identity, config),
-                _ => start_tcp(&identity, ip, config).await,
+                _ => {
+                    let start = |port| start_tcp(&identity, (ip, port).into(), config);
+                    ports::bind(config.tcp_port, config.free_ports.as_ref(), start).await
+                }
             };
             match started {
                 Ok(transport) => transports.push(transport),
@@ -116,11 +125,11 @@ impl Node {
 
 async fn start_tcp(
     identity: &Identity,
-    ip: IpAddr,
+    listen: SocketAddr,
     config: &EngineConfig,
 ) -> Result<Arc<dyn Transport>> {
     let mut tcp = TcpConfig::default();
-    tcp.listen = (ip, config.tcp_port).into();
+    tcp.listen = listen;
     tcp.connections_per_link = config.tcp_connections;
     tcp.timeout = config.timeout;
     Ok(Arc::new(TcpTransport::bind(identity, tcp).await?))

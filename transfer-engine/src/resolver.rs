@@ -2,10 +2,10 @@ use std::time::Duration;
 
 use metadata::Directory;
 
-use crate::{PeerAddress, Result, SegmentDescriptor, TransferError, peer_port::Client};
+use crate::{
+    EngineConfig, PeerAddress, Result, SegmentDescriptor, TransferError, peer_port::Client,
+};
 
-/// Mooncake's peer port, for a `P2PHANDSHAKE` name that has none.
-const DEFAULT_PORT: u16 = 12001;
 /// How long the holder of a name has to answer before it is taken for dead.
 const HOLDER_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -13,6 +13,7 @@ const HOLDER_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(crate) struct Resolver {
     directory: Option<Directory>,
+    default_port: u16,
     timeout: Duration,
 }
 
@@ -31,15 +32,19 @@ pub(crate) struct Sighting {
 }
 
 impl Resolver {
-    pub(crate) fn new(directory: Option<Directory>, timeout: Duration) -> Self {
-        Self { directory, timeout }
+    pub(crate) fn new(directory: Option<Directory>, config: &EngineConfig) -> Self {
+        Self {
+            directory,
+            default_port: config.default_peer_port,
+            timeout: config.timeout,
+        }
     }
 
     pub(crate) async fn resolve(&self, origin: &Origin) -> Result<Sighting> {
         let address = match (origin, &self.directory) {
             (Origin::Address(address), _) => address.clone(),
             (Origin::Name(name), Some(directory)) => directory.locate_fresh(name).await?,
-            (Origin::Name(name), None) => PeerAddress::with_default_port(name, DEFAULT_PORT)?,
+            (Origin::Name(name), None) => PeerAddress::with_default_port(name, self.default_port)?,
         };
         self.ask(origin, address).await
     }

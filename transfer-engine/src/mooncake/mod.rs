@@ -1,0 +1,247 @@
+//! The one layer that turns Mooncake's arguments and variables into an [`EngineConfig`].
+
+#[cfg(feature = "rdma")]
+mod rdma;
+mod variables;
+
+use std::{
+    env,
+    net::{IpAddr, Ipv4Addr, ToSocketAddrs},
+    sync::Once,
+    time::Duration,
+};
+
+use tracing::warn;
+
+use self::variables::{Variables, text, within};
+use crate::{EngineConfig, PeerAddress, Protocol, Result, TransferError};
+
+/// Read by whoever sets up logging, and by the store.
+const READ_ELSEWHERE: [&str; 3] = [
+    "MC_LOG_LEVEL",
+    "MC_STORE_LOCAL_HOT_CACHE_SIZE",
+    "MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD",
+];
+
+impl EngineConfig {
+    /// The settings that Mooncake would take from these arguments of its `initialize`, and from the
+    /// `MC_*` and `KVFERRY_*` variables. The engine itself never reads the environment.
+    ///
+    /// An empty `local_hostname` means loopback. Variables that have no meaning here get one
+    /// warning, and a bad value is an error that names its variable. This may block on DNS.
+    pub fn from_mooncake(local_hostname: &str, metadata_server: &str) -> Result<Self> {
+        let mut variables = Variables::new(env::vars_os());
+        let config = configure(local_hostname.trim(), metadata_server, &mut variables)?;
+
+        static WARNED: Once = Once::new();
+        WARNED.call_once(|| {
+            for name in without_meaning(&variables) {
+                warn!("the variable {name} has no effect in kvferry");
+            }
+        });
+        Ok(config)
+    }
+}
+
+fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<EngineConfig> {
+    let mut config = EngineConfig {
+        metadata: metadata.parse()?,
+        ..EngineConfig::default()
+    };
+    read_metadata(&mut config, variables)?;
+    read_ports(&mut config, variables)?;
+    read_address(&mut config, name, variables)?;
+    read_transports(&mut config, variables)?;
+    #[cfg(feature = "rdma")]
+    rdma::read(&mut config.rdma, variables)?;
+    Ok(config)
+}
+
+fn read_metadata(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
+    variables.read(
+        "MC_METADATA_CLUSTER_ID",
+        &mut config.directory.cluster_id,
+        text,
+    )?;
+    let mut location = config.metadata.clone();
+    if let Some(user) = variables.get("MC_REDIS_USERNAME", text)? {
+        location = location.with_redis_user(user);
+    }
+    if let Some(password) = variables.secret("MC_REDIS_PASSWORD")? {
+        location = location.with_redis_password(password);
+    }
+    if let Some(database) = variables.get("MC_REDIS_DB_INDEX", within(0..=255))? {
+        location = location.with_redis_database(database);
+    }
+    config.metadata = location;
+    Ok(())
+}
+
+/// Firewalls are opened for Mooncake's range, so it is the default here.
+fn read_ports(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
+    let (mut least, mut most) = (15_000, 17_000);
+    // The misspelt names came first, and the others win.
+    for (names, bound) in [
+        (["MC_MIN_PRC_PORT", "MC_MIN_RPC_PORT"], &mut least),
+        (["MC_MAX_PRC_PORT", "MC_MAX_RPC_PORT"], &mut most),
+    ] {
+        for name in names {
+            variables.read(name, bound, within(1024..=u16::MAX))?;
+        }
+    }
+    if least > most {
+        let problem = format!("MC_MIN_RPC_PORT ({least}) is above MC_MAX_RPC_PORT ({most})");
+        return Err(TransferError::Invalid(problem).into());
+    }
+    config.free_ports = Some(least..=most);
+    variables.read(
+        "MC_HANDSHAKE_PORT",
+        &mut config.default_peer_port,
+        within(1..=u16::MAX),
+    )?;
+    Ok(())
+}
+
+/// As in Mooncake, a port in the name is only part of the name, unless the legacy switch is on.
+fn read_address(config: &mut EngineConfig, name: &str, variables: &mut Variables) -> Result<()> {
+    let advertised = variables.get("MC_TCP_BIND_ADDRESS", |host| {
+        PeerAddress::with_default_port(host, 0)
+    })?;
+    let is_legacy = variables.is_set("MC_LEGACY_RPC_PORT_BINDING");
+    let wants_ipv6 = variables.is_set("MC_USE_IPV6");
+    if name.is_empty() {
+        return Ok(());
+    }
+
+    let named = PeerAddress::with_default_port(name, config.default_peer_port);
+    if config.metadata.is_peer_to_peer() {
+        config.listen = PeerAddress::new(named?.host(), 0);
+        return Ok(());
+    }
+    config.name = Some(name.to_owned());
+    config.listen = match (
+        is_legacy,
+        advertised.or(named.clone().ok().filter(is_meant_for_peers)),
+    ) {
+        (true, _) => named?,
+        (false, Some(address)) => PeerAddress::new(address.host(), 0),
+        (false, None) => PeerAddress::new(first_lan_address(wants_ipv6).to_string(), 0),
+    };
+    Ok(())
+}
+
+/// Frameworks call a node `localhost` by default, and still expect other hosts to reach it.
+fn is_meant_for_peers(address: &PeerAddress) -> bool {
+    let resolved = || (address.host(), 0).to_socket_addrs().into_iter().flatten();
+    address.host().parse::<IpAddr>().is_ok() || resolved().any(|found| !found.ip().is_loopback())
+}
+
+fn first_lan_address(wants_ipv6: bool) -> IpAddr {
+    let interfaces = if_addrs::get_if_addrs().into_iter().flatten();
+    let mut usable =
+        interfaces.filter(|it| it.is_oper_up() && !it.is_loopback() && !it.is_link_local());
+    let found = usable.find(|interface| interface.ip().is_ipv6() == wants_ipv6);
+    found.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip())
+}
+
+fn read_transports(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
+    for (name, only) in [
+        ("MC_FORCE_HCA", Protocol::Rdma),
+        ("MC_FORCE_TCP", Protocol::Tcp),
+    ] {
+        if variables.is_set(name) {
+            config.protocols = only.into();
+        }
+    }
+    for name in ["MC_TRANSFER_TIMEOUT", "MC_TCP_PROGRESS_TIMEOUT_SEC"] {
+        let seconds = |text: &str| within(1..=86_400)(text).map(Duration::from_secs);
+        variables.read(name, &mut config.timeout, seconds)?;
+    }
+    for name in ["MC_TCP_MAX_CONNECTIONS_PER_PEER", "MC_TCP_LANES_PER_PEER"] {
+        variables.read(name, &mut config.tcp_connections, within(1..=64))?;
+    }
+    Ok(())
+}
+
+fn without_meaning(variables: &Variables) -> impl Iterator<Item = &str> {
+    let is_mooncakes = |name: &str| name.starts_with("MC_") || name == "WITH_NVIDIA_PEERMEM";
+    variables
+        .unread()
+        .filter(move |name| is_mooncakes(name) && !READ_ELSEWHERE.contains(name))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const STORE: &str = "memory://mooncake";
+
+    fn configured(name: &str, metadata: &str, variables: &[(&str, &str)]) -> Result<EngineConfig> {
+        configure(
+            name,
+            metadata,
+            &mut Variables::new(variables.iter().copied()),
+        )
+    }
+
+    #[test]
+    fn a_name_gives_the_host_but_not_the_port() {
+        let legacy = [("MC_LEGACY_RPC_PORT_BINDING", "0")];
+        let bound = [("MC_TCP_BIND_ADDRESS", "127.0.0.9")];
+        for (name, metadata, variables, listen, is_named) in [
+            ("", STORE, &[][..], "127.0.0.1:0", false),
+            ("127.0.0.2:80", "P2PHANDSHAKE", &bound, "127.0.0.2:0", false),
+            ("[::1]:80", STORE, &[], "[::1]:0", true),
+            ("127.0.0.2:80", STORE, &legacy, "127.0.0.2:80", true),
+            ("127.0.0.2", STORE, &legacy, "127.0.0.2:12001", true),
+            ("pool/decode", STORE, &bound, "127.0.0.9:0", true),
+        ] {
+            let config = configured(name, metadata, variables).unwrap();
+            assert_eq!(config.listen.to_string(), listen);
+            assert_eq!(config.name.as_deref(), is_named.then_some(name));
+        }
+        let config = configured("localhost", STORE, &[]).unwrap();
+        assert_eq!(config.listen.host(), first_lan_address(false).to_string());
+    }
+
+    #[test]
+    fn variables_reach_their_settings_and_the_rest_are_singled_out() {
+        let mut variables = Variables::new([
+            ("MC_FORCE_TCP", ""),
+            ("MC_METADATA_CLUSTER_ID", "blue\r"),
+            ("MC_MIN_PRC_PORT", "2000"),
+            ("MC_MAX_RPC_PORT", "2100"),
+            ("MC_HANDSHAKE_PORT", "99"),
+            ("MC_TRANSFER_TIMEOUT", "7"),
+            ("MC_TCP_LANES_PER_PEER", "3"),
+            ("MC_REDIS_DB_INDEX", "5"),
+            ("MC_LOG_LEVEL", "INFO"),
+            ("MC_TE_METRIC", "1"),
+            ("HOME", "/"),
+        ]);
+        let config = configure("", STORE, &mut variables).unwrap();
+        assert_eq!(config.protocols, Protocol::Tcp.into());
+        assert_eq!(config.directory.cluster_id, "blue");
+        assert_eq!(
+            (config.free_ports, config.default_peer_port),
+            (Some(2000..=2100), 99)
+        );
+        assert_eq!((config.timeout.as_secs(), config.tcp_connections), (7, 3));
+        assert_eq!(
+            without_meaning(&variables).collect::<Vec<_>>(),
+            ["MC_TE_METRIC"]
+        );
+    }
+
+    #[test]
+    fn a_bad_value_is_refused_by_name() {
+        for (name, value) in [
+            ("MC_MIN_RPC_PORT", "20000"),
+            ("MC_REDIS_DB_INDEX", "first"),
+            ("MC_TCP_BIND_ADDRESS", "a b"),
+        ] {
+            let error = configured("", STORE, &[(name, value)]).unwrap_err();
+            assert!(error.to_string().starts_with(name), "{error}");
+        }
+    }
+}
