@@ -1,4 +1,4 @@
-use std::{env, process::Stdio, time::Duration};
+use std::{env, ffi::OsString, process::Stdio, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
@@ -13,6 +13,28 @@ use crate::service::{CHILD_VARIABLE, READY};
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// The words that start this program again. If there are none, its own executable does.
+#[derive(Debug)]
+pub(crate) struct Launcher(pub(crate) Vec<OsString>);
+
+impl Launcher {
+    /// The command for `kvferry SUBCOMMAND`, which logs only warnings unless told otherwise.
+    pub(crate) fn command(&self, subcommand: &str) -> Result<Command> {
+        let mut command = match self.0.first() {
+            Some(program) => Command::new(program),
+            None => Command::new(env::current_exe().context("cannot find this program")?),
+        };
+        command
+            .args(self.0.iter().skip(1))
+            .arg(subcommand)
+            .env(CHILD_VARIABLE, "1");
+        if env::var_os("KVFERRY_LOG").is_none() {
+            command.env("KVFERRY_LOG", "warn");
+        }
+        Ok(command)
+    }
+}
+
 /// Another process of this program, which never outlives this one.
 #[derive(Debug)]
 pub(crate) struct Child {
@@ -21,16 +43,6 @@ pub(crate) struct Child {
 }
 
 impl Child {
-    /// The command for `kvferry SUBCOMMAND`, which logs only warnings unless told otherwise.
-    pub(crate) fn command(subcommand: &str) -> Result<Command> {
-        let mut command = Command::new(env::current_exe().context("cannot find this program")?);
-        command.arg(subcommand).env(CHILD_VARIABLE, "1");
-        if env::var_os("KVFERRY_LOG").is_none() {
-            command.env("KVFERRY_LOG", "warn");
-        }
-        Ok(command)
-    }
-
     /// Returns once the process is serving.
     pub(crate) async fn start(role: &str, mut command: Command) -> Result<Self> {
         command

@@ -2,8 +2,7 @@ use std::fs;
 
 use anyhow::{Context, Result};
 use te_metrics::Exporter;
-use tokio::{net::lookup_host, process::Command};
-use tracing::warn;
+use tokio::process::Command;
 use transfer_engine::{Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols};
 
 use crate::service::MetricsFlags;
@@ -25,9 +24,9 @@ pub(crate) struct EngineFlags {
     /// The HOST or HOST:PORT to listen on, where the name is not that
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
-    /// The transports allowed, best first: auto, rdma, tcp, or a list such as rdma,tcp
-    #[arg(long, default_value = "auto")]
-    protocol: Protocols,
+    /// The transports allowed, best first: auto, rdma, tcp, or a list such as rdma,tcp [default: auto]
+    #[arg(long)]
+    protocol: Option<Protocols>,
     /// The RDMA devices to use, separated by commas [default: all]
     #[arg(long, value_name = "NAMES")]
     device_name: Option<String>,
@@ -50,7 +49,7 @@ pub(crate) struct Running {
 
 impl EngineFlags {
     pub(crate) async fn start(&self) -> Result<Running> {
-        let config = self.config().await?;
+        let config = self.config()?;
         Ok(Running {
             _metrics: self.metrics.serve(config.listen.host()).await?,
             engine: Engine::start(config).await?,
@@ -65,7 +64,11 @@ impl EngineFlags {
             "--listen={}",
             PeerAddress::new(engine.address().host(), 0)
         ));
-        child.arg(format!("--protocol={}", self.protocol));
+        child.args(
+            self.protocol
+                .iter()
+                .map(|protocol| format!("--protocol={protocol}")),
+        );
         child.arg(format!("--auto_discovery={}", self.auto_discovery));
         for (flag, value) in [
             ("device_name", &self.device_name),
@@ -75,26 +78,16 @@ impl EngineFlags {
         }
     }
 
-    async fn config(&self) -> Result<EngineConfig> {
-        let mut config = EngineConfig::default();
-        config.apply_env()?;
-        config.metadata = self.metadata_server.parse()?;
-        config.protocols = self.protocol.clone();
-        let is_named = !config.metadata.is_peer_to_peer();
-        if is_named {
-            config.name.clone_from(&self.local_server_name);
+    fn config(&self) -> Result<EngineConfig> {
+        let name = self.local_server_name.as_deref().unwrap_or_default();
+        let mut config = EngineConfig::from_mooncake(name, &self.metadata_server)?;
+        if let Some(protocol) = &self.protocol {
+            config.protocols = protocol.clone();
         }
-        match (&self.listen, &self.local_server_name) {
-            (None, Some(name)) if is_named => match address_in(name).await {
-                Some(address) => config.listen = address,
-                None => warn!(
-                    "{name:?} is not a host, so only this host can reach it; --listen changes that"
-                ),
-            },
-            (Some(address), _) | (None, Some(address)) => {
-                config.listen = PeerAddress::with_default_port(address, 0)?;
-            }
-            (None, None) => {}
+        // Unlike Mooncake we keep the port of a name that is an address, so that it can be fixed.
+        let is_address = config.metadata.is_peer_to_peer() && !name.is_empty();
+        if let Some(address) = self.listen.as_deref().or(is_address.then_some(name)) {
+            config.listen = PeerAddress::with_default_port(address, 0)?;
         }
 
         let (devices, matrix) = (self.devices(), self.matrix()?);
@@ -109,7 +102,7 @@ impl EngineFlags {
         }
         #[cfg(not(feature = "rdma"))]
         if !devices.is_empty() || matrix.is_some() {
-            warn!("the choice of devices does nothing, since this build has no RDMA");
+            tracing::warn!("the choice of devices does nothing, since this build has no RDMA");
         }
         Ok(config)
     }
@@ -133,10 +126,4 @@ impl EngineFlags {
         path.map(|path| read(path).with_context(|| format!("cannot use {path}")))
             .transpose()
     }
-}
-
-async fn address_in(name: &str) -> Option<PeerAddress> {
-    let address = PeerAddress::with_default_port(name, 0).ok()?;
-    let resolves = lookup_host((address.host(), 0)).await.is_ok();
-    resolves.then_some(address)
 }

@@ -14,15 +14,18 @@ use transport_core::Topology;
 
 pub(crate) use self::args::Args;
 use self::{args::Mode, report::Report, submitter::Submitter};
-use crate::{child::Child, service};
+use crate::{
+    child::{Child, Launcher},
+    service,
+};
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     let running = args.engine.start().await?;
     let engine = &running.engine;
     let result = match (args.mode, &args.segment_id) {
         (Mode::Target, _) => serve(&args, engine).await,
         (Mode::Initiator, Some(target)) => measure(&args, engine, target).await,
-        (Mode::Initiator, None) => measure_own_target(&args, engine).await,
+        (Mode::Initiator, None) => measure_own_target(&args, engine, launcher).await,
     };
     engine.shutdown().await;
     result
@@ -34,8 +37,8 @@ async fn serve(args: &Args, engine: &Engine) -> Result<()> {
     service::serve_until_stopped(engine.address()).await
 }
 
-async fn measure_own_target(args: &Args, engine: &Engine) -> Result<()> {
-    let mut command = Child::command("bench")?;
+async fn measure_own_target(args: &Args, engine: &Engine, launcher: &Launcher) -> Result<()> {
+    let mut command = launcher.command("bench")?;
     command.args(args.for_own_target()?);
     args.engine.pass_on(engine, &mut command);
     let target = Child::start("target", command).await?;

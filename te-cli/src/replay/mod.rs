@@ -15,7 +15,11 @@ use tracing::info;
 use transfer_engine::Engine;
 
 use self::{player::Player, report::Report, trace::Prompt};
-use crate::{child::Child, engine_flags::EngineFlags, gflags, units};
+use crate::{
+    child::{Child, Launcher},
+    engine_flags::EngineFlags,
+    gflags, units,
+};
 
 const SYNTHETIC_REQUESTS: usize = 10_000;
 
@@ -49,7 +53,7 @@ pub(crate) struct Args {
     engine: EngineFlags,
 }
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     let limit = args.requests.map(|requests| requests as usize);
     let prompts = match &args.trace {
         Some(path) => trace::read(path, limit.unwrap_or(usize::MAX))?,
@@ -61,7 +65,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let report = async {
         let master = match &args.master {
             Some(master) => master.clone(),
-            None => start_store(&args, &running.engine, &mut children).await?,
+            None => start_store(&args, &running.engine, launcher, &mut children).await?,
         };
         replay(&args, &running.engine, &master, prompts).await
     }
@@ -74,22 +78,31 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 /// Starts a master and then its donors, and returns the master's address.
-async fn start_store(args: &Args, engine: &Engine, children: &mut Vec<Child>) -> Result<String> {
+async fn start_store(
+    args: &Args,
+    engine: &Engine,
+    launcher: &Launcher,
+    children: &mut Vec<Child>,
+) -> Result<String> {
     let share = args.capacity / usize::from(args.donors);
     ensure!(
         share >= args.block_size,
         "each of the {} donors would lend {share} bytes, less than one block; raise --capacity",
         args.donors
     );
-    let mut command = Child::command("master")?;
+    let mut command = launcher.command("master")?;
     // An hour of requests passes in seconds, so a real lease would hold every object.
-    command.args(["--rpc_port=0", "--default_kv_lease_ttl=0"]);
+    command.args([
+        "--rpc_port=0",
+        "--metrics_port=0",
+        "--default_kv_lease_ttl=0",
+    ]);
     let master = Child::start("master", command).await?;
     let address = master.address.clone();
     children.push(master);
 
     for _ in 0..args.donors {
-        let mut command = Child::command("node")?;
+        let mut command = launcher.command("node")?;
         command.args([format!("--master={address}"), format!("--capacity={share}")]);
         args.engine.pass_on(engine, &mut command);
         children.push(Child::start("donor", command).await?);

@@ -3,6 +3,7 @@
 mod bench;
 mod gpus;
 mod kvferry;
+mod master;
 mod store;
 
 /// The standard error of a command that must exit with `code`.

@@ -1,0 +1,195 @@
+//! Mooncake's admin routes, which dashboards and SGLang's `check_server` ask.
+
+use std::{io, sync::Arc};
+
+use axum::{
+    Json, Router,
+    extract::{Query, State},
+    http::StatusCode,
+    routing::{get, post},
+};
+use bytesize::ByteSize;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+use store_master::{Master, Stat};
+use tokio::net::TcpListener;
+
+const MAX_LISTED_KEYS: usize = 1_000_000;
+const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
+
+type Store = State<Arc<Master>>;
+type Refusal = (StatusCode, String);
+
+pub(super) async fn serve(listener: TcpListener, master: Arc<Master>) -> io::Result<()> {
+    let health = json!({
+        "status": "ok",
+        "role": "leader",
+        "ha_state": "serving",
+        "service_ready": true,
+        "leader_address": null,
+        "view_version": null,
+    });
+    let no_election = json!({"present": false, "leader_address": null, "view_version": null});
+    let routes = Router::new()
+        .route("/metrics", get(metrics))
+        .route("/metrics/summary", get(summary))
+        // A master has no standby, so for as long as it answers it leads and serves.
+        .route("/health", get(Json(health)))
+        .route("/role", get("leader"))
+        .route("/ha_status", get("serving"))
+        .route("/leader", get(Json(no_election)))
+        .route("/get_all_segments", get(segment_names))
+        .route("/get_segments_detail", get(segment_details))
+        .route("/query_segment", get(query_segment))
+        .route("/get_all_keys", get(all_keys))
+        .route("/query_key", get(query_key))
+        .route("/batch_query_keys", get(query_keys))
+        .route("/api/v1/remove_all", post(remove_all));
+    // The first page installs the recorder, and histograms start from there.
+    te_metrics::render().map_err(io::Error::other)?;
+    axum::serve(listener, routes.with_state(master)).await
+}
+
+async fn metrics() -> Result<String, Refusal> {
+    te_metrics::render().map_err(internal)
+}
+
+async fn summary(State(master): Store) -> String {
+    let segments = master.segments();
+    let used = ByteSize(segments.iter().map(|segment| segment.used).sum());
+    let capacity = ByteSize(segments.iter().map(|segment| segment.capacity).sum());
+    format!(
+        "{used} of {capacity} used, in {} segments\n",
+        segments.len()
+    )
+}
+
+async fn segment_names(State(master): Store) -> String {
+    lines(
+        master
+            .segments()
+            .iter()
+            .map(|segment| segment.name.as_bytes()),
+    )
+}
+
+async fn segment_details(State(master): Store) -> Json<Value> {
+    let segments = master.segments();
+    let details = segments.iter().map(|segment| {
+        json!({
+            "segment_name": segment.name,
+            "size_bytes": segment.capacity,
+            "size_human": ByteSize(segment.capacity).to_string(),
+            "status": "OK",
+            "allocator_used_bytes": segment.used,
+            "allocator_capacity_bytes": segment.capacity,
+            "allocator_usage_percent": 100.0 * segment.used as f64 / segment.capacity as f64,
+        })
+    });
+    Json(json!({"total_segments": segments.len(), "segments": details.collect::<Value>()}))
+}
+
+#[derive(Deserialize)]
+struct OneSegment {
+    segment: String,
+}
+
+async fn query_segment(
+    State(master): Store,
+    Query(asked): Query<OneSegment>,
+) -> Result<String, Refusal> {
+    let found = master
+        .segments()
+        .into_iter()
+        .find(|segment| segment.name == asked.segment);
+    let segment = found.ok_or((
+        StatusCode::NOT_FOUND,
+        "There is no such segment.\n".to_owned(),
+    ))?;
+    let (name, used, capacity) = (
+        lines([segment.name.as_bytes()]),
+        segment.used,
+        segment.capacity,
+    );
+    Ok(format!(
+        "{name}Used(bytes): {used}\nCapacity(bytes) : {capacity}\n"
+    ))
+}
+
+async fn all_keys(State(master): Store) -> Result<String, Refusal> {
+    let list = move || match master.keys(MAX_LISTED_KEYS + 1) {
+        keys if keys.len() <= MAX_LISTED_KEYS => Ok(lines(keys.iter().map(Vec::as_slice))),
+        _ => Err((
+            StatusCode::PAYLOAD_TOO_LARGE,
+            format!("There are more than {MAX_LISTED_KEYS} keys.\n"),
+        )),
+    };
+    tokio::task::spawn_blocking(list).await.map_err(internal)?
+}
+
+#[derive(Deserialize)]
+struct OneKey {
+    key: String,
+}
+
+async fn query_key(State(master): Store, Query(asked): Query<OneKey>) -> (StatusCode, Json<Value>) {
+    match master.stat(asked.key) {
+        Some(stat) => (
+            StatusCode::OK,
+            Json(json!({"success": true, "data": copies(&stat)})),
+        ),
+        None => {
+            let absent = json!({"success": false, "error_code": -704, "error_message": NOT_FOUND});
+            (StatusCode::NOT_FOUND, Json(absent))
+        }
+    }
+}
+
+#[derive(Deserialize)]
+struct ManyKeys {
+    keys: String,
+}
+
+async fn query_keys(State(master): Store, Query(asked): Query<ManyKeys>) -> Json<Value> {
+    let describe = |key: &str| {
+        let values = master.stat(key).as_ref().map(copies);
+        let error = values.is_none().then_some(NOT_FOUND);
+        (
+            key.to_owned(),
+            json!({"ok": values.is_some(), "error": error, "values": values}),
+        )
+    };
+    Json(
+        json!({"success": true, "data": asked.keys.split(',').map(describe).collect::<Map<_, _>>()}),
+    )
+}
+
+#[derive(Deserialize)]
+struct Removal {
+    #[serde(default)]
+    force: bool,
+}
+
+async fn remove_all(State(master): Store, Query(asked): Query<Removal>) -> Json<Value> {
+    Json(json!({"success": true, "removed_count": master.remove_all(asked.force).await}))
+}
+
+fn copies(stat: &Stat) -> Value {
+    let copy = |segment| json!({"size_": stat.len, "transport_endpoint_": segment});
+    stat.segments.iter().map(copy).collect()
+}
+
+/// One name to a line, even if it holds a line break.
+fn lines<'a>(names: impl IntoIterator<Item = &'a [u8]>) -> String {
+    let line = |name| {
+        String::from_utf8_lossy(name)
+            .replace('\n', "\\n")
+            .replace('\r', "\\r")
+            + "\n"
+    };
+    names.into_iter().map(line).collect()
+}
+
+fn internal(error: impl ToString) -> Refusal {
+    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+}

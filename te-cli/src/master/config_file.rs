@@ -1,0 +1,73 @@
+//! `--config_path`: a YAML or JSON file whose keys are the flags' names.
+
+use std::{
+    ffi::OsString,
+    fs::File,
+    io::{self, Read},
+    path::Path,
+};
+
+use anyhow::{Context, Result, bail, ensure};
+use yaml_rust2::{Yaml, YamlLoader};
+
+const MAX_BYTES: u64 = 1 << 20;
+
+/// The file's settings as flags. Their parser then refuses a name or a value that is wrong.
+pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
+    let text = io::read_to_string(File::open(path)?.take(MAX_BYTES))?;
+    ensure!(
+        (text.len() as u64) < MAX_BYTES,
+        "it is longer than {MAX_BYTES} bytes"
+    );
+    parse(&text)
+}
+
+fn parse(text: &str) -> Result<Vec<OsString>> {
+    let documents = YamlLoader::load_from_str(text.trim_start_matches('\u{feff}'))?;
+    let [Yaml::Hash(settings)] = &documents[..] else {
+        bail!("it must hold one mapping of settings, such as `rpc_port: 50051`");
+    };
+    let mut flags = Vec::new();
+    for (name, value) in settings {
+        let name = name
+            .as_str()
+            .context("a setting's name is not text")?
+            .trim()
+            .to_ascii_lowercase();
+        let value = match value {
+            Yaml::String(text) | Yaml::Real(text) => text.clone(),
+            Yaml::Integer(number) => number.to_string(),
+            Yaml::Boolean(switch) => switch.to_string(),
+            Yaml::Null => continue,
+            _ => bail!("{name} must be one number, text or boolean"),
+        };
+        flags.push(format!("--{name}={value}").into());
+    }
+    Ok(flags)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn yaml_and_json_give_the_same_flags_however_they_were_saved() {
+        for text in [
+            "rpc_port: 7\nenable_ha: false\nlog_dir: \"a b\"\n",
+            "\u{feff}# master\r\nRPC_Port: 7\r\n\r\nenable_ha: false\r\nlog_dir: a b\r\ncluster_id:\r\n",
+            "{\n\t\"rpc_port\": 7,\n\t\"enable_ha\": false,\n\t\"log_dir\": \"a b\"\n}",
+        ] {
+            assert_eq!(
+                parse(text).unwrap(),
+                ["--rpc_port=7", "--enable_ha=false", "--log_dir=a b"]
+            );
+        }
+        assert!(
+            parse("port: [1]")
+                .unwrap_err()
+                .to_string()
+                .contains("port must be")
+        );
+        assert!(parse("port: 1\nport: 2").is_err() && parse("").is_err());
+    }
+}

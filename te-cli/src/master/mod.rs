@@ -1,0 +1,169 @@
+//! `kvferry master`, which takes the flags of `mooncake_master`.
+
+mod admin;
+mod config_file;
+mod ignored;
+
+use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
+
+use anyhow::{Context, Result};
+use clap::error::ErrorKind;
+use store_master::{Config, Master};
+use tokio::net::TcpListener;
+use tracing::{info, warn};
+use transfer_engine::PeerAddress;
+
+use self::ignored::Ignored;
+use crate::{gflags, metadata_server, service, units};
+
+const ADMIN_PORT: u16 = 9003;
+
+#[derive(Debug, clap::Args)]
+#[command(rename_all = "snake_case", mut_args = gflags::boolean)]
+#[command(
+    after_help = "The other flags of mooncake_master are accepted, with a warning that they do nothing."
+)]
+pub(crate) struct Args {
+    /// The address to listen on; 0.0.0.0 is every interface
+    #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
+    rpc_address: String,
+    /// Listen on the IPv4 address of this network interface instead
+    #[arg(
+        long,
+        value_name = "NAME",
+        default_value = "",
+        hide_default_value = true
+    )]
+    rpc_interface: String,
+    /// The port for clients and donors; 0 picks a free one
+    #[arg(long, alias = "port", value_name = "PORT", default_value_t = 50051)]
+    rpc_port: u16,
+    /// The port for /metrics and the admin routes [default: 9003, if it is free]
+    #[arg(long, value_name = "PORT")]
+    metrics_port: Option<u16>,
+    /// The address for that port [default: the one listened on]
+    #[arg(long, value_name = "HOST")]
+    metrics_host: Option<String>,
+    /// Also serve the HTTP metadata routes
+    #[arg(long)]
+    enable_http_metadata_server: bool,
+    /// The address for those routes [default: the one listened on]
+    #[arg(long, value_name = "HOST")]
+    http_metadata_server_host: Option<String>,
+    /// The port for those routes
+    #[arg(long, value_name = "PORT", default_value_t = 8080)]
+    http_metadata_server_port: u16,
+    /// How long an exists or a get keeps an object from eviction, in ms or with a unit
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::milliseconds)]
+    default_kv_lease_ttl: Duration,
+    /// How long a soft pin lasts, in ms or with a unit
+    #[arg(long, value_name = "TIME", default_value = "30m", value_parser = units::milliseconds)]
+    default_kv_soft_pin_ttl: Duration,
+    /// Evict soft-pinned objects when nothing else is left
+    #[arg(long, default_value = "true")]
+    allow_evict_soft_pinned_objects: bool,
+    /// How long a donor may be silent before it is dropped, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
+    client_ttl: Duration,
+    /// How long a writer may be silent before its put is revoked, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::seconds)]
+    put_start_discard_timeout_sec: Duration,
+    /// A YAML or JSON file of these settings; flags win over it
+    #[arg(long, value_name = "FILE")]
+    config_path: Option<OsString>,
+    #[command(flatten)]
+    ignored: Ignored,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    args.ignored.warn();
+    let address = args.address()?;
+    let master = Arc::new(Master::start(&address.to_string(), args.config()).await?);
+
+    let mut metadata = None;
+    if args.enable_http_metadata_server {
+        let host = args
+            .http_metadata_server_host
+            .as_deref()
+            .unwrap_or(address.host());
+        let server = metadata_server::bind(host, args.http_metadata_server_port).await?;
+        info!("metadata at http://{}/metadata", server.local_addr());
+        metadata = Some(server);
+    }
+    let admin = args.bind_admin(address.host()).await?;
+    tokio::select! {
+        stopped = service::serve_until_stopped(master.address()) => stopped?,
+        failed = admin::serve(admin, master.clone()) => failed?,
+    }
+    // Dropping the servers closes their ports.
+    drop(metadata);
+    Ok(())
+}
+
+impl Args {
+    pub(crate) fn flags_from_file(&self) -> Result<Option<Vec<OsString>>, clap::Error> {
+        let Some(path) = self
+            .config_path
+            .as_ref()
+            .filter(|path| !path.is_empty())
+            .map(PathBuf::from)
+        else {
+            return Ok(None);
+        };
+        config_file::flags(&path).map(Some).map_err(|error| {
+            clap::Error::raw(
+                ErrorKind::Io,
+                format!("cannot use {}: {error:#}\n", path.display()),
+            )
+        })
+    }
+
+    fn config(&self) -> Config {
+        let mut config = Config::default();
+        config.lease = self.default_kv_lease_ttl;
+        config.soft_pin_ttl = self.default_kv_soft_pin_ttl;
+        config.evict_soft_pinned = self.allow_evict_soft_pinned_objects;
+        config.donor_timeout = self.client_ttl;
+        config.reservation = self.put_start_discard_timeout_sec;
+        config
+    }
+
+    fn address(&self) -> Result<PeerAddress> {
+        let name = &self.rpc_interface;
+        if name.is_empty() {
+            return Ok(PeerAddress::with_default_port(
+                &self.rpc_address,
+                self.rpc_port,
+            )?);
+        }
+        let mut interfaces = if_addrs::get_if_addrs()?.into_iter();
+        let found =
+            interfaces.find(|interface| interface.name == *name && interface.ip().is_ipv4());
+        let found = found.with_context(|| {
+            format!("--rpc_interface: no interface {name:?} has an IPv4 address")
+        })?;
+        Ok(PeerAddress::new(found.ip().to_string(), self.rpc_port))
+    }
+
+    /// A second master on one host starts without being told of a port that nobody asked for.
+    async fn bind_admin(&self, default_host: &str) -> Result<TcpListener> {
+        let host = self.metrics_host.as_deref().unwrap_or(default_host);
+        let port = self.metrics_port.unwrap_or(ADMIN_PORT);
+        let listener = match TcpListener::bind((host, port)).await {
+            Err(error)
+                if self.metrics_port.is_none() && error.kind() == io::ErrorKind::AddrInUse =>
+            {
+                warn!("port {port} is taken, so metrics and admin routes get another");
+                TcpListener::bind((host, 0)).await
+            }
+            bound => bound,
+        };
+        let listener =
+            listener.with_context(|| format!("cannot serve metrics on port {port} of {host}"))?;
+        info!(
+            "metrics and admin routes at http://{}",
+            listener.local_addr()?
+        );
+        Ok(listener)
+    }
+}

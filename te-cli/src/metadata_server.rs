@@ -1,0 +1,32 @@
+//! `kvferry metadata-server`.
+
+use anyhow::{Context, Result};
+use metadata::{HttpServer, HttpServerLimits};
+use tracing_subscriber::filter::LevelFilter;
+
+use crate::{logging, service};
+
+#[derive(Debug, clap::Args)]
+pub(crate) struct Args {
+    /// The address to listen on; 0.0.0.0 is every interface
+    #[arg(long, default_value = "127.0.0.1")]
+    host: String,
+    /// The port; 0 picks a free one
+    #[arg(long, default_value_t = 8080)]
+    port: u16,
+    /// DEBUG, INFO, WARNING or ERROR [default: INFO]
+    #[arg(long, value_name = "LEVEL", value_parser = logging::parse_level)]
+    pub(crate) log_level: Option<LevelFilter>,
+}
+
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let server = bind(&args.host, args.port).await?;
+    service::serve_until_stopped(server.local_addr()).await?;
+    server.shutdown().await;
+    Ok(())
+}
+
+pub(crate) async fn bind(host: &str, port: u16) -> Result<HttpServer> {
+    let server = HttpServer::bind((host, port), HttpServerLimits::default()).await;
+    server.with_context(|| format!("cannot serve metadata on port {port} of {host}"))
+}
