@@ -1,8 +1,8 @@
-use std::{fmt, ptr, slice};
+use std::{fmt, ptr, slice, sync::Arc};
 
 use crate::{Access, Error, Memory, Region, Result};
 
-/// A piece of a [`Region`] that no other buffer overlaps.
+/// A piece of a [`Region`] that no other buffer overlaps, unless it was [lent](Self::lent).
 ///
 /// A buffer starts out as the whole of its region, and can be split and joined again. A request
 /// takes its buffer, so the bytes are out of reach while they move:
@@ -18,6 +18,7 @@ pub struct Buffer {
     region: Region,
     addr: usize,
     len: usize,
+    guard: Option<Arc<dyn Send + Sync>>,
 }
 
 impl Buffer {
@@ -27,7 +28,48 @@ impl Buffer {
             addr: memory.addr(),
             len: memory.len(),
             region: Region::new(memory, access),
+            guard: None,
         }
+    }
+
+    /// Cuts the `len` bytes at `addr` from `region`, whatever other buffers of it exist. This is for
+    /// callers that name memory by address, such as bindings to other languages.
+    ///
+    /// The buffer and every piece of it keep `guard`, whose end thus tells that nothing touches the
+    /// bytes through them any more. It may be dropped on a transport's thread, so that must not
+    /// block or call a transport.
+    ///
+    /// Fails if the range is not in the region, or if the library allocated that in host memory,
+    /// where buffers give out references.
+    ///
+    /// # Safety
+    ///
+    /// The bytes must stay valid until the buffer and its pieces are gone. No slice that is passed
+    /// to a buffer's method may overlap them. While one buffer's bytes are being written, nothing
+    /// may rely on what another that overlaps it reads or leaves there.
+    pub unsafe fn lent(
+        region: &Region,
+        addr: u64,
+        len: usize,
+        guard: Arc<dyn Send + Sync>,
+    ) -> Result<Self> {
+        if region.memory().is_private() {
+            let reason = "host memory that the library allocated cannot be lent; split its buffer";
+            return Err(Error::Invalid(reason.to_owned()));
+        }
+        if !region.contains(addr, len as u64) {
+            return Err(Error::OutOfBounds {
+                offset: addr.wrapping_sub(region.addr()) as usize,
+                len,
+                buffer_len: region.len(),
+            });
+        }
+        Ok(Self {
+            region: region.clone(),
+            addr: addr as usize,
+            len,
+            guard: Some(guard),
+        })
     }
 
     /// A new region of `len` zeroed bytes of host memory, not yet registered.
@@ -66,6 +108,7 @@ impl Buffer {
             region: self.region.clone(),
             addr: self.addr,
             len,
+            guard: self.guard.clone(),
         };
         self.addr += len;
         self.len -= len;
@@ -82,9 +125,14 @@ impl Buffer {
         std::iter::from_fn(move || (!self.is_empty()).then(|| self.split_to(len.min(self.len))))
     }
 
-    /// Appends `next`, or hands it back if it does not directly follow in the same region.
+    /// Appends `next`, or hands it back if it does not directly follow in the same region, or was
+    /// lent under another guard.
     pub fn join(&mut self, next: Self) -> Result<(), Self> {
-        if next.region.id() != self.region.id() || next.addr != self.addr + self.len {
+        let origin = |buffer: &Self| {
+            let guard = buffer.guard.as_ref().map(|guard| Arc::as_ptr(guard).addr());
+            (buffer.region.id(), guard)
+        };
+        if origin(&next) != origin(self) || next.addr != self.addr + self.len {
             return Err(next);
         }
         self.len += next.len;
@@ -181,6 +229,33 @@ mod tests {
         first.join(second).unwrap();
         first.join(third).unwrap();
         assert_eq!(first.bytes().unwrap(), b"\0\0\0\0abcd\0\0");
+    }
+
+    #[test]
+    fn a_guard_lasts_as_long_as_any_piece_that_was_lent_under_it() {
+        let mut bytes = *b"abcdefgh";
+        // SAFETY: `bytes` outlives the buffers and is not used meanwhile.
+        let memory = unsafe { Memory::from_raw(ptr::NonNull::from(&mut bytes).cast(), 8) };
+        let foreign = Buffer::new(memory.unwrap(), Access::Local);
+        let lend = |from: &Buffer, offset, len, guard: &Arc<()>| {
+            // SAFETY: as above, and nothing is written.
+            unsafe { Buffer::lent(from.region(), from.addr() + offset, len, guard.clone()) }
+        };
+        let (guard, other) = (Arc::new(()), Arc::new(()));
+
+        let mut back = lend(&foreign, 2, 4, &guard).unwrap();
+        let mut front = back.split_to(1);
+        drop(back);
+        assert_eq!(Arc::strong_count(&guard), 2);
+        assert!(front.join(lend(&foreign, 3, 1, &other).unwrap()).is_err());
+        front.join(lend(&foreign, 3, 2, &guard).unwrap()).unwrap();
+        assert_eq!(front.to_vec().unwrap(), b"cde");
+        drop(front);
+        assert_eq!(Arc::strong_count(&guard), 1);
+
+        assert!(lend(&foreign, 5, 4, &guard).is_err());
+        let private = Buffer::allocate(8, Access::Local).unwrap();
+        assert!(lend(&private, 0, 8, &guard).is_err());
     }
 
     #[test]
