@@ -1,0 +1,3 @@
+"""`kvferry.engine` under Mooncake's name."""
+
+from kvferry.engine import *  # noqa: F403

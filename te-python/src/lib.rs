@@ -1,0 +1,39 @@
+//! `kvferry._native`, the extension module behind the Python package. It only converts: between
+//! addresses and buffers, blocking calls and futures, codes and errors.
+
+mod engine;
+mod logging;
+#[allow(unsafe_code)]
+mod memory;
+mod node;
+mod peers;
+#[allow(unsafe_code)]
+mod process;
+mod runtime;
+
+use std::ffi::OsString;
+
+use pyo3::prelude::*;
+
+#[pymodule]
+fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    process::count_forks()?;
+    module.add("__version__", env!("CARGO_PKG_VERSION"))?;
+    module.add_function(wrap_pyfunction!(run_command, module)?)?;
+    module.add_function(wrap_pyfunction!(shut_down, module)?)?;
+    engine::register(module)?;
+    Ok(())
+}
+
+/// Runs the `kvferry` command line `args`. `launcher` is how to start the command again.
+#[pyfunction]
+fn run_command(py: Python<'_>, launcher: Vec<OsString>, args: Vec<OsString>) -> u8 {
+    py.detach(|| te_cli::run_with_launcher(launcher, args))
+}
+
+/// Stops every engine and the log, before the interpreter frees memory that peers can reach.
+#[pyfunction]
+fn shut_down(py: Python<'_>) -> PyResult<()> {
+    node::shut_down_all(py);
+    logging::close(py)
+}

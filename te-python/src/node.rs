@@ -1,0 +1,186 @@
+//! An engine as Python sees it: memory by address, and peers by name.
+
+use std::sync::{Arc, Weak};
+
+use futures::future::join_all;
+use parking_lot::{Mutex, RwLock};
+use pyo3::{exceptions::PyValueError, prelude::*};
+use transfer_engine::{
+    Access, Buffer, Engine, EngineConfig, Protocol, Region, Result, TransferError,
+};
+use transport_core::provider::RegionTable;
+
+use crate::{
+    logging,
+    memory::{self, Loan},
+    peers::Peers,
+    process::PerProcess,
+    runtime,
+};
+
+static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
+
+/// What a `TransferEngine` and a store are built on, and may share. It shuts down when the last
+/// of them lets go, or when the interpreter exits.
+///
+/// Python objects keep it inside a [`ProcessBound`](crate::process::ProcessBound).
+#[derive(Debug)]
+pub(crate) struct Node {
+    engine: Engine,
+    regions: RwLock<RegionTable<()>>,
+    peers: Peers,
+}
+
+impl Node {
+    /// Starts an engine from Mooncake's four strings and its variables.
+    pub(crate) fn start(
+        py: Python<'_>,
+        local_hostname: &str,
+        metadata_server: &str,
+        protocol: &str,
+        device_name: &str,
+    ) -> PyResult<Result<Arc<Self>>> {
+        match logging::start(py) {
+            Err(error) if error.is_instance_of::<PyValueError>(py) => {
+                let reason = error.value(py).to_string();
+                return Ok(Err(TransferError::Invalid(reason).into()));
+            }
+            started => started?,
+        }
+        runtime::block_on(py, async {
+            let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
+            choose_transport(&mut config, protocol, device_name)?;
+            let engine = Engine::start(config).await?;
+            let node = Arc::new(Self {
+                peers: Peers::new(engine.clone()),
+                regions: RwLock::default(),
+                engine,
+            });
+            let mut nodes = NODES.cell().get_or_init(Mutex::default).lock();
+            nodes.retain(|node| node.strong_count() > 0);
+            nodes.push(Arc::downgrade(&node));
+            Ok(node)
+        })
+    }
+
+    pub(crate) fn engine(&self) -> &Engine {
+        &self.engine
+    }
+
+    pub(crate) fn peers(&self) -> &Peers {
+        &self.peers
+    }
+
+    /// The `len` bytes at `addr`, on the host or a GPU. If no registered region holds them all,
+    /// they cost more to look up, and can travel only over TCP.
+    pub(crate) fn buffer(
+        &self,
+        loan: &Loan,
+        addr: u64,
+        len: usize,
+    ) -> Result<Buffer, TransferError> {
+        if let Some((region, ())) = self.regions.read().containing(addr, len as u64) {
+            return loan.cut(region, addr, len);
+        }
+        loan.cut_unregistered(addr, len)
+    }
+
+    /// Registers the caller's `(address, length)` ranges: all, or none.
+    pub(crate) fn register(
+        &self,
+        py: Python<'_>,
+        ranges: &[(u64, usize)],
+        access: Access,
+    ) -> PyResult<Result<()>> {
+        let region = |&(addr, len): &(u64, usize)| memory::foreign_region(addr, len, access);
+        match py.detach(|| ranges.iter().map(region).collect::<Result<Vec<_>, _>>()) {
+            Ok(regions) => self.register_regions(py, &regions),
+            Err(error) => Ok(Err(error.into())),
+        }
+    }
+
+    /// Registers regions of [`memory`]: all, or none. After an interrupt none is registered.
+    pub(crate) fn register_regions(
+        &self,
+        py: Python<'_>,
+        regions: &[Region],
+    ) -> PyResult<Result<()>> {
+        let registered = runtime::block_on(py, async {
+            self.engine.register(regions).await?;
+            let entries = regions.iter().map(|region| (region.clone(), ()));
+            Ok(self.regions.write().insert(entries)?)
+        });
+        registered.inspect_err(|_| drop(runtime::wait(py, self.engine.unregister(regions))))
+    }
+
+    /// Withdraws the regions that start at `addrs`. An address at which none starts is reported
+    /// as `NotRegistered`, and does not stop the others.
+    pub(crate) fn unregister(&self, py: Python<'_>, addrs: &[u64]) -> Result<()> {
+        runtime::wait(py, async {
+            let (mut regions, mut unknown) = (Vec::new(), None);
+            for &addr in addrs {
+                match self.take_region(addr) {
+                    Some(region) => regions.push(region),
+                    None => unknown = unknown.or(Some(addr)),
+                }
+            }
+            self.engine.unregister(&regions).await?;
+            unknown.map_or(Ok(()), |addr| {
+                Err(TransferError::NotRegistered { addr }.into())
+            })
+        })
+    }
+
+    fn take_region(&self, addr: u64) -> Option<Region> {
+        let mut table = self.regions.write();
+        let (region, ()) = table.containing(addr, 1)?;
+        let region = Some(region.clone()).filter(|region| region.addr() == addr)?;
+        table.remove(std::slice::from_ref(&region)).ok()?;
+        Some(region)
+    }
+}
+
+impl Drop for Node {
+    /// Waits, since the owner of the registered memory may free it next.
+    fn drop(&mut self) {
+        let engine = self.engine.clone();
+        runtime::finish(async move { engine.shutdown().await });
+    }
+}
+
+pub(crate) fn shut_down_all(py: Python<'_>) {
+    let Some(nodes) = NODES.cell().get() else {
+        return;
+    };
+    let nodes: Vec<_> = nodes.lock().iter().filter_map(Weak::upgrade).collect();
+    let shutdowns = nodes.iter().map(|node| node.engine.shutdown());
+    runtime::wait(py, join_all(shutdowns));
+}
+
+fn choose_transport(config: &mut EngineConfig, protocol: &str, device_name: &str) -> Result<()> {
+    match protocol.trim().to_ascii_lowercase().as_str() {
+        // Frameworks pass "rdma" on hosts with no device too.
+        "" | "auto" | "rdma" => {}
+        "tcp" => config.protocols = Protocol::Tcp.into(),
+        _ => {
+            let reason = format!("there is no protocol {protocol:?}; use \"rdma\" or \"tcp\"");
+            return Err(TransferError::Invalid(reason).into());
+        }
+    }
+    let devices = device_names(device_name);
+    if !devices.is_empty() {
+        #[cfg(feature = "rdma")]
+        {
+            config.rdma.devices = devices;
+        }
+        #[cfg(not(feature = "rdma"))]
+        tracing::warn!("the choice of devices does nothing, since this build has no RDMA");
+    }
+    Ok(())
+}
+
+/// The names in a list that commas separate.
+pub(crate) fn device_names(list: &str) -> Vec<String> {
+    let names = list.split(',').map(str::trim);
+    (names.filter(|name| !name.is_empty()).map(str::to_owned)).collect()
+}

@@ -1,0 +1,113 @@
+//! Keeps a forked child away from its parent's state.
+//!
+//! The child has none of the parent's threads, but shares its sockets, its epoll set and its
+//! devices. Using them would hang the child, and dropping them would harm the parent.
+
+use std::{
+    io,
+    marker::PhantomData,
+    mem, ptr,
+    sync::{
+        OnceLock,
+        atomic::{AtomicPtr, AtomicU32, Ordering},
+    },
+};
+
+use transfer_engine::TransferError;
+
+use crate::runtime;
+
+/// How many forks lie between the import and this process.
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+pub(crate) fn count_forks() -> io::Result<()> {
+    extern "C" fn in_child() {
+        FORKS.fetch_add(1, Ordering::Relaxed);
+    }
+    // SAFETY: the handler is async-signal-safe, and Python never unloads a module.
+    match unsafe { libc::pthread_atfork(None, None, Some(in_child)) } {
+        0 => Ok(()),
+        errno => Err(io::Error::from_raw_os_error(errno)),
+    }
+}
+
+/// Whether this is the one thread on which Python handles signals, and exits.
+pub(crate) fn is_main_thread() -> bool {
+    rustix::thread::gettid() == rustix::process::getpid()
+}
+
+/// The state of a Python object, locks included, which only the process that made it can reach.
+///
+/// That process drops it with the GIL released. A forked child leaks it.
+#[derive(Debug)]
+pub(crate) struct ProcessBound<T: Send> {
+    forks: u32,
+    value: Option<T>,
+}
+
+impl<T: Send> ProcessBound<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self {
+            forks: FORKS.load(Ordering::Relaxed),
+            value: Some(value),
+        }
+    }
+
+    /// Fails in a forked child.
+    pub(crate) fn get(&self) -> Result<&T, TransferError> {
+        let value = self.value.as_ref();
+        (value.filter(|_| self.forks == FORKS.load(Ordering::Relaxed))).ok_or_else(|| {
+            let reason = "this object belongs to the process that forked this one; make a new one";
+            TransferError::Invalid(reason.to_owned())
+        })
+    }
+}
+
+impl<T: Send> Drop for ProcessBound<T> {
+    fn drop(&mut self) {
+        let value = self.value.take();
+        match self.forks == FORKS.load(Ordering::Relaxed) {
+            true => runtime::without_gil(|| drop(value)),
+            false => mem::forget(value),
+        }
+    }
+}
+
+/// A static that each process fills for itself, and never drops.
+#[derive(Debug)]
+pub(crate) struct PerProcess<T: 'static> {
+    latest: AtomicPtr<Slot<T>>,
+    shares: PhantomData<&'static Slot<T>>,
+}
+
+#[derive(Debug)]
+struct Slot<T> {
+    forks: u32,
+    value: OnceLock<T>,
+}
+
+impl<T> PerProcess<T> {
+    pub(crate) const fn new() -> Self {
+        Self {
+            latest: AtomicPtr::new(ptr::null_mut()),
+            shares: PhantomData,
+        }
+    }
+
+    /// This process's cell. It takes no lock, which a thread of the parent might have held.
+    pub(crate) fn cell(&self) -> &'static OnceLock<T> {
+        let forks = FORKS.load(Ordering::Relaxed);
+        loop {
+            let latest = self.latest.load(Ordering::Acquire);
+            // SAFETY: the pointer is null, or comes from a box that is never freed.
+            if let Some(slot) = unsafe { latest.as_ref() }.filter(|slot| slot.forks == forks) {
+                return &slot.value;
+            }
+            let value = OnceLock::new();
+            let fresh = Box::into_raw(Box::new(Slot { forks, value }));
+            // The loser of a race leaks its empty slot.
+            let _ =
+                (self.latest).compare_exchange(latest, fresh, Ordering::Release, Ordering::Relaxed);
+        }
+    }
+}

@@ -1,0 +1,44 @@
+"""Fixtures. The tests run against the installed package, and only on loopback."""
+
+import os
+import sys
+
+import pytest
+
+from support import Process
+
+
+@pytest.fixture(autouse=True)
+def clean_environment(monkeypatch):
+    """The settings of whoever runs the tests stay out of them."""
+    for name in list(os.environ):
+        if name.startswith(("MC_", "MOONCAKE_")):
+            monkeypatch.delenv(name)
+
+
+@pytest.fixture
+def spawn():
+    """`spawn(program, *args, **variables)` starts a `Process` that ends with the test."""
+    processes = []
+
+    def start(*command, **variables):
+        processes.append(Process(command, variables))
+        return processes[-1]
+
+    yield start
+    for process in processes:
+        process.kill()
+
+
+@pytest.fixture
+def python(spawn):
+    """`python(source, *args, **variables)` runs a script as such a process."""
+    return lambda source, *args, **variables: spawn(
+        sys.executable, "-u", "-c", source, *args, **variables
+    )
+
+
+@pytest.fixture
+def kvferry(spawn):
+    """`kvferry(*args, **variables)` runs the command as such a process."""
+    return lambda *args, **variables: spawn(sys.executable, "-m", "kvferry", *args, **variables)
