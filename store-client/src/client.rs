@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Heartbeat, Keys, Status};
+use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Site, Status};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -11,8 +11,8 @@ use crate::hot_cache::HotCache;
 use crate::master::Master;
 use crate::routes::Routes;
 use crate::{
-    BatchGetState, Buffers, Config, Error, Found, Outcome, PutOptions, RemoveOptions, Result,
-    Stored, Usage, put,
+    BatchGetState, Buffers, Config, Error, Found, Outcome, PutOptions, ReadSession, RemoveOptions,
+    Result, Stat, Stored, Usage, put, sweep,
 };
 
 /// A connection to a store. Clones share it, and calls may run at once.
@@ -67,8 +67,9 @@ impl Client {
 
     /// Stores the bytes of each value under its key, evicting other objects as needed.
     ///
-    /// A key that has a value keeps it, and counts as [stored](Stored::Duplicate). If another put
-    /// of the key is unfinished, this one waits for it, and takes over if it fails.
+    /// A key that has a value keeps it, and counts as [stored](Stored::Duplicate), unless the put
+    /// is to [replace](PutOptions::replace) it. If another put of the key is unfinished, this one
+    /// waits for it, and takes over if it fails.
     ///
     /// Dropping this future revokes the put and frees the buffers; keys that were already
     /// reported to the master as written are stored all the same.
@@ -125,13 +126,41 @@ impl Client {
 
     /// Says which keys have a value, and leases those, so that a get soon after finds them.
     pub async fn batch_exists(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<bool>> {
+        self.ask_existence(Call::Exists, keys.iter().collect())
+            .await
+    }
+
+    /// Says which keys have a value. It leases nothing and does not count as a use, so it changes
+    /// nothing about what is evicted.
+    pub async fn batch_probe(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<bool>> {
+        self.ask_existence(Call::Probe, keys.iter().collect()).await
+    }
+
+    /// How many keys have a value before the first that has none. It leases only those.
+    pub async fn leading_hits(&self, keys: &[impl AsRef<[u8]>]) -> Result<usize> {
         let _in_flight = InFlight::begin();
-        let statuses = self.0.master.exists(keys.iter().collect()).await;
-        per_key(keys.len(), statuses, |status| match status {
-            Status::Done => Ok(true),
-            Status::NotFound => Ok(false),
-            other => Err(Error::from_status(other)),
-        })
+        self.0.master.leading_hits(keys.iter().collect()).await
+    }
+
+    /// Gives each value's length and where its copies are, and leases it.
+    pub async fn batch_stat(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<Stat>> {
+        let _in_flight = InFlight::begin();
+        let describe = |object: &Object, sites: &[Site]| {
+            let copies = object.placements.iter();
+            Stat {
+                len: object.len as usize,
+                segments: copies
+                    .map(|it| sites[it.site as usize].name.clone())
+                    .collect(),
+            }
+        };
+        self.0.master.stat(keys.iter().collect(), describe).await
+    }
+
+    /// Leases each key's value and notes its version, for reads of its ranges.
+    pub async fn begin_reads(&self, keys: &[impl AsRef<[u8]>]) -> ReadSession {
+        let _in_flight = InFlight::begin();
+        ReadSession::begin(self, keys.iter().collect()).await
     }
 
     /// [`batch_remove`](Self::batch_remove) for one key, unforced.
@@ -157,6 +186,25 @@ impl Client {
         })
     }
 
+    /// Removes the objects whose key has a match of the regular expression `pattern`, anywhere in
+    /// it, and returns how many that were. Otherwise like [`remove_all`](Self::remove_all).
+    ///
+    /// The syntax is that of the `regex` crate. The matching is done here, so every key in the
+    /// store is sent to this client.
+    pub async fn remove_matching(&self, pattern: &str, options: &RemoveOptions) -> Result<u64> {
+        let _in_flight = InFlight::begin();
+        sweep::remove_matching(&self.0, pattern, options.force).await
+    }
+
+    /// Removes every object, leased ones only if forced, and returns how many that were.
+    ///
+    /// It goes through the index in short steps, between which the master serves others, so objects
+    /// that are put meanwhile may stay. An error, or dropping this future, stops it partway.
+    pub async fn remove_all(&self, options: &RemoveOptions) -> Result<u64> {
+        let _in_flight = InFlight::begin();
+        sweep::remove_all(&self.0, options.force).await
+    }
+
     /// Asks the master how large and how full the store is.
     pub async fn usage(&self) -> Result<Usage> {
         let usage = self.0.master.usage().await?;
@@ -166,6 +214,16 @@ impl Client {
             used_bytes: usage.used_bytes,
             objects: usage.objects,
             evictions: usage.evictions,
+        })
+    }
+
+    async fn ask_existence(&self, verb: fn(Exists) -> Call, keys: Keys) -> Vec<Result<bool>> {
+        let (_in_flight, count) = (InFlight::begin(), keys.len());
+        let statuses = self.0.master.exists(verb, keys).await;
+        per_key(count, statuses, |status| match status {
+            Status::Done => Ok(true),
+            Status::NotFound => Ok(false),
+            other => Err(Error::from_status(other)),
         })
     }
 }

@@ -22,39 +22,3 @@ impl Default for Config {
         }
     }
 }
-
-/// How to store a batch.
-#[derive(Clone, Debug)]
-pub struct PutOptions {
-    pub(crate) replicas: u32,
-}
-
-impl Default for PutOptions {
-    fn default() -> Self {
-        Self { replicas: 1 }
-    }
-}
-
-impl PutOptions {
-    /// Asks for 1 to 16 copies, each on another donor. With fewer donors, fewer are made.
-    #[must_use]
-    pub fn replicas(mut self, replicas: u32) -> Self {
-        self.replicas = replicas;
-        self
-    }
-}
-
-/// How to remove a batch.
-#[derive(Clone, Debug, Default)]
-pub struct RemoveOptions {
-    pub(crate) force: bool,
-}
-
-impl RemoveOptions {
-    /// Removes leased objects too. Gets that are under way still give the right bytes or an error.
-    #[must_use]
-    pub fn force(mut self, force: bool) -> Self {
-        self.force = force;
-        self
-    }
-}

@@ -1,6 +1,9 @@
 use std::time::Duration;
 
-use store_protocol::limits::{MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_KEY_BYTES, MAX_REPLICAS};
+use store_protocol::limits::{
+    MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_GROUP_MEMBERS, MAX_KEY_BYTES, MAX_PREFERRED,
+    MAX_REPLICAS,
+};
 use store_protocol::{Reason, Refusal, Status};
 
 /// A result whose error is [`Error`].
@@ -19,7 +22,9 @@ pub enum Error {
     Leased,
 
     /// No donor can make room for the value.
-    #[error("no donor has room: there is none, all are too small, or their objects are leased")]
+    #[error(
+        "no donor has room: there is none, all are too small, or their objects are leased or pinned"
+    )]
     NoSpace,
 
     /// The master holds as many objects as it may.
@@ -37,6 +42,44 @@ pub enum Error {
     /// The replica count is out of range.
     #[error("a put makes 1 to {MAX_REPLICAS} copies")]
     InvalidReplicas,
+
+    /// A soft pin is too long.
+    #[error("a soft pin lasts at most 24 h")]
+    InvalidPin,
+
+    /// A put prefers too many segments.
+    #[error("a put prefers at most {MAX_PREFERRED} segments")]
+    TooManyPreferred,
+
+    /// A put has more group ids than keys, or fewer, or one that is too long.
+    #[error("a put with groups needs one id for each key, of at most {MAX_KEY_BYTES} bytes")]
+    InvalidGroups,
+
+    /// The key's group has as many members as it may.
+    #[error("a group has at most {MAX_GROUP_MEMBERS} objects")]
+    GroupFull,
+
+    /// A pattern is not a regular expression, or is past its limits.
+    #[error("cannot use the pattern: {reason}")]
+    InvalidPattern {
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// A ranged read names a key that its session did not find, or was not begun with.
+    #[error("the key is not one that this read session found")]
+    NotInSession,
+
+    /// A ranged read asks for no bytes, or for some past the end of the object.
+    #[error("a ranged read takes at least one byte, and none past the object's {object_len}")]
+    InvalidRange {
+        /// The object's length.
+        object_len: u64,
+    },
+
+    /// The value that a read session began with was replaced, removed or lost.
+    #[error("the value that the read session began with is gone; begin another")]
+    VersionGone,
 
     /// The buffers of a get are shorter than the object.
     #[error("the object has {needed} bytes and its buffers only {given}")]
@@ -106,6 +149,7 @@ impl Error {
             Status::InvalidKey => Self::InvalidKey,
             Status::EmptyValue => Self::EmptyValue,
             Status::IndexFull => Self::IndexFull,
+            Status::GroupFull => Self::GroupFull,
             Status::Unknown | Status::Done | Status::Exists | Status::Again => Self::Refused {
                 reason: format!("it gave the status {status:?}; this client may be too old"),
             },

@@ -14,6 +14,7 @@ use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
 
 use crate::client::{Batch, Shared};
+use crate::ranges::Ranges;
 use crate::routes::Distance;
 use crate::session::Ticket;
 use crate::transfers::{Landed, Plan, Transfers, is_local_fault};
@@ -50,6 +51,8 @@ pub(crate) struct Get {
 struct Entry {
     /// Empty while a transfer has them.
     buffers: Buffers,
+    /// What they are to get, if not the whole of whichever value the key has.
+    ranges: Option<Ranges>,
     progress: Progress,
     /// The object as it was last read, or is being read.
     version: Id,
@@ -75,7 +78,7 @@ struct Round {
 
 impl BatchGetState {
     pub(crate) async fn submit(client: &Client, batch: Batch) -> Self {
-        let get = Get::start(client.clone(), batch).await;
+        let get = Get::start(client.clone(), batch, Vec::new()).await;
         Self {
             outcomes: get.entries.len(),
             reading: AbortOnDropHandle::new(client.0.runtime.spawn(get.read())),
@@ -99,10 +102,23 @@ impl BatchGetState {
 impl Get {
     /// Both phases in the caller's own task.
     pub(crate) async fn run(client: Client, batch: Batch) -> Vec<Outcome<Found>> {
-        Self::start(client, batch).await.read().await.conclude()
+        Self::run_ranged(client, batch, Vec::new()).await
     }
 
-    async fn start(client: Client, batch: Batch) -> Self {
+    /// Like [`run`](Self::run), with the ranges of each key, or why it is not to be read.
+    pub(crate) async fn run_ranged(
+        client: Client,
+        batch: Batch,
+        ranges: Vec<Result<Ranges>>,
+    ) -> Vec<Outcome<Found>> {
+        Self::start(client, batch, ranges)
+            .await
+            .read()
+            .await
+            .conclude()
+    }
+
+    async fn start(client: Client, batch: Batch, ranges: Vec<Result<Ranges>>) -> Self {
         let mut state = Self {
             client,
             keys: batch.keys,
@@ -111,6 +127,12 @@ impl Get {
             started: Instant::now(),
             _in_flight: InFlight::begin(),
         };
+        for (entry, ranges) in state.entries.iter_mut().zip(ranges) {
+            match ranges {
+                Ok(ranges) => entry.ranges = Some(ranges),
+                Err(error) => entry.progress = Progress::Done(Err(error)),
+            }
+        }
         match batch.validity {
             Ok(()) => state.start_round().await,
             Err(error) => state.fail_the_rest(&error),
@@ -171,7 +193,11 @@ impl Get {
             if !entry.settle(client, object, &located.sites)
                 && let Some(placement) = entry.choose(object, &ranks, &located.sites)
             {
-                plan.add(at, mem::take(&mut entry.buffers), placement, entry.len);
+                let buffers = mem::take(&mut entry.buffers);
+                match &entry.ranges {
+                    Some(ranges) => plan.add_ranges(at, buffers, placement, &ranges.offsets),
+                    None => plan.add(at, buffers, placement, entry.len),
+                }
             }
         }
         let transfers = plan.launch(client, None);
@@ -199,7 +225,7 @@ impl Get {
                 bytes += found.len as u64;
                 if found.source == Source::HotCache {
                     hot_hits += 1;
-                } else if let Some(hot_cache) = hot_cache {
+                } else if let Some(hot_cache) = hot_cache.filter(|_| entry.ranges.is_none()) {
                     hot_cache.offer(entry.version, &entry.buffers, found.len);
                 }
             }
@@ -232,6 +258,7 @@ impl Entry {
     fn new(buffers: Buffers) -> Self {
         Self {
             buffers,
+            ranges: None,
             progress: Progress::Unread(Error::NotFound),
             version: Id::default(),
             len: 0,
@@ -258,23 +285,40 @@ impl Entry {
             self.progress = Progress::Unread(Error::Lapsed);
         }
 
-        let (needed, given) = (object.len, self.buffers.total_len());
-        let result = match Status::from_wire(object.status) {
-            Status::Done if needed > given as u64 => Err(Error::TargetTooSmall { needed, given }),
-            Status::Done => {
-                (self.version, self.len) = (object.version, needed as usize);
+        let result = match self.fit(object) {
+            Ok(len) => {
+                (self.version, self.len) = (object.version, len);
                 let hot_cache = client.hot_cache.as_ref();
                 let hot_cache = hot_cache.filter(|_| object.placements.iter().any(is_vouched));
-                let Some(bytes) = hot_cache.and_then(|cache| cache.get(object.version)) else {
+                let bytes = hot_cache.and_then(|cache| cache.get(object.version));
+                let Some(bytes) = bytes.filter(|it| it.len() as u64 == object.len) else {
                     return false;
                 };
-                let copied = self.buffers.scatter(&bytes).map_err(Error::from);
-                copied.map(|()| self.found(Source::HotCache))
+                let copied = match &self.ranges {
+                    Some(ranges) => ranges.copy(&bytes, &mut self.buffers),
+                    None => self.buffers.scatter(&bytes),
+                };
+                copied
+                    .map(|()| self.found(Source::HotCache))
+                    .map_err(Error::from)
             }
-            status => Err(Error::from_status(status)),
+            Err(error) => Err(error),
         };
         self.progress = Progress::Done(result);
         true
+    }
+
+    /// How many bytes of `object` the buffers get, or why they get none.
+    fn fit(&self, object: &Object) -> Result<usize> {
+        if let Some(ranges) = &self.ranges {
+            return ranges.fit(object, &self.buffers);
+        }
+        let (needed, given) = (object.len, self.buffers.total_len());
+        match object.status() {
+            Status::Done if needed > given as u64 => Err(Error::TargetTooSmall { needed, given }),
+            Status::Done => Ok(needed as usize),
+            status => Err(Error::from_status(status)),
+        }
     }
 
     /// Picks the copy to read, or fails the key if every copy has been tried.

@@ -33,18 +33,23 @@ mod error;
 mod get;
 mod hot_cache;
 mod master;
+mod options;
 mod outcome;
 mod put;
+mod ranges;
 mod routes;
 mod session;
+mod sweep;
 mod transfers;
 
 pub use buffers::Buffers;
 pub use client::Client;
-pub use config::{Config, PutOptions, RemoveOptions};
+pub use config::Config;
 pub use context::{AsyncGetContext, Completed, ContextFull, Token, WaitError};
 pub use error::{Error, Result};
 pub use get::BatchGetState;
-pub use outcome::{Found, Outcome, Source, Stored, Usage};
+pub use options::{Pin, PutOptions, RemoveOptions};
+pub use outcome::{Found, Outcome, Source, Stat, Stored, Usage};
+pub use ranges::ReadSession;
 /// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
 pub use transfer_engine;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_protocol::{
     Call, ConnectionError, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd,
-    PutStart, Remove, Reply, Status, ToMaster, Usage, UsageQuery,
+    PutStart, Remove, Reply, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -47,9 +47,47 @@ impl Master {
         &self.address
     }
 
-    pub(crate) async fn exists(&self, keys: Keys) -> Result<Vec<Status>> {
+    /// An exists or a probe, according to `verb`.
+    pub(crate) async fn exists(&self, verb: fn(Exists) -> Call, keys: Keys) -> Result<Vec<Status>> {
         let count = count(&keys)?;
-        statuses(self.call(Call::Exists(Exists { keys })).await?.0, count)
+        statuses(self.call(verb(Exists { keys })).await?.0, count)
+    }
+
+    pub(crate) async fn leading_hits(&self, keys: Keys) -> Result<usize> {
+        let count = count(&keys)?;
+        match self.call(Call::LeadingHits(Exists { keys })).await?.0 {
+            Reply::Statuses(hits) if hits.statuses.len() <= count => Ok(hits.statuses.len()),
+            _ => Err(Error::misfit_answer()),
+        }
+    }
+
+    /// Leases the keys, and gives what `read` makes of each that has a value.
+    pub(crate) async fn stat<T: Clone>(
+        &self,
+        keys: Keys,
+        read: impl Fn(&Object, &[Site]) -> T,
+    ) -> Vec<Result<T>> {
+        let asked = keys.len();
+        let answer = async {
+            let count = count(&keys)?;
+            located(self.call(Call::Stat(Lookup { keys })).await?.0, count)
+        };
+        let Located { objects, sites, .. } = match answer.await {
+            Ok(located) => located,
+            Err(error) => return vec![Err(error); asked],
+        };
+        let results = objects.iter().map(|object| match object.status() {
+            Status::Done => Ok(read(object, &sites)),
+            status => Err(Error::from_status(status)),
+        });
+        results.collect()
+    }
+
+    pub(crate) async fn sweep(&self, sweep: Sweep) -> Result<Swept> {
+        match self.call(Call::Sweep(sweep)).await?.0 {
+            Reply::Swept(swept) if swept.next.is_none_or(|next| next > sweep.from) => Ok(swept),
+            _ => Err(Error::misfit_answer()),
+        }
     }
 
     pub(crate) async fn remove(&self, keys: Keys, force: bool) -> Result<Vec<Status>> {

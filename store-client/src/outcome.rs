@@ -31,7 +31,8 @@ impl<T> Outcome<T> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Found {
-    /// The object's length. It fills this much of the buffers, from the start.
+    /// The object's length. It fills this much of the buffers, from the start. For a ranged read,
+    /// the length of the ranges together.
     pub len: usize,
     /// What served it.
     pub source: Source,
@@ -70,6 +71,16 @@ pub enum Stored {
     },
     /// The key had a value already, which stays.
     Duplicate,
+}
+
+/// What the master knows of a value.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stat {
+    /// Its length in bytes.
+    pub len: usize,
+    /// The segment of each copy, which has the name of its donor's engine.
+    pub segments: Vec<String>,
 }
 
 /// How large and how full a store is.

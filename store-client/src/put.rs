@@ -6,7 +6,6 @@
 use std::mem;
 use std::time::{Duration, Instant};
 
-use store_protocol::limits::MAX_REPLICAS;
 use store_protocol::{Id, Keys, Located, PutStart, Status};
 use te_metrics::store::InFlight;
 use transport_core::{Operation, Protocol};
@@ -32,11 +31,10 @@ pub(crate) async fn run(
         client,
         keys: batch.keys,
         entries: batch.buffers.into_iter().map(Entry::new).collect(),
-        replicas: options.replicas,
+        options,
     };
-    let failure = match batch.validity {
+    let failure = match batch.validity.and_then(|()| options.check(put.keys.len())) {
         Err(error) => Some(error),
-        Ok(()) if !(1..=MAX_REPLICAS).contains(&put.replicas) => Some(Error::InvalidReplicas),
         Ok(()) => put.run_rounds().await.err(),
     };
 
@@ -64,7 +62,7 @@ struct Put<'a> {
     client: &'a Shared,
     keys: Keys,
     entries: Vec<Entry>,
-    replicas: u32,
+    options: &'a PutOptions,
 }
 
 /// One key of the batch.
@@ -113,7 +111,8 @@ impl Put<'_> {
         let start = PutStart {
             keys: self.keys.select(open),
             lens: open.iter().map(|&at| self.entries[at].len as u64).collect(),
-            replicas: self.replicas,
+            replicas: self.options.replicas,
+            terms: self.options.terms_for(open),
             avoid: self.client.routes.suspects(),
         };
         let (located, reservation) = master.start_put(start).await?;

@@ -27,6 +27,7 @@ pub(crate) struct Session {
     calls: Arc<Mutex<Calls>>,
     renewal: Duration,
     heartbeat_interval: Duration,
+    knows_terms: bool,
 }
 
 #[derive(Default)]
@@ -57,6 +58,7 @@ impl Session {
             calls,
             renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
             heartbeat_interval: welcome.heartbeat_interval(),
+            knows_terms: welcome.knows_terms,
         })
     }
 
@@ -92,6 +94,12 @@ impl Session {
         self: &Arc<Self>,
         message: &mut ToMaster,
     ) -> Result<Option<(Reply, Ticket)>> {
+        if !self.knows_terms
+            && matches!(&message.call, Some(Call::PutStart(it)) if it.terms.is_some())
+        {
+            let reason = "it would ignore this put's options; upgrade the master".into();
+            return Err(Error::Refused { reason });
+        }
         let (answer, answered) = oneshot::channel();
         {
             let mut calls = self.calls.lock();

@@ -1,4 +1,4 @@
-//! Moving whole objects between their buffers and their placements, in one batch for each donor.
+//! Moving objects between their buffers and their placements, in one batch for each donor.
 
 use std::sync::Arc;
 
@@ -69,6 +69,31 @@ impl<'a> Plan<'a> {
 
     /// Adds the first `len` bytes of `buffers` and of `placement`. Both must be that long.
     pub(crate) fn add(&mut self, tag: usize, buffers: Buffers, placement: &Placement, len: usize) {
+        let mut cursor = Cursor::new(&placement.extents, 0, len);
+        self.load(tag, buffers, placement, |_, room| cursor.advance(room));
+    }
+
+    /// Adds each buffer whole, paired with the bytes of `placement` from its offset on. Those must
+    /// be there.
+    pub(crate) fn add_ranges(
+        &mut self,
+        tag: usize,
+        buffers: Buffers,
+        placement: &Placement,
+        offsets: &[usize],
+    ) {
+        self.load(tag, buffers, placement, |nth, room| {
+            Cursor::new(&placement.extents, offsets[nth], room).advance(room)
+        });
+    }
+
+    fn load(
+        &mut self,
+        tag: usize,
+        buffers: Buffers,
+        placement: &Placement,
+        mut spans_of: impl FnMut(usize, usize) -> SmallVec<[Span; 1]>,
+    ) {
         let (cargo, requests) = &mut self.legs[placement.site as usize];
         cargo.push(Cargo {
             tag,
@@ -76,9 +101,8 @@ impl<'a> Plan<'a> {
             placement: placement.id,
             requests: buffers.len(),
         });
-        let mut cursor = Cursor::new(&placement.extents, len);
-        requests.extend(buffers.into_iter().map(|buffer| {
-            let spans = cursor.advance(buffer.len());
+        requests.extend(buffers.into_iter().enumerate().map(|(nth, buffer)| {
+            let spans = spans_of(nth, buffer.len());
             Request::with_spans(self.operation, buffer, spans)
         }));
     }
@@ -218,9 +242,20 @@ struct Cursor<'a> {
 }
 
 impl<'a> Cursor<'a> {
-    fn new(extents: &'a [Extent], len: usize) -> Self {
+    /// Over `len` bytes, from `offset` on.
+    fn new(mut extents: &'a [Extent], offset: usize, len: usize) -> Self {
+        let (mut current, mut skipped) = (Extent::default(), offset as u64);
+        while skipped > current.len {
+            skipped -= current.len;
+            current = *extents
+                .split_off_first()
+                .expect("the extents hold the offset");
+        }
         Self {
-            current: Extent::default(),
+            current: Extent {
+                addr: current.addr + skipped,
+                len: current.len - skipped,
+            },
             later: extents,
             bytes_left: len,
         }
@@ -263,14 +298,16 @@ mod tests {
             extents in vec((0..1000_u64, 0..20_u64), 0..8),
             rooms in vec(0..30_usize, 0..8),
             padding in 0..10_usize,
+            offset in any::<prop::sample::Index>(),
         ) {
             let extents: Vec<_> = extents.into_iter().map(|(addr, len)| Extent { addr, len }).collect();
             let remote = extents.iter().flat_map(|it| it.addr..it.addr + it.len);
+            let offset = offset.index(remote.clone().count() + 1);
             let local = rooms.iter().enumerate().flat_map(|(n, &room)| (0..room).map(move |at| (n, at)));
-            let mut expected: Vec<_> = local.zip(remote).collect();
+            let mut expected: Vec<_> = local.zip(remote.skip(offset)).collect();
             expected.truncate(expected.len().saturating_sub(padding));
 
-            let mut cursor = Cursor::new(&extents, expected.len());
+            let mut cursor = Cursor::new(&extents, offset, expected.len());
             let mut paired = Vec::new();
             for (n, &room) in rooms.iter().enumerate() {
                 for span in cursor.advance(room) {

@@ -21,7 +21,7 @@ pub struct Donor {
 
 impl Donor {
     /// Allocates memory on `engine` and lends it to the master at `master` (`host:port`). Returns
-    /// once the master can place objects there.
+    /// once the master can place objects there. The memory is a segment with the engine's name.
     ///
     /// The engine may serve a client too, but can lend to only one store, whose master then decides
     /// which link tokens it accepts. Shut the donor down before its engine.

@@ -160,6 +160,7 @@ impl Service {
                 addr: self.memory.addr(),
                 len: self.memory.len() as u64,
             },
+            name: self.engine.name().into(),
             seen_epoch: ledger.seen_epoch(),
             guarded_micros: micros(ledger.guarded_for(self.started.elapsed())),
         }

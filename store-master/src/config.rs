@@ -1,5 +1,7 @@
 use std::time::Duration;
 
+use store_protocol::limits::MAX_SOFT_PIN;
+
 use crate::Error;
 
 /// A master's settings. Start from [`Config::default`] and change fields.
@@ -19,6 +21,10 @@ pub struct Config {
     pub donor_timeout: Duration,
     /// The most objects in the index. Default: 100 million.
     pub max_objects: u32,
+    /// How long a soft pin lasts if its put does not say. At most 24 h. Default: 30 min.
+    pub soft_pin_ttl: Duration,
+    /// Whether soft-pinned objects are evicted once no others can be. Default: true.
+    pub evict_soft_pinned: bool,
 }
 
 impl Default for Config {
@@ -29,6 +35,8 @@ impl Default for Config {
             reservation: Duration::from_secs(5),
             donor_timeout: Duration::from_secs(10),
             max_objects: 100_000_000,
+            soft_pin_ttl: Duration::from_secs(30 * 60),
+            evict_soft_pinned: true,
         }
     }
 }
@@ -66,6 +74,8 @@ impl Config {
             "at least 1 s, or half the guard",
         )?;
         check(self.lease <= 365 * DAY, "lease", "at most a year")?;
+        let is_valid = self.soft_pin_ttl <= MAX_SOFT_PIN;
+        check(is_valid, "soft_pin_ttl", "at most 24 h")?;
         let is_valid = (1..=1 << 31).contains(&self.max_objects);
         check(is_valid, "max_objects", "between 1 and 2^31")
     }

@@ -17,10 +17,11 @@
 
 mod config;
 mod core;
+mod master;
 mod server;
 
 pub use config::Config;
-pub use server::Master;
+pub use master::{Master, Segment, Stat};
 
 /// Why a master could not start.
 #[derive(Debug, thiserror::Error)]

@@ -6,15 +6,18 @@ use std::time::{Duration, Instant, SystemTime};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
+use slab::Slab;
 use smallvec::SmallVec;
-use store_protocol::{ConnectionError, FromMaster, Reason, Reply, Sender, Welcome, micros};
+use store_protocol::{
+    Call, ConnectionError, FromMaster, Reason, Reply, Sender, ToMaster, Welcome, micros,
+};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
-use tokio::task::{JoinHandle, JoinSet};
+use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
+use crate::Config;
 use crate::core::{Core, Event, Output, SessionId};
-use crate::{Config, Error};
 
 /// Clients and donors connected at once. Further connections are closed as they arrive.
 const MAX_CONNECTIONS: usize = 1 << 16;
@@ -22,49 +25,10 @@ const MAX_CONNECTIONS: usize = 1 << 16;
 /// The pause after a failed accept, which usually means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// A running master. Dropping it stops it, as [`shutdown`](Self::shutdown) does, without waiting.
-#[derive(Debug)]
-pub struct Master {
-    address: SocketAddr,
-    stop: oneshot::Sender<()>,
-    task: JoinHandle<()>,
-}
+/// The calls of the master's own process come under this, and connections under those after it.
+const OWN_SESSION: SessionId = SessionId(0);
 
-impl Master {
-    /// Listens on exactly `address` (`host:port`, where port 0 picks a free one) and serves on the
-    /// current runtime.
-    pub async fn start(address: &str, config: Config) -> Result<Self, Error> {
-        config.validate()?;
-        let cannot_listen = |cause| Error::Listen {
-            address: address.into(),
-            cause,
-        };
-        let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
-        let address = listener.local_addr().map_err(cannot_listen)?;
-        let (stop, stopped) = oneshot::channel();
-        let task = tokio::spawn(Arc::new(Server::new(config)).run(listener, stopped));
-        Ok(Self {
-            address,
-            stop,
-            task,
-        })
-    }
-
-    /// Where it listens.
-    pub fn address(&self) -> SocketAddr {
-        self.address
-    }
-
-    /// Closes the listener and every connection. The index is lost.
-    pub async fn shutdown(self) {
-        drop(self.stop);
-        if let Err(error) = self.task.await {
-            tracing::error!(%error, "the master ended abnormally");
-        }
-    }
-}
-
-struct Server {
+pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     welcome: Welcome,
@@ -74,10 +38,12 @@ struct Server {
 struct State {
     core: Core,
     senders: HashMap<SessionId, Sender<FromMaster>>,
+    /// The unanswered calls of [`OWN_SESSION`], each under its position plus one.
+    own_calls: Slab<oneshot::Sender<Reply>>,
 }
 
 impl Server {
-    fn new(config: Config) -> Self {
+    pub(crate) fn new(config: Config) -> Self {
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         Self {
             started: Instant::now(),
@@ -86,20 +52,26 @@ impl Server {
                 guard_micros: micros(config.guard),
                 renew_micros: micros(config.renewal()),
                 silence_micros: micros(config.donor_timeout),
+                knows_terms: true,
                 ..Welcome::default()
             },
             state: Mutex::new(State {
                 core: Core::new(config, micros(clock) + 1),
                 senders: HashMap::new(),
+                own_calls: Slab::new(),
             }),
         }
     }
 
-    async fn run(self: Arc<Self>, listener: TcpListener, mut stopped: oneshot::Receiver<()>) {
+    pub(crate) async fn run(
+        self: Arc<Self>,
+        listener: TcpListener,
+        mut stopped: oneshot::Receiver<()>,
+    ) {
         let mut ticks = tokio::time::interval(self.tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
-        let mut session = SessionId(0);
+        let mut session = OWN_SESSION;
         te_metrics::store::record_queue_pairs([]);
         loop {
             tokio::select! {
@@ -126,15 +98,35 @@ impl Server {
             }
         }
         connections.shutdown().await;
+        self.state.lock().core.take_tally().publish();
         te_metrics::store::record_queue_pairs([]);
+        te_metrics::store::record_segments([]);
+    }
+
+    pub(crate) fn inspect<T>(&self, look: impl FnOnce(&Core) -> T) -> T {
+        look(&self.state.lock().core)
+    }
+
+    /// Makes a call as a client would.
+    pub(crate) fn call(&self, call: Call) -> oneshot::Receiver<Reply> {
+        let (answer, answered) = oneshot::channel();
+        let id = self.state.lock().own_calls.insert(answer) as u64 + 1;
+        self.handle(Event::Received(OWN_SESSION, ToMaster::new(id, call)));
+        answered
     }
 
     fn tick(&self) {
         self.handle(Event::Tick);
-        let (usage, queue_pairs) = {
-            let core = &mut self.state.lock().core;
-            (core.usage(), core.take_queue_pairs())
-        };
+        let mut state = self.state.lock();
+        let core = &mut state.core;
+        let (usage, segments, soft_pins) = (core.usage(), core.segments(), core.soft_pins());
+        let (tally, queue_pairs) = (core.take_tally(), core.take_queue_pairs());
+        drop(state);
+
+        tally.publish();
+        let segments = segments.into_iter();
+        te_metrics::store::record_segments(segments.map(|it| (it.name, it.used, it.capacity)));
+        te_metrics::store::record_soft_pins(soft_pins);
         te_metrics::store::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
         if let Some(by_client) = queue_pairs {
             te_metrics::store::record_queue_pairs(by_client);
@@ -164,9 +156,20 @@ impl Server {
     fn handle(&self, event: Event) {
         let mut queued = SmallVec::<[_; 4]>::new();
         let mut state = self.state.lock();
-        let State { core, senders } = &mut *state;
+        let State {
+            core,
+            senders,
+            own_calls,
+        } = &mut *state;
         for output in core.handle(self.started.elapsed(), event) {
             match output {
+                Output::Send(OWN_SESSION, FromMaster { id, reply }) => {
+                    if let Some((answer, reply)) = own_calls.try_remove(id as usize - 1).zip(reply)
+                    {
+                        // The caller may have stopped waiting.
+                        let _ = answer.send(reply);
+                    }
+                }
                 Output::Send(session, message) => {
                     if let Some(sender) = senders.get(&session) {
                         queue(sender, &message);

@@ -38,6 +38,44 @@ pub struct PutStart {
     /// Donors that the writer failed to reach, to be used only if no other will do.
     #[prost(fixed64, repeated, tag = "4")]
     pub avoid: Vec<u64>,
+    /// Absent for a plain put.
+    #[prost(message, optional, boxed, tag = "5")]
+    pub terms: Option<Box<Terms>>,
+}
+
+/// What a put asks beyond its copies. Sent only to a master that
+/// [knows them](crate::Welcome::knows_terms), since any other would ignore them.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Terms {
+    /// Whether a key that has a value gets the new one, leased or not.
+    #[prost(bool, tag = "1")]
+    pub replace: bool,
+    /// How to keep the objects from eviction.
+    #[prost(enumeration = "Pinning", tag = "2")]
+    pub pinning: i32,
+    /// The length of a soft pin, if not the master's.
+    #[prost(uint64, optional, tag = "3")]
+    pub soft_pin_micros: Option<u64>,
+    /// The segments to use if they have room, best first.
+    #[prost(string, repeated, tag = "4")]
+    pub prefer: Vec<String>,
+    /// Each key's group, or an empty id for none. If absent, a replaced value's group is kept.
+    #[prost(message, optional, tag = "5")]
+    pub groups: Option<Keys>,
+}
+
+/// The pin that a put asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Pinning {
+    /// That of the value that it replaces, if any.
+    Inherited = 0,
+    /// None.
+    Unpinned = 1,
+    /// Evicted last, for a time.
+    Soft = 2,
+    /// Never evicted.
+    Hard = 3,
 }
 
 /// Reports a put's writes. Answered, once the donors have committed, with the [`Statuses`] of all
@@ -69,6 +107,36 @@ pub struct Remove {
     /// Whether to remove leased objects too.
     #[prost(bool, tag = "2")]
     pub force: bool,
+}
+
+/// Visits one stretch of the index, short enough to hold up no other call. Answered with [`Swept`].
+///
+/// A walk from zero to the end meets once each object that is there all the while.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct Sweep {
+    /// Zero, or the previous answer's [`Swept::next`].
+    #[prost(uint32, tag = "1")]
+    pub from: u32,
+    /// Whether to remove the objects, as [`Remove`] does, instead of listing their keys.
+    #[prost(bool, tag = "2")]
+    pub remove: bool,
+    /// Whether to remove leased objects too.
+    #[prost(bool, tag = "3")]
+    pub force: bool,
+}
+
+/// What a [`Sweep`] met.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Swept {
+    /// The keys, if it was to list them.
+    #[prost(message, required, tag = "1")]
+    pub keys: Keys,
+    /// How many objects it removed.
+    #[prost(uint64, tag = "2")]
+    pub removed: u64,
+    /// Where the next stretch starts, unless this was the last.
+    #[prost(uint32, optional, tag = "3")]
+    pub next: Option<u32>,
 }
 
 /// Asks for the store's [`Usage`].

@@ -202,8 +202,14 @@ pub enum ConnectionError {
     #[error("no handshake within {HANDSHAKE_TIMEOUT:?}")]
     Silent,
     /// The other end speaks some other protocol.
-    #[error("the other end is not part of a kvferry store (Mooncake's store cannot mix with it)")]
+    #[error("the other end is not part of a kvferry store")]
     Foreign,
+    /// The other end is a master or a client of Mooncake's store.
+    #[error(
+        "the other end belongs to Mooncake's store, and the two stores do not mix: \
+         a master and all its clients must be kvferry's, or all Mooncake's"
+    )]
+    Mooncake,
     /// The master turned the connection down.
     #[error("refused: {0}")]
     Refused(Refusal),
@@ -223,7 +229,7 @@ impl ConnectionError {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Io(error) => error.kind() == io::ErrorKind::InvalidInput,
-            Self::Foreign | Self::Refused(_) => true,
+            Self::Foreign | Self::Mooncake | Self::Refused(_) => true,
             _ => false,
         }
     }

@@ -2,7 +2,7 @@
 
 use crate::{
     Ack, Exists, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup, Orders,
-    PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery, Welcome,
+    PutEnd, PutStart, Remove, Statuses, Sweep, Swept, Usage, UsageQuery, Welcome,
 };
 
 /// A frame from a client or a donor.
@@ -12,7 +12,10 @@ pub struct ToMaster {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` if the call comes from a later release.
-    #[prost(oneof = "Call", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14")]
+    #[prost(
+        oneof = "Call",
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18"
+    )]
     pub call: Option<Call>,
 }
 
@@ -63,6 +66,17 @@ pub enum Call {
     Leave(Leave),
     #[prost(message, tag = "14")]
     Heartbeat(Heartbeat),
+    /// Leases nothing, and leaves the order of eviction as it is.
+    #[prost(message, tag = "15")]
+    Probe(Exists),
+    /// Stops at the first key that has no value, and gives statuses only for those before it.
+    #[prost(message, tag = "16")]
+    LeadingHits(Exists),
+    /// Takes no guard, so the placements in its answer must not be read.
+    #[prost(message, tag = "17")]
+    Stat(Lookup),
+    #[prost(message, tag = "18")]
+    Sweep(Sweep),
 }
 
 /// A frame from the master.
@@ -72,7 +86,7 @@ pub struct FromMaster {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` if the reply comes from a later release.
-    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9")]
+    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
     pub reply: Option<Reply>,
 }
 
@@ -106,6 +120,8 @@ pub enum Reply {
     Orders(Orders),
     #[prost(message, tag = "9")]
     Left(Left),
+    #[prost(message, tag = "10")]
+    Swept(Swept),
 }
 
 impl Reply {

@@ -10,7 +10,7 @@ use tokio::time::timeout;
 use crate::connection::split;
 use crate::limits::HANDSHAKE_TIMEOUT;
 use crate::{
-    Call, ConnectionError, FromMaster, Reason, Receiver, Refusal, Reply, Sender, ToMaster,
+    Call, ConnectionError, FromMaster, Reason, Receiver, Refusal, Reply, Sender, ToMaster, mooncake,
 };
 
 const MAGIC: [u8; 8] = *b"\x89kvstore";
@@ -49,6 +49,9 @@ pub struct Welcome {
     /// The silence after which a donor and the master give each other up.
     #[prost(uint64, tag = "4")]
     pub silence_micros: u64,
+    /// Whether the master heeds a put's [`Terms`](crate::Terms).
+    #[prost(bool, tag = "5")]
+    pub knows_terms: bool,
 }
 
 impl Welcome {
@@ -66,8 +69,17 @@ pub async fn dial(
     within_handshake_time(async {
         let mut stream = TcpStream::connect(address).await?;
         stream.set_nodelay(true)?;
+        let master = stream.peer_addr()?;
         stream.write_all(&MAGIC).await?;
-        expect_magic(&mut stream).await?;
+        match expect_magic(&mut stream).await {
+            // Mooncake's master hangs up without a word, but so does a master that is stopping.
+            Err(ConnectionError::Closed | ConnectionError::Io(_))
+                if mooncake::is_master(master).await =>
+            {
+                return Err(ConnectionError::Mooncake);
+            }
+            greeting => greeting?,
+        }
 
         let (sender, mut receiver) = split::<_, FromMaster>(stream);
         sender.send(&ToMaster::one_way(Call::Hello(Hello {
@@ -125,6 +137,9 @@ async fn expect_magic(stream: &mut TcpStream) -> Result<(), ConnectionError> {
         match stream.read(&mut seen[filled..]).await? {
             0 => return Err(ConnectionError::Closed),
             read => filled += read,
+        }
+        if seen[0] == mooncake::MAGIC {
+            return Err(ConnectionError::Mooncake);
         }
         if !MAGIC.starts_with(&seen[..filled]) {
             return Err(ConnectionError::Foreign);

@@ -16,11 +16,13 @@ mod envelope;
 mod handshake;
 mod keys;
 pub mod limits;
+mod mooncake;
 mod objects;
 mod orders;
 
 pub use calls::{
-    Exists, Heartbeat, Hold, Located, Lookup, PutEnd, PutStart, Remove, Statuses, Usage, UsageQuery,
+    Exists, Heartbeat, Hold, Located, Lookup, Pinning, PutEnd, PutStart, Remove, Statuses, Sweep,
+    Swept, Terms, Usage, UsageQuery,
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};

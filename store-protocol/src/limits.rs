@@ -14,6 +14,18 @@ pub const MAX_BATCH_KEY_BYTES: usize = 32 << 20;
 /// Copies of one object.
 pub const MAX_REPLICAS: u32 = 16;
 
+/// Objects in one group.
+pub const MAX_GROUP_MEMBERS: usize = 1 << 12;
+
+/// Segments that one put may prefer.
+pub const MAX_PREFERRED: usize = 64;
+
+/// The length of a soft pin.
+pub const MAX_SOFT_PIN: Duration = Duration::from_secs(24 * 60 * 60);
+
+/// Bytes in the name of an engine, and so of a segment.
+pub const MAX_NAME_BYTES: usize = 1024;
+
 /// Bytes in one frame.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 

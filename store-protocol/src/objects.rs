@@ -27,7 +27,7 @@ pub enum Status {
     Exists = 3,
     /// The key was not stored this time. End the put, and start another for it.
     Again = 4,
-    /// No donor can make room, because it is too small or its objects are leased.
+    /// No donor can make room, because it is too small or its objects are leased or pinned.
     NoSpace = 5,
     /// A lease keeps the object from an unforced remove.
     Leased = 6,
@@ -37,6 +37,8 @@ pub enum Status {
     EmptyValue = 8,
     /// The master holds as many objects as it may.
     IndexFull = 9,
+    /// The key's group has as many members as it may.
+    GroupFull = 10,
 }
 
 impl Status {
@@ -114,4 +116,7 @@ pub struct Site {
     /// Zero means that the donor has not answered the master lately, so nothing is promised.
     #[prost(uint64, tag = "4")]
     pub guard_micros: u64,
+    /// The name of its segment.
+    #[prost(string, tag = "5")]
+    pub name: String,
 }

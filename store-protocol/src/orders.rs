@@ -25,6 +25,9 @@ pub struct Join {
     /// How long readers may still trust guards that were granted before this join.
     #[prost(uint64, tag = "6")]
     pub guarded_micros: u64,
+    /// The name of its segment, which is its engine's. If empty, the address serves.
+    #[prost(string, tag = "7")]
+    pub name: String,
 }
 
 /// Says that the donor's memory is part of the store.

@@ -1,10 +1,13 @@
 //! The store's metrics. Those of the master have Mooncake's names where it has any, for existing dashboards.
 
+mod tally;
+
 use std::time::Duration;
 
 use metrics::Unit;
 use parking_lot::Mutex;
 
+pub use self::tally::{MasterCall, Tally};
 use crate::metric::{Counter, Gauge, Histogram, Metric};
 
 static HITS: Metric<Counter> = Metric::new(
@@ -68,6 +71,18 @@ static CAPACITY: Metric<Gauge> = Metric::new(
     [],
     "Bytes that the donors lend.",
 );
+static SOFT_PINNED: Metric<Gauge> = Metric::new(
+    "master_soft_pin_key_count",
+    Unit::Count,
+    [],
+    "Keys that have a soft pin.",
+);
+static CLIENTS: Metric<Gauge> = Metric::new(
+    "master_active_clients",
+    Unit::Count,
+    [],
+    "Engines that have a client or a donor connected.",
+);
 static EVICTED_KEYS: Metric<Counter> = Metric::new(
     "master_evicted_key_count",
     Unit::Count,
@@ -89,6 +104,8 @@ static CLUSTER_QUEUE_PAIRS: Metric<Gauge> = Metric::new(
 );
 /// Kept away from the recorder, which cannot forget a series.
 static CLIENT_QUEUE_PAIRS: Mutex<Vec<(String, u64)>> = Mutex::new(Vec::new());
+/// Likewise: each segment's name, allocated bytes and capacity.
+static SEGMENTS: Mutex<Vec<(String, u64, u64)>> = Mutex::new(Vec::new());
 
 /// Records a finished batch of gets. `hot_cache_hits` are among the `hits`.
 pub fn record_get(hits: u64, hot_cache_hits: u64, misses: u64, bytes: u64, latency: Duration) {
@@ -123,6 +140,17 @@ pub fn record_usage(keys: u64, allocated_bytes: u64, capacity_bytes: u64) {
     CAPACITY.with([]).set(capacity_bytes as f64);
 }
 
+/// Records how many keys have a soft pin now.
+pub fn record_soft_pins(keys: u64) {
+    SOFT_PINNED.with([]).set(keys as f64);
+}
+
+/// Records the name, allocated bytes and capacity of every segment that the master has now, by
+/// names that are distinct. The series of the others go away.
+pub fn record_segments(segments: impl IntoIterator<Item = (String, u64, u64)>) {
+    *SEGMENTS.lock() = segments.into_iter().collect();
+}
+
 /// Records the queue pairs of every client that the master has now, by names that are distinct.
 /// The series of the others go away.
 pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
@@ -130,21 +158,50 @@ pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
     *clients = by_client.into_iter().collect();
     let total: u64 = clients.iter().map(|(_, count)| count).sum();
     CLUSTER_QUEUE_PAIRS.with([]).set(total as f64);
+    CLIENTS.with([]).set(clients.len() as f64);
 }
 
-/// Adds the series of each client to a page in Prometheus's text format.
+/// Adds to a page in Prometheus's text format what the recorder cannot keep: the series of each
+/// client and of each segment, and the sizes of their values.
 #[cfg(feature = "exporter")]
 pub(crate) fn render_clients(page: &mut String) {
-    const NAME: &str = "master_client_queue_pairs";
     let clients = CLIENT_QUEUE_PAIRS.lock().clone();
-    if !clients.is_empty() {
-        *page += &format!("# HELP {NAME} RDMA queue pairs that one client or donor holds.\n");
-        *page += &format!("# TYPE {NAME} gauge\n");
+    let segments = SEGMENTS.lock().clone();
+    render_gauge(
+        page,
+        ["master_client_queue_pairs", "client"],
+        "RDMA queue pairs that one client or donor holds.",
+        clients.iter().map(|(name, count)| (name, count)),
+    );
+    render_gauge(
+        page,
+        ["segment_allocated_bytes", "segment"],
+        "Bytes of one segment that are in use.",
+        segments.iter().map(|(name, used, _)| (name, used)),
+    );
+    render_gauge(
+        page,
+        ["segment_total_capacity_bytes", "segment"],
+        "Bytes that one segment has.",
+        segments.iter().map(|(name, _, capacity)| (name, capacity)),
+    );
+    tally::render_value_sizes(page);
+}
+
+#[cfg(feature = "exporter")]
+fn render_gauge<'a>(
+    page: &mut String,
+    [name, label]: [&str; 2],
+    help: &str,
+    series: impl ExactSizeIterator<Item = (&'a String, &'a u64)>,
+) {
+    if series.len() > 0 {
+        *page += &format!("# HELP {name} {help}\n# TYPE {name} gauge\n");
     }
-    for (client, count) in clients {
+    for (owner, level) in series {
         // The exporter's own escaping takes a backslash for an escape, and so merges some names.
-        let client = (client.replace('\\', r"\\").replace('"', r#"\""#)).replace('\n', r"\n");
-        *page += &format!("{NAME}{{client=\"{client}\"}} {count}\n");
+        let owner = (owner.replace('\\', r"\\").replace('"', r#"\""#)).replace('\n', r"\n");
+        *page += &format!("{name}{{{label}=\"{owner}\"}} {level}\n");
     }
 }
 

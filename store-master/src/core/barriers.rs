@@ -27,7 +27,11 @@ pub(super) enum Sequel {
     /// Tell this put's writer where to write.
     Announce(CallId),
     /// Make these objects visible, and answer the call that ended their put.
-    Publish(CallId, Vec<Item>),
+    Publish {
+        call: CallId,
+        items: Vec<Item>,
+        replaces: bool,
+    },
 }
 
 impl Barriers {

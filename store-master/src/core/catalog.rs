@@ -7,10 +7,11 @@ use store_protocol::{self as wire, Id, Keys, Located, Placement, Status};
 
 use super::allocator::footprint;
 use super::donors::{DonorId, Donors};
-use super::ids::Ids;
+use super::groups::Groups;
 use super::index::{Index, Object, Phase, Replica, Slot};
 use super::list::List;
-use super::policy::{Lru, Policy};
+use super::pins::{Pin, SoftPins};
+use super::policy::{Lru, Policy, Tier};
 use crate::Config;
 
 /// One key of a batch: its object, or why it has none.
@@ -22,30 +23,29 @@ pub(super) struct Catalog {
     pub(super) donors: Donors,
     pub(super) policy: Box<dyn Policy>,
     pub(super) evicted: Evicted,
+    pub(super) soft_pins: SoftPins,
+    pub(super) groups: Groups,
+    pub(super) max_objects: usize,
     /// Leased objects. All leases are equally long, so this is the order in which they end.
     leases: List,
     lease: Duration,
-    max_objects: usize,
+    evict_soft_pinned: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Evicted {
     pub(super) objects: u64,
     pub(super) bytes: u64,
-}
-
-/// Where a put wants its copies.
-pub(super) struct Wishes<'a> {
-    pub(super) replicas: usize,
-    pub(super) avoid: &'a [u64],
+    /// The values for which this made room.
+    pub(super) rooms: u64,
 }
 
 /// What a put that needs room can expect of an object's space.
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Standing {
-    Evictable,
-    /// Not worth waiting for.
-    Leased,
+pub(super) enum Standing {
+    Evictable(Tier),
+    /// Leased or pinned, and so not worth waiting for.
+    Kept,
     /// Held for a moment, by a writer or by readers.
     Busy,
 }
@@ -57,6 +57,9 @@ impl Catalog {
             donors: Donors::default(),
             policy: Box::new(Lru::default()),
             evicted: Evicted::default(),
+            soft_pins: SoftPins::default(),
+            groups: Groups::default(),
+            evict_soft_pinned: config.evict_soft_pinned,
             leases: List::default(),
             lease: config.lease,
             max_objects: config.max_objects as usize,
@@ -68,93 +71,11 @@ impl Catalog {
         if !Keys::is_valid(key) {
             return Err(Status::InvalidKey);
         }
-        let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
-        self.index.find(key).filter(is_live).ok_or(Status::NotFound)
+        self.index.find(key, Phase::Live).ok_or(Status::NotFound)
     }
 
-    /// Makes an unfinished object under a key that is not in use, evicting as needed.
-    ///
-    /// The space may be that of copies whose donors have yet to forget them.
-    pub(super) fn reserve(
-        &mut self,
-        now: Duration,
-        ids: &mut Ids,
-        key: &[u8],
-        len: u64,
-        wishes: &Wishes<'_>,
-    ) -> Item {
-        if self.index.keys() >= self.max_objects {
-            return Err(Status::IndexFull);
-        }
-        let bytes = footprint(len);
-        let donors = self.make_room(now, bytes, wishes)?;
-        let version = ids.issue();
-        let replicas = donors.into_iter().filter_map(|donor| {
-            Some(Replica {
-                extents: self.donors[donor].space.allocate(bytes)?,
-                id: ids.issue(),
-                donor,
-            })
-        });
-        Ok(self.index.insert(Object {
-            key: key.into(),
-            version,
-            len,
-            replicas: replicas.collect(),
-            phase: Phase::Writing,
-            leased_until: None,
-            guards: 0,
-        }))
-    }
-
-    /// Chooses donors that have `bytes` free. It evicts only once that is sure to be enough.
-    fn make_room(
-        &mut self,
-        now: Duration,
-        bytes: u64,
-        wishes: &Wishes<'_>,
-    ) -> Result<SmallVec<[DonorId; 16]>, Status> {
-        let able = self.donors.iter().filter(|(_, donor)| {
-            donor.takes_puts(now) && donor.space.free_bytes() + donor.evictable_bytes >= bytes
-        });
-        let mut able: SmallVec<[_; 16]> = able.map(|(id, _)| id).collect();
-        if able.is_empty() {
-            let mut donors = self.donors.iter();
-            let may_clear = donors.any(|(_, donor)| donor.capacity - donor.leased_bytes >= bytes);
-            return Err(if may_clear {
-                Status::Again
-            } else {
-                Status::NoSpace
-            });
-        }
-        let is_welcome = |id: DonorId| !wishes.avoid.contains(&self.donors[id].site.donor);
-        if able.iter().any(|&id| is_welcome(id)) {
-            able.retain(|id| is_welcome(*id));
-        }
-
-        let wanted = wishes.replicas.min(able.len());
-        let has_room = |donors: &Donors, id: DonorId| donors[id].space.free_bytes() >= bytes;
-        while able
-            .iter()
-            .filter(|&&id| has_room(&self.donors, id))
-            .count()
-            < wanted
-        {
-            let victim = self.policy.victim().ok_or(Status::Again)?;
-            self.evicted.objects += 1;
-            self.evicted.bytes += self.index[victim].len;
-            self.retire(victim);
-        }
-
-        able.retain(|id| has_room(&self.donors, *id));
-        let free_share = |&id: &DonorId| {
-            let donor = &self.donors[id];
-            donor.space.free_bytes() as f64 / donor.capacity as f64
-        };
-        let emptiest_first = |a: &_, b: &_| free_share(b).total_cmp(&free_share(a)).then(a.cmp(b));
-        able.select_nth_unstable_by(wanted - 1, emptiest_first);
-        able.truncate(wanted);
-        Ok(able)
+    pub(super) fn standing(&self, slot: Slot) -> Standing {
+        Standing::of(&self.index[slot], self.evict_soft_pinned)
     }
 
     /// Takes from an unfinished object the copies that `is_lost` picks. Their space is free at
@@ -173,21 +94,51 @@ impl Catalog {
         });
     }
 
-    /// Ends an object's put: it goes live if it has a copy left, and otherwise away.
-    pub(super) fn conclude(&mut self, slot: Slot) -> Item {
+    /// Ends an object's put: if it has a copy left it becomes its key's value, and otherwise it goes.
+    pub(super) fn conclude(&mut self, slot: Slot, now: Duration) -> Item {
         if self.index[slot].replicas.is_empty() {
             self.retire(slot);
             return Err(Status::Again);
+        }
+        if let Some(old) = self.index.find(&self.index[slot].key, Phase::Live) {
+            // Whoever saw that the key exists may still mean to get it.
+            if self.is_leased(old, now) {
+                self.lease(slot, now);
+            }
+            self.retire(old);
         }
         self.update(slot, |object| object.phase = Phase::Live);
         Ok(slot)
     }
 
-    pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
+    /// Leases the objects that one call found, and the rest of their groups.
+    pub(super) fn lease_all(&mut self, hits: &[Slot], now: Duration) {
+        let grouped = hits.iter().filter(|&&slot| self.index[slot].is_grouped);
+        let mut groups: Vec<_> = grouped.filter_map(|&slot| self.groups.of(slot)).collect();
+        groups.sort_unstable();
+        groups.dedup();
+        let members = groups.into_iter().flat_map(|it| self.groups.members(it));
+        let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
+        let members: Vec<_> = members.copied().filter(is_live).collect();
+        for slots in [&members, hits] {
+            slots.iter().for_each(|&slot| self.lease(slot, now));
+            self.mark_used(slots);
+        }
+    }
+
+    pub(super) fn mark_used(&mut self, batch: &[Slot]) {
+        let tier_of = |slot: Slot| match self.index[slot].pin {
+            Pin::Soft => Tier::SoftPinned,
+            _ => Tier::Plain,
+        };
+        self.policy.used(batch, &tier_of);
+    }
+
+    fn lease(&mut self, slot: Slot, now: Duration) {
         if !self.lease.is_zero() {
             let until = Some(now + self.lease);
             self.update(slot, |object| object.leased_until = until);
-            self.leases.push_back(slot);
+            self.leases.push_back(0, slot);
         }
     }
 
@@ -195,7 +146,10 @@ impl Catalog {
         self.index[slot].leased_until > Some(now)
     }
 
-    pub(super) fn expire_leases(&mut self, now: Duration) {
+    pub(super) fn expire_leases_and_pins(&mut self, now: Duration) {
+        while let Some(slot) = self.soft_pins.pop_ended(now) {
+            self.update(slot, |object| object.pin = Pin::None);
+        }
         while let Some(slot) = self
             .leases
             .front()
@@ -219,6 +173,12 @@ impl Catalog {
     pub(super) fn retire(&mut self, slot: Slot) {
         self.update(slot, |object| object.phase = Phase::Retired);
         self.leases.remove(slot);
+        if self.index[slot].pin == Pin::Soft {
+            self.soft_pins.remove(slot);
+        }
+        if self.index[slot].is_grouped {
+            self.groups.leave(slot);
+        }
         let key_hash = self.index.unlist(slot);
         for replica in &self.index[slot].replicas {
             self.donors.forget(replica.donor, replica.id, key_hash);
@@ -245,6 +205,17 @@ impl Catalog {
         let slots = items.iter().flatten();
         let replicas = slots.flat_map(|&slot| &self.index[slot].replicas);
         replicas.map(|replica| replica.donor).collect()
+    }
+
+    /// The donors whose manifests may still list a retired copy under one of `keys`.
+    pub(super) fn owing_forgets_of<'a>(
+        &self,
+        keys: impl Iterator<Item = &'a [u8]>,
+    ) -> Vec<DonorId> {
+        let hashes: Vec<_> = keys.map(|key| self.index.hash(key)).collect();
+        self.donors.matching(|donor| {
+            donor.owes_forgets() && hashes.iter().any(|&hash| donor.owes_forget_of(hash))
+        })
     }
 
     /// Tells a client where `items` lie.
@@ -286,9 +257,9 @@ impl Catalog {
     /// Every change that can alter an object's [`Standing`] goes through here.
     fn update(&mut self, slot: Slot, change: impl FnOnce(&mut Object)) {
         let object = &mut self.index[slot];
-        let before = Standing::of(object);
+        let before = Standing::of(object, self.evict_soft_pinned);
         change(object);
-        let after = Standing::of(object);
+        let after = Standing::of(object, self.evict_soft_pinned);
         if before == after {
             return;
         }
@@ -296,20 +267,21 @@ impl Catalog {
         for replica in &object.replicas {
             let donor = &mut self.donors[replica.donor];
             match before {
-                Standing::Evictable => donor.evictable_bytes -= bytes,
-                Standing::Leased => donor.leased_bytes -= bytes,
+                Standing::Evictable(_) => donor.evictable_bytes -= bytes,
+                Standing::Kept => donor.kept_bytes -= bytes,
                 Standing::Busy => {}
             }
             match after {
-                Standing::Evictable => donor.evictable_bytes += bytes,
-                Standing::Leased => donor.leased_bytes += bytes,
+                Standing::Evictable(_) => donor.evictable_bytes += bytes,
+                Standing::Kept => donor.kept_bytes += bytes,
                 Standing::Busy => {}
             }
         }
-        if before == Standing::Evictable {
+        if let Standing::Evictable(_) = before {
             self.policy.withhold(slot);
-        } else if after == Standing::Evictable {
-            self.policy.offer(slot);
+        }
+        if let Standing::Evictable(tier) = after {
+            self.policy.offer(slot, tier);
         }
     }
 
@@ -324,11 +296,15 @@ impl Catalog {
 }
 
 impl Standing {
-    fn of(object: &Object) -> Self {
-        match (object.phase, object.leased_until, object.guards) {
-            (Phase::Live, Some(_), _) => Self::Leased,
-            (Phase::Live, None, 0) => Self::Evictable,
-            _ => Self::Busy,
+    fn of(object: &Object, evict_soft_pinned: bool) -> Self {
+        match object.pin {
+            _ if object.phase != Phase::Live => Self::Busy,
+            _ if object.leased_until.is_some() => Self::Kept,
+            Pin::Hard => Self::Kept,
+            Pin::Soft if !evict_soft_pinned => Self::Kept,
+            _ if object.guards > 0 => Self::Busy,
+            Pin::Soft => Self::Evictable(Tier::SoftPinned),
+            Pin::None => Self::Evictable(Tier::Plain),
         }
     }
 }

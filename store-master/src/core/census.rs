@@ -5,11 +5,9 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use store_protocol::Heartbeat;
+use store_protocol::limits::MAX_NAME_BYTES;
 
 use super::SessionId;
-
-/// As long as an engine's name can be. A heartbeat with a longer one is not counted.
-const MAX_NAME_BYTES: usize = 1024;
 
 /// The latest heartbeat of each connection.
 #[derive(Default)]

@@ -31,8 +31,8 @@ pub(super) struct Donor {
     pub(super) space: Allocator,
     /// The space of its copies that could be evicted now.
     pub(super) evictable_bytes: u64,
-    /// The space of its copies that are leased.
-    pub(super) leased_bytes: u64,
+    /// The space of its copies that a lease or a pin keeps from eviction.
+    pub(super) kept_bytes: u64,
     /// Ticks since its last answer. Counting these, and not time, forgives a pause of the master.
     pub(super) silent_ticks: u32,
     /// Until then, readers may trust guards from before it joined.
@@ -137,6 +137,10 @@ impl Donor {
             session,
             site: Site {
                 donor: join.donor,
+                name: match join.name.is_empty() {
+                    true => join.address.clone(),
+                    false => join.name,
+                },
                 address: join.address,
                 incarnation: join.incarnation,
                 guard_micros: 0,
@@ -144,7 +148,7 @@ impl Donor {
             capacity: join.memory.len,
             space: Allocator::new(join.memory),
             evictable_bytes: 0,
-            leased_bytes: 0,
+            kept_bytes: 0,
             silent_ticks: 0,
             quarantined_until: now + Duration::from_micros(join.guarded_micros),
             vouched_until: Duration::ZERO,
@@ -154,6 +158,11 @@ impl Donor {
             due: VecDeque::new(),
             unforgotten: HashMap::new(),
         }
+    }
+
+    /// The space that is free, or would be after evictions.
+    pub(super) fn obtainable_bytes(&self) -> u64 {
+        self.space.free_bytes() + self.evictable_bytes
     }
 
     /// Whether new copies may go here.

@@ -11,8 +11,11 @@ use store_protocol::Id;
 
 use super::allocator::Extents;
 use super::donors::DonorId;
+use super::pins::Pin;
 
 /// Every object that has a key or still has space.
+///
+/// A key has at most one live object and one unfinished one, which is to replace it.
 #[derive(Default)]
 pub(super) struct Index {
     objects: Slab<Object>,
@@ -21,7 +24,7 @@ pub(super) struct Index {
 }
 
 /// An object's place in the [`Index`], reused once the object is gone.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Slot(pub(super) u32);
 
 /// Keeps its hash, so that growing the table does not visit every object.
@@ -38,6 +41,9 @@ pub(super) struct Object {
     pub(super) phase: Phase,
     pub(super) leased_until: Option<Duration>,
     pub(super) guards: u32,
+    /// This and the next lie in what would be padding. The rest of a pin or a group is kept aside.
+    pub(super) pin: Pin,
+    pub(super) is_grouped: bool,
 }
 
 /// One copy of an object.
@@ -62,13 +68,15 @@ impl Index {
         self.by_key.len()
     }
 
-    pub(super) fn find(&self, key: &[u8]) -> Option<Slot> {
+    pub(super) fn find(&self, key: &[u8], phase: Phase) -> Option<Slot> {
         let hash = self.hash(key) as u32;
-        let matches = |entry: &Entry| entry.hash == hash && *self[entry.slot].key == *key;
+        let matches = |entry: &Entry| {
+            entry.hash == hash && self[entry.slot].phase == phase && *self[entry.slot].key == *key
+        };
         Some(self.by_key.find(widen(hash), matches)?.slot)
     }
 
-    /// Adds an object whose key is not in use.
+    /// Adds an object whose key has no other in its phase.
     pub(super) fn insert(&mut self, object: Object) -> Slot {
         let hash = self.hash(&object.key) as u32;
         let slot = Slot(self.objects.insert(object) as u32);
@@ -95,6 +103,32 @@ impl Index {
     pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Object)> {
         let objects = self.objects.iter();
         objects.map(|(at, object)| (Slot(at as u32), object))
+    }
+
+    /// The live objects in up to `slots` slots, and the slot after those unless there is none.
+    /// It stops early once their keys have `key_bytes`.
+    pub(super) fn stretch(
+        &self,
+        from: u32,
+        slots: usize,
+        key_bytes: usize,
+    ) -> (Vec<Slot>, Option<u32>) {
+        let end = u32::try_from(self.objects.capacity()).unwrap_or(u32::MAX);
+        let (mut live, mut bytes) = (Vec::new(), 0);
+        for (visited, at) in (from..end).enumerate() {
+            if visited == slots || bytes >= key_bytes {
+                return (live, Some(at));
+            }
+            if let Some(object) = self
+                .objects
+                .get(at as usize)
+                .filter(|it| it.phase == Phase::Live)
+            {
+                live.push(Slot(at));
+                bytes += object.key.len();
+            }
+        }
+        (live, None)
     }
 
     pub(super) fn hash(&self, key: &[u8]) -> u64 {

@@ -1,8 +1,10 @@
 use super::index::Slot;
 
-/// A queue of slots from which any can be taken out, all in constant time and 8 bytes a slot.
-pub(super) struct List {
-    /// A ring through node 0. Slot `n` is node `n + 1`, which points at itself when not queued.
+/// Queues of slots from which any can be taken out, all in constant time and 8 bytes a slot. A slot
+/// is in at most one of them.
+pub(super) struct List<const QUEUES: u32 = 1> {
+    /// Queue `n` is a ring through node `n`. The slots' nodes follow, and point at themselves when
+    /// not queued.
     nodes: Vec<Node>,
 }
 
@@ -21,33 +23,38 @@ impl Node {
     }
 }
 
-impl Default for List {
+impl<const QUEUES: u32> Default for List<QUEUES> {
     fn default() -> Self {
         Self {
-            nodes: vec![Node::alone(0)],
+            nodes: (0..QUEUES).map(Node::alone).collect(),
         }
     }
 }
 
-impl List {
+impl<const QUEUES: u32> List<QUEUES> {
+    /// The first slot of the first queue that has any.
     pub(super) fn front(&self) -> Option<Slot> {
-        self.nodes[0].next.checked_sub(1).map(Slot)
+        let mut heads = self.nodes[..QUEUES as usize].iter();
+        heads.find_map(|head| head.next.checked_sub(QUEUES).map(Slot))
     }
 
-    /// Puts `slot` last, wherever it was.
-    pub(super) fn push_back(&mut self, slot: Slot) {
+    /// Puts `slot` last in `queue`, wherever it was.
+    pub(super) fn push_back(&mut self, queue: u32, slot: Slot) {
         self.remove(slot);
-        let at = slot.0 + 1;
+        let at = slot.0 + QUEUES;
         let known = self.nodes.len() as u32;
         self.nodes.extend((known..=at).map(Node::alone));
-        let previous = std::mem::replace(&mut self.nodes[0].previous, at);
+        let previous = std::mem::replace(&mut self.nodes[queue as usize].previous, at);
         self.nodes[previous as usize].next = at;
-        self.nodes[at as usize] = Node { previous, next: 0 };
+        self.nodes[at as usize] = Node {
+            previous,
+            next: queue,
+        };
     }
 
     /// Takes `slot` out, and says whether it was queued.
     pub(super) fn remove(&mut self, slot: Slot) -> bool {
-        let at = slot.0 + 1;
+        let at = slot.0 + QUEUES;
         let Some(node) = self.nodes.get_mut(at as usize) else {
             return false;
         };

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
+use store_protocol::limits::MAX_NAME_BYTES;
 use store_protocol::{Ack, Join, Joined, Left, Reason, Reply};
+use te_metrics::store::MasterCall;
 
 use super::barriers::Sequel;
 use super::donors::DonorId;
@@ -28,13 +30,17 @@ impl Core {
         if !(1..=MAX_CAPACITY).contains(&join.memory.len)
             || join.memory.addr.checked_add(join.memory.len).is_none()
             || join.address.len() > MAX_ADDRESS_BYTES
+            || join.name.len() > MAX_NAME_BYTES
             || join.seen_epoch == u64::MAX
             || donors.of_session(call.session).is_some()
         {
-            let detail = "a connection joins once, with a valid address and 1 byte to 512 TiB";
+            let detail =
+                "a connection joins once, with a valid name and address and 1 byte to 512 TiB";
+            self.tally.count(MasterCall::Join, 1, 1);
             return self.refuse(call, Reason::Malformed, detail);
         }
         if donors.len() == MAX_DONORS {
+            self.tally.count(MasterCall::Join, 1, 1);
             return self.refuse(call, Reason::OverLimit, "the store has too many donors");
         }
 
@@ -52,6 +58,7 @@ impl Core {
             }
         }
 
+        self.tally.count(MasterCall::Join, 1, 0);
         tracing::info!(address = ?join.address, bytes = join.memory.len, "a donor joined");
         let donor = self.catalog.donors.insert(call.session, join, self.now);
         // Any token so far may belong to a put that had space at these addresses.
@@ -100,6 +107,7 @@ impl Core {
         };
         let address = &self.catalog.donors[donor].site.address;
         tracing::info!(?address, "a donor's copies leave the index: {why}");
+        self.tally.count(MasterCall::Leave, 1, 0);
         self.roster_shrank_at = self.now;
         self.catalog.drop_copies_on(donor);
         let barriers = self.catalog.donors.remove(donor);

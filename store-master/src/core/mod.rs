@@ -8,22 +8,26 @@ mod barriers;
 mod catalog;
 mod census;
 mod donors;
+mod groups;
 mod holds;
 mod ids;
 mod index;
 mod list;
 mod membership;
+mod pins;
+mod placement;
 mod policy;
 mod puts;
 mod reads;
 mod removes;
+mod reports;
 #[cfg(test)]
 mod tests;
 
-use std::collections::BTreeMap;
 use std::time::Duration;
 
-use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster, Usage};
+use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster};
+use te_metrics::store::{MasterCall, Tally};
 
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
@@ -45,6 +49,7 @@ pub(crate) struct Core {
     puts: Puts,
     barriers: Barriers,
     census: Census,
+    tally: Tally,
     /// When the master started or last lost a donor, after which donors are likely to join.
     roster_shrank_at: Duration,
     outputs: Vec<Output>,
@@ -96,6 +101,7 @@ impl Core {
             puts: Puts::new(config.reservation),
             barriers: Barriers::default(),
             census: Census::default(),
+            tally: Tally::default(),
             roster_shrank_at: Duration::ZERO,
             outputs: Vec::new(),
             config,
@@ -118,7 +124,7 @@ impl Core {
                 self.resume_puts();
             }
             Event::Tick => {
-                self.catalog.expire_leases(now);
+                self.catalog.expire_leases_and_pins(now);
                 self.expire_guards();
                 self.expire_reservations();
                 self.send_heartbeats();
@@ -134,32 +140,14 @@ impl Core {
         }
         let evicted = self.catalog.evicted;
         if evicted != evicted_before {
+            self.tally
+                .count_shortages(evicted.rooms - evicted_before.rooms, 0);
             self.outputs.push(Output::Evicted {
                 objects: evicted.objects - evicted_before.objects,
                 bytes: evicted.bytes - evicted_before.bytes,
             });
         }
         self.outputs.drain(..)
-    }
-
-    pub(crate) fn usage(&self) -> Usage {
-        let mut usage = Usage {
-            objects: self.catalog.index.keys() as u64,
-            evictions: self.catalog.evicted.objects,
-            ..Usage::default()
-        };
-        for (_, donor) in self.catalog.donors.iter() {
-            usage.donors += 1;
-            usage.capacity_bytes += donor.capacity;
-            usage.used_bytes += donor.capacity - donor.space.free_bytes();
-        }
-        usage
-    }
-
-    /// The queue pairs of the clients and donors by name, if they may have changed since the last
-    /// call.
-    pub(crate) fn take_queue_pairs(&mut self) -> Option<BTreeMap<String, u64>> {
-        self.census.take_news()
     }
 
     fn dispatch(&mut self, call: CallId, body: Option<Call>) {
@@ -178,9 +166,15 @@ impl Core {
         match body {
             Some(Call::Exists(exists)) => return self.exists(call, &exists.keys),
             Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup.keys),
+            Some(Call::Probe(probe)) => return self.probe(call, &probe.keys),
+            Some(Call::LeadingHits(run)) => return self.leading_hits(call, &run.keys),
+            Some(Call::Stat(stat)) => return self.stat(call, &stat.keys),
             Some(Call::PutStart(start)) => return self.start_put(call, start),
             Some(Call::Usage(_)) => return self.reply(call, Reply::Usage(self.usage())),
-            Some(Call::Heartbeat(it)) => return self.census.hear(call.session, it, self.now),
+            Some(Call::Heartbeat(it)) => {
+                self.tally.count(MasterCall::Heartbeat, 1, 0);
+                return self.census.hear(call.session, it, self.now);
+            }
             Some(Call::Renew(hold)) => {
                 self.guards.renew(call.sibling(hold.call), self.now);
                 return self.puts.renew(call.sibling(hold.call), self.now);
@@ -191,6 +185,7 @@ impl Core {
             }
             Some(Call::PutEnd(end)) => self.end_put(call, end),
             Some(Call::Remove(remove)) => self.remove(call, &remove),
+            Some(Call::Sweep(sweep)) => self.sweep(call, sweep),
             Some(Call::Join(join)) => self.join(call, join),
             Some(Call::Ack(ack)) => self.acknowledge(call.session, ack),
             Some(Call::Leave(_)) => self.leave(call),
@@ -226,7 +221,11 @@ impl Core {
         match sequel {
             Sequel::Reply(call, reply) => self.reply(call, reply),
             Sequel::Announce(put) => self.announce_put(put),
-            Sequel::Publish(call, items) => self.publish_put(call, &items),
+            Sequel::Publish {
+                call,
+                items,
+                replaces,
+            } => self.publish_put(call, &items, replaces),
         }
     }
 
@@ -244,8 +243,8 @@ impl Core {
 
 fn keys_of(call: &Call) -> Option<&Keys> {
     match call {
-        Call::Exists(exists) => Some(&exists.keys),
-        Call::Lookup(lookup) => Some(&lookup.keys),
+        Call::Exists(it) | Call::Probe(it) | Call::LeadingHits(it) => Some(&it.keys),
+        Call::Lookup(it) | Call::Stat(it) => Some(&it.keys),
         Call::PutStart(start) => Some(&start.keys),
         Call::Remove(remove) => Some(&remove.keys),
         _ => None,

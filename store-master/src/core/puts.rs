@@ -5,13 +5,15 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hashbrown::HashMap;
-use store_protocol::limits::MAX_REPLICAS;
-use store_protocol::{Commit, Id, Keys, PutEnd, PutStart, Reason, Reply, Status};
+use store_protocol::limits::{MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
+use store_protocol::{Commit, Id, Keys, PutEnd, PutStart, Reason, Reply, Status, Terms, micros};
+use te_metrics::store::MasterCall;
 
 use super::barriers::Sequel;
-use super::catalog::{Item, Wishes, status_of};
+use super::catalog::{Item, status_of};
 use super::holds::Holds;
 use super::index::Phase;
+use super::placement::{Value, Wishes};
 use super::{CallId, Core, SessionId};
 
 /// Puts that wait for room at once.
@@ -31,6 +33,7 @@ pub(super) struct Puts {
 
 struct Reservation {
     items: Vec<Item>,
+    replaces: bool,
     /// Set once the writer has been told where to write.
     token: Option<Id>,
 }
@@ -62,11 +65,8 @@ impl Puts {
 
 impl Core {
     pub(super) fn start_put(&mut self, put: CallId, start: PutStart) {
-        if start.lens.len() != start.keys.len()
-            || start.avoid.len() > MAX_AVOIDED
-            || !(1..=MAX_REPLICAS).contains(&start.replicas)
-        {
-            let detail = "a put needs a length for each key, and a replica count within the limit";
+        if !is_well_formed(&start) {
+            let detail = "a put needs a length for each key, and options within their limits";
             return self.refuse(put, Reason::Malformed, detail);
         }
         if !self.puts.reserved.admits(put) {
@@ -74,7 +74,7 @@ impl Core {
             return self.refuse(put, Reason::OverLimit, detail);
         }
 
-        self.catalog.expire_leases(self.now);
+        self.catalog.expire_leases_and_pins(self.now);
         let items = self.reserve_batch(&start);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             if self.puts.waiting.len() == MAX_WAITING {
@@ -82,6 +82,13 @@ impl Core {
             }
             return self.puts.waiting.push_back((put, start));
         }
+        self.count(
+            MasterCall::PutStart,
+            &items,
+            &[Status::Exists, Status::Again],
+        );
+        let refused = items.iter().filter(|&&it| it == Err(Status::NoSpace));
+        self.tally.count_shortages(0, refused.count() as u64);
         if items.iter().all(Item::is_err) {
             return self.reply(put, Reply::Located(self.catalog.locate(&items, self.now)));
         }
@@ -89,7 +96,11 @@ impl Core {
         // No byte may be overwritten while a manifest still gives it to another object.
         let mut owing = self.catalog.donors_of(&items);
         owing.retain(|&donor| self.catalog.donors[donor].owes_forgets());
-        let reservation = Reservation { items, token: None };
+        let reservation = Reservation {
+            items,
+            replaces: start.terms.is_some_and(|it| it.replace),
+            token: None,
+        };
         self.puts.reserved.insert(put, reservation, self.now);
         self.after_orders(owing, Sequel::Announce(put));
     }
@@ -104,23 +115,42 @@ impl Core {
     fn reserve_batch(&mut self, start: &PutStart) -> Vec<Item> {
         // The keys that are there count as used first, or their own batch could evict them.
         let found = start.keys.iter().map(|key| self.catalog.find_live(key));
-        self.catalog
-            .policy
-            .used(&found.flatten().collect::<Vec<_>>());
+        let found: Vec<_> = found.flatten().collect();
+        self.catalog.mark_used(&found);
 
+        let plain = Terms::default();
+        let terms = start.terms.as_deref().unwrap_or(&plain);
+        let named = |name: &String| self.catalog.donors.matching(|it| it.site.name == *name);
+        let prefer: Vec<_> = terms.prefer.iter().flat_map(named).collect();
+        let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
         let wishes = Wishes {
             replicas: start.replicas as usize,
             avoid: &start.avoid,
+            prefer: &prefer,
+            pinning: terms.pinning(),
+            soft_pin_end: self.now + soft_pin.unwrap_or(self.config.soft_pin_ttl),
         };
+        let mut groups = terms.groups.as_ref().map(Keys::iter);
         let awaits_donors = self.awaits_donors();
         let catalog = &mut self.catalog;
-        let reserve = |(key, &len)| match catalog.index.find(key) {
-            _ if !Keys::is_valid(key) => Err(Status::InvalidKey),
-            _ if len == 0 => Err(Status::EmptyValue),
-            Some(slot) if catalog.index[slot].phase == Phase::Live => Err(Status::Exists),
-            Some(_) => Err(Status::Again),
-            None if awaits_donors => Err(Status::Again),
-            None => catalog.reserve(self.now, &mut self.ids, key, len, &wishes),
+        let reserve = |(key, &len)| {
+            let value = Value {
+                key,
+                len,
+                replaces: catalog.index.find(key, Phase::Live),
+                group: groups.as_mut().and_then(Iterator::next),
+            };
+            if !Keys::is_valid(key) {
+                Err(Status::InvalidKey)
+            } else if len == 0 {
+                Err(Status::EmptyValue)
+            } else if value.replaces.is_some() && !terms.replace {
+                Err(Status::Exists)
+            } else if awaits_donors || catalog.index.find(key, Phase::Writing).is_some() {
+                Err(Status::Again)
+            } else {
+                catalog.reserve(self.now, &mut self.ids, &value, &wishes)
+            }
         };
         start.keys.iter().zip(&start.lens).map(reserve).collect()
     }
@@ -146,7 +176,13 @@ impl Core {
             .get_mut(put)
             .is_some_and(|it| it.token.is_some());
         let reservation = is_announced.then(|| self.puts.reserved.remove(put));
-        let Some(Reservation { items, token }) = reservation.flatten() else {
+        let Some(Reservation {
+            items,
+            replaces,
+            token,
+        }) = reservation.flatten()
+        else {
+            self.tally.count(MasterCall::PutEnd, 1, 1);
             return self.refuse(call, Reason::Revoked, "the put holds no reservation");
         };
 
@@ -174,22 +210,42 @@ impl Core {
                     });
             }
         }
-        self.after_orders(self.catalog.donors_of(&items), Sequel::Publish(call, items));
+        let donors = self.catalog.donors_of(&items);
+        self.after_orders(
+            donors,
+            Sequel::Publish {
+                call,
+                items,
+                replaces,
+            },
+        );
     }
 
-    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item]) {
-        let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot));
+    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
+        let reserved = items.iter().flatten().count() as u64;
+        let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot, self.now));
         let items: Vec<_> = items.iter().map(conclude).collect();
         let stored: Vec<_> = items.iter().flatten().copied().collect();
-        self.catalog.policy.used(&stored);
-        self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
+        self.catalog.mark_used(&stored);
+        self.tally
+            .count(MasterCall::PutEnd, reserved, reserved - stored.len() as u64);
+        for &slot in &stored {
+            self.tally.count_value(self.catalog.index[slot].len);
+        }
+        // As after a remove, the answer promises that no manifest lists a value that was replaced.
+        let keys = stored.iter().map(|&slot| &*self.catalog.index[slot].key);
+        let owing = replaces.then(|| self.catalog.owing_forgets_of(keys));
+        let reply = Reply::Statuses(items.iter().map(status_of).collect());
+        self.after_orders(owing.unwrap_or_default(), Sequel::Reply(call, reply));
     }
 
     /// Frees a put's keys now, and its space once its writer can no longer reach that.
     pub(super) fn revoke_put(&mut self, put: CallId) {
         self.puts.waiting.retain(|(waiting, _)| *waiting != put);
-        if let Some(Reservation { items, token }) = self.puts.reserved.remove(put) {
+        if let Some(Reservation { items, token, .. }) = self.puts.reserved.remove(put) {
             self.puts.retire_token(put.session, token);
+            let reserved = items.iter().flatten().count() as u64;
+            self.tally.count(MasterCall::PutRevoke, reserved, 0);
             for slot in items.into_iter().flatten() {
                 self.catalog.give_up(slot, token, |_| true);
                 self.catalog.retire(slot);
@@ -218,4 +274,17 @@ impl Core {
             self.revoke_put(put);
         }
     }
+}
+
+fn is_well_formed(start: &PutStart) -> bool {
+    let keys = start.keys.len();
+    let are_sound = |terms: &Terms| {
+        terms.prefer.len() <= MAX_PREFERRED
+            && terms.soft_pin_micros <= Some(micros(MAX_SOFT_PIN))
+            && terms.groups.as_ref().is_none_or(|it| it.len() == keys)
+    };
+    start.lens.len() == keys
+        && start.avoid.len() <= MAX_AVOIDED
+        && (1..=MAX_REPLICAS).contains(&start.replicas)
+        && start.terms.as_deref().is_none_or(are_sound)
 }

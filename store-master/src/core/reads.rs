@@ -1,6 +1,7 @@
-//! Exists and lookup, and the guards that lookups take.
+//! The calls that ask about keys, and the guards that lookups take.
 
-use store_protocol::{Keys, Reason, Reply};
+use store_protocol::{Keys, Reason, Reply, Status};
+use te_metrics::store::MasterCall;
 
 use super::catalog::{Item, status_of};
 use super::index::Slot;
@@ -9,7 +10,30 @@ use super::{CallId, Core};
 impl Core {
     pub(super) fn exists(&mut self, call: CallId, keys: &Keys) {
         let (items, _) = self.find_and_lease(keys);
-        self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
+        self.tell_existence(call, &items);
+    }
+
+    pub(super) fn probe(&mut self, call: CallId, keys: &Keys) {
+        let items: Vec<_> = keys.iter().map(|key| self.catalog.find_live(key)).collect();
+        self.tell_existence(call, &items);
+    }
+
+    pub(super) fn leading_hits(&mut self, call: CallId, keys: &Keys) {
+        let hits = keys
+            .iter()
+            .map_while(|key| self.catalog.find_live(key).ok());
+        let hits: Vec<_> = hits.collect();
+        self.catalog.lease_all(&hits, self.now);
+        self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
+        self.reply(
+            call,
+            Reply::Statuses(hits.iter().map(|_| Status::Done).collect()),
+        );
+    }
+
+    pub(super) fn stat(&mut self, call: CallId, keys: &Keys) {
+        let (items, _) = self.find_and_lease(keys);
+        self.tell_locations(call, &items);
     }
 
     pub(super) fn lookup(&mut self, call: CallId, keys: &Keys) {
@@ -22,7 +46,7 @@ impl Core {
             hits.iter().for_each(|&slot| self.catalog.guard(slot));
             self.guards.insert(call, hits, self.now);
         }
-        self.reply(call, Reply::Located(self.catalog.locate(&items, self.now)));
+        self.tell_locations(call, &items);
     }
 
     pub(super) fn release_guard(&mut self, call: CallId) {
@@ -40,10 +64,17 @@ impl Core {
     fn find_and_lease(&mut self, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
         let items: Vec<_> = keys.iter().map(|key| self.catalog.find_live(key)).collect();
         let hits: Vec<_> = items.iter().flatten().copied().collect();
-        for &slot in &hits {
-            self.catalog.lease(slot, self.now);
-        }
-        self.catalog.policy.used(&hits);
+        self.catalog.lease_all(&hits, self.now);
         (items, hits)
+    }
+
+    fn tell_existence(&mut self, call: CallId, items: &[Item]) {
+        self.count(MasterCall::Exists, items, &[Status::NotFound]);
+        self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
+    }
+
+    fn tell_locations(&mut self, call: CallId, items: &[Item]) {
+        self.count(MasterCall::Lookup, items, &[]);
+        self.reply(call, Reply::Located(self.catalog.locate(items, self.now)));
     }
 }

@@ -58,7 +58,7 @@ fn put_of(keys: &[impl AsRef<[u8]>], len: u64) -> PutStart {
         keys: keys.iter().collect(),
         lens: vec![len; keys.len()],
         replicas: 1,
-        avoid: Vec::new(),
+        ..PutStart::default()
     }
 }
 

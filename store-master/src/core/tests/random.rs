@@ -206,7 +206,7 @@ proptest! {
         prop_assert_eq!((usage.objects, usage.used_bytes), (0, 0));
         prop_assert_eq!(rig.core.catalog.index.iter().count(), 0);
         for (_, donor) in rig.core.catalog.donors.iter() {
-            prop_assert_eq!((donor.evictable_bytes, donor.leased_bytes), (0, 0));
+            prop_assert_eq!((donor.evictable_bytes, donor.kept_bytes), (0, 0));
         }
     }
 }

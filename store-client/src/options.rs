@@ -1,0 +1,134 @@
+use std::time::Duration;
+
+use store_protocol::limits::{MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
+use store_protocol::{Keys, Pinning, Terms, micros};
+
+use crate::{Error, Result};
+
+/// How to store a batch.
+#[derive(Clone, Debug)]
+pub struct PutOptions {
+    pub(crate) replicas: u32,
+    terms: Terms,
+    has_overlong_group: bool,
+}
+
+/// How an object is kept from eviction. No pin keeps it from a remove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Pin {
+    /// It is not.
+    None,
+    /// It is evicted last, for this long from its put (at most 24 h) or else for the master's
+    /// default. Reads do not extend that.
+    Soft(Option<Duration>),
+    /// It is never evicted.
+    Hard,
+}
+
+impl Default for PutOptions {
+    fn default() -> Self {
+        Self {
+            replicas: 1,
+            terms: Terms::default(),
+            has_overlong_group: false,
+        }
+    }
+}
+
+impl PutOptions {
+    /// Asks for 1 to 16 copies, each on another donor. With fewer donors, fewer are made.
+    #[must_use]
+    pub fn replicas(mut self, replicas: u32) -> Self {
+        self.replicas = replicas;
+        self
+    }
+
+    /// Gives a key that has a value the new one, leased or not. A get meanwhile returns one of the
+    /// two whole, or an error.
+    ///
+    /// The old value stays until the new one is complete, unless there is no room for both.
+    #[must_use]
+    pub fn replace(mut self, replace: bool) -> Self {
+        self.terms.replace = replace;
+        self
+    }
+
+    /// Pins the objects. Without this call, a value that [replaces](Self::replace) another keeps
+    /// that one's pin and a new key has none; [`Pin::None`] takes an existing pin away.
+    #[must_use]
+    pub fn pin(mut self, pin: Pin) -> Self {
+        let (pinning, length) = match pin {
+            Pin::None => (Pinning::Unpinned, None),
+            Pin::Soft(length) => (Pinning::Soft, length),
+            Pin::Hard => (Pinning::Hard, None),
+        };
+        self.terms.set_pinning(pinning);
+        self.terms.soft_pin_micros = length.map(micros);
+        self
+    }
+
+    /// Names up to 64 segments to place copies on, best first. A segment has the name of its
+    /// donor's engine. One that is unknown or has no room is passed over.
+    #[must_use]
+    pub fn prefer(mut self, segments: impl IntoIterator<Item: AsRef<str>>) -> Self {
+        let names = segments.into_iter().map(|name| name.as_ref().to_owned());
+        self.terms.prefer = names.collect();
+        self
+    }
+
+    /// Names a group for each key of the batch; an empty id means none. The members of a group
+    /// are leased together and evicted together. Without this call, a value that
+    /// [replaces](Self::replace) another keeps that one's group.
+    #[must_use]
+    pub fn groups(mut self, ids: impl IntoIterator<Item: AsRef<[u8]>>) -> Self {
+        self.has_overlong_group = false;
+        let ids = ids.into_iter().inspect(|id| {
+            self.has_overlong_group |= !id.as_ref().is_empty() && !Keys::is_valid(id.as_ref());
+        });
+        self.terms.groups = Some(ids.collect());
+        self
+    }
+
+    /// Whether these suit a batch of `keys` keys.
+    pub(crate) fn check(&self, keys: usize) -> Result<()> {
+        let groups = self.terms.groups.as_ref();
+        if !(1..=MAX_REPLICAS).contains(&self.replicas) {
+            Err(Error::InvalidReplicas)
+        } else if self.terms.soft_pin_micros > Some(micros(MAX_SOFT_PIN)) {
+            Err(Error::InvalidPin)
+        } else if self.terms.prefer.len() > MAX_PREFERRED {
+            Err(Error::TooManyPreferred)
+        } else if self.has_overlong_group || groups.is_some_and(|ids| ids.len() != keys) {
+            Err(Error::InvalidGroups)
+        } else {
+            Ok(())
+        }
+    }
+
+    /// The terms for the keys at `positions`, unless the put is a plain one.
+    pub(crate) fn terms_for(&self, positions: &[usize]) -> Option<Box<Terms>> {
+        (self.terms != Terms::default()).then(|| {
+            Box::new(Terms {
+                groups: self.terms.groups.as_ref().map(|ids| ids.select(positions)),
+                prefer: self.terms.prefer.clone(),
+                ..self.terms
+            })
+        })
+    }
+}
+
+/// How to remove objects.
+#[derive(Clone, Debug, Default)]
+pub struct RemoveOptions {
+    pub(crate) force: bool,
+}
+
+impl RemoveOptions {
+    /// Removes leased objects too. Gets that are under way still give the right bytes or an error.
+    #[must_use]
+    pub fn force(mut self, force: bool) -> Self {
+        self.force = force;
+        self
+    }
+}

@@ -1,0 +1,75 @@
+//! What the core tells of itself, for metrics and operators.
+
+use std::collections::BTreeMap;
+
+use store_protocol::{Status, Usage};
+use te_metrics::store::{MasterCall, Tally};
+
+use super::Core;
+use super::catalog::Item;
+use crate::{Segment, Stat};
+
+impl Core {
+    pub(crate) fn usage(&self) -> Usage {
+        let mut usage = Usage {
+            objects: self.catalog.index.keys() as u64,
+            evictions: self.catalog.evicted.objects,
+            ..Usage::default()
+        };
+        for (_, donor) in self.catalog.donors.iter() {
+            usage.donors += 1;
+            usage.capacity_bytes += donor.capacity;
+            usage.used_bytes += donor.capacity - donor.space.free_bytes();
+        }
+        usage
+    }
+
+    pub(crate) fn segments(&self) -> Vec<Segment> {
+        let mut by_name = BTreeMap::new();
+        for (_, donor) in self.catalog.donors.iter() {
+            let segment = by_name.entry(&donor.site.name).or_insert_with(|| Segment {
+                name: donor.site.name.clone(),
+                ..Segment::default()
+            });
+            segment.capacity += donor.capacity;
+            segment.used += donor.capacity - donor.space.free_bytes();
+        }
+        by_name.into_values().collect()
+    }
+
+    pub(crate) fn describe(&self, key: &[u8]) -> Option<Stat> {
+        let object = &self.catalog.index[self.catalog.find_live(key).ok()?];
+        let donors = object
+            .replicas
+            .iter()
+            .map(|it| &self.catalog.donors[it.donor]);
+        Some(Stat {
+            len: object.len,
+            segments: donors.map(|donor| donor.site.name.clone()).collect(),
+        })
+    }
+
+    pub(crate) fn soft_pins(&self) -> u64 {
+        self.catalog.soft_pins.len() as u64
+    }
+
+    /// The queue pairs of the clients and donors by name, if they may have changed since the last
+    /// call.
+    pub(crate) fn take_queue_pairs(&mut self) -> Option<BTreeMap<String, u64>> {
+        self.census.take_news()
+    }
+
+    /// What was served since the last call.
+    pub(crate) fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
+    /// Counts a call. A key has failed if it has no object, for a reason that is not `harmless`.
+    pub(super) fn count(&mut self, call: MasterCall, items: &[Item], harmless: &[Status]) {
+        let failed = items
+            .iter()
+            .filter(|item| item.is_err_and(|it| !harmless.contains(&it)));
+        self.tally
+            .count(call, items.len() as u64, failed.count() as u64);
+    }
+}

@@ -1,0 +1,180 @@
+//! The calls that a master serves.
+
+use metrics::Unit;
+use parking_lot::Mutex;
+
+use crate::metric::{Counter, Metric};
+
+/// What a master has served since it last [published](Self::publish). Counting takes no lock.
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// In the order of [`MasterCall`].
+    singles: [[u64; 2]; KINDS],
+    batches: [[u64; 5]; BATCHED_KINDS],
+    sizes: Sizes,
+    rooms_made: u64,
+    rooms_refused: u64,
+}
+
+/// What a master is asked. Those with a batch form come first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum MasterCall {
+    /// To reserve space.
+    PutStart,
+    /// To publish what was written.
+    PutEnd,
+    /// To give up a reservation.
+    PutRevoke,
+    /// Where objects lie.
+    Lookup,
+    /// Whether keys have values.
+    Exists,
+    /// To remove objects by key.
+    Remove,
+    /// To remove every object.
+    RemoveAll,
+    /// To take a donor's memory.
+    Join,
+    /// To give it back.
+    Leave,
+    /// To note that the caller is alive.
+    Heartbeat,
+}
+
+const KINDS: usize = MasterCall::Heartbeat as usize + 1;
+const BATCHED_KINDS: usize = MasterCall::Exists as usize + 1;
+
+macro_rules! counter {
+    ($($name:literal)+, $help:literal) => {
+        Metric::new(concat!("master_", $($name),+, "_total"), Unit::Count, [], $help)
+    };
+}
+
+macro_rules! singles {
+    ($($call:literal)+) => {
+        [$([
+            counter!($call "_requests", "Requests of this kind, outside batches."),
+            counter!($call "_failures", "Requests of this kind that failed, outside batches."),
+        ]),+]
+    };
+}
+
+macro_rules! batches {
+    ($($call:literal)+) => {
+        [$([
+            counter!("batch_" $call "_requests", "Batches of this kind."),
+            counter!("batch_" $call "_failures", "Batches of this kind in which all keys failed."),
+            counter!("batch_" $call "_partial_successes", "Batches in which only some keys failed."),
+            counter!("batch_" $call "_items", "Keys in batches of this kind."),
+            counter!("batch_" $call "_failed_items", "Keys that failed in batches of this kind."),
+        ]),+]
+    };
+}
+
+static SINGLES: [[Metric<Counter>; 2]; KINDS] = singles!(
+    "put_start" "put_end" "put_revoke" "get_replica_list" "exist_key"
+    "remove" "remove_all" "mount_segment" "unmount_segment" "ping"
+);
+static BATCHES: [[Metric<Counter>; 5]; BATCHED_KINDS] =
+    batches!("put_start" "put_end" "put_revoke" "get_replica_list" "exist_key");
+
+static EVICTIONS_TRIED: Metric<Counter> = counter!(
+    "attempted_evictions",
+    "Values that found too little free space."
+);
+static EVICTIONS_MADE: Metric<Counter> = counter!(
+    "successful_evictions",
+    "Values for which eviction made room."
+);
+static ALLOCATIONS_FAILED: Metric<Counter> = counter!(
+    "put_start_alloc_failures",
+    "Values refused for lack of space."
+);
+
+/// From 4 KiB to 64 MiB.
+const SIZE_BOUNDS: [u64; 7] = [
+    1 << 12,
+    1 << 16,
+    1 << 18,
+    1 << 20,
+    1 << 22,
+    1 << 24,
+    1 << 26,
+];
+
+/// Kept away from the recorder, whose buckets are for latencies.
+static SIZES: Mutex<Option<Sizes>> = Mutex::new(None);
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Sizes {
+    /// The values up to each bound and above the one before, and then the larger ones.
+    counts: [u64; SIZE_BOUNDS.len() + 1],
+    sum: u64,
+}
+
+impl Tally {
+    /// Counts a call about `keys` keys, of which `failed` did. One of several keys counts as a
+    /// batch if its kind has that form, and otherwise as a request for each key.
+    pub fn count(&mut self, call: MasterCall, keys: u64, failed: u64) {
+        match self.batches.get_mut(call as usize) {
+            Some(batches) if keys > 1 => {
+                let (all, some) = (failed == keys, (1..keys).contains(&failed));
+                add(batches, [1, all.into(), some.into(), keys, failed]);
+            }
+            _ => add(&mut self.singles[call as usize], [keys, failed]),
+        }
+    }
+
+    /// Counts a value of `len` bytes that was stored.
+    pub fn count_value(&mut self, len: u64) {
+        self.sizes.counts[SIZE_BOUNDS.partition_point(|&bound| bound < len)] += 1;
+        self.sizes.sum = self.sizes.sum.wrapping_add(len);
+    }
+
+    /// Counts values that found too little free space: eviction `made` room, or they were `refused`.
+    pub fn count_shortages(&mut self, made: u64, refused: u64) {
+        self.rooms_made += made;
+        self.rooms_refused += refused;
+    }
+
+    /// Adds it all to the process's metrics.
+    pub fn publish(self) {
+        let metrics = SINGLES.iter().flatten().chain(BATCHES.iter().flatten());
+        let (singles, batches) = (self.singles.as_flattened(), self.batches.as_flattened());
+        for (metric, &count) in metrics.zip(singles.iter().chain(batches)) {
+            metric.with([]).add(count);
+        }
+        let (made, refused) = (self.rooms_made, self.rooms_refused);
+        EVICTIONS_TRIED.with([]).add(made + refused);
+        EVICTIONS_MADE.with([]).add(made);
+        ALLOCATIONS_FAILED.with([]).add(refused);
+
+        let mut sizes = SIZES.lock();
+        let sizes = sizes.get_or_insert_default();
+        add(&mut sizes.counts, self.sizes.counts);
+        sizes.sum = sizes.sum.wrapping_add(self.sizes.sum);
+    }
+}
+
+fn add<const N: usize>(totals: &mut [u64; N], amounts: [u64; N]) {
+    for (total, amount) in totals.iter_mut().zip(amounts) {
+        *total += amount;
+    }
+}
+
+#[cfg(feature = "exporter")]
+pub(super) fn render_value_sizes(page: &mut String) {
+    const NAME: &str = "master_value_size_bytes";
+    let Some(Sizes { counts, sum }) = *SIZES.lock() else {
+        return;
+    };
+    *page += &format!("# HELP {NAME} Lengths of the values stored.\n# TYPE {NAME} histogram\n");
+    let bounds = SIZE_BOUNDS.iter().map(u64::to_string);
+    let mut total = 0;
+    for (bound, count) in bounds.chain(["+Inf".into()]).zip(counts) {
+        total += count;
+        *page += &format!("{NAME}_bucket{{le=\"{bound}\"}} {total}\n");
+    }
+    *page += &format!("{NAME}_sum {sum}\n{NAME}_count {total}\n");
+}
