@@ -29,6 +29,13 @@ pub(crate) fn master_config() -> store_master::Config {
     config
 }
 
+/// A lease that outlasts the test.
+pub(crate) fn leasing_config() -> store_master::Config {
+    let mut config = master_config();
+    config.lease = 10 * PATIENCE;
+    config
+}
+
 pub(crate) fn client_config() -> store_client::Config {
     let mut config = store_client::Config::default();
     config.timeout = PATIENCE;
@@ -136,6 +143,16 @@ pub(crate) async fn store(client: &Client, seeds: impl IntoIterator<Item = u64>,
         let stored = outcome.result.unwrap();
         assert!(matches!(stored, Stored::Written { replicas: made, .. } if made == replicas));
     }
+}
+
+/// Gives `key` the first `len` bytes of the pattern of `seed`.
+pub(crate) async fn upsert(client: &Client, key: &str, seed: u64, len: usize) {
+    let (value, options) = (
+        value(client, seed, len).await,
+        PutOptions::default().replace(true),
+    );
+    let outcome = client.batch_put(&[key], [value], &options).await.remove(0);
+    assert!(matches!(outcome.result.unwrap(), Stored::Written { .. }));
 }
 
 pub(crate) async fn get_page(client: &Client, seed: u64) -> Outcome<Found> {

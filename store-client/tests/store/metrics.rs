@@ -1,6 +1,7 @@
 //! What a store's work adds to the metrics page.
 
-use te_testkit::Process;
+use store_client::{Pin, PutOptions};
+use te_testkit::{PATIENCE, Process, eventually_async};
 
 use crate::cluster::*;
 
@@ -43,4 +44,67 @@ fn hits_misses_evictions_and_operations_in_flight_are_counted() {
             "no {series} in {page}"
         );
     }
+}
+
+te_testkit::role!(serve);
+fn serve(_: &[String]) {
+    let shows = async |series: &[&str]| {
+        let is_shown = async || {
+            let page = te_metrics::render().unwrap();
+            series.iter().all(|it| page.lines().any(|line| line == *it))
+        };
+        eventually_async(PATIENCE, is_shown).await;
+    };
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let mut cluster = Cluster::start(master_config(), &[2]).await;
+        let client = &cluster.client;
+        store(client, 0..2, 1).await;
+        let soft = PutOptions::default().pin(Pin::Soft(None));
+        client
+            .batch_put(&["soft"], [blank(client, PAGE).await], &soft)
+            .await;
+        client
+            .batch_put(&["large"], [blank(client, 3 * PAGE).await], &soft)
+            .await;
+        client.batch_stat(&keys(0..3)).await;
+        client.batch_exists(&keys([0])).await;
+        client.batch_remove(&keys(0..2), &Default::default()).await;
+
+        let name = &cluster.master.segments()[0].name;
+        shows(&[
+            &format!("segment_allocated_bytes{{segment=\"{name}\"}} 4096"),
+            &format!("segment_total_capacity_bytes{{segment=\"{name}\"}} 8192"),
+            "master_active_clients 2",
+            "master_soft_pin_key_count 1",
+            "master_value_size_bytes_bucket{le=\"4096\"} 3",
+            "master_batch_put_end_items_total 2",
+            "master_put_start_requests_total 2",
+            "master_put_start_failures_total 1",
+            "master_batch_get_replica_list_partial_successes_total 1",
+            "master_batch_get_replica_list_failed_items_total 2",
+            "master_exist_key_requests_total 1",
+            "master_exist_key_failures_total 0",
+            "master_remove_requests_total 2",
+            "master_remove_failures_total 1",
+            "master_mount_segment_requests_total 1",
+            "master_attempted_evictions_total 2",
+            "master_successful_evictions_total 1",
+            "master_put_start_alloc_failures_total 1",
+        ])
+        .await;
+
+        cluster.donors.remove(0).shutdown().await;
+        shows(&[
+            "master_unmount_segment_requests_total 1",
+            "master_total_capacity_bytes 0",
+        ])
+        .await;
+        assert!(!te_metrics::render().unwrap().contains("{segment="));
+    });
+}
+
+#[test]
+fn the_master_counts_its_calls_and_drops_the_series_of_a_departed_segment() {
+    let mut process = Process::role(serve, [""; 0]);
+    assert!(process.wait().success(), "{}", process.output());
 }

@@ -22,6 +22,8 @@ pub(super) struct Wishes<'a> {
     pub(super) prefer: &'a [DonorId],
     pub(super) pinning: Pinning,
     pub(super) soft_pin_end: Duration,
+    /// Whether one of its values has had to take the space of the one that it replaces.
+    pub(super) has_displaced: bool,
 }
 
 /// One key of a put.
@@ -45,7 +47,7 @@ impl Catalog {
         now: Duration,
         ids: &mut Ids,
         value: &Value<'_>,
-        wishes: &Wishes<'_>,
+        wishes: &mut Wishes<'_>,
     ) -> Item {
         if value.replaces.is_none() && self.index.keys() >= self.max_objects {
             return Err(Status::IndexFull);
@@ -61,8 +63,10 @@ impl Catalog {
 
         let bytes = footprint(value.len);
         let donors = match (self.make_room(now, bytes, wishes), value.replaces) {
-            (Err(status), Some(old)) => {
+            // Room that may come is worth the wait, unless it is what this same put has just taken.
+            (Err(status), Some(old)) if status == Status::NoSpace || wishes.has_displaced => {
                 self.displace(old, now, bytes, status)?;
+                wishes.has_displaced = true;
                 self.make_room(now, bytes, wishes)?
             }
             (donors, _) => donors?,

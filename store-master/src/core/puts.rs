@@ -123,12 +123,13 @@ impl Core {
         let named = |name: &String| self.catalog.donors.matching(|it| it.site.name == *name);
         let prefer: Vec<_> = terms.prefer.iter().flat_map(named).collect();
         let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
-        let wishes = Wishes {
+        let mut wishes = Wishes {
             replicas: start.replicas as usize,
             avoid: &start.avoid,
             prefer: &prefer,
             pinning: terms.pinning(),
             soft_pin_end: self.now + soft_pin.unwrap_or(self.config.soft_pin_ttl),
+            has_displaced: false,
         };
         let mut groups = terms.groups.as_ref().map(Keys::iter);
         let awaits_donors = self.awaits_donors();
@@ -149,7 +150,7 @@ impl Core {
             } else if awaits_donors || catalog.index.find(key, Phase::Writing).is_some() {
                 Err(Status::Again)
             } else {
-                catalog.reserve(self.now, &mut self.ids, &value, &wishes)
+                catalog.reserve(self.now, &mut self.ids, &value, &mut wishes)
             }
         };
         start.keys.iter().zip(&start.lens).map(reserve).collect()

@@ -1,16 +1,20 @@
 //! The core on a clock that the tests move, with donors that they can stall.
 
 mod donors;
+mod groups;
+mod pins;
 mod puts;
 mod random;
 mod reads;
+mod sweeps;
+mod upserts;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use store_protocol::{
-    Ack, Call, Exists, Extent, Hold, Id, Join, Located, Lookup, Orders, PutEnd, PutStart, Remove,
-    Reply, Status, ToMaster,
+    Ack, Call, Exists, Extent, Hold, Id, Join, Located, Lookup, Orders, Pinning, PutEnd, PutStart,
+    Remove, Reply, Status, Terms, ToMaster,
 };
 
 use super::{CallId, Core, Event, Output, SessionId};
@@ -60,6 +64,28 @@ fn put_of(keys: &[impl AsRef<[u8]>], len: u64) -> PutStart {
         replicas: 1,
         ..PutStart::default()
     }
+}
+
+/// A put of a page under each key, on the terms that `set` makes.
+fn put_on(keys: &[impl AsRef<[u8]>], set: impl FnOnce(&mut Terms)) -> PutStart {
+    let mut terms = Box::default();
+    set(&mut terms);
+    PutStart {
+        terms: Some(terms),
+        ..put_of(keys, PAGE)
+    }
+}
+
+fn upsert_of(keys: &[&str]) -> PutStart {
+    put_on(keys, |terms| terms.replace = true)
+}
+
+fn pinned(keys: &[&str], pinning: Pinning) -> PutStart {
+    put_on(keys, |terms| terms.set_pinning(pinning))
+}
+
+fn numbered(prefix: &str, count: usize) -> Vec<String> {
+    (0..count).map(|n| format!("{prefix}{n}")).collect()
 }
 
 fn statuses_of(located: &Located) -> Vec<Status> {
@@ -197,8 +223,16 @@ impl Rig {
     }
 
     fn exists(&mut self, keys: &[&str]) -> Vec<bool> {
+        self.ask(Call::Exists, keys)
+    }
+
+    fn probe(&mut self, keys: &[&str]) -> Vec<bool> {
+        self.ask(Call::Probe, keys)
+    }
+
+    fn ask(&mut self, verb: fn(Exists) -> Call, keys: &[&str]) -> Vec<bool> {
         let keys = keys.iter().collect();
-        let call = self.send(CLIENT, Call::Exists(Exists { keys }));
+        let call = self.send(CLIENT, verb(Exists { keys }));
         let statuses = self.statuses(call);
         statuses.iter().map(|&it| it == Status::Done).collect()
     }
@@ -206,6 +240,25 @@ impl Rig {
     fn remove(&mut self, keys: &[impl AsRef<[u8]>], force: bool) -> CallId {
         let keys = keys.iter().collect();
         self.send(CLIENT, Call::Remove(Remove { keys, force }))
+    }
+
+    /// Starts a put that is answered at once, and gives its statuses.
+    #[track_caller]
+    fn try_put(&mut self, start: PutStart) -> Vec<Status> {
+        let put = self.send(CLIENT, Call::PutStart(start));
+        statuses_of(&self.located(put))
+    }
+
+    #[track_caller]
+    fn try_remove(&mut self, keys: &[&str]) -> Vec<Status> {
+        let remove = self.remove(keys, false);
+        self.statuses(remove)
+    }
+
+    fn version_of(&mut self, key: &str) -> Id {
+        let keys = [key].iter().collect();
+        let stat = self.send(CLIENT, Call::Stat(Lookup { keys }));
+        self.located(stat).objects[0].version
     }
 
     fn is_fenced(&self, donor: SessionId, token: Id) -> bool {

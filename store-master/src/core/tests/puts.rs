@@ -10,10 +10,6 @@ fn reason(reply: Option<Reply>) -> Reason {
     }
 }
 
-fn numbered(prefix: &str, count: usize) -> Vec<String> {
-    (0..count).map(|n| format!("{prefix}{n}")).collect()
-}
-
 #[test]
 fn an_object_appears_only_once_its_donor_has_committed() {
     let mut rig = Rig::new(no_lease(), 4);
@@ -185,6 +181,9 @@ fn calls_past_a_limit_or_at_odds_with_themselves_are_refused() {
             replicas: 0,
             ..put_of(&["a"], PAGE)
         }),
+        Call::PutStart(put_on(&["a"], |it| it.soft_pin_micros = Some(u64::MAX))),
+        Call::PutStart(put_on(&["a"], |it| it.groups = Some(Default::default()))),
+        Call::PutStart(put_on(&["a"], |it| it.prefer = numbered("segment", 65))),
         Call::Join(offer(OTHER_DONOR, 0)),
         Call::Join(offer(OTHER_DONOR, u64::MAX)),
     ];

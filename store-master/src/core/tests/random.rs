@@ -2,6 +2,7 @@
 
 use proptest::prelude::*;
 use proptest::sample::Index;
+use store_protocol::Sweep;
 
 use super::*;
 
@@ -10,7 +11,8 @@ const DONORS: [SessionId; 2] = [DONOR, OTHER_DONOR];
 
 #[derive(Clone, Debug)]
 enum Step {
-    StartPut(Vec<[u8; 1]>, u64, u32),
+    StartPut(Vec<[u8; 1]>, u64, u32, Option<Box<Terms>>),
+    Sweep(bool),
     EndPut(Index, Option<Index>),
     Revoke(Index),
     Lookup(Vec<[u8; 1]>),
@@ -22,10 +24,28 @@ enum Step {
     Wait(u64),
 }
 
+/// Its groups are for three keys.
+fn terms() -> impl Strategy<Value = Box<Terms>> {
+    let groups = prop::option::of(prop::array::uniform3(prop::sample::select(&["", "p", "q"])));
+    (any::<bool>(), 0..4, 0..3_000_000_u64, groups).prop_map(
+        |(replace, pinning, micros, groups)| {
+            Box::new(Terms {
+                replace,
+                pinning,
+                soft_pin_micros: Some(micros),
+                groups: groups.map(|ids| ids.iter().collect()),
+                ..Terms::default()
+            })
+        },
+    )
+}
+
 fn step() -> impl Strategy<Value = Step> {
     let keys = || prop::collection::vec(prop::array::uniform1(0..12_u8), 1..4);
     prop_oneof![
-        8 => (keys(), 1..3 * PAGE, 1..3_u32).prop_map(|(k, len, n)| Step::StartPut(k, len, n)),
+        8 => (keys(), 1..3 * PAGE, 1..3_u32, prop::option::of(terms()))
+            .prop_map(|(keys, len, copies, terms)| Step::StartPut(keys, len, copies, terms)),
+        1 => any::<bool>().prop_map(Step::Sweep),
         8 => (any::<Index>(), prop::option::weighted(0.2, any::<Index>()))
             .prop_map(|(put, failed)| Step::EndPut(put, failed)),
         1 => any::<Index>().prop_map(Step::Revoke),
@@ -63,9 +83,13 @@ impl World {
     fn take(&mut self, step: Step) {
         let rig = &mut self.rig;
         match step {
-            Step::StartPut(keys, len, replicas) => {
+            Step::StartPut(keys, len, replicas, mut terms) => {
+                if let Some(ids) = terms.as_mut().and_then(|it| it.groups.as_mut()) {
+                    *ids = ids.iter().take(keys.len()).collect();
+                }
                 let start = PutStart {
                     replicas,
+                    terms,
                     ..put_of(&keys, len)
                 };
                 self.unannounced
@@ -95,6 +119,14 @@ impl World {
                 rig.tell(Call::Release, guard);
             }
             Step::Remove(keys, force) => _ = rig.remove(&keys, force),
+            Step::Sweep(force) => {
+                let sweep = Sweep {
+                    from: 0,
+                    remove: true,
+                    force,
+                };
+                rig.send(CLIENT, Call::Sweep(sweep));
+            }
             Step::Stall(donor) => _ = rig.stalled.insert(self.sessions[donor]),
             Step::Thaw(donor) => rig.thaw(self.sessions[donor]),
             Step::Rejoin(donor) => self.rejoin(donor),
@@ -184,8 +216,10 @@ proptest! {
     fn space_is_never_reused_too_early_and_never_lost(
         steps in prop::collection::vec(step(), 0..100),
         lease_millis in prop_oneof![Just(0), Just(1000)],
+        evict_soft_pinned: bool,
     ) {
-        let config = Config { lease: Duration::from_millis(lease_millis), ..Config::default() };
+        let lease = Duration::from_millis(lease_millis);
+        let config = Config { lease, evict_soft_pinned, ..Config::default() };
         let mut world = World {
             rig: Rig::new(config, PAGES),
             sessions: DONORS,
@@ -205,6 +239,9 @@ proptest! {
         let usage = rig.core.usage();
         prop_assert_eq!((usage.objects, usage.used_bytes), (0, 0));
         prop_assert_eq!(rig.core.catalog.index.iter().count(), 0);
+        prop_assert_eq!(rig.core.soft_pins(), 0);
+        let groups = &rig.core.catalog.groups;
+        prop_assert!(groups.members(b"p").is_empty() && groups.members(b"q").is_empty());
         for (_, donor) in rig.core.catalog.donors.iter() {
             prop_assert_eq!((donor.evictable_bytes, donor.kept_bytes), (0, 0));
         }

@@ -79,3 +79,22 @@ fn a_remove_waits_only_for_donors_that_may_still_list_its_keys() {
     rig.thaw(DONOR);
     assert_eq!(rig.statuses(evicted), [Status::NotFound]);
 }
+
+#[test]
+fn a_probe_leases_nothing_and_is_no_use() {
+    let mut rig = Rig::new(Config::default(), 2);
+    rig.store(&["a", "b"]);
+    assert_eq!(rig.probe(&["a", "c"]), [true, false]);
+    rig.store(&["c"]);
+    assert_eq!(rig.probe(&["a", "b", "c"]), [false, true, true]);
+    assert_eq!(rig.try_remove(&["b"]), [Status::Done]);
+}
+
+#[test]
+fn only_the_leading_run_of_hits_is_counted_and_leased() {
+    let mut rig = Rig::new(Config::default(), 3);
+    rig.store(&["a", "b", "d"]);
+    assert_eq!(rig.ask(Call::LeadingHits, &["a", "b", "c", "d"]).len(), 2);
+    let expected = [Status::Leased, Status::Leased, Status::Done];
+    assert_eq!(rig.try_remove(&["a", "b", "d"]), expected);
+}
