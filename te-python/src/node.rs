@@ -5,6 +5,7 @@ use std::sync::{Arc, Weak};
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyValueError, prelude::*};
+use tokio::task::spawn_blocking;
 use transfer_engine::{
     Access, Buffer, Engine, EngineConfig, Protocol, Region, Result, TransferError,
 };
@@ -47,8 +48,11 @@ impl Node {
             }
             started => started?,
         }
+        let (name, metadata) = (local_hostname.to_owned(), metadata_server.to_owned());
         runtime::block_on(py, async {
-            let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
+            // It may wait for DNS, which on this thread would keep Ctrl-C waiting too.
+            let read = spawn_blocking(move || EngineConfig::from_mooncake(&name, &metadata));
+            let mut config = read.await.map_err(|_| TransferError::Closed)??;
             choose_transport(&mut config, protocol, device_name)?;
             let engine = Engine::start(config).await?;
             let node = Arc::new(Self {

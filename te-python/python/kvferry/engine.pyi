@@ -1,6 +1,8 @@
 from collections.abc import Sequence
 from typing import ClassVar, Self, final
 
+from typing_extensions import disjoint_base
+
 __all__ = [
     "SUPPORT_CUDA",
     "SUPPORT_EFA",
@@ -37,6 +39,7 @@ class TransferNotify:
     msg: str
     def __new__(cls, name: str = "", msg: str = "") -> Self: ...
 
+@disjoint_base
 class TransferEngine:
     def __new__(cls) -> Self: ...
     def initialize(

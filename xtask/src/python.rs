@@ -1,0 +1,114 @@
+//! The Python package: its checks, its tests and its wheels.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use anyhow::{Result, ensure};
+
+use crate::cargo::{self, cargo};
+use crate::command::CommandExt;
+use crate::downloads;
+use crate::lab::Lab;
+use crate::packages::{self, Installer};
+
+const TOOLS: &str = "te-python/tests/requirements.txt";
+/// pytest does not find this file by itself, as its name does not begin with `test_`.
+const LAB_TESTS: &str = "te-python/tests/lab.py";
+const DISTRIBUTIONS: [&str; 2] = [".", "./mooncake-compat"];
+
+#[derive(clap::Args)]
+pub(crate) struct WheelArgs {
+    /// Leave out RDMA and etcd, and with them the need for system packages
+    #[arg(long)]
+    no_default_features: bool,
+    /// The folder for the wheels [default: wheels, in the target folder]
+    #[arg(long, value_name = "FOLDER")]
+    out: Option<PathBuf>,
+}
+
+pub(crate) fn build_wheels(args: WheelArgs, installer: &Installer) -> Result<()> {
+    let (needed, build_args) = match args.no_default_features {
+        true => (&[][..], "--locked --no-default-features"),
+        false => (packages::BUILD, "--locked"),
+    };
+    installer.provide(&[needed, packages::PYTHON].concat())?;
+    let out = match args.out {
+        Some(out) => std::path::absolute(out)?,
+        None => cargo::target_dir()?.join("wheels"),
+    };
+    let mut pip = Venv::with_tools()?.build("wheel", build_args)?;
+    pip.arg("--wheel-dir").arg(&out).run()?;
+    eprintln!("The wheels are in {}", out.display());
+    Ok(())
+}
+
+pub(crate) fn lint() -> Result<()> {
+    let venv = Venv::with_tools()?;
+    venv.command("ruff check --no-cache")?.run()?;
+    venv.command("ruff format --check --no-cache")?.run()
+}
+
+pub(crate) fn check_types() -> Result<()> {
+    Venv::with_tools()?.command("mypy")?.run()
+}
+
+/// Tests what pip installs. The build is a debug one, so that it shares the other steps' work.
+pub(crate) fn test(lab: &Lab) -> Result<()> {
+    let venv = Venv::with_tools()?;
+    let mut pip = venv.build("install --force-reinstall", "--profile dev")?;
+    pip.run()?;
+    venv.command("stubtest kvferry.engine")?.run()?;
+    venv.command("pytest -p no:cacheprovider")?.run()?;
+
+    let tests = cargo::root().join(LAB_TESTS);
+    let status = lab.run(&[venv.0.join("bin/pytest"), tests].map(OsString::from))?;
+    ensure!(status == 0, "the lab's tests ended with status {status}");
+    Ok(())
+}
+
+/// The virtual environment under the target folder that holds the pinned tools.
+pub(crate) struct Venv(PathBuf);
+
+impl Venv {
+    pub(crate) fn with_tools() -> Result<Self> {
+        let tools = std::fs::read_to_string(cargo::root().join(TOOLS))?;
+        let install = |folder: &Path| {
+            let mut python = Command::new("python3");
+            python.args(["-m", "venv"]).arg(folder).run()?;
+            let mut pip = Self(folder.to_owned()).command("pip install --quiet --requirement")?;
+            pip.arg(TOOLS).run()
+        };
+        downloads::installed("python", &[&tools], install).map(Self)
+    }
+
+    /// A pip command that builds both distributions, with `build_args` for maturin.
+    pub(crate) fn build(&self, subcommand: &str, build_args: &str) -> Result<Command> {
+        let mut pip = self.command(&format!("pip {subcommand} --no-deps --no-build-isolation"))?;
+        // pip takes `mooncake-compat` for a name and a version, and would keep its first wheel.
+        pip.arg("--no-cache-dir")
+            .args(DISTRIBUTIONS)
+            .env("MATURIN_PEP517_ARGS", build_args);
+        // maturin's cargo must not see xtask's own variables either.
+        for (name, _) in cargo("build").get_envs() {
+            pip.env_remove(name);
+        }
+        Ok(pip)
+    }
+
+    /// A tool with its space-separated arguments, at the root of the checkout.
+    fn command(&self, words: &str) -> Result<Command> {
+        let (tool, args) = words.split_once(' ').unwrap_or((words, ""));
+        let (bin, path) = (self.0.join("bin"), env::var_os("PATH").unwrap_or_default());
+        let mut command = Command::new(bin.join(tool));
+        let path = env::join_paths([bin].into_iter().chain(env::split_paths(&path)))?;
+        command
+            .args(args.split_whitespace())
+            .current_dir(cargo::root())
+            .env("PATH", path)
+            .env("MYPY_CACHE_DIR", self.0.join("mypy-cache"))
+            .env("PIP_DISABLE_PIP_VERSION_CHECK", "1");
+        Ok(command)
+    }
+}
