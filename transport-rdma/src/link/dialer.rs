@@ -13,6 +13,11 @@ use crate::{
     wire::{self, Extension, Message},
 };
 
+/// Mooncake has one connection per path for both directions, and drops it when its own handshake
+/// crosses ours. That fails our handshake or our probe on a good path. It then connects again at
+/// once, so our next try, after the back-off, finds it settled.
+const MOONCAKE_TRIES: u32 = 4;
+
 #[derive(Debug)]
 pub(super) struct Dialer {
     node: Arc<Node>,
@@ -88,6 +93,11 @@ impl Dialer {
     pub(super) fn label(&self, path: PathId) -> String {
         let (local, remote) = self.names(path);
         format!("{local}>{remote}")
+    }
+
+    /// How many tries in a row must fail to show that a path is broken, if one does not.
+    pub(super) fn patience(&self) -> u32 {
+        self.incarnation.map_or(MOONCAKE_TRIES, |_| 0)
     }
 
     pub(super) fn unreachable(&self, reason: String) -> Error {

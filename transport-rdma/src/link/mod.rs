@@ -61,7 +61,7 @@ impl RdmaLink {
             targets: RwLock::new(Arc::new(Targets::new(&remote.descriptor, dialer.nics()))),
             schedule: Mutex::new(Schedule {
                 backlog: Backlog::new(rails, &node.config, now),
-                paths: Paths::new(metrics, dialer.nics().count()),
+                paths: Paths::new(metrics, dialer.nics().count()).with_patience(dialer.patience()),
                 ended: None,
                 was_used: false,
                 is_unwatched: true,

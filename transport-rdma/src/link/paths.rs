@@ -28,6 +28,8 @@ pub(crate) struct Paths {
     /// By rail: the remote NICs that work may count on.
     usable: Vec<NicSet>,
     metrics: Vec<NicMetrics>,
+    /// How many failures in a row a path needs before it counts towards an outage.
+    patience: u32,
 }
 
 #[derive(Debug, Default)]
@@ -68,9 +70,16 @@ impl Paths {
             remotes,
             usable: vec![NicSet::default(); locals.len()],
             metrics: locals,
+            patience: 0,
         };
         (0..count).for_each(|index| paths.update(paths.id(index), |_| ()));
         paths
+    }
+
+    /// Makes work wait until each path has failed `tries` times in a row.
+    pub(crate) fn with_patience(mut self, tries: u32) -> Self {
+        self.patience = tries;
+        self
     }
 
     /// The paths to connect and probe now. Each is in its attempt until [`finish`](Self::finish).
@@ -180,7 +189,9 @@ impl Paths {
         let mut paths = self.paths.iter().enumerate();
         let (since, index) =
             paths.try_fold(None, |latest, (index, path)| match path.health {
-                Health::Down { since, .. } => Some(latest.max(Some((since, index)))),
+                Health::Down { since, .. } if path.failures >= self.patience => {
+                    Some(latest.max(Some((since, index))))
+                }
                 _ => None,
             })??;
         Some((since, self.id(index), self.paths[index].failure.as_ref()?))

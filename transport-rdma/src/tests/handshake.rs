@@ -1,6 +1,6 @@
 //! The handshake as Mooncake speaks it, and as a confused peer might.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
@@ -137,6 +137,32 @@ async fn a_mooncake_target_is_not_offered_the_numbers_of_the_last_connection() {
     let mut offers: Vec<_> = sent.iter().map(|message| &message["qp_num"]).collect();
     offers.dedup();
     assert_eq!(offers.len(), 3, "{offers:?}");
+}
+
+/// Refuses the next acks, as Mooncake does when its own handshake has crossed the one acknowledged.
+#[derive(Debug)]
+struct Crossing(Arc<Port>, Mutex<Range<u32>>);
+
+#[async_trait]
+impl Handshake for Crossing {
+    async fn exchange(&self, message: Value) -> Result<Value> {
+        if message["ready_ack"] == true && self.1.lock().next().is_some() {
+            return Ok(json!({"reply_msg": "unconnected endpoint"}));
+        }
+        self.0.exchange(message).await
+    }
+}
+
+#[tokio::test]
+async fn work_outlasts_handshakes_that_cross_mooncakes() {
+    let fabric = Fabric::default();
+    let [a, b] = ["a", "b"].map(|name| peer(&fabric, name, 1, RdmaConfig::default()));
+    let offered = b.buffer(0, 64, Access::ReadWrite).await;
+    let mut descriptor = b.descriptor();
+    descriptor.incarnation = None;
+    let crossing = Arc::new(Crossing(b.port.clone(), Mutex::new(0..3)));
+    let link = a.open(Remote::new(descriptor).with_handshake(crossing));
+    a.round_trip(&*link.unwrap(), 1, &offered).await;
 }
 
 #[tokio::test]
