@@ -40,6 +40,10 @@ pub(crate) struct Args {
 enum Step {
     /// Formatting
     Fmt,
+    /// Python's lints and formatting
+    Ruff,
+    /// The types of the Python package
+    Mypy,
     /// Lints, with warnings as errors
     Clippy,
     /// The command builds without RDMA and etcd
@@ -48,8 +52,12 @@ enum Step {
     Doc,
     /// The tests that need no RDMA device
     Host,
+    /// The Python package, as pip installs it
+    Python,
     /// The tests that need RDMA devices
     Lab,
+    /// Nodes and benches work with the real Mooncake, over TCP and RDMA
+    Mooncake,
     /// Projects that depend on one crate of HEAD build with no system package
     Standalone,
 }
@@ -82,6 +90,9 @@ impl Step {
             Self::Clippy | Self::Doc => packages::BUILD.to_vec(),
             Self::Host => [packages::BUILD, packages::SERVERS].concat(),
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
+            Self::Mooncake => crate::mooncake::packages(),
+            Self::Ruff | Self::Mypy => packages::PYTHON.to_vec(),
+            Self::Python => [packages::BUILD, packages::PYTHON, &lab.packages()].concat(),
             Self::Standalone => packages::GIT.to_vec(),
         }
     }
@@ -100,6 +111,10 @@ impl Step {
                 .run(),
             Self::Host => cargo(TEST).arg("--no-fail-fast").run(),
             Self::Lab => run_lab_tests(lab),
+            Self::Mooncake => crate::mooncake::check(TEST, lab),
+            Self::Ruff => crate::python::lint(),
+            Self::Mypy => crate::python::check_types(),
+            Self::Python => crate::python::test(lab),
             Self::Standalone => standalone::check(),
         }
     }

@@ -1,6 +1,7 @@
 //! Runs a command where there are RDMA devices.
 
 mod guest;
+pub(crate) mod isolation;
 mod kernel;
 
 use std::ffi::OsString;

@@ -5,9 +5,13 @@
 mod cargo;
 mod checks;
 mod command;
+mod downloads;
 mod lab;
+mod mooncake;
 mod packages;
 mod perf;
+mod python;
+mod sglang;
 mod standalone;
 
 use std::process::ExitCode;
@@ -36,6 +40,10 @@ enum Task {
     Test(checks::Args),
     /// Build in release and measure the engine, the store and registration
     Perf(perf::Args),
+    /// Build the wheels of the Python package and of its Mooncake names
+    Wheel(python::WheelArgs),
+    /// Run SGLang's own storage backend on the Python package; needs micromamba
+    Sglang,
     /// Run a command with RDMA devices: the host's, or Soft-RoCE in a virtual machine
     Lab(lab::Args),
 }
@@ -56,6 +64,8 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Task::Test(args) => checks::run(args, &installer)?,
         Task::Perf(args) => perf::run(args, &installer)?,
+        Task::Wheel(args) => python::build_wheels(args, &installer)?,
+        Task::Sglang => sglang::run(&installer)?,
         Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),
     }
     Ok(ExitCode::SUCCESS)

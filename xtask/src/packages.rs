@@ -26,8 +26,11 @@ pub(crate) const BUILD: &[&str] = &[
 pub(crate) const SERVERS: &[&str] = &["etcd-server", "prometheus", "redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];
 pub(crate) const GUEST: &[&str] = &["kmod", "qemu-system-x86"];
+/// What installs Mooncake's wheel, and the libraries that it does not bundle.
+pub(crate) const MOONCAKE: &[&str] = &["libcurl4", "libibverbs1", "libnuma1", "python3-venv"];
+pub(crate) const PYTHON: &[&str] = &["python3", "python3-venv"];
 pub(crate) const GIT: &[&str] = &["git"];
-pub(crate) const ALL: &[&[&str]] = &[BUILD, SERVERS, RDMA_TOOLS, GUEST, GIT];
+pub(crate) const ALL: &[&[&str]] = &[BUILD, SERVERS, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT];
 
 pub(crate) struct Installer {
     /// Whether the user has agreed in advance.
