@@ -10,6 +10,7 @@ mod peers;
 #[allow(unsafe_code)]
 mod process;
 mod runtime;
+mod store;
 
 use std::ffi::OsString;
 
@@ -22,6 +23,7 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_function(wrap_pyfunction!(shut_down, module)?)?;
     engine::register(module)?;
+    store::register(module)?;
     Ok(())
 }
 

@@ -1,0 +1,218 @@
+"""From Mooncake's settings of a store and of a put to those of the extension module."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import logging
+import os
+import re
+from collections.abc import Mapping, Sequence
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+from kvferry import _native
+from kvferry.engine import TransferEngine
+
+_INVALID_PARAMS = -600
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", re.ASCII | re.IGNORECASE)
+
+_DICT_DEFAULTS = {
+    "global_segment_size": "16mb",
+    "local_buffer_size": "16mb",
+    "protocol": "tcp",
+    "rdma_devices": "",
+    "master_server_addr": "127.0.0.1:50051",
+}
+# LMCache's names, which Mooncake's own win over.
+_DICT_ALIASES = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
+# The values, as text, with which each of these asks for nothing, and why any other has no effect.
+_WITHOUT_EFFECT = {
+    "enable_ssd_offload": (("false", "0"), "donors lend only memory"),
+    "ssd_offload_path": ((), "donors lend only memory"),
+    "tenant_id": (("default",), "all clients of a master share its keys"),
+    "enable_client_http_server": (("false", "0"), "a client serves no HTTP"),
+    "client_http_port": (("9300",), "a client serves no HTTP"),
+}
+
+_logger = logging.getLogger("kvferry")
+_warned: set[str] = set()
+
+
+class ObjectDataType(enum.IntEnum):
+    """What an object holds. The store treats all alike."""
+
+    UNKNOWN = 0
+    KVCACHE = 1
+    TENSOR = 2
+    WEIGHT = 3
+    SAMPLE = 4
+    ACTIVATION = 5
+    GRADIENT = 6
+    OPTIMIZER_STATE = 7
+    METADATA = 8
+    GENERAL = 9
+
+
+class SoftPinAction(enum.IntEnum):
+    """Whether an object is evicted last. PRESERVE keeps the pin of a value that is replaced."""
+
+    PRESERVE = 0
+    ENABLE = 1
+    DISABLE = 2
+
+
+@dataclasses.dataclass(slots=True, kw_only=True)
+class ReplicateConfig:
+    """How a put places and keeps its objects."""
+
+    replica_num: int = 1
+    preferred_segment: str = ""
+    preferred_segments: list[str] = dataclasses.field(default_factory=list)
+    group_ids: list[str] | None = None
+    with_hard_pin: bool = False
+    soft_pin_action: SoftPinAction = SoftPinAction.PRESERVE
+    soft_pin_ttl_ms: int | None = None
+    data_type: ObjectDataType = ObjectDataType.UNKNOWN
+    prefer_alloc_in_same_node: bool = False
+
+
+class PutSettings(NamedTuple):
+    replace: bool
+    replicas: int = 1
+    hard_pin: bool = False
+    soft_pin: bool | None = None
+    soft_pin_ms: int | None = None
+    prefer: Sequence[str] = ()
+    groups: Sequence[str] | None = None
+
+
+class Settings(NamedTuple):
+    local_hostname: str
+    metadata_server: str
+    global_segment_size: int
+    local_buffer_size: int
+    protocol: str
+    rdma_devices: str
+    master_server_addr: str
+    engine: TransferEngine | None
+    hot_cache_bytes: int | None
+    hot_cache_admit_after: int | None
+
+
+class _BadSetting(Exception):
+    pass
+
+
+def put_options(config: ReplicateConfig | None, replace: bool = False) -> PutSettings:
+    if config is None:
+        return PutSettings(replace)
+    action = SoftPinAction(config.soft_pin_action)
+    if config.data_type != ObjectDataType.UNKNOWN:
+        _warn_once("data_type", "all objects are stored alike")
+    if config.prefer_alloc_in_same_node:
+        _warn_once("prefer_alloc_in_same_node", "name a preferred_segment instead")
+    if config.soft_pin_ttl_ms is not None and action != SoftPinAction.ENABLE:
+        _warn_once("soft_pin_ttl_ms", "soft_pin_action is not ENABLE")
+    return PutSettings(
+        replace,
+        replicas=config.replica_num,
+        hard_pin=bool(config.with_hard_pin),
+        soft_pin=None if action == SoftPinAction.PRESERVE else action == SoftPinAction.ENABLE,
+        soft_pin_ms=config.soft_pin_ttl_ms,
+        prefer=[name for name in (config.preferred_segment, *config.preferred_segments) if name],
+        groups=config.group_ids,
+    )
+
+
+def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
+    is_dict = "config" in kwargs or (len(args) == 1 and not kwargs)
+    given = (_from_dict if is_dict else _from_arguments)(*args, **kwargs)
+    try:
+        settings = _settings(given)
+    except _BadSetting as error:
+        _logger.error("setup returns %d: %s", _INVALID_PARAMS, error)
+        return _INVALID_PARAMS
+    for name, (neutral, reason) in _WITHOUT_EFFECT.items():
+        if _text(given.get(name)).lower() not in ("", *neutral):
+            _warn_once(name, reason)
+    return store.open(settings)
+
+
+def _from_arguments(
+    local_hostname: str,
+    metadata_server: str,
+    global_segment_size: int,
+    local_buffer_size: int,
+    protocol: str,
+    rdma_devices: str,
+    master_server_addr: str,
+    engine: object = None,
+    enable_ssd_offload: bool = False,
+    ssd_offload_path: str = "",
+    tenant_id: str = "default",
+    enable_client_http_server: bool = False,
+    client_http_port: int = 9300,
+) -> dict[str, Any]:
+    return locals()
+
+
+def _from_dict(config: Mapping[str, Any]) -> dict[str, Any]:
+    if not isinstance(config, Mapping):
+        raise TypeError("setup takes one dict, or at least seven arguments")
+    given = {name: value for name, value in config.items() if _text(value)}
+    aliased = {name: given[alias] for alias, name in _DICT_ALIASES.items() if alias in given}
+    return _DICT_DEFAULTS | aliased | given
+
+
+def _settings(given: dict[str, Any]) -> Settings:
+    engine = given.get("engine")
+    if not isinstance(engine, TransferEngine | None):
+        raise _BadSetting(f"engine is a {type(engine)}, not a kvferry.engine.TransferEngine")
+    for name in ("local_hostname", "metadata_server"):
+        if engine is None and name not in given:
+            raise _BadSetting(f"{name} is missing")
+    return Settings(
+        local_hostname=_text(given.get("local_hostname")),
+        metadata_server=_text(given.get("metadata_server")),
+        global_segment_size=_size("global_segment_size", given["global_segment_size"]),
+        local_buffer_size=_size("local_buffer_size", given["local_buffer_size"]),
+        protocol=_text(given["protocol"]),
+        rdma_devices=_text(given["rdma_devices"]),
+        master_server_addr=_text(given["master_server_addr"]),
+        engine=engine,
+        hot_cache_bytes=_size_variable("MC_STORE_LOCAL_HOT_CACHE_SIZE"),
+        hot_cache_admit_after=_count_variable("MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD"),
+    )
+
+
+def _text(value: object) -> str:
+    return "" if value is None else str(value).strip()
+
+
+def _size(name: str, value: object) -> int:
+    """Every unit is binary, as in Mooncake: `16mb` is 16 MiB."""
+    if match := _SIZE.fullmatch(_text(value)):
+        number, unit = match.groups(" ")
+        size = int(Fraction(number) * 1024 ** " kmgt".index(unit.lower()))
+        if size < 1 << 63:
+            return size
+    raise _BadSetting(f"{name} must be a size such as 4096, 16mb or 1.5gb, not {value!r}")
+
+
+def _size_variable(name: str) -> int | None:
+    text = _text(os.environ.get(name))
+    return _size(name, text) if text else None
+
+
+def _count_variable(name: str) -> int | None:
+    text = _text(os.environ.get(name))
+    if text and not (text.isdecimal() and 0 < int(text) < 1 << 32):
+        raise _BadSetting(f"{name} must be a whole number from 1, not {text!r}")
+    return int(text) if text else None
+
+
+def _warn_once(name: str, reason: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
+        _logger.warning("%s has no effect: %s", name, reason)

@@ -1,0 +1,211 @@
+//! A store between `setup` and `close`, and the calls that run on it.
+//!
+//! Each call is a task. So `close` can stop and await it whatever its Python thread is doing, even
+//! if that thread is the one that closes, from a signal's handler.
+
+use std::{collections::HashSet, io, panic::AssertUnwindSafe, slice, sync::Arc};
+
+use futures::{FutureExt, future::BoxFuture};
+use parking_lot::Mutex;
+use pyo3::prelude::*;
+use store_client::{Client, Result};
+use store_donor::Donor;
+use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use transfer_engine::{Access, Buffer, TransferError};
+
+use super::{
+    codes::{self, invalid},
+    ranged::Sessions,
+    staging::Staging,
+};
+use crate::{engine::TransferEngine, logging, memory::Loan, node::Node, runtime};
+
+/// What `setup` was given.
+#[derive(Debug, FromPyObject)]
+pub(super) struct Settings {
+    local_hostname: String,
+    metadata_server: String,
+    global_segment_size: usize,
+    local_buffer_size: usize,
+    protocol: String,
+    rdma_devices: String,
+    master_server_addr: String,
+    engine: Option<Py<TransferEngine>>,
+    hot_cache_bytes: Option<usize>,
+    hot_cache_admit_after: Option<u32>,
+}
+
+#[derive(Debug)]
+pub(super) struct Connection {
+    pub(super) client: Client,
+    pub(super) staging: Staging,
+    pub(super) sessions: Sessions,
+    donor: Mutex<Option<Donor>>,
+    /// The addresses that the caller registered, until the close takes them.
+    registered: Mutex<Option<HashSet<u64>>>,
+    closing: CancellationToken,
+    calls: TaskTracker,
+    node: Arc<Node>,
+}
+
+/// What one call works with.
+#[derive(Debug)]
+pub(super) struct Call {
+    pub(super) connection: Arc<Connection>,
+    loan: Arc<Loan>,
+}
+
+type Stoppable<T> = (CancellationToken, BoxFuture<'static, Result<T>>);
+
+/// Why a store did not open: a code and its cause.
+type Refusal = (i64, String);
+
+impl Connection {
+    pub(super) fn open(py: Python<'_>, settings: &Settings) -> PyResult<Result<Self, Refusal>> {
+        let node = match &settings.engine {
+            Some(engine) => engine.get().node(),
+            None => Node::start(
+                py,
+                &settings.local_hostname,
+                &settings.metadata_server,
+                &settings.protocol,
+                &settings.rdma_devices,
+            )?,
+        };
+        let node = match node {
+            Ok(node) => node,
+            Err(error) => return Ok(Err(engine_refusal(&error))),
+        };
+        let connection = match runtime::block_on(py, Self::join(&node, settings))? {
+            Ok(connection) => connection,
+            Err(refusal) => return Ok(Err(refusal)),
+        };
+        let staging = connection.staging.region().map(slice::from_ref);
+        let registered = node.register_regions(py, staging.unwrap_or_default())?;
+        Ok((registered.map(|()| connection)).map_err(|error| engine_refusal(&error)))
+    }
+
+    async fn join(node: &Arc<Node>, settings: &Settings) -> Result<Self, Refusal> {
+        let refusal = |error| (codes::code(&error), error.to_string());
+        let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
+        let (engine, master) = (node.engine(), &settings.master_server_addr);
+
+        let mut config = store_client::Config::default();
+        config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
+        config.hot_cache_admit_after =
+            (settings.hot_cache_admit_after).unwrap_or(config.hot_cache_admit_after);
+        let client = Client::connect(engine.clone(), master, config).await;
+        let client = client.map_err(refusal)?;
+
+        let mut donor = None;
+        if settings.global_segment_size > 0 {
+            let config = store_donor::Config::new(settings.global_segment_size);
+            let started = Donor::start(engine.clone(), master, config).await;
+            donor = Some(started.map_err(|error| match &error {
+                store_donor::Error::Memory(cause) => (codes::engine_code(cause), error.to_string()),
+                _ => (codes::RPC_FAIL, error.to_string()),
+            })?);
+        }
+        Ok(Self {
+            client,
+            staging,
+            sessions: Sessions::default(),
+            donor: Mutex::new(donor),
+            registered: Mutex::new(Some(HashSet::new())),
+            closing: CancellationToken::new(),
+            calls: TaskTracker::new(),
+            node: node.clone(),
+        })
+    }
+
+    /// Stops the calls in flight, leaves the store, and takes back what was registered for it.
+    pub(super) fn close(&self, py: Python<'_>) {
+        let donor = self.donor.lock().take();
+        runtime::wait(py, async {
+            self.closing.cancel();
+            self.calls.close();
+            self.calls.wait().await;
+            if let Some(donor) = donor {
+                donor.shutdown().await;
+            }
+        });
+        let registered = self.registered.lock().take().into_iter().flatten();
+        let staging = self.staging.region().map(|region| region.addr());
+        let addrs: Vec<_> = registered.chain(staging).collect();
+        // It fails only for memory that a shared engine, or the exit, has withdrawn already.
+        let _ = self.node.unregister(py, &addrs);
+    }
+
+    /// A call, and the token that stops it. Its future ends only when the caller's memory is free.
+    pub(super) fn call<T, F>(self: Arc<Self>, work: impl FnOnce(Call) -> F) -> Stoppable<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        // In this order, a close either waits for the call or keeps it from starting.
+        let tracked = self.calls.token();
+        let stop = self.closing.child_token();
+        let loan = Arc::new(Loan::new());
+        let work = work(Call {
+            connection: self,
+            loan: loan.clone(),
+        });
+        let work = stop.clone().run_until_cancelled_owned(work);
+        let call = async move {
+            let ended = AssertUnwindSafe(work).catch_unwind().await;
+            let loan = Arc::into_inner(loan).expect("the work has been dropped");
+            loan.returned().await;
+            drop(tracked);
+            match ended {
+                Ok(Some(result)) => result,
+                Ok(None) => Err(closed_meanwhile()),
+                Err(_) => Err(TransferError::io("go on", io::Error::other("a panic")).into()),
+            }
+        };
+        (stop, call.boxed())
+    }
+
+    pub(super) fn register(&self, py: Python<'_>, addr: u64, len: usize) -> PyResult<i64> {
+        const CALL: &str = "register_buffer";
+        if let Err(error) = self.node.register(py, &[(addr, len)], Access::Local)? {
+            return logging::failed(py, CALL, codes::engine_code(&error), error);
+        }
+        let noted = (self.registered.lock().as_mut()).map(|addrs| addrs.insert(addr));
+        if noted.is_none() {
+            let _ = self.node.unregister(py, &[addr]);
+        }
+        codes::number(py, CALL, noted.map(|_| 0).ok_or_else(closed_meanwhile))
+    }
+
+    pub(super) fn unregister(&self, py: Python<'_>, addr: u64) -> PyResult<i64> {
+        const CALL: &str = "unregister_buffer";
+        let is_own = (self.registered.lock().as_mut()).is_some_and(|addrs| addrs.remove(&addr));
+        if !is_own {
+            let error = invalid(format!("this store registered no buffer at {addr:#x}"));
+            return codes::number(py, CALL, Err(error));
+        }
+        match self.node.unregister(py, &[addr]) {
+            Ok(()) => Ok(0),
+            Err(error) => logging::failed(py, CALL, codes::engine_code(&error), error),
+        }
+    }
+}
+
+impl Call {
+    pub(super) fn client(&self) -> &Client {
+        &self.connection.client
+    }
+
+    /// The caller's `len` bytes at `addr`.
+    pub(super) fn buffer(&self, addr: u64, len: usize) -> Result<Buffer> {
+        Ok(self.connection.node.buffer(&self.loan, addr, len)?)
+    }
+}
+
+fn engine_refusal(error: &transfer_engine::Error) -> Refusal {
+    (codes::engine_code(error), error.to_string())
+}
+
+fn closed_meanwhile() -> store_client::Error {
+    invalid("the store was closed during the call")
+}

@@ -1,0 +1,99 @@
+"""The forms of `setup`, its variables, and a shared engine."""
+
+import pytest
+
+from engines import start_engine
+from kvferry.store import MooncakeDistributedStore, ReplicateConfig
+from stores import PAGE, Cluster, open_store, value_of
+from support import Memory
+
+
+@pytest.fixture
+def cluster(spawn):
+    return Cluster(spawn, "a")
+
+
+def settings(cluster, **others):
+    place = {"local_hostname": "127.0.0.1", "metadata_server": "P2PHANDSHAKE"}
+    return {**place, "master_server_address": cluster.address, "device_name": "", **others}
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("1mb", 1 << 20), (" 1.5 KB ", 1536), ("2k", 2048), ("3KiB", 3072), (77, 77)]
+)
+def test_sizes_in_a_dict_are_binary(cluster, text, size):
+    store = MooncakeDistributedStore()
+    assert store.setup(config=settings(cluster, local_buffer_size=text)) == 0
+    assert (store.put("fits", bytes(size)), store.put("too long", bytes(size + 1))) == (0, -600)
+
+
+def test_a_bad_setting_is_named_and_leaves_the_store_usable(cluster, caplog, monkeypatch):
+    store = MooncakeDistributedStore()
+    for name, value in [
+        ("global_segment_size", "lots"),
+        ("local_buffer_size", -1),
+        ("local_hostname", " "),
+        ("protocol", "pigeon"),
+        ("engine", 7),
+    ]:
+        assert store.setup(settings(cluster, **{name: value})) == -600
+        assert name in caplog.messages[-1]
+    for name in ("MC_STORE_LOCAL_HOT_CACHE_SIZE", "MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD"):
+        with monkeypatch.context() as patch:
+            patch.setenv(name, "-1")
+            assert store.setup(settings(cluster)) == -600
+        assert name in caplog.messages[-1]
+    with pytest.raises(TypeError):
+        store.setup("127.0.0.1", "P2PHANDSHAKE")
+
+    assert [store.setup(settings(cluster)) for _ in range(2)] == [0, -600]
+    assert store.close() == store.setup(settings(cluster, protocol="rdma")) == 0
+    assert store.get("a") == value_of("a")
+
+
+def test_a_setting_with_no_effect_gets_one_warning(python, cluster):
+    script = """
+import sys
+from stores import *
+for _ in range(2):
+    store = open_store(sys.argv[1], tenant_id="team", enable_ssd_offload=True)
+    assert store.put("k", b"x", ReplicateConfig(prefer_alloc_in_same_node=True)) == 0
+"""
+    run = python(script, cluster.address)
+    assert run.wait() == 0
+    warned = sorted(line.partition(" has no effect")[0] for line in run.output.splitlines())
+    assert warned == ["enable_ssd_offload", "prefer_alloc_in_same_node", "tenant_id"]
+
+
+def test_names_that_switch_a_framework_s_features_on_are_absent():
+    for name in ("set_request_context", "clear_request_context", "mount_segment"):
+        assert not hasattr(MooncakeDistributedStore, name)
+    assert not hasattr(ReplicateConfig(), "session_ids")
+    assert "enable_egm_store_pool" not in MooncakeDistributedStore.setup.__doc__
+
+
+def test_the_hot_cache_serves_a_value_without_its_donor(spawn, monkeypatch):
+    cluster = Cluster(spawn, "a")
+    monkeypatch.setenv("MC_STORE_LOCAL_HOT_CACHE_SIZE", "4mb")
+    monkeypatch.setenv("MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD", "1")
+    store = open_store(cluster.address)
+    assert store.get("a") == value_of("a")
+    cluster.donors["a"].freeze()
+    assert store.get("a") == value_of("a")
+
+
+def test_a_shared_engine_lends_and_outlives_the_store(spawn):
+    cluster, engine, memory = Cluster(spawn), start_engine(), Memory(value_of("k"))
+    store = open_store(cluster.address, segment=4 * PAGE, engine=engine.get_engine())
+    assert store.get_hostname() == f"127.0.0.1:{engine.get_rpc_port()}"
+    assert store.register_buffer(memory.addr, PAGE) == 0
+    assert store.put_from("k", memory.addr, PAGE) == 0
+    assert cluster.store.get("k") == value_of("k")
+
+    store.close()
+    assert cluster.store.is_exist("k") == 0
+    assert engine.register_memory(memory.addr, PAGE) == 0
+    again = open_store(cluster.address, segment=4 * PAGE, engine=engine)
+    assert again.unregister_buffer(memory.addr) == -600
+    assert cluster.store.put("k", b"second life") == 0
+    assert again.get("k") == b"second life"
