@@ -22,6 +22,7 @@ pub struct Donor {
 impl Donor {
     /// Allocates memory on `engine` and lends it to the master at `master` (`host:port`). Returns
     /// once the master can place objects there. The memory is a segment with the engine's name.
+    /// If it fails to join, the memory is withdrawn before it returns.
     ///
     /// The engine may serve a client too, but can lend to only one store, whose master then decides
     /// which link tokens it accepts. Shut the donor down before its engine.
@@ -44,10 +45,13 @@ impl Donor {
         let standing = donor.standing.borrow().clone();
         match standing {
             Standing::Joined => Ok(donor),
-            Standing::Trying(reason) | Standing::Refused(reason) => Err(Error::Join {
-                address: master.into(),
-                reason,
-            }),
+            Standing::Trying(reason) | Standing::Refused(reason) => {
+                donor.shutdown().await;
+                Err(Error::Join {
+                    address: master.into(),
+                    reason,
+                })
+            }
         }
     }
 

@@ -125,6 +125,18 @@ async fn an_absent_master_is_named_once_the_deadline_has_passed() {
     assert!(error.to_string().contains(&address), "{error}");
 }
 
+#[tokio::test]
+async fn a_donor_that_cannot_join_has_withdrawn_its_memory_when_it_says_so() {
+    let (port, lender) = (Port::reserve(), engine().await);
+    let mut config = store_donor::Config::new(PAGE);
+    config.join_timeout = SHORT;
+    Donor::start(lender.clone(), &port.address().to_string(), config)
+        .await
+        .unwrap_err();
+    let itself = lender.open(lender.name()).await.unwrap();
+    assert!(itself.descriptor().buffers.is_empty());
+}
+
 #[tokio::test(flavor = "multi_thread")]
 async fn a_server_that_is_no_master_is_named_without_waiting_for_the_deadline() {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
