@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use hashbrown::HashSet;
 use smallvec::SmallVec;
 use store_protocol::{self as wire, Id, Keys, Located, Placement, Status};
 
@@ -114,10 +115,11 @@ impl Catalog {
     /// Leases the objects that one call found, and the rest of their groups.
     pub(super) fn lease_all(&mut self, hits: &[Slot], now: Duration) {
         let grouped = hits.iter().filter(|&&slot| self.index[slot].is_grouped);
-        let mut groups: Vec<_> = grouped.filter_map(|&slot| self.groups.of(slot)).collect();
-        groups.sort_unstable();
-        groups.dedup();
-        let members = groups.into_iter().flat_map(|it| self.groups.members(it));
+        let groups = grouped.filter_map(|&slot| self.groups.of(slot));
+        // Members share one copy of their group's id, which may be too long to compare for each hit.
+        let mut seen = HashSet::new();
+        let groups = groups.filter(|it| seen.insert(it.as_ptr()));
+        let members = groups.flat_map(|it| self.groups.members(it));
         let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
         let members: Vec<_> = members.copied().filter(is_live).collect();
         for slots in [&members, hits] {
@@ -134,7 +136,7 @@ impl Catalog {
         self.policy.used(batch, &tier_of);
     }
 
-    fn lease(&mut self, slot: Slot, now: Duration) {
+    pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
         if !self.lease.is_zero() {
             let until = Some(now + self.lease);
             self.update(slot, |object| object.leased_until = until);

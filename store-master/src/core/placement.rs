@@ -60,6 +60,7 @@ impl Catalog {
             (Pinning::Soft, _) => (Pin::Soft, Some(wishes.soft_pin_end)),
             (Pinning::Hard, _) => (Pin::Hard, None),
         };
+        let is_leased = value.replaces.is_some_and(|old| self.is_leased(old, now));
 
         let bytes = footprint(value.len);
         let donors = match (self.make_room(now, bytes, wishes), value.replaces) {
@@ -90,6 +91,9 @@ impl Catalog {
             pin,
             is_grouped: group.is_some(),
         });
+        if is_leased {
+            self.lease(slot, now);
+        }
         if let Some(end) = pin_end {
             self.soft_pins.insert(slot, end);
         }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use hashbrown::HashMap;
-use store_protocol::limits::{MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
+use store_protocol::limits::{MAX_KEY_BYTES, MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
 use store_protocol::{Commit, Id, Keys, PutEnd, PutStart, Reason, Reply, Status, Terms, micros};
 use te_metrics::store::MasterCall;
 
@@ -279,10 +279,11 @@ impl Core {
 
 fn is_well_formed(start: &PutStart) -> bool {
     let keys = start.keys.len();
+    let are_ids = |ids: &Keys| ids.len() == keys && ids.iter().all(|it| it.len() <= MAX_KEY_BYTES);
     let are_sound = |terms: &Terms| {
         terms.prefer.len() <= MAX_PREFERRED
             && terms.soft_pin_micros <= Some(micros(MAX_SOFT_PIN))
-            && terms.groups.as_ref().is_none_or(|it| it.len() == keys)
+            && terms.groups.as_ref().is_none_or(are_ids)
     };
     start.lens.len() == keys
         && start.avoid.len() <= MAX_AVOIDED

@@ -59,3 +59,16 @@ fn an_upsert_that_cannot_fit_loses_nothing() {
     assert_eq!(rig.try_put(too_large), [Status::NoSpace]);
     assert_eq!(rig.probe(&["a", "b"]), [true, true]);
 }
+
+#[test]
+fn an_upsert_that_takes_the_old_space_keeps_the_lease() {
+    let mut rig = Rig::new(Config::default(), 1);
+    rig.store(&["a"]);
+    rig.exists(&["a"]);
+    rig.store_as(upsert_of(&["a"]));
+    assert_eq!(rig.try_put(put_of(&["b"], PAGE)), [Status::NoSpace]);
+    assert_eq!(rig.try_remove(&["a"]), [Status::Leased]);
+
+    rig.wait(Duration::from_secs(11));
+    assert_eq!(rig.try_remove(&["a"]), [Status::Done]);
+}
