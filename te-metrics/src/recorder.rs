@@ -23,7 +23,7 @@ pub fn render() -> Result<String, Error> {
 
 pub(crate) fn page(metrics: &PrometheusHandle) -> String {
     let mut page = metrics.render();
-    crate::store::render_clients(&mut page);
+    crate::store::render_unrecorded_series(&mut page);
     page
 }
 

@@ -162,9 +162,9 @@ pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
 }
 
 /// Adds to a page in Prometheus's text format what the recorder cannot keep: the series of each
-/// client and of each segment, and the sizes of their values.
+/// client and of each segment, and the sizes of the values stored.
 #[cfg(feature = "exporter")]
-pub(crate) fn render_clients(page: &mut String) {
+pub(crate) fn render_unrecorded_series(page: &mut String) {
     let clients = CLIENT_QUEUE_PAIRS.lock().clone();
     let segments = SEGMENTS.lock().clone();
     render_gauge(
