@@ -59,15 +59,6 @@ impl Loan {
     pub(crate) fn wait(self, py: Python<'_>) {
         runtime::wait(py, self.returned());
     }
-
-    /// [`runtime::block_on`] for a future that owns all of this loan's buffers. An interrupt is
-    /// raised only once they are gone.
-    pub(crate) fn block_on<F>(self, py: Python<'_>, future: F) -> PyResult<F::Output>
-    where
-        F: Future<Output: Send> + Send,
-    {
-        runtime::block_on(py, future).inspect_err(|_| self.wait(py))
-    }
 }
 
 /// A region over the caller's host or GPU memory. It costs a system call and a call to CUDA.

@@ -47,9 +47,8 @@ pub(crate) fn handle() -> PyResult<&'static Handle> {
 /// Runs `future` with the GIL released. If a signal's handler raises, as Ctrl-C's does, the future
 /// is dropped and that exception returned.
 ///
-/// A future that holds the caller's memory goes through [`Loan::block_on`] instead.
-///
-/// [`Loan::block_on`]: crate::memory::Loan::block_on
+/// If the future held the caller's memory, wait for its [`Loan`](crate::memory::Loan) before
+/// raising.
 pub(crate) fn block_on<F>(py: Python<'_>, future: F) -> PyResult<F::Output>
 where
     F: Future<Output: Send> + Send,
