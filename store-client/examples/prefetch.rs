@@ -1,65 +1,108 @@
-//! A whole store in one process: puts some pages, then gets them with several batches in flight.
+//! Puts some pages, then gets them one batch at a time and with eight batches in flight, and prints
+//! the gets per second of each as JSON.
 //!
-//! `cargo run -p store-client --example prefetch`
+//! `cargo run --release -p store-client --example prefetch [PAGES PAGE_BYTES [MASTER [PROTOCOL]]]`
+//!
+//! Without a master, a whole store runs in this process.
+
+use std::collections::HashMap;
+use std::time::{Duration, Instant};
 
 use store_client::{AsyncGetContext, Client, PutOptions};
 use store_donor::Donor;
 use store_master::Master;
-use transfer_engine::{Access, Engine, EngineConfig};
+use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
-const PAGE_BYTES: usize = 64 << 10;
-const PAGES_PER_REQUEST: usize = 16;
-const REQUESTS: usize = 8;
-const IN_FLIGHT: usize = 4;
+type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
-fn keys_of(request: usize) -> Vec<String> {
-    let key = |page| format!("request-{request}/page-{page}");
-    (0..PAGES_PER_REQUEST).map(key).collect()
-}
+const REQUESTS: usize = 16;
+const IN_FLIGHT: usize = 8;
+const ROUND: Duration = Duration::from_millis(400);
 
 #[tokio::main]
-async fn main() -> Result<(), Box<dyn std::error::Error>> {
-    let engine = Engine::start(EngineConfig::default()).await?;
-    let master = Master::start("127.0.0.1:0", Default::default()).await?;
-    let address = master.address().to_string();
-    let donor = Donor::start(engine.clone(), &address, store_donor::Config::new(64 << 20)).await?;
-    let client = Client::connect(engine.clone(), &address, Default::default()).await?;
+async fn main() -> Result<()> {
+    let mut args = std::env::args().skip(1);
+    let pages: usize = args.next().map_or(Ok(16), |it| it.parse())?;
+    let page_bytes: usize = args.next().map_or(Ok(64 << 10), |it| it.parse())?;
+    let (master, protocol) = (args.next(), args.next());
+    let mut config = EngineConfig::default();
+    config.protocols = protocol.as_deref().unwrap_or("auto").parse()?;
+    let engine = Engine::start(config).await?;
 
-    let pool_bytes = IN_FLIGHT * PAGES_PER_REQUEST * PAGE_BYTES;
-    let pool = engine.allocate(pool_bytes, Access::Local).await?;
-    let mut free: Vec<_> = pool.into_chunks(PAGE_BYTES).collect();
-
-    for request in 0..REQUESTS {
-        let (keys, mut pages) = (
-            keys_of(request),
-            free.split_off(free.len() - PAGES_PER_REQUEST),
-        );
-        for (key, page) in keys.iter().zip(&mut pages) {
-            page.copy_in(0, key.as_bytes())?;
+    let mut own_store = None;
+    let master = match master {
+        Some(address) => address,
+        None => {
+            let master = Master::start("127.0.0.1:0", Default::default()).await?;
+            let address = master.address().to_string();
+            let room = store_donor::Config::new(2 * REQUESTS * pages * page_bytes);
+            own_store = Some((Donor::start(engine.clone(), &address, room).await?, master));
+            address
         }
-        for outcome in client.batch_put(&keys, pages, &PutOptions::default()).await {
+    };
+    let client = Client::connect(engine.clone(), &master, Default::default()).await?;
+
+    let pool = engine.allocate(IN_FLIGHT * pages * page_bytes, Access::Local);
+    let mut free: Vec<_> = pool.await?.into_chunks(page_bytes).collect();
+    let keys_of = |request| (0..pages).map(move |at| format!("{page_bytes}/{request}/{at}"));
+    let requests: Vec<Vec<_>> = (0..REQUESTS).map(|it| keys_of(it).collect()).collect();
+    for keys in &requests {
+        let mut values = free.split_off(free.len() - pages);
+        for (key, value) in keys.iter().zip(&mut values) {
+            value.copy_in(0, key.as_bytes())?;
+        }
+        for outcome in client.batch_put(keys, values, &PutOptions::default()).await {
             outcome.result?;
             free.extend(outcome.buffers);
         }
     }
 
-    let context = AsyncGetContext::new(&client, IN_FLIGHT);
-    let mut requests = 0..REQUESTS;
+    // The median of alternating rounds, so that a busy moment favours neither.
+    let (mut one, mut eight) = ([0.0; 3], [0.0; 3]);
+    for round in 0..3 {
+        one[round] = prefetch(&client, 1, &requests, &mut free).await?;
+        eight[round] = prefetch(&client, IN_FLIGHT, &requests, &mut free).await?;
+    }
+    let [one, eight] = [one, eight].map(|mut rates| {
+        rates.sort_by(f64::total_cmp);
+        rates[1]
+    });
+    let transport = client.get(&requests[0][0], free).await.result?.source;
+    println!(
+        r#"{{"transport": "{transport}", "one_at_a_time": {one:.1}, "eight_in_flight": {eight:.1}}}"#
+    );
+
+    if let Some((donor, _master)) = own_store {
+        donor.shutdown().await;
+    }
+    Ok(())
+}
+
+/// Keeps `depth` gets in flight for one round, and returns how many ended each second.
+async fn prefetch(
+    client: &Client,
+    depth: usize,
+    requests: &[Vec<String>],
+    free: &mut Vec<Buffer>,
+) -> Result<f64> {
+    let context = AsyncGetContext::new(client, depth);
+    let (started, mut gets, mut asked) = (Instant::now(), 0, HashMap::new());
+    let mut requests = (requests.iter().cycle()).take_while(|_| started.elapsed() < ROUND);
     loop {
-        for request in requests.by_ref().take(IN_FLIGHT - context.in_flight()) {
-            context.submit(&keys_of(request), free.drain(..PAGES_PER_REQUEST))?;
+        for keys in requests.by_ref().take(depth - context.in_flight()) {
+            let targets = free.drain(free.len() - keys.len()..);
+            asked.insert(context.submit(keys, targets)?, keys);
         }
         let Ok(completed) = context.wait_any(None).await else {
-            break;
+            return Ok(f64::from(gets) / started.elapsed().as_secs_f64());
         };
-        let first = completed.outcomes[0].result.clone()?;
-        println!("{:?} arrived over {}", completed.token, first.source);
-        for outcome in completed.outcomes {
+        let keys = asked.remove(&completed.token).ok_or("an unknown token")?;
+        for (key, outcome) in keys.iter().zip(completed.outcomes) {
             outcome.result?;
+            let page = outcome.buffers[0].bytes().unwrap_or_default();
+            assert!(page.starts_with(key.as_bytes()), "wrong bytes for {key}");
             free.extend(outcome.buffers);
         }
+        gets += 1;
     }
-
-    donor.shutdown().await;
-    Ok(())
 }

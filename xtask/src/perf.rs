@@ -1,8 +1,9 @@
 //! `cargo xtask perf`: the figures of the engine, the store and registration, from a release build.
 
 use std::ffi::OsString;
+use std::io::{BufRead, BufReader};
 use std::path::{Path, PathBuf};
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 use serde::Deserialize;
@@ -25,6 +26,9 @@ const REPLAYS: [(u64, u32, Option<u32>); 4] = [
     (64 * KIB, 16, Some(2000)),
     (MIB, 16, Some(200)),
 ];
+
+/// The pages in one get, and their size.
+const PREFETCHES: [(u32, u64); 4] = [(1, 4 * KIB), (32, 4 * KIB), (32, 64 * KIB), (8, MIB)];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -54,6 +58,8 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
     let kvferry = find("bin", "kvferry").context("te-cli built no `kvferry`")?;
     measure_engine(&kvferry.executable, &args)?;
     measure_store(&kvferry.executable, &args)?;
+    let prefetch = find("example", "prefetch").context("store-client built no `prefetch`")?;
+    measure_prefetch(&kvferry.executable, &prefetch.executable, &args)?;
 
     let Some(registration) = find("example", "registration") else {
         ensure!(!args.lab, "--lab needs a build with RDMA");
@@ -73,8 +79,9 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
 }
 
 fn build(installer: &Installer) -> Result<Vec<Program>> {
-    const BUILD: &str = "build --release --package te-cli --bin kvferry";
-    // In the same command, so that both programs share one build of the libraries.
+    // One command, so that the programs share one build of the libraries.
+    const BUILD: &str =
+        "build --release --package te-cli --bin kvferry --package store-client --example prefetch";
     const REGISTRATION: &str =
         "--package transport-rdma --example registration --features transport-rdma/simulated";
     installer
@@ -167,6 +174,44 @@ fn measure_store(kvferry: &Path, args: &Args) -> Result<()> {
     Ok(())
 }
 
+fn measure_prefetch(kvferry: &Path, prefetch: &Path, args: &Args) -> Result<()> {
+    let mut master = Command::new(kvferry);
+    let master = Service::start(master.args(["master", "--rpc_port=0", "--metrics_port=0"]))?;
+    let mut node = Command::new(kvferry);
+    node.args(["node", "--capacity=512MiB", "--master", &master.address]);
+    node.args(["--protocol", &args.protocol]);
+    let _donors = [Service::start(&mut node)?, Service::start(&mut node)?];
+
+    println!("\nPrefetch: eight gets in flight against one, from two donor processes on this host");
+    let table = Table::start([
+        "transport",
+        "pages/get",
+        "page",
+        "added delay",
+        "gets/s, 1",
+        "gets/s, 8",
+        "gain",
+    ]);
+    for (pages, page_size) in PREFETCHES {
+        let json = Command::new(prefetch)
+            .args([pages.to_string(), page_size.to_string()])
+            .args([&master.address, &args.protocol])
+            .read()?;
+        let report: Prefetch = serde_json::from_str(&json)
+            .with_context(|| format!("cannot read prefetch's report {json}"))?;
+        table.row([
+            report.transport,
+            pages.to_string(),
+            size(page_size),
+            "none".to_owned(),
+            format!("{:.0}", report.one_at_a_time),
+            format!("{:.0}", report.eight_in_flight),
+            format!("{:.2}x", report.eight_in_flight / report.one_at_a_time),
+        ]);
+    }
+    Ok(())
+}
+
 fn report<T: DeserializeOwned>(mut kvferry: Command, args: &Args) -> Result<T> {
     let json = kvferry
         .arg(format!("--protocol={}", args.protocol))
@@ -194,10 +239,47 @@ struct Replay {
     get_latency_us: Latency,
 }
 
+/// In gets per second.
+#[derive(Deserialize)]
+struct Prefetch {
+    transport: String,
+    one_at_a_time: f64,
+    eight_in_flight: f64,
+}
+
 #[derive(Deserialize)]
 struct Latency {
     p50: f64,
     p99: f64,
+}
+
+/// A `kvferry` command that serves until its input closes, and so never outlives this program.
+struct Service {
+    process: Child,
+    address: String,
+}
+
+impl Service {
+    fn start(kvferry: &mut Command) -> Result<Self> {
+        kvferry.envs([("KVFERRY_CHILD", "1"), ("KVFERRY_LOG", "warn")]);
+        let spawned = kvferry.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut process = spawned.with_context(|| format!("cannot run {kvferry:?}"))?;
+        let mut line = String::new();
+        BufReader::new(process.stdout.as_mut().expect("it was piped")).read_line(&mut line)?;
+        let address = line.trim_end().strip_prefix("listening on ");
+        let address = address.with_context(|| format!("{kvferry:?} did not start; see above"))?;
+        Ok(Self {
+            process,
+            address: address.to_owned(),
+        })
+    }
+}
+
+impl Drop for Service {
+    fn drop(&mut self) {
+        // Waiting closes its input first.
+        let _ = self.process.wait();
+    }
 }
 
 /// Prints each row as it is measured, so the headings alone set the widths.
