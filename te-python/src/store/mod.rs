@@ -211,7 +211,7 @@ impl Store {
         sizes: Vec<Vec<usize>>,
         offsets: Vec<Vec<usize>>,
     ) -> PyResult<Vec<i64>> {
-        let read = |call, keys| ranged::read(call, keys, (addrs, sizes, offsets));
+        let read = |call, keys| ranged::read(call, keys, addrs, sizes, offsets);
         self.batch(py, "a ranged get", keys, read)
     }
 

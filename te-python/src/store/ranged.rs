@@ -57,7 +57,9 @@ pub(super) async fn start(call: Call, keys: Keys) -> PerKey<i64> {
 pub(super) async fn read(
     call: Call,
     keys: Keys,
-    (addrs, sizes, offsets): (Vec<Vec<u64>>, Vec<Vec<usize>>, Vec<Vec<usize>>),
+    addrs: Vec<Vec<u64>>,
+    sizes: Vec<Vec<usize>>,
+    offsets: Vec<Vec<usize>>,
 ) -> PerKey<i64> {
     check_count(keys.len(), [offsets.len()])?;
     check_shape(&addrs, &offsets)?;
