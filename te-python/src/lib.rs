@@ -33,9 +33,10 @@ fn run_command(py: Python<'_>, launcher: Vec<OsString>, args: Vec<OsString>) -> 
     py.detach(|| te_cli::run_with_launcher(launcher, args))
 }
 
-/// Stops every engine and the log, before the interpreter frees memory that peers can reach.
+/// Stops every store, every engine and the log, before the interpreter frees memory they can reach.
 #[pyfunction]
 fn shut_down(py: Python<'_>) -> PyResult<()> {
+    store::close_all(py);
     node::shut_down_all(py);
     logging::close(py)
 }

@@ -90,6 +90,25 @@ assert store.get_into("a", memory.addr, PAGE) == -600
     stop_with(signal.SIGTERM, python(script, cluster.address, **PATIENT), cluster.donors["a"])
 
 
+def test_ctrl_c_just_before_an_operation_ends_leaves_it_to_be_collected(python, cluster):
+    script = f"""{CONNECTED}
+print("connected")
+input()
+context = store.create_async_context(1)
+token = context.submit(*one("a", memory))
+try:
+    threading.Timer(0.22, lambda: (signal.raise_signal(signal.SIGINT), store.close())).start()
+    context.wait_any()
+except KeyboardInterrupt:
+    print("kept", context.wait_any() == (token, [-1]))
+"""
+    caller = python(script, cluster.address, **PATIENT)
+    caller.expect("connected")
+    cluster.donors["a"].freeze()
+    caller.send()
+    assert caller.expect("kept") == "True"
+
+
 def test_other_threads_run_while_calls_block(cluster):
     store, memory, results = cluster.store, Memory(PAGE), {}
     context = store.create_async_context(1)
@@ -218,3 +237,27 @@ threading.Thread(target=store.get, args=["a"], daemon=True).start()
     cluster.donors["a"].freeze()
     caller.send()
     assert caller.wait() == 0, caller.output
+
+
+def test_the_exit_stops_a_get_that_the_hot_cache_would_serve(python, cluster):
+    script = f"""
+import atexit
+@atexit.register
+def after_the_package_s_handler():
+    memory.bytes[:] = CANARY
+    print("exiting")
+    print("intact", (context.wait_any(), memory.bytes) == ((token, [-1]), CANARY))
+{CONNECTED}
+print("connected")
+input()
+context = store.create_async_context(1)
+token = context.submit(*one("a", memory))
+"""
+    hot = {"MC_STORE_LOCAL_HOT_CACHE_SIZE": "16mb", "MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD": "1"}
+    caller = python(script, cluster.address, **hot, **PATIENT)
+    caller.expect("connected")
+    cluster.master.freeze()
+    caller.send()
+    caller.expect("exiting")
+    cluster.master.thaw()
+    assert (caller.expect("intact"), caller.wait()) == ("True", 0)

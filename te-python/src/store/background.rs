@@ -92,12 +92,12 @@ impl Background {
         self.0.state.lock().finished.pop_front()
     }
 
-    /// Waits to [`take`](Self::take) a get, or with `unless_idle` until none is in flight.
-    /// Dropping this future loses none.
-    pub(super) async fn next(&self, unless_idle: bool) -> Option<Finished> {
-        let poll = |state: &mut State| match state.finished.pop_front() {
-            None => (unless_idle && state.running.is_empty()).then_some(None),
-            finished => Some(finished),
+    /// Waits until there is a get to [`take`](Self::take). With `unless_idle` it gives false once
+    /// none is in flight.
+    pub(super) async fn ready(&self, unless_idle: bool) -> bool {
+        let poll = |state: &mut State| match state.finished.is_empty() {
+            true => (unless_idle && state.running.is_empty()).then_some(false),
+            false => Some(true),
         };
         self.0.until(poll).await
     }

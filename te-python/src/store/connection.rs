@@ -3,7 +3,13 @@
 //! Each call is a task. So `close` can stop and await it whatever its Python thread is doing, even
 //! if that thread is the one that closes, from a signal's handler.
 
-use std::{collections::HashSet, io, panic::AssertUnwindSafe, slice, sync::Arc};
+use std::{
+    collections::HashSet,
+    io,
+    panic::AssertUnwindSafe,
+    slice,
+    sync::{Arc, Weak},
+};
 
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
@@ -18,7 +24,11 @@ use super::{
     ranged::Sessions,
     staging::Staging,
 };
-use crate::{engine::TransferEngine, logging, memory::Loan, node::Node, runtime};
+use crate::{
+    engine::TransferEngine, logging, memory::Loan, node::Node, process::PerProcess, runtime,
+};
+
+static CONNECTIONS: PerProcess<Mutex<Vec<Weak<Connection>>>> = PerProcess::new();
 
 /// What `setup` was given.
 #[derive(Debug, FromPyObject)]
@@ -61,7 +71,10 @@ type Stoppable<T> = (CancellationToken, BoxFuture<'static, Result<T>>);
 type Refusal = (i64, String);
 
 impl Connection {
-    pub(super) fn open(py: Python<'_>, settings: &Settings) -> PyResult<Result<Self, Refusal>> {
+    pub(super) fn open(
+        py: Python<'_>,
+        settings: &Settings,
+    ) -> PyResult<Result<Arc<Self>, Refusal>> {
         let node = match &settings.engine {
             Some(engine) => engine.get().node(),
             None => Node::start(
@@ -81,8 +94,14 @@ impl Connection {
             Err(refusal) => return Ok(Err(refusal)),
         };
         let staging = connection.staging.region().map(slice::from_ref);
-        let registered = node.register_regions(py, staging.unwrap_or_default())?;
-        Ok((registered.map(|()| connection)).map_err(|error| engine_refusal(&error)))
+        if let Err(error) = node.register_regions(py, staging.unwrap_or_default())? {
+            return Ok(Err(engine_refusal(&error)));
+        }
+        let connection = Arc::new(connection);
+        let mut connections = CONNECTIONS.cell().get_or_init(Mutex::default).lock();
+        connections.retain(|it| it.strong_count() > 0);
+        connections.push(Arc::downgrade(&connection));
+        Ok(Ok(connection))
     }
 
     async fn join(node: &Arc<Node>, settings: &Settings) -> Result<Self, Refusal> {
@@ -200,6 +219,16 @@ impl Call {
     pub(super) fn buffer(&self, addr: u64, len: usize) -> Result<Buffer> {
         Ok(self.connection.node.buffer(&self.loan, addr, len)?)
     }
+}
+
+/// Stopping the engines is not enough: a get may fill its buffers from the hot cache.
+pub(crate) fn close_all(py: Python<'_>) {
+    let Some(all) = CONNECTIONS.cell().get() else {
+        return;
+    };
+    let all: Vec<_> = all.lock().iter().filter_map(Weak::upgrade).collect();
+    all.iter().for_each(|connection| connection.close(py));
+    runtime::without_gil(|| drop(all));
 }
 
 fn engine_refusal(error: &transfer_engine::Error) -> Refusal {

@@ -4,7 +4,7 @@ use std::{
     io,
     os::fd::{AsRawFd, OwnedFd, RawFd},
     sync::Arc,
-    time::Duration,
+    time::{Duration, Instant},
 };
 
 use pyo3::{
@@ -72,16 +72,23 @@ impl AsyncGetContext {
     fn wait_any(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<(u64, Vec<i32>)> {
         let gets = self.gets.get().map_err(unusable)?;
         let timeout = timeout.map(duration).transpose()?;
-        let finished = match (gets.take(), timeout) {
-            (Some(finished), _) => Some(finished),
-            (None, Some(Duration::ZERO)) => None,
-            (None, Some(timeout)) => runtime::block_on(py, async {
-                (tokio::time::timeout(timeout, gets.next(false)).await).unwrap_or(None)
-            })?,
-            (None, None) => runtime::block_on(py, gets.next(true))?,
-        };
-        let Some(Finished { token, keys, lens }) = finished else {
-            return Ok((Self::INVALID_TOKEN, Vec::new()));
+        let started = Instant::now();
+        let Finished { token, keys, lens } = loop {
+            if let Some(finished) = gets.take() {
+                break finished;
+            }
+            let is_ready = match timeout.map(|it| it.saturating_sub(started.elapsed())) {
+                Some(Duration::ZERO) => false,
+                Some(left) => runtime::block_on(py, async {
+                    (tokio::time::timeout(left, gets.ready(false)).await).is_ok()
+                })?,
+                None => runtime::block_on(py, gets.ready(true))?,
+            };
+            if !is_ready {
+                return Ok((Self::INVALID_TOKEN, Vec::new()));
+            }
+            // Python would raise for a pending signal just after the return, and lose the token.
+            py.check_signals()?;
         };
         let results = codes::convert(py, "get", &keys, lens, |len| len.map_or(-1, |_| 0))?;
         Ok((token, results))

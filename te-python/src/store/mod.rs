@@ -23,6 +23,7 @@ use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyBytes};
 use store_client::{RemoveOptions, Result};
 
+pub(crate) use self::connection::close_all;
 use self::{
     arguments::{Keys, PutSettings, Ranges},
     codes::{PerKey, invalid},
@@ -69,7 +70,7 @@ impl Store {
             return refuse(taken());
         }
         let connection = match Connection::open(py, &settings)? {
-            Ok(connection) => Arc::new(connection),
+            Ok(connection) => connection,
             Err((code, cause)) => return logging::failed(py, "setup", code, cause),
         };
         // Another thread may have set it up meanwhile.
