@@ -7,7 +7,7 @@ use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use tokio::task::spawn_blocking;
 use transfer_engine::{
-    Access, Buffer, Engine, EngineConfig, Protocol, Region, Result, TransferError,
+    Access, Buffer, Engine, EngineConfig, PeerAddress, Protocol, Region, Result, TransferError,
 };
 use transport_core::provider::RegionTable;
 
@@ -32,10 +32,19 @@ pub(crate) struct Node {
     peers: Peers,
 }
 
+/// What a node is called in a metadata store.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Naming {
+    Verbatim,
+    /// Every rank of a host gives its store the same name, so one with no port becomes an address.
+    AddPort,
+}
+
 impl Node {
     /// Starts an engine from Mooncake's four strings and its variables.
     pub(crate) fn start(
         py: Python<'_>,
+        naming: Naming,
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
@@ -53,6 +62,10 @@ impl Node {
             // It may wait for DNS, which on this thread would keep Ctrl-C waiting too.
             let read = spawn_blocking(move || EngineConfig::from_mooncake(&name, &metadata));
             let mut config = read.await.map_err(|_| TransferError::Closed)??;
+            if naming == Naming::AddPort && local_hostname.parse::<PeerAddress>().is_err() {
+                config.name = None;
+                config.listen = PeerAddress::new(config.listen.host(), 0);
+            }
             choose_transport(&mut config, protocol, device_name)?;
             let engine = Engine::start(config).await?;
             let node = Arc::new(Self {

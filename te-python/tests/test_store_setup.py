@@ -5,7 +5,7 @@ import pytest
 from engines import start_engine
 from kvferry.store import MooncakeDistributedStore, ReplicateConfig
 from stores import PAGE, Cluster, open_store, value_of
-from support import Memory
+from support import Memory, free_port
 
 
 @pytest.fixture
@@ -97,3 +97,14 @@ def test_a_shared_engine_lends_and_outlives_the_store(spawn):
     assert again.unregister_buffer(memory.addr) == -600
     assert cluster.store.put("k", b"second life") == 0
     assert again.get("k") == b"second life"
+
+
+def test_the_ranks_of_one_host_share_its_name_in_a_metadata_store(spawn, kvferry):
+    cluster, port = Cluster(spawn, "a"), free_port()
+    kvferry("metadata-server", f"--port={port}").expect("listening on")
+    metadata = f"http://127.0.0.1:{port}/metadata"
+    ranks = [MooncakeDistributedStore() for _ in range(3)]
+    for rank, name in zip(ranks, ["127.0.0.1", "127.0.0.1", "127.0.0.1:7"], strict=True):
+        assert rank.setup(name, metadata, 0, PAGE, "tcp", "", cluster.address) == 0
+    assert len({rank.get_hostname() for rank in ranks}) == 3
+    assert ranks[2].get_hostname() == "127.0.0.1:7"

@@ -13,7 +13,12 @@ use self::{
     calls::{Failure, Pieces, State},
     types::{TransferNotify, TransferOpcode},
 };
-use crate::{logging, node::Node, process::ProcessBound, runtime};
+use crate::{
+    logging,
+    node::{Naming, Node},
+    process::ProcessBound,
+    runtime,
+};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<TransferEngine>()?;
@@ -104,7 +109,14 @@ impl TransferEngine {
         if self.0.get().is_some() {
             return refuse();
         }
-        match Node::start(py, local_hostname, metadata_server, protocol, device_name)? {
+        match Node::start(
+            py,
+            Naming::Verbatim,
+            local_hostname,
+            metadata_server,
+            protocol,
+            device_name,
+        )? {
             Ok(node) => match self.0.set(ProcessBound::new(State::new(node))) {
                 Ok(()) => Ok(0),
                 Err(_) => refuse(),

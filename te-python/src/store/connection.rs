@@ -25,7 +25,12 @@ use super::{
     staging::Staging,
 };
 use crate::{
-    engine::TransferEngine, logging, memory::Loan, node::Node, process::PerProcess, runtime,
+    engine::TransferEngine,
+    logging,
+    memory::Loan,
+    node::{Naming, Node},
+    process::PerProcess,
+    runtime,
 };
 
 static CONNECTIONS: PerProcess<Mutex<Vec<Weak<Connection>>>> = PerProcess::new();
@@ -79,6 +84,7 @@ impl Connection {
             Some(engine) => engine.get().node(),
             None => Node::start(
                 py,
+                Naming::AddPort,
                 &settings.local_hostname,
                 &settings.metadata_server,
                 &settings.protocol,
