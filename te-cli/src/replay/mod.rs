@@ -6,7 +6,10 @@ mod report;
 mod synthetic;
 mod trace;
 
-use std::{path::PathBuf, time::Instant};
+use std::{
+    path::PathBuf,
+    time::{Duration, Instant},
+};
 
 use anyhow::{Result, ensure};
 use clap::value_parser;
@@ -22,6 +25,8 @@ use crate::{
 };
 
 const SYNTHETIC_REQUESTS: usize = 10_000;
+/// A script may start the replay in the same moment as its first donor.
+const DONOR_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
@@ -121,11 +126,14 @@ async fn replay(
     prompts: Vec<Prompt>,
 ) -> Result<Report> {
     let client = Client::connect(engine.clone(), master, Config::default()).await?;
-    let donors = client.usage().await?.donors;
-    ensure!(
-        donors > 0,
-        "the master at {master} has no donor; start one with `kvferry node`"
-    );
+    let patience = Instant::now() + DONOR_PATIENCE;
+    while client.usage().await?.donors == 0 {
+        ensure!(
+            Instant::now() < patience,
+            "the master at {master} has no donor; start one with `kvferry node`"
+        );
+        tokio::time::sleep(Duration::from_millis(50)).await;
+    }
 
     let player = Player::new(client, prompts, args.block_size, args.concurrency.into()).await?;
     let started = Instant::now();
