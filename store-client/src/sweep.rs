@@ -16,6 +16,7 @@ pub(crate) async fn remove_all(client: &Shared, force: bool) -> Result<u64> {
             from,
             remove: true,
             force,
+            ..Sweep::default()
         };
         let swept = client.master.sweep(sweep).await?;
         (removed, next) = (removed.saturating_add(swept.removed), swept.next);
@@ -31,6 +32,7 @@ pub(crate) async fn remove_matching(client: &Shared, pattern: &str, force: bool)
     while let Some(from) = next {
         let listing = Sweep {
             from,
+            prepares_removal: true,
             ..Sweep::default()
         };
         let (listed, regex) = (client.master.sweep(listing).await?, regex.clone());

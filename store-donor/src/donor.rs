@@ -4,7 +4,8 @@ use parking_lot::Mutex;
 use tokio::sync::{oneshot, watch};
 use transfer_engine::{Access, Engine};
 
-use crate::ledger::{Holdings, Ledger};
+use crate::ledger::Ledger;
+use crate::manifest::Holdings;
 use crate::service::{Service, Standing};
 use crate::{Config, Error};
 

@@ -1,15 +1,24 @@
 //! What a donor holds and has promised, with no I/O and no clock.
 
+#![allow(
+    missing_docs,
+    unreachable_pub,
+    reason = "public only to the simulation"
+)]
+
 use std::time::Duration;
 
-use hashbrown::HashMap;
-use store_protocol::{Ack, Commit, Id, Orders};
+use store_protocol::{Ack, Fetch, Id, Join, Orders, micros};
+
+use crate::manifest::{Holdings, Manifest};
 
 /// A donor's manifest, and its place in the master's stream of orders.
 #[derive(Debug, Default)]
-pub(crate) struct Ledger {
-    manifest: HashMap<Id, Commit>,
-    bytes: u64,
+pub struct Ledger {
+    manifest: Manifest,
+    joins: u64,
+    /// The last copy reported on this connection.
+    reported: Option<Id>,
     /// The last orders obeyed on this connection; zero before the first.
     sequence: u64,
     seen_epoch: u64,
@@ -17,27 +26,18 @@ pub(crate) struct Ledger {
     vouched_until: Duration,
 }
 
-/// How much a donor holds.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Holdings {
-    /// Copies of objects.
-    pub copies: usize,
-    /// The sum of their lengths.
-    pub bytes: u64,
-}
-
-/// What is left to do of some orders: set these fences, and only then send `ack`.
+/// What is left to do of some orders: set the fences, and only then send `ack` and start `fetches`.
 #[derive(Debug)]
-pub(crate) struct Duties {
-    pub(crate) fence_below: Option<Id>,
-    pub(crate) fences: Vec<Id>,
-    pub(crate) ack: Ack,
+pub struct Duties {
+    pub fence_below: Option<Id>,
+    pub fences: Vec<Id>,
+    pub ack: Ack,
+    pub fetches: Vec<Fetch>,
 }
 
 /// Orders that must not be obeyed.
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
-pub(crate) enum BadOrders {
+pub enum BadOrders {
     #[error("the master's orders are out of sequence")]
     OutOfSequence,
     #[error("the master has not fenced the writers of its predecessors")]
@@ -47,17 +47,22 @@ pub(crate) enum BadOrders {
 }
 
 impl Ledger {
-    /// Empties the manifest, since a master counts a joining donor's memory as free.
-    pub(crate) fn start_over(&mut self) {
-        *self = Self {
+    /// Starts a connection, and completes the `offer` to send on it. Every fetch of the connection
+    /// before must have ended.
+    pub fn join(&mut self, now: Duration, offer: Join) -> Join {
+        self.sequence = 0;
+        self.reported = None;
+        self.joins += 1;
+        Join {
             seen_epoch: self.seen_epoch,
-            vouched_until: self.vouched_until,
-            ..Self::default()
-        };
+            guarded_micros: micros(self.guarded_for(now)),
+            attempt: self.joins,
+            ..offer
+        }
     }
 
     /// Takes orders from a master whose guards last for `guard`.
-    pub(crate) fn obey(
+    pub fn obey(
         &mut self,
         now: Duration,
         guard: Duration,
@@ -75,17 +80,20 @@ impl Ledger {
         self.sequence = orders.sequence;
         self.vouched_until = self.vouched_until.max(now + guard);
 
-        for mut commit in orders.commits {
-            // A decoded key shares its frame's buffer, and would keep all of that alive.
-            commit.key = commit.key.to_vec().into();
-            commit.extents.shrink_to_fit();
-            self.bytes = self.bytes.wrapping_add(commit.len);
-            self.manifest.insert(commit.placement, commit);
+        if orders.wipe {
+            self.manifest = Manifest::default();
         }
-        for placement in &orders.forgets {
-            if let Some(commit) = self.manifest.remove(placement) {
-                self.bytes = self.bytes.wrapping_sub(commit.len);
-            }
+        for commit in orders.commits {
+            self.manifest.commit(commit, now);
+        }
+        for placement in orders.forgets {
+            self.manifest.forget(placement);
+        }
+        let page = orders
+            .report
+            .then(|| self.manifest.page_after(self.reported, now));
+        if let Some(last) = page.as_ref().and_then(|page| page.copies.last()) {
+            self.reported = Some(last.placement);
         }
         Ok(Duties {
             fence_below: orders.fence_below,
@@ -93,30 +101,31 @@ impl Ledger {
             ack: Ack {
                 sequence: orders.sequence,
                 sent_at_micros: orders.sent_at_micros,
+                page,
             },
+            fetches: orders.fetches,
         })
     }
 
     /// The highest epoch that it has obeyed, or zero.
-    pub(crate) fn seen_epoch(&self) -> u64 {
+    pub fn seen_epoch(&self) -> u64 {
         self.seen_epoch
     }
 
     /// How much longer some reader may trust that its bytes here stay as they are.
-    pub(crate) fn guarded_for(&self, now: Duration) -> Duration {
+    pub fn guarded_for(&self, now: Duration) -> Duration {
         self.vouched_until.saturating_sub(now)
     }
 
-    pub(crate) fn holdings(&self) -> Holdings {
-        Holdings {
-            copies: self.manifest.len(),
-            bytes: self.bytes,
-        }
+    pub fn holdings(&self) -> Holdings {
+        self.manifest.holdings()
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use store_protocol::Commit;
+
     use super::*;
 
     const GUARD: Duration = Duration::from_secs(2);
@@ -163,7 +172,15 @@ mod tests {
         let Holdings { copies, bytes } = ledger.holdings();
         assert_eq!((copies, bytes), (1, 200));
 
-        ledger.start_over();
+        ledger.join(START, Join::default());
+        ledger.obey(START, GUARD, first_orders(8)).unwrap();
+        assert_eq!(ledger.holdings().copies, 1);
+
+        let wipe = Orders {
+            wipe: true,
+            ..heartbeat(2)
+        };
+        ledger.obey(START, GUARD, wipe).unwrap();
         assert_eq!(ledger.holdings(), Holdings::default());
     }
 
@@ -172,7 +189,7 @@ mod tests {
         assert_eq!(Ledger::default().guarded_for(START), Duration::ZERO);
         let mut ledger = joined(7);
         ledger.obey(GUARD * 5, GUARD, heartbeat(2)).unwrap();
-        ledger.start_over();
+        ledger.join(START, Join::default());
         assert_eq!(ledger.guarded_for(GUARD * 5 + GUARD / 4), GUARD * 3 / 4);
         assert_eq!(ledger.seen_epoch(), 7);
     }
@@ -183,7 +200,7 @@ mod tests {
         let refusal = |ledger: &mut Ledger, orders| ledger.obey(START, GUARD, orders).unwrap_err();
         assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::OutOfSequence);
         assert_eq!(refusal(&mut ledger, heartbeat(3)), BadOrders::OutOfSequence);
-        ledger.start_over();
+        ledger.join(START, Join::default());
         assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::Unfenced);
         assert_eq!(refusal(&mut ledger, first_orders(6)), BadOrders::Deposed);
     }

@@ -18,12 +18,20 @@
 
 mod donor;
 mod ledger;
+mod manifest;
 mod service;
 
 use std::time::Duration;
 
 pub use donor::Donor;
-pub use ledger::Holdings;
+pub use manifest::Holdings;
+
+/// The donor's decisions without its I/O, for the project's simulation. Not a stable interface.
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation {
+    pub use crate::ledger::{BadOrders, Duties, Ledger};
+}
 
 /// A donor's settings. Start from [`Config::new`] and change fields.
 #[derive(Clone, Debug)]

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use parking_lot::Mutex;
 use store_protocol::{
     Call, ConnectionError, Extent, FromMaster, Heartbeat, Id, Join, Leave, Orders, Receiver, Reply,
-    Sender, ToMaster, Welcome, micros,
+    Sender, ToMaster, Welcome,
 };
 use tokio::sync::{oneshot, watch};
 use tokio::time::{sleep, timeout};
@@ -99,7 +99,6 @@ impl Service {
         loop {
             let Err(breach) = self.serve(session).await;
             *session = None;
-            self.ledger.lock().start_over();
             let standing = match &breach {
                 Breach::Connection(error) if error.is_permanent() => Standing::Refused,
                 _ => Standing::Trying,
@@ -107,7 +106,7 @@ impl Service {
             let before = self.standing.send_replace(standing(breach.to_string()));
             if before == Standing::Joined {
                 let master = &self.master;
-                tracing::warn!(master, %breach, "lost the master; will join again, empty");
+                tracing::warn!(master, %breach, "lost the master; will join again");
             }
             sleep(REDIAL_PAUSE).await;
         }
@@ -151,8 +150,7 @@ impl Service {
     }
 
     fn offer(&self) -> Join {
-        let ledger = self.ledger.lock();
-        Join {
+        let offer = Join {
             donor: self.id,
             address: self.engine.address().to_string(),
             incarnation: self.engine.incarnation().into(),
@@ -161,9 +159,9 @@ impl Service {
                 len: self.memory.len() as u64,
             },
             name: self.engine.name().into(),
-            seen_epoch: ledger.seen_epoch(),
-            guarded_micros: micros(ledger.guarded_for(self.started.elapsed())),
-        }
+            ..Join::default()
+        };
+        self.ledger.lock().join(self.started.elapsed(), offer)
     }
 
     async fn obey(&self, session: &Session, orders: Orders) -> Result<(), Breach> {
@@ -233,7 +231,7 @@ impl Session {
 
     /// Returns a token above all that may write here, if the master answers.
     async fn leave(mut self) -> Option<Id> {
-        let leave = ToMaster::new(LEAVE_CALL, Call::Leave(Leave {}));
+        let leave = ToMaster::new(LEAVE_CALL, Call::Leave(Leave::default()));
         self.sender.send(&leave).ok()?;
         loop {
             if let Some(Reply::Left(left)) = self.next().await.ok()? {

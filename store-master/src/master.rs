@@ -80,6 +80,7 @@ impl Master {
                     from,
                     remove: true,
                     force,
+                    ..Sweep::default()
                 }))
                 .await
         {

@@ -123,6 +123,10 @@ pub struct Sweep {
     /// Whether to remove leased objects too.
     #[prost(bool, tag = "3")]
     pub force: bool,
+    /// Whether the caller goes on to remove some of the keys listed. Those of absent donors are then
+    /// listed too, and a donor whose keys the master has yet to learn loses them all.
+    #[prost(bool, tag = "4")]
+    pub prepares_removal: bool,
 }
 
 /// What a [`Sweep`] met.

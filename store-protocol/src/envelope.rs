@@ -1,8 +1,8 @@
 //! The two kinds of frame.
 
 use crate::{
-    Ack, Exists, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup, Orders,
-    PutEnd, PutStart, Remove, Statuses, Sweep, Swept, Usage, UsageQuery, Welcome,
+    Ack, Exists, Fetched, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup,
+    Orders, PutEnd, PutStart, Remove, Statuses, Sweep, Swept, Usage, UsageQuery, Welcome,
 };
 
 /// A frame from a client or a donor.
@@ -14,7 +14,7 @@ pub struct ToMaster {
     /// `None` if the call comes from a later release.
     #[prost(
         oneof = "Call",
-        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18"
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19"
     )]
     pub call: Option<Call>,
 }
@@ -77,6 +77,8 @@ pub enum Call {
     Stat(Lookup),
     #[prost(message, tag = "18")]
     Sweep(Sweep),
+    #[prost(message, tag = "19")]
+    Fetched(Fetched),
 }
 
 /// A frame from the master.
@@ -162,4 +164,6 @@ pub enum Reason {
     OverLimit = 4,
     /// The put's reservation ran out before it ended.
     Revoked = 5,
+    /// The master is a standby, or has stopped being the leader. Try again, or try another.
+    NotLeader = 6,
 }

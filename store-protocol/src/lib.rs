@@ -29,7 +29,7 @@ pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
 pub use handshake::{Hello, Welcome, accept, dial};
 pub use keys::Keys;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
-pub use orders::{Ack, Commit, Join, Joined, Leave, Left, Orders};
+pub use orders::{Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Orders, Page, Ties};
 
 use std::time::Duration;
 

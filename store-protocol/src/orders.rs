@@ -2,9 +2,10 @@
 
 use bytes::Bytes;
 
-use crate::{Extent, Id};
+use crate::{Extent, Id, Pinning, Site};
 
-/// Offers memory. The master sends [`Orders`] from then on, and [`Joined`] once the first are done.
+/// Offers memory. The master sends [`Orders`] from then on, and [`Joined`] once its index and the
+/// donor's manifest agree.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Join {
     /// A random number that the donor keeps when it reconnects.
@@ -28,15 +29,22 @@ pub struct Join {
     /// The name of its segment, which is its engine's. If empty, the address serves.
     #[prost(string, tag = "7")]
     pub name: String,
+    /// Counts the donor's joins, so that one that was delayed cannot undo a later one.
+    #[prost(uint64, tag = "8")]
+    pub attempt: u64,
 }
 
 /// Says that the donor's memory is part of the store.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct Joined {}
 
-/// Takes the donor's copies out of the index. Answered with [`Left`].
+/// Takes the donor's copies out of the index. Answered with [`Left`], until which orders go on.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
-pub struct Leave {}
+pub struct Leave {
+    /// How long the master may first spend on moving the donor's sole copies to other donors.
+    #[prost(uint64, tag = "1")]
+    pub hand_over_micros: u64,
+}
 
 /// Says that nothing more will be placed on the donor or read from it.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
@@ -44,6 +52,9 @@ pub struct Left {
     /// Every token that may still write to its memory is below this one.
     #[prost(message, required, tag = "1")]
     pub fence_below: Id,
+    /// The objects that had no other copy, and were not handed over.
+    #[prost(uint64, tag = "2")]
+    pub lost_objects: u64,
 }
 
 /// One step of a donor's ordered stream, carried out in the order of its fields.
@@ -63,12 +74,55 @@ pub struct Orders {
     /// Fence these tokens.
     #[prost(message, repeated, tag = "4")]
     pub fences: Vec<Id>,
+    /// Empty the manifest, which may list objects that were removed or replaced.
+    #[prost(bool, tag = "7")]
+    pub wipe: bool,
     /// Add these copies to the manifest.
     #[prost(message, repeated, tag = "5")]
     pub commits: Vec<Commit>,
     /// Take these placements out of the manifest.
     #[prost(message, repeated, tag = "6")]
     pub forgets: Vec<Id>,
+    /// Start to make these copies. The [`Ack`] does not wait for them.
+    #[prost(message, repeated, tag = "8")]
+    pub fetches: Vec<Fetch>,
+    /// Put the manifest's next page into the [`Ack`].
+    #[prost(bool, tag = "9")]
+    pub report: bool,
+}
+
+/// Has a donor read an object from another donor into its own memory. Answered with [`Fetched`].
+///
+/// Only the donor writes there, so no token is involved. Instead, a donor that loses its master
+/// ends all its fetches before it joins again.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Fetch {
+    /// Names the new copy.
+    #[prost(message, required, tag = "1")]
+    pub placement: Id,
+    /// The object's length in bytes.
+    #[prost(uint64, tag = "2")]
+    pub len: u64,
+    /// The donor that has it.
+    #[prost(message, required, tag = "3")]
+    pub source: Site,
+    /// Where it lies there.
+    #[prost(message, repeated, tag = "4")]
+    pub from: Vec<Extent>,
+    /// Where it is to lie here.
+    #[prost(message, repeated, tag = "5")]
+    pub into: Vec<Extent>,
+}
+
+/// Says that some [`Fetch`]es have ended, and touch their memory no more. Never answered.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Fetched {
+    /// The placements whose bytes have landed.
+    #[prost(message, repeated, tag = "1")]
+    pub landed: Vec<Id>,
+    /// The others.
+    #[prost(message, repeated, tag = "2")]
+    pub failed: Vec<Id>,
 }
 
 /// A copy whose bytes have landed, with all that an index needs to know of it.
@@ -89,11 +143,42 @@ pub struct Commit {
     /// Where the copy lies.
     #[prost(message, repeated, tag = "5")]
     pub extents: Vec<Extent>,
+    /// How many copies the object should have.
+    #[prost(uint32, tag = "6")]
+    pub replicas: u32,
+    /// Absent for an object with neither pin nor group.
+    #[prost(message, optional, boxed, tag = "7")]
+    pub ties: Option<Box<Ties>>,
+}
+
+/// An object's pin and group.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Ties {
+    /// Its pin.
+    #[prost(enumeration = "Pinning", tag = "1")]
+    pub pinning: i32,
+    /// What is left of a soft pin.
+    #[prost(uint64, tag = "2")]
+    pub soft_pin_micros: u64,
+    /// Its group's id, or empty.
+    #[prost(bytes = "vec", tag = "3")]
+    pub group: Vec<u8>,
+}
+
+/// A part of a donor's manifest. The pages of one connection go through it once, oldest copy first.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Page {
+    /// The copies.
+    #[prost(message, repeated, tag = "1")]
+    pub copies: Vec<Commit>,
+    /// Whether the manifest has no more.
+    #[prost(bool, tag = "2")]
+    pub is_last: bool,
 }
 
 /// Says that [`Orders`] were carried out, and promises that the donor lets no other master reuse
 /// its space for one guard's length.
-#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Ack {
     /// Echoes [`Orders::sequence`].
     #[prost(uint64, tag = "1")]
@@ -101,4 +186,7 @@ pub struct Ack {
     /// Echoes [`Orders::sent_at_micros`].
     #[prost(uint64, tag = "2")]
     pub sent_at_micros: u64,
+    /// What [`Orders::report`] asked for.
+    #[prost(message, optional, tag = "3")]
+    pub page: Option<Page>,
 }

@@ -61,6 +61,7 @@ impl Core {
         self.tally.count(MasterCall::Join, 1, 0);
         tracing::info!(address = ?join.address, bytes = join.memory.len, "a donor joined");
         let donor = self.catalog.donors.insert(call.session, join, self.now);
+        self.catalog.donors.orders(donor).wipe = true;
         // Any token so far may belong to a put that had space at these addresses.
         self.catalog.donors.orders(donor).fence_below = Some(self.ids.issue());
         self.puts.retire_tokens();
@@ -71,7 +72,13 @@ impl Core {
         self.drop_donor_of(call.session, "it left");
         self.puts.retire_tokens();
         let fence_below = self.ids.issue();
-        self.reply(call, Reply::Left(Left { fence_below }));
+        self.reply(
+            call,
+            Reply::Left(Left {
+                fence_below,
+                lost_objects: 0,
+            }),
+        );
     }
 
     pub(super) fn acknowledge(&mut self, session: SessionId, ack: Ack) {

@@ -190,7 +190,7 @@ impl Core {
             Some(Call::Ack(ack)) => self.acknowledge(call.session, ack),
             Some(Call::Leave(_)) => self.leave(call),
             Some(Call::Hello(_)) => self.refuse(call, Reason::Malformed, "a second hello"),
-            None => {
+            None | Some(Call::Fetched(_)) => {
                 let detail = "the master does not know this call; upgrade the master";
                 self.refuse(call, Reason::UnknownCall, detail);
             }

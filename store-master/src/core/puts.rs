@@ -208,6 +208,7 @@ impl Core {
                         version: object.version,
                         len: object.len,
                         extents: replica.extents.to_vec(),
+                        ..Commit::default()
                     });
             }
         }

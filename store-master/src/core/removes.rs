@@ -33,6 +33,7 @@ impl Core {
             from,
             remove,
             force,
+            ..
         }: Sweep,
     ) {
         if !remove {

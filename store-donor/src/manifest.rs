@@ -1,0 +1,130 @@
+//! The copies that a donor holds, from which a master rebuilds its index.
+
+use std::collections::BTreeMap;
+use std::ops::Bound;
+use std::time::Duration;
+
+use store_protocol::{Commit, Extent, Id, Page, Pinning, micros};
+
+/// A page ends after this many copies or about this many bytes, so that it holds up no master.
+const PAGE_COPIES: usize = 2048;
+const PAGE_BYTES: usize = 1 << 20;
+
+#[derive(Debug, Default)]
+pub(crate) struct Manifest {
+    /// Here a soft pin's time is its end on the donor's clock.
+    copies: BTreeMap<Id, Commit>,
+    bytes: u64,
+}
+
+/// How much a donor holds.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Holdings {
+    /// Copies of objects.
+    pub copies: usize,
+    /// The sum of their lengths.
+    pub bytes: u64,
+}
+
+impl Manifest {
+    pub(crate) fn commit(&mut self, mut copy: Commit, now: Duration) {
+        // A decoded key shares its frame's buffer, and would keep all of that alive.
+        copy.key = copy.key.to_vec().into();
+        copy.extents.shrink_to_fit();
+        if let Some(left) = soft_pin_of(&mut copy) {
+            *left = left.saturating_add(micros(now));
+        }
+        self.forget(copy.placement);
+        self.bytes = self.bytes.wrapping_add(copy.len);
+        self.copies.insert(copy.placement, copy);
+    }
+
+    pub(crate) fn forget(&mut self, placement: Id) {
+        if let Some(copy) = self.copies.remove(&placement) {
+            self.bytes = self.bytes.wrapping_sub(copy.len);
+        }
+    }
+
+    /// The copies that follow `last`, or the first ones.
+    pub(crate) fn page_after(&self, last: Option<Id>, now: Duration) -> Page {
+        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
+        let (mut page, mut bytes) = (Page::default(), 0);
+        for (_, copy) in self.copies.range((start, Bound::Unbounded)) {
+            if page.copies.len() == PAGE_COPIES || bytes >= PAGE_BYTES {
+                return page;
+            }
+            let group = copy.ties.as_ref().map_or(0, |ties| ties.group.len());
+            bytes += copy.key.len() + group + copy.extents.len() * size_of::<Extent>();
+            let mut copy = copy.clone();
+            if let Some(end) = soft_pin_of(&mut copy) {
+                *end = end.saturating_sub(micros(now));
+            }
+            page.copies.push(copy);
+        }
+        page.is_last = true;
+        page
+    }
+
+    pub(crate) fn holdings(&self) -> Holdings {
+        Holdings {
+            copies: self.copies.len(),
+            bytes: self.bytes,
+        }
+    }
+}
+
+fn soft_pin_of(copy: &mut Commit) -> Option<&mut u64> {
+    let ties = copy.ties.as_mut()?;
+    (ties.pinning() == Pinning::Soft).then_some(&mut ties.soft_pin_micros)
+}
+
+#[cfg(test)]
+mod tests {
+    use store_protocol::Ties;
+
+    use super::*;
+
+    fn copy(serial: u64) -> Commit {
+        Commit {
+            placement: Id { epoch: 1, serial },
+            ..Commit::default()
+        }
+    }
+
+    #[test]
+    fn pages_list_each_copy_once_while_others_are_forgotten() {
+        let mut manifest = Manifest::default();
+        (0..5000).for_each(|serial| manifest.commit(copy(serial), Duration::ZERO));
+        let mut listed = Vec::new();
+        loop {
+            let page = manifest.page_after(listed.last().copied(), Duration::ZERO);
+            listed.extend(page.copies.iter().map(|it| it.placement));
+            manifest.forget(*listed.last().unwrap());
+            if page.is_last {
+                break;
+            }
+        }
+        assert!(listed.iter().map(|it| it.serial).eq(0..5000));
+    }
+
+    #[test]
+    fn a_soft_pin_is_reported_with_what_is_left_of_it() {
+        let ties = Ties {
+            pinning: Pinning::Soft.into(),
+            soft_pin_micros: 10_000_000,
+            group: Vec::new(),
+        };
+        let pinned = Commit {
+            ties: Some(ties.into()),
+            ..copy(1)
+        };
+        let mut manifest = Manifest::default();
+        manifest.commit(pinned, Duration::from_secs(100));
+        let left_at = |secs| {
+            let page = manifest.page_after(None, Duration::from_secs(secs));
+            page.copies[0].ties.as_ref().unwrap().soft_pin_micros
+        };
+        assert_eq!([left_at(104), left_at(111)], [6_000_000, 0]);
+    }
+}
