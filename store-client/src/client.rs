@@ -37,7 +37,7 @@ impl Client {
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
         let shared = Arc::new(Shared {
             master: Master::connect(master, config.timeout).await?,
-            routes: Routes::new(engine, config.timeout),
+            routes: Routes::new(engine),
             hot_cache: HotCache::new(&config),
             runtime: Handle::current(),
             config,

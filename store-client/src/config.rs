@@ -5,7 +5,7 @@ use std::time::Duration;
 #[non_exhaustive]
 pub struct Config {
     /// How long a call waits for the master, reconnecting included, or for room in the store.
-    /// Transfers have the engine's deadline. Default: 10 s.
+    /// It also ends the retries at a silent donor. A transfer that moves has no limit. Default: 10 s.
     pub timeout: Duration,
     /// The byte budget of the local hot cache. Default: 0, which turns it off.
     pub hot_cache_bytes: usize,

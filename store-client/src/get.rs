@@ -17,7 +17,7 @@ use crate::client::{Batch, Shared};
 use crate::ranges::Ranges;
 use crate::routes::Distance;
 use crate::session::Ticket;
-use crate::transfers::{Landed, Plan, Transfers, is_local_fault};
+use crate::transfers::{Landed, Plan, Transfers, is_local_fault, is_stall};
 use crate::{Buffers, Client, Error, Found, Outcome, Result, Source};
 
 /// Enough to try every copy of an object, and of one that replaces it meanwhile.
@@ -61,6 +61,8 @@ struct Entry {
     guard: Duration,
     /// The placements that could not be read.
     failed: Vec<Id>,
+    /// The placement of each read that was given up for its donor's silence.
+    stalled: Vec<Id>,
 }
 
 enum Progress {
@@ -146,7 +148,10 @@ impl Get {
         while let Some(Round { guard, transfers }) = self.round.take() {
             let has_read = !transfers.is_empty();
             let entries = &mut self.entries;
-            let land = |landed: Landed| entries[landed.tag].land(landed, guard.age());
+            let land = |_: &_, landed: Landed| {
+                let has_time = self.started.elapsed() < self.client.0.config.timeout;
+                entries[landed.tag].land(landed, guard.age(), has_time);
+            };
             guard
                 .hold_during(transfers.finish(&self.client.0.routes, land))
                 .await;
@@ -200,7 +205,7 @@ impl Get {
                 }
             }
         }
-        let transfers = plan.launch(client, None);
+        let transfers = plan.launch(client, None, guard.patience());
         self.round = Some(Round { guard, transfers });
     }
 
@@ -264,6 +269,7 @@ impl Entry {
             len: 0,
             guard: Duration::ZERO,
             failed: Vec::new(),
+            stalled: Vec::new(),
         }
     }
 
@@ -332,7 +338,8 @@ impl Entry {
             .placements
             .iter()
             .filter(|it| !self.failed.contains(&it.id));
-        let best = untried.min_by_key(|placement| ranks[placement.site as usize]);
+        let stalls = |id| self.stalled.iter().filter(|&&it| it == id).count();
+        let best = untried.min_by_key(|it| (stalls(it.id), ranks[it.site as usize]));
         match (best, &self.progress) {
             (Some(placement), _) => {
                 // The margin covers a clock here that runs slower than the master's.
@@ -345,8 +352,9 @@ impl Entry {
         best
     }
 
-    /// Takes the end of a read, which came at most `age` after its lookup was sent.
-    fn land(&mut self, landed: Landed, age: Duration) {
+    /// Takes the end of a read, which came at most `age` after its lookup was sent. A copy
+    /// whose donor fell silent stays a candidate while the get `has_time`.
+    fn land(&mut self, landed: Landed, age: Duration, has_time: bool) {
         self.buffers = landed.buffers;
         self.progress = match landed
             .result
@@ -356,7 +364,10 @@ impl Entry {
             Ok(found) => Progress::Unconfirmed(landed.placement, found),
             Err(error) if is_local_fault(&error) => Progress::Done(Err(error.into())),
             Err(error) => {
-                self.failed.push(landed.placement);
+                match has_time && is_stall(&error) {
+                    true => self.stalled.push(landed.placement),
+                    false => self.failed.push(landed.placement),
+                }
                 Progress::Unread(error.into())
             }
         };

@@ -19,6 +19,29 @@ const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 /// The pause between the attempts of a client that no call is waiting on.
 const IDLE_REDIAL_PAUSE: Duration = Duration::from_secs(1);
 
+/// How often a walk starts again before it fails.
+const MAX_RESTARTS: u32 = 8;
+
+/// A place in a walk through the master's index.
+pub(crate) struct Walk {
+    sweep: Sweep,
+    next: Option<u32>,
+    /// The call that gave `next`.
+    last: Option<Ticket>,
+    restarts_left: u32,
+}
+
+impl Walk {
+    pub(crate) fn new(sweep: Sweep) -> Self {
+        Self {
+            sweep,
+            next: Some(0),
+            last: None,
+            restarts_left: MAX_RESTARTS,
+        }
+    }
+}
+
 pub(crate) struct Master {
     address: String,
     timeout: Duration,
@@ -83,11 +106,27 @@ impl Master {
         results.collect()
     }
 
-    pub(crate) async fn sweep(&self, sweep: Sweep) -> Result<Swept> {
-        match self.call(Call::Sweep(sweep)).await?.0 {
-            Reply::Swept(swept) if swept.next.is_none_or(|next| next > sweep.from) => Ok(swept),
-            _ => Err(Error::misfit_answer()),
+    /// The next stretch of `walk`, or `None` after the last.
+    pub(crate) async fn sweep(&self, walk: &mut Walk) -> Result<Option<Swept>> {
+        let Some(from) = walk.next else {
+            return Ok(None);
+        };
+        let (reply, ticket) = self.call(Call::Sweep(Sweep { from, ..walk.sweep })).await?;
+        let swept = match reply {
+            Reply::Swept(swept) if swept.next.is_none_or(|next| next > from) => swept,
+            _ => return Err(Error::misfit_answer()),
+        };
+        // Another connection may lead to another master, whose index is in another order.
+        let has_moved = |last: &Ticket| !last.shares_connection_with(&ticket);
+        if from > 0 && walk.last.as_ref().is_some_and(has_moved) {
+            walk.restarts_left =
+                (walk.restarts_left.checked_sub(1)).ok_or_else(|| self.unreachable())?;
+            walk.next = Some(0);
+        } else {
+            walk.next = swept.next;
         }
+        walk.last = Some(ticket);
+        Ok(Some(swept))
     }
 
     pub(crate) async fn remove(&self, keys: Keys, force: bool) -> Result<Vec<Status>> {

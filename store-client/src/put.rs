@@ -4,15 +4,17 @@
 //! put of it was unfinished, or if none of its copies could be written.
 
 use std::mem;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use store_protocol::{Id, Keys, Located, PutStart, Status};
+use hashbrown::HashSet;
+use store_protocol::{Id, Keys, Located, Placement, PutStart, Status};
 use te_metrics::store::InFlight;
 use transport_core::{Operation, Protocol};
 
 use crate::client::{Batch, Shared};
-use crate::routes::Routes;
-use crate::transfers::{Landed, Plan, is_donors_fault, is_fence, is_local_fault};
+use crate::routes::{Route, Routes};
+use crate::transfers::{Landed, Plan, is_donors_fault, is_fence, is_local_fault, is_stall};
 use crate::{Buffers, Error, Outcome, PutOptions, Result, Stored};
 
 /// The rounds in which donors may fail a key before its put gives up.
@@ -96,7 +98,7 @@ impl Put<'_> {
             if open.len() < before {
                 (idle_rounds, progressed_at) = (0, Instant::now());
             } else if idle_rounds > 0 && progressed_at.elapsed() > self.client.config.timeout {
-                // A single round may use up the time, by waiting for one frozen donor.
+                // A single round may use up the time, by waiting for a master or a donor.
                 break;
             } else {
                 tokio::time::sleep(BACKOFF_STEP * idle_rounds).await;
@@ -135,7 +137,7 @@ impl Put<'_> {
         // A write under no token could not be fenced.
         let token = located.token.ok_or_else(Error::misfit_answer)?;
         let failed = reservation
-            .hold_during(self.write(open, &located, token))
+            .hold_during(self.write(open, &located, token, reservation.patience()))
             .await;
         let statuses = master.end_put(reservation, failed, open.len()).await;
         for (nth, &at) in open.iter().enumerate() {
@@ -147,24 +149,35 @@ impl Put<'_> {
 
     /// Writes every copy, and returns the placements that failed. A transfer owns its buffers, so
     /// the copies of one object go one after another.
-    async fn write(&mut self, open: &[usize], located: &Located, token: Id) -> Vec<Id> {
+    async fn write(
+        &mut self,
+        open: &[usize],
+        located: &Located,
+        token: Id,
+        patience: Duration,
+    ) -> Vec<Id> {
         let routes = self.client.routes.to(&located.sites);
-        let mut failed = Vec::new();
+        let (mut failed, mut silent_donors) = (Vec::new(), HashSet::new());
         for copy in 0.. {
             let mut plan = Plan::new(Operation::Write, &routes);
+            let answers =
+                |it: &Placement| !silent_donors.contains(&routes[it.site as usize].donor());
             for (&at, object) in open.iter().zip(&located.objects) {
                 let entry = &mut self.entries[at];
                 match object.placements.get(copy) {
-                    Some(placement) if entry.can_write(object.len) => {
+                    Some(placement) if entry.can_write(object.len) && answers(placement) => {
                         plan.add(at, mem::take(&mut entry.buffers), placement, entry.len);
                     }
                     unwritable => failed.extend(unwritable.map(|placement| placement.id)),
                 }
             }
-            let transfers = plan.launch(self.client, Some(token));
-            let land = |landed: Landed| {
+            let transfers = plan.launch(self.client, Some(token), patience);
+            let land = |route: &Arc<Route>, landed: Landed| {
+                if landed.result.as_ref().is_err_and(is_stall) {
+                    silent_donors.insert(route.donor());
+                }
                 failed.extend(landed.result.is_err().then_some(landed.placement));
-                self.entries[landed.tag].land(landed, &self.client.routes);
+                self.entries[landed.tag].land(landed, route, &self.client.routes);
             };
             transfers.finish(&self.client.routes, land).await;
             if located
@@ -198,7 +211,7 @@ impl Entry {
         self.result.is_none() && len == self.len as u64
     }
 
-    fn land(&mut self, landed: Landed, routes: &Routes) {
+    fn land(&mut self, landed: Landed, route: &Arc<Route>, routes: &Routes) {
         self.buffers = landed.buffers;
         match landed.result {
             Ok(protocol) => self.written.get_or_insert((protocol, 0)).1 += 1,
@@ -206,12 +219,13 @@ impl Entry {
             Err(error) => {
                 // A donor that turns the next token away too may be shut to this master for good,
                 // and it stays the emptiest, so the master would go on choosing it.
-                if is_fence(&error) && self.fenced_by.contains(&landed.donor) {
-                    routes.suspect(landed.donor);
+                if is_fence(&error) && self.fenced_by.contains(&route.donor()) {
+                    routes.suspect(route);
                 } else if is_fence(&error) {
-                    self.fenced_by.push(landed.donor);
+                    self.fenced_by.push(route.donor());
                 }
-                self.is_struck |= is_donors_fault(&error);
+                // Silence may pass, so only the call's timeout limits those rounds.
+                self.is_struck |= is_donors_fault(&error) && !is_stall(&error);
                 self.last_failure = Some(error.into());
             }
         }

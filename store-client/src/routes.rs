@@ -6,34 +6,38 @@ use std::time::{Duration, Instant};
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{Id, Site};
+use tokio::runtime::Handle;
 use tokio::sync::OnceCell;
+use tokio::time::{sleep, timeout};
+use tokio_util::task::AbortOnDropHandle;
 use transfer_engine::{Engine, Peer};
 use transport_core::{Error, LinkToken, PeerAddress, Result};
 
-/// How long a donor that failed a transfer is the last choice.
-const SUSPICION: Duration = Duration::from_secs(5);
+/// How often a donor that failed a transfer is asked whether it is back.
+const RECHECK: Duration = Duration::from_secs(2);
 
 /// How long an unused route is kept, since nobody tells a client that a donor has gone.
 const IDLE_ROUTE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Routes {
     engine: Engine,
-    timeout: Duration,
+    runtime: Handle,
     /// By donor id, with the time of the last use.
     known: Mutex<HashMap<u64, (Arc<Route>, Instant)>>,
-    /// Donor ids, with the time of the last failure.
-    suspects: Mutex<HashMap<u64, Instant>>,
+    /// By donor id, the task that waits for the donor to answer again.
+    suspects: Mutex<HashMap<u64, AbortOnDropHandle<()>>>,
 }
 
 /// The way to one life of one donor.
 pub(crate) struct Route {
     engine: Engine,
-    timeout: Duration,
     site: Site,
     distance: Distance,
     /// Has no token, so no fence disturbs reads.
     reader: OnceCell<Peer>,
     writer: Mutex<Option<(Id, Peer)>>,
+    /// When the donor last answered a probe. Held during one, so that slow transfers share it.
+    answered_at: tokio::sync::Mutex<Option<Instant>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -44,10 +48,10 @@ pub(crate) enum Distance {
 }
 
 impl Routes {
-    pub(crate) fn new(engine: Engine, timeout: Duration) -> Self {
+    pub(crate) fn new(engine: Engine) -> Self {
         Self {
             engine,
-            timeout,
+            runtime: Handle::current(),
             known: Mutex::default(),
             suspects: Mutex::default(),
         }
@@ -69,31 +73,33 @@ impl Routes {
             known.retain(|_, (route, used_at)| {
                 !route.is_superseded_by(site) && now.duration_since(*used_at) < IDLE_ROUTE
             });
-            let route = Arc::new(Route::new(self, site));
+            let route = Arc::new(Route::new(&self.engine, site));
             known.insert(site.donor, (route.clone(), now));
             route
         };
         sites.iter().map(route_to).collect()
     }
 
-    pub(crate) fn suspect(&self, donor: u64) {
-        self.suspects.lock().insert(donor, Instant::now());
+    /// Makes a donor the last choice until it answers again.
+    pub(crate) fn suspect(&self, route: &Arc<Route>) {
+        let recovery = route.clone().recovery();
+        // One that stays away for this long has been expelled, and is offered no more.
+        let task = self.runtime.spawn(async {
+            let _ = timeout(IDLE_ROUTE, recovery).await;
+        });
+        let mut suspects = self.suspects.lock();
+        suspects.insert(route.donor(), AbortOnDropHandle::new(task));
     }
 
     pub(crate) fn suspects(&self) -> Vec<u64> {
         let mut suspects = self.suspects.lock();
-        suspects.retain(|_, failed_at| failed_at.elapsed() < SUSPICION);
+        suspects.retain(|_, recovery| !recovery.is_finished());
         suspects.keys().copied().collect()
     }
 }
 
 impl Route {
-    fn new(
-        Routes {
-            engine, timeout, ..
-        }: &Routes,
-        site: &Site,
-    ) -> Self {
+    fn new(engine: &Engine, site: &Site) -> Self {
         let is_this_host = |address: PeerAddress| address.host() == engine.address().host();
         let distance = if site.incarnation == u64::from(engine.incarnation()) {
             Distance::ThisEngine
@@ -104,11 +110,11 @@ impl Route {
         };
         Self {
             engine: engine.clone(),
-            timeout: *timeout,
             site: site.clone(),
             distance,
             reader: OnceCell::new(),
             writer: Mutex::default(),
+            answered_at: tokio::sync::Mutex::default(),
         }
     }
 
@@ -125,25 +131,72 @@ impl Route {
         self.under(token, self.reader.get()?).ok()
     }
 
-    /// Like [`peer`](Self::peer), but opens the route first.
-    pub(crate) async fn open(&self, token: Option<Id>) -> Result<Peer> {
-        let peer = || self.site.address.clone();
+    /// Like [`peer`](Self::peer), but opens the route first, within `patience`.
+    pub(crate) async fn open(&self, token: Option<Id>, patience: Duration) -> Result<Peer> {
+        // Callers take turns to open, so without this their waits for a frozen donor would add up.
+        let reader = timeout(patience, self.reader()).await;
+        self.under(token, reader.map_err(|_| self.timed_out(patience))??)
+    }
+
+    /// Resolves once the donor has gone `patience` without answering on its peer port. Unlike a
+    /// deadline, that tells a frozen or cut-off donor from a long transfer.
+    pub(crate) async fn silence(&self, patience: Duration) -> Error {
+        let pause = patience / 4;
+        let answer = async || {
+            loop {
+                sleep(pause).await;
+                if self.probe(pause).await.is_ok() {
+                    break;
+                }
+            }
+        };
+        while timeout(patience, answer()).await.is_ok() {}
+        self.timed_out(patience)
+    }
+
+    /// Resolves once the donor answers, or is known to be gone for good.
+    async fn recovery(self: Arc<Self>) {
+        loop {
+            sleep(RECHECK).await;
+            if let Ok(Ok(()) | Err(Error::Stale { .. })) = timeout(RECHECK, self.ask()).await {
+                return;
+            }
+        }
+    }
+
+    /// Asks the donor whether it is there, unless it has said so within `lately`.
+    async fn probe(&self, lately: Duration) -> Result<()> {
+        let mut answered_at = self.answered_at.lock().await;
+        if answered_at.is_none_or(|at| at.elapsed() >= lately) {
+            self.ask().await?;
+            *answered_at = Some(Instant::now());
+        }
+        Ok(())
+    }
+
+    async fn ask(&self) -> Result<()> {
+        let answer = self.reader().await?.probe().await;
+        answer.map_err(|error| self.explain(error))
+    }
+
+    async fn reader(&self) -> Result<&Peer> {
         let opening = self.reader.get_or_try_init(async || {
             let opened = self.engine.open_at(&self.site.address.parse()?).await;
             let opened = opened.map_err(|error| self.explain(error))?;
             // Another life of the engine may have anything at the donor's addresses.
             match opened.incarnation() == Some(self.site.incarnation.into()) {
                 true => Ok(opened),
-                false => Err(Error::Stale { peer: peer() }),
+                false => Err(Error::Stale {
+                    peer: self.site.address.clone(),
+                }),
             }
         });
-        // Callers take turns to open, so without this their waits for a frozen donor would add up.
-        let opened = tokio::time::timeout(self.timeout, opening).await;
-        let reader = opened.map_err(|_| Error::TimedOut {
-            peer: peer(),
-            after: self.timeout,
-        })??;
-        self.under(token, reader)
+        opening.await
+    }
+
+    fn timed_out(&self, after: Duration) -> Error {
+        let peer = self.site.address.clone();
+        Error::TimedOut { peer, after }
     }
 
     fn under(&self, token: Option<Id>, reader: &Peer) -> Result<Peer> {

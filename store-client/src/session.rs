@@ -7,7 +7,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, FromMaster, Heartbeat, Hold, Receiver, Reply, Sender, ToMaster,
+    Call, ConnectionError, FromMaster, Heartbeat, Hold, Reason, Receiver, Reply, Sender, ToMaster,
     UsageQuery,
 };
 use tokio::runtime::Handle;
@@ -19,6 +19,9 @@ use crate::{Error, Result};
 /// Keeps a master with absurd timers from making this client spin.
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
 
+/// A donor's silence below this says more about the machines' load than about the donor.
+const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+
 /// An id whose answers no call waits for.
 const PING_CALL: u64 = u64::MAX;
 
@@ -26,6 +29,7 @@ pub(crate) struct Session {
     sender: Sender<ToMaster>,
     calls: Arc<Mutex<Calls>>,
     renewal: Duration,
+    patience: Duration,
     heartbeat_interval: Duration,
     knows_terms: bool,
 }
@@ -57,6 +61,7 @@ impl Session {
             sender,
             calls,
             renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
+            patience: Duration::from_micros(welcome.guard_micros).max(SHORTEST_PATIENCE),
             heartbeat_interval: welcome.heartbeat_interval(),
             knows_terms: welcome.knows_terms,
         })
@@ -89,7 +94,8 @@ impl Session {
         self.sender.close();
     }
 
-    /// Gives `message` an id, sends it, and waits for its answer; `None` if the connection ends.
+    /// Gives `message` an id, sends it, and waits for its answer; `None` if the connection ends, or
+    /// the master no longer leads.
     pub(crate) async fn call(
         self: &Arc<Self>,
         message: &mut ToMaster,
@@ -127,6 +133,10 @@ impl Session {
         ticket.is_answered = true;
         ticket.holds &= matches!(&reply, Some(Reply::Located(it)) if !it.sites.is_empty());
         match reply {
+            Some(Reply::Refusal(refusal)) if refusal.reason() == Reason::NotLeader => {
+                self.close();
+                Ok(None)
+            }
             Some(Reply::Refusal(refusal)) => Err(Error::from_refusal(&refusal)),
             Some(reply) => Ok(Some((reply, ticket))),
             None => Err(Error::misfit_answer()),
@@ -144,6 +154,15 @@ impl Ticket {
     /// The time since the call was sent.
     pub(crate) fn age(&self) -> Duration {
         self.sent_at.elapsed()
+    }
+
+    /// How long a donor may be silent before a transfer moves on: as long as the master waits.
+    pub(crate) fn patience(&self) -> Duration {
+        self.session.patience
+    }
+
+    pub(crate) fn shares_connection_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.session, &other.session)
     }
 
     /// Runs `work`, renewing the hold for as long as that takes.

@@ -4,22 +4,21 @@ use regex::bytes::{Regex, RegexBuilder};
 use store_protocol::{Keys, Status, Sweep};
 
 use crate::client::Shared;
+use crate::master::Walk;
 use crate::{Error, Result};
 
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_COMPILED_BYTES: usize = 10 << 20;
 
 pub(crate) async fn remove_all(client: &Shared, force: bool) -> Result<u64> {
-    let (mut removed, mut next) = (0_u64, Some(0));
-    while let Some(from) = next {
-        let sweep = Sweep {
-            from,
-            remove: true,
-            force,
-            ..Sweep::default()
-        };
-        let swept = client.master.sweep(sweep).await?;
-        (removed, next) = (removed.saturating_add(swept.removed), swept.next);
+    let mut walk = Walk::new(Sweep {
+        remove: true,
+        force,
+        ..Sweep::default()
+    });
+    let mut removed = 0_u64;
+    while let Some(swept) = client.master.sweep(&mut walk).await? {
+        removed = removed.saturating_add(swept.removed);
     }
     Ok(removed)
 }
@@ -28,15 +27,13 @@ pub(crate) async fn remove_all(client: &Shared, force: bool) -> Result<u64> {
 pub(crate) async fn remove_matching(client: &Shared, pattern: &str, force: bool) -> Result<u64> {
     let pattern = pattern.to_owned();
     let regex = aside(client, move || compile(&pattern)).await??;
-    let (mut removed, mut next) = (0, Some(0));
-    while let Some(from) = next {
-        let listing = Sweep {
-            from,
-            prepares_removal: true,
-            ..Sweep::default()
-        };
-        let (listed, regex) = (client.master.sweep(listing).await?, regex.clone());
-        next = listed.next;
+    let mut walk = Walk::new(Sweep {
+        prepares_removal: true,
+        ..Sweep::default()
+    });
+    let mut removed = 0;
+    while let Some(listed) = client.master.sweep(&mut walk).await? {
+        let regex = regex.clone();
         let select = move || {
             listed
                 .keys

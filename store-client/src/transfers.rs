@@ -1,6 +1,7 @@
 //! Moving objects between their buffers and their placements, in one batch for each donor.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use smallvec::SmallVec;
@@ -22,13 +23,16 @@ pub(crate) struct Plan<'a> {
 }
 
 /// Transfers in flight. Dropping them cancels them.
-pub(crate) struct Transfers(Vec<Leg>);
+pub(crate) struct Transfers {
+    legs: Vec<Leg>,
+    /// A donor's silence after which its transfers are given up.
+    patience: Duration,
+}
 
 /// One object's finished transfer.
 pub(crate) struct Landed {
     /// The number that it was [added](Plan::add) under.
     pub(crate) tag: usize,
-    pub(crate) donor: u64,
     pub(crate) placement: Id,
     pub(crate) buffers: Buffers,
     pub(crate) result: Result<Protocol>,
@@ -36,7 +40,7 @@ pub(crate) struct Landed {
 
 /// The transfers with one donor.
 struct Leg {
-    donor: u64,
+    route: Arc<Route>,
     cargo: Vec<Cargo>,
     flight: Flight,
 }
@@ -44,7 +48,6 @@ struct Leg {
 /// One object of a leg. It has a request for each of its buffers, even for those that it does not reach.
 struct Cargo {
     tag: usize,
-    donor: u64,
     placement: Id,
     requests: usize,
 }
@@ -52,11 +55,11 @@ struct Cargo {
 enum Flight {
     Submitted(TransferFuture),
     /// The first contact with a donor is made in a task, so that it holds up no other leg.
-    Opening(AbortOnDropHandle<Arrival>),
+    Opening(AbortOnDropHandle<Result<TransferFuture, Unsent>>),
 }
 
-/// A flight's outcomes, or why its requests were never submitted.
-type Arrival = Result<Vec<Outcome>, (Error, Vec<Request>)>;
+/// Requests that were never submitted, and why.
+type Unsent = (Error, Vec<Request>);
 
 impl<'a> Plan<'a> {
     pub(crate) fn new(operation: Operation, routes: &'a [Arc<Route>]) -> Self {
@@ -97,7 +100,6 @@ impl<'a> Plan<'a> {
         let (cargo, requests) = &mut self.legs[placement.site as usize];
         cargo.push(Cargo {
             tag,
-            donor: self.routes[placement.site as usize].donor(),
             placement: placement.id,
             requests: buffers.len(),
         });
@@ -108,40 +110,70 @@ impl<'a> Plan<'a> {
     }
 
     /// Starts the transfers, under `token` if there is one.
-    pub(crate) fn launch(self, client: &Shared, token: Option<Id>) -> Transfers {
+    pub(crate) fn launch(
+        self,
+        client: &Shared,
+        token: Option<Id>,
+        patience: Duration,
+    ) -> Transfers {
         let legs = self.routes.iter().zip(self.legs);
         let legs = legs.filter(|(_, (cargo, _))| !cargo.is_empty());
         let legs = legs.map(|(route, (cargo, requests))| Leg {
-            donor: route.donor(),
+            route: route.clone(),
             cargo,
-            flight: Flight::start(&client.runtime, route, token, requests),
+            flight: Flight::start(&client.runtime, route, token, requests, patience),
         });
-        Transfers(legs.collect())
+        Transfers {
+            legs: legs.collect(),
+            patience,
+        }
     }
 }
 
 impl Transfers {
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.legs.is_empty()
     }
 
     /// Hands each transfer to `land` as its leg ends, and tells `routes` of donors that failed.
-    pub(crate) async fn finish(self, routes: &Routes, mut land: impl FnMut(Landed)) {
-        let arrive = |leg: Leg| async move { (leg.donor, leg.cargo, leg.flight.finish().await) };
-        let mut arrivals: FuturesUnordered<_> = self.0.into_iter().map(arrive).collect();
-        while let Some((donor, cargo, arrival)) = arrivals.next().await {
+    pub(crate) async fn finish(self, routes: &Routes, mut land: impl FnMut(&Arc<Route>, Landed)) {
+        let arrive = |leg: Leg| async move {
+            let arrival = match leg.flight.submitted().await {
+                Ok(transfer) => Ok(watch(transfer, &leg.route, self.patience).await),
+                Err(unsent) => Err(unsent),
+            };
+            (leg.route, leg.cargo, arrival)
+        };
+        let mut arrivals: FuturesUnordered<_> = self.legs.into_iter().map(arrive).collect();
+        while let Some((route, cargo, arrival)) = arrivals.next().await {
             let mut has_failed = false;
             let land = |landed: Landed| {
                 has_failed |= landed.result.as_ref().is_err_and(is_donors_fault);
-                land(landed);
+                land(&route, landed);
             };
             match arrival {
-                Ok(outcomes) => unload(cargo, outcomes).for_each(land),
+                Ok((outcomes, stall)) => unload(cargo, outcomes, stall).for_each(land),
                 Err((error, requests)) => turn_back(cargo, requests, &error).for_each(land),
             }
             if has_failed {
-                routes.suspect(donor);
+                routes.suspect(&route);
             }
+        }
+    }
+}
+
+/// Waits for `transfer`, and cancels it if its donor falls silent, which the error then says.
+async fn watch(
+    mut transfer: TransferFuture,
+    route: &Route,
+    patience: Duration,
+) -> (Vec<Outcome>, Option<Error>) {
+    tokio::select! {
+        biased;
+        outcomes = &mut transfer => (outcomes, None),
+        stall = route.silence(patience) => {
+            transfer.cancel();
+            (transfer.await, Some(stall))
         }
     }
 }
@@ -163,14 +195,27 @@ pub(crate) fn is_fence(error: &Error) -> bool {
     matches!(error.reason(), Error::Fenced { .. })
 }
 
-fn unload(cargo: Vec<Cargo>, outcomes: Vec<Outcome>) -> impl Iterator<Item = Landed> {
+/// Whether the donor fell silent, which may pass.
+pub(crate) fn is_stall(error: &Error) -> bool {
+    matches!(error.reason(), Error::TimedOut { .. })
+}
+
+/// If the transfer was given up, `stall` is the reason.
+fn unload(
+    cargo: Vec<Cargo>,
+    outcomes: Vec<Outcome>,
+    stall: Option<Error>,
+) -> impl Iterator<Item = Landed> {
     let mut outcomes = outcomes.into_iter();
     cargo.into_iter().map(move |cargo| {
         let (mut protocol, mut failure) = (None, None);
         let buffers = outcomes.by_ref().take(cargo.requests).map(|outcome| {
             protocol = protocol.or(outcome.protocol());
             if let Err(error) = outcome.result() {
-                failure.get_or_insert_with(|| error.clone());
+                let stall = stall
+                    .as_ref()
+                    .filter(|_| matches!(error.reason(), Error::Cancelled));
+                failure.get_or_insert_with(|| stall.unwrap_or(error).clone());
             }
             outcome.into_buffer()
         });
@@ -199,7 +244,6 @@ impl Cargo {
     fn land(self, buffers: Buffers, result: Result<Protocol>) -> Landed {
         Landed {
             tag: self.tag,
-            donor: self.donor,
             placement: self.placement,
             buffers,
             result,
@@ -213,22 +257,23 @@ impl Flight {
         route: &Arc<Route>,
         token: Option<Id>,
         requests: Vec<Request>,
+        patience: Duration,
     ) -> Self {
         if let Some(peer) = route.peer(token) {
             return Self::Submitted(peer.submit(requests));
         }
         let route = route.clone();
         Self::Opening(AbortOnDropHandle::new(runtime.spawn(async move {
-            match route.open(token).await {
-                Ok(peer) => Ok(peer.submit(requests).await),
+            match route.open(token, patience).await {
+                Ok(peer) => Ok(peer.submit(requests)),
                 Err(error) => Err((error, requests)),
             }
         })))
     }
 
-    async fn finish(self) -> Arrival {
+    async fn submitted(self) -> Result<TransferFuture, Unsent> {
         match self {
-            Self::Submitted(future) => Ok(future.await),
+            Self::Submitted(future) => Ok(future),
             Self::Opening(task) => task.await.unwrap_or(Err((Error::Closed, Vec::new()))),
         }
     }
