@@ -17,11 +17,29 @@ pub enum Error {
         reason: String,
     },
 
-    /// The connection string names a back end that this build lacks.
+    /// The master's address cannot be understood.
+    #[error("invalid master address: {reason}")]
+    #[non_exhaustive]
+    InvalidMasterAddress {
+        /// What is wrong with it.
+        reason: String,
+    },
+
+    /// No master has won the election.
     #[error(
-        "this build cannot use {feature}:// for metadata: \
-         rebuild with the cargo feature `{feature}`"
+        "no master leads the cluster {cluster:?} in {store}: check that one is running, \
+         with the same store and cluster id"
     )]
+    #[non_exhaustive]
+    NoLeader {
+        /// The store's location.
+        store: String,
+        /// The cluster's name.
+        cluster: String,
+    },
+
+    /// The connection string names a back end that this build lacks.
+    #[error("this build cannot use {feature}://: rebuild with the cargo feature `{feature}`")]
     #[non_exhaustive]
     NotCompiledIn {
         /// The cargo feature that adds it.

@@ -21,6 +21,9 @@
 //! # }
 //! ```
 //!
+//! The masters of a KV cache store choose their leader in an [`Election`], and clients follow it
+//! through a [`MasterAddress`].
+//!
 //! | Cargo feature | Default | Adds |
 //! |---|---|---|
 //! | `redis` | yes | `redis://` |
@@ -34,8 +37,10 @@ mod cache;
 mod claim;
 mod config;
 mod directory;
+mod election;
 mod error;
 mod location;
+mod master_address;
 mod records;
 #[cfg(feature = "http-server")]
 mod server;
@@ -44,8 +49,10 @@ mod store;
 pub use claim::Claim;
 pub use config::Config;
 pub use directory::Directory;
+pub use election::{Election, Term};
 pub use error::{Error, Result};
 pub use location::Location;
+pub use master_address::MasterAddress;
 #[cfg(feature = "http-server")]
 pub use server::{HttpServer, HttpServerLimits};
 pub use store::{Condition, Lease, MemoryStore, MetadataStore, Version};

@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 use percent_encoding::percent_decode_str;
 use url::Url;
 
-use crate::{Error, MemoryStore, MetadataStore, Result};
+use crate::{Error, MemoryStore, MetadataStore, Result, store::Arbiter};
 
 const PEER_TO_PEER: &str = "P2PHANDSHAKE";
 const REDIS_PORT: u16 = 6379;
@@ -97,6 +97,27 @@ impl Location {
             // Parsing has refused the back ends that are not compiled in.
             _ => return Err(Error::NoStore),
         })
+    }
+
+    /// As [`open`](Self::open), for the back ends that can hold an election.
+    #[cfg_attr(
+        not(any(feature = "etcd", feature = "redis")),
+        expect(unused_variables, reason = "there is no such back end")
+    )]
+    pub(crate) fn open_arbiter(&self, timeout: Duration) -> Result<Arc<dyn Arbiter>> {
+        match &self.0 {
+            #[cfg(feature = "redis")]
+            Kind::Redis(server) => {
+                let store = crate::store::redis::RedisStore::new(server, self.to_string(), timeout);
+                Ok(Arc::new(store?))
+            }
+            #[cfg(feature = "etcd")]
+            Kind::Etcd(members) => {
+                let store = crate::store::etcd::EtcdStore::new(members, self.to_string(), timeout);
+                Ok(Arc::new(store))
+            }
+            _ => Err(Error::NoStore),
+        }
     }
 
     pub(crate) fn is_etcd(&self) -> bool {

@@ -12,14 +12,14 @@ use std::{
 use async_trait::async_trait;
 use etcd_client::{
     Client, Compare, CompareOp, ConnectOptions, Error as EtcdError, GetOptions, KvClient,
-    LeaseGrantOptions, PutOptions, Txn, TxnOp,
+    LeaseGrantOptions, PutOptions, Txn, TxnOp, WatchOptions,
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
 use super::{
-    Condition, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
+    Arbiter, Condition, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
     remote::{Remote, no_answer, root_cause},
     sealed::Sealed,
 };
@@ -32,6 +32,8 @@ const FIRST_PATIENCE: Duration = Duration::from_secs(1);
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 /// Room in a reply for the key and the header.
 const REPLY_OVERHEAD_BYTES: usize = 64 << 10;
+/// How often a watched key is read as well, since the watch of a frozen member stays silent.
+const WATCH_CHECK: Duration = Duration::from_secs(1);
 
 type EtcdResult<T> = Result<T, EtcdError>;
 
@@ -163,6 +165,62 @@ impl MetadataStore for EtcdStore {
     }
 }
 
+#[async_trait]
+impl Arbiter for EtcdStore {
+    async fn commit(&self, when: &[Condition<'_>], writes: &[(&str, &[u8])]) -> Result<bool> {
+        self.request(|mut client| async move {
+            let comparisons: Vec<_> = when.iter().copied().map(comparison).collect();
+            let put = |&(key, value): &(&str, &[u8])| TxnOp::put(key, value, None);
+            let puts: Vec<_> = writes.iter().map(put).collect();
+            let commit = Txn::new().when(comparisons).and_then(puts);
+            Ok(client.txn(commit).await?.succeeded())
+        })
+        .await
+    }
+
+    async fn next_value(&self, key: &str, seen: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        loop {
+            let (value, mut watch) = self
+                .request(|mut client| async move {
+                    let mut reply = client.get(key, None).await?;
+                    let revision = reply.header().map_or(0, |header| header.revision());
+                    let onwards = WatchOptions::new().with_start_revision(revision + 1);
+                    let value = reply.take_kvs().pop().map(|pair| pair.into_key_value().1);
+                    Ok((value, client.watch(key, Some(onwards)).await?))
+                })
+                .await?;
+            if value.as_deref() != seen {
+                return Ok(value);
+            }
+            // An event is only a cue to read, as a member that lags would tell of old values.
+            let watched = self.preferred.load(Ordering::Relaxed);
+            while self.preferred.load(Ordering::Relaxed) == watched {
+                match timeout(WATCH_CHECK, watch.message()).await {
+                    Ok(Ok(Some(reply))) if reply.created() => continue,
+                    Ok(Ok(Some(reply))) if !reply.canceled() => {}
+                    Ok(_) => break,
+                    Err(_silence) => {}
+                }
+                let value = self.get(key).await?;
+                if value.as_deref() != seen {
+                    return Ok(value);
+                }
+            }
+            sleep(ROUND_PAUSE).await;
+        }
+    }
+
+    /// A cluster that is restored from a snapshot gets a new id, if it is given a new token.
+    async fn incarnation(&self) -> Result<String> {
+        self.request(|mut client| async move {
+            let status = client.status().await?;
+            let id = status.header().map_or(0, |header| header.cluster_id());
+            Ok(format!("{id:x}"))
+        })
+        .await
+    }
+}
+
 impl fmt::Debug for EtcdStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("EtcdStore").field(&self.remote).finish()
@@ -245,11 +303,14 @@ fn kv(client: &Client) -> KvClient {
 }
 
 fn transaction(when: Condition<'_>, operation: TxnOp) -> Txn {
-    let comparison = match when.value {
+    Txn::new().when([comparison(when)]).and_then([operation])
+}
+
+fn comparison(when: Condition<'_>) -> Compare {
+    match when.value {
         Some(value) => Compare::value(when.key, CompareOp::Equal, value),
         None => Compare::version(when.key, CompareOp::Equal, 0),
-    };
-    Txn::new().when([comparison]).and_then([operation])
+    }
 }
 
 async fn grant(client: &mut Client, lease: Lease) -> EtcdResult<()> {

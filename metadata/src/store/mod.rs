@@ -1,5 +1,6 @@
 //! The one trait that every back end implements.
 
+mod arbiter;
 #[cfg(feature = "etcd")]
 pub(crate) mod etcd;
 #[cfg(feature = "http")]
@@ -12,6 +13,7 @@ mod remote;
 
 use std::{fmt, time::Duration};
 
+pub(crate) use arbiter::Arbiter;
 use async_trait::async_trait;
 pub use memory::MemoryStore;
 

@@ -3,14 +3,14 @@
 use std::{fmt, time::Duration};
 
 use ::redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, IntoConnectionInfo,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, InfoDict, IntoConnectionInfo,
     RedisConnectionInfo, RedisError, RedisResult, ServerErrorKind, aio::MultiplexedConnection, cmd,
 };
 use async_trait::async_trait;
-use tokio::sync::Mutex;
+use tokio::{sync::Mutex, time::sleep};
 
 use super::{
-    Condition, Lease, MetadataStore, Version,
+    Arbiter, Condition, Lease, MetadataStore, Version,
     remote::{Remote, root_cause},
     sealed::Sealed,
 };
@@ -47,6 +47,19 @@ const KEEP_ALIVE: &str = concat!(
     " then return 0 end\n",
     "return redis.call('PEXPIRE', KEYS[1], ARGV[2])",
 );
+
+/// `ARGV[1]` conditions of two arguments each come first, then the values; `KEYS` has the same order.
+const COMMIT: &str = "
+    local conditions = tonumber(ARGV[1])
+    for i = 1, conditions do
+        if redis.call('GET', KEYS[i]) ~= (ARGV[2 * i] == '1' and ARGV[2 * i + 1]) then return 0 end
+    end
+    for i = conditions + 1, #KEYS do redis.call('SET', KEYS[i], ARGV[conditions + i + 1]) end
+    return 1";
+
+/// How often a key is read while waiting for it to change. Keyspace notifications would need the
+/// server to be set up for them.
+const POLL_PERIOD: Duration = Duration::from_millis(150);
 
 pub(crate) struct RedisStore {
     remote: Remote,
@@ -150,6 +163,36 @@ impl MetadataStore for RedisStore {
     }
 }
 
+#[async_trait]
+impl Arbiter for RedisStore {
+    async fn commit(&self, when: &[Condition<'_>], writes: &[(&str, &[u8])]) -> Result<bool> {
+        let (keys, values): (Vec<_>, Vec<_>) = writes.iter().copied().unzip();
+        let checked: Vec<_> = when.iter().map(|condition| condition.key).collect();
+        let mut script = cmd("EVAL");
+        script.arg(COMMIT).arg(checked.len() + keys.len());
+        script.arg(checked).arg(keys).arg(when.len());
+        for Condition { value, .. } in when {
+            script.arg(value.is_some()).arg(value.unwrap_or_default());
+        }
+        self.request(script.arg(values)).await
+    }
+
+    async fn next_value(&self, key: &str, seen: Option<&[u8]>) -> Result<Option<Vec<u8>>> {
+        loop {
+            let value = self.get(key).await?;
+            if value.as_deref() != seen {
+                return Ok(value);
+            }
+            sleep(POLL_PERIOD).await;
+        }
+    }
+
+    async fn incarnation(&self) -> Result<String> {
+        let about: InfoDict = self.request(cmd("INFO").arg("server")).await?;
+        (about.get("run_id")).ok_or_else(|| self.remote.refused("its INFO has no run_id"))
+    }
+}
+
 impl fmt::Debug for RedisStore {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_tuple("RedisStore").field(&self.remote).finish()
@@ -185,7 +228,8 @@ fn explain(remote: &Remote, error: &RedisError) -> Error {
         (ErrorKind::AuthenticationFailed, _) => denied("wrong user name or password".into()),
         (_, Some("NOAUTH")) => denied("it needs a password, as in redis://:PASSWORD@HOST".into()),
         (ErrorKind::Server(NoPerm), _) => denied(format!(
-            "{error}; the user needs EVAL, GET, SET, DEL, PEXPIRE and SELECT on mooncake/*"
+            "{error}; the user needs EVAL, GET, SET, DEL, PEXPIRE and SELECT on mooncake/*, \
+             and a master INFO too"
         )),
         (ErrorKind::Io | ErrorKind::Server(BusyLoading | MasterDown | ReadOnly), _)
         | (_, Some("BUSY")) => remote.unavailable(root_cause(error)),

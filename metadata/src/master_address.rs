@@ -1,0 +1,215 @@
+//! Finding the master that leads.
+
+use std::{fmt, str::FromStr, sync::Arc, time::Duration};
+
+use serde::{Deserialize, Serialize};
+use tokio::time::{sleep, timeout};
+use transport_core::PeerAddress;
+
+use crate::{Error, Location, Result, store::Arbiter};
+
+/// As Mooncake's `--cluster_id`.
+const DEFAULT_CLUSTER: &str = "mooncake_cluster";
+const MAX_CLUSTER_BYTES: usize = 255;
+const FORMS: &str = "use HOST:PORT, etcd://HOST:PORT,… or redis://HOST:PORT";
+
+/// The limit on one request to the store.
+const TIMEOUT: Duration = Duration::from_secs(2);
+/// How long [`MasterAddress::resolve`] waits for an election to end.
+const VACANCY_WAIT: Duration = Duration::from_secs(1);
+/// The pause before a store that failed is asked again.
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(200);
+
+/// Where a store's master is: at a fixed address, or wherever the winner of an election is.
+///
+/// | String | Meaning |
+/// |---|---|
+/// | `HOST:PORT` | That master |
+/// | `etcd://…` or `redis://…`, as in a [`Location`] | The leader elected there |
+/// | Either, followed by `?cluster=NAME` | The leader of one of the clusters that share the store |
+///
+/// Clones share a connection, which is made on first use. `Display` and `Debug` hide the password.
+#[derive(Clone)]
+pub struct MasterAddress(Kind);
+
+#[derive(Clone)]
+enum Kind {
+    Fixed(String),
+    Elected(Venue),
+}
+
+/// Where one cluster's election is held.
+#[derive(Clone)]
+pub(crate) struct Venue {
+    pub(crate) location: Location,
+    cluster: Option<String>,
+    store: Arc<dyn Arbiter>,
+}
+
+/// The value of the leader's key.
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Seat {
+    pub(crate) address: String,
+    /// Tells the terms of one address apart.
+    pub(crate) term: u64,
+}
+
+impl MasterAddress {
+    /// Whether this names an election, and not one master.
+    pub fn is_elected(&self) -> bool {
+        self.venue().is_some()
+    }
+
+    /// Names the cluster, unless the address has named one itself. A fixed address has no use for it.
+    pub fn or_cluster(mut self, name: &str) -> Result<Self> {
+        if let Kind::Elected(venue) = &mut self.0
+            && venue.cluster.is_none()
+        {
+            venue.cluster = Some(parse_cluster(name)?);
+        }
+        Ok(self)
+    }
+
+    /// The `host:port` of the master. If none leads, it waits a second for one before it fails
+    /// with [`Error::NoLeader`]. A leader that has died is named until its lease ends.
+    pub async fn resolve(&self) -> Result<String> {
+        let venue = match &self.0 {
+            Kind::Fixed(address) => return Ok(address.clone()),
+            Kind::Elected(venue) => venue,
+        };
+        let key = venue.leader_key();
+        let mut seat = venue.store.get(&key).await?;
+        if seat.is_none() {
+            let filled = timeout(VACANCY_WAIT, venue.store.next_value(&key, None));
+            seat = filled.await.unwrap_or(Ok(None))?;
+        }
+        venue.holder(&seat.ok_or_else(|| Error::NoLeader {
+            store: venue.location.to_string(),
+            cluster: venue.cluster().to_owned(),
+        })?)
+    }
+
+    /// Returns once a master at another address than `address` leads, which for a fixed address is
+    /// never. It waits out vacancies and outages of the store.
+    pub async fn superseded(&self, address: &str) {
+        let Some(venue) = self.venue() else {
+            return std::future::pending().await;
+        };
+        let key = venue.leader_key();
+        let mut seen = None;
+        loop {
+            match venue.store.next_value(&key, seen.as_deref()).await {
+                Ok(seat) => seen = seat,
+                Err(error) => {
+                    tracing::debug!(%error, "cannot follow the election");
+                    sleep(RETRY_PAUSE).await;
+                }
+            }
+            let leader = seen.as_deref().and_then(|seat| venue.holder(seat).ok());
+            if leader.is_some_and(|leader| leader != address) {
+                return;
+            }
+        }
+    }
+
+    pub(crate) fn venue(&self) -> Option<&Venue> {
+        match &self.0 {
+            Kind::Fixed(_) => None,
+            Kind::Elected(venue) => Some(venue),
+        }
+    }
+}
+
+impl Venue {
+    /// Under `mooncake/`, so that one redis ACL covers discovery and elections.
+    pub(crate) fn key(&self, leaf: &str) -> String {
+        format!("mooncake/masters/{}/{leaf}", self.cluster())
+    }
+
+    pub(crate) fn leader_key(&self) -> String {
+        self.key("leader")
+    }
+
+    fn cluster(&self) -> &str {
+        self.cluster.as_deref().unwrap_or(DEFAULT_CLUSTER)
+    }
+
+    fn holder(&self, seat: &[u8]) -> Result<String> {
+        let seat: Seat = serde_json::from_slice(seat).map_err(|error| Error::Malformed {
+            key: self.leader_key(),
+            store: self.location.to_string(),
+            reason: error.to_string(),
+        })?;
+        Ok(seat.address)
+    }
+}
+
+/// Errors quote no part of the string that could be a misplaced password.
+impl FromStr for MasterAddress {
+    type Err = Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let text = text.trim_start_matches('\u{feff}').trim();
+        let Some((scheme, _)) = text.split_once("://") else {
+            return match is_host_and_port(text) {
+                true => Ok(Self(Kind::Fixed(text.to_owned()))),
+                false => Err(invalid(format!("it is not HOST:PORT; {FORMS}"))),
+            };
+        };
+        if !matches!(scheme.to_ascii_lowercase().as_str(), "etcd" | "redis") {
+            return Err(invalid(format!("its scheme is not supported; {FORMS}")));
+        }
+        let (store, cluster) = match text.rsplit_once("?cluster=") {
+            Some((store, cluster)) => (store, Some(parse_cluster(cluster)?)),
+            None => (text, None),
+        };
+        let location: Location = store.parse().map_err(|error| match error {
+            Error::InvalidLocation { reason } => invalid(reason),
+            error => error,
+        })?;
+        Ok(Self(Kind::Elected(Venue {
+            store: location.open_arbiter(TIMEOUT)?,
+            location,
+            cluster,
+        })))
+    }
+}
+
+impl fmt::Display for MasterAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match &self.0 {
+            Kind::Fixed(address) => f.write_str(address),
+            Kind::Elected(venue) => match &venue.cluster {
+                Some(cluster) => write!(f, "{}?cluster={cluster}", venue.location),
+                None => venue.location.fmt(f),
+            },
+        }
+    }
+}
+
+impl fmt::Debug for MasterAddress {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "MasterAddress({self})")
+    }
+}
+
+pub(crate) fn is_host_and_port(text: &str) -> bool {
+    text.parse::<PeerAddress>().is_ok()
+}
+
+fn parse_cluster(name: &str) -> Result<String> {
+    let name = name.trim().trim_end_matches('/');
+    let is_plain = |letter: char| letter.is_ascii_alphanumeric() || "-_.:/".contains(letter);
+    if (1..=MAX_CLUSTER_BYTES).contains(&name.len()) && name.chars().all(is_plain) {
+        return Ok(name.to_owned());
+    }
+    Err(invalid(format!(
+        "a cluster's name has 1 to {MAX_CLUSTER_BYTES} letters, digits or any of - _ . : /"
+    )))
+}
+
+fn invalid(reason: impl Into<String>) -> Error {
+    Error::InvalidMasterAddress {
+        reason: reason.into(),
+    }
+}
