@@ -19,7 +19,8 @@ use crate::{
 ///
 /// Batch calls give one result for each key, in the caller's order. Buffers must be registered with
 /// the client's engine, and calls awaited inside a tokio runtime. After losing the master, the
-/// client connects again by itself.
+/// client connects again by itself and repeats the calls that had no answer. So a put may report
+/// its own value as a duplicate, and a remove its own work as [`Error::NotFound`].
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
@@ -32,8 +33,9 @@ pub(crate) struct Shared {
 }
 
 impl Client {
-    /// Connects to the master at `master` (`host:port`), waiting for it up to [`Config::timeout`].
-    /// The client's background work runs on the current runtime.
+    /// Connects to the master at `master`, waiting for it up to [`Config::timeout`]. That is
+    /// `host:port`, or [names an election](transfer_engine::metadata::MasterAddress) whose leader
+    /// is then followed. The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
         let shared = Arc::new(Shared {
             master: Master::connect(master, config.timeout).await?,

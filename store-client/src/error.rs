@@ -103,10 +103,14 @@ pub enum Error {
     #[error("a batch has at most {MAX_BATCH_KEYS} keys of {MAX_BATCH_KEY_BYTES} bytes in all")]
     BatchTooLarge,
 
+    /// The master's address cannot be understood, or needs a feature that this build lacks.
+    #[error(transparent)]
+    InvalidAddress(transfer_engine::metadata::Error),
+
     /// There is no connection to the master, and none could be made.
     #[error("cannot reach the master at {address}: {reason}")]
     MasterUnreachable {
-        /// The master's address as it was given.
+        /// The master's address as it was given, less any password.
         address: String,
         /// How the last attempt ended.
         reason: String,

@@ -6,13 +6,14 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd,
-    PutStart, Remove, Reply, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
+    Call, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd, PutStart,
+    Remove, Reply, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
+use transfer_engine::metadata::MasterAddress;
 
-use crate::session::{Session, Ticket};
+use crate::session::{DialError, Session, Ticket};
 use crate::{Error, Result};
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
@@ -43,7 +44,7 @@ impl Walk {
 }
 
 pub(crate) struct Master {
-    address: String,
+    address: MasterAddress,
     timeout: Duration,
     runtime: Handle,
     /// The latest connection, or why the latest attempt at one failed.
@@ -55,7 +56,7 @@ pub(crate) struct Master {
 impl Master {
     pub(crate) async fn connect(address: &str, deadline: Duration) -> Result<Self> {
         let master = Self {
-            address: address.into(),
+            address: address.parse().map_err(Error::InvalidAddress)?,
             timeout: deadline,
             runtime: Handle::current(),
             link: Mutex::new(Err("it did not answer".into())),
@@ -66,7 +67,7 @@ impl Master {
         Ok(master)
     }
 
-    pub(crate) fn address(&self) -> &str {
+    pub(crate) fn address(&self) -> &MasterAddress {
         &self.address
     }
 
@@ -230,7 +231,7 @@ impl Master {
     }
 
     /// For the holder of `dialling`.
-    async fn open_or_dial(&self) -> Result<Arc<Session>, ConnectionError> {
+    async fn open_or_dial(&self) -> Result<Arc<Session>, DialError> {
         if let Some(session) = self.open_session() {
             return Ok(session);
         }
@@ -248,7 +249,7 @@ impl Master {
     fn unreachable(&self) -> Error {
         let reason = self.link.lock().as_ref().err().cloned();
         Error::MasterUnreachable {
-            address: self.address.clone(),
+            address: self.address.to_string(),
             reason: reason.unwrap_or_else(|| "the connection was lost".into()),
         }
     }

@@ -227,3 +227,46 @@ impl Route {
         self.site.address == site.address && self.site.incarnation != site.incarnation
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use transfer_engine::{EngineConfig, Protocol};
+
+    use super::*;
+
+    const PATIENCE: Duration = Duration::from_secs(1);
+
+    #[tokio::test]
+    async fn a_donor_is_silent_or_suspect_only_while_it_does_not_answer() {
+        let mut config = EngineConfig::default();
+        config.protocols = Protocol::Tcp.into();
+        let engine = Engine::start(config).await.unwrap();
+        let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let site = |donor, address| Site {
+            donor,
+            address,
+            incarnation: engine.incarnation().into(),
+            ..Site::default()
+        };
+        let sites = [
+            site(1, engine.address().to_string()),
+            site(2, mute.local_addr().unwrap().to_string()),
+        ];
+        let routes = Routes::new(engine.clone());
+        let [live, frozen] = routes.to(&sites).try_into().ok().unwrap();
+        routes.suspect(&live);
+        routes.suspect(&frozen);
+        assert_eq!(routes.suspects().len(), 2);
+
+        let watch = async {
+            frozen.silence(PATIENCE).await;
+            while routes.suspects() != [2] {
+                sleep(PATIENCE / 10).await;
+            }
+        };
+        tokio::select! {
+            error = live.silence(PATIENCE) => panic!("{error}"),
+            watched = timeout(30 * PATIENCE, watch) => watched.unwrap(),
+        }
+    }
+}

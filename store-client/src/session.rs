@@ -13,6 +13,7 @@ use store_protocol::{
 use tokio::runtime::Handle;
 use tokio::sync::oneshot;
 use tokio::time::{Instant, timeout_at};
+use transfer_engine::metadata::{self, MasterAddress};
 
 use crate::{Error, Result};
 
@@ -52,11 +53,43 @@ pub(crate) struct Ticket {
     holds: bool,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(crate) enum DialError {
+    #[error(transparent)]
+    Election(#[from] metadata::Error),
+    #[error(transparent)]
+    Connection(#[from] ConnectionError),
+    #[error("another master took over during the handshake")]
+    Superseded,
+}
+
+impl DialError {
+    /// Whether dialling again would end the same way.
+    pub(crate) fn is_permanent(&self) -> bool {
+        matches!(self, Self::Connection(error) if error.is_permanent())
+    }
+}
+
 impl Session {
-    pub(crate) async fn dial(address: &str, runtime: &Handle) -> Result<Self, ConnectionError> {
-        let (sender, receiver, welcome) = store_protocol::dial(address).await?;
+    /// Connects to the master that leads. The connection ends as soon as another does.
+    pub(crate) async fn dial(master: &MasterAddress, runtime: &Handle) -> Result<Self, DialError> {
+        let leader = master.resolve().await?;
+        let mut superseded = Box::pin({
+            let (master, leader) = (master.clone(), leader.clone());
+            async move { master.superseded(&leader).await }
+        });
+        let (sender, receiver, welcome) = tokio::select! {
+            connection = store_protocol::dial(&leader) => connection?,
+            () = &mut superseded => return Err(DialError::Superseded),
+        };
         let calls = Arc::<Mutex<Calls>>::default();
-        runtime.spawn(Dispatcher(calls.clone()).run(receiver));
+        let dispatch = Dispatcher(calls.clone()).run(receiver);
+        runtime.spawn(async {
+            tokio::select! {
+                () = dispatch => {}
+                () = superseded => tracing::debug!("another master leads now"),
+            }
+        });
         Ok(Self {
             sender,
             calls,

@@ -1,43 +1,56 @@
 use std::sync::Arc;
+use std::time::Duration;
 
 use parking_lot::Mutex;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
+use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Access, Engine};
 
+use crate::departure::{Departure, Notice};
 use crate::ledger::Ledger;
 use crate::manifest::Holdings;
 use crate::service::{Service, Standing};
 use crate::{Config, Error};
 
+const LONGEST_HAND_OVER: Duration = Duration::from_secs(24 * 60 * 60);
+
 /// Memory on loan to a store.
 ///
-/// When it loses the master it keeps trying to join again, and then starts empty. Dropping it does
+/// When it loses the master it keeps its objects, and keeps trying to join again. Dropping it does
 /// what [`shutdown`](Self::shutdown) does, in the background.
 #[derive(Debug)]
 pub struct Donor {
     ledger: Arc<Mutex<Ledger>>,
     standing: watch::Receiver<Standing>,
-    stop: oneshot::Sender<()>,
+    notice: Notice,
 }
 
 impl Donor {
-    /// Allocates memory on `engine` and lends it to the master at `master` (`host:port`). Returns
+    /// Allocates memory on `engine` and lends it to the master at `master`, which is `host:port` or
+    /// names an election whose leader is then followed (see [`MasterAddress`]). Returns
     /// once the master can place objects there. The memory is a segment with the engine's name.
     /// If it fails to join, the memory is withdrawn before it returns.
     ///
     /// The engine may serve a client too, but can lend to only one store, whose master then decides
     /// which link tokens it accepts. Shut the donor down before its engine.
     pub async fn start(engine: Engine, master: &str, config: Config) -> Result<Self, Error> {
+        let master: MasterAddress = master.parse().map_err(Error::Address)?;
         let memory = engine.allocate(config.capacity, Access::ReadWrite).await;
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));
-        let (stop, stopped) = oneshot::channel();
-        let service = Service::new(engine, memory.map_err(Error::Memory)?, master, report);
+        let notice = Notice::default();
+        let service = Service::new(
+            engine,
+            memory.map_err(Error::Memory)?,
+            master.clone(),
+            report,
+            notice.clone(),
+        );
         let mut donor = Self {
             ledger: service.ledger(),
             standing,
-            stop,
+            notice,
         };
-        tokio::spawn(service.run(stopped));
+        tokio::spawn(service.run());
 
         let is_decided = |standing: &Standing| !matches!(standing, Standing::Trying(_));
         // Whichever way the wait ends, the latest standing tells the outcome.
@@ -45,11 +58,11 @@ impl Donor {
             tokio::time::timeout(config.join_timeout, donor.standing.wait_for(is_decided)).await;
         let standing = donor.standing.borrow().clone();
         match standing {
-            Standing::Joined => Ok(donor),
+            Standing::Joined | Standing::Gone(_) => Ok(donor),
             Standing::Trying(reason) | Standing::Refused(reason) => {
                 donor.shutdown().await;
                 Err(Error::Join {
-                    address: master.into(),
+                    address: master.to_string(),
                     reason,
                 })
             }
@@ -67,8 +80,29 @@ impl Donor {
     }
 
     /// Leaves the store and withdraws the memory. Objects with no other copy are lost.
-    pub async fn shutdown(mut self) {
-        drop(self.stop);
-        while self.standing.changed().await.is_ok() {}
+    pub async fn shutdown(self) -> Departure {
+        self.hand_over(Duration::ZERO).await
+    }
+
+    /// Like [`shutdown`](Self::shutdown), but first has the objects with no other copy moved to
+    /// other donors, for at most `within` (and at most a day). They stay readable meanwhile.
+    ///
+    /// Dropping this future changes nothing. To cut the handing over short, call `shutdown`.
+    pub async fn hand_over(&self, within: Duration) -> Departure {
+        self.notice.give(within.min(LONGEST_HAND_OVER));
+        let mut standing = self.standing.clone();
+        let gone = standing
+            .wait_for(|it| matches!(it, Standing::Gone(_)))
+            .await;
+        match gone.as_deref() {
+            Ok(&Standing::Gone(departure)) => departure,
+            _ => Departure::default(),
+        }
+    }
+}
+
+impl Drop for Donor {
+    fn drop(&mut self) {
+        self.notice.give(Duration::ZERO);
     }
 }

@@ -1,8 +1,8 @@
 //! Lends memory to the KV cache store.
 //!
 //! A donor registers memory with its engine and offers it to the master. Clients then read and
-//! write that memory one-sidedly. The donor only carries out the master's orders: it fences writers
-//! and keeps the manifest of what it holds, and frees nothing on its own.
+//! write that memory one-sidedly. The donor only carries out the master's orders: it fences writers,
+//! keeps the manifest of what it holds and fetches copies from others, and frees nothing on its own.
 //!
 //! ```no_run
 //! # async fn lend(engine: transfer_engine::Engine) -> Result<(), store_donor::Error> {
@@ -16,13 +16,17 @@
 
 #![forbid(unsafe_code)]
 
+mod departure;
 mod donor;
+mod fetcher;
 mod ledger;
 mod manifest;
+mod memory;
 mod service;
 
 use std::time::Duration;
 
+pub use departure::Departure;
 pub use donor::Donor;
 pub use manifest::Holdings;
 
@@ -57,6 +61,10 @@ impl Config {
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
+    /// The master's address cannot be understood, or needs a feature that this build lacks.
+    #[error(transparent)]
+    Address(transfer_engine::metadata::Error),
+
     /// The memory could not be allocated or registered.
     #[error("cannot set aside the memory to lend: {0}")]
     Memory(transfer_engine::Error),
@@ -64,7 +72,7 @@ pub enum Error {
     /// The master did not answer in time, or turned the donor down.
     #[error("cannot join the master at {address}: {reason}")]
     Join {
-        /// The master's address as it was given.
+        /// The master's address as it was given, less any password.
         address: String,
         /// How the last attempt ended.
         reason: String,

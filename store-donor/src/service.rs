@@ -1,25 +1,28 @@
 //! The task that keeps a donor joined to its master.
 
-use std::convert::Infallible;
 use std::hash::{BuildHasher, RandomState};
+use std::pin::pin;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, Extent, FromMaster, Heartbeat, Id, Join, Leave, Orders, Receiver, Reply,
-    Sender, ToMaster, Welcome,
+    Call, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave, Left, Orders,
+    Receiver, Reply, Sender, ToMaster, Welcome, micros,
 };
-use tokio::sync::{oneshot, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::{Instant, sleep, sleep_until};
+use transfer_engine::metadata::{self, MasterAddress};
 use transfer_engine::{Buffer, Engine, LinkToken};
 
+use crate::departure::{Departure, Notice};
+use crate::fetcher::Fetcher;
 use crate::ledger::{BadOrders, Ledger};
 
-const REDIAL_PAUSE: Duration = Duration::from_millis(100);
+const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 
-/// How long a leaving donor waits for the master to let it go.
-const LEAVE_TIMEOUT: Duration = Duration::from_secs(2);
+/// How long past its deadline a leaving donor waits for the master to let it go.
+const LEAVE_GRACE: Duration = Duration::from_secs(2);
 
 /// The master's silence is counted in this many waits, so a pause of this process costs only one.
 const SILENT_WAITS: u32 = 8;
@@ -29,12 +32,13 @@ const LEAVE_CALL: u64 = 2;
 
 pub(crate) struct Service {
     engine: Engine,
-    memory: Buffer,
-    master: String,
+    fetcher: Fetcher,
+    master: MasterAddress,
     id: u64,
     started: Instant,
     ledger: Arc<Mutex<Ledger>>,
     standing: watch::Sender<Standing>,
+    notice: Notice,
 }
 
 /// Where a donor stands with the master, and why if it has not joined.
@@ -43,17 +47,14 @@ pub(crate) enum Standing {
     Trying(String),
     Refused(String),
     Joined,
-}
-
-struct Session {
-    sender: Sender<ToMaster>,
-    receiver: Receiver<FromMaster>,
-    welcome: Welcome,
+    Gone(Departure),
 }
 
 /// Why a session ended.
 #[derive(Debug, thiserror::Error)]
 enum Breach {
+    #[error(transparent)]
+    Election(#[from] metadata::Error),
     #[error(transparent)]
     Connection(#[from] ConnectionError),
     #[error(transparent)]
@@ -62,23 +63,27 @@ enum Breach {
     Fence(#[from] transfer_engine::Error),
     #[error("the master has gone silent")]
     Silence,
+    #[error("another master leads now")]
+    Superseded,
 }
 
 impl Service {
     pub(crate) fn new(
         engine: Engine,
         memory: Buffer,
-        master: &str,
+        master: MasterAddress,
         standing: watch::Sender<Standing>,
+        notice: Notice,
     ) -> Self {
         Self {
+            fetcher: Fetcher::new(engine.clone(), memory),
             engine,
-            memory,
-            master: master.into(),
+            master,
             id: RandomState::new().hash_one(std::process::id()),
             started: Instant::now(),
             ledger: Arc::default(),
             standing,
+            notice,
         }
     }
 
@@ -86,56 +91,121 @@ impl Service {
         self.ledger.clone()
     }
 
-    pub(crate) async fn run(self, stopped: oneshot::Receiver<()>) {
-        let mut session = None;
-        tokio::select! {
-            _ = stopped => {}
-            () = self.stay_joined(&mut session) => {}
-        }
-        self.withdraw(session).await;
+    pub(crate) async fn run(mut self) {
+        let notice = self.notice.clone();
+        let left = tokio::select! {
+            left = self.stay_joined() => left,
+            () = notice.overdue_by(LEAVE_GRACE) => None,
+        };
+        self.withdraw(left).await;
     }
 
-    async fn stay_joined(&self, session: &mut Option<Session>) {
+    /// Goes on until a master has let the donor go, or it is time to leave and none is there.
+    async fn stay_joined(&mut self) -> Option<Left> {
         loop {
-            let Err(breach) = self.serve(session).await;
-            *session = None;
+            let breach = match self.attempt().await {
+                Ok(left) => return left,
+                Err(breach) => breach,
+            };
             let standing = match &breach {
                 Breach::Connection(error) if error.is_permanent() => Standing::Refused,
                 _ => Standing::Trying,
             };
             let before = self.standing.send_replace(standing(breach.to_string()));
             if before == Standing::Joined {
-                let master = &self.master;
-                tracing::warn!(master, %breach, "lost the master; will join again");
+                tracing::warn!(master = %self.master, %breach, "lost the master; will join again");
             }
+            self.fetcher.end_all().await;
             sleep(REDIAL_PAUSE).await;
         }
     }
 
-    async fn serve(&self, session: &mut Option<Session>) -> Result<Infallible, Breach> {
-        let (sender, receiver, welcome) = store_protocol::dial(&self.master).await?;
+    /// Dials the master, and serves it until one of the two ends that.
+    async fn attempt(&mut self) -> Result<Option<Left>, Breach> {
+        let master = self.master.clone();
+        let leader = tokio::select! {
+            biased;
+            () = self.time_to_go() => return Ok(None),
+            leader = master.resolve() => leader?,
+        };
+        let mut superseded = pin!(master.superseded(&leader));
+        let (sender, receiver, welcome) = tokio::select! {
+            () = self.time_to_go() => return Ok(None),
+            () = &mut superseded => return Err(Breach::Superseded),
+            connection = store_protocol::dial(&leader) => connection?,
+        };
+        let left = self.serve(sender, receiver, welcome, superseded).await?;
+        Ok(Some(left))
+    }
+
+    /// Resolves once a donor that is to leave has no reason to wait for a master.
+    async fn time_to_go(&self) {
+        self.notice.changed_from(None).await;
+        if self.ledger.lock().holdings().copies > 0 {
+            self.notice.overdue_by(Duration::ZERO).await;
+        }
+    }
+
+    async fn serve(
+        &mut self,
+        sender: Sender<ToMaster>,
+        mut receiver: Receiver<FromMaster>,
+        welcome: Welcome,
+        mut superseded: impl Future<Output = ()> + Unpin,
+    ) -> Result<Left, Breach> {
         sender.send(&ToMaster::new(JOIN_CALL, Call::Join(self.offer())))?;
-        let session = session.insert(Session {
-            sender,
-            receiver,
-            welcome,
-        });
-        let mut next_heartbeat = Instant::now();
+        let guard = Duration::from_micros(welcome.guard_micros);
+        let wait = guard / SILENT_WAITS;
+        let (mut silent_waits, mut waiting_since) = (0, Instant::now());
+        let (mut next_heartbeat, mut told_deadline) = (Instant::now(), None);
         loop {
             // The master's own heartbeats bring this loop round often enough.
             if next_heartbeat <= Instant::now() {
                 next_heartbeat = Instant::now() + welcome.heartbeat_interval();
-                session.sender.send(&self.heartbeat())?;
+                sender.send(&self.heartbeat())?;
             }
-            match session.next().await? {
-                Some(Reply::Orders(orders)) => self.obey(session, orders).await?,
+            // A master can hand over only what it has learnt of.
+            let is_joined = *self.standing.borrow() == Standing::Joined;
+            let notice = async {
+                if !is_joined {
+                    self.notice.overdue_by(Duration::ZERO).await;
+                }
+                self.notice.changed_from(told_deadline).await
+            };
+            let reply = tokio::select! {
+                biased;
+                () = &mut superseded => return Err(Breach::Superseded),
+                deadline = notice => {
+                    told_deadline = Some(deadline);
+                    let hand_over_micros = micros(deadline.duration_since(Instant::now()));
+                    sender.send(&ToMaster::new(LEAVE_CALL, Call::Leave(Leave { hand_over_micros })))?;
+                    continue;
+                }
+                Some(fetched) = self.fetcher.next() => {
+                    sender.send(&ToMaster::one_way(Call::Fetched(fetched)))?;
+                    continue;
+                }
+                message = receiver.next() => message?.reply,
+                () = sleep_until(waiting_since + wait) => {
+                    (silent_waits, waiting_since) = (silent_waits + 1, Instant::now());
+                    if silent_waits == SILENT_WAITS {
+                        return Err(Breach::Silence);
+                    }
+                    continue;
+                }
+            };
+            match reply {
+                Some(Reply::Orders(orders)) => self.obey(&sender, guard, orders).await?,
                 Some(Reply::Joined(_)) => {
-                    tracing::info!(master = self.master, bytes = self.memory.len(), "joined");
+                    let bytes = self.fetcher.region().len();
+                    tracing::info!(master = %self.master, bytes, "joined");
                     self.standing.send_replace(Standing::Joined);
                 }
+                Some(Reply::Left(left)) if told_deadline.is_some() => return Ok(left),
                 Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal))?,
                 _ => {}
             }
+            (silent_waits, waiting_since) = (0, Instant::now());
         }
     }
 
@@ -155,8 +225,8 @@ impl Service {
             address: self.engine.address().to_string(),
             incarnation: self.engine.incarnation().into(),
             memory: Extent {
-                addr: self.memory.addr(),
-                len: self.memory.len() as u64,
+                addr: self.fetcher.region().addr(),
+                len: self.fetcher.region().len() as u64,
             },
             name: self.engine.name().into(),
             ..Join::default()
@@ -164,8 +234,12 @@ impl Service {
         self.ledger.lock().join(self.started.elapsed(), offer)
     }
 
-    async fn obey(&self, session: &Session, orders: Orders) -> Result<(), Breach> {
-        let guard = Duration::from_micros(session.welcome.guard_micros);
+    async fn obey(
+        &mut self,
+        sender: &Sender<ToMaster>,
+        guard: Duration,
+        orders: Orders,
+    ) -> Result<(), Breach> {
         let duties = self
             .ledger
             .lock()
@@ -176,18 +250,24 @@ impl Service {
         for token in duties.fences {
             self.engine.fence(link_token(token)).await?;
         }
-        Ok(session
-            .sender
-            .send(&ToMaster::one_way(Call::Ack(duties.ack)))?)
+        sender.send(&ToMaster::one_way(Call::Ack(duties.ack)))?;
+
+        let failed = self.fetcher.start(duties.fetches);
+        if !failed.is_empty() {
+            let landed = Vec::new();
+            sender.send(&ToMaster::one_way(Call::Fetched(Fetched {
+                landed,
+                failed,
+            })))?;
+        }
+        Ok(())
     }
 
     /// Gives the memory back. The engine may map something else at the same addresses later, so
     /// first every writer that knows them is fenced, and every reader's guard runs out.
-    async fn withdraw(self, session: Option<Session>) {
-        let floor = match session {
-            Some(session) => timeout(LEAVE_TIMEOUT, session.leave()).await.ok().flatten(),
-            None => None,
-        };
+    async fn withdraw(mut self, left: Option<Left>) {
+        self.fetcher.end_all().await;
+        let floor = left.map(|left| left.fence_below);
         let (seen_epoch, guarded_for) = {
             let ledger = self.ledger.lock();
             (
@@ -206,38 +286,17 @@ impl Service {
         };
         let unregistered = self
             .engine
-            .unregister(&[self.memory.region().clone()])
+            .unregister(&[self.fetcher.region().clone()])
             .await;
         if let Err(error) = fenced.and(unregistered) {
             tracing::warn!(%error, "cannot withdraw the lent memory from the engine");
         }
 
         // `Donor::shutdown` returns here; only the addresses stay taken.
-        drop(self.standing);
+        let lost_objects = left.map(|left| left.lost_objects);
+        self.standing
+            .send_replace(Standing::Gone(Departure { lost_objects }));
         sleep(guarded_for).await;
-    }
-}
-
-impl Session {
-    async fn next(&mut self) -> Result<Option<Reply>, Breach> {
-        let wait = Duration::from_micros(self.welcome.silence_micros) / SILENT_WAITS;
-        for _ in 0..SILENT_WAITS {
-            if let Ok(message) = timeout(wait, self.receiver.next()).await {
-                return Ok(message?.reply);
-            }
-        }
-        Err(Breach::Silence)
-    }
-
-    /// Returns a token above all that may write here, if the master answers.
-    async fn leave(mut self) -> Option<Id> {
-        let leave = ToMaster::new(LEAVE_CALL, Call::Leave(Leave::default()));
-        self.sender.send(&leave).ok()?;
-        loop {
-            if let Some(Reply::Left(left)) = self.next().await.ok()? {
-                return Some(left.fence_below);
-            }
-        }
     }
 }
 

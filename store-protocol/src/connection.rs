@@ -13,8 +13,8 @@ use tokio::net::tcp::{OwnedReadHalf, OwnedWriteHalf};
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
 
-use crate::Refusal;
 use crate::limits::{HANDSHAKE_TIMEOUT, MAX_FRAME_BYTES, MAX_UNSENT_BYTES};
+use crate::{Reason, Refusal};
 
 const HEADER_BYTES: usize = size_of::<u32>();
 
@@ -229,7 +229,8 @@ impl ConnectionError {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Io(error) => error.kind() == io::ErrorKind::InvalidInput,
-            Self::Foreign | Self::Mooncake | Self::Refused(_) => true,
+            Self::Refused(refusal) => refusal.reason() != Reason::NotLeader,
+            Self::Foreign | Self::Mooncake => true,
             _ => false,
         }
     }

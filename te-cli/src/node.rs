@@ -1,21 +1,31 @@
 //! `kvferry node`.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use bytesize::ByteSize;
 use store_donor::{Config, Donor};
-use tracing::info;
+use tracing::{info, warn};
 
-use crate::{engine_flags::EngineFlags, gflags, service, units};
+use crate::{
+    engine_flags::EngineFlags,
+    gflags,
+    service::{self, StopSignals},
+    units,
+};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
 pub(crate) struct Args {
-    /// The master to join
-    #[arg(long, value_name = "HOST:PORT", default_value = "127.0.0.1:50051")]
+    /// The master to join: HOST:PORT, or the etcd:// or redis:// URL where masters are elected
+    #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:50051")]
     master: String,
     /// The memory to lend
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::size)]
     capacity: usize,
+    /// When stopped, how long to spend on moving objects that have no other copy to other nodes
+    #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::seconds)]
+    hand_over_timeout: Duration,
     #[command(flatten)]
     engine: EngineFlags,
 }
@@ -25,16 +35,31 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let engine = &running.engine;
     let lent = async {
         let donor = Donor::start(engine.clone(), &args.master, Config::new(args.capacity)).await?;
-        info!(
-            "lending {} to the master at {}",
-            ByteSize(args.capacity as u64),
-            args.master
-        );
-        service::serve_until_stopped(engine.address()).await?;
-        donor.shutdown().await;
+        info!("lending {}", ByteSize(args.capacity as u64));
+        let signals = service::serve_until_first_signal(engine.address()).await?;
+        leave(donor, args.hand_over_timeout, signals).await;
         Ok(())
     }
     .await;
     engine.shutdown().await;
     lent
+}
+
+async fn leave(donor: Donor, within: Duration, mut signals: StopSignals) {
+    let copies = donor.holdings().copies;
+    if copies > 0 && !within.is_zero() {
+        info!("handing over for up to {within:?}; another signal cuts that short");
+    }
+    tokio::select! {
+        _ = donor.hand_over(within) => {}
+        () = signals.next() => {}
+    }
+    match donor.shutdown().await.lost_objects {
+        Some(lost @ 1..) if !within.is_zero() => {
+            warn!("left the store; objects lost with their only copy: {lost}");
+        }
+        Some(lost) => info!("left the store; objects lost with their only copy: {lost}"),
+        None if copies == 0 => {}
+        None => warn!("left with no answer from a master; copies given up: {copies}"),
+    }
 }

@@ -5,7 +5,7 @@ use std::{io, net::IpAddr, thread};
 use anyhow::{Context, Result};
 use te_metrics::Exporter;
 use tokio::{
-    signal::unix::{SignalKind, signal},
+    signal::unix::{Signal, SignalKind, signal},
     sync::oneshot,
 };
 use tracing::info;
@@ -43,21 +43,44 @@ impl MetricsFlags {
     }
 }
 
+/// The signals that ask a command to stop. None is missed while this is kept.
+pub(crate) struct StopSignals {
+    interrupt: Signal,
+    terminate: Signal,
+}
+
+impl StopSignals {
+    pub(crate) async fn next(&mut self) {
+        tokio::select! {
+            _ = self.interrupt.recv() => {}
+            _ = self.terminate.recv() => {}
+        }
+    }
+}
+
 /// Says where the command serves, and returns when it should stop.
 pub(crate) async fn serve_until_stopped(address: impl std::fmt::Display) -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
+    serve_until_first_signal(address).await.map(drop)
+}
+
+/// [`serve_until_stopped`] for a command that heeds further signals.
+pub(crate) async fn serve_until_first_signal(
+    address: impl std::fmt::Display,
+) -> Result<StopSignals> {
+    let mut signals = StopSignals {
+        interrupt: signal(SignalKind::interrupt())?,
+        terminate: signal(SignalKind::terminate())?,
+    };
     let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
     match is_child {
         true => println!("{READY}{address}"),
         false => eprintln!("{READY}{address}"),
     }
     tokio::select! {
-        _ = interrupt.recv() => {}
-        _ = terminate.recv() => {}
+        () = signals.next() => {}
         () = parent_gone(), if is_child => {}
     }
-    Ok(())
+    Ok(signals)
 }
 
 /// The pipe closes however the parent ends, `kill -9` included.

@@ -109,6 +109,7 @@ async fn start_store(
     for _ in 0..args.donors {
         let mut command = launcher.command("node")?;
         command.args([format!("--master={address}"), format!("--capacity={share}")]);
+        command.arg("--hand-over-timeout=0");
         args.engine.pass_on(engine, &mut command);
         children.push(Child::start("donor", command).await?);
     }

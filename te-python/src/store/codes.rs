@@ -36,7 +36,8 @@ pub(super) fn code(error: &Error) -> i64 {
         Error::NotFound => OBJECT_NOT_FOUND,
         Error::Leased => OBJECT_HAS_LEASE,
         Error::NoSpace | Error::IndexFull => NO_AVAILABLE_HANDLE,
-        Error::InvalidKey
+        Error::InvalidAddress(_)
+        | Error::InvalidKey
         | Error::EmptyValue
         | Error::InvalidReplicas
         | Error::InvalidPin

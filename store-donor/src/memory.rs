@@ -1,0 +1,77 @@
+//! The lent memory, as the donor itself reaches it.
+
+use std::collections::BTreeMap;
+
+use store_protocol::Extent;
+use transfer_engine::{Buffer, Region};
+
+/// Hands out ranges of the lent memory as buffers, no byte to two users at once.
+pub(crate) struct LentMemory {
+    region: Region,
+    /// The pieces that nobody has taken, by address. No two of them touch.
+    idle: BTreeMap<u64, Buffer>,
+}
+
+impl LentMemory {
+    pub(crate) fn new(whole: Buffer) -> Self {
+        Self {
+            region: whole.region().clone(),
+            idle: [(whole.addr(), whole)].into(),
+        }
+    }
+
+    pub(crate) fn region(&self) -> &Region {
+        &self.region
+    }
+
+    /// The buffer of `range`, unless some of that lies outside the memory or is taken.
+    pub(crate) fn take(&mut self, range: Extent) -> Option<Buffer> {
+        let (&start, piece) = self.idle.range(..=range.addr).next_back()?;
+        let offset = range.addr - start;
+        if range.len == 0 || offset.checked_add(range.len)? > piece.len() as u64 {
+            return None;
+        }
+        let mut after = self.idle.remove(&start)?;
+        let before = after.split_to(offset as usize);
+        let taken = after.split_to(range.len as usize);
+        let rests = [before, after].into_iter().filter(|rest| !rest.is_empty());
+        self.idle.extend(rests.map(|rest| (rest.addr(), rest)));
+        Some(taken)
+    }
+
+    pub(crate) fn give_back(&mut self, mut piece: Buffer) {
+        if let Some(next) = self.idle.remove(&(piece.addr() + piece.len() as u64)) {
+            piece.join(next).expect("it follows in the same region");
+        }
+        let apart = match self.idle.range_mut(..piece.addr()).next_back() {
+            Some((_, before)) => before.join(piece).err(),
+            None => Some(piece),
+        };
+        self.idle.extend(apart.map(|piece| (piece.addr(), piece)));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use transfer_engine::Access;
+
+    use super::*;
+
+    #[test]
+    fn a_range_is_given_only_if_all_of_it_is_inside_and_idle() {
+        let mut memory = LentMemory::new(Buffer::allocate(100, Access::ReadWrite).unwrap());
+        let start = memory.region().addr();
+        let range = |offset: i64, len| Extent {
+            addr: start.wrapping_add_signed(offset),
+            len,
+        };
+        let taken = [range(10, 20), range(30, 5), range(90, 10)].map(|it| memory.take(it).unwrap());
+        assert_eq!((taken[0].addr(), taken[0].len()), (start + 10, 20));
+
+        for (offset, len) in [(-1, 2), (5, 6), (34, 2), (100, 1), (40, u64::MAX), (40, 0)] {
+            assert!(memory.take(range(offset, len)).is_none(), "{offset}");
+        }
+        taken.into_iter().for_each(|piece| memory.give_back(piece));
+        assert!(memory.take(range(0, 100)).is_some());
+    }
+}
