@@ -41,6 +41,7 @@ class Cluster:
             "--rpc_port=0",
             "--metrics_port=0",
             "--client_ttl=600",
+            "--read_guard=100",
         )
         self.address = self.master.expect("listening on")
         node = (*command, "node", "--protocol=tcp", "--capacity=32MiB", "--master", self.address)

@@ -65,6 +65,9 @@ pub(crate) struct Args {
     /// How long a donor may be silent before it is dropped, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
     client_ttl: Duration,
+    /// A read guard's length, and a donor's silence before calls go around it, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::seconds)]
+    read_guard: Duration,
     /// How long a writer may be silent before its put is revoked, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::seconds)]
     put_start_discard_timeout_sec: Duration,
@@ -123,6 +126,7 @@ impl Args {
         config.lease = self.default_kv_lease_ttl;
         config.soft_pin_ttl = self.default_kv_soft_pin_ttl;
         config.evict_soft_pinned = self.allow_evict_soft_pinned_objects;
+        config.guard = self.read_guard;
         config.donor_timeout = self.client_ttl;
         config.reservation = self.put_start_discard_timeout_sec;
         config
