@@ -7,6 +7,8 @@ mod suite;
 
 #[cfg(any(feature = "etcd", feature = "redis"))]
 mod crash;
+#[cfg(any(feature = "etcd", feature = "redis"))]
+mod election;
 #[cfg(feature = "etcd")]
 mod etcd;
 #[cfg(feature = "http")]
