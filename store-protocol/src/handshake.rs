@@ -97,8 +97,21 @@ pub async fn dial(
 
 /// Does the master's side of the handshake, and tells a caller that is turned down why.
 pub async fn accept(
-    mut stream: TcpStream,
+    stream: TcpStream,
     welcome: Welcome,
+) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
+    answer_hello(stream, Ok(welcome)).await
+}
+
+/// Does the handshake only to turn the caller down.
+pub async fn refuse(stream: TcpStream, refusal: Refusal) {
+    // It ends in an error whether or not the caller stays to hear it.
+    let _ = answer_hello(stream, Err(refusal)).await;
+}
+
+async fn answer_hello(
+    mut stream: TcpStream,
+    answer: Result<Welcome, Refusal>,
 ) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
     within_handshake_time(async {
         stream.set_nodelay(true)?;
@@ -111,8 +124,9 @@ pub async fn accept(
 
         let (sender, mut receiver) = split::<_, ToMaster>(stream);
         let hello = receiver.next().await?;
-        let (reply, outcome) = match check_version(hello.call) {
-            Ok(version) => (Reply::Welcome(Welcome { version, ..welcome }), Ok(())),
+        let with_version = |version| answer.map(|welcome| Welcome { version, ..welcome });
+        let (reply, outcome) = match check_version(hello.call).and_then(with_version) {
+            Ok(welcome) => (Reply::Welcome(welcome), Ok(())),
             Err(refusal) => (Reply::Refusal(refusal.clone()), Err(refusal)),
         };
         sender.send(&FromMaster::new(hello.id, reply))?;

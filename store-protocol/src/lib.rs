@@ -26,7 +26,7 @@ pub use calls::{
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
-pub use handshake::{Hello, Welcome, accept, dial};
+pub use handshake::{Hello, Welcome, accept, dial, refuse};
 pub use keys::Keys;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Orders, Page, Ties};

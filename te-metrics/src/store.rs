@@ -53,6 +53,12 @@ static BATCHES: Metric<Histogram, 1> = Metric::new(
     "Time that a batch of gets or puts took.",
 );
 
+static IS_LEADER: Metric<Gauge> = Metric::new(
+    "master_is_leader",
+    Unit::Count,
+    [],
+    "1 while the master leads, and 0 while it is a standby.",
+);
 static KEYS: Metric<Gauge> = Metric::new(
     "master_key_count",
     Unit::Count,
@@ -131,6 +137,11 @@ pub fn record_hot_cache_evictions(objects: u64) {
 pub fn record_evictions(keys: u64, bytes: u64) {
     EVICTED_KEYS.with([]).add(keys);
     EVICTED_BYTES.with([]).add(bytes);
+}
+
+/// Records whether the master leads now.
+pub fn record_leadership(leads: bool) {
+    IS_LEADER.with([]).set(leads.into());
 }
 
 /// Records how full the master's store is now.
