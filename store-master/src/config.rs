@@ -16,15 +16,37 @@ pub struct Config {
     pub guard: Duration,
     /// How long a writer may be silent before its put is revoked. Default: 5 s.
     pub reservation: Duration,
-    /// How long a donor may be silent before its copies leave the index, and a client before its
-    /// queue pairs leave the metrics. Default: 10 s.
+    /// How long a donor may be absent before its copies leave the index and are rebuilt elsewhere,
+    /// and a client before its queue pairs leave the metrics. Default: 10 s.
     pub donor_timeout: Duration,
-    /// The most objects in the index. Default: 100 million.
-    pub max_objects: u32,
+    /// How long calls to a new master wait for an earlier master's donors to turn up, or to send
+    /// more of their manifests. Default: 500 ms.
+    pub recovery_wait: Duration,
+    /// The rate at which lost copies are rebuilt, over all donors. Zero rebuilds none.
+    /// Default: 256 MiB.
+    pub repair_bytes_per_second: u64,
+    /// The bytes of the master's memory that the index may take, keys included. Default: 16 GiB.
+    pub index_budget: u64,
+    /// Evicts ahead of need. Default: none, so a full store uses all its memory.
+    pub watermark: Option<Watermark>,
     /// How long a soft pin lasts if its put does not say. At most 24 h. Default: 30 min.
     pub soft_pin_ttl: Duration,
     /// Whether soft-pinned objects are evicted once no others can be. Default: true.
     pub evict_soft_pinned: bool,
+}
+
+/// How full a store gets before it evicts ahead of need.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Watermark {
+    pub(crate) high: f64,
+    pub(crate) ratio: f64,
+}
+
+impl Watermark {
+    /// Once more than the share `high` of the memory is in use, evicts down to `high - ratio`.
+    pub fn new(high: f64, ratio: f64) -> Self {
+        Self { high, ratio }
+    }
 }
 
 impl Default for Config {
@@ -34,7 +56,10 @@ impl Default for Config {
             guard: Duration::from_secs(2),
             reservation: Duration::from_secs(5),
             donor_timeout: Duration::from_secs(10),
-            max_objects: 100_000_000,
+            recovery_wait: Duration::from_millis(500),
+            repair_bytes_per_second: 256 << 20,
+            index_budget: 16 << 30,
+            watermark: None,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             evict_soft_pinned: true,
         }
@@ -45,6 +70,11 @@ impl Config {
     /// The period of heartbeats and timers. A guard is shortened by the age of the last heartbeat.
     pub(crate) fn tick(&self) -> Duration {
         (self.guard / 8).min(Duration::from_millis(250))
+    }
+
+    /// The silence after which a donor counts as absent.
+    pub(crate) fn patience(&self) -> Duration {
+        self.guard.max(Duration::from_secs(1))
     }
 
     /// How often clients renew the holds that they still need.
@@ -76,7 +106,16 @@ impl Config {
         check(self.lease <= 365 * DAY, "lease", "at most a year")?;
         let is_valid = self.soft_pin_ttl <= MAX_SOFT_PIN;
         check(is_valid, "soft_pin_ttl", "at most 24 h")?;
-        let is_valid = (1..=1 << 31).contains(&self.max_objects);
-        check(is_valid, "max_objects", "between 1 and 2^31")
+        check(self.recovery_wait <= DAY, "recovery_wait", "at most 24 h")?;
+        let is_valid = self.watermark.is_none_or(|Watermark { high, ratio }| {
+            0.0 < high && high <= 1.0 && (0.0..=high).contains(&ratio)
+        });
+        let expected = "a share above 0 and at most 1, with a ratio between 0 and that";
+        check(is_valid, "watermark", expected)?;
+        check(
+            self.index_budget >= 1 << 10,
+            "index_budget",
+            "at least 1 KiB",
+        )
     }
 }

@@ -20,8 +20,15 @@ mod core;
 mod master;
 mod server;
 
-pub use config::Config;
+pub use config::{Config, Watermark};
 pub use master::{Master, Segment, Stat};
+
+/// The master's decisions without its I/O, for the project's simulation. Not a stable interface.
+#[cfg(feature = "simulation")]
+#[doc(hidden)]
+pub mod simulation {
+    pub use crate::core::{Core, Event, Output, Records, Roster, SessionId};
+}
 
 /// Why a master could not start.
 #[derive(Debug, thiserror::Error)]

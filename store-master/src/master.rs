@@ -90,7 +90,7 @@ impl Master {
         removed
     }
 
-    /// Closes the listener and every connection. The index is lost.
+    /// Closes the listener and every connection. The next master rebuilds the index.
     pub async fn shutdown(self) {
         drop(self.stop);
         if let Err(error) = self.task.await {

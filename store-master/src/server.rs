@@ -12,12 +12,12 @@ use store_protocol::{
     Call, ConnectionError, FromMaster, Reason, Reply, Sender, ToMaster, Welcome, micros,
 };
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
 use crate::Config;
-use crate::core::{Core, Event, Output, SessionId};
+use crate::core::{Core, Event, Output, Records, SessionId};
 
 /// Clients and donors connected at once. Further connections are closed as they arrive.
 const MAX_CONNECTIONS: usize = 1 << 16;
@@ -32,6 +32,7 @@ pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     welcome: Welcome,
+    chores: Notify,
     state: Mutex<State>,
 }
 
@@ -45,18 +46,14 @@ struct State {
 impl Server {
     pub(crate) fn new(config: Config) -> Self {
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let core = Core::new(config, micros(clock) + 1, Records::None, Duration::MAX);
         Self {
             started: Instant::now(),
-            tick: config.tick(),
-            welcome: Welcome {
-                guard_micros: micros(config.guard),
-                renew_micros: micros(config.renewal()),
-                silence_micros: micros(config.donor_timeout),
-                knows_terms: true,
-                ..Welcome::default()
-            },
+            tick: core.tick(),
+            welcome: core.welcome(),
+            chores: Notify::new(),
             state: Mutex::new(State {
-                core: Core::new(config, micros(clock) + 1),
+                core,
                 senders: HashMap::new(),
                 own_calls: Slab::new(),
             }),
@@ -77,6 +74,10 @@ impl Server {
             tokio::select! {
                 _ = &mut stopped => break,
                 _ = ticks.tick() => self.tick(),
+                () = self.chores.notified() => {
+                    self.handle(Event::Chore);
+                    tokio::task::yield_now().await;
+                }
                 Some(ended) = connections.join_next() => {
                     // A panic may have left the index half changed; no answer beats a wrong one.
                     if let Err(error) = ended {
@@ -180,7 +181,11 @@ impl Server {
                 Output::Evicted { objects, bytes } => {
                     te_metrics::store::record_evictions(objects, bytes);
                 }
+                Output::Save(_) | Output::Deposed => {}
             }
+        }
+        if core.has_chores() {
+            self.chores.notify_one();
         }
         drop(state);
         queued.iter().for_each(Sender::flush);

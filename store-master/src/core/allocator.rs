@@ -8,6 +8,7 @@ use store_protocol::Extent;
 pub(super) type Extents = SmallVec<[Extent; 1]>;
 
 /// Hands out lists of extents, so that it refuses only when too few bytes are free.
+#[derive(Default)]
 pub(super) struct Allocator {
     /// Each hole's length, by its address. No two touch.
     holes: BTreeMap<u64, u64>,
@@ -25,15 +26,16 @@ pub(super) fn footprint(len: u64) -> u64 {
 }
 
 impl Allocator {
-    /// All of `memory` is free. It must be neither empty nor wrap around.
-    pub(super) fn new(memory: Extent) -> Self {
-        let mut allocator = Self {
-            holes: BTreeMap::new(),
-            by_len: BTreeSet::new(),
-            free_bytes: 0,
-        };
-        allocator.add_hole(memory.addr, memory.len);
-        allocator
+    /// All of `memory` is free but `taken`; `None` if those overlap or lie outside it.
+    pub(super) fn around(memory: Extent, taken: &mut [Extent]) -> Option<Self> {
+        taken.sort_unstable_by_key(|extent| extent.addr);
+        let (mut allocator, mut next) = (Self::default(), memory.addr);
+        for extent in taken {
+            allocator.add_hole(next, extent.addr.checked_sub(next)?);
+            next = extent.addr.checked_add(extent.len)?;
+        }
+        allocator.add_hole(next, (memory.addr + memory.len).checked_sub(next)?);
+        Some(allocator)
     }
 
     pub(super) fn free_bytes(&self) -> u64 {
@@ -114,7 +116,8 @@ mod tests {
             base in prop_oneof![Just(0), Just(u64::MAX - BYTES as u64)],
             steps in prop::collection::vec((1..80_u64, any::<Option<Index>>()), 0..120),
         ) {
-            let mut allocator = Allocator::new(Extent { addr: base, len: BYTES as u64 });
+            let memory = Extent { addr: base, len: BYTES as u64 };
+            let mut allocator = Allocator::around(memory, &mut []).unwrap();
             let mut taken = [false; BYTES];
             let mut live = Vec::<Extents>::new();
             let bytes_of = |extents: &Extents| -> Vec<usize> {
@@ -145,6 +148,11 @@ mod tests {
                     live.push(extents);
                 }
             }
+            let mut taken: Vec<_> = live.into_iter().flatten().collect();
+            let rebuilt = Allocator::around(memory, &mut taken).unwrap();
+            prop_assert_eq!(rebuilt.holes, allocator.holes);
+            taken.extend(taken.first().copied());
+            prop_assert_eq!(Allocator::around(memory, &mut taken).is_some(), taken.is_empty());
         }
 
         #[test]

@@ -7,6 +7,7 @@ use store_protocol::Reply;
 use super::CallId;
 use super::catalog::Item;
 use super::donors::{DonorId, Donors};
+use super::stream::Due;
 
 #[derive(Default)]
 pub(super) struct Barriers {
@@ -24,14 +25,18 @@ struct Barrier {
 /// What follows a barrier.
 pub(super) enum Sequel {
     Reply(CallId, Reply),
+    /// Answer a write, once the donors that missed it are off the roster.
+    Confirm(CallId, Reply),
     /// Tell this put's writer where to write.
     Announce(CallId),
     /// Make these objects visible, and answer the call that ended their put.
-    Publish {
-        call: CallId,
-        items: Vec<Item>,
-        replaces: bool,
-    },
+    Publish(CallId, Vec<Item>),
+    /// Put the donor that made this join on the roster.
+    Enrol(CallId),
+    /// Let it take puts.
+    Admit(CallId),
+    /// Let the donor that asked to leave go.
+    Dismiss(CallId),
 }
 
 impl Barriers {
@@ -53,9 +58,21 @@ impl Barriers {
             sequel,
         }));
         for donor in awaited {
-            donors[donor].block(barrier);
+            donors[donor].stream.defer(Due::Pass(barrier));
         }
         None
+    }
+
+    pub(super) fn confirms_write(&self, BarrierId(at): BarrierId) -> bool {
+        matches!(self.raised[at].sequel, Sequel::Confirm(..))
+    }
+
+    /// The objects whose commits are under way.
+    pub(super) fn unpublished(&self) -> impl Iterator<Item = &Item> {
+        self.raised.iter().flat_map(|(_, it)| match &it.sequel {
+            Sequel::Publish(_, items) => &items[..],
+            _ => &[],
+        })
     }
 
     /// Counts one donor as done, and gives the sequel if it was the last.

@@ -2,14 +2,17 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
-use store_protocol::{self as wire, Id, Keys, Located, Placement, Status};
+use store_protocol::{
+    self as wire, Commit, Id, Keys, Located, Pinning, Placement, Status, Ties, micros,
+};
 
 use super::allocator::footprint;
 use super::donors::{DonorId, Donors};
-use super::groups::Groups;
-use super::index::{Index, Object, Phase, Replica, Slot};
+use super::groups::{GroupId, Groups};
+use super::index::{Index, Object, Phase, Replica, Replicas, Slot};
 use super::list::List;
 use super::pins::{Pin, SoftPins};
 use super::policy::{Lru, Policy, Tier};
@@ -26,7 +29,9 @@ pub(super) struct Catalog {
     pub(super) evicted: Evicted,
     pub(super) soft_pins: SoftPins,
     pub(super) groups: Groups,
-    pub(super) max_objects: usize,
+    /// Whether any object has ever wanted a second copy.
+    pub(super) has_replicated: bool,
+    index_budget: u64,
     /// Leased objects. All leases are equally long, so this is the order in which they end.
     leases: List,
     lease: Duration,
@@ -63,16 +68,56 @@ impl Catalog {
             evict_soft_pinned: config.evict_soft_pinned,
             leases: List::default(),
             lease: config.lease,
-            max_objects: config.max_objects as usize,
+            has_replicated: false,
+            index_budget: config.index_budget,
         }
     }
 
     /// The object that readers see under `key`.
+    pub(super) fn find_visible(&self, key: &[u8]) -> Item {
+        let slot = self.find_live(key)?;
+        self.is_visible(slot)
+            .then_some(slot)
+            .ok_or(Status::NotFound)
+    }
+
+    /// The value of `key`, even if all its donors are absent.
     pub(super) fn find_live(&self, key: &[u8]) -> Item {
         if !Keys::is_valid(key) {
             return Err(Status::InvalidKey);
         }
         self.index.find(key, Phase::Live).ok_or(Status::NotFound)
+    }
+
+    pub(super) fn is_visible(&self, slot: Slot) -> bool {
+        self.readable_replicas(slot).next().is_some()
+    }
+
+    pub(super) fn readable_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> + Clone {
+        let replicas = self.index[slot].replicas.iter();
+        replicas.filter(|replica| self.donors[replica.donor].is_readable())
+    }
+
+    pub(super) fn has_budget_for(&self, key: &[u8]) -> bool {
+        self.index.has_room(key, self.index_budget)
+    }
+
+    /// Adds an unfinished object, with the end of its soft pin and its group if it has them.
+    pub(super) fn insert(
+        &mut self,
+        object: Object,
+        pin_end: Option<Duration>,
+        group: Option<GroupId>,
+    ) -> Slot {
+        self.has_replicated |= object.wanted_replicas > 1;
+        let slot = self.index.insert(object);
+        if let Some(end) = pin_end {
+            self.soft_pins.insert(slot, end);
+        }
+        if let Some(group) = group {
+            self.groups.join(slot, group);
+        }
+        slot
     }
 
     pub(super) fn standing(&self, slot: Slot) -> Standing {
@@ -89,7 +134,7 @@ impl Catalog {
             let extents = std::mem::take(&mut replica.extents);
             match writer {
                 Some(token) => self.donors.fence_then_free(replica.donor, token, extents),
-                None => self.donors[replica.donor].space.free(&extents),
+                None => self.donors[replica.donor].free(&extents),
             }
             false
         });
@@ -188,17 +233,51 @@ impl Catalog {
         self.free_if_unused(slot);
     }
 
-    /// Takes every copy on `donor` out of the index, and retires the objects that had no other.
-    pub(super) fn drop_copies_on(&mut self, donor: DonorId) {
-        let is_there = |replica: &Replica| replica.donor == donor;
-        let objects = self.index.iter();
-        let touched = objects.filter(|(_, object)| object.replicas.iter().any(is_there));
-        for slot in touched.map(|(slot, _)| slot).collect::<Vec<_>>() {
-            let object = &mut self.index[slot];
-            object.replicas.retain(|replica| !is_there(replica));
-            if object.replicas.is_empty() && object.phase == Phase::Live {
-                self.retire(slot);
-            }
+    /// Takes from an unfinished object its copy on a donor that has lost its connection. The space
+    /// is free at once, since the donor fences every writer before it takes another put.
+    pub(super) fn drop_unfinished_copy(&mut self, slot: Slot, donor: DonorId) {
+        let replicas = &mut self.index[slot].replicas;
+        if let Some(at) = replicas.iter().position(|it| it.donor == donor) {
+            let replica = replicas.remove(at);
+            // Its commit may have arrived.
+            let key_hash = self.index.hash(&self.index[slot].key);
+            self.donors.forget(donor, replica.id, key_hash);
+            self.donors[donor].free(&replica.extents);
+        }
+    }
+
+    /// Every change to the copies of a finished object goes through here.
+    pub(super) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
+        let standing = self.standing(slot);
+        self.recount(slot, standing, Standing::Busy);
+        edit(&mut self.index[slot].replicas);
+        self.recount(slot, Standing::Busy, standing);
+    }
+
+    /// What a donor's manifest is to say of one copy of an object.
+    pub(super) fn commit_of(&self, slot: Slot, copy: &Replica, now: Duration) -> Commit {
+        let object = &self.index[slot];
+        let ties = || {
+            let pinning = match object.pin {
+                Pin::None => Pinning::Unpinned,
+                Pin::Soft => Pinning::Soft,
+                Pin::Hard => Pinning::Hard,
+            };
+            let pin_end = self.soft_pins.end_of(slot).unwrap_or_default();
+            Box::new(Ties {
+                pinning: pinning.into(),
+                soft_pin_micros: micros(pin_end.saturating_sub(now)),
+                group: self.groups.of(slot).map_or(Vec::new(), |it| it.to_vec()),
+            })
+        };
+        Commit {
+            placement: copy.id,
+            key: Bytes::copy_from_slice(&object.key),
+            version: object.version,
+            len: object.len,
+            extents: copy.extents.to_vec(),
+            replicas: object.wanted_replicas.into(),
+            ties: (object.pin != Pin::None || object.is_grouped).then(ties),
         }
     }
 
@@ -214,10 +293,13 @@ impl Catalog {
         &self,
         keys: impl Iterator<Item = &'a [u8]>,
     ) -> Vec<DonorId> {
-        let hashes: Vec<_> = keys.map(|key| self.index.hash(key)).collect();
-        self.donors.matching(|donor| {
-            donor.owes_forgets() && hashes.iter().any(|&hash| donor.owes_forget_of(hash))
-        })
+        let mut owing = self.donors.matching(|donor| donor.stream.owes_forgets());
+        if !owing.is_empty() {
+            let hashes: Vec<_> = keys.map(|key| self.index.hash(key)).collect();
+            let owes = |id: DonorId, hash| self.donors[id].stream.owes_forget_of(hash);
+            owing.retain(|&id| hashes.iter().any(|&hash| owes(id, hash)));
+        }
+        owing
     }
 
     /// Tells a client where `items` lie.
@@ -235,17 +317,15 @@ impl Catalog {
                 extents: replica.extents.to_vec(),
             }
         };
-        let objects = items
-            .iter()
-            .map(|item| match item.map(|slot| &self.index[slot]) {
-                Ok(object) => wire::Object {
-                    status: Status::Done.into(),
-                    version: object.version,
-                    len: object.len,
-                    placements: object.replicas.iter().map(&mut place).collect(),
-                },
-                Err(status) => status.into(),
-            });
+        let objects = items.iter().map(|&item| match item {
+            Ok(slot) => wire::Object {
+                status: Status::Done.into(),
+                version: self.index[slot].version,
+                len: self.index[slot].len,
+                placements: self.readable_replicas(slot).map(&mut place).collect(),
+            },
+            Err(status) => status.into(),
+        });
         Located {
             objects: objects.collect(),
             sites: named
@@ -265,6 +345,18 @@ impl Catalog {
         if before == after {
             return;
         }
+        self.recount(slot, before, after);
+        if let Standing::Evictable(_) = before {
+            self.policy.withhold(slot);
+        }
+        if let Standing::Evictable(tier) = after {
+            self.policy.offer(slot, tier);
+        }
+    }
+
+    /// Moves an object's space from one of its donors' accounts to another.
+    fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
+        let object = &self.index[slot];
         let bytes = footprint(object.len);
         for replica in &object.replicas {
             let donor = &mut self.donors[replica.donor];
@@ -279,19 +371,13 @@ impl Catalog {
                 Standing::Busy => {}
             }
         }
-        if let Standing::Evictable(_) = before {
-            self.policy.withhold(slot);
-        }
-        if let Standing::Evictable(tier) = after {
-            self.policy.offer(slot, tier);
-        }
     }
 
     fn free_if_unused(&mut self, slot: Slot) {
         let object = &self.index[slot];
         if object.phase == Phase::Retired && object.guards == 0 {
             for replica in self.index.remove(slot).replicas {
-                self.donors[replica.donor].space.free(&replica.extents);
+                self.donors[replica.donor].free(&replica.extents);
             }
         }
     }

@@ -1,22 +1,22 @@
-//! The donors that have joined: their space, and the ordered stream to each.
+//! The donors that the master knows, and their space.
 
-use std::collections::VecDeque;
 use std::ops;
 use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
-use store_protocol::{Ack, Id, Join, Orders, Site, micros};
+use store_protocol::{Extent, Id, Join, Orders, Site, micros};
 
-use super::SessionId;
 use super::allocator::{Allocator, Extents};
 use super::barriers::BarrierId;
+use super::stream::{Debt, Due, ID_BYTES, Stream};
+use super::{CallId, SessionId};
 
 #[derive(Default)]
 pub(super) struct Donors {
-    joined: Slab<Donor>,
+    known: Slab<Donor>,
     by_session: HashMap<SessionId, DonorId>,
-    /// Those that have staged orders.
+    /// Those that may have unsent orders.
     ordered: Vec<DonorId>,
 }
 
@@ -25,9 +25,12 @@ pub(super) struct Donors {
 pub(super) struct DonorId(u32);
 
 pub(super) struct Donor {
-    pub(super) session: SessionId,
+    pub(super) stage: Stage,
+    /// Its latest join, which names its connection.
+    pub(super) join: CallId,
+    pub(super) attempt: u64,
     pub(super) site: Site,
-    pub(super) capacity: u64,
+    pub(super) memory: Extent,
     pub(super) space: Allocator,
     /// The space of its copies that could be evicted now.
     pub(super) evictable_bytes: u64,
@@ -35,39 +38,78 @@ pub(super) struct Donor {
     pub(super) kept_bytes: u64,
     /// Ticks since its last answer. Counting these, and not time, forgives a pause of the master.
     pub(super) silent_ticks: u32,
+    /// The same, or since its latest join if that is fewer.
+    pub(super) idle_ticks: u32,
+    pub(super) farewell: Option<Farewell>,
+    pub(super) stream: Stream,
     /// Until then, readers may trust guards from before it joined.
     quarantined_until: Duration,
     /// Until then, it lets no other master reuse its space.
-    vouched_until: Duration,
-
-    staged: Option<Orders>,
-    /// The sequence number of its latest orders, staged ones included.
-    latest: u64,
-    acknowledged: u64,
-    /// What is due when the orders with each sequence number are acknowledged.
-    due: VecDeque<(u64, Due)>,
-    /// The hashes of the keys that it has yet to forget, each with the orders that say so.
-    unforgotten: HashMap<u64, u64>,
+    pub(super) vouched_until: Duration,
 }
 
-enum Due {
-    Pass(BarrierId),
-    Free(Extents),
+pub(super) enum Stage {
+    /// It is sending its manifest.
+    Reporting(Box<Report>),
+    /// It is back from an absence, and catching up.
+    Resuming,
+    /// Its copies are readable. It takes no new ones until the next master is sure to accept them.
+    Enrolling,
+    Serving,
+    /// It has no connection. Its copies stay in the index, unseen.
+    Absent,
+    /// Its copies are on their way out of the index.
+    Expelled,
+}
+
+/// The space in a manifest so far. Which space is free shows only at its end.
+#[derive(Default)]
+pub(super) struct Report {
+    pub(super) taken: Vec<Extent>,
+    pub(super) taken_bytes: u64,
+    /// What has been retired of that already.
+    pub(super) freed: Vec<Extent>,
+}
+
+/// A donor's wish to leave.
+#[derive(Clone, Copy)]
+pub(super) struct Farewell {
+    pub(super) call: CallId,
+    pub(super) deadline: Duration,
+    pub(super) lost_objects: u64,
 }
 
 impl Donors {
-    pub(super) fn insert(&mut self, session: SessionId, join: Join, now: Duration) -> DonorId {
-        let id = DonorId(self.joined.insert(Donor::new(session, join, now)) as u32);
-        self.by_session.insert(session, id);
-        id
+    pub(super) fn insert(&mut self, call: CallId, join: Join, now: Duration) -> DonorId {
+        DonorId(self.known.insert(Donor::new(call, join, now)) as u32)
     }
 
-    /// Takes a donor out, and returns the barriers that were waiting for it.
-    pub(super) fn remove(&mut self, id: DonorId) -> Vec<BarrierId> {
-        let mut donor = self.joined.remove(id.0 as usize);
-        self.by_session.remove(&donor.session);
+    /// Starts the donor's stream on the connection of `join`, with a fence below `floor`.
+    pub(super) fn connect(&mut self, id: DonorId, join: CallId, floor: Id) {
+        self.by_session.insert(join.session, id);
+        self.ordered.push(id);
+        let donor = &mut self[id];
+        donor.join = join;
+        donor.idle_ticks = 0;
+        donor.stream.restart(floor);
+    }
+
+    /// Ends the donor's stream, and returns the barriers that were waiting for it.
+    ///
+    /// Space that awaited a fence is free at once, since the next stream starts with a wider one.
+    pub(super) fn disconnect(&mut self, id: DonorId) -> Vec<BarrierId> {
+        let session = self[id].join.session;
+        self.by_session.remove(&session);
         self.ordered.retain(|&other| other != id);
-        donor.settle(u64::MAX)
+        let donor = &mut self[id];
+        donor.stage = Stage::Absent;
+        let due = donor.stream.interrupt();
+        donor.settle(due)
+    }
+
+    /// Takes out a donor that no copy refers to.
+    pub(super) fn remove(&mut self, id: DonorId) -> Donor {
+        self.known.remove(id.0 as usize)
     }
 
     pub(super) fn of_session(&self, session: SessionId) -> Option<DonorId> {
@@ -75,12 +117,21 @@ impl Donors {
     }
 
     pub(super) fn len(&self) -> usize {
-        self.joined.len()
+        self.known.len()
+    }
+
+    pub(super) fn connected(&self) -> usize {
+        self.by_session.len()
     }
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (DonorId, &Donor)> {
-        let donors = self.joined.iter();
+        let donors = self.known.iter();
         donors.map(|(at, donor)| (DonorId(at as u32), donor))
+    }
+
+    pub(super) fn readable(&self) -> impl Iterator<Item = &Donor> {
+        let donors = self.known.iter().map(|(_, donor)| donor);
+        donors.filter(|donor| donor.is_readable())
     }
 
     pub(super) fn matching(&self, test: impl Fn(&Donor) -> bool) -> Vec<DonorId> {
@@ -88,53 +139,58 @@ impl Donors {
         matching.map(|(id, _)| id).collect()
     }
 
-    /// The one message that the donor gets for the event in hand.
-    pub(super) fn orders(&mut self, id: DonorId) -> &mut Orders {
-        let donor = &mut self.joined[id.0 as usize];
-        donor.staged.get_or_insert_with(|| {
+    /// The stream of a connected donor, to give it orders for the event in hand.
+    pub(super) fn stream(&mut self, id: DonorId) -> &mut Stream {
+        if !self[id].stream.has_unsent() {
             self.ordered.push(id);
-            donor.latest += 1;
-            Orders {
-                sequence: donor.latest,
-                ..Orders::default()
-            }
-        })
+        }
+        &mut self[id].stream
+    }
+
+    /// Has the donor's manifest follow the index, now or when the donor returns.
+    pub(super) fn charge(&mut self, id: DonorId, debt: Debt) {
+        match self[id].stage {
+            Stage::Expelled => {}
+            Stage::Absent => self[id].stream.note(debt),
+            _ => self.stream(id).charge(debt),
+        }
     }
 
     pub(super) fn forget(&mut self, id: DonorId, placement: Id, key_hash: u64) {
-        self.orders(id).forgets.push(placement);
-        let donor = &mut self[id];
-        donor.unforgotten.insert(key_hash, donor.latest);
+        let debt = Debt::Forget {
+            placement,
+            key_hash,
+        };
+        self.charge(id, debt);
     }
 
     /// Frees `extents` once the donor has shut out the writer that had them.
     pub(super) fn fence_then_free(&mut self, id: DonorId, token: Id, extents: Extents) {
-        let fences = &mut self.orders(id).fences;
+        let stream = self.stream(id);
+        let fences = &mut stream.orders(ID_BYTES).fences;
         if fences.last() != Some(&token) {
             fences.push(token);
         }
-        let donor = &mut self[id];
-        donor.due.push_back((donor.latest, Due::Free(extents)));
+        stream.defer(Due::Free(extents));
     }
 
-    pub(super) fn take_orders(
-        &mut self,
-        now: Duration,
-    ) -> impl Iterator<Item = (SessionId, Orders)> {
-        let joined = &mut self.joined;
-        self.ordered.drain(..).filter_map(move |id| {
-            let donor = &mut joined[id.0 as usize];
-            let mut orders = donor.staged.take()?;
-            orders.sent_at_micros = micros(now);
-            Some((donor.session, orders))
-        })
+    pub(super) fn take_orders(&mut self, now: Duration, mut send: impl FnMut(SessionId, Orders)) {
+        for id in self.ordered.drain(..) {
+            let donor = &mut self.known[id.0 as usize];
+            for mut orders in donor.stream.take_unsent() {
+                orders.sent_at_micros = micros(now);
+                send(donor.join.session, orders);
+            }
+        }
     }
 }
 
 impl Donor {
-    fn new(session: SessionId, join: Join, now: Duration) -> Self {
+    fn new(call: CallId, join: Join, now: Duration) -> Self {
         Self {
-            session,
+            stage: Stage::Reporting(Box::default()),
+            join: call,
+            attempt: join.attempt,
             site: Site {
                 donor: join.donor,
                 name: match join.name.is_empty() {
@@ -145,19 +201,25 @@ impl Donor {
                 incarnation: join.incarnation,
                 guard_micros: 0,
             },
-            capacity: join.memory.len,
-            space: Allocator::new(join.memory),
+            memory: join.memory,
+            space: Allocator::default(),
             evictable_bytes: 0,
             kept_bytes: 0,
             silent_ticks: 0,
+            idle_ticks: 0,
+            farewell: None,
+            stream: Stream::default(),
             quarantined_until: now + Duration::from_micros(join.guarded_micros),
             vouched_until: Duration::ZERO,
-            staged: None,
-            latest: 0,
-            acknowledged: 0,
-            due: VecDeque::new(),
-            unforgotten: HashMap::new(),
         }
+    }
+
+    pub(super) fn capacity(&self) -> u64 {
+        self.memory.len
+    }
+
+    pub(super) fn used_bytes(&self) -> u64 {
+        self.capacity() - self.space.free_bytes()
     }
 
     /// The space that is free, or would be after evictions.
@@ -165,9 +227,47 @@ impl Donor {
         self.space.free_bytes() + self.evictable_bytes
     }
 
+    /// The host part of its address.
+    pub(super) fn host(&self) -> &str {
+        let address = &self.site.address;
+        address.rsplit_once(':').map_or(address, |(host, _)| host)
+    }
+
+    pub(super) fn is_connected(&self) -> bool {
+        !matches!(self.stage, Stage::Absent | Stage::Expelled)
+    }
+
+    pub(super) fn is_reporting(&self) -> bool {
+        matches!(self.stage, Stage::Reporting(_))
+    }
+
+    pub(super) fn is_expelled(&self) -> bool {
+        matches!(self.stage, Stage::Expelled)
+    }
+
+    /// Whether readers may be sent to its copies.
+    pub(super) fn is_readable(&self) -> bool {
+        matches!(self.stage, Stage::Enrolling | Stage::Serving)
+    }
+
+    /// Whether it is waiting for its sole copies to be moved.
+    pub(super) fn is_leaving(&self) -> bool {
+        self.farewell.is_some() && self.is_readable()
+    }
+
     /// Whether new copies may go here.
     pub(super) fn takes_puts(&self, now: Duration) -> bool {
-        (self.quarantined_until..self.vouched_until).contains(&now)
+        matches!(self.stage, Stage::Serving)
+            && self.farewell.is_none()
+            && (self.quarantined_until..self.vouched_until).contains(&now)
+    }
+
+    /// The room that a put may hope for here if it waits.
+    pub(super) fn prospect_bytes(&self) -> u64 {
+        match self.is_connected() && self.farewell.is_none() {
+            true => self.capacity() - self.kept_bytes,
+            false => 0,
+        }
     }
 
     /// The donor as a reply names it, with as long a guard as it has vouched for.
@@ -178,49 +278,21 @@ impl Donor {
         }
     }
 
-    /// Whether its manifest may still list space that the allocator counts as free.
-    pub(super) fn owes_forgets(&self) -> bool {
-        !self.unforgotten.is_empty()
-    }
-
-    /// Whether its manifest may still list a retired copy of the key with this hash.
-    pub(super) fn owes_forget_of(&self, key_hash: u64) -> bool {
-        self.unforgotten.contains_key(&key_hash)
-    }
-
-    /// Has `barrier` wait for the latest orders, which must be unacknowledged.
-    pub(super) fn block(&mut self, barrier: BarrierId) {
-        self.due.push_back((self.latest, Due::Pass(barrier)));
-    }
-
-    /// Takes an answer, and returns the barriers that it passes; `None` if it is out of turn.
-    pub(super) fn acknowledge(
-        &mut self,
-        ack: Ack,
-        now: Duration,
-        guard: Duration,
-    ) -> Option<Vec<BarrierId>> {
-        let sent_at = Duration::from_micros(ack.sent_at_micros);
-        if !(self.acknowledged + 1..=self.latest).contains(&ack.sequence) || sent_at > now {
-            return None;
+    pub(super) fn free(&mut self, extents: &[Extent]) {
+        match &mut self.stage {
+            Stage::Reporting(report) => report.freed.extend_from_slice(extents),
+            Stage::Expelled => {}
+            _ => self.space.free(extents),
         }
-        self.acknowledged = ack.sequence;
-        self.silent_ticks = 0;
-        // Counted from the question, since the answer may have lain in a buffer for any time.
-        self.vouched_until = sent_at + guard;
-        if self.owes_forgets() {
-            self.unforgotten.retain(|_, order| *order > ack.sequence);
-            self.unforgotten.shrink_to(1024);
-        }
-        Some(self.settle(ack.sequence))
     }
 
-    fn settle(&mut self, sequence: u64) -> Vec<BarrierId> {
+    /// Frees the space that is due, and returns the barriers that are.
+    pub(super) fn settle(&mut self, due: Vec<Due>) -> Vec<BarrierId> {
         let mut passed = Vec::new();
-        while let Some((_, due)) = self.due.pop_front_if(|(order, _)| *order <= sequence) {
+        for due in due {
             match due {
                 Due::Pass(barrier) => passed.push(barrier),
-                Due::Free(extents) => self.space.free(&extents),
+                Due::Free(extents) => self.free(&extents),
             }
         }
         passed
@@ -231,12 +303,12 @@ impl ops::Index<DonorId> for Donors {
     type Output = Donor;
 
     fn index(&self, id: DonorId) -> &Donor {
-        &self.joined[id.0 as usize]
+        &self.known[id.0 as usize]
     }
 }
 
 impl ops::IndexMut<DonorId> for Donors {
     fn index_mut(&mut self, id: DonorId) -> &mut Donor {
-        &mut self.joined[id.0 as usize]
+        &mut self.known[id.0 as usize]
     }
 }

@@ -49,6 +49,10 @@ impl<T> Holds<T> {
         self.open.remove(&call).map(|hold| hold.held)
     }
 
+    pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
+        self.open.values().map(|hold| &hold.held)
+    }
+
     pub(super) fn expired(&self, now: Duration) -> Vec<CallId> {
         let expired = self.open.iter().filter(|(_, hold)| hold.ends_at <= now);
         expired.map(|(&call, _)| call).collect()

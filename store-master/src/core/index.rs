@@ -21,7 +21,16 @@ pub(super) struct Index {
     objects: Slab<Object>,
     by_key: HashTable<Entry>,
     hasher: DefaultHashBuilder,
+    bytes: u64,
 }
+
+/// What an object with one copy takes of the master's memory, beside its key.
+const OBJECT_BYTES: usize = 200;
+
+/// Slots are 32 bits wide, with room to spare for the heads of lists.
+const MAX_OBJECTS: usize = 1 << 31;
+
+pub(super) type Replicas = SmallVec<[Replica; 1]>;
 
 /// An object's place in the [`Index`], reused once the object is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,7 +46,8 @@ pub(super) struct Object {
     pub(super) key: Box<[u8]>,
     pub(super) version: Id,
     pub(super) len: u64,
-    pub(super) replicas: SmallVec<[Replica; 1]>,
+    pub(super) replicas: Replicas,
+    pub(super) wanted_replicas: u8,
     pub(super) phase: Phase,
     pub(super) leased_until: Option<Duration>,
     pub(super) guards: u32,
@@ -68,6 +78,15 @@ impl Index {
         self.by_key.len()
     }
 
+    /// Whether one more object under `key` keeps the index within `budget` bytes.
+    pub(super) fn has_room(&self, key: &[u8], budget: u64) -> bool {
+        self.objects.len() < MAX_OBJECTS && self.bytes + (OBJECT_BYTES + key.len()) as u64 <= budget
+    }
+
+    pub(super) fn contains(&self, slot: Slot) -> bool {
+        self.objects.contains(slot.0 as usize)
+    }
+
     pub(super) fn find(&self, key: &[u8], phase: Phase) -> Option<Slot> {
         let hash = self.hash(key) as u32;
         let matches = |entry: &Entry| {
@@ -79,6 +98,7 @@ impl Index {
     /// Adds an object whose key has no other in its phase.
     pub(super) fn insert(&mut self, object: Object) -> Slot {
         let hash = self.hash(&object.key) as u32;
+        self.bytes += object.cost();
         let slot = Slot(self.objects.insert(object) as u32);
         self.by_key
             .insert_unique(widen(hash), Entry { slot, hash }, |entry| widen(entry.hash));
@@ -97,42 +117,29 @@ impl Index {
 
     /// Takes out an object that has been [unlisted](Self::unlist).
     pub(super) fn remove(&mut self, slot: Slot) -> Object {
-        self.objects.remove(slot.0 as usize)
+        let object = self.objects.remove(slot.0 as usize);
+        self.bytes -= object.cost();
+        object
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Slot, &Object)> {
-        let objects = self.objects.iter();
-        objects.map(|(at, object)| (Slot(at as u32), object))
-    }
-
-    /// The live objects in up to `slots` slots, and the slot after those unless there is none.
-    /// It stops early once their keys have `key_bytes`.
-    pub(super) fn stretch(
-        &self,
-        from: u32,
-        slots: usize,
-        key_bytes: usize,
-    ) -> (Vec<Slot>, Option<u32>) {
+    /// The slots in use among `count` from `from`, and the slot after those unless there is none.
+    pub(super) fn slots(&self, from: u32, count: u32) -> (Vec<Slot>, Option<u32>) {
         let end = u32::try_from(self.objects.capacity()).unwrap_or(u32::MAX);
-        let (mut live, mut bytes) = (Vec::new(), 0);
-        for (visited, at) in (from..end).enumerate() {
-            if visited == slots || bytes >= key_bytes {
-                return (live, Some(at));
-            }
-            if let Some(object) = self
-                .objects
-                .get(at as usize)
-                .filter(|it| it.phase == Phase::Live)
-            {
-                live.push(Slot(at));
-                bytes += object.key.len();
-            }
-        }
-        (live, None)
+        let next = from.saturating_add(count).min(end);
+        let slots = (from..next).map(Slot).filter(|&slot| self.contains(slot));
+        (slots.collect(), (next < end).then_some(next))
     }
 
     pub(super) fn hash(&self, key: &[u8]) -> u64 {
         self.hasher.hash_one(key)
+    }
+}
+
+impl Object {
+    /// Its share of the index's budget.
+    fn cost(&self) -> u64 {
+        let further = usize::from(self.wanted_replicas - 1) * 2 * size_of::<Replica>();
+        (OBJECT_BYTES + self.key.len() + further) as u64
     }
 }
 
@@ -156,4 +163,4 @@ impl ops::IndexMut<Slot> for Index {
 }
 
 // The index is most of a master's memory, so an object does not grow unnoticed.
-const _: () = assert!(size_of::<Object>() <= 136);
+const _: () = assert!(size_of::<Object>() <= 120);

@@ -3,15 +3,19 @@
 //! The same events at the same times give the same outputs, so nothing here may depend on the
 //! order of a hash table.
 
+#![allow(unreachable_pub, reason = "public only to the simulation")]
+
 mod allocator;
 mod barriers;
 mod catalog;
 mod census;
+mod chores;
 mod donors;
 mod groups;
 mod holds;
 mod ids;
 mod index;
+mod latecomers;
 mod list;
 mod membership;
 mod pins;
@@ -19,27 +23,37 @@ mod placement;
 mod policy;
 mod puts;
 mod reads;
+mod recovery;
 mod removes;
+mod repair;
 mod reports;
+mod roster;
+mod stream;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster};
+use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster, Welcome, micros};
 use te_metrics::store::{MasterCall, Tally};
 
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
 use self::census::Census;
+use self::donors::DonorId;
 use self::holds::Holds;
 use self::ids::Ids;
 use self::index::Slot;
+use self::latecomers::Latecomers;
 use self::puts::Puts;
+use self::recovery::Recovery;
+use self::repair::Repairs;
+use self::roster::Registrar;
+pub use self::roster::{Records, Roster};
 use crate::Config;
 
 /// The whole state of a master.
-pub(crate) struct Core {
+pub struct Core {
     config: Config,
     /// The time of the event in hand, since the master started.
     now: Duration,
@@ -51,29 +65,63 @@ pub(crate) struct Core {
     census: Census,
     tally: Tally,
     /// When the master started or last lost a donor, after which donors are likely to join.
-    roster_shrank_at: Duration,
+    lost_donor_at: Duration,
+    leads_until: Duration,
+    is_deposed: bool,
+    /// Present until the index is as whole as it is going to get.
+    recovery: Option<Recovery>,
+    latecomers: Latecomers,
+    registrar: Registrar,
+    repairs: Repairs,
+    /// How far the index has been cleared of expelled donors, if there are any.
+    purged_to: Option<u32>,
+    /// Whether it is evicting down from the watermark.
+    is_trimming: bool,
     outputs: Vec<Output>,
 }
 
 /// Names a connection. Never reused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub(crate) struct SessionId(pub(crate) u64);
+pub struct SessionId(pub u64);
 
 /// Something that happened.
 #[derive(Debug)]
-pub(crate) enum Event {
+pub enum Event {
+    /// A frame has arrived.
     Received(SessionId, ToMaster),
+    /// A connection has ended.
     Closed(SessionId),
-    /// [`Config::tick`] has passed.
+    /// [`Core::tick`] has passed.
     Tick,
+    /// There is time for one of its [chores](Core::has_chores).
+    Chore,
+    /// The leader's lease was renewed.
+    Leads {
+        /// No other master can serve before then.
+        until: Duration,
+    },
+    /// The roster of the last [`Output::Save`] is durable.
+    RosterSaved,
 }
 
 /// Something to do, in the order given.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) enum Output {
+pub enum Output {
+    /// Send a frame.
     Send(SessionId, FromMaster),
+    /// Close a connection.
     Close(SessionId),
-    Evicted { objects: u64, bytes: u64 },
+    /// Count evictions.
+    Evicted {
+        /// How many.
+        objects: u64,
+        /// The sum of their lengths.
+        bytes: u64,
+    },
+    /// Make this durable, unless another master has taken over, and then say so.
+    Save(Roster),
+    /// The leader's lease has run out, and this core does nothing any more.
+    Deposed,
 }
 
 /// Names a call, and the guard or reservation that it took.
@@ -91,53 +139,100 @@ impl CallId {
 }
 
 impl Core {
-    /// An empty master. `epoch` should be above that of every earlier master.
-    pub(crate) fn new(config: Config, epoch: u64) -> Self {
+    /// A master with an empty index. `clock_micros` should be above every earlier master's, and
+    /// `leads_until` is [`Duration::MAX`] where there is no election.
+    pub fn new(config: Config, clock_micros: u64, records: Records, leads_until: Duration) -> Self {
+        let predecessor = match &records {
+            Records::Kept(roster) => Some(roster.epoch),
+            Records::None | Records::Blank => None,
+        };
         Self {
             now: Duration::ZERO,
-            ids: Ids::new(epoch),
+            ids: Ids::new(clock_micros, predecessor),
             catalog: Catalog::new(&config),
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
             barriers: Barriers::default(),
             census: Census::default(),
             tally: Tally::default(),
-            roster_shrank_at: Duration::ZERO,
+            lost_donor_at: Duration::ZERO,
+            leads_until,
+            is_deposed: false,
+            recovery: Some(Recovery::default()),
+            latecomers: Latecomers::new(&records),
+            registrar: Registrar::new(records),
+            repairs: Repairs::default(),
+            purged_to: None,
+            is_trimming: false,
             outputs: Vec::new(),
             config,
         }
     }
 
+    /// How often it needs an [`Event::Tick`].
+    pub fn tick(&self) -> Duration {
+        self.config.tick()
+    }
+
+    /// What to tell those who connect.
+    pub fn welcome(&self) -> Welcome {
+        Welcome {
+            guard_micros: micros(self.config.guard),
+            renew_micros: micros(self.config.renewal()),
+            silence_micros: micros(self.config.donor_timeout),
+            knows_terms: true,
+            ..Welcome::default()
+        }
+    }
+
     /// Takes an event. `now` counts from the master's start and never goes back.
-    pub(crate) fn handle(&mut self, now: Duration, event: Event) -> impl Iterator<Item = Output> {
+    pub fn handle(&mut self, now: Duration, event: Event) -> impl Iterator<Item = Output> {
         self.now = now;
+        if let Event::Leads { until } = event {
+            self.leads_until = self.leads_until.max(until);
+        }
+        if !self.is_deposed {
+            self.is_deposed = now >= self.leads_until;
+            match self.is_deposed {
+                true => self.outputs.push(Output::Deposed),
+                false => self.lead(event),
+            }
+        }
+        self.outputs.drain(..)
+    }
+
+    fn lead(&mut self, event: Event) {
         let evicted_before = self.catalog.evicted;
         match event {
-            Event::Received(session, ToMaster { id, call }) => {
-                self.dispatch(CallId { session, id }, call);
+            Event::Received(session, message) => {
+                if let Some(ToMaster { id, call }) = self.hold(session, message) {
+                    self.dispatch(CallId { session, id }, call);
+                }
             }
-            Event::Closed(session) => {
-                // Its guards stay: a reader that lost the master may still be reading.
-                self.revoke_puts_of(session);
-                self.census.forget(session);
-                self.drop_donor_of(session, "its connection closed");
+            Event::Closed(session) => self.close(session),
+            Event::Tick => self.run_timers(),
+            Event::Chore => {
+                self.do_chore();
                 self.resume_puts();
             }
-            Event::Tick => {
-                self.catalog.expire_leases_and_pins(now);
-                self.expire_guards();
-                self.expire_reservations();
-                self.send_heartbeats();
-                let oldest = now.saturating_sub(self.config.donor_timeout);
-                self.census.forget_older_than(oldest);
+            Event::Leads { .. } => {}
+            Event::RosterSaved => {
+                let due = self.registrar.end_save();
+                due.into_iter().for_each(|sequel| self.run(sequel));
                 self.resume_puts();
             }
         }
+        self.end_recovery_if_due();
+        self.end_handover_if_due();
 
-        for (session, orders) in self.catalog.donors.take_orders(now) {
-            let message = FromMaster::new(0, Reply::Orders(orders));
-            self.outputs.push(Output::Send(session, message));
-        }
+        self.catalog
+            .donors
+            .take_orders(self.now, |session, orders| {
+                let message = FromMaster::new(0, Reply::Orders(orders));
+                self.outputs.push(Output::Send(session, message));
+            });
+        let roster = self.registrar.start_save(self.ids.epoch());
+        self.outputs.extend(roster.map(Output::Save));
         let evicted = self.catalog.evicted;
         if evicted != evicted_before {
             self.tally
@@ -147,7 +242,32 @@ impl Core {
                 bytes: evicted.bytes - evicted_before.bytes,
             });
         }
-        self.outputs.drain(..)
+    }
+
+    fn close(&mut self, session: SessionId) {
+        if let Some(recovery) = &mut self.recovery {
+            recovery.forget(session);
+        }
+        // Its guards stay: a reader that lost the master may still be reading.
+        self.revoke_puts_of(session);
+        self.census.forget(session);
+        if let Some(donor) = self.catalog.donors.of_session(session) {
+            self.disconnect(donor, "its connection closed");
+        }
+        self.resume_puts();
+    }
+
+    fn run_timers(&mut self) {
+        self.catalog.expire_leases_and_pins(self.now);
+        self.expire_guards();
+        self.expire_reservations();
+        self.call_the_roll();
+        self.give_up_on_latecomers_if_due();
+        self.earn_repair_credit();
+        self.watch_the_watermark();
+        let oldest = self.now.saturating_sub(self.config.donor_timeout);
+        self.census.forget_older_than(oldest);
+        self.resume_puts();
     }
 
     fn dispatch(&mut self, call: CallId, body: Option<Call>) {
@@ -188,9 +308,10 @@ impl Core {
             Some(Call::Sweep(sweep)) => self.sweep(call, sweep),
             Some(Call::Join(join)) => self.join(call, join),
             Some(Call::Ack(ack)) => self.acknowledge(call.session, ack),
-            Some(Call::Leave(_)) => self.leave(call),
+            Some(Call::Fetched(fetched)) => self.fetched(call.session, fetched),
+            Some(Call::Leave(leave)) => self.leave(call, leave),
             Some(Call::Hello(_)) => self.refuse(call, Reason::Malformed, "a second hello"),
-            None | Some(Call::Fetched(_)) => {
+            None => {
                 let detail = "the master does not know this call; upgrade the master";
                 self.refuse(call, Reason::UnknownCall, detail);
             }
@@ -199,13 +320,26 @@ impl Core {
     }
 
     /// Runs `sequel` once `donors` have carried out every order given to them so far, or are gone.
-    fn after_orders(&mut self, donors: impl IntoIterator<Item = donors::DonorId>, sequel: Sequel) {
+    fn after_orders(&mut self, donors: impl IntoIterator<Item = DonorId>, sequel: Sequel) {
         if let Some(sequel) = self
             .barriers
             .raise(&mut self.catalog.donors, donors, sequel)
         {
             self.run(sequel);
         }
+    }
+
+    /// Answers a put or a remove once no later master can bring back what it took away: each of the
+    /// donors `owing` a forget of that has carried it out, or is off the roster.
+    fn confirm_write(&mut self, call: CallId, reply: Reply, mut owing: Vec<DonorId>) {
+        for latecomer in self.latecomers.note_write(self.now) {
+            self.registrar.strike(latecomer);
+        }
+        let donors = &self.catalog.donors;
+        for absent in owing.extract_if(.., |id| !donors[*id].is_connected()) {
+            self.registrar.strike(donors[absent].site.donor);
+        }
+        self.after_orders(owing, Sequel::Confirm(call, reply));
     }
 
     /// Tells barriers that one of their donors has answered or is gone.
@@ -221,11 +355,15 @@ impl Core {
         match sequel {
             Sequel::Reply(call, reply) => self.reply(call, reply),
             Sequel::Announce(put) => self.announce_put(put),
-            Sequel::Publish {
-                call,
-                items,
-                replaces,
-            } => self.publish_put(call, &items, replaces),
+            Sequel::Confirm(call, reply) => {
+                if let Some(sequel) = self.registrar.after_strikes(Sequel::Reply(call, reply)) {
+                    self.run(sequel);
+                }
+            }
+            Sequel::Publish(call, items) => self.publish_put(call, &items),
+            Sequel::Enrol(join) => self.enrol(join),
+            Sequel::Admit(join) => self.admit(join),
+            Sequel::Dismiss(leave) => self.dismiss(leave),
         }
     }
 
@@ -238,6 +376,14 @@ impl Core {
 
     fn refuse(&mut self, call: CallId, reason: Reason, detail: &str) {
         self.reply(call, Reply::refusal(reason, detail));
+    }
+}
+
+impl std::fmt::Debug for Core {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Core")
+            .field("usage", &self.usage())
+            .finish_non_exhaustive()
     }
 }
 

@@ -6,9 +6,9 @@ use smallvec::SmallVec;
 use store_protocol::limits::MAX_GROUP_MEMBERS;
 use store_protocol::{Pinning, Status};
 
-use super::allocator::footprint;
+use super::allocator::{Extents, footprint};
 use super::catalog::{Catalog, Item, Standing};
-use super::donors::{Donor, DonorId, Donors};
+use super::donors::{Donor, DonorId};
 use super::groups::GroupId;
 use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
@@ -49,7 +49,7 @@ impl Catalog {
         value: &Value<'_>,
         wishes: &mut Wishes<'_>,
     ) -> Item {
-        if value.replaces.is_none() && self.index.keys() >= self.max_objects {
+        if value.replaces.is_none() && !self.has_budget_for(value.key) {
             return Err(Status::IndexFull);
         }
         // Before room is made, which the old object may not outlive.
@@ -80,27 +80,55 @@ impl Catalog {
                 donor,
             })
         });
-        let slot = self.index.insert(Object {
+        let object = Object {
             key: value.key.into(),
             version,
             len: value.len,
             replicas: replicas.collect(),
+            wanted_replicas: wishes.replicas as u8,
             phase: Phase::Writing,
             leased_until: None,
             guards: 0,
             pin,
             is_grouped: group.is_some(),
-        });
+        };
+        let slot = self.insert(object, pin_end, group);
         if is_leased {
             self.lease(slot, now);
         }
-        if let Some(end) = pin_end {
-            self.soft_pins.insert(slot, end);
-        }
-        if let Some(group) = group {
-            self.groups.join(slot, group);
-        }
         Ok(slot)
+    }
+
+    /// Finds space for one more copy of an object that cannot be evicted.
+    pub(super) fn reserve_copy(
+        &mut self,
+        now: Duration,
+        slot: Slot,
+    ) -> Result<(DonorId, Extents), Status> {
+        let object = &self.index[slot];
+        let bytes = footprint(object.len);
+        let holders: Choice = object.replicas.iter().map(|it| it.donor).collect();
+        let mut able = self.able_donors(now, bytes, &holders)?;
+
+        let is_staying = |&&id: &&DonorId| !self.donors[id].is_leaving();
+        let hosts = holders.iter().filter(is_staying);
+        let hosts: SmallVec<[_; 4]> = hosts.map(|&id| self.donors[id].host()).collect();
+        narrow(&mut able, |id| !hosts.contains(&self.donors[id].host()));
+        drop(hosts);
+
+        // Eviction spans the store, so filling a much smaller donor would empty the larger ones.
+        let capacity = |ids: &Choice| {
+            ids.iter()
+                .map(|&id| self.donors[id].capacity())
+                .sum::<u64>()
+        };
+        let may_evict = capacity(&able) >= capacity(&holders) / holders.len() as u64 / 2;
+        if !may_evict && self.with_room(&able, bytes).is_empty() {
+            return Err(Status::NoSpace);
+        }
+        let donor = self.choose(able, bytes, 1, &[])[0];
+        let extents = self.donors[donor].space.allocate(bytes);
+        Ok((donor, extents.expect("it was chosen for its room")))
     }
 
     fn group_for(&self, value: &Value<'_>) -> Result<Option<GroupId>, Status> {
@@ -136,7 +164,8 @@ impl Catalog {
         if object.guards == 0 && donors.clone().any(fits) {
             self.retire(old);
             Ok(())
-        } else if donors.any(|donor| donor.capacity - donor.kept_bytes + kept >= bytes) {
+        } else if donors.any(|donor| donor.is_connected() && donor.prospect_bytes() + kept >= bytes)
+        {
             Err(Status::Again)
         } else {
             Err(refusal)
@@ -150,51 +179,90 @@ impl Catalog {
         bytes: u64,
         wishes: &Wishes<'_>,
     ) -> Result<Choice, Status> {
-        let able = self
-            .donors
-            .iter()
-            .filter(|(_, donor)| donor.takes_puts(now) && donor.obtainable_bytes() >= bytes);
-        let mut able: Choice = able.map(|(id, _)| id).collect();
-        if able.is_empty() {
-            let mut donors = self.donors.iter();
-            let may_clear = donors.any(|(_, donor)| donor.capacity - donor.kept_bytes >= bytes);
-            return Err(if may_clear {
-                Status::Again
-            } else {
-                Status::NoSpace
-            });
-        }
-        let is_welcome = |id: DonorId| !wishes.avoid.contains(&self.donors[id].site.donor);
-        if able.iter().any(|&id| is_welcome(id)) {
-            able.retain(|id| is_welcome(*id));
-        }
+        let mut able = self.able_donors(now, bytes, &[])?;
+        narrow(&mut able, |id| {
+            !wishes.avoid.contains(&self.donors[id].site.donor)
+        });
+        Ok(self.choose(able, bytes, wishes.replicas, wishes.prefer))
+    }
 
-        let wanted = wishes.replicas.min(able.len());
-        let has_room = |donors: &Donors, id: DonorId| donors[id].space.free_bytes() >= bytes;
-        let with_room = |donors: &Donors| able.iter().filter(|&&id| has_room(donors, id)).count();
-        let evicted_before = self.evicted.objects;
-        while with_room(&self.donors) < wanted {
-            self.evict_next();
+    /// The donors other than `except` that can have `bytes` free right now.
+    fn able_donors(&self, now: Duration, bytes: u64, except: &[DonorId]) -> Result<Choice, Status> {
+        let others = || self.donors.iter().filter(|(id, _)| !except.contains(id));
+        let able = others().filter(|(_, it)| it.takes_puts(now) && it.obtainable_bytes() >= bytes);
+        let able: Choice = able.map(|(id, _)| id).collect();
+        if !able.is_empty() {
+            Ok(able)
+        } else if others().any(|(_, donor)| donor.prospect_bytes() >= bytes) {
+            Err(Status::Again)
+        } else {
+            Err(Status::NoSpace)
         }
+    }
+
+    /// Picks up to `count` of the `able` donors, on as many hosts as they allow, and evicts until
+    /// each has `bytes` free.
+    fn choose(&mut self, able: Choice, bytes: u64, count: usize, prefer: &[DonorId]) -> Choice {
+        let count = count.min(able.len());
+        let hosts = self.count_hosts(&able, count);
+        let evicted_before = self.evicted.objects;
+        let mut roomy = loop {
+            let roomy = self.with_room(&able, bytes);
+            if roomy.len() >= count && self.count_hosts(&roomy, count) == hosts {
+                break roomy;
+            }
+            assert!(self.evict_next(), "an able donor has evictable bytes");
+        };
         self.evicted.rooms += u64::from(self.evicted.objects > evicted_before);
 
-        able.retain(|id| has_room(&self.donors, *id));
-        let free_share = |&id: &DonorId| {
+        let free_share = |id: DonorId| {
             let donor = &self.donors[id];
-            donor.space.free_bytes() as f64 / donor.capacity as f64
+            donor.space.free_bytes() as f64 / donor.capacity() as f64
         };
-        let rank = |id: &DonorId| wishes.prefer.iter().take_while(|&it| it != id).count();
-        able.select_nth_unstable_by(wanted - 1, |a, b| {
-            let emptiest_first = free_share(b).total_cmp(&free_share(a));
-            rank(a).cmp(&rank(b)).then(emptiest_first).then(a.cmp(b))
-        });
-        able.truncate(wanted);
-        Ok(able)
+        let rank = |id: DonorId| prefer.iter().take_while(|&&it| it != id).count();
+        let mut chosen = Choice::new();
+        while chosen.len() < count {
+            let is_doubled = |id: DonorId| chosen.iter().any(|&it| self.share_a_host(it, id));
+            let best = roomy.iter().copied().min_by(|&a, &b| {
+                let emptiest_first = free_share(b).total_cmp(&free_share(a));
+                let suitability = |id| (rank(id), is_doubled(id));
+                suitability(a).cmp(&suitability(b)).then(emptiest_first)
+            });
+            roomy.retain(|id| Some(*id) != best);
+            chosen.extend(best);
+        }
+        chosen
+    }
+
+    fn with_room(&self, donors: &[DonorId], bytes: u64) -> Choice {
+        let has_room = |&id: &DonorId| self.donors[id].space.free_bytes() >= bytes;
+        donors.iter().copied().filter(has_room).collect()
+    }
+
+    /// The hosts of `donors`, up to `limit`.
+    fn count_hosts(&self, donors: &[DonorId], limit: usize) -> usize {
+        let mut distinct = Choice::new();
+        for &id in donors {
+            if distinct.len() == limit {
+                break;
+            }
+            if !distinct.iter().any(|&it| self.share_a_host(it, id)) {
+                distinct.push(id);
+            }
+        }
+        distinct.len()
+    }
+
+    fn share_a_host(&self, a: DonorId, b: DonorId) -> bool {
+        self.donors[a].host() == self.donors[b].host()
     }
 
     /// Evicts the policy's victim, and the members of its group that have no more claim to stay.
-    fn evict_next(&mut self) {
-        let victim = self.policy.victim().expect("a donor has evictable bytes");
+    /// Says whether there was a victim.
+    pub(super) fn evict_next(&mut self) -> bool {
+        let Some(victim) = self.policy.victim() else {
+            return false;
+        };
         let mut victims = SmallVec::<[Slot; 4]>::from_slice(&[victim]);
         if self.index[victim].is_grouped
             && let Some(group) = self.groups.of(victim)
@@ -207,5 +275,13 @@ impl Catalog {
             self.evicted.bytes += self.index[victim].len;
             self.retire(victim);
         }
+        true
+    }
+}
+
+/// Keeps the donors that pass `test`, unless none does.
+fn narrow(donors: &mut Choice, test: impl Fn(DonorId) -> bool) {
+    if donors.iter().any(|&id| test(id)) {
+        donors.retain(|id| test(*id));
     }
 }

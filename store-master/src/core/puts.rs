@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use bytes::Bytes;
 use hashbrown::HashMap;
 use store_protocol::limits::{MAX_KEY_BYTES, MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
-use store_protocol::{Commit, Id, Keys, PutEnd, PutStart, Reason, Reply, Status, Terms, micros};
+use store_protocol::{Id, Keys, PutEnd, PutStart, Reason, Reply, Status, Terms, micros};
 use te_metrics::store::MasterCall;
 
 use super::barriers::Sequel;
 use super::catalog::{Item, status_of};
+use super::donors::DonorId;
 use super::holds::Holds;
 use super::index::Phase;
 use super::placement::{Value, Wishes};
@@ -33,7 +33,6 @@ pub(super) struct Puts {
 
 struct Reservation {
     items: Vec<Item>,
-    replaces: bool,
     /// Set once the writer has been told where to write.
     token: Option<Id>,
 }
@@ -95,12 +94,8 @@ impl Core {
 
         // No byte may be overwritten while a manifest still gives it to another object.
         let mut owing = self.catalog.donors_of(&items);
-        owing.retain(|&donor| self.catalog.donors[donor].owes_forgets());
-        let reservation = Reservation {
-            items,
-            replaces: start.terms.is_some_and(|it| it.replace),
-            token: None,
-        };
+        owing.retain(|&donor| self.catalog.donors[donor].stream.owes_forgets());
+        let reservation = Reservation { items, token: None };
         self.puts.reserved.insert(put, reservation, self.now);
         self.after_orders(owing, Sequel::Announce(put));
     }
@@ -114,7 +109,7 @@ impl Core {
 
     fn reserve_batch(&mut self, start: &PutStart) -> Vec<Item> {
         // The keys that are there count as used first, or their own batch could evict them.
-        let found = start.keys.iter().map(|key| self.catalog.find_live(key));
+        let found = start.keys.iter().map(|key| self.catalog.find_visible(key));
         let found: Vec<_> = found.flatten().collect();
         self.catalog.mark_used(&found);
 
@@ -135,10 +130,12 @@ impl Core {
         let awaits_donors = self.awaits_donors();
         let catalog = &mut self.catalog;
         let reserve = |(key, &len)| {
+            // A value that readers cannot see stands in no put's way, and goes when that ends.
+            let old = catalog.index.find(key, Phase::Live);
             let value = Value {
                 key,
                 len,
-                replaces: catalog.index.find(key, Phase::Live),
+                replaces: old.filter(|&old| terms.replace || catalog.is_visible(old)),
                 group: groups.as_mut().and_then(Iterator::next),
             };
             if !Keys::is_valid(key) {
@@ -177,12 +174,7 @@ impl Core {
             .get_mut(put)
             .is_some_and(|it| it.token.is_some());
         let reservation = is_announced.then(|| self.puts.reserved.remove(put));
-        let Some(Reservation {
-            items,
-            replaces,
-            token,
-        }) = reservation.flatten()
-        else {
+        let Some(Reservation { items, token }) = reservation.flatten() else {
             self.tally.count(MasterCall::PutEnd, 1, 1);
             return self.refuse(call, Reason::Revoked, "the put holds no reservation");
         };
@@ -195,35 +187,18 @@ impl Core {
                     .give_up(slot, token, |id| failed.binary_search(&id).is_ok());
             }
         }
+        let catalog = &mut self.catalog;
         for &slot in items.iter().flatten() {
-            let object = &self.catalog.index[slot];
-            for replica in &object.replicas {
-                self.catalog
-                    .donors
-                    .orders(replica.donor)
-                    .commits
-                    .push(Commit {
-                        placement: replica.id,
-                        key: Bytes::copy_from_slice(&object.key),
-                        version: object.version,
-                        len: object.len,
-                        extents: replica.extents.to_vec(),
-                        ..Commit::default()
-                    });
+            for replica in &catalog.index[slot].replicas {
+                let commit = catalog.commit_of(slot, replica, self.now);
+                catalog.donors.stream(replica.donor).commit(commit);
             }
         }
-        let donors = self.catalog.donors_of(&items);
-        self.after_orders(
-            donors,
-            Sequel::Publish {
-                call,
-                items,
-                replaces,
-            },
-        );
+        let donors = catalog.donors_of(&items);
+        self.after_orders(donors, Sequel::Publish(call, items));
     }
 
-    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
+    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item]) {
         let reserved = items.iter().flatten().count() as u64;
         let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot, self.now));
         let items: Vec<_> = items.iter().map(conclude).collect();
@@ -234,17 +209,27 @@ impl Core {
         for &slot in &stored {
             self.tally.count_value(self.catalog.index[slot].len);
         }
-        // As after a remove, the answer promises that no manifest lists a value that was replaced.
-        let keys = stored.iter().map(|&slot| &*self.catalog.index[slot].key);
-        let owing = replaces.then(|| self.catalog.owing_forgets_of(keys));
+        let index = &self.catalog.index;
+        let keys = stored.iter().map(|&slot| &*index[slot].key);
+        self.latecomers
+            .note_keys(keys.clone().map(|key| index.hash(key)));
+        let owing = self.catalog.owing_forgets_of(keys);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
-        self.after_orders(owing.unwrap_or_default(), Sequel::Reply(call, reply));
+        self.confirm_write(call, reply, owing);
+    }
+
+    /// No put may go on with space on a donor that might neither fence its last writer nor commit.
+    pub(super) fn drop_unfinished_copies_on(&mut self, donor: DonorId) {
+        let reserved = self.puts.reserved.iter().flat_map(|it| &it.items);
+        for &slot in reserved.chain(self.barriers.unpublished()).flatten() {
+            self.catalog.drop_unfinished_copy(slot, donor);
+        }
     }
 
     /// Frees a put's keys now, and its space once its writer can no longer reach that.
     pub(super) fn revoke_put(&mut self, put: CallId) {
         self.puts.waiting.retain(|(waiting, _)| *waiting != put);
-        if let Some(Reservation { items, token, .. }) = self.puts.reserved.remove(put) {
+        if let Some(Reservation { items, token }) = self.puts.reserved.remove(put) {
             self.puts.retire_token(put.session, token);
             let reserved = items.iter().flatten().count() as u64;
             self.tally.count(MasterCall::PutRevoke, reserved, 0);

@@ -14,14 +14,17 @@ impl Core {
     }
 
     pub(super) fn probe(&mut self, call: CallId, keys: &Keys) {
-        let items: Vec<_> = keys.iter().map(|key| self.catalog.find_live(key)).collect();
+        let items: Vec<_> = keys
+            .iter()
+            .map(|key| self.catalog.find_visible(key))
+            .collect();
         self.tell_existence(call, &items);
     }
 
     pub(super) fn leading_hits(&mut self, call: CallId, keys: &Keys) {
         let hits = keys
             .iter()
-            .map_while(|key| self.catalog.find_live(key).ok());
+            .map_while(|key| self.catalog.find_visible(key).ok());
         let hits: Vec<_> = hits.collect();
         self.catalog.lease_all(&hits, self.now);
         self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
@@ -62,7 +65,10 @@ impl Core {
     }
 
     fn find_and_lease(&mut self, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
-        let items: Vec<_> = keys.iter().map(|key| self.catalog.find_live(key)).collect();
+        let items: Vec<_> = keys
+            .iter()
+            .map(|key| self.catalog.find_visible(key))
+            .collect();
         let hits: Vec<_> = items.iter().flatten().copied().collect();
         self.catalog.lease_all(&hits, self.now);
         (items, hits)

@@ -1,16 +1,14 @@
 //! Removing objects, by key or in a sweep of the index.
 
-use store_protocol::{Remove, Reply, Status, Sweep, Swept};
+use store_protocol::{Keys, Remove, Reply, Status, Sweep, Swept};
 use te_metrics::store::MasterCall;
 
-use super::barriers::Sequel;
 use super::catalog::{Item, status_of};
-use super::donors::Donor;
-use super::index::Slot;
+use super::index::{Phase, Slot};
 use super::{CallId, Core};
 
 /// One step of a sweep ends after this many slots, or this many bytes of keys.
-const STRETCH_SLOTS: usize = 1 << 10;
+const STRETCH_SLOTS: u32 = 1 << 10;
 const STRETCH_KEY_BYTES: usize = 256 << 10;
 
 impl Core {
@@ -20,55 +18,66 @@ impl Core {
         self.count(MasterCall::Remove, &items, &[]);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
 
-        // The answer promises that no manifest lists these keys, so it also waits for the copies
-        // that were evicted or removed just before.
+        let index = &self.catalog.index;
+        self.latecomers
+            .note_keys(keys.iter().map(|key| index.hash(key)));
+        // This includes the copies that were evicted or removed just before.
         let owing = self.catalog.owing_forgets_of(keys.iter());
-        self.after_orders(owing, Sequel::Reply(call, reply));
+        self.confirm_write(call, reply, owing);
     }
 
-    pub(super) fn sweep(
-        &mut self,
-        call: CallId,
-        Sweep {
-            from,
-            remove,
-            force,
-            ..
-        }: Sweep,
-    ) {
-        if !remove {
-            return self.reply(call, Reply::Swept(self.list(from)));
+    pub(super) fn sweep(&mut self, call: CallId, sweep: Sweep) {
+        if !sweep.remove && !sweep.prepares_removal {
+            return self.reply(call, Reply::Swept(self.list(sweep.from)));
         }
-        self.tally
-            .count(MasterCall::RemoveAll, u64::from(from == 0), 0);
-        let (slots, next) = self.stretch(from);
-        let removed = slots
-            .into_iter()
-            .flat_map(|slot| self.remove_object(slot, force));
-        let swept = Swept {
-            removed: removed.count() as u64,
+        let (slots, next) = self.stretch(sweep.from);
+        let mut swept = Swept {
             next,
             ..Swept::default()
         };
-        let owing = self.catalog.donors.matching(Donor::owes_forgets);
-        self.after_orders(owing, Sequel::Reply(call, Reply::Swept(swept)));
+        if sweep.remove {
+            let is_first = sweep.from == 0;
+            self.tally.count(MasterCall::RemoveAll, is_first.into(), 0);
+            let remove = |slot| self.remove_object(slot, sweep.force);
+            swept.removed = slots.into_iter().flat_map(remove).count() as u64;
+        } else {
+            swept.keys = self.keys_of(slots.into_iter());
+        }
+        // Any key that is not in the index may be meant too.
+        self.latecomers.give_up();
+        let owing = self.catalog.donors.matching(|it| it.stream.owes_forgets());
+        self.confirm_write(call, Reply::Swept(swept), owing);
     }
 
-    /// The keys in one stretch of the index.
+    /// The keys that readers see in one stretch of the index.
     pub(crate) fn list(&self, from: u32) -> Swept {
         let (slots, next) = self.stretch(from);
-        let keys = slots.into_iter().map(|slot| &self.catalog.index[slot].key);
+        let visible = slots.into_iter().filter(|&it| self.catalog.is_visible(it));
         Swept {
-            keys: keys.collect(),
+            keys: self.keys_of(visible),
             removed: 0,
             next,
         }
     }
 
+    fn keys_of(&self, slots: impl Iterator<Item = Slot>) -> Keys {
+        slots.map(|slot| &self.catalog.index[slot].key).collect()
+    }
+
+    /// The live objects of one step, and where the next starts unless there is none.
     fn stretch(&self, from: u32) -> (Vec<Slot>, Option<u32>) {
-        self.catalog
-            .index
-            .stretch(from, STRETCH_SLOTS, STRETCH_KEY_BYTES)
+        let index = &self.catalog.index;
+        let (mut slots, next) = index.slots(from, STRETCH_SLOTS);
+        slots.retain(|&slot| index[slot].phase == Phase::Live);
+        let mut bytes = 0;
+        let cut = slots.iter().position(|&slot| {
+            let is_full = bytes >= STRETCH_KEY_BYTES;
+            bytes += index[slot].key.len();
+            is_full
+        });
+        let next = cut.map(|at| slots[at].0).or(next);
+        slots.truncate(cut.unwrap_or(slots.len()));
+        (slots, next)
     }
 
     fn remove_object(&mut self, slot: Slot, force: bool) -> Item {

@@ -10,41 +10,40 @@ use super::catalog::Item;
 use crate::{Segment, Stat};
 
 impl Core {
-    pub(crate) fn usage(&self) -> Usage {
+    /// How large and how full the store is.
+    pub fn usage(&self) -> Usage {
         let mut usage = Usage {
             objects: self.catalog.index.keys() as u64,
             evictions: self.catalog.evicted.objects,
             ..Usage::default()
         };
-        for (_, donor) in self.catalog.donors.iter() {
+        for donor in self.catalog.donors.readable() {
             usage.donors += 1;
-            usage.capacity_bytes += donor.capacity;
-            usage.used_bytes += donor.capacity - donor.space.free_bytes();
+            usage.capacity_bytes += donor.capacity();
+            usage.used_bytes += donor.used_bytes();
         }
         usage
     }
 
     pub(crate) fn segments(&self) -> Vec<Segment> {
         let mut by_name = BTreeMap::new();
-        for (_, donor) in self.catalog.donors.iter() {
+        for donor in self.catalog.donors.readable() {
             let segment = by_name.entry(&donor.site.name).or_insert_with(|| Segment {
                 name: donor.site.name.clone(),
                 ..Segment::default()
             });
-            segment.capacity += donor.capacity;
-            segment.used += donor.capacity - donor.space.free_bytes();
+            segment.capacity += donor.capacity();
+            segment.used += donor.used_bytes();
         }
         by_name.into_values().collect()
     }
 
     pub(crate) fn describe(&self, key: &[u8]) -> Option<Stat> {
-        let object = &self.catalog.index[self.catalog.find_live(key).ok()?];
-        let donors = object
-            .replicas
-            .iter()
-            .map(|it| &self.catalog.donors[it.donor]);
+        let slot = self.catalog.find_visible(key).ok()?;
+        let replicas = self.catalog.readable_replicas(slot);
+        let donors = replicas.map(|it| &self.catalog.donors[it.donor]);
         Some(Stat {
-            len: object.len,
+            len: self.catalog.index[slot].len,
             segments: donors.map(|donor| donor.site.name.clone()).collect(),
         })
     }

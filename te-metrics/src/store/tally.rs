@@ -14,6 +14,8 @@ pub struct Tally {
     sizes: Sizes,
     rooms_made: u64,
     rooms_refused: u64,
+    repaired_copies: u64,
+    repaired_bytes: u64,
 }
 
 /// What a master is asked. Those with a batch form come first.
@@ -92,6 +94,17 @@ static ALLOCATIONS_FAILED: Metric<Counter> = counter!(
     "Values refused for lack of space."
 );
 
+static REPAIRED_COPIES: Metric<Counter> = counter!(
+    "repaired_copies",
+    "Copies made to replace lost ones or those of a leaving donor."
+);
+static REPAIRED_BYTES: Metric<Counter> = Metric::new(
+    "master_repaired_bytes_total",
+    Unit::Bytes,
+    [],
+    "Bytes of the copies made to replace others.",
+);
+
 /// From 4 KiB to 64 MiB.
 const SIZE_BOUNDS: [u64; 7] = [
     1 << 12,
@@ -138,6 +151,12 @@ impl Tally {
         self.rooms_refused += refused;
     }
 
+    /// Counts a copy of `len` bytes that one donor fetched from another.
+    pub fn count_repair(&mut self, len: u64) {
+        self.repaired_copies += 1;
+        self.repaired_bytes += len;
+    }
+
     /// Adds it all to the process's metrics.
     pub fn publish(self) {
         let metrics = SINGLES.iter().flatten().chain(BATCHES.iter().flatten());
@@ -149,6 +168,8 @@ impl Tally {
         EVICTIONS_TRIED.with([]).add(made + refused);
         EVICTIONS_MADE.with([]).add(made);
         ALLOCATIONS_FAILED.with([]).add(refused);
+        REPAIRED_COPIES.with([]).add(self.repaired_copies);
+        REPAIRED_BYTES.with([]).add(self.repaired_bytes);
 
         let mut sizes = SIZES.lock();
         let sizes = sizes.get_or_insert_default();

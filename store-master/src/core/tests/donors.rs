@@ -2,19 +2,12 @@ use store_protocol::Leave;
 
 use super::*;
 
-fn donors_of(located: &Located) -> Vec<SessionId> {
-    located.sites.iter().map(|it| SessionId(it.donor)).collect()
-}
-
 #[test]
 fn a_lost_donor_takes_only_its_own_copies_along() {
     let mut rig = Rig::new(Config::default(), 4);
     rig.store(&["single"]);
     rig.join(offer(OTHER_DONOR, 4 * PAGE));
-    rig.store_as(PutStart {
-        replicas: 2,
-        ..put_of(&["double"], PAGE)
-    });
+    rig.store_as(twice(&["double"]));
     let (_, guard) = rig.lookup(&["single", "double"]);
 
     rig.event(Event::Closed(DONOR));
@@ -25,7 +18,7 @@ fn a_lost_donor_takes_only_its_own_copies_along() {
 }
 
 #[test]
-fn a_silent_donor_gets_no_puts_and_backs_no_guards_and_is_then_expelled() {
+fn a_silent_donor_gets_no_puts_and_backs_no_guards_and_is_then_cut_off() {
     let mut rig = Rig::new(no_lease(), 100);
     rig.store(&["a"]);
     rig.join(offer(OTHER_DONOR, 2 * PAGE));
@@ -37,7 +30,7 @@ fn a_silent_donor_gets_no_puts_and_backs_no_guards_and_is_then_expelled() {
     assert_eq!(rig.lookup(&["a"]).0.sites[0].guard_micros, 0);
     assert_eq!(donors_of(&rig.store(&["b", "c"])), [OTHER_DONOR]);
 
-    rig.wait(Duration::from_secs(9));
+    rig.wait(Duration::from_millis(250));
     assert_eq!(rig.closed, [DONOR]);
     assert_eq!(rig.exists(&["a", "b"]), [false, true]);
 }
@@ -92,8 +85,8 @@ fn a_master_whose_clock_is_behind_moves_its_epoch_past_what_a_donor_has_seen() {
 #[test]
 fn two_masters_that_move_past_the_same_epoch_share_no_version() {
     let [first, second] = [EPOCH, EPOCH + 1].map(|clock| {
-        let mut rig = Rig::without_donors(no_lease());
-        rig.core = Core::new(no_lease(), clock);
+        let mut rig = Rig::around(Core::new(no_lease(), clock, Records::Blank, Duration::MAX));
+        rig.wait(Duration::from_millis(500));
         rig.join(Join {
             seen_epoch: EPOCH + 50,
             ..offer(DONOR, PAGE)
@@ -104,26 +97,68 @@ fn two_masters_that_move_past_the_same_epoch_share_no_version() {
 }
 
 #[test]
-fn a_donor_that_joins_again_starts_empty_and_shuts_out_puts_in_flight() {
+fn a_donor_that_joins_again_keeps_its_copies_and_shuts_out_puts_in_flight() {
     let mut rig = Rig::new(no_lease(), 2);
     rig.store(&["old"]);
     let put = rig.start_put(CLIENT, &["a"], PAGE);
     let token = rig.located(put).token.unwrap();
 
-    let new_connection = SessionId(99);
-    rig.send(new_connection, Call::Join(offer(DONOR, 2 * PAGE)));
+    let new_connection = rig.rejoin(DONOR, 2);
     assert_eq!(rig.closed, [DONOR]);
     assert!(rig.is_fenced(new_connection, token));
     let end = rig.end_put(put, Vec::new());
     assert_eq!(rig.statuses(end), [Status::Again]);
+    assert_eq!(rig.exists(&["old", "a"]), [true, false]);
+}
+
+#[test]
+fn an_absent_donor_learns_on_its_return_what_was_removed_or_replaced() {
+    let mut rig = Rig::new(no_lease(), 3);
+    rig.store(&["kept", "removed", "replaced"]);
+    rig.join(offer(OTHER_DONOR, PAGE));
+    rig.event(Event::Closed(DONOR));
+    assert_eq!(rig.try_remove(&["removed"]), [Status::Done]);
+    let version = rig.store(&["replaced"]).objects[0].version;
+
+    rig.rejoin(DONOR, 3);
+    assert_eq!(rig.probe(&["kept", "removed"]), [true, false]);
+    assert_eq!(rig.version_of("replaced"), version);
+    assert_eq!(rig.manifests[&DONOR].len(), 1);
+}
+
+#[test]
+fn a_donor_that_stays_away_is_expelled_and_comes_back_empty() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store(&["a"]);
+    rig.event(Event::Closed(DONOR));
+    rig.wait(Duration::from_secs(11));
     assert_eq!(rig.core.usage().objects, 0);
+
+    rig.rejoin(DONOR, 1);
+    assert_eq!(rig.probe(&["a"]), [false]);
+    assert!(rig.manifests[&DONOR].is_empty());
+}
+
+#[test]
+fn copies_go_to_different_hosts_before_emptier_donors() {
+    let mut rig = Rig::without_donors(no_lease());
+    let hosts = [(DONOR, "a:1"), (OTHER_DONOR, "a:2"), (THIRD_DONOR, "b:1")];
+    for (donor, address) in hosts {
+        rig.join(Join {
+            address: address.into(),
+            ..offer(donor, 4 * PAGE)
+        });
+    }
+    for key in numbered("key", 4) {
+        assert!(donors_of(&rig.store_as(twice(&[key]))).contains(&THIRD_DONOR));
+    }
 }
 
 #[test]
 fn a_leaving_donor_learns_which_tokens_to_fence() {
     let mut rig = Rig::new(no_lease(), 1);
     let before = rig.store(&["a"]).token.unwrap();
-    let leave = rig.send(DONOR, Call::Leave(Leave {}));
+    let leave = rig.send(DONOR, Call::Leave(Leave::default()));
     let Some(Reply::Left(left)) = rig.answer(leave) else {
         panic!("the master did not let the donor go");
     };

@@ -6,6 +6,9 @@ mod pins;
 mod puts;
 mod random;
 mod reads;
+mod recovery;
+mod repair;
+mod roster;
 mod sweeps;
 mod upserts;
 
@@ -13,11 +16,11 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use store_protocol::{
-    Ack, Call, Exists, Extent, Hold, Id, Join, Located, Lookup, Orders, Pinning, PutEnd, PutStart,
-    Remove, Reply, Status, Terms, ToMaster,
+    Ack, Call, Commit, Exists, Extent, Hold, Id, Join, Located, Lookup, Orders, Page, Pinning,
+    PutEnd, PutStart, Remove, Reply, Status, Terms, ToMaster,
 };
 
-use super::{CallId, Core, Event, Output, SessionId};
+use super::{CallId, Core, Event, Output, Records, Roster, SessionId};
 use crate::Config;
 
 const EPOCH: u64 = 1000;
@@ -26,6 +29,10 @@ const CLIENT: SessionId = SessionId(1);
 const OTHER_CLIENT: SessionId = SessionId(2);
 const DONOR: SessionId = SessionId(10);
 const OTHER_DONOR: SessionId = SessionId(11);
+const THIRD_DONOR: SessionId = SessionId(12);
+
+/// A donor's later connections are this far apart.
+const REDIAL: u64 = 100;
 
 struct Rig {
     core: Core,
@@ -37,6 +44,12 @@ struct Rig {
     stalled: BTreeSet<SessionId>,
     unanswered: VecDeque<(SessionId, Orders)>,
     obeyed: Vec<(SessionId, Orders)>,
+    /// By the donor's first connection.
+    manifests: BTreeMap<SessionId, BTreeMap<Id, Commit>>,
+    roster: Option<Roster>,
+    /// Whether a save of the roster takes until the test ends it.
+    is_roster_slow: bool,
+    is_deposed: bool,
 }
 
 fn no_lease() -> Config {
@@ -54,6 +67,17 @@ fn offer(donor: SessionId, bytes: u64) -> Join {
             len: bytes,
         },
         ..Join::default()
+    }
+}
+
+fn donors_of(located: &Located) -> Vec<SessionId> {
+    located.sites.iter().map(|it| SessionId(it.donor)).collect()
+}
+
+fn twice(keys: &[impl AsRef<[u8]>]) -> PutStart {
+    PutStart {
+        replicas: 2,
+        ..put_of(keys, PAGE)
     }
 }
 
@@ -93,9 +117,17 @@ fn statuses_of(located: &Located) -> Vec<Status> {
 }
 
 impl Rig {
-    fn without_donors(config: Config) -> Self {
+    /// A master that expects no earlier one's donors.
+    fn without_donors(mut config: Config) -> Self {
+        config.recovery_wait = Duration::ZERO;
+        let mut rig = Self::around(Core::new(config, EPOCH, Records::None, Duration::MAX));
+        rig.event(Event::Tick);
+        rig
+    }
+
+    fn around(core: Core) -> Self {
         Self {
-            core: Core::new(config, EPOCH),
+            core,
             now: Duration::ZERO,
             last_call: 0,
             replies: BTreeMap::new(),
@@ -103,6 +135,10 @@ impl Rig {
             stalled: BTreeSet::new(),
             unanswered: VecDeque::new(),
             obeyed: Vec::new(),
+            manifests: BTreeMap::new(),
+            roster: None,
+            is_roster_slow: false,
+            is_deposed: false,
         }
     }
 
@@ -117,7 +153,33 @@ impl Rig {
         assert!(matches!(self.answer(call), Some(Reply::Joined(_))));
     }
 
+    /// Kills the master and starts another, which no donor has joined yet.
+    fn restart(&mut self) {
+        let records = self.roster.clone().map_or(Records::None, Records::Kept);
+        let clock = self.core.ids.epoch() + 1;
+        let core = Core::new(no_lease(), clock, records, Duration::MAX);
+        *self = Self {
+            manifests: std::mem::take(&mut self.manifests),
+            roster: self.roster.take(),
+            ..Self::around(core)
+        };
+    }
+
+    /// Has a donor that last obeyed the first master join on a new connection.
+    fn rejoin(&mut self, donor: SessionId, pages: u64) -> SessionId {
+        let attempt = self.last_call + 1;
+        let session = SessionId(donor.0 + attempt * REDIAL);
+        let join = Join {
+            seen_epoch: EPOCH,
+            attempt,
+            ..offer(donor, pages * PAGE)
+        };
+        self.send(session, Call::Join(join));
+        session
+    }
+
     fn event(&mut self, event: Event) {
+        let mut is_saving = false;
         for output in self.core.handle(self.now, event) {
             match output {
                 Output::Send(session, message) => match message.reply.unwrap() {
@@ -126,16 +188,32 @@ impl Rig {
                 },
                 Output::Close(session) => self.closed.push(session),
                 Output::Evicted { .. } => {}
+                Output::Save(roster) => (self.roster, is_saving) = (Some(roster), true),
+                Output::Deposed => self.is_deposed = true,
             }
         }
+        if is_saving && !self.is_roster_slow {
+            self.event(Event::RosterSaved);
+        }
         self.answer_orders();
+        if self.core.has_chores() {
+            self.event(Event::Chore);
+        }
     }
 
     fn answer_orders(&mut self) {
         let is_awake = |(donor, _): &(SessionId, _)| !self.stalled.contains(donor);
         let next = self.unanswered.iter().position(is_awake);
         if let Some((donor, orders)) = next.and_then(|at| self.unanswered.remove(at)) {
+            let first = SessionId(donor.0 % REDIAL);
+            let manifest = self.manifests.entry(first).or_default();
+            manifest.extend(orders.commits.iter().map(|it| (it.placement, it.clone())));
+            manifest.retain(|id, _| !orders.wipe && !orders.forgets.contains(id));
             let ack = Ack {
+                page: orders.report.then(|| Page {
+                    copies: manifest.values().cloned().collect(),
+                    is_last: true,
+                }),
                 sequence: orders.sequence,
                 sent_at_micros: orders.sent_at_micros,
             };

@@ -160,7 +160,7 @@ fn a_failed_copy_is_fenced_and_the_other_is_kept() {
 #[test]
 fn calls_past_a_limit_or_at_odds_with_themselves_are_refused() {
     let config = Config {
-        max_objects: 1,
+        index_budget: 300,
         ..no_lease()
     };
     let mut rig = Rig::new(config, 4);

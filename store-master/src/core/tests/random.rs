@@ -63,8 +63,6 @@ fn step() -> impl Strategy<Value = Step> {
 struct Granted {
     id: Id,
     token: Id,
-    /// The donor's connection at the time.
-    session: SessionId,
     donor: usize,
     extents: Vec<Extent>,
 }
@@ -121,9 +119,9 @@ impl World {
             Step::Remove(keys, force) => _ = rig.remove(&keys, force),
             Step::Sweep(force) => {
                 let sweep = Sweep {
-                    from: 0,
                     remove: true,
                     force,
+                    ..Sweep::default()
                 };
                 rig.send(CLIENT, Call::Sweep(sweep));
             }
@@ -142,8 +140,9 @@ impl World {
     }
 
     fn rejoin(&mut self, donor: usize) {
-        self.sessions[donor].0 += 100;
+        self.sessions[donor].0 += REDIAL;
         let join = Join {
+            attempt: self.sessions[donor].0,
             seen_epoch: EPOCH,
             guarded_micros: 2_000_000,
             ..offer(DONORS[donor], PAGES * PAGE)
@@ -168,7 +167,6 @@ impl World {
                 let new = Granted {
                     id: placement.id,
                     token: located.token.unwrap(),
-                    session: self.sessions[donor],
                     donor,
                     extents: placement.extents.clone(),
                 };
@@ -192,10 +190,9 @@ impl World {
         let is_committed = orders()
             .flat_map(|it| &it.commits)
             .any(|it| it.placement == old.id);
-        if is_committed && session == old.session {
-            let is_forgotten = orders().any(|it| it.forgets.contains(&old.id));
-            assert!(is_forgotten, "{:?} was reused while in a manifest", old.id);
-        } else {
+        let is_listed = self.rig.manifests[&DONORS[old.donor]].contains_key(&old.id);
+        assert!(!is_listed, "{:?} was reused while in a manifest", old.id);
+        if !is_committed {
             let is_fenced = self.rig.is_fenced(session, old.token);
             assert!(is_fenced, "{:?} was reused under a writer", old.id);
         }
@@ -231,14 +228,19 @@ proptest! {
         world.rig.join(offer(OTHER_DONOR, PAGES * PAGE));
         steps.into_iter().for_each(|step| world.take(step));
 
-        let World { mut rig, sessions, .. } = world;
-        rig.event(Event::Closed(CLIENT));
-        sessions.into_iter().for_each(|donor| rig.thaw(donor));
+        world.rig.event(Event::Closed(CLIENT));
+        (0..DONORS.len()).for_each(|donor| world.rejoin(donor));
+        let mut rig = world.rig;
         rig.remove(&(0..12).map(|key| [key]).collect::<Vec<_>>(), true);
+        // Ends the fetches, which these donors never finish.
+        for donor in DONORS {
+            rig.last_call += 1 << 20;
+            rig.rejoin(donor, PAGES);
+        }
         rig.wait(Duration::from_secs(2));
         let usage = rig.core.usage();
         prop_assert_eq!((usage.objects, usage.used_bytes), (0, 0));
-        prop_assert_eq!(rig.core.catalog.index.iter().count(), 0);
+        prop_assert_eq!(rig.core.catalog.index.slots(0, u32::MAX).0, []);
         prop_assert_eq!(rig.core.soft_pins(), 0);
         let groups = &rig.core.catalog.groups;
         prop_assert!(groups.members(b"p").is_empty() && groups.members(b"q").is_empty());

@@ -6,7 +6,7 @@ fn removal(from: u32) -> Call {
     Call::Sweep(Sweep {
         from,
         remove: true,
-        force: false,
+        ..Sweep::default()
     })
 }
 

@@ -1,0 +1,91 @@
+//! Work that grows with the index, done in short steps between calls.
+
+use store_protocol::{Left, Reply};
+
+use super::donors::Donor;
+use super::index::{Phase, Replica, Slot};
+use super::{CallId, Core};
+
+/// The slots that one step looks at.
+pub(super) const STEP_SLOTS: u32 = 2048;
+
+/// The objects that one step evicts.
+const STEP_EVICTIONS: usize = 256;
+
+impl Core {
+    /// Whether an [`Event::Chore`](super::Event::Chore) would find something to do.
+    pub fn has_chores(&self) -> bool {
+        !self.is_deposed && (self.purged_to.is_some() || self.is_trimming || self.may_repair())
+    }
+
+    pub(super) fn do_chore(&mut self) {
+        if let Some(from) = self.purged_to {
+            self.purge(from);
+        } else if self.may_repair() {
+            self.repair();
+        } else if self.is_trimming {
+            self.trim();
+        }
+    }
+
+    /// Takes the copies of expelled donors out of the index, and at its end the donors.
+    fn purge(&mut self, from: u32) {
+        let (slots, next) = self.catalog.index.slots(from, STEP_SLOTS);
+        slots.into_iter().for_each(|slot| self.purge_object(slot));
+        self.purged_to = next;
+        if next.is_none() {
+            for donor in self.catalog.donors.matching(Donor::is_expelled) {
+                if let Some(farewell) = self.catalog.donors.remove(donor).farewell {
+                    self.bid_farewell(farewell.call, farewell.lost_objects);
+                }
+            }
+            self.repairs.schedule(self.now);
+        }
+    }
+
+    fn purge_object(&mut self, slot: Slot) {
+        let catalog = &mut self.catalog;
+        let is_lost = |it: &&Replica| catalog.donors[it.donor].is_expelled();
+        let replicas = catalog.index[slot].replicas.iter();
+        let lost: Vec<_> = replicas.filter(is_lost).map(|it| it.donor).collect();
+        if lost.is_empty() {
+            return;
+        }
+        catalog.edit_replicas(slot, |all| all.retain(|it| !lost.contains(&it.donor)));
+        let object = &catalog.index[slot];
+        if object.replicas.is_empty() && object.phase == Phase::Live {
+            catalog.retire(slot);
+            for donor in lost {
+                if let Some(farewell) = &mut catalog.donors[donor].farewell {
+                    farewell.lost_objects += 1;
+                }
+            }
+        }
+    }
+
+    pub(super) fn bid_farewell(&mut self, leave: CallId, lost_objects: u64) {
+        self.puts.retire_tokens();
+        let left = Left {
+            fence_below: self.ids.issue(),
+            lost_objects,
+        };
+        self.reply(leave, Reply::Left(left));
+    }
+
+    pub(super) fn watch_the_watermark(&mut self) {
+        if let Some(watermark) = self.config.watermark {
+            self.is_trimming |= self.is_fuller_than(watermark.high);
+        }
+    }
+
+    fn trim(&mut self) {
+        let low = self.config.watermark.map_or(1.0, |it| it.high - it.ratio);
+        self.is_trimming =
+            (0..STEP_EVICTIONS).all(|_| self.is_fuller_than(low) && self.catalog.evict_next());
+    }
+
+    fn is_fuller_than(&self, share: f64) -> bool {
+        let usage = self.usage();
+        usage.used_bytes as f64 > usage.capacity_bytes as f64 * share
+    }
+}

@@ -1,0 +1,250 @@
+//! New copies of objects that have too few, or whose only donor is leaving.
+//!
+//! A pass walks the index and has donors fetch what is missing. Passes follow one another for as
+//! long as one of them leaves something undone.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use store_protocol::{Fetch, Fetched, Id, Status};
+
+use super::allocator::footprint;
+use super::barriers::Sequel;
+use super::chores::STEP_SLOTS;
+use super::donors::{Donor, DonorId};
+use super::index::{Phase, Replica, Slot};
+use super::stream::{Debt, ID_BYTES};
+use super::{Core, SessionId};
+
+/// The fetches under way at once, and their bytes.
+const MAX_FETCHES: usize = 1024;
+const MAX_FETCH_BYTES: u64 = 256 << 20;
+
+/// What a fetch counts for at least, since a tiny object costs the master as much as a large one.
+const MIN_CHARGE: u64 = 4096;
+
+/// The pause after a pass that left something undone. It doubles while passes achieve nothing.
+const MIN_PAUSE: Duration = Duration::from_millis(250);
+const MAX_PAUSE: Duration = Duration::from_secs(60);
+
+#[derive(Default)]
+pub(super) struct Repairs {
+    /// The next slot of the pass under way.
+    cursor: Option<u32>,
+    next_pass_at: Option<Duration>,
+    pause: Duration,
+    /// By the id of the new copy.
+    fetches: BTreeMap<Id, Repair>,
+    fetched_slots: BTreeSet<Slot>,
+    fetched_bytes: u64,
+    /// The bytes that the rate still allows.
+    credit: i64,
+    is_handing_over: bool,
+}
+
+/// A fetch under way. It holds a guard on its object.
+struct Repair {
+    slot: Slot,
+    source: Id,
+    copy: Replica,
+}
+
+impl Repairs {
+    /// Has another pass start as soon as it can.
+    pub(super) fn schedule(&mut self, now: Duration) {
+        self.next_pass_at = Some(now);
+        self.pause = Duration::ZERO;
+    }
+
+    /// Abandons the pass under way for one that moves only the sole copies of leaving donors.
+    pub(super) fn start_over(&mut self, now: Duration) {
+        self.schedule(now);
+        self.cursor = None;
+        self.is_handing_over = true;
+    }
+
+    fn retry(&mut self, now: Duration) {
+        if self.next_pass_at.is_none() {
+            self.pause = match self.is_handing_over {
+                true => MIN_PAUSE,
+                false => (self.pause * 2).clamp(MIN_PAUSE, MAX_PAUSE),
+            };
+            self.next_pass_at = Some(now + self.pause);
+        }
+    }
+
+    fn has_room(&self) -> bool {
+        self.fetches.len() < MAX_FETCHES
+            && self.fetched_bytes < MAX_FETCH_BYTES
+            && (self.is_handing_over || self.credit > 0)
+    }
+}
+
+impl Core {
+    pub(super) fn earn_repair_credit(&mut self) {
+        let rate = self.config.repair_bytes_per_second as f64;
+        let earned = (rate * self.config.tick().as_secs_f64()).ceil() as i64;
+        self.repairs.credit = self.repairs.credit.saturating_add(earned).min(earned);
+    }
+
+    pub(super) fn may_repair(&self) -> bool {
+        let repairs = &self.repairs;
+        let is_due =
+            repairs.cursor.is_some() || repairs.next_pass_at.is_some_and(|it| it <= self.now);
+        // Until recovery ends, a copy that seems lost is more likely yet to be reported.
+        is_due && repairs.has_room() && self.recovery.is_none()
+    }
+
+    pub(super) fn repair(&mut self) {
+        if self.repairs.cursor.is_none() {
+            self.repairs.next_pass_at = None;
+            if !self.repairs.is_handing_over && !self.catalog.has_replicated {
+                return;
+            }
+        }
+        let from = self.repairs.cursor.unwrap_or(0);
+        let (slots, next) = self.catalog.index.slots(from, STEP_SLOTS);
+        self.repairs.cursor = next;
+        for slot in slots {
+            if !self.repairs.has_room() {
+                self.repairs.cursor = Some(slot.0);
+                break;
+            }
+            // Making room for one object may have evicted another.
+            if self.catalog.index.contains(slot) && self.lacks_copy(slot) {
+                self.start_fetch(slot);
+            }
+        }
+    }
+
+    /// Dismisses the leaving donors once there is nothing more to move, or nobody to take it.
+    pub(super) fn end_handover_if_due(&mut self) {
+        let repairs = &mut self.repairs;
+        if !repairs.is_handing_over {
+            return;
+        }
+        let donors = &self.catalog.donors;
+        let leaving = donors.matching(Donor::is_leaving);
+        let is_done = repairs.cursor.is_none()
+            && repairs.next_pass_at.is_none()
+            && repairs.fetches.is_empty();
+        if is_done || leaving.is_empty() {
+            repairs.is_handing_over = false;
+            repairs.schedule(self.now);
+            // The new copies must be in their manifests before the old ones go.
+            let indebted = donors.matching(|it| it.is_connected() && it.stream.has_debts());
+            let leaves = leaving.iter().filter_map(|&it| donors[it].farewell);
+            for farewell in leaves.collect::<Vec<_>>() {
+                self.after_orders(indebted.clone(), Sequel::Dismiss(farewell.call));
+            }
+        }
+    }
+
+    fn lacks_copy(&self, slot: Slot) -> bool {
+        let object = &self.catalog.index[slot];
+        let donors = object.replicas.iter();
+        let donors = donors.map(|it| &self.catalog.donors[it.donor]);
+        let mut sources = donors.filter(|it| it.is_readable());
+        object.phase == Phase::Live
+            && sources.clone().next().is_some()
+            && match self.repairs.is_handing_over {
+                true => sources.all(Donor::is_leaving),
+                false => object.replicas.len() < usize::from(object.wanted_replicas),
+            }
+    }
+
+    fn start_fetch(&mut self, slot: Slot) {
+        if self.repairs.fetched_slots.contains(&slot) {
+            return;
+        }
+        let catalog = &mut self.catalog;
+        // Guarded first, lest it be evicted to make room for itself.
+        catalog.guard(slot);
+        let (donor, extents) = match catalog.reserve_copy(self.now, slot) {
+            Ok(space) => space,
+            Err(status) => {
+                if status == Status::Again {
+                    self.repairs.retry(self.now);
+                }
+                return catalog.unguard(slot);
+            }
+        };
+        let (id, object) = (self.ids.issue(), &catalog.index[slot]);
+        let is_readable = |it: &&Replica| catalog.donors[it.donor].is_readable();
+        let sources = object.replicas.iter().filter(is_readable);
+        // In turns, so that a retry does not insist on a source that cannot be reached.
+        let turn = id.serial as usize % sources.clone().count();
+        let source = sources.clone().nth(turn).expect("it is within the count");
+        let fetch = Fetch {
+            placement: id,
+            len: object.len,
+            source: catalog.donors[source.donor].site_at(self.now),
+            from: source.extents.to_vec(),
+            into: extents.to_vec(),
+        };
+        let repairs = &mut self.repairs;
+        repairs.credit -= object.len.max(MIN_CHARGE) as i64 * i64::from(!repairs.is_handing_over);
+        repairs.fetched_bytes += footprint(object.len);
+        repairs.fetched_slots.insert(slot);
+        let (source, copy) = (source.id, Replica { id, donor, extents });
+        repairs.fetches.insert(id, Repair { slot, source, copy });
+        let bytes = (8 + fetch.from.len() + fetch.into.len()) * ID_BYTES;
+        catalog
+            .donors
+            .stream(donor)
+            .orders(bytes)
+            .fetches
+            .push(fetch);
+    }
+
+    pub(super) fn fetched(&mut self, session: SessionId, Fetched { landed, failed }: Fetched) {
+        let donor = self.catalog.donors.of_session(session);
+        for (ids, has_landed) in [(landed, true), (failed, false)] {
+            for id in ids {
+                let repair = self.repairs.fetches.get(&id);
+                if repair.is_some_and(|it| Some(it.copy.donor) == donor) {
+                    self.end_fetch(id, has_landed);
+                }
+            }
+        }
+    }
+
+    /// Their space is free at once, since the donor ends its fetches before it joins again.
+    pub(super) fn cancel_repairs_to(&mut self, donor: DonorId) {
+        let fetches = self.repairs.fetches.iter();
+        let theirs = fetches.filter(|(_, repair)| repair.copy.donor == donor);
+        for id in theirs.map(|(&id, _)| id).collect::<Vec<_>>() {
+            self.end_fetch(id, false);
+        }
+    }
+
+    fn end_fetch(&mut self, id: Id, has_landed: bool) {
+        let Some(Repair { slot, source, copy }) = self.repairs.fetches.remove(&id) else {
+            return;
+        };
+        let catalog = &mut self.catalog;
+        let object = &catalog.index[slot];
+        self.repairs.fetched_slots.remove(&slot);
+        self.repairs.fetched_bytes -= footprint(object.len);
+
+        // The same check as a reader's: no other master can have reused the source's space.
+        let source = object.replicas.iter().find(|it| it.id == source);
+        let source = source.map(|it| &catalog.donors[it.donor]);
+        let has_stood = source.is_some_and(|it| it.is_readable() && self.now < it.vouched_until);
+        if has_landed && has_stood && object.phase == Phase::Live {
+            let commit = catalog.commit_of(slot, &copy, self.now);
+            catalog
+                .donors
+                .charge(copy.donor, Debt::Commit(commit.into()));
+            self.tally.count_repair(catalog.index[slot].len);
+            catalog.edit_replicas(slot, |replicas| replicas.push(copy));
+            self.repairs.pause = Duration::ZERO;
+        } else {
+            catalog.donors[copy.donor].free(&copy.extents);
+        }
+        if self.lacks_copy(slot) {
+            self.repairs.retry(self.now);
+        }
+        self.catalog.unguard(slot);
+    }
+}
