@@ -27,6 +27,9 @@ const LEAVE_GRACE: Duration = Duration::from_secs(2);
 /// The master's silence is counted in this many waits, so a pause of this process costs only one.
 const SILENT_WAITS: u32 = 8;
 
+/// A master's silence below this says more about the machines' load than about the master.
+const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+
 const JOIN_CALL: u64 = 1;
 const LEAVE_CALL: u64 = 2;
 
@@ -155,7 +158,7 @@ impl Service {
     ) -> Result<Left, Breach> {
         sender.send(&ToMaster::new(JOIN_CALL, Call::Join(self.offer())))?;
         let guard = Duration::from_micros(welcome.guard_micros);
-        let wait = guard / SILENT_WAITS;
+        let wait = guard.max(SHORTEST_PATIENCE) / SILENT_WAITS;
         let (mut silent_waits, mut waiting_since) = (0, Instant::now());
         let (mut next_heartbeat, mut told_deadline) = (Instant::now(), None);
         loop {
