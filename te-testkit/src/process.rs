@@ -135,9 +135,14 @@ impl Process {
         self.child.wait().expect("a child can be awaited");
     }
 
-    /// Asks the child to end with SIGTERM, and [waits](Self::wait) until it has.
-    pub fn terminate(&mut self) -> ExitStatus {
+    /// Sends the child SIGTERM, and returns at once.
+    pub fn ask_to_end(&self) {
         self.signal(Signal::TERM);
+    }
+
+    /// [Asks the child to end](Self::ask_to_end), and [waits](Self::wait) until it has.
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.ask_to_end();
         self.wait()
     }
 

@@ -1,5 +1,6 @@
 //! A store on loopback, and values whose every byte can be checked.
 
+use std::ops::Range;
 use std::time::Duration;
 
 use store_client::{Buffers, Client, Found, Outcome, PutOptions, Stored};
@@ -7,6 +8,8 @@ use store_donor::Donor;
 use store_master::Master;
 use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually_async, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Protocol};
+
+use crate::relay::Relay;
 
 pub(crate) const PAGE: usize = 4096;
 
@@ -21,11 +24,18 @@ pub(crate) struct Cluster {
     pub(crate) _port: Port,
 }
 
-/// No lease, and no donor expelled because the machine is busy.
+/// No lease, no wait for an earlier master's donors, and none expelled because the machine is busy.
 pub(crate) fn master_config() -> store_master::Config {
     let mut config = store_master::Config::default();
-    config.lease = Duration::ZERO;
+    (config.lease, config.recovery_wait) = (Duration::ZERO, Duration::ZERO);
     config.donor_timeout = PATIENCE;
+    config
+}
+
+/// Neither master nor client gives up on a frozen donor while the test lasts.
+pub(crate) fn patient_config() -> store_master::Config {
+    let mut config = master_config();
+    config.guard = PATIENCE;
     config
 }
 
@@ -60,6 +70,14 @@ pub(crate) async fn lend(engine: Engine, master: &str, bytes: usize) -> Donor {
     Donor::start(engine, master, config).await.unwrap()
 }
 
+impl Relay {
+    /// A client whose one connection to `master` goes through a relay.
+    pub(crate) async fn client(master: &str, config: store_client::Config) -> (Self, Client) {
+        let (relay, address) = Self::start(master).await;
+        (relay, connect(&address, config).await)
+    }
+}
+
 impl Cluster {
     /// A donor in this process for each of `pages`.
     pub(crate) async fn start(config: store_master::Config, pages: &[usize]) -> Self {
@@ -85,15 +103,19 @@ impl Cluster {
 
     /// A donor in a process of its own, to be frozen or killed.
     pub(crate) async fn spawn_donor(&self, pages: usize) -> Process {
-        let mut process = Process::role(donor, [self.address.clone(), pages.to_string()]);
-        tokio::task::block_in_place(|| process.wait_for_line("joined"));
-        process
+        spawn_donor(&self.address, pages)
     }
 
     pub(crate) async fn wait_for_donors(&self, donors: u64) {
         let has_them = async || self.client.usage().await.unwrap().donors == donors;
         eventually_async(PATIENCE, has_them).await;
     }
+}
+
+pub(crate) fn spawn_donor(master: &str, pages: usize) -> Process {
+    let mut process = Process::role(donor, [master.to_owned(), pages.to_string()]);
+    tokio::task::block_in_place(|| process.wait_for_line("joined"));
+    process
 }
 
 te_testkit::role!(donor);
@@ -133,12 +155,21 @@ pub(crate) async fn value(client: &Client, seed: u64, len: usize) -> Buffer {
 
 /// Puts a page under the key of each seed.
 pub(crate) async fn store(client: &Client, seeds: impl IntoIterator<Item = u64>, replicas: u32) {
+    store_with(client, seeds, replicas, PutOptions::default()).await;
+}
+
+pub(crate) async fn store_with(
+    client: &Client,
+    seeds: impl IntoIterator<Item = u64>,
+    replicas: u32,
+    options: PutOptions,
+) {
     let seeds: Vec<_> = seeds.into_iter().collect();
     let mut pages = blank_pages(client, seeds.len()).await;
     for (page, &seed) in pages.iter_mut().zip(&seeds) {
         pattern(seed, 0, page.bytes_mut().unwrap());
     }
-    let options = PutOptions::default().replicas(replicas);
+    let options = options.replicas(replicas);
     for outcome in client.batch_put(&keys(seeds), pages, &options).await {
         let stored = outcome.result.unwrap();
         assert!(matches!(stored, Stored::Written { replicas: made, .. } if made == replicas));
@@ -157,6 +188,15 @@ pub(crate) async fn upsert(client: &Client, key: &str, seed: u64, len: usize) {
 
 pub(crate) async fn get_page(client: &Client, seed: u64) -> Outcome<Found> {
     client.get(key(seed), blank(client, PAGE).await).await
+}
+
+/// Gets the page of each seed in one batch, and checks every byte.
+pub(crate) async fn check_pages(client: &Client, seeds: Range<u64>) {
+    let targets = blank_pages(client, seeds.clone().count()).await;
+    assert_pages(
+        &client.batch_get(&keys(seeds.clone()), targets).await,
+        seeds,
+    );
 }
 
 pub(crate) fn bytes_of(buffers: &Buffers) -> Vec<u8> {

@@ -67,7 +67,7 @@ async fn a_donor_that_leaves_takes_its_copies_along_and_its_engine_can_lend_agai
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn after_a_master_restart_calls_go_on_and_a_read_in_flight_keeps_its_bytes() {
+async fn a_new_master_reuses_no_space_that_a_reader_of_the_old_one_may_trust() {
     let config = master_config();
     let Cluster {
         master,
@@ -100,6 +100,7 @@ async fn after_a_master_restart_calls_go_on_and_a_read_in_flight_keeps_its_bytes
         assert_pages(&read, [1]);
     }
 
+    assert_eq!(client.usage().await.unwrap().evictions, 1);
     assert_fails!(get_page(&client, 1).await.result, Error::NotFound);
     assert_found(&get_page(&client, 2).await, 2, PAGE);
     assert!(donors[0].is_joined());

@@ -12,5 +12,8 @@ mod pressure;
 mod queue_pairs;
 mod ranges;
 mod relay;
+mod replicas;
+mod restarts;
 mod stalls;
 mod sweeps;
+mod writers;

@@ -1,7 +1,7 @@
 //! A store that is always full.
 
 use futures::future::join_all;
-use store_client::{Client, Error, PutOptions, RemoveOptions};
+use store_client::{Client, Error, Pin, PutOptions, RemoveOptions};
 use te_testkit::{PATIENCE, pattern};
 use transport_core::Buffer;
 
@@ -34,6 +34,63 @@ async fn a_put_is_refused_only_when_all_that_is_left_is_leased() {
     assert!(client.exists(key(7)).await.unwrap());
     let put = client.put(key(8), value(client, 8, PAGE).await).await;
     assert_fails!(put.result, Error::NoSpace);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_large_value_fits_into_scattered_holes_without_eviction() {
+    const MIB: usize = 1 << 20;
+    const SMALL: usize = 64 << 10;
+    let cluster = Cluster::start(master_config(), &[68 * MIB / PAGE]).await;
+    let client = &cluster.client;
+    let all = keys(0..(68 * MIB / SMALL) as u64);
+    let values = blank(client, 68 * MIB).await.into_chunks(SMALL);
+    for put in client.batch_put(&all, values, &PutOptions::default()).await {
+        put.result.unwrap();
+    }
+    let every_other: Vec<_> = all.iter().step_by(2).collect();
+    client
+        .batch_remove(&every_other, &RemoveOptions::default())
+        .await;
+    let usage = client.usage().await.unwrap();
+    assert_eq!(usage.capacity_bytes - usage.used_bytes, 34 * MIB as u64);
+
+    let put = client.put("large", value(client, 7, 12 * MIB).await).await;
+    put.result.unwrap();
+    let get = client.get("large", blank(client, 12 * MIB).await).await;
+    assert_found(&get, 7, 12 * MIB);
+    assert_eq!(client.usage().await.unwrap().evictions, 0);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn values_of_mixed_sizes_fill_most_of_a_store_however_it_was_used_before() {
+    const CAPACITY: usize = 2048 * PAGE;
+    let cluster = Cluster::start(master_config(), &[CAPACITY / PAGE]).await;
+    let (client, pinned) = (&cluster.client, PutOptions::default().pin(Pin::Hard));
+    let mut random = fastrand::Rng::with_seed(8);
+    let (mut source, mut held) = (blank(client, 1 << 17).await, Vec::new());
+    let mut serials = 0..;
+    for bits in [12..=17, 0..=17, 15..=17, 10..=14] {
+        loop {
+            let longest = 1 << random.u32(bits.clone());
+            let (key, len) = (key(serials.next().unwrap()), random.usize(1..=longest));
+            let value = source.split_to(len);
+            let put = client.batch_put(&[&key], [value], &pinned).await.remove(0);
+            let rest = std::mem::replace(&mut source, put.buffers.into_single().unwrap());
+            source.join(rest).unwrap();
+            match put.result {
+                Err(Error::NoSpace) => break,
+                result => held.push(result.map(|_| (key, len)).unwrap()),
+            }
+        }
+        let bytes: usize = held.iter().map(|(_, len)| len).sum();
+        assert!(bytes * 100 >= CAPACITY * 95, "only {bytes} bytes fit");
+
+        let removed = held.extract_if(.., |_| random.u8(0..3) == 0);
+        let removed: Vec<_> = removed.map(|(key, _)| key).collect();
+        client
+            .batch_remove(&removed, &RemoveOptions::default())
+            .await;
+    }
 }
 
 const BATCH: usize = 6;

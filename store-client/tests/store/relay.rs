@@ -1,11 +1,8 @@
 //! A way to the master on which answers can be held up, which pauses a client at a known point.
 
-use store_client::Client;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::watch;
-
-use crate::cluster::connect;
 
 pub(crate) struct Relay(watch::Sender<Gate>);
 
@@ -17,8 +14,8 @@ enum Gate {
 }
 
 impl Relay {
-    /// A client whose one connection to `master` goes through the relay.
-    pub(crate) async fn client(master: &str, config: store_client::Config) -> (Self, Client) {
+    /// A relay for one connection to `master`, and its address.
+    pub(crate) async fn start(master: &str) -> (Self, String) {
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let mut master = TcpStream::connect(master).await.unwrap();
@@ -46,9 +43,12 @@ impl Relay {
                 }
                 Ok(0)
             };
-            tokio::try_join!(tokio::io::copy(&mut calls, &mut to_master), gated)
+            tokio::select! {
+                ended = tokio::io::copy(&mut calls, &mut to_master) => ended,
+                ended = gated => ended,
+            }
         });
-        (relay, connect(&address, config).await)
+        (relay, address)
     }
 
     /// Runs `call`, and while the master's first answer to it is held up, runs `meanwhile`.

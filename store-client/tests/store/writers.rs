@@ -1,0 +1,77 @@
+//! Writers whose process is frozen or killed between its reservation and its write.
+
+use std::time::Duration;
+
+use te_testkit::{PATIENCE, Process, eventually_async};
+use tokio::task::block_in_place;
+
+use crate::cluster::*;
+use crate::relay::Relay;
+
+// Puts the page of each seed that it is sent.
+te_testkit::role!(writer);
+fn writer(args: &[String]) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let client = connect(&args[0], client_config()).await;
+        for line in std::io::stdin().lines() {
+            let seed = line.unwrap().parse().unwrap();
+            let put = client.put(key(seed), value(&client, seed, PAGE).await);
+            println!("put {seed}: {:?}", put.await.result);
+        }
+    });
+}
+
+/// A store of one page, and a frozen writer that has connections to it and has reserved it for key 2.
+async fn stalled_writer(config: store_master::Config) -> (Cluster, Process) {
+    let cluster = Cluster::start(config, &[1]).await;
+    let (relay, address) = Relay::start(&cluster.address).await;
+    let mut writer = Process::role(writer, [address]);
+    writer.send_line("1");
+    block_in_place(|| writer.wait_for_line("put 1: Ok"));
+    cluster.client.remove(key(1)).await.unwrap();
+
+    relay.shut();
+    writer.send_line("2");
+    relay.holding().await;
+    writer.freeze();
+    relay.open();
+    (cluster, writer)
+}
+
+async fn wait_until_empty(cluster: &Cluster) {
+    let is_empty = async || {
+        let usage = cluster.client.usage().await.unwrap();
+        (usage.objects, usage.used_bytes) == (0, 0)
+    };
+    eventually_async(PATIENCE, is_empty).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_frozen_writer_gives_its_space_back_and_damages_nothing_when_it_resumes() {
+    let mut config = leasing_config();
+    config.reservation = Duration::from_secs(1);
+    let (cluster, mut writer) = stalled_writer(config).await;
+    wait_until_empty(&cluster).await;
+    store(&cluster.client, [3], 1).await;
+    assert!(cluster.client.exists(key(3)).await.unwrap());
+
+    writer.thaw();
+    let outcome = block_in_place(|| writer.wait_for_line("put 2"));
+    assert_eq!(outcome, "put 2: Err(NoSpace)");
+    check_pages(&cluster.client, 3..4).await;
+    assert!(!cluster.client.exists(key(2)).await.unwrap());
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_killed_writer_gives_its_space_back_without_waiting_for_a_timer() {
+    let mut config = master_config();
+    config.reservation = 10 * PATIENCE;
+    let (cluster, mut writer) = stalled_writer(config).await;
+    assert_eq!(
+        cluster.client.usage().await.unwrap().used_bytes,
+        PAGE as u64
+    );
+    writer.kill();
+    wait_until_empty(&cluster).await;
+    store(&cluster.client, [2], 1).await;
+}
