@@ -1,0 +1,128 @@
+//! The jobs that clients take on, and the short ones among them.
+
+use store_protocol::{Call, Exists, Pinning, Remove, Reply, Sweep, Terms};
+
+use super::{Cue, Get, Progress, Put, Task, misfit};
+use crate::keys::{self, Key};
+use crate::network::ConnectionId;
+use crate::scenario::pick;
+use crate::world::World;
+use crate::{Checked, Seen};
+
+pub(crate) enum Job {
+    Get(Get),
+    Put(Put),
+    /// One call, which the oracle judges as the master answers it.
+    Call(Call),
+    Purge(Purge),
+}
+
+/// A `remove_all`, or a `remove_matching`.
+#[derive(Default)]
+pub(crate) struct Purge {
+    matching: Option<Vec<Key>>,
+    force: bool,
+    next: Option<u32>,
+    /// The connections that its answers came on.
+    answered_on: Vec<ConnectionId>,
+}
+
+impl Purge {
+    pub(crate) fn new(matching: Option<Vec<Key>>, force: bool) -> Self {
+        Self {
+            matching,
+            force,
+            next: Some(0),
+            answered_on: Vec::new(),
+        }
+    }
+}
+
+impl World {
+    pub(super) fn draw_job(&mut self) -> Job {
+        let draw = |_| self.rng.char(keys::ALL);
+        let mut chosen: Vec<_> = (0..3).map(draw).collect();
+        chosen.truncate(self.rng.usize(1..=3));
+        let (keys, force) = (keys::pack(chosen.iter().copied()), self.rng.u8(..3) > 0);
+        match self.rng.u8(..100) {
+            0..42 => Job::Get(Get::new(chosen)),
+            42..86 => Job::Put(self.draw_put(chosen)),
+            86..95 => Job::Call(Call::Remove(Remove { keys, force })),
+            95..98 => Job::Call(Call::Exists(Exists { keys })),
+            98 => Job::Purge(Purge::new(Some(chosen), force)),
+            _ => Job::Purge(Purge::new(None, force)),
+        }
+    }
+
+    fn draw_put(&mut self, keys: Vec<Key>) -> Put {
+        use Pinning::{Hard, Inherited, Soft, Unpinned};
+        let rng = &mut self.rng;
+        let values = keys.into_iter().map(|key| (key, rng.u64(2..=12))).collect();
+        let terms = rng.bool().then(|| Terms {
+            replace: rng.u8(..4) > 0,
+            pinning: pick(rng, [Inherited, Inherited, Unpinned, Unpinned, Soft, Hard]).into(),
+            soft_pin_micros: None,
+            prefer: Vec::from_iter((rng.u8(..4) == 0).then(|| rng.u8(..4).to_string())),
+            groups: (rng.u8(..4) == 0).then(|| keys::pack([rng.char('x'..='y')])),
+        });
+        Put::new(values, pick(rng, [1, 1, 2, 2, 3]), terms)
+    }
+
+    pub(super) fn advance_job(
+        &mut self,
+        task: &mut Task,
+        job: &mut Job,
+        cue: Cue,
+    ) -> Checked<Progress> {
+        match (job, cue) {
+            (Job::Get(get), cue) => self.get(task, get, cue),
+            (Job::Put(put), cue) => self.put(task, put, cue),
+            (Job::Purge(purge), cue) => self.purge(task, purge, cue),
+            (Job::Call(call), Cue::Go) => Ok(self.ask(task, call.clone())),
+            (Job::Call(call), _) => {
+                self.tally[Seen::Remove] += u64::from(matches!(call, Call::Remove(_)));
+                Ok(Progress::Succeeded)
+            }
+        }
+    }
+
+    fn purge(&mut self, task: &mut Task, purge: &mut Purge, cue: Cue) -> Checked<Progress> {
+        let force = purge.force;
+        if let Cue::Answer(ticket, reply) = cue {
+            purge.answered_on.push(ticket.connection);
+            match reply {
+                Reply::Swept(swept) => {
+                    purge.next = swept.next;
+                    let mut listed = keys::unpack(&swept.keys);
+                    listed.retain(|key| purge.matching.iter().flatten().any(|it| it == key));
+                    if !listed.is_empty() {
+                        let keys = keys::pack(listed);
+                        return Ok(self.ask(task, Call::Remove(Remove { keys, force })));
+                    }
+                }
+                Reply::Statuses(_) => {}
+                reply => return Err(misfit(&reply)),
+            }
+        }
+        if let Some(from) = purge.next {
+            let sweep = Sweep {
+                from,
+                remove: purge.matching.is_none(),
+                force,
+                prepares_removal: purge.matching.is_some(),
+            };
+            return Ok(self.ask(task, Call::Sweep(sweep)));
+        }
+
+        self.tally.count(Seen::Sweep);
+        purge.answered_on.dedup();
+        if let [connection] = purge.answered_on[..]
+            && force
+        {
+            let keys = purge.matching.take().unwrap_or(keys::ALL.collect());
+            self.oracle
+                .purged(&keys, task.id, self.network.term_of(connection));
+        }
+        Ok(Progress::Succeeded)
+    }
+}

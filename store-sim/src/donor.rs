@@ -1,0 +1,293 @@
+//! The service around the real ledger: joining, fencing, fetching and leaving.
+
+use std::mem;
+use std::time::Duration;
+
+use store_donor::simulation::{Duties, Ledger};
+use store_protocol::{Call, Extent, Fetched, Id, Join, Leave, Orders, Reply, micros};
+
+use crate::engine::{BASE, Motion, TransferId, places};
+use crate::network::{ConnectionId, Frame};
+use crate::scenario::pick;
+use crate::world::{Input, Node, World, ms};
+use crate::{Checked, Safeguard, Seen};
+
+const REDIAL_PAUSE: Duration = ms(100);
+const WATCH_PERIOD: Duration = ms(500);
+const LEAVE_TIMEOUT: Duration = ms(2000);
+
+const JOIN_CALL: u64 = 1;
+const LEAVE_CALL: u64 = 2;
+
+#[derive(Default)]
+pub(crate) struct Donor {
+    pub(crate) id: u64,
+    ledger: Ledger,
+    connection: Option<ConnectionId>,
+    heard_at: Duration,
+    joins: u32,
+    is_joined: bool,
+    /// What is left of orders whose fences take a while. Nothing else is read meanwhile.
+    duties: Option<Duties>,
+    fetches: Vec<TransferId>,
+    /// Until when it may hand its copies over, once it is to leave.
+    leaves_at: Option<Duration>,
+}
+
+#[derive(Debug)]
+pub(crate) enum DonorEvent {
+    Dial,
+    Watch,
+    Resume,
+    Leave,
+    GiveUpLeaving,
+}
+
+impl World {
+    pub(crate) fn start_donor(&mut self, at: usize) {
+        self.donors[at] = Donor {
+            id: self.oracle.step,
+            ..Donor::default()
+        };
+        let engine = &mut self.engines[at];
+        if engine.incarnation == 0 {
+            engine.incarnation = self.oracle.step;
+        }
+        let capacity = self.scenario.capacity as usize;
+        engine.memory = vec![None; self.rng.usize(capacity * 2 / 3..=capacity)];
+        self.remind_donor(at, Duration::ZERO, DonorEvent::Dial);
+        self.remind_donor(at, WATCH_PERIOD, DonorEvent::Watch);
+    }
+
+    pub(crate) fn ask_to_leave(&mut self, at: usize) {
+        if self.process(Node::Donor(at)).is_up {
+            self.remind_donor(at, Duration::ZERO, DonorEvent::Leave);
+        }
+    }
+
+    /// Stops the fetches of a donor that has died or lost its master.
+    pub(crate) fn end_fetches(&mut self, at: usize) {
+        for fetch in mem::take(&mut self.donors[at].fetches) {
+            self.engines.transfers[fetch].has_ended = true;
+        }
+    }
+
+    pub(crate) fn donor_takes(&mut self, at: usize, input: Input) -> Checked {
+        self.do_duties(at);
+        match input {
+            Input::Readable(connection) => match self.receive(Node::Donor(at), connection) {
+                Some(Frame::Reply(message)) => return self.donor_hears(at, message.reply),
+                Some(_) => self.lose_master(at),
+                None => {}
+            },
+            Input::TransferEnded(fetch) => self.end_fetch(at, fetch),
+            Input::Donor(DonorEvent::Dial) => {
+                self.donors[at].connection = self.dial(Node::Donor(at));
+                self.donors[at].heard_at = self.now;
+                if self.donors[at].connection.is_none() {
+                    self.remind_donor(at, REDIAL_PAUSE, DonorEvent::Dial);
+                }
+            }
+            Input::Donor(DonorEvent::Watch) => self.watch_master(at),
+            Input::Donor(DonorEvent::Resume) => {}
+            Input::Donor(DonorEvent::Leave) => self.leave(at),
+            Input::Donor(DonorEvent::GiveUpLeaving) => self.withdraw(at, None),
+            other => unreachable!("{other:?} for a donor"),
+        }
+        Ok(())
+    }
+
+    fn donor_hears(&mut self, at: usize, reply: Option<Reply>) -> Checked {
+        let donor = &mut self.donors[at];
+        donor.heard_at = self.now;
+        match reply {
+            Some(Reply::Welcome(_)) => self.join(at),
+            Some(Reply::Orders(orders)) => return self.obey(at, orders),
+            Some(Reply::Joined(_)) => {
+                self.tally[Seen::DonorRejoined] += u64::from(donor.joins > 0);
+                (donor.joins, donor.is_joined) = (donor.joins + 1, true);
+                self.announce_leave(at);
+            }
+            Some(Reply::Left(left)) => {
+                self.tally.count(Seen::DonorLeft);
+                self.withdraw(at, Some(left.fence_below));
+            }
+            _ => self.lose_master(at),
+        }
+        Ok(())
+    }
+
+    fn join(&mut self, at: usize) {
+        let (donor, engine) = (&mut self.donors[at], &self.engines[at]);
+        let offer = Join {
+            donor: donor.id,
+            // The fourth donor shares the first one's host.
+            address: format!("host{}:{at}", at % 3),
+            name: at.to_string(),
+            incarnation: engine.incarnation,
+            memory: Extent {
+                addr: BASE,
+                len: engine.memory.len() as u64,
+            },
+            ..Join::default()
+        };
+        let join = donor.ledger.join(self.now, offer);
+        self.donor_calls(at, JOIN_CALL, Call::Join(join));
+        self.announce_leave(at);
+    }
+
+    fn obey(&mut self, at: usize, orders: Orders) -> Checked {
+        let (wipe, commits, forgets) =
+            (orders.wipe, orders.commits.clone(), orders.forgets.clone());
+        let (donor, engine) = (&mut self.donors[at], &mut self.engines[at]);
+        let guard = self.scenario.config.guard;
+        let Ok(duties) = donor.ledger.obey(self.now, guard, orders) else {
+            self.tally.count(Seen::OrdersRefused);
+            self.lose_master(at);
+            return Ok(());
+        };
+        donor.duties = Some(duties);
+
+        if wipe {
+            self.tally[Seen::DonorWiped] += u64::from(!engine.listed.is_empty());
+            let listed = mem::take(&mut engine.listed);
+            listed.into_keys().for_each(|it| self.oracle.unlisted(it));
+        }
+        for commit in commits {
+            let write = self.oracle.listed(&commit)?;
+            engine.list(commit.placement, write, places(&commit.extents, commit.len))?;
+        }
+        for placement in forgets {
+            engine.listed.remove(&placement);
+            self.oracle.unlisted(placement);
+        }
+        assert_eq!(donor.ledger.holdings().copies, engine.listed.len());
+
+        if self.mishap(1) {
+            let stall = self.stall(Node::Donor(at));
+            self.remind_donor(at, stall, DonorEvent::Resume);
+        } else {
+            self.do_duties(at);
+        }
+        Ok(())
+    }
+
+    fn do_duties(&mut self, at: usize) {
+        let Some(duties) = self.donors[at].duties.take() else {
+            return;
+        };
+        self.fence(at, duties.fence_below, duties.fences);
+        let reported = duties.ack.page.as_ref().map_or(0, |it| it.copies.len());
+        self.tally[Seen::CopyReported] += reported as u64;
+        self.donor_calls(at, 0, Call::Ack(duties.ack));
+        for fetch in duties.fetches {
+            let from = places(&fetch.from, fetch.len);
+            let motion = Motion::Fetch {
+                engine: at,
+                into: places(&fetch.into, fetch.len),
+            };
+            let id = self.launch(
+                Node::Donor(at),
+                &fetch.source,
+                fetch.placement,
+                from,
+                motion,
+            );
+            self.donors[at].fetches.push(id);
+        }
+    }
+
+    fn fence(&mut self, at: usize, floor: Option<Id>, tokens: Vec<Id>) {
+        if self.has(Safeguard::Fence) {
+            let engine = &mut self.engines[at];
+            engine.floor = engine.floor.max(floor.unwrap_or_default());
+            engine.fenced.extend(tokens);
+        }
+    }
+
+    fn end_fetch(&mut self, at: usize, id: TransferId) {
+        let fetch = &mut self.engines.transfers[id];
+        if mem::replace(&mut fetch.has_ended, true) {
+            return;
+        }
+        let mut fetched = Fetched::default();
+        if fetch.has_landed() {
+            self.tally.count(Seen::CopyFetched);
+            fetched.landed.push(fetch.placement);
+        } else {
+            self.tally.count(Seen::FetchFailed);
+            fetched.failed.push(fetch.placement);
+        }
+        self.donor_calls(at, 0, Call::Fetched(fetched));
+    }
+
+    fn watch_master(&mut self, at: usize) {
+        self.remind_donor(at, WATCH_PERIOD, DonorEvent::Watch);
+        let donor = &self.donors[at];
+        if let Some(connection) = donor.connection
+            && (self.now > donor.heard_at + self.scenario.config.guard
+                || self.sees_successor(Node::Donor(at), self.network.term_of(connection)))
+        {
+            self.lose_master(at);
+        }
+    }
+
+    fn lose_master(&mut self, at: usize) {
+        self.trace(format_args!("Donor({at}) gives its master up"));
+        if let Some(connection) = self.donors[at].connection.take() {
+            self.close(Node::Donor(at), connection);
+        }
+        self.end_fetches(at);
+        let listed = &self.engines[at].listed;
+        let is_listed = |placement| listed.contains_key(&placement);
+        self.oracle.keep_copies(self.donors[at].id, is_listed);
+        self.donors[at].is_joined = false;
+        self.remind_donor(at, REDIAL_PAUSE, DonorEvent::Dial);
+    }
+
+    fn leave(&mut self, at: usize) {
+        if self.donors[at].leaves_at.is_none() {
+            let hand_over = ms(pick(&mut self.rng, [0, 10, 3000]));
+            self.donors[at].leaves_at = Some(self.now + hand_over);
+            self.remind_donor(at, hand_over + LEAVE_TIMEOUT, DonorEvent::GiveUpLeaving);
+            self.announce_leave(at);
+        }
+    }
+
+    /// Once it has joined, or else once there is no time left to hand over.
+    fn announce_leave(&mut self, at: usize) {
+        let donor = &self.donors[at];
+        if let Some(left) = donor.leaves_at.map(|it| it.saturating_sub(self.now))
+            && (donor.is_joined || left.is_zero())
+        {
+            let hand_over_micros = micros(left);
+            self.donor_calls(at, LEAVE_CALL, Call::Leave(Leave { hand_over_micros }));
+        }
+    }
+
+    /// A donor that the master let go lends the same addresses of the same engine again.
+    fn withdraw(&mut self, at: usize, floor: Option<Id>) {
+        self.trace(format_args!("Donor({at}) withdraws"));
+        self.end_fetches(at);
+        self.oracle.donor_ended(self.donors[at].id);
+        self.fence(at, floor, Vec::new());
+        let engine = &mut self.engines[at];
+        engine.memory.clear();
+        engine.listed.clear();
+        if floor.is_none() {
+            engine.crash();
+        }
+        let guarded_for = self.donors[at].ledger.guarded_for(self.now);
+        self.exit(Node::Donor(at), guarded_for);
+    }
+
+    fn donor_calls(&mut self, at: usize, id: u64, call: Call) {
+        if let Some(connection) = self.donors[at].connection {
+            self.call(connection, id, call);
+        }
+    }
+
+    fn remind_donor(&mut self, at: usize, delay: Duration, event: DonorEvent) {
+        self.tell(Node::Donor(at), delay, Input::Donor(event));
+    }
+}

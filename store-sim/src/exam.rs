@@ -1,0 +1,127 @@
+//! Once the faults end, the store must work again and hold on to nothing.
+
+use std::time::Duration;
+
+use crate::client::{Get, Job, Purge, Put};
+use crate::world::{Event, World, ms};
+use crate::{Checked, Violation, keys};
+
+const POLL: Duration = ms(250);
+
+/// Longer than the last fault, the longest timeout and a job's retries together.
+const PATIENCE: Duration = ms(45_000);
+
+const STAGES: [Stage; 8] = [
+    Stage::Settle,
+    Stage::RebuildReplicas,
+    Stage::ReadAll,
+    Stage::RemoveAll,
+    Stage::FreeAllSpace,
+    Stage::Put,
+    Stage::ReadAll,
+    Stage::End,
+];
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Stage {
+    Settle,
+    RebuildReplicas,
+    ReadAll,
+    RemoveAll,
+    FreeAllSpace,
+    Put,
+    End,
+}
+
+pub(crate) struct Exam {
+    stage: usize,
+    deadline: Duration,
+    has_asked: bool,
+}
+
+impl Exam {
+    pub(crate) fn is_passed(&self) -> bool {
+        STAGES[self.stage] == Stage::End
+    }
+}
+
+impl World {
+    pub(crate) fn begin_exam(&mut self) {
+        self.trace(format_args!("the faults end"));
+        self.network.mend_all();
+        self.exam = Some(Exam {
+            stage: 0,
+            deadline: self.now + PATIENCE,
+            has_asked: false,
+        });
+        self.after(POLL, Event::Examine);
+    }
+
+    pub(crate) fn examine(&mut self) -> Checked {
+        self.after(POLL, Event::Examine);
+        let exam = self.exam.as_ref().expect("an exam");
+        let (at, deadline) = (exam.stage, exam.deadline);
+        let Some(lack) = self.lack(STAGES[at])? else {
+            self.trace(format_args!("passed {:?}", STAGES[at]));
+            self.exam = Some(Exam {
+                stage: at + 1,
+                deadline: self.now + PATIENCE,
+                has_asked: false,
+            });
+            return Ok(());
+        };
+        match self.now < deadline {
+            true => Ok(()),
+            false => Err(Violation::Stuck(format!("{:?}: {lack}", STAGES[at]))),
+        }
+    }
+
+    /// What keeps a stage from being passed, if anything.
+    fn lack(&mut self, stage: Stage) -> Checked<Option<String>> {
+        let Some(core) = self.masters[self.registry.leader].core() else {
+            return Ok(Some("no master leads".into()));
+        };
+        let (usage, donors) = (core.usage(), 0..self.donors.len());
+        let job = match stage {
+            Stage::Settle => {
+                let mut nodes = self.nodes().into_iter();
+                let now = self.now;
+                let is_settled = usage.donors == self.donors.len() as u64
+                    && self.clients.iter().all(|it| it.is_idle())
+                    && nodes.all(|it| self.process(it).runs_at(now));
+                return Ok((!is_settled).then(|| format!("a job or a donor hangs, at {usage:?}")));
+            }
+            Stage::RebuildReplicas => return Ok(self.missing_replica()),
+            Stage::FreeAllSpace => {
+                let listed: usize = donors.map(|at| self.engines[at].listed.len()).sum();
+                let is_empty = (usage.used_bytes, usage.objects, listed) == (0, 0, 0);
+                return Ok((!is_empty).then(|| format!("{listed} copies listed, at {usage:?}")));
+            }
+            Stage::ReadAll => Job::Get(Get::new(keys::ALL)),
+            Stage::RemoveAll => Job::Purge(Purge::new(None, true)),
+            Stage::Put => Job::Put(Put::new(vec![('a', 4), ('b', 4)], 2, None)),
+            Stage::End => return Ok(None),
+        };
+        if self.clients[0].is_idle() {
+            let exam = self.exam.as_mut().expect("an exam");
+            if std::mem::replace(&mut exam.has_asked, true) && self.clients[0].succeeded {
+                return Ok(None);
+            }
+            self.begin_job(0, job)?;
+        }
+        Ok(Some("the call does not succeed".into()))
+    }
+
+    /// A value that lacks a copy although a donor has room for one.
+    fn missing_replica(&self) -> Option<String> {
+        self.oracle
+            .short_of_copies()
+            .find_map(|(version, len, holders)| {
+                let has_room = |&at: &usize| {
+                    !holders.contains(&self.donors[at].id) && self.engines[at].free_bytes() >= len
+                };
+                let at = (0..self.donors.len()).find(has_room)?;
+                Some(format!("{version:?} has no copy on Donor({at})"))
+            })
+    }
+}

@@ -1,0 +1,237 @@
+//! Where each value's copies are, and whether a master has reason to give up the last one.
+
+use std::time::Duration;
+
+use store_master::simulation::SessionId;
+use store_protocol::{Call, Commit, Id, Orders};
+
+use super::{Oracle, WriteId};
+use crate::election::Term;
+use crate::{Checked, Violation};
+
+/// A copy that a manifest lists, or may come to list.
+pub(super) struct Copy {
+    placement: Id,
+    pub(super) donor: u64,
+    /// A master has heard that it is listed, and none has ordered it forgotten since.
+    counts: bool,
+}
+
+/// A donor's connection, as its master sees it.
+pub(super) struct Membership {
+    pub(super) term: Term,
+    donor: u64,
+    has_joined: bool,
+    is_leaving: bool,
+    /// The commits that await an answer, each with the sequence number of its orders.
+    commits: Vec<(u64, Id)>,
+}
+
+#[derive(Default)]
+pub(super) struct Standing {
+    /// When it last answered a master that it had joined.
+    answered_at: Duration,
+    /// The latest master to be joined by it.
+    joined_in: Term,
+    /// A master swept its index before it had this donor's manifest.
+    missed_a_sweep: bool,
+    has_ended: bool,
+}
+
+impl Oracle {
+    pub(super) fn is_present(&self, term: Term, donor: u64) -> bool {
+        let mut members = self.members.values();
+        members.any(|it| it.term == term && it.donor == donor && it.has_joined)
+    }
+
+    /// Whether the master of `term` could name a copy of this write.
+    pub(super) fn is_in_reach(&self, term: Term, id: WriteId) -> bool {
+        let mut copies = self.writes[id].copies.iter();
+        copies.any(|copy| copy.counts && self.is_present(term, copy.donor))
+    }
+
+    pub(super) fn donor_said(&mut self, term: Term, session: SessionId, call: &Call) {
+        match (call, self.members.get_mut(&session)) {
+            (Call::Join(join), _) => {
+                self.donors.entry(join.donor).or_default();
+                let member = Membership {
+                    term,
+                    donor: join.donor,
+                    has_joined: false,
+                    is_leaving: false,
+                    commits: Vec::new(),
+                };
+                self.members.insert(session, member);
+            }
+            (Call::Leave(_), Some(member)) => member.is_leaving = true,
+            (Call::Ack(ack), Some(member)) => {
+                if member.has_joined {
+                    self.donors.entry(member.donor).or_default().answered_at = self.now;
+                }
+                let committed = member.commits.extract_if(.., |it| it.0 <= ack.sequence);
+                let reported = ack.page.iter().flat_map(|page| &page.copies);
+                let placements = committed
+                    .map(|it| it.1)
+                    .chain(reported.map(|it| it.placement));
+                for placement in placements {
+                    let copies = &mut self.writes[self.by_id[&placement]].copies;
+                    let named = copies.iter_mut().filter(|it| it.placement == placement);
+                    named.for_each(|copy| copy.counts = true);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn joined(&mut self, session: SessionId) {
+        if let Some(member) = self.members.get_mut(&session) {
+            member.has_joined = true;
+            let standing = self.donors.entry(member.donor).or_default();
+            standing.answered_at = self.now;
+            standing.joined_in = member.term;
+            standing.missed_a_sweep = false;
+        }
+    }
+
+    pub(super) fn swept(&mut self, term: Term) {
+        for standing in self.donors.values_mut() {
+            standing.missed_a_sweep |= standing.joined_in != term;
+        }
+    }
+
+    pub(super) fn ordered(&mut self, session: SessionId, orders: &Orders, evicts: bool) -> Checked {
+        let Some(member) = self.members.get_mut(&session) else {
+            return Ok(());
+        };
+        let commits = orders.commits.iter();
+        member
+            .commits
+            .extend(commits.map(|it| (orders.sequence, it.placement)));
+        member.commits.retain(|it| !orders.forgets.contains(&it.1));
+        let (term, donor, is_leaving) = (member.term, member.donor, member.is_leaving);
+
+        if orders.wipe {
+            let may_wipe = self.may_wipe(term, donor);
+            if let Some(&id) = self.discount(|copy| copy.donor == donor).first()
+                && !may_wipe
+            {
+                return Err(self.lost(id, "its last donor was wiped for no reason"));
+            }
+        }
+        for commit in &orders.commits {
+            let id = self.write_of(commit.version)?;
+            self.by_id.insert(commit.placement, id);
+            if !self.donors[&donor].has_ended {
+                self.writes[id].copies.push(Copy {
+                    placement: commit.placement,
+                    donor,
+                    counts: false,
+                });
+            }
+        }
+        for placement in &orders.forgets {
+            if evicts && let Some(&id) = self.by_id.get(placement) {
+                self.writes[id].is_released |= !self.writes[id].is_hard_pinned;
+            }
+            // What a leaving donor takes with it is judged when it has left.
+            if !is_leaving
+                && let Some(&id) = self.discount(|copy| copy.placement == *placement).first()
+            {
+                return Err(self.lost(id, "its last copy was ordered forgotten"));
+            }
+        }
+        Ok(())
+    }
+
+    /// An eviction shows in its forgets, which an absent donor is sent only later.
+    pub(super) fn evicted_unseen(&mut self, term: Term) {
+        for &id in &self.current {
+            let may_be_evicted = !self.writes[id].is_hard_pinned && !self.is_in_reach(term, id);
+            self.writes[id].is_released |= may_be_evicted;
+        }
+    }
+
+    fn may_wipe(&self, term: Term, donor: u64) -> bool {
+        let standing = &self.donors[&donor];
+        let roster = self.rosters.get(&term);
+        let is_off_the_roster = roster.is_some_and(|it| !it.contains(&donor));
+        !self.donors_are_healthy
+            && (self.now >= standing.answered_at + self.donor_timeout * 9 / 10
+                || standing.joined_in != term && (is_off_the_roster || standing.missed_a_sweep))
+    }
+
+    pub(super) fn left(&mut self, session: SessionId, lost_objects: u64) -> Checked {
+        let Some(member) = self.members.remove(&session) else {
+            return Ok(());
+        };
+        let lost = self.discount(|copy| copy.donor == member.donor);
+        match member.has_joined && lost.len() as u64 > lost_objects {
+            true => Err(self.lost(lost[0], "its donor left, and was not told of the loss")),
+            false => Ok(()),
+        }
+    }
+
+    /// Stops counting on some copies. Releases the writes that had no other, and returns those of
+    /// them that were owed.
+    fn discount(&mut self, test: impl Fn(&Copy) -> bool) -> Vec<WriteId> {
+        let mut lost = Vec::new();
+        for &id in &self.current {
+            let copies = &mut self.writes[id].copies;
+            let counted = copies.iter().any(|it| it.counts);
+            copies.iter_mut().for_each(|it| it.counts &= !test(it));
+            if counted && !copies.iter().any(|it| it.counts) {
+                lost.extend(self.is_owed(id).then_some(id));
+                self.writes[id].is_released = true;
+            }
+        }
+        lost
+    }
+
+    /// Takes a commit that a donor has carried out.
+    pub(crate) fn listed(&mut self, commit: &Commit) -> Checked<WriteId> {
+        let id = self.write_of(commit.version)?;
+        let write = &mut self.writes[id];
+        write.has_landed = true;
+        write.replicas = commit.replicas as usize;
+        match commit.key[..] == [write.key as u8] && commit.len == write.len as u64 {
+            true => Ok(id),
+            false => Err(Violation::FalseManifest(format!(
+                "{commit:?} was never put"
+            ))),
+        }
+    }
+
+    pub(crate) fn unlisted(&mut self, placement: Id) {
+        if let Some(&id) = self.by_id.get(&placement) {
+            self.writes[id]
+                .copies
+                .retain(|it| it.placement != placement);
+        }
+    }
+
+    /// Drops the copies that were on their way to a donor when its connection ended.
+    pub(crate) fn keep_copies(&mut self, donor: u64, is_listed: impl Fn(Id) -> bool) {
+        for &id in &self.current {
+            let copies = &mut self.writes[id].copies;
+            copies.retain(|it| it.donor != donor || is_listed(it.placement));
+        }
+    }
+
+    pub(crate) fn donor_ended(&mut self, donor: u64) {
+        self.donors.entry(donor).or_default().has_ended = true;
+        self.discount(|copy| copy.donor == donor);
+        self.keep_copies(donor, |_| false);
+    }
+
+    /// The length and the donors of each owed value that has fewer copies than its put asked for.
+    pub(crate) fn short_of_copies(&self) -> impl Iterator<Item = (Id, usize, Vec<u64>)> {
+        let owed = self.current.iter().filter(|&&id| self.is_owed(id));
+        owed.filter_map(|&id| {
+            let write = &self.writes[id];
+            let counted = write.copies.iter().filter(|it| it.counts);
+            let donors: Vec<_> = counted.map(|it| it.donor).collect();
+            let is_short = (1..write.replicas).contains(&donors.len());
+            is_short.then_some((write.version, write.len, donors))
+        })
+    }
+}

@@ -1,0 +1,244 @@
+//! What may be returned and what must not be lost, worked out from the masters' messages alone.
+//!
+//! An answer counts as acknowledged once a core has decided on it, since the core cannot know
+//! whether it arrives.
+
+mod calls;
+mod copies;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use store_master::simulation::{Event, Output, Records, SessionId};
+use store_protocol::{Call, FromMaster, Id, Reply, ToMaster};
+
+use self::calls::Pending;
+use self::copies::{Copy, Membership, Standing};
+use crate::election::Term;
+use crate::engine::{Byte, is_whole};
+use crate::keys::Key;
+use crate::scenario::{Keeping, Scenario, Weather};
+use crate::{Checked, Violation};
+
+pub(crate) type WriteId = usize;
+type Step = u64;
+
+#[derive(Default)]
+pub(crate) struct Oracle {
+    pub(crate) step: Step,
+    now: Duration,
+    has_roster: bool,
+    donors_are_healthy: bool,
+    donor_timeout: Duration,
+
+    writes: Vec<Write>,
+    /// By version, and by the placement of each copy that was committed.
+    by_id: BTreeMap<Id, WriteId>,
+    /// The writes whose writer has ended them, until they are superseded for good.
+    current: Vec<WriteId>,
+    pending: BTreeMap<(SessionId, u64), Pending>,
+    /// Each key's write, by the call that reserved it.
+    reserved: BTreeMap<(SessionId, u64), Vec<Option<WriteId>>>,
+
+    members: BTreeMap<SessionId, Membership>,
+    donors: BTreeMap<u64, Standing>,
+    /// The donors on the roster that each core started with, if it had one.
+    rosters: BTreeMap<Term, BTreeSet<u64>>,
+}
+
+/// One attempt to put one value.
+#[derive(Default)]
+struct Write {
+    key: Key,
+    version: Id,
+    len: usize,
+    replicas: usize,
+    is_hard_pinned: bool,
+    term: Term,
+    began: Step,
+    /// By then it had taken effect, or its master could no longer make it do so.
+    settled: Option<Step>,
+    has_landed: bool,
+    is_acknowledged: bool,
+    /// Whether the store has been given a reason to let go of it.
+    is_released: bool,
+    supersessions: Vec<Supersession>,
+    copies: Vec<Copy>,
+}
+
+/// The acknowledgement of a later put or remove of the same key.
+struct Supersession {
+    at: Step,
+    term: Term,
+    /// It skipped a donor with a copy and there is no roster, so it binds no later master.
+    is_in_the_gap: bool,
+}
+
+impl Oracle {
+    pub(crate) fn new(scenario: &Scenario) -> Self {
+        Self {
+            has_roster: scenario.keeping != Keeping::Nothing,
+            donors_are_healthy: scenario.weather == Weather::MasterKills,
+            donor_timeout: scenario.config.donor_timeout,
+            ..Self::default()
+        }
+    }
+
+    pub(crate) fn advance(&mut self, now: Duration) {
+        self.step += 1;
+        self.now = now;
+    }
+
+    pub(crate) fn reign_began(&mut self, term: Term, records: &Records) {
+        if let Records::Kept(roster) = records {
+            self.rosters.insert(term, roster.donors.clone());
+        }
+    }
+
+    pub(crate) fn reign_ended(&mut self, term: Term) {
+        self.abandon_calls(|_, call| call.term == term);
+        self.members.retain(|_, member| member.term != term);
+        for write in self.writes.iter_mut().filter(|it| it.term == term) {
+            write.settled.get_or_insert(self.step);
+        }
+    }
+
+    /// Takes an event on its way into a core.
+    pub(crate) fn heard(&mut self, term: Term, event: &Event) {
+        match event {
+            Event::Received(session, ToMaster { id, call }) => match call {
+                Some(call @ (Call::Join(_) | Call::Ack(_) | Call::Leave(_))) => {
+                    self.donor_said(term, *session, call);
+                }
+                Some(call) => self.client_said(term, (*session, *id), call),
+                None => {}
+            },
+            Event::Closed(session) => self.closed(*session),
+            _ => {}
+        }
+    }
+
+    /// Takes all that a core made of one event.
+    pub(crate) fn decided(&mut self, term: Term, outputs: &[Output]) -> Checked {
+        let evicts = outputs
+            .iter()
+            .any(|it| matches!(it, Output::Evicted { .. }));
+        if evicts {
+            self.evicted_unseen(term);
+        }
+        // A core may decide on answers before the orders and closings that explain them.
+        for output in outputs {
+            match output {
+                Output::Close(session) => self.closed(*session),
+                Output::Send(session, FromMaster { reply, .. }) => match reply {
+                    Some(Reply::Orders(orders)) => self.ordered(*session, orders, evicts)?,
+                    Some(Reply::Left(left)) => self.left(*session, left.lost_objects)?,
+                    _ => {}
+                },
+                _ => {}
+            }
+        }
+        for output in outputs {
+            match output {
+                Output::Send(session, FromMaster { id, reply }) => match reply {
+                    Some(Reply::Joined(_)) => self.joined(*session),
+                    Some(reply) => self.answered((*session, *id), reply)?,
+                    None => {}
+                },
+                Output::Deposed => self.reign_ended(term),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    fn closed(&mut self, session: SessionId) {
+        self.abandon_calls(|id, _| id.0 == session);
+        self.members.remove(&session);
+    }
+
+    pub(crate) fn write_of(&self, id: Id) -> Checked<WriteId> {
+        let unknown = || Violation::Protocol(format!("no put was given {id:?}"));
+        self.by_id.get(&id).copied().ok_or_else(unknown)
+    }
+
+    /// Checks what a get that `began` at some step has from the master of `term`. Returns the term
+    /// in which the value was put.
+    pub(crate) fn returned(
+        &self,
+        key: Key,
+        bytes: &[Byte],
+        began: Step,
+        term: Term,
+    ) -> Checked<Term> {
+        let fits = |&id: &WriteId| {
+            let write = &self.writes[id];
+            write.key == key && write.len == bytes.len() && is_whole(bytes, id)
+        };
+        let Some(id) = bytes[0].map(|(id, _)| id).filter(fits) else {
+            return Err(Violation::WrongBytes(format!("{key} gave {bytes:?}")));
+        };
+        let write = &self.writes[id];
+        let binds = |it: &&Supersession| it.at < began && (!it.is_in_the_gap || it.term == term);
+        match write.supersessions.iter().find(binds) {
+            None => Ok(write.term),
+            Some(Supersession { at, .. }) => Err(Violation::Stale(format!(
+                "{key} gave {:?}, which was superseded at step {at}",
+                write.version
+            ))),
+        }
+    }
+
+    /// Takes the end of a forced sweep.
+    pub(crate) fn purged(&mut self, keys: &[Key], began: Step, term: Term) {
+        for &key in keys {
+            self.supersede(key, began, term);
+        }
+    }
+
+    /// Takes the acknowledgement of a put or remove that `began` at some step.
+    fn supersede(&mut self, key: Key, began: Step, term: Term) {
+        for id in self.current_of(key) {
+            let write = &self.writes[id];
+            if write.settled.is_none_or(|settled| settled >= began) {
+                continue;
+            }
+            let is_skipped = |copy: &Copy| !self.is_present(term, copy.donor);
+            let is_in_the_gap = !self.has_roster && write.copies.iter().any(is_skipped);
+            let write = &mut self.writes[id];
+            write.is_released = true;
+            write.supersessions.push(Supersession {
+                at: self.step,
+                term,
+                is_in_the_gap,
+            });
+            if !is_in_the_gap {
+                self.current.retain(|&it| it != id);
+            }
+        }
+    }
+
+    fn current_of(&self, key: Key) -> Vec<WriteId> {
+        let current = self.current.iter().copied();
+        current.filter(|&id| self.writes[id].key == key).collect()
+    }
+
+    /// Whether the store must still have this write.
+    fn is_owed(&self, id: WriteId) -> bool {
+        let write = &self.writes[id];
+        // A value that comes back through the gap wins if its master's clock was ahead.
+        let outranks = |&other: &WriteId| {
+            let other = &self.writes[other];
+            other.key == write.key && other.version > write.version && other.began < write.began
+        };
+        write.is_acknowledged
+            && !write.is_released
+            && !self.pending.values().any(|it| it.threatens(write.key))
+            && (self.has_roster || !self.current.iter().any(outranks))
+    }
+
+    fn lost(&self, id: WriteId, how: &str) -> Violation {
+        let Write { key, version, .. } = self.writes[id];
+        Violation::Lost(format!("{key}, {version:?}: {how}"))
+    }
+}

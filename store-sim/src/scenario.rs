@@ -1,0 +1,79 @@
+//! What a seed decides before its first step.
+
+use std::time::Duration;
+
+use fastrand::Rng;
+use store_master::{Config, Watermark};
+
+use crate::world::ms;
+
+#[derive(Debug)]
+pub(crate) struct Scenario {
+    pub(crate) config: Config,
+    pub(crate) keeping: Keeping,
+    pub(crate) weather: Weather,
+    pub(crate) donors: usize,
+    pub(crate) clients: usize,
+    /// The most that one donor lends. A value has up to a dozen bytes.
+    pub(crate) capacity: u64,
+    /// The longest pause between two calls of a task, and between two faults.
+    pub(crate) call_gap: Duration,
+    pub(crate) fault_gap: Duration,
+    /// One in this many frames, transfers and sends has a mishap.
+    pub(crate) mishap_odds: u32,
+}
+
+/// What outlives a master.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Keeping {
+    Nothing,
+    RosterFile,
+    /// A roster too, and a standby.
+    Election,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Weather {
+    /// Masters are killed and nothing else goes wrong, so no miss has an excuse.
+    MasterKills,
+    Everything,
+}
+
+impl Scenario {
+    pub(crate) fn draw(rng: &mut Rng) -> Self {
+        let mut config = Config::default();
+        config.lease = ms(pick(rng, [0, 0, 200, 2000]));
+        config.reservation = ms(pick(rng, [1000, 2000, 5000]));
+        config.donor_timeout = ms(pick(rng, [3000, 5000, 10_000]));
+        config.soft_pin_ttl = ms(2000);
+        config.evict_soft_pinned = rng.bool();
+        config.watermark = (rng.u8(..5) == 0).then(|| Watermark::new(0.8, 0.2));
+        config.repair_bytes_per_second = pick(rng, [40, 1 << 28]);
+        Self {
+            config,
+            keeping: match rng.u8(..4) {
+                0 => Keeping::Nothing,
+                1 => Keeping::RosterFile,
+                _ => Keeping::Election,
+            },
+            weather: match rng.u8(..6) {
+                0 => Weather::MasterKills,
+                _ => Weather::Everything,
+            },
+            donors: rng.usize(2..=4),
+            clients: rng.usize(2..=3),
+            capacity: pick(rng, [20, 32, 80]),
+            call_gap: ms(pick(rng, [300, 800, 2000])),
+            fault_gap: ms(pick(rng, [1500, 3000, 6000])),
+            mishap_odds: pick(rng, [100, 400, 2000]),
+        }
+    }
+
+    pub(crate) fn masters(&self) -> usize {
+        1 + usize::from(self.keeping == Keeping::Election)
+    }
+}
+
+pub(crate) fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {
+    choices[rng.usize(..N)]
+}

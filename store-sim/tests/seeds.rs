@@ -1,0 +1,68 @@
+//! The seeds that every build runs, with all safeguards and without each.
+
+use std::ops::Range;
+
+use store_sim::{Options, Safeguard, Seen, Tally, Violation, run};
+
+const SEEDS: Range<u64> = 0..300;
+
+#[test]
+fn the_guarantees_hold_through_every_kind_of_fault() {
+    let mut total = Tally::default();
+    for seed in SEEDS {
+        total += &run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
+    }
+    for &seen in Seen::ALL {
+        assert!(total[seen] > 0, "no seed exercised {seen:?}:\n{total}");
+    }
+}
+
+#[test]
+fn a_seed_replays_exactly() {
+    for seed in SEEDS.take(10) {
+        assert_eq!(run(seed, Options::default()), run(seed, Options::default()));
+    }
+}
+
+#[track_caller]
+fn assert_missed(safeguard: Safeguard, is_expected: fn(&Violation) -> bool) {
+    let options = Options {
+        without: Some(safeguard),
+        ..Options::default()
+    };
+    let mut failures = SEEDS.filter_map(|seed| run(seed, options).err());
+    let failure = failures.find(|it| is_expected(&it.violation));
+    let failure = failure.expect("some seed fails");
+    assert!(
+        failure
+            .to_string()
+            .contains(&format!("seed {}", failure.seed))
+    );
+    assert_eq!(run(failure.seed, options), Err(failure));
+}
+
+#[test]
+fn without_the_fence_a_late_writer_damages_another_value() {
+    assert_missed(Safeguard::Fence, |it| {
+        matches!(it, Violation::FalseManifest(_))
+    });
+}
+
+#[test]
+fn without_the_readers_check_a_get_returns_other_bytes() {
+    assert_missed(Safeguard::ReadersCheck, |it| {
+        matches!(it, Violation::WrongBytes(_))
+    });
+}
+
+#[test]
+fn without_the_roster_a_removed_value_comes_back() {
+    assert_missed(Safeguard::Roster, |it| matches!(it, Violation::Stale(_)));
+}
+
+#[test]
+fn without_the_leader_lease_an_old_master_serves_old_values() {
+    assert_missed(Safeguard::LeaderLease, |it| {
+        matches!(it, Violation::Stale(_))
+    });
+}
