@@ -53,10 +53,11 @@ impl Donor {
         tokio::spawn(service.run());
 
         let is_decided = |standing: &Standing| !matches!(standing, Standing::Trying(_));
-        // Whichever way the wait ends, the latest standing tells the outcome.
-        let _ =
-            tokio::time::timeout(config.join_timeout, donor.standing.wait_for(is_decided)).await;
-        let standing = donor.standing.borrow().clone();
+        // A donor that has joined has started, even if it loses the master the next moment.
+        let decision = async { Some(donor.standing.wait_for(is_decided).await.ok()?.clone()) };
+        let decision = tokio::time::timeout(config.join_timeout, decision).await;
+        let standing = decision.ok().flatten();
+        let standing = standing.unwrap_or_else(|| donor.standing.borrow().clone());
         match standing {
             Standing::Joined | Standing::Gone(_) => Ok(donor),
             Standing::Trying(reason) | Standing::Refused(reason) => {

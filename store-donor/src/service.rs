@@ -38,6 +38,8 @@ pub(crate) struct Service {
     fetcher: Fetcher,
     master: MasterAddress,
     id: u64,
+    /// The engine's earlier donors have shut out the writers of every epoch below this.
+    least_epoch: u64,
     started: Instant,
     ledger: Arc<Mutex<Ledger>>,
     standing: watch::Sender<Standing>,
@@ -80,6 +82,7 @@ impl Service {
     ) -> Self {
         Self {
             fetcher: Fetcher::new(engine.clone(), memory),
+            least_epoch: engine.fenced_below().map_or(0, |floor| floor.epoch),
             engine,
             master,
             id: RandomState::new().hash_one(std::process::id()),
@@ -234,7 +237,10 @@ impl Service {
             name: self.engine.name().into(),
             ..Join::default()
         };
-        self.ledger.lock().join(self.started.elapsed(), offer)
+        let mut join = self.ledger.lock().join(self.started.elapsed(), offer);
+        // A master whose tokens would all be turned away moves to a later epoch on hearing this.
+        join.seen_epoch = join.seen_epoch.max(self.least_epoch);
+        join
     }
 
     async fn obey(
@@ -280,8 +286,8 @@ impl Service {
         };
         // With no word from the master, any token of its epoch may be in use here.
         let whole_epoch = Id {
-            epoch: seen_epoch,
-            serial: u64::MAX,
+            epoch: seen_epoch.saturating_add(1),
+            serial: 0,
         };
         let fenced = match floor.or((seen_epoch > 0).then_some(whole_epoch)) {
             Some(floor) => self.engine.fence_below(link_token(floor)).await,

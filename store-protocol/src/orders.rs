@@ -20,7 +20,7 @@ pub struct Join {
     /// The memory that it lends.
     #[prost(message, required, tag = "4")]
     pub memory: Extent,
-    /// The highest epoch that it has obeyed, or zero.
+    /// The highest epoch that it has obeyed or that its engine is fenced up to, or zero.
     #[prost(fixed64, tag = "5")]
     pub seen_epoch: u64,
     /// How long readers may still trust guards that were granted before this join.

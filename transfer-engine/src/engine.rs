@@ -38,6 +38,7 @@ struct Inner {
     publishing: Mutex<()>,
     /// Shared by the registrations under way, so that a withdrawal can wait for them.
     registering: Arc<RwLock<()>>,
+    fenced_below: Mutex<Option<LinkToken>>,
     runtime: Handle,
 }
 
@@ -85,6 +86,7 @@ impl Engine {
             claim,
             publishing: Mutex::new(()),
             registering: Arc::default(),
+            fenced_below: Mutex::default(),
             runtime: Handle::current(),
         };
         inner.publish().await;
@@ -238,7 +240,17 @@ impl Engine {
 
     /// [Fences](Self::fence) every token that is less than `token`.
     pub async fn fence_below(&self, token: LinkToken) -> Result<()> {
+        {
+            let mut floor = self.0.fenced_below.lock();
+            *floor = floor.max(Some(token));
+        }
         Ok(self.0.node.fence(Fence::Below(token)).await?)
+    }
+
+    /// The highest token given to [`fence_below`](Self::fence_below). A fence is never lifted, so
+    /// whoever takes over the issuing of tokens must start above it.
+    pub fn fenced_below(&self) -> Option<LinkToken> {
+        *self.0.fenced_below.lock()
     }
 
     /// Gives up the node's name, closes its ports, fails requests in flight and lets go of all
