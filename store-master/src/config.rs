@@ -1,5 +1,7 @@
+use std::path::PathBuf;
 use std::time::Duration;
 
+use metadata::MasterAddress;
 use store_protocol::limits::MAX_SOFT_PIN;
 
 use crate::Error;
@@ -33,6 +35,16 @@ pub struct Config {
     pub soft_pin_ttl: Duration,
     /// Whether soft-pinned objects are evicted once no others can be. Default: true.
     pub evict_soft_pinned: bool,
+    /// The etcd or redis where masters elect their leader. Default: none, so it leads alone.
+    pub election: Option<MasterAddress>,
+    /// The `host` or `host:port` that an elected master publishes. Default: where it listens.
+    pub advertised_address: Option<String>,
+    /// How long an elected master leads without a renewal, from 100 ms to an hour. The same for
+    /// all masters of an election. Default: 2 s.
+    pub leader_lease: Duration,
+    /// Where a master with no election records which donors its successor may believe.
+    /// Default: nowhere, so a donor that misses a remove and a restart brings the object back.
+    pub roster_file: Option<PathBuf>,
 }
 
 /// How full a store gets before it evicts ahead of need.
@@ -62,6 +74,10 @@ impl Default for Config {
             watermark: None,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             evict_soft_pinned: true,
+            election: None,
+            advertised_address: None,
+            leader_lease: Duration::from_secs(2),
+            roster_file: None,
         }
     }
 }
@@ -103,6 +119,9 @@ impl Config {
             "donor_timeout",
             "at least 1 s, or half the guard",
         )?;
+        let is_valid = self.election.is_none() || self.roster_file.is_none();
+        let expected = "left out with an election, whose store keeps the roster";
+        check(is_valid, "roster_file", expected)?;
         check(self.lease <= 365 * DAY, "lease", "at most a year")?;
         let is_valid = self.soft_pin_ttl <= MAX_SOFT_PIN;
         check(is_valid, "soft_pin_ttl", "at most 24 h")?;

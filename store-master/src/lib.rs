@@ -12,16 +12,23 @@
 //! master.shutdown().await;
 //! # Ok(()) }
 //! ```
+//!
+//! Standby masters hold an [election](Config::election) in redis, or with the cargo feature `etcd`
+//! in etcd.
 
 #![forbid(unsafe_code)]
 
 mod config;
 mod core;
 mod master;
+mod office;
+mod roster_file;
+mod roster_format;
 mod server;
 
 pub use config::{Config, Watermark};
 pub use master::{Master, Segment, Stat};
+pub use metadata::MasterAddress;
 
 /// The master's decisions without its I/O, for the project's simulation. Not a stable interface.
 #[cfg(feature = "simulation")]
@@ -40,6 +47,19 @@ pub enum Error {
         /// The address as it was given.
         address: String,
         /// The system's error.
+        cause: std::io::Error,
+    },
+
+    /// The election's settings are wrong, or its store turned this master down.
+    #[error("cannot stand for election: {0}")]
+    Election(metadata::Error),
+
+    /// The roster file is damaged, in use or out of reach. It was left as it is.
+    #[error("cannot use the roster file {path:?}: {cause}")]
+    RosterFile {
+        /// The path as it was given.
+        path: std::path::PathBuf,
+        /// What is wrong with it.
         cause: std::io::Error,
     },
 

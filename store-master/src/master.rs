@@ -1,28 +1,33 @@
 use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
+use metadata::{Election, MasterAddress};
 use store_protocol::{Call, Reply, Sweep};
 use tokio::net::TcpListener;
-use tokio::sync::oneshot;
-use tokio::task::JoinHandle;
+use tokio::sync::watch;
+use transport_core::PeerAddress;
 
-use crate::core::Core;
+use crate::core::{Core, Records};
+use crate::office::Office;
+use crate::roster_file::RosterFile;
 use crate::server::Server;
 use crate::{Config, Error};
 
 /// A running master. Dropping it stops it, as [`shutdown`](Self::shutdown) does, without waiting.
+///
+/// While it does not [lead](Self::is_leader) it has no index, and so no keys and no segments.
 #[derive(Debug)]
 pub struct Master {
     address: SocketAddr,
-    /// Weak, so that a master that stops by itself closes its connections.
-    server: Weak<Server>,
-    stop: oneshot::Sender<()>,
-    task: JoinHandle<()>,
+    advertised_address: Option<String>,
+    /// Weak, so that the index goes with its term. Closed once the master has stopped.
+    server: watch::Receiver<Weak<Server>>,
+    stop: watch::Sender<()>,
 }
 
 impl Master {
     /// Listens on exactly `address` (`host:port`, where port 0 picks a free one) and serves on the
-    /// current runtime.
+    /// current runtime. With an [election](Config::election) it starts as a standby.
     pub async fn start(address: &str, config: Config) -> Result<Self, Error> {
         config.validate()?;
         let cannot_listen = |cause| Error::Listen {
@@ -31,14 +36,64 @@ impl Master {
         };
         let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
-        let (stop, stopped) = oneshot::channel();
-        let server = Arc::new(Server::new(config));
-        Ok(Self {
+        let (stop, server) = (watch::Sender::new(()), watch::Sender::new(Weak::new()));
+        let mut master = Self {
             address,
-            server: Arc::downgrade(&server),
+            advertised_address: None,
+            server: server.subscribe(),
             stop,
-            task: tokio::spawn(server.run(listener, stopped)),
-        })
+        };
+        let office = Office {
+            config: config.clone(),
+            listener,
+            stop: master.stop.subscribe(),
+            server,
+        };
+        if let Some(venue) = &config.election {
+            let election = master.enter(venue, &config).await?;
+            tokio::spawn(office.contest(election));
+        } else if let Some(path) = config.roster_file {
+            let opened = RosterFile::open(path.clone()).await;
+            let (file, records) = opened.map_err(|cause| Error::RosterFile { path, cause })?;
+            tokio::spawn(office.hold(Some(file), records));
+        } else {
+            tokio::spawn(office.hold(None, Records::None));
+        }
+        Ok(master)
+    }
+
+    async fn enter(&mut self, venue: &MasterAddress, config: &Config) -> Result<Election, Error> {
+        let invalid = |expected| Error::Config {
+            setting: "advertised_address",
+            expected,
+        };
+        let address = match &config.advertised_address {
+            Some(given) => PeerAddress::with_default_port(given, self.address.port())
+                .map_err(|_| invalid("HOST or HOST:PORT"))?
+                .to_string(),
+            None => self.address.to_string(),
+        };
+        if address
+            .parse()
+            .is_ok_and(|it: SocketAddr| it.ip().is_unspecified())
+        {
+            return Err(invalid(
+                "set to an address that other hosts can reach, which \"every interface\" is not",
+            ));
+        }
+        let address = self.advertised_address.insert(address);
+        let election = Election::enter(venue, address, config.leader_lease).await;
+        election.map_err(Error::Election)
+    }
+
+    /// Whether it serves: always if it has no election, until it stops.
+    pub fn is_leader(&self) -> bool {
+        self.server().is_some()
+    }
+
+    /// The address that it publishes when it is elected, if it has an election.
+    pub fn advertised_address(&self) -> Option<&str> {
+        self.advertised_address.as_deref()
     }
 
     /// Where it listens.
@@ -90,20 +145,29 @@ impl Master {
         removed
     }
 
-    /// Closes the listener and every connection. The next master rebuilds the index.
-    pub async fn shutdown(self) {
-        drop(self.stop);
-        if let Err(error) = self.task.await {
-            tracing::error!(%error, "the master ended abnormally");
-        }
+    /// Closes the listener and every connection, and resigns. The next master rebuilds the index.
+    pub async fn shutdown(&self) {
+        self.stop.send_replace(());
+        self.stopped().await;
+    }
+
+    /// Returns once it has stopped: by a shutdown, or by itself after a panic.
+    pub async fn stopped(&self) {
+        let mut server = self.server.clone();
+        while server.changed().await.is_ok() {}
+    }
+
+    fn server(&self) -> Option<Arc<Server>> {
+        let server = self.server.borrow().upgrade();
+        server.filter(|server| server.leads())
     }
 
     fn inspect<T>(&self, look: impl FnOnce(&Core) -> T) -> Option<T> {
-        Some(self.server.upgrade()?.inspect(look))
+        Some(self.server()?.inspect(look))
     }
 
     async fn call(&self, call: Call) -> Option<Reply> {
-        let answer = self.server.upgrade()?.call(call);
+        let answer = self.server()?.call(call);
         answer.await.ok()
     }
 }

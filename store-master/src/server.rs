@@ -1,6 +1,7 @@
-//! The sockets and the clock around the [`Core`].
+//! The sockets and the clock around the [`Core`], for one term of office.
 
 use std::net::SocketAddr;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
@@ -17,7 +18,7 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
 use crate::Config;
-use crate::core::{Core, Event, Output, Records, SessionId};
+use crate::core::{Core, Event, Output, Records, Roster, SessionId};
 
 /// Clients and donors connected at once. Further connections are closed as they arrive.
 const MAX_CONNECTIONS: usize = 1 << 16;
@@ -32,49 +33,72 @@ pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     welcome: Welcome,
-    chores: Notify,
+    has_chores: Notify,
+    has_roster: Notify,
+    is_deposed: Notify,
     state: Mutex<State>,
 }
 
 struct State {
     core: Core,
+    /// Counted from the server's start. Once it has passed, no renewal moves it.
+    leads_until: Duration,
+    unsaved: Option<Roster>,
     senders: HashMap<SessionId, Sender<FromMaster>>,
     /// The unanswered calls of [`OWN_SESSION`], each under its position plus one.
     own_calls: Slab<oneshot::Sender<Reply>>,
 }
 
+/// Why a server ended.
+pub(crate) enum Ending {
+    Stopped,
+    Deposed,
+}
+
 impl Server {
-    pub(crate) fn new(config: Config) -> Self {
+    /// With no end to its lease, it leads for good.
+    pub(crate) fn new(config: Config, records: Records, lease_end: Option<Instant>) -> Self {
+        let started = Instant::now();
+        let leads_until = lease_end.map_or(Duration::MAX, |end| end.duration_since(started));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let core = Core::new(config, micros(clock) + 1, Records::None, Duration::MAX);
+        let core = Core::new(config, micros(clock) + 1, records, leads_until);
         Self {
-            started: Instant::now(),
+            started,
             tick: core.tick(),
             welcome: core.welcome(),
-            chores: Notify::new(),
+            has_chores: Notify::new(),
+            has_roster: Notify::new(),
+            is_deposed: Notify::new(),
             state: Mutex::new(State {
                 core,
+                leads_until,
+                unsaved: None,
                 senders: HashMap::new(),
                 own_calls: Slab::new(),
             }),
         }
     }
 
+    /// Serves until `end` or the end of its lease, and returns with every connection closed.
     pub(crate) async fn run(
-        self: Arc<Self>,
-        listener: TcpListener,
-        mut stopped: oneshot::Receiver<()>,
-    ) {
+        self: &Arc<Self>,
+        listener: &TcpListener,
+        end: impl Future<Output = Ending>,
+    ) -> Ending {
+        let mut end = pin!(end);
         let mut ticks = tokio::time::interval(self.tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
         let mut session = OWN_SESSION;
+        te_metrics::store::record_leadership(true);
         te_metrics::store::record_queue_pairs([]);
-        loop {
+        let ending = loop {
+            let open = connections.len();
             tokio::select! {
-                _ = &mut stopped => break,
+                ending = &mut end => break ending,
+                () = self.is_deposed.notified() => break Ending::Deposed,
                 _ = ticks.tick() => self.tick(),
-                () = self.chores.notified() => {
+                () = self.has_chores.notified() => {
                     self.handle(Event::Chore);
                     tokio::task::yield_now().await;
                 }
@@ -82,26 +106,39 @@ impl Server {
                     // A panic may have left the index half changed; no answer beats a wrong one.
                     if let Err(error) = ended {
                         tracing::error!(%error, "the master stops");
-                        break;
+                        break Ending::Stopped;
                     }
                 }
-                accepted = listener.accept() => match accepted {
-                    Ok((stream, peer)) if connections.len() < MAX_CONNECTIONS => {
-                        session.0 += 1;
-                        connections.spawn(self.clone().serve(session, stream, peer));
-                    }
-                    Ok((_, peer)) => tracing::warn!(%peer, "refused: too many connections"),
-                    Err(error) => {
-                        tracing::warn!(%error, "cannot accept a connection");
-                        tokio::time::sleep(ACCEPT_PAUSE).await;
-                    }
-                },
+                (stream, peer) = accept(listener, open) => {
+                    session.0 += 1;
+                    connections.spawn(self.clone().serve(session, stream, peer));
+                }
             }
-        }
+        };
+        self.state.lock().leads_until = Duration::ZERO;
         connections.shutdown().await;
-        self.state.lock().core.take_tally().publish();
-        te_metrics::store::record_queue_pairs([]);
-        te_metrics::store::record_segments([]);
+        self.wind_up();
+        ending
+    }
+
+    /// Goes by the clock, since a master that was frozen has yet to learn that its term is over.
+    pub(crate) fn leads(&self) -> bool {
+        self.state.lock().leads_until > self.started.elapsed()
+    }
+
+    pub(crate) fn extend_lease(&self, end: Instant) {
+        let until = end.duration_since(self.started);
+        self.handle(Event::Leads { until });
+    }
+
+    /// The next one comes only after an [`Event::RosterSaved`].
+    pub(crate) async fn roster_to_save(&self) -> Roster {
+        loop {
+            if let Some(roster) = self.state.lock().unsaved.take() {
+                return roster;
+            }
+            self.has_roster.notified().await;
+        }
     }
 
     pub(crate) fn inspect<T>(&self, look: impl FnOnce(&Core) -> T) -> T {
@@ -134,6 +171,18 @@ impl Server {
         }
     }
 
+    fn wind_up(&self) {
+        let mut state = self.state.lock();
+        state.senders.clear();
+        state.own_calls.clear();
+        state.core.take_tally().publish();
+        te_metrics::store::record_leadership(false);
+        te_metrics::store::record_queue_pairs([]);
+        te_metrics::store::record_segments([]);
+        te_metrics::store::record_soft_pins(0);
+        te_metrics::store::record_usage(0, 0, 0);
+    }
+
     async fn serve(self: Arc<Self>, session: SessionId, stream: TcpStream, peer: SocketAddr) {
         let (sender, mut receiver) = match store_protocol::accept(stream, self.welcome).await {
             Ok(halves) => halves,
@@ -154,15 +203,28 @@ impl Server {
     }
 
     /// Messages are queued under the lock, which fixes their order, and written outside it.
-    fn handle(&self, event: Event) {
+    pub(crate) fn handle(&self, event: Event) {
         let mut queued = SmallVec::<[_; 4]>::new();
         let mut state = self.state.lock();
         let State {
             core,
+            leads_until,
+            unsaved,
             senders,
             own_calls,
         } = &mut *state;
-        for output in core.handle(self.started.elapsed(), event) {
+        let now = self.started.elapsed();
+        if let Event::Leads { until } = event
+            && now < *leads_until
+        {
+            *leads_until = until;
+        }
+        let outputs = core.handle(now, event);
+        // The event may have outlasted the lease, or the process been frozen in the middle of it.
+        if self.started.elapsed() >= *leads_until {
+            return self.is_deposed.notify_one();
+        }
+        for output in outputs {
             match output {
                 Output::Send(OWN_SESSION, FromMaster { id, reply }) => {
                     if let Some((answer, reply)) = own_calls.try_remove(id as usize - 1).zip(reply)
@@ -181,14 +243,32 @@ impl Server {
                 Output::Evicted { objects, bytes } => {
                     te_metrics::store::record_evictions(objects, bytes);
                 }
-                Output::Save(_) | Output::Deposed => {}
+                Output::Save(roster) => {
+                    *unsaved = Some(roster);
+                    self.has_roster.notify_one();
+                }
+                Output::Deposed => self.is_deposed.notify_one(),
             }
         }
         if core.has_chores() {
-            self.chores.notify_one();
+            self.has_chores.notify_one();
         }
         drop(state);
         queued.iter().for_each(Sender::flush);
+    }
+}
+
+/// The next connection, of a master that has `open` ones. Dropping this future loses none.
+pub(crate) async fn accept(listener: &TcpListener, open: usize) -> (TcpStream, SocketAddr) {
+    loop {
+        match listener.accept().await {
+            Ok(accepted) if open < MAX_CONNECTIONS => return accepted,
+            Ok((_, peer)) => tracing::warn!(%peer, "refused: too many connections"),
+            Err(error) => {
+                tracing::warn!(%error, "cannot accept a connection");
+                tokio::time::sleep(ACCEPT_PAUSE).await;
+            }
+        }
     }
 }
 
@@ -201,5 +281,23 @@ fn queue(sender: &Sender<FromMaster>, message: &FromMaster) {
     let is_order = matches!(message.reply, Some(Reply::Orders(_)));
     if is_order || sender.queue(&FromMaster::new(message.id, refusal)).is_err() {
         sender.close();
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use store_protocol::UsageQuery;
+
+    use super::*;
+
+    #[test]
+    fn a_renewal_that_comes_after_the_end_of_the_lease_revives_nothing() {
+        let later = Instant::now() + Duration::from_secs(3600);
+        for (lease_end, leads) in [(later, true), (Instant::now(), false)] {
+            let server = Server::new(Config::default(), Records::Blank, Some(lease_end));
+            server.extend_lease(later);
+            let answer = server.call(Call::Usage(UsageQuery {})).try_recv();
+            assert_eq!((server.leads(), answer.is_ok()), (leads, leads));
+        }
     }
 }

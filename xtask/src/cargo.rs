@@ -57,12 +57,23 @@ pub(crate) struct Program {
     pub(crate) executable: PathBuf,
     pub(crate) manifest_path: PathBuf,
     target: Target,
+    profile: Profile,
 }
 
 impl Program {
     pub(crate) fn is(&self, kind: &str, name: &str) -> bool {
         self.target.kind == [kind] && self.target.name == name
     }
+
+    /// Whether this runs the target's tests, and is not the target itself.
+    pub(crate) fn is_harness(&self) -> bool {
+        self.profile.test
+    }
+}
+
+#[derive(Deserialize)]
+struct Profile {
+    test: bool,
 }
 
 #[derive(Deserialize)]

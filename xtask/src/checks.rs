@@ -52,6 +52,8 @@ enum Step {
     Doc,
     /// The tests that need no RDMA device
     Host,
+    /// A short chaos run
+    Chaos,
     /// The Python package, as pip installs it
     Python,
     /// The tests that need RDMA devices
@@ -89,6 +91,7 @@ impl Step {
             Self::Fmt | Self::Lean => Vec::new(),
             Self::Clippy | Self::Doc => packages::BUILD.to_vec(),
             Self::Host => [packages::BUILD, packages::SERVERS].concat(),
+            Self::Chaos => [packages::BUILD, packages::REDIS].concat(),
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
             Self::Mooncake => crate::mooncake::packages(),
             Self::Ruff | Self::Mypy => packages::PYTHON.to_vec(),
@@ -110,6 +113,7 @@ impl Step {
                 .env("RUSTDOCFLAGS", "-D warnings")
                 .run(),
             Self::Host => cargo(TEST).arg("--no-fail-fast").run(),
+            Self::Chaos => crate::chaos::check(TEST),
             Self::Lab => run_lab_tests(lab),
             Self::Mooncake => crate::mooncake::check(TEST, lab),
             Self::Ruff => crate::python::lint(),

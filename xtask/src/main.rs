@@ -3,6 +3,7 @@
 #![forbid(unsafe_code)]
 
 mod cargo;
+mod chaos;
 mod checks;
 mod command;
 mod downloads;
@@ -38,6 +39,8 @@ enum Task {
     Setup,
     /// Run every check and test, those in the lab included
     Test(checks::Args),
+    /// Run a store under load while killing and freezing its processes, and check every byte
+    Chaos(chaos::Args),
     /// Build in release and measure the engine, the store and registration
     Perf(perf::Args),
     /// Build the wheels of the Python package and of its Mooncake names
@@ -63,6 +66,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
             eprintln!("Every package is installed.");
         }
         Task::Test(args) => checks::run(args, &installer)?,
+        Task::Chaos(args) => chaos::run(args, &installer)?,
         Task::Perf(args) => perf::run(args, &installer)?,
         Task::Wheel(args) => python::build_wheels(args, &installer)?,
         Task::Sglang => sglang::run(&installer)?,

@@ -24,6 +24,7 @@ pub(crate) const BUILD: &[&str] = &[
     "python3",
 ];
 pub(crate) const SERVERS: &[&str] = &["etcd-server", "prometheus", "redis-server"];
+pub(crate) const REDIS: &[&str] = &["redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];
 pub(crate) const GUEST: &[&str] = &["kmod", "qemu-system-x86"];
 /// What installs Mooncake's wheel, and the libraries that it does not bundle.

@@ -267,7 +267,7 @@ impl Core {
         self.watch_the_watermark();
         let oldest = self.now.saturating_sub(self.config.donor_timeout);
         self.census.forget_older_than(oldest);
-        self.resume_puts();
+        self.resume_all_puts();
     }
 
     fn dispatch(&mut self, call: CallId, body: Option<Call>) {

@@ -19,6 +19,9 @@ use super::{CallId, Core, SessionId};
 /// Puts that wait for room at once.
 const MAX_WAITING: usize = 1 << 14;
 
+/// The waiting puts that one event tries in vain before it leaves the rest to the next tick.
+const MAX_VAIN_RETRIES: usize = 32;
+
 /// Donors that one put may ask to avoid.
 const MAX_AVOIDED: usize = 1 << 10;
 
@@ -100,10 +103,29 @@ impl Core {
         self.after_orders(owing, Sequel::Announce(put));
     }
 
-    /// Tries the waiting puts again.
+    /// Tries the oldest waiting puts again, and as many more as can go on.
     pub(super) fn resume_puts(&mut self) {
-        for (put, start) in std::mem::take(&mut self.puts.waiting) {
+        self.retry_puts(MAX_VAIN_RETRIES);
+    }
+
+    /// Tries every waiting put again, lest one be stuck behind others that wait for something else.
+    pub(super) fn resume_all_puts(&mut self) {
+        self.retry_puts(MAX_WAITING);
+    }
+
+    fn retry_puts(&mut self, max_in_vain: usize) {
+        if self.puts.waiting.is_empty() {
+            return;
+        }
+        let mut untried = std::mem::take(&mut self.puts.waiting);
+        while self.puts.waiting.len() < max_in_vain
+            && let Some((put, start)) = untried.pop_front()
+        {
             self.start_put(put, start);
+        }
+        let in_vain = std::mem::replace(&mut self.puts.waiting, untried);
+        for put in in_vain.into_iter().rev() {
+            self.puts.waiting.push_front(put);
         }
     }
 
@@ -208,6 +230,7 @@ impl Core {
             .count(MasterCall::PutEnd, reserved, reserved - stored.len() as u64);
         for &slot in &stored {
             self.tally.count_value(self.catalog.index[slot].len);
+            self.repair_later(slot);
         }
         let index = &self.catalog.index;
         let keys = stored.iter().map(|&slot| &*index[slot].key);

@@ -140,6 +140,14 @@ impl Core {
         }
     }
 
+    /// Has a later pass look at an object if it lacks a copy that some donor may come to take.
+    pub(super) fn repair_later(&mut self, slot: Slot) {
+        let has_spare_donor = self.catalog.index[slot].replicas.len() < self.catalog.donors.len();
+        if has_spare_donor && self.lacks_copy(slot) {
+            self.repairs.retry(self.now);
+        }
+    }
+
     fn lacks_copy(&self, slot: Slot) -> bool {
         let object = &self.catalog.index[slot];
         let donors = object.replicas.iter();
@@ -163,10 +171,12 @@ impl Core {
         let (donor, extents) = match catalog.reserve_copy(self.now, slot) {
             Ok(space) => space,
             Err(status) => {
-                if status == Status::Again {
-                    self.repairs.retry(self.now);
+                catalog.unguard(slot);
+                // A leaving donor waits only for room that is sure to come.
+                if status == Status::Again || !self.repairs.is_handing_over {
+                    self.repair_later(slot);
                 }
-                return catalog.unguard(slot);
+                return;
             }
         };
         let (id, object) = (self.ids.issue(), &catalog.index[slot]);

@@ -2,8 +2,8 @@
 
 use std::collections::VecDeque;
 
-use hashbrown::HashMap;
 use hashbrown::hash_map::Entry;
+use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
 use store_protocol::{Commit, Id, Orders};
 
@@ -146,6 +146,16 @@ impl Stream {
     pub(super) fn restart(&mut self, floor: Id) {
         let debts = std::mem::take(self).debts;
         self.orders(ID_BYTES).fence_below = Some(floor);
-        debts.into_iter().for_each(|(_, debt)| self.charge(debt));
+        let forgotten = debts.iter().filter_map(|(_, debt)| match debt {
+            Debt::Forget { placement, .. } => Some(*placement),
+            Debt::Commit(_) => None,
+        });
+        let forgotten: HashSet<_> = forgotten.collect();
+        for (_, debt) in debts {
+            // The donor may have forgotten that copy already, and fetched another into its space.
+            if !matches!(&debt, Debt::Commit(copy) if forgotten.contains(&copy.placement)) {
+                self.charge(debt);
+            }
+        }
     }
 }

@@ -6,13 +6,16 @@ use axum::{
     Json, Router,
     extract::{Query, State},
     http::StatusCode,
+    middleware,
     routing::{get, post},
 };
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use store_master::{Master, Stat};
+use store_master::{Master, MasterAddress, Stat};
 use tokio::net::TcpListener;
+
+use super::role;
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
@@ -20,34 +23,26 @@ const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
 type Store = State<Arc<Master>>;
 type Refusal = (StatusCode, String);
 
-pub(super) async fn serve(listener: TcpListener, master: Arc<Master>) -> io::Result<()> {
-    let health = json!({
-        "status": "ok",
-        "role": "leader",
-        "ha_state": "serving",
-        "service_ready": true,
-        "leader_address": null,
-        "view_version": null,
-    });
-    let no_election = json!({"present": false, "leader_address": null, "view_version": null});
+pub(super) async fn serve(
+    listener: TcpListener,
+    master: Arc<Master>,
+    election: Option<MasterAddress>,
+) -> io::Result<()> {
+    let leader_only = middleware::from_fn_with_state(master.clone(), role::require_leader);
     let routes = Router::new()
-        .route("/metrics", get(metrics))
-        .route("/metrics/summary", get(summary))
-        // A master has no standby, so for as long as it answers it leads and serves.
-        .route("/health", get(Json(health)))
-        .route("/role", get("leader"))
-        .route("/ha_status", get("serving"))
-        .route("/leader", get(Json(no_election)))
         .route("/get_all_segments", get(segment_names))
         .route("/get_segments_detail", get(segment_details))
         .route("/query_segment", get(query_segment))
         .route("/get_all_keys", get(all_keys))
         .route("/query_key", get(query_key))
         .route("/batch_query_keys", get(query_keys))
-        .route("/api/v1/remove_all", post(remove_all));
-    // The first page installs the recorder, and histograms start from there.
-    te_metrics::render().map_err(io::Error::other)?;
-    axum::serve(listener, routes.with_state(master)).await
+        .route("/api/v1/remove_all", post(remove_all))
+        .route_layer(leader_only)
+        .route("/metrics", get(metrics))
+        .route("/metrics/summary", get(summary))
+        .with_state(master.clone())
+        .merge(role::routes(master, election));
+    axum::serve(listener, routes).await
 }
 
 async fn metrics() -> Result<String, Refusal> {
@@ -55,6 +50,9 @@ async fn metrics() -> Result<String, Refusal> {
 }
 
 async fn summary(State(master): Store) -> String {
+    if !master.is_leader() {
+        return "standby\n".to_owned();
+    }
     let segments = master.segments();
     let used = ByteSize(segments.iter().map(|segment| segment.used).sum());
     let capacity = ByteSize(segments.iter().map(|segment| segment.capacity).sum());

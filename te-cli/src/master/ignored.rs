@@ -5,7 +5,7 @@ use tracing::warn;
 
 use crate::gflags;
 
-const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl enable_disk_eviction enable_ha \
+const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl enable_disk_eviction \
     enable_kv_events enable_metadata_cleanup_on_timeout enable_metric_reporting \
     enable_multi_tenants enable_offload enable_oplog enable_snapshot enable_snapshot_restore \
     kv_events_emit_legacy_compat kv_events_emit_object_key log_prefix logtostderr \
@@ -14,7 +14,7 @@ const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl enable_disk_
 
 const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     dynamic_replication_admission_qps_threshold dynamic_replication_heat_window_seconds \
-    dynamic_replication_max_memory_replicas eviction_high_watermark_ratio eviction_ratio \
+    dynamic_replication_max_memory_replicas \
     global_file_segment_size kv_events_block_size kv_events_dp_rank kv_events_queue_capacity \
     logbuflevel logbufsecs max_log_size max_retry_attempts max_threads max_total_finished_tasks \
     max_total_pending_tasks max_total_processing_tasks minloglevel \
@@ -26,8 +26,8 @@ const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     rpc_thread_num snapshot_child_timeout_seconds snapshot_interval_seconds \
     snapshot_retention_count stderrthreshold v";
 
-const TEXTS: &str = "allocation_strategy cluster_id cxl_path dynamic_replication_mode \
-    etcd_endpoints ha_backend_connstring ha_backend_type kv_events_additional_salt \
+const TEXTS: &str = "allocation_strategy cxl_path dynamic_replication_mode \
+    kv_events_additional_salt \
     kv_events_backend_id kv_events_bind_endpoint kv_events_lora_name kv_events_model_name \
     kv_events_tenant_id log_dir max_kv_soft_pin_ttl memory_allocator mmap_arena_pool_size pod_name \
     pod_namespace root_fs_dir snapshot_backup_dir snapshot_catalog_backend_connstring \

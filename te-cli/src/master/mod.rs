@@ -3,20 +3,25 @@
 mod admin;
 mod config_file;
 mod ignored;
+mod role;
+mod succession;
 
 use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
 use clap::error::ErrorKind;
-use store_master::{Config, Master};
+use store_master::{Config, Master, Watermark};
 use tokio::net::TcpListener;
 use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
-use self::ignored::Ignored;
+use self::{ignored::Ignored, succession::Succession};
 use crate::{gflags, metadata_server, service, units};
 
 const ADMIN_PORT: u16 = 9003;
+/// As Mooncake's.
+const EVICTION_RATIO: f64 = 0.05;
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
@@ -71,6 +76,23 @@ pub(crate) struct Args {
     /// How long a writer may be silent before its put is revoked, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "5s", value_parser = units::seconds)]
     put_start_discard_timeout_sec: Duration,
+    /// How long a new master's calls wait for donors to report, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "500ms", value_parser = units::seconds)]
+    recovery_wait: Duration,
+    /// The rate at which lost copies are rebuilt; 0 rebuilds none
+    #[arg(long, value_name = "SIZE", default_value = "256MiB")]
+    repair_bytes_per_second: ByteSize,
+    /// The memory that the index may take, keys included
+    #[arg(long, value_name = "SIZE", default_value = "16GiB")]
+    index_budget: ByteSize,
+    /// Evict ahead of need once this share of the memory is in use [default: only on demand]
+    #[arg(long, value_name = "SHARE")]
+    eviction_high_watermark_ratio: Option<f64>,
+    /// How far below that watermark to evict [default: 0.05]
+    #[arg(long, value_name = "SHARE")]
+    eviction_ratio: Option<f64>,
+    #[command(flatten)]
+    succession: Succession,
     /// A YAML or JSON file of these settings; flags win over it
     #[arg(long, value_name = "FILE")]
     config_path: Option<OsString>,
@@ -81,7 +103,11 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     args.ignored.warn();
     let address = args.address()?;
-    let master = Arc::new(Master::start(&address.to_string(), args.config()).await?);
+    let config = args.config()?;
+    let election = config.election.clone();
+    // Before the first metric is recorded: the first page installs the recorder.
+    te_metrics::render()?;
+    let master = Arc::new(Master::start(&address.to_string(), config).await?);
 
     let mut metadata = None;
     if args.enable_http_metadata_server {
@@ -96,9 +122,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let admin = args.bind_admin(address.host()).await?;
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
-        failed = admin::serve(admin, master.clone()) => failed?,
+        failed = admin::serve(admin, master.clone(), election) => failed?,
+        () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
-    // Dropping the servers closes their ports.
+    master.shutdown().await;
+    // Dropping the server closes its port.
     drop(metadata);
     Ok(())
 }
@@ -121,7 +149,7 @@ impl Args {
         })
     }
 
-    fn config(&self) -> Config {
+    fn config(&self) -> Result<Config> {
         let mut config = Config::default();
         config.lease = self.default_kv_lease_ttl;
         config.soft_pin_ttl = self.default_kv_soft_pin_ttl;
@@ -129,7 +157,20 @@ impl Args {
         config.guard = self.read_guard;
         config.donor_timeout = self.client_ttl;
         config.reservation = self.put_start_discard_timeout_sec;
-        config
+        config.recovery_wait = self.recovery_wait;
+        config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();
+        config.index_budget = self.index_budget.as_u64();
+        config.watermark = self.watermark();
+        self.succession.configure(&mut config)?;
+        Ok(config)
+    }
+
+    fn watermark(&self) -> Option<Watermark> {
+        let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
+        if high.is_none() && ratio.is_some() {
+            warn!("--eviction_ratio has no effect without --eviction_high_watermark_ratio");
+        }
+        high.map(|high| Watermark::new(high, ratio.unwrap_or(EVICTION_RATIO.min(high))))
     }
 
     fn address(&self) -> Result<PeerAddress> {

@@ -4,6 +4,7 @@ mod bench;
 mod gpus;
 mod kvferry;
 mod master;
+mod standby;
 mod store;
 
 /// The standard error of a command that must exit with `code`.

@@ -15,7 +15,7 @@ use crate::{
 };
 
 /// The status and the body of the answer to `request`, such as `GET /health`.
-fn ask(port: &Port, request: &str) -> (u16, String) {
+pub(crate) fn ask(port: &Port, request: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(port.address()).unwrap();
     write!(stream, "{request} HTTP/1.0\r\n\r\n").unwrap();
     let mut answer = String::new();
@@ -27,7 +27,7 @@ fn ask(port: &Port, request: &str) -> (u16, String) {
     )
 }
 
-fn ask_json(port: &Port, request: &str) -> Value {
+pub(crate) fn ask_json(port: &Port, request: &str) -> Value {
     serde_json::from_str(&ask(port, request).1).unwrap()
 }
 
@@ -37,11 +37,11 @@ fn a_launch_script_starts_a_store_whose_routes_describe_it() {
     let (master, address) = serve(&format!(
         "master -rpc_interface lo -port 0 -metrics_port={} --enable_http_metadata_server \
          --http_metadata_server_port {} --default_kv_lease_ttl=60000 --eviction_ratio=0.1 \
-         --eviction_ratio=0.2 -v 1 --noenable_ha",
+         --eviction_ratio=0.2 -v 1 --noenable_ha --etcd_endpoints=127.0.0.1:1",
         admin.number(),
         metadata.number()
     ));
-    for flag in ["--eviction_ratio", "--v", "--enable_ha"] {
+    for flag in ["--eviction_ratio", "--v", "--etcd_endpoints"] {
         assert_eq!(
             master
                 .output()

@@ -1,6 +1,8 @@
 use std::{fs, net::TcpStream};
 
-use te_testkit::{PATIENCE, Port, Process, Prometheus, eventually};
+use store_client::Client;
+use te_testkit::{PATIENCE, Port, Process, Prometheus, assert_pattern, eventually, pattern};
+use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
 use crate::{
     failure,
@@ -91,4 +93,62 @@ fn prometheus_sees_a_master_and_a_node_that_served_a_replay() {
         prometheus.query("max(master_total_capacity_bytes)") == Some(0.0)
     });
     assert!(master.terminate().success());
+}
+
+const BLOCK: usize = 4096;
+
+/// A master, and a node that holds six objects.
+async fn filled_store(node_flags: &str) -> (Process, String, Process, Client) {
+    let (master, address) = serve("master -port=0 --metrics_port=0");
+    let (node, _) = serve(&format!(
+        "node --master {address} --capacity 1MiB {node_flags}"
+    ));
+    let engine = Engine::start(EngineConfig::default()).await.unwrap();
+    let client = Client::connect(engine, &address, Default::default())
+        .await
+        .unwrap();
+    for seed in 0..6 {
+        let mut value = block(&client).await;
+        pattern(seed, 0, value.bytes_mut().unwrap());
+        client.put(seed.to_string(), value).await.result.unwrap();
+    }
+    (master, address, node, client)
+}
+
+async fn block(client: &Client) -> Buffer {
+    client
+        .engine()
+        .allocate(BLOCK, Access::Local)
+        .await
+        .unwrap()
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_node_hands_its_objects_over_on_sigterm_and_the_last_one_logs_their_loss() {
+    let (_master, address, mut first, client) = filled_store("").await;
+    let (mut second, _) = serve(&format!(
+        "node --master {address} --capacity 1MiB --hand-over-timeout 100ms"
+    ));
+    assert!(first.terminate().success());
+    first.wait_for_line("objects lost with their only copy: 0");
+    for seed in 0..6 {
+        let get = client.get(seed.to_string(), block(&client).await).await;
+        get.result.unwrap();
+        assert_pattern(seed, 0, get.buffers[0].bytes().unwrap());
+    }
+
+    assert!(second.terminate().success());
+    second.wait_for_line("objects lost with their only copy: 6");
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_second_signal_cuts_the_handing_over_short() {
+    let (mut master, _, mut node, _) = filled_store("--hand-over-timeout 1h").await;
+    master.kill();
+    node.wait_for_line("lost the master");
+    node.ask_to_end();
+    node.wait_for_line("handing over");
+
+    assert!(node.terminate().success());
+    node.wait_for_line("copies given up: 6");
 }

@@ -136,6 +136,22 @@ fn nearly_all_memory_holds_values_at_any_mix_of_sizes() {
 }
 
 #[test]
+fn a_put_behind_many_that_wait_for_something_else_goes_on_at_the_next_tick() {
+    let mut rig = Rig::new(no_lease(), 2);
+    rig.start_put(CLIENT, &["contested"], PAGE);
+    let in_the_way = rig.start_put(CLIENT, &["a"], PAGE);
+    for _ in 0..100 {
+        rig.start_put(OTHER_CLIENT, &["contested"], PAGE);
+    }
+    let last = rig.start_put(OTHER_CLIENT, &["a"], PAGE);
+
+    rig.tell(Call::Release, in_the_way);
+    assert_eq!(rig.answer(last), None, "an event does not try them all");
+    rig.wait(rig.core.tick());
+    assert_eq!(statuses_of(&rig.located(last)), [Status::Done]);
+}
+
+#[test]
 fn a_failed_copy_is_fenced_and_the_other_is_kept() {
     let mut rig = Rig::new(no_lease(), 1);
     rig.join(offer(OTHER_DONOR, PAGE));

@@ -53,6 +53,48 @@ fn a_copy_of_what_was_removed_meanwhile_is_dropped() {
 }
 
 #[test]
+fn a_donor_that_returns_is_told_again_of_its_new_copies_but_not_of_those_retired_since() {
+    let mut rig = short_of_copies(no_lease(), &["kept", "removed"]);
+    let fetches = take_fetches(&mut rig, THIRD_DONOR);
+    rig.stalled.insert(THIRD_DONOR);
+    tell_fetched(&mut rig, THIRD_DONOR, fetches, Vec::new());
+    rig.remove(&["removed"], false);
+    rig.event(Event::Closed(THIRD_DONOR));
+
+    let session = rig.rejoin(THIRD_DONOR, 2);
+    let orders = rig.obeyed.iter().filter(|(to, _)| *to == session);
+    let commits = orders.flat_map(|(_, it)| &it.commits);
+    assert_eq!(commits.map(|it| &it.key).collect::<Vec<_>>(), ["kept"]);
+}
+
+#[test]
+fn a_copy_that_its_put_failed_to_make_is_fetched() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.join(offer(OTHER_DONOR, PAGE));
+    rig.wait(Duration::from_secs(1));
+    let put = rig.send(CLIENT, Call::PutStart(twice(&["a"])));
+    let located = rig.located(put);
+    rig.end_put(put, vec![located.objects[0].placements[0].id]);
+
+    rig.wait(Duration::from_secs(1));
+    assert_eq!(take_fetches(&mut rig, donors_of(&located)[0]).len(), 1);
+}
+
+#[test]
+fn a_copy_that_had_no_room_is_fetched_once_there_is_some() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store_as(pinned(&["pinned"], Pinning::Hard));
+    rig.join(offer(OTHER_DONOR, PAGE));
+    rig.store_as(twice(&["a"]));
+    rig.wait(Duration::from_secs(1));
+    assert_eq!(take_fetches(&mut rig, DONOR), []);
+
+    rig.try_remove(&["pinned"]);
+    rig.wait(Duration::from_secs(2));
+    assert_eq!(take_fetches(&mut rig, DONOR).len(), 1);
+}
+
+#[test]
 fn repair_keeps_to_its_rate() {
     let config = Config {
         repair_bytes_per_second: 8 * PAGE,

@@ -1,0 +1,304 @@
+//! A writer or a reader: a process with one client, and several lanes of calls on it.
+
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use fastrand::Rng;
+use futures::future::try_join_all;
+use store_client::transfer_engine::{Access, Buffer, Engine, EngineConfig};
+use store_client::{Buffers, Client, Config, Error, PutOptions, RemoveOptions, Stored};
+use tokio::time::sleep;
+
+use crate::board::{Board, Counter};
+use crate::cluster::WRITERS;
+use crate::member::{FINDING, READY};
+use crate::value::{self, KEYS};
+
+pub(crate) const LANES: usize = 2;
+/// The lanes of the writers, which share the keys among them.
+const OWNERS: usize = WRITERS * LANES;
+const LONGEST_BATCH: usize = 8;
+/// Of each wait for the master, for room or for a donor.
+const DEADLINE: Duration = Duration::from_secs(3);
+/// One call may meet several such waits.
+const HANG: Duration = Duration::from_secs(20);
+
+#[derive(clap::Args)]
+pub(crate) struct Args {
+    board: PathBuf,
+    master: String,
+    /// The first clients write, and the others read
+    client: usize,
+    seed: u64,
+    /// The donors' names
+    donors: Vec<String>,
+}
+
+#[tokio::main(worker_threads = 2)]
+pub(crate) async fn run(args: Args) -> Result<()> {
+    let board = Board::open(&args.board)?;
+    let mut config = EngineConfig::default();
+    config.protocols = "tcp".parse()?;
+    config.timeout = DEADLINE;
+    let engine = Engine::start(config).await?;
+    let mut config = Config::default();
+    config.timeout = DEADLINE;
+    config.hot_cache_bytes = 1 << 20;
+    let client = loop {
+        match Client::connect(engine.clone(), &args.master, config.clone()).await {
+            Err(Error::MasterUnreachable { .. }) => {}
+            connected => break connected?,
+        }
+    };
+
+    let (mut seeds, mut lanes) = (Rng::with_seed(args.seed), Vec::new());
+    for (index, progress) in board.lanes[args.client].iter().enumerate() {
+        let pool = engine.allocate(LONGEST_BATCH * value::LONGEST + 1, Access::Local);
+        let mut pool = pool.await?;
+        // Touched now, so that its later use does not pass for growth.
+        bytes_of(&mut pool).fill(1);
+        let lane = Lane {
+            client: &client,
+            board,
+            donors: &args.donors,
+            number: args.client * LANES + index,
+            progress,
+            rng: seeds.fork(),
+            pool,
+            evictions_seen: 0,
+        };
+        lanes.push(lane.run());
+    }
+    println!("{READY}{}", engine.address());
+    try_join_all(lanes).await.context(FINDING).map(drop)
+}
+
+struct Lane<'a> {
+    client: &'a Client,
+    board: &'a Board,
+    donors: &'a [String],
+    number: usize,
+    progress: &'a Counter,
+    rng: Rng,
+    pool: Buffer,
+    evictions_seen: u64,
+}
+
+impl Lane<'_> {
+    async fn run(mut self) -> Result<()> {
+        let is_writer = self.number < OWNERS;
+        loop {
+            let keys = match is_writer {
+                true => self.pick(self.number..self.number + 1),
+                false => self.pick(0..OWNERS),
+            };
+            match self.rng.u8(..10) {
+                _ if !is_writer => self.get(&keys).await?,
+                0..4 => self.put(&keys, false).await?,
+                4..8 => self.put(&keys, true).await?,
+                8 => self.remove(&keys).await?,
+                _ => self.get(&keys).await?,
+            }
+            if self.number == 0 {
+                self.count_evictions().await?;
+            }
+        }
+    }
+
+    /// Distinct keys of the lanes `owners`. Each lane's first are hot, so that gets race with puts.
+    fn pick(&mut self, owners: Range<usize>) -> Vec<usize> {
+        const SHARE: usize = KEYS / OWNERS;
+        let count = self.rng.usize(1..=LONGEST_BATCH);
+        let key = |_| {
+            let reach = self.rng.usize(1..=SHARE);
+            self.rng.usize(owners.clone()) * SHARE + self.rng.usize(..reach)
+        };
+        let mut keys: Vec<_> = (0..count).map(key).collect();
+        keys.sort_unstable();
+        keys.dedup();
+        keys
+    }
+
+    async fn put(&mut self, keys: &[usize], replace: bool) -> Result<()> {
+        let board = self.board;
+        let versions: Vec<_> = keys.iter().map(|&it| board.keys[it].begin_put()).collect();
+        let mut values = Vec::new();
+        for (&key, &version) in keys.iter().zip(&versions) {
+            let mut buffer = self.pool.split_to(value::len(key, version));
+            value::write(key, version, bytes_of(&mut buffer));
+            values.push(self.cut(buffer));
+        }
+        let options = PutOptions::default().replicas(self.rng.u32(1..=3));
+        let (names, options) = (names(keys), options.replace(replace));
+        let call = self.client.batch_put(&names, values, &options);
+        let outcomes = self.watch("put", call).await?;
+
+        let (mut written, mut lent) = (Vec::new(), Vec::new());
+        for ((&key, version), outcome) in keys.iter().zip(versions).zip(outcomes) {
+            match outcome.result {
+                Ok(Stored::Written { .. }) => {
+                    board.keys[key].acknowledge(version);
+                    [&board.puts, &board.upserts][usize::from(replace)].add(1);
+                    self.progress.add(1);
+                    written.push(key);
+                }
+                // Not always the older value: a put that is sent again may meet its own.
+                Ok(Stored::Duplicate) if !replace => board.keys[key].settle(version),
+                Ok(other) => bail!("a put of key {key} ended as {other:?}"),
+                Err(error) => self.tolerate(error)?,
+            }
+            lent.extend(outcome.buffers);
+        }
+        self.take_back(lent)?;
+        if self.rng.u8(..4) == 0 {
+            self.credit_donors(&written).await?;
+        }
+        Ok(())
+    }
+
+    async fn remove(&mut self, keys: &[usize]) -> Result<()> {
+        let histories = keys.iter().map(|&key| &self.board.keys[key]);
+        let changes: Vec<_> = histories.map(|it| (it, it.begin_remove())).collect();
+        let (names, options) = (names(keys), RemoveOptions::default().force(self.rng.bool()));
+        let call = self.client.batch_remove(&names, &options);
+        for ((history, change), result) in
+            changes.into_iter().zip(self.watch("remove", call).await?)
+        {
+            match result {
+                Ok(()) | Err(Error::NotFound) => history.acknowledge(change),
+                Err(Error::Leased) => {}
+                Err(ref error) => self.tolerate(error.clone())?,
+            }
+            self.board.removes.add(result.is_ok().into());
+        }
+        Ok(())
+    }
+
+    async fn get(&mut self, keys: &[usize]) -> Result<()> {
+        let board = self.board;
+        let mut targets = Vec::new();
+        for &key in keys {
+            let mut buffer = self.pool.split_to(value::room(key));
+            // What an earlier get left here must not stand in for bytes that never came.
+            bytes_of(&mut buffer).fill(0);
+            targets.push(self.cut(buffer));
+        }
+        let floors: Vec<_> = keys.iter().map(|&key| board.keys[key].floor()).collect();
+        let (names, pause) = (names(keys), Duration::from_millis(self.rng.u64(..4)));
+        let call = async {
+            let state = self.client.batch_get_submit(&names, targets).await;
+            sleep(pause).await;
+            self.client.batch_get_complete(state).await
+        };
+        let outcomes = self.watch("get", call).await?;
+
+        let mut lent = Vec::new();
+        for ((&key, floor), outcome) in keys.iter().zip(floors).zip(outcomes) {
+            let mut target = join(outcome.buffers)?;
+            match outcome.result {
+                Ok(found) => {
+                    value::identify(key, &bytes_of(&mut target)[..found.len])
+                        .and_then(|version| board.keys[key].admit(floor, version))
+                        .with_context(|| {
+                            format!("wrong bytes for key {key} by {}", found.source)
+                        })?;
+                    board.hits.add(1);
+                    board.bytes_checked.add(found.len as u64);
+                    self.progress.add(1);
+                }
+                Err(Error::NotFound) => board.misses.add(1),
+                Err(error) => self.tolerate(error)?,
+            }
+            lent.push(target);
+        }
+        self.take_back(lent)
+    }
+
+    /// A donor shows that it works by holding values that were just written.
+    async fn credit_donors(&self, keys: &[usize]) -> Result<()> {
+        let stats = self
+            .watch("stat", self.client.batch_stat(&names(keys)))
+            .await?;
+        for segment in stats.into_iter().flatten().flat_map(|stat| stat.segments) {
+            let donor = self.donors.iter().position(|name| *name == segment);
+            self.board.donors[donor.with_context(|| format!("{segment} is no donor"))?].add(1);
+        }
+        Ok(())
+    }
+
+    /// Each master counts from zero, so this misses some.
+    async fn count_evictions(&mut self) -> Result<()> {
+        if let Ok(usage) = self.watch("usage", self.client.usage()).await? {
+            let new = usage.evictions.saturating_sub(self.evictions_seen);
+            self.board.evictions.add(new);
+            self.evictions_seen = usage.evictions;
+        }
+        Ok(())
+    }
+
+    /// Fails if `call` hangs. Time is counted in short steps, so that a freeze counts as one.
+    async fn watch<T>(&self, name: &str, call: impl Future<Output = T>) -> Result<T> {
+        const STEP: Duration = Duration::from_millis(100);
+        let watchdog = async {
+            let mut waited = Duration::ZERO;
+            while waited < HANG {
+                let start = Instant::now();
+                sleep(STEP).await;
+                waited += start.elapsed().min(2 * STEP);
+                (self.board.longest_call_millis).raise_to(waited.as_millis() as u64);
+            }
+        };
+        tokio::select! {
+            result = call => Ok(result),
+            () = watchdog => bail!("a {name} hangs: no result after {HANG:?}"),
+        }
+    }
+
+    /// Counts an error that a fault can explain, and fails on any other.
+    fn tolerate(&self, error: Error) -> Result<()> {
+        self.board.failures.add(1);
+        let is_explained = matches!(
+            error,
+            Error::MasterUnreachable { .. }
+                | Error::TimedOut { .. }
+                | Error::Transfer(_)
+                | Error::Lapsed
+                | Error::NoSpace
+        );
+        ensure!(is_explained, "no fault explains this error: {error}");
+        Ok(())
+    }
+
+    /// Gets and puts cut one value at different places.
+    fn cut(&mut self, mut buffer: Buffer) -> Buffers {
+        match self.rng.bool() {
+            true => [buffer.split_to(self.rng.usize(1..buffer.len())), buffer].into(),
+            false => buffer.into(),
+        }
+    }
+
+    fn take_back(&mut self, mut lent: Vec<Buffer>) -> Result<()> {
+        lent.push(self.pool.split_to(self.pool.len()));
+        self.pool = join(lent)?;
+        Ok(())
+    }
+}
+
+fn join(pieces: impl IntoIterator<Item = Buffer>) -> Result<Buffer> {
+    let mut pieces = pieces.into_iter();
+    let mut whole = pieces.next().context("a call kept its buffers")?;
+    for piece in pieces {
+        ensure!(whole.join(piece).is_ok(), "a call mixed up its buffers");
+    }
+    Ok(whole)
+}
+
+fn bytes_of(buffer: &mut Buffer) -> &mut [u8] {
+    buffer.bytes_mut().expect("the pool is local host memory")
+}
+
+fn names(keys: &[usize]) -> Vec<String> {
+    keys.iter().copied().map(value::name).collect()
+}

@@ -1,0 +1,152 @@
+//! A master's life: it leads for good, or stands for election and leads for a term at a time.
+
+use std::convert::Infallible;
+use std::fmt::Display;
+use std::future::pending;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
+
+use metadata::{Election, Term};
+use store_protocol::{Reason, Refusal};
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::core::{Event, Records, Roster};
+use crate::roster_file::RosterFile;
+use crate::server::{Ending, Server, accept};
+use crate::{Config, roster_format};
+
+/// The pause before a roster that could not be saved is tried again.
+const SAVE_PAUSE: Duration = Duration::from_millis(100);
+
+pub(crate) struct Office {
+    pub(crate) config: Config,
+    pub(crate) listener: TcpListener,
+    pub(crate) stop: watch::Receiver<()>,
+    /// Shows the server of the present term. Dropped last, to say that the port is free.
+    pub(crate) server: watch::Sender<Weak<Server>>,
+}
+
+impl Office {
+    /// Leads from this call on, with no election.
+    pub(crate) fn hold(
+        mut self,
+        file: Option<RosterFile>,
+        records: Records,
+    ) -> impl Future<Output = ()> {
+        let server = self.open(records, None);
+        async move {
+            match file {
+                Some(file) => {
+                    let save = |bytes| async { file.replace(bytes).await.map(|()| true) };
+                    self.lead(&server, save_rosters(&server, save)).await;
+                    file.close().await;
+                }
+                None => _ = self.lead(&server, pending()).await,
+            }
+            drop(self);
+        }
+    }
+
+    /// Leads whenever it is elected.
+    pub(crate) async fn contest(mut self, election: Election) {
+        te_metrics::store::record_leadership(false);
+        loop {
+            tracing::info!("standing by");
+            let term = tokio::select! {
+                _ = self.stop.changed() => return,
+                term = election.campaign() => term,
+                never = turn_callers_away(&self.listener) => match never {},
+            };
+            tracing::info!("elected: this master leads");
+            let server = self.open(inheritance(&term), Some(term.until()));
+            let ending = self.lead(&server, keep_up(&term, &server)).await;
+            term.resign().await;
+            // Freeing a large index takes seconds.
+            tokio::task::spawn_blocking(|| drop(server));
+            match ending {
+                Ending::Stopped => return,
+                Ending::Deposed => tracing::warn!("deposed: the leader lease has ended"),
+            }
+        }
+    }
+
+    fn open(&self, records: Records, leads_until: Option<Instant>) -> Arc<Server> {
+        let server = Arc::new(Server::new(self.config.clone(), records, leads_until));
+        self.server.send_replace(Arc::downgrade(&server));
+        server
+    }
+
+    /// Serves until told to stop, or for as long as `duties` go on.
+    async fn lead(&mut self, server: &Arc<Server>, duties: impl Future<Output = ()>) -> Ending {
+        let end = async {
+            tokio::select! {
+                _ = self.stop.changed() => Ending::Stopped,
+                () = duties => Ending::Deposed,
+            }
+        };
+        server.run(&self.listener, end).await
+    }
+}
+
+fn inheritance(term: &Term) -> Records {
+    let records = roster_format::decode(term.inherited().unwrap_or_default());
+    records.unwrap_or_else(|error| {
+        tracing::error!(%error, "cannot use the election's roster, so every donor is wiped");
+        Records::Kept(Roster::default())
+    })
+}
+
+/// Renews the lease and saves the rosters, until the term is over.
+async fn keep_up(term: &Term, server: &Server) {
+    let renewals = async {
+        while let Some(until) = term.renewed().await {
+            server.extend_lease(until);
+        }
+    };
+    let save = |bytes: Vec<u8>| async move { term.write(&bytes).await };
+    tokio::select! {
+        () = renewals => {}
+        () = save_rosters(server, save) => {}
+    }
+}
+
+/// Saves each roster however long that takes, until `save` says that another master has taken over.
+async fn save_rosters<Saving, Failure: Display>(server: &Server, save: impl Fn(Vec<u8>) -> Saving)
+where
+    Saving: Future<Output = Result<bool, Failure>>,
+{
+    loop {
+        let bytes = roster_format::encode(server.roster_to_save().await);
+        let mut has_warned = false;
+        loop {
+            match save(bytes.clone()).await {
+                Ok(true) => break,
+                Ok(false) => return,
+                Err(_) if has_warned => {}
+                Err(error) => tracing::error!(%error, "cannot save the roster; still trying"),
+            }
+            has_warned = true;
+            tokio::time::sleep(SAVE_PAUSE).await;
+        }
+        server.handle(Event::RosterSaved);
+    }
+}
+
+async fn turn_callers_away(listener: &TcpListener) -> Infallible {
+    let refusal = Refusal {
+        reason: Reason::NotLeader.into(),
+        detail: "this master is a standby; give the election's URL as the master's address".into(),
+    };
+    let mut refusals = JoinSet::new();
+    loop {
+        let open = refusals.len();
+        tokio::select! {
+            Some(_) = refusals.join_next() => {}
+            (stream, _) = accept(listener, open) => {
+                refusals.spawn(store_protocol::refuse(stream, refusal.clone()));
+            }
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! The admin routes that say which master leads.
+
+use std::{sync::Arc, time::Duration};
+
+use axum::{
+    Json, Router,
+    extract::{Request, State},
+    http::StatusCode,
+    middleware::Next,
+    response::{IntoResponse, Response},
+    routing::get,
+};
+use serde_json::{Value, json};
+use store_master::{Master, MasterAddress};
+use tokio::time::timeout;
+
+/// How long `/leader` waits for the election's store.
+const LEADER_WAIT: Duration = Duration::from_millis(500);
+
+type Candidate = State<(Arc<Master>, Option<MasterAddress>)>;
+
+pub(super) fn routes(master: Arc<Master>, election: Option<MasterAddress>) -> Router {
+    Router::new()
+        .route("/health", get(health))
+        .route("/role", get(role))
+        .route("/ha_status", get(status))
+        .route("/leader", get(leader))
+        .with_state((master, election))
+}
+
+/// Keeps a missing index from passing for an empty one, even if the term ends during the request.
+pub(super) async fn require_leader(
+    State(master): State<Arc<Master>>,
+    request: Request,
+    next: Next,
+) -> Response {
+    if master.is_leader() {
+        let response = next.run(request).await;
+        if master.is_leader() {
+            return response;
+        }
+    }
+    let advice = "This master is a standby. /leader names the one to ask.\n";
+    (StatusCode::SERVICE_UNAVAILABLE, advice).into_response()
+}
+
+async fn health(State((master, _)): Candidate) -> Json<Value> {
+    let leads = master.is_leader();
+    let (role, state) = role_and_state(leads);
+    Json(json!({
+        "status": "ok",
+        "role": role,
+        "ha_state": state,
+        "service_ready": leads,
+        "leader_address": master.advertised_address().filter(|_| leads),
+        "view_version": null,
+    }))
+}
+
+async fn role(State((master, _)): Candidate) -> &'static str {
+    role_and_state(master.is_leader()).0
+}
+
+async fn status(State((master, _)): Candidate) -> &'static str {
+    role_and_state(master.is_leader()).1
+}
+
+async fn leader(State((master, election)): Candidate) -> Json<Value> {
+    let address = match election {
+        Some(election) if !master.is_leader() => {
+            let named = timeout(LEADER_WAIT, election.resolve()).await;
+            named.ok().and_then(Result::ok)
+        }
+        _ => master.advertised_address().map(str::to_owned),
+    };
+    Json(json!({"present": address.is_some(), "leader_address": address, "view_version": null}))
+}
+
+fn role_and_state(leads: bool) -> (&'static str, &'static str) {
+    match leads {
+        true => ("leader", "serving"),
+        false => ("standby", "standby"),
+    }
+}
