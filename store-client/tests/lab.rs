@@ -1,11 +1,17 @@
 //! The store over real verbs.
 
+#[expect(dead_code, reason = "the other tests use more of it")]
+#[path = "store/relay.rs"]
+mod relay;
+
 use std::time::Duration;
 
-use store_client::{Client, Error, PutOptions, Source, Stored};
+use relay::Relay;
+use store_client::{Client, Error, Found, Outcome, PutOptions, Source, Stored};
 use store_donor::Donor;
 use store_master::Master;
-use te_testkit::{PATIENCE, Process, assert_pattern, eventually, lab, pattern};
+use te_testkit::{PATIENCE, Process, assert_pattern, eventually, eventually_async, lab, pattern};
+use tokio::task::block_in_place;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Protocol};
 
 const LEN: usize = 100_000;
@@ -112,6 +118,164 @@ async fn the_master_counts_the_queue_pairs_that_the_kernel_does() {
     clients[2].kill();
     assert!(agreed_total(&clients[..2]) < before);
     assert_eq!(share(&names[2]), None);
+}
+
+/// A master with no lease unless `tune` gives it one, and its address.
+async fn master(tune: impl FnOnce(&mut store_master::Config)) -> (Master, String) {
+    let mut config = store_master::Config::default();
+    (config.lease, config.donor_timeout) = (Duration::ZERO, PATIENCE);
+    tune(&mut config);
+    let master = Master::start("127.0.0.1:0", config).await.unwrap();
+    let address = master.address().to_string();
+    (master, address)
+}
+
+/// A donor with room for one object.
+async fn donor(devices: Vec<String>, master: &str) -> Donor {
+    let mut room = store_donor::Config::new(LEN + LEN / 2);
+    room.join_timeout = PATIENCE;
+    Donor::start(engine_on(devices).await, master, room)
+        .await
+        .unwrap()
+}
+
+async fn client(master: &str) -> Client {
+    let mut config = store_client::Config::default();
+    config.timeout = PATIENCE;
+    Client::connect(engine_on(lab::side_a()).await, master, config)
+        .await
+        .unwrap()
+}
+
+async fn put(client: &Client, seed: u64, replicas: u32) -> Result<Stored, Error> {
+    let mut value = client.engine().allocate(LEN, Access::Local).await.unwrap();
+    pattern(seed, 0, value.bytes_mut().unwrap());
+    let (keys, options) = (
+        [seed.to_be_bytes()],
+        PutOptions::default().replicas(replicas),
+    );
+    client
+        .batch_put(&keys, [value], &options)
+        .await
+        .remove(0)
+        .result
+}
+
+async fn get(client: &Client, seed: u64) -> Outcome<Found> {
+    let target = client.engine().allocate(LEN, Access::Local).await.unwrap();
+    client.get(seed.to_be_bytes(), target).await
+}
+
+async fn check(client: &Client, seed: u64) {
+    let get = get(client, seed).await;
+    assert_eq!(
+        get.result.unwrap().source,
+        Source::Transport(Protocol::Rdma)
+    );
+    assert_pattern(seed, 0, get.buffers[0].bytes().unwrap());
+}
+
+// Carries out each `put SEED` or `get SEED`. After a get it prints its buffer's first bytes too.
+te_testkit::role!(caller);
+fn caller(args: &[String]) {
+    tokio::runtime::Runtime::new().unwrap().block_on(async {
+        let client = client(&args[0]).await;
+        for line in std::io::stdin().lines().map(Result::unwrap) {
+            let (verb, seed) = line.split_once(' ').unwrap();
+            let seed = seed.parse().unwrap();
+            if verb == "put" {
+                println!("{line}: {:?}", put(&client, seed, 1).await);
+            } else {
+                let get = get(&client, seed).await;
+                let start = &get.buffers[0].bytes().unwrap()[..16];
+                println!("{line}: {:?} {start:?}", get.result);
+            }
+        }
+    });
+}
+
+/// A client's process that has made the call `first`, and is frozen before it has seen the master's
+/// answer to `second`.
+async fn frozen_caller(master: &str, first: &str, second: &str) -> Process {
+    let (relay, relayed) = Relay::start(master).await;
+    let mut process = Process::role(caller, [relayed]);
+    process.send_line(first);
+    let outcome = block_in_place(|| process.wait_for_line(first));
+    assert!(
+        outcome.contains(": Ok(") && outcome.contains("Rdma"),
+        "{outcome}"
+    );
+    relay.shut();
+    process.send_line(second);
+    relay.holding().await;
+    process.freeze();
+    relay.open();
+    process
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+async fn a_reader_that_pauses_after_its_lookup_never_gets_what_refilled_its_space() {
+    let (_master, address) = master(|_| {}).await;
+    let _donor = donor(lab::side_b(), &address).await;
+    let other = client(&address).await;
+    put(&other, 1, 1).await.unwrap();
+    let mut reader = frozen_caller(&address, "get 1", "get 1").await;
+    put(&other, 2, 1).await.unwrap();
+
+    reader.thaw();
+    // The read does take place, and only the check after it keeps these bytes from counting.
+    let mut refill = [0; 16];
+    pattern(2, 0, &mut refill);
+    let outcome = block_in_place(|| reader.wait_for_line("get 1"));
+    assert_eq!(outcome, format!("get 1: Err(NotFound) {refill:?}"));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+async fn a_writer_that_stalls_past_its_reservation_damages_nothing() {
+    let (_master, address) = master(|config| {
+        (config.reservation, config.lease) = (Duration::from_secs(2), 10 * PATIENCE);
+    })
+    .await;
+    let _donor = donor(lab::side_b(), &address).await;
+    let other = client(&address).await;
+    // The first put leaves the writer with queue pairs under its token.
+    let mut writer = frozen_caller(&address, "put 1", "put 2").await;
+    put(&other, 3, 1).await.unwrap();
+    check(&other, 3).await;
+
+    writer.thaw();
+    let outcome = block_in_place(|| writer.wait_for_line("put 2"));
+    assert_eq!(outcome, "put 2: Err(NoSpace)");
+    check(&other, 3).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+async fn a_lost_copy_is_rebuilt_over_rdma() {
+    let (master, address) = master(|config| config.donor_timeout = Duration::from_secs(5)).await;
+    let mut first = Process::role(lend, [&address]);
+    block_in_place(|| first.wait_for_line("joined"));
+    let second = donor(lab::side_b(), &address).await;
+    let client = client(&address).await;
+    put(&client, 1, 2).await.unwrap();
+    let third = donor(lab::side_a(), &address).await;
+
+    first.kill();
+    check(&client, 1).await;
+    eventually_async(PATIENCE, async || third.holdings().copies == 1).await;
+    assert_eq!(master.stat(1_u64.to_be_bytes()).unwrap().segments.len(), 2);
+    assert_eq!(second.shutdown().await.lost_objects, Some(0));
+    check(&client, 1).await;
+}
+
+te_testkit::role!(lend);
+fn lend(args: &[String]) {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let _donor = runtime.block_on(donor(lab::side_b(), &args[0]));
+    println!("joined");
+    std::io::stdin().lines().count();
 }
 
 // One engine that both lends and puts a copy on every node, and then is idle.

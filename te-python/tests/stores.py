@@ -7,6 +7,7 @@ from kvferry.store import MooncakeDistributedStore, ReplicateConfig
 from support import Memory, pattern
 
 PAGE = 256 << 10
+COMMAND = (sys.executable, "-m", "kvferry")
 CANARY = b"c" * PAGE
 # Long enough that a frozen process is never given up on while a test lasts.
 PATIENT = {"MC_TRANSFER_TIMEOUT": "100"}
@@ -18,6 +19,18 @@ def open_store(master, segment=0, staging=1 << 20, **others):
         store.setup("127.0.0.1", "P2PHANDSHAKE", segment, staging, "tcp", "", master, **others) == 0
     )
     return store
+
+
+def start_master(spawn, port=0):
+    return spawn(
+        *COMMAND,
+        "master",
+        "--rpc_address=127.0.0.1",
+        f"--rpc_port={port}",
+        "--metrics_port=0",
+        "--client_ttl=600",
+        "--read_guard=100",
+    )
 
 
 def value_of(key):
@@ -33,18 +46,9 @@ class Cluster:
     """A master, and for each name a donor that holds the key of that name."""
 
     def __init__(self, spawn, *names):
-        command = (sys.executable, "-m", "kvferry")
-        self.master = spawn(
-            *command,
-            "master",
-            "--rpc_address=127.0.0.1",
-            "--rpc_port=0",
-            "--metrics_port=0",
-            "--client_ttl=600",
-            "--read_guard=100",
-        )
+        self.master = start_master(spawn)
         self.address = self.master.expect("listening on")
-        node = (*command, "node", "--protocol=tcp", "--capacity=32MiB", "--master", self.address)
+        node = (*COMMAND, "node", "--protocol=tcp", "--capacity=32MiB", "--master", self.address)
         self.donors = {name: spawn(*node) for name in names}
         self.segments = {name: it.expect("listening on") for name, it in self.donors.items()}
         self.store = open_store(self.address)

@@ -17,8 +17,8 @@ from kvferry.store import (
     SoftPinAction,
     bind_to_numa_node,
 )
-from stores import PAGE, Cluster, open_store, value_of
-from support import Memory, pattern
+from stores import PAGE, Cluster, open_store, start_master, value_of
+from support import Memory, eventually, pattern
 
 
 @pytest.fixture
@@ -194,6 +194,15 @@ def test_health_follows_the_master(cluster, store):
     assert store.health_check() == 2
     store.close()
     assert store.health_check() == 1
+
+
+def test_a_killed_master_loses_no_key_and_brings_back_none(spawn, cluster, store):
+    assert (store.put("removed", b"x"), store.remove("removed")) == (0, 0)
+    cluster.master.kill()
+    start_master(spawn, cluster.address.rpartition(":")[2]).expect("listening on")
+    # On a busy machine the donor may report after the master has stopped waiting for it.
+    eventually(lambda: store.is_exist("a") == 1)
+    assert (store.get("a"), store.is_exist("removed")) == (value_of("a"), 0)
 
 
 def test_allocated_memory_outlives_its_allocator(store):

@@ -7,7 +7,7 @@ use store_client::{Buffers, Client, Found, Outcome, PutOptions, Stored};
 use store_donor::Donor;
 use store_master::Master;
 use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually_async, pattern};
-use transfer_engine::{Access, Buffer, Engine, EngineConfig, Protocol};
+use transfer_engine::{Access, Buffer, Engine, EngineConfig, LinkToken, Protocol};
 
 use crate::relay::Relay;
 
@@ -68,6 +68,17 @@ pub(crate) async fn lend(engine: Engine, master: &str, bytes: usize) -> Donor {
     let mut config = store_donor::Config::new(bytes);
     config.join_timeout = PATIENCE;
     Donor::start(engine, master, config).await.unwrap()
+}
+
+/// A donor that answers its master but turns every writer away.
+pub(crate) async fn lend_shut(master: &str, bytes: usize) -> Donor {
+    let (engine, epoch, serial) = (engine().await, u64::MAX, 0);
+    let donor = lend(engine.clone(), master, bytes).await;
+    engine
+        .fence_below(LinkToken { epoch, serial })
+        .await
+        .unwrap();
+    donor
 }
 
 impl Relay {

@@ -8,7 +8,6 @@ use store_master::Master;
 use te_testkit::{PATIENCE, Port};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
-use transfer_engine::LinkToken;
 
 use crate::cluster::*;
 use crate::relay::Relay;
@@ -158,10 +157,7 @@ async fn a_server_that_is_no_master_is_named_without_waiting_for_the_deadline() 
 #[tokio::test(flavor = "multi_thread")]
 async fn puts_go_around_a_donor_that_turns_every_token_away() {
     let mut cluster = Cluster::start(master_config(), &[]).await;
-    let shut = engine().await;
-    let (epoch, serial) = (u64::MAX, 0);
-    shut.fence_below(LinkToken { epoch, serial }).await.unwrap();
-    let _emptiest = lend(shut, &cluster.address, 64 * PAGE).await;
+    let _emptiest = lend_shut(&cluster.address, 64 * PAGE).await;
     cluster.add_donor(4).await;
 
     store(&cluster.client, 0..4, 1).await;

@@ -6,6 +6,7 @@ use te_testkit::{PATIENCE, pattern};
 use transport_core::Buffer;
 
 use crate::cluster::*;
+use crate::restarts::{RECOVERY_WAIT, first_master, spawn_master};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_burst_of_puts_at_a_full_store_evicts_and_succeeds() {
@@ -19,6 +20,33 @@ async fn a_burst_of_puts_at_a_full_store_evicts_and_succeeds() {
     assert_eq!((usage.objects, usage.evictions), (16, 12 * 20));
     let held = cluster.donors.iter().map(|donor| donor.holdings().copies);
     assert_eq!(held.sum::<usize>(), 16);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn forty_puts_at_a_full_store_all_succeed_whichever_process_has_just_failed() {
+    let (mut master, address, _port) = first_master();
+    let [mut killed, frozen, _survivor] = [0; 3].map(|_| spawn_donor(&address, 8));
+    let client = &connect(&address, client_config()).await;
+    let burst = async |first: u64| {
+        join_all((first..first + 40).map(|seed| store(client, [seed], 1))).await;
+    };
+    store(client, 0..24, 1).await;
+    burst(100).await;
+    let usage = client.usage().await.unwrap();
+    assert_eq!((usage.objects, usage.evictions), (24, 40));
+
+    master.kill();
+    let _master = spawn_master(&address, RECOVERY_WAIT);
+    burst(200).await;
+    killed.kill();
+    burst(300).await;
+    frozen.freeze();
+    burst(400).await;
+
+    let gets = join_all((400..440).map(|seed| get_page(client, seed))).await;
+    let hits = gets.iter().zip(400..).filter(|(get, _)| get.result.is_ok());
+    let hits = hits.inspect(|&(get, seed)| assert_found(get, seed, PAGE));
+    assert_eq!(hits.count(), 8);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -37,11 +65,12 @@ async fn a_put_is_refused_only_when_all_that_is_left_is_leased() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_large_value_fits_into_scattered_holes_without_eviction() {
+async fn a_large_value_fits_into_scattered_holes_without_eviction_under_the_next_master_too() {
     const MIB: usize = 1 << 20;
     const SMALL: usize = 64 << 10;
-    let cluster = Cluster::start(master_config(), &[68 * MIB / PAGE]).await;
-    let client = &cluster.client;
+    let (mut master, address, _port) = first_master();
+    let _donor = spawn_donor(&address, 68 * MIB / PAGE);
+    let client = &connect(&address, client_config()).await;
     let all = keys(0..(68 * MIB / SMALL) as u64);
     let values = blank(client, 68 * MIB).await.into_chunks(SMALL);
     for put in client.batch_put(&all, values, &PutOptions::default()).await {
@@ -54,11 +83,19 @@ async fn a_large_value_fits_into_scattered_holes_without_eviction() {
     let usage = client.usage().await.unwrap();
     assert_eq!(usage.capacity_bytes - usage.used_bytes, 34 * MIB as u64);
 
-    let put = client.put("large", value(client, 7, 12 * MIB).await).await;
-    put.result.unwrap();
-    let get = client.get("large", blank(client, 12 * MIB).await).await;
-    assert_found(&get, 7, 12 * MIB);
-    assert_eq!(client.usage().await.unwrap().evictions, 0);
+    let put_large = async |key: &str, seed| {
+        let put = client.put(key, value(client, seed, 12 * MIB).await).await;
+        put.result.unwrap();
+        assert_eq!(client.usage().await.unwrap().evictions, 0);
+    };
+    put_large("before", 7).await;
+    master.kill();
+    let _master = spawn_master(&address, RECOVERY_WAIT);
+    put_large("after", 8).await;
+    for (key, seed) in [("before", 7), ("after", 8)] {
+        let get = client.get(key, blank(client, 12 * MIB).await).await;
+        assert_found(&get, seed, 12 * MIB);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

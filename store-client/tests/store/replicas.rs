@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use store_client::{Error, PutOptions};
+use store_client::{Error, PutOptions, Stored};
 use te_testkit::{PATIENCE, Process, eventually_async};
 
 use crate::cluster::*;
@@ -137,4 +137,24 @@ async fn a_donor_hands_over_its_sole_copies_and_counts_those_that_have_nowhere_t
     check_pages(&cluster.client, 0..32).await;
     let departure = cluster.donors[1].hand_over(SHORT).await;
     assert_eq!(departure.lost_objects, Some(32));
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_copy_that_its_writer_could_not_make_is_made_in_the_background() {
+    let cluster = Cluster::start(master_config(), &[4]).await;
+    let shut = lend_shut(&cluster.address, 4 * PAGE).await;
+    let client = &cluster.client;
+
+    let (values, options) = (
+        [value(client, 1, PAGE).await],
+        PutOptions::default().replicas(2),
+    );
+    let put = client.batch_put(&keys([1]), values, &options).await;
+    assert!(matches!(
+        put[0].result,
+        Ok(Stored::Written { replicas: 1, .. })
+    ));
+    eventually_async(PATIENCE, async || shut.holdings().copies == 1).await;
+    cluster.donors[0].hand_over(Duration::ZERO).await;
+    check_pages(client, 1..2).await;
 }

@@ -15,9 +15,9 @@ use transfer_engine::metadata::{Election, MasterAddress};
 use crate::cluster::*;
 
 /// Enough for the donors of a busy machine to report, and for their guards to run out.
-const RECOVERY_WAIT: Duration = Duration::from_secs(3);
+pub(crate) const RECOVERY_WAIT: Duration = Duration::from_secs(3);
 
-fn spawn_master(address: &str, recovery_wait: Duration) -> Process {
+pub(crate) fn spawn_master(address: &str, recovery_wait: Duration) -> Process {
     let args = [address.to_owned(), recovery_wait.as_millis().to_string()];
     let mut process = Process::role(master, args);
     block_in_place(|| process.wait_for_line("serving"));
@@ -35,7 +35,7 @@ fn master(args: &[String]) {
 }
 
 /// A store's first master, and its address, which stays reserved for its successors.
-fn first_master() -> (Process, String, Port) {
+pub(crate) fn first_master() -> (Process, String, Port) {
     let port = Port::reserve();
     let address = port.address().to_string();
     (spawn_master(&address, Duration::ZERO), address, port)
@@ -165,6 +165,39 @@ async fn a_donor_goes_on_handing_over_under_the_next_master() {
     let _master = spawn_master(&address, RECOVERY_WAIT);
     assert_eq!(handing_over.await.unwrap().lost_objects, Some(0));
     check_pages(client, 0..16).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn calls_wait_out_a_master_that_is_frozen_until_its_donors_hang_up() {
+    let (master, address, _port) = first_master();
+    let donor = lend(engine().await, &address, 16 * PAGE).await;
+    let client = &connect(&address, client_config()).await;
+    store(client, 0..8, 1).await;
+
+    master.freeze();
+    eventually_async(PATIENCE, async || !donor.is_joined()).await;
+    let thaw = async {
+        tokio::time::sleep(SHORT).await;
+        master.thaw();
+    };
+    tokio::join!(store(client, 8..16, 1), thaw);
+    check_pages(client, 0..16).await;
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn an_engine_whose_donor_left_unheard_can_lend_to_the_same_master_again() {
+    let (master, address, _port) = first_master();
+    let (lender, client) = (engine().await, &connect(&address, client_config()).await);
+    let donor = lend(lender.clone(), &address, PAGE).await;
+    store(client, [1], 1).await;
+
+    master.freeze();
+    assert_eq!(donor.shutdown().await.lost_objects, None);
+    master.thaw();
+    let _donor = lend(lender, &address, PAGE).await;
+    store(client, [2], 1).await;
+    check_pages(client, 2..3).await;
+    assert_fails!(get_page(client, 1).await.result, Error::NotFound);
 }
 
 const TERM: Duration = Duration::from_secs(1);
