@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use store_donor::simulation::{Duties, Ledger};
-use store_protocol::{Call, Extent, Fetched, Id, Join, Leave, Orders, Reply, micros};
+use store_protocol::{Call, Commit, Extent, Fetched, Id, Join, Leave, Orders, Page, Reply, micros};
 
 use crate::engine::{BASE, Motion, TransferId, places};
 use crate::network::{ConnectionId, Frame};
@@ -29,6 +29,8 @@ pub(crate) struct Donor {
     is_joined: bool,
     /// What is left of orders whose fences take a while. Nothing else is read meanwhile.
     duties: Option<Duties>,
+    /// What the ledger has reported on this connection, and is kept for later pages.
+    unreported: Vec<Commit>,
     fetches: Vec<TransferId>,
     /// Until when it may hand its copies over, once it is to leave.
     leaves_at: Option<Duration>,
@@ -41,6 +43,16 @@ pub(crate) enum DonorEvent {
     Resume,
     Leave,
     GiveUpLeaving,
+}
+
+impl Donor {
+    /// Cuts a page short, so that a manifest of a few copies arrives in parts as a large one does.
+    fn shorten(&mut self, page: &mut Page, copies: usize) {
+        self.unreported.append(&mut page.copies);
+        let copies = copies.min(self.unreported.len());
+        page.copies.extend(self.unreported.drain(..copies));
+        page.is_last &= self.unreported.is_empty();
+    }
 }
 
 impl World {
@@ -131,6 +143,7 @@ impl World {
             },
             ..Join::default()
         };
+        donor.unreported.clear();
         let join = donor.ledger.join(self.now, offer);
         self.donor_calls(at, JOIN_CALL, Call::Join(join));
         self.announce_leave(at);
@@ -173,12 +186,15 @@ impl World {
     }
 
     fn do_duties(&mut self, at: usize) {
-        let Some(duties) = self.donors[at].duties.take() else {
+        let Some(mut duties) = self.donors[at].duties.take() else {
             return;
         };
         self.fence(at, duties.fence_below, duties.fences);
-        let reported = duties.ack.page.as_ref().map_or(0, |it| it.copies.len());
-        self.tally[Seen::CopyReported] += reported as u64;
+        if let Some(page) = &mut duties.ack.page {
+            self.donors[at].shorten(page, self.scenario.page_copies);
+            self.tally[Seen::CopyReported] += page.copies.len() as u64;
+            self.tally[Seen::ManifestContinued] += u64::from(!page.is_last);
+        }
         self.donor_calls(at, 0, Call::Ack(duties.ack));
         for fetch in duties.fetches {
             let from = places(&fetch.from, fetch.len);

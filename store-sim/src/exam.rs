@@ -8,8 +8,8 @@ use crate::{Checked, Violation, keys};
 
 const POLL: Duration = ms(250);
 
-/// Longer than the last fault, the longest timeout and a job's retries together.
-const PATIENCE: Duration = ms(45_000);
+/// Longer than the last fault, the longest timeout and the longest pause in repairs together.
+const PATIENCE: Duration = ms(90_000);
 
 const STAGES: [Stage; 8] = [
     Stage::Settle,

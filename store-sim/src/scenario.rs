@@ -16,6 +16,8 @@ pub(crate) struct Scenario {
     pub(crate) clients: usize,
     /// The most that one donor lends. A value has up to a dozen bytes.
     pub(crate) capacity: u64,
+    /// The copies in one page of a manifest.
+    pub(crate) page_copies: usize,
     /// The longest pause between two calls of a task, and between two faults.
     pub(crate) call_gap: Duration,
     pub(crate) fault_gap: Duration,
@@ -48,7 +50,7 @@ impl Scenario {
         config.soft_pin_ttl = ms(2000);
         config.evict_soft_pinned = rng.bool();
         config.watermark = (rng.u8(..5) == 0).then(|| Watermark::new(0.8, 0.2));
-        config.repair_bytes_per_second = pick(rng, [40, 1 << 28]);
+        config.repair_bytes_per_second = pick(rng, [20_000, 1 << 28]);
         Self {
             config,
             keeping: match rng.u8(..4) {
@@ -63,6 +65,7 @@ impl Scenario {
             donors: rng.usize(2..=4),
             clients: rng.usize(2..=3),
             capacity: pick(rng, [20, 32, 80]),
+            page_copies: pick(rng, [1, 2, usize::MAX]),
             call_gap: ms(pick(rng, [300, 800, 2000])),
             fault_gap: ms(pick(rng, [1500, 3000, 6000])),
             mishap_odds: pick(rng, [100, 400, 2000]),

@@ -21,7 +21,8 @@ seen! {
     Hit HitFromEarlierMaster LateReadConfirmed LateReadDiscarded ReadFailed
     Put Upsert Remove Sweep Eviction CallRepeated CallTimedOut PutRevoked WriteFenced
     MasterCrash Takeover Deposed StallBeforeSending RosterSaved SaveFenced
-    DonorCrash DonorRejoined DonorWiped DonorLeft CopyReported CopyFetched FetchFailed
+    DonorCrash DonorRejoined DonorWiped DonorLeft CopyReported ManifestContinued
+    CopyFetched FetchFailed
     ClientCrash Stall Partition ConnectionBroken FrameLost FrameRepeated OrdersRefused
 }
 

@@ -35,6 +35,7 @@ pub(super) struct Standing {
     joined_in: Term,
     /// A master swept its index before it had this donor's manifest.
     missed_a_sweep: bool,
+    has_asked_to_leave: bool,
     has_ended: bool,
 }
 
@@ -63,7 +64,11 @@ impl Oracle {
                 };
                 self.members.insert(session, member);
             }
-            (Call::Leave(_), Some(member)) => member.is_leaving = true,
+            (Call::Leave(_), Some(member)) => {
+                member.is_leaving = true;
+                let standing = self.donors.entry(member.donor).or_default();
+                standing.has_asked_to_leave = true;
+            }
             (Call::Ack(ack), Some(member)) => {
                 if member.has_joined {
                     self.donors.entry(member.donor).or_default().answered_at = self.now;
@@ -156,7 +161,8 @@ impl Oracle {
         let roster = self.rosters.get(&term);
         let is_off_the_roster = roster.is_some_and(|it| !it.contains(&donor));
         !self.donors_are_healthy
-            && (self.now >= standing.answered_at + self.donor_timeout * 9 / 10
+            && (standing.has_asked_to_leave
+                || self.now >= standing.answered_at + self.donor_timeout * 9 / 10
                 || standing.joined_in != term && (is_off_the_roster || standing.missed_a_sweep))
     }
 
@@ -164,7 +170,12 @@ impl Oracle {
         let Some(member) = self.members.remove(&session) else {
             return Ok(());
         };
-        let lost = self.discount(|copy| copy.donor == member.donor);
+        let mut lost = self.discount(|copy| copy.donor == member.donor);
+        // The master may count on a copy elsewhere that has died or is yet to be listed.
+        lost.retain(|&id| {
+            let write = &self.writes[id];
+            !write.has_lost_a_copy && write.copies.iter().all(|it| it.donor == member.donor)
+        });
         match member.has_joined && lost.len() as u64 > lost_objects {
             true => Err(self.lost(lost[0], "its donor left, and was not told of the loss")),
             false => Ok(()),
@@ -212,8 +223,9 @@ impl Oracle {
     /// Drops the copies that were on their way to a donor when its connection ended.
     pub(crate) fn keep_copies(&mut self, donor: u64, is_listed: impl Fn(Id) -> bool) {
         for &id in &self.current {
-            let copies = &mut self.writes[id].copies;
-            copies.retain(|it| it.donor != donor || is_listed(it.placement));
+            let write = &mut self.writes[id];
+            let is_lost = |it: &mut Copy| it.donor == donor && !is_listed(it.placement);
+            write.has_lost_a_copy |= write.copies.extract_if(.., is_lost).count() > 0;
         }
     }
 

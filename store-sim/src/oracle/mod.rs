@@ -59,6 +59,7 @@ struct Write {
     /// By then it had taken effect, or its master could no longer make it do so.
     settled: Option<Step>,
     has_landed: bool,
+    has_lost_a_copy: bool,
     is_acknowledged: bool,
     /// Whether the store has been given a reason to let go of it.
     is_released: bool,
