@@ -144,7 +144,8 @@ impl World {
             ..Join::default()
         };
         donor.unreported.clear();
-        let join = donor.ledger.join(self.now, offer);
+        let mut join = donor.ledger.join(self.now, offer);
+        join.seen_epoch = join.seen_epoch.max(engine.floor.epoch);
         self.donor_calls(at, JOIN_CALL, Call::Join(join));
         self.announce_leave(at);
     }

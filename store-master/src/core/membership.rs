@@ -118,8 +118,14 @@ impl Core {
     }
 
     pub(super) fn leave(&mut self, call: CallId, Leave { hand_over_micros }: Leave) {
-        let Some(id) = self.catalog.donors.of_session(call.session) else {
-            return self.bid_farewell(call, 0);
+        let donors = &self.catalog.donors;
+        let Some(id) = donors.of_session(call.session) else {
+            // A donor that is being counted out gets its answer when the count is done.
+            let has_asked = |it: &Donor| it.farewell.is_some_and(|it| it.call == call);
+            if donors.matching(has_asked).is_empty() {
+                self.bid_farewell(call, 0);
+            }
+            return;
         };
         let donor = &mut self.catalog.donors[id];
         donor.farewell = Some(Farewell {

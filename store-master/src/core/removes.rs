@@ -18,9 +18,10 @@ impl Core {
         self.count(MasterCall::Remove, &items, &[]);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
 
-        let index = &self.catalog.index;
+        let (index, outcomes) = (&self.catalog.index, keys.iter().zip(&items));
+        let gone = outcomes.filter(|(_, item)| **item != Err(Status::Leased));
         self.latecomers
-            .note_keys(keys.iter().map(|key| index.hash(key)));
+            .note_keys(gone.map(|(key, _)| index.hash(key)));
         // This includes the copies that were evicted or removed just before.
         let owing = self.catalog.owing_forgets_of(keys.iter());
         self.confirm_write(call, reply, owing);

@@ -34,6 +34,10 @@ impl Pending {
             Verb::PutStart { .. } | Verb::Remove | Verb::Sweep
         ) && self.keys.contains(&key)
     }
+
+    pub(super) fn is_sweep(&self) -> bool {
+        matches!(self.verb, Verb::Sweep)
+    }
 }
 
 impl Oracle {
@@ -119,7 +123,7 @@ impl Oracle {
 
     /// Releases the values that a call may have taken.
     fn end_call(&mut self, call: &Pending, statuses: &[Status]) {
-        if matches!(call.verb, Verb::Sweep) {
+        if call.is_sweep() {
             self.swept(call.term);
         }
         for (nth, &key) in call.keys.iter().enumerate() {

@@ -23,6 +23,7 @@ pub(super) struct Membership {
     donor: u64,
     has_joined: bool,
     is_leaving: bool,
+    answered_at: Duration,
     /// The commits that await an answer, each with the sequence number of its orders.
     commits: Vec<(u64, Id)>,
 }
@@ -45,10 +46,12 @@ impl Oracle {
         members.any(|it| it.term == term && it.donor == donor && it.has_joined)
     }
 
-    /// Whether the master of `term` could name a copy of this write.
+    /// Whether the master of `term` must be able to name a copy of this write. A donor that leaves
+    /// is out of the index some time before it is told so.
     pub(super) fn is_in_reach(&self, term: Term, id: WriteId) -> bool {
+        let stays = |donor| self.is_present(term, donor) && !self.donors[&donor].has_asked_to_leave;
         let mut copies = self.writes[id].copies.iter();
-        copies.any(|copy| copy.counts && self.is_present(term, copy.donor))
+        copies.any(|copy| copy.counts && stays(copy.donor))
     }
 
     pub(super) fn donor_said(&mut self, term: Term, session: SessionId, call: &Call) {
@@ -60,6 +63,7 @@ impl Oracle {
                     donor: join.donor,
                     has_joined: false,
                     is_leaving: false,
+                    answered_at: self.now,
                     commits: Vec::new(),
                 };
                 self.members.insert(session, member);
@@ -70,6 +74,7 @@ impl Oracle {
                 standing.has_asked_to_leave = true;
             }
             (Call::Ack(ack), Some(member)) => {
+                member.answered_at = self.now;
                 if member.has_joined {
                     self.donors.entry(member.donor).or_default().answered_at = self.now;
                 }
@@ -92,7 +97,7 @@ impl Oracle {
         if let Some(member) = self.members.get_mut(&session) {
             member.has_joined = true;
             let standing = self.donors.entry(member.donor).or_default();
-            standing.answered_at = self.now;
+            standing.answered_at = member.answered_at;
             standing.joined_in = member.term;
             standing.missed_a_sweep = false;
         }
@@ -114,6 +119,7 @@ impl Oracle {
             .extend(commits.map(|it| (orders.sequence, it.placement)));
         member.commits.retain(|it| !orders.forgets.contains(&it.1));
         let (term, donor, is_leaving) = (member.term, member.donor, member.is_leaving);
+        let is_joining = !member.has_joined;
 
         if orders.wipe {
             let may_wipe = self.may_wipe(term, donor);
@@ -134,6 +140,8 @@ impl Oracle {
                 });
             }
         }
+        // Turning a manifest down copy by copy is a wipe too.
+        let is_turned_down = is_joining && self.may_wipe(term, donor);
         for placement in &orders.forgets {
             if evicts && let Some(&id) = self.by_id.get(placement) {
                 self.writes[id].is_released |= !self.writes[id].is_hard_pinned;
@@ -141,6 +149,7 @@ impl Oracle {
             // What a leaving donor takes with it is judged when it has left.
             if !is_leaving
                 && let Some(&id) = self.discount(|copy| copy.placement == *placement).first()
+                && !is_turned_down
             {
                 return Err(self.lost(id, "its last copy was ordered forgotten"));
             }
@@ -163,7 +172,16 @@ impl Oracle {
         !self.donors_are_healthy
             && (standing.has_asked_to_leave
                 || self.now >= standing.answered_at + self.donor_timeout * 9 / 10
-                || standing.joined_in != term && (is_off_the_roster || standing.missed_a_sweep))
+                || standing.joined_in != term && is_off_the_roster
+                || self.has_missed_a_sweep(term, donor))
+    }
+
+    /// A sweep takes effect some time before it is answered.
+    fn has_missed_a_sweep(&self, term: Term, donor: u64) -> bool {
+        let standing = &self.donors[&donor];
+        let mut calls = self.pending.values();
+        standing.joined_in != term
+            && (standing.missed_a_sweep || calls.any(|it| it.term == term && it.is_sweep()))
     }
 
     pub(super) fn left(&mut self, session: SessionId, lost_objects: u64) -> Checked {

@@ -124,9 +124,6 @@ impl Oracle {
         let evicts = outputs
             .iter()
             .any(|it| matches!(it, Output::Evicted { .. }));
-        if evicts {
-            self.evicted_unseen(term);
-        }
         // A core may decide on answers before the orders and closings that explain them.
         for output in outputs {
             match output {
@@ -138,6 +135,9 @@ impl Oracle {
                 },
                 _ => {}
             }
+        }
+        if evicts {
+            self.evicted_unseen(term);
         }
         for output in outputs {
             match output {
