@@ -88,6 +88,7 @@ impl World {
                 let now = self.now;
                 let is_settled = usage.donors == self.donors.len() as u64
                     && self.clients.iter().all(|it| it.is_idle())
+                    && !self.network.carries_a_put()
                     && nodes.all(|it| self.process(it).runs_at(now));
                 return Ok((!is_settled).then(|| format!("a job or a donor hangs, at {usage:?}")));
             }

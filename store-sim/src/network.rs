@@ -52,6 +52,13 @@ impl Network {
         self.cuts.clear();
     }
 
+    /// Whether the end of some put is on its way, perhaps from a writer that is long dead.
+    pub(crate) fn carries_a_put(&self) -> bool {
+        let ends = self.connections.iter().flat_map(|it| &it.ends);
+        let mut frames = ends.filter(|end| end.is_open).flat_map(|end| &end.inbox);
+        frames.any(|it| matches!(it, Frame::Call(it) if matches!(it.call, Some(Call::PutEnd(_)))))
+    }
+
     /// The connections that `node` takes to be open.
     pub(crate) fn open_at(&self, node: Node) -> Vec<ConnectionId> {
         let is_open = |&id: &ConnectionId| {

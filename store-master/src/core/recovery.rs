@@ -60,7 +60,9 @@ impl Core {
         let (now, wait) = (self.now, self.config.recovery_wait);
         let is_due = |recovery: &mut Recovery| {
             let is_reporting = || self.catalog.donors.iter().any(|(_, it)| it.is_reporting());
-            self.latecomers.have_all_come()
+            // A move to a later epoch sends away the donors that have come, for a moment.
+            let are_all_here = self.catalog.donors.connected() == self.catalog.donors.len();
+            (self.latecomers.have_all_come() && are_all_here)
                 || now >= recovery.last_page_at + wait
                 || (now >= wait && !is_reporting())
         };

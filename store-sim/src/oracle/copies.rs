@@ -24,6 +24,7 @@ pub(super) struct Membership {
     has_joined: bool,
     is_leaving: bool,
     answered_at: Duration,
+    answered: u64,
     /// The commits that await an answer, each with the sequence number of its orders.
     commits: Vec<(u64, Id)>,
 }
@@ -64,6 +65,7 @@ impl Oracle {
                     has_joined: false,
                     is_leaving: false,
                     answered_at: self.now,
+                    answered: 0,
                     commits: Vec::new(),
                 };
                 self.members.insert(session, member);
@@ -73,8 +75,9 @@ impl Oracle {
                 let standing = self.donors.entry(member.donor).or_default();
                 standing.has_asked_to_leave = true;
             }
-            (Call::Ack(ack), Some(member)) => {
-                member.answered_at = self.now;
+            // A master takes no answer that comes out of turn.
+            (Call::Ack(ack), Some(member)) if ack.sequence == member.answered + 1 => {
+                (member.answered, member.answered_at) = (ack.sequence, self.now);
                 if member.has_joined {
                     self.donors.entry(member.donor).or_default().answered_at = self.now;
                 }
