@@ -106,6 +106,22 @@ impl Oracle {
         }
     }
 
+    /// A put that is unfinished goes on without its copy on that donor.
+    pub(super) fn donor_closed(&mut self, session: SessionId) {
+        let Some(member) = self.members.remove(&session) else {
+            return;
+        };
+        for write in self.writes.iter_mut().filter(|it| it.settled.is_none()) {
+            for copy in write
+                .copies
+                .iter_mut()
+                .filter(|it| it.donor == member.donor)
+            {
+                (copy.counts, write.has_lost_a_copy) = (false, true);
+            }
+        }
+    }
+
     pub(super) fn swept(&mut self, term: Term) {
         for standing in self.donors.values_mut() {
             standing.missed_a_sweep |= standing.joined_in != term;

@@ -155,7 +155,7 @@ impl Oracle {
 
     fn closed(&mut self, session: SessionId) {
         self.abandon_calls(|id, _| id.0 == session);
-        self.members.remove(&session);
+        self.donor_closed(session);
     }
 
     pub(crate) fn write_of(&self, id: Id) -> Checked<WriteId> {
