@@ -1,5 +1,6 @@
 //! The life of an object, from its reservation to the freeing of its space.
 
+use std::num::NonZero;
 use std::time::Duration;
 
 use bytes::Bytes;
@@ -15,7 +16,7 @@ use super::groups::{GroupId, Groups};
 use super::index::{Index, Object, Phase, Replica, Replicas, Slot};
 use super::list::List;
 use super::pins::{Pin, SoftPins};
-use super::policy::{Lru, Policy, Tier};
+use super::policy::{Policy, Tier};
 use crate::Config;
 
 /// One key of a batch: its object, or why it has none.
@@ -25,7 +26,7 @@ pub(super) type Item = Result<Slot, Status>;
 pub(super) struct Catalog {
     pub(super) index: Index,
     pub(super) donors: Donors,
-    pub(super) policy: Box<dyn Policy>,
+    pub(super) policy: Policy,
     pub(super) evicted: Evicted,
     pub(super) soft_pins: SoftPins,
     pub(super) groups: Groups,
@@ -61,7 +62,7 @@ impl Catalog {
         Self {
             index: Index::default(),
             donors: Donors::default(),
-            policy: Box::new(Lru::default()),
+            policy: Policy::default(),
             evicted: Evicted::default(),
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
@@ -111,6 +112,7 @@ impl Catalog {
     ) -> Slot {
         self.has_replicated |= object.wanted_replicas > 1;
         let slot = self.index.insert(object);
+        self.policy.reset(slot);
         if let Some(end) = pin_end {
             self.soft_pins.insert(slot, end);
         }
@@ -168,29 +170,28 @@ impl Catalog {
         let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
         let members: Vec<_> = members.copied().filter(is_live).collect();
         for slots in [&members, hits] {
-            slots.iter().for_each(|&slot| self.lease(slot, now));
-            self.mark_used(slots);
+            // Leases end, and so return to the policy, in this order.
+            slots.iter().rev().for_each(|&slot| self.lease(slot, now));
+            self.policy.used(slots);
         }
     }
 
-    pub(super) fn mark_used(&mut self, batch: &[Slot]) {
-        let tier_of = |slot: Slot| match self.index[slot].pin {
-            Pin::Soft => Tier::SoftPinned,
-            _ => Tier::Plain,
-        };
-        self.policy.used(batch, &tier_of);
+    /// Tells the policy of the objects that one put has stored.
+    pub(super) fn note_stored(&mut self, batch: &[Slot]) {
+        let batch = batch.iter().map(|&slot| (slot, &*self.index[slot].key));
+        self.policy.stored(batch, self.index.keys());
     }
 
     pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
         if !self.lease.is_zero() {
-            let until = Some(now + self.lease);
+            let until = NonZero::new(micros(now + self.lease));
             self.update(slot, |object| object.leased_until = until);
             self.leases.push_back(0, slot);
         }
     }
 
     pub(super) fn is_leased(&self, slot: Slot, now: Duration) -> bool {
-        self.index[slot].leased_until > Some(now)
+        self.index[slot].leased_until > NonZero::new(micros(now))
     }
 
     pub(super) fn expire_leases_and_pins(&mut self, now: Duration) {
@@ -199,7 +200,7 @@ impl Catalog {
         }
         while let Some(slot) = self
             .leases
-            .front()
+            .first_of(0)
             .filter(|&slot| !self.is_leased(slot, now))
         {
             self.leases.remove(slot);

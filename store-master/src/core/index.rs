@@ -1,8 +1,8 @@
 //! Objects, by key and by slot.
 
 use std::hash::BuildHasher;
+use std::num::NonZero;
 use std::ops;
-use std::time::Duration;
 
 use hashbrown::{DefaultHashBuilder, HashTable};
 use slab::Slab;
@@ -49,7 +49,8 @@ pub(super) struct Object {
     pub(super) replicas: Replicas,
     pub(super) wanted_replicas: u8,
     pub(super) phase: Phase,
-    pub(super) leased_until: Option<Duration>,
+    /// In microseconds, since a `Duration` would take twice the room.
+    pub(super) leased_until: Option<NonZero<u64>>,
     pub(super) guards: u32,
     /// This and the next lie in what would be padding. The rest of a pin or a group is kept aside.
     pub(super) pin: Pin,
@@ -163,4 +164,4 @@ impl ops::IndexMut<Slot> for Index {
 }
 
 // The index is most of a master's memory, so an object does not grow unnoticed.
-const _: () = assert!(size_of::<Object>() <= 120);
+const _: () = assert!(size_of::<Object>() <= 112);

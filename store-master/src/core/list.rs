@@ -32,10 +32,9 @@ impl<const QUEUES: u32> Default for List<QUEUES> {
 }
 
 impl<const QUEUES: u32> List<QUEUES> {
-    /// The first slot of the first queue that has any.
-    pub(super) fn front(&self) -> Option<Slot> {
-        let mut heads = self.nodes[..QUEUES as usize].iter();
-        heads.find_map(|head| head.next.checked_sub(QUEUES).map(Slot))
+    pub(super) fn first_of(&self, queue: u32) -> Option<Slot> {
+        let head = self.nodes[queue as usize];
+        head.next.checked_sub(QUEUES).map(Slot)
     }
 
     /// Puts `slot` last in `queue`, wherever it was.

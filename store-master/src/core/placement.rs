@@ -273,6 +273,7 @@ impl Catalog {
         for victim in victims {
             self.evicted.objects += 1;
             self.evicted.bytes += self.index[victim].len;
+            self.policy.evicted(victim, &self.index[victim].key);
             self.retire(victim);
         }
         true

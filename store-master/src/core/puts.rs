@@ -133,7 +133,7 @@ impl Core {
         // The keys that are there count as used first, or their own batch could evict them.
         let found = start.keys.iter().map(|key| self.catalog.find_visible(key));
         let found: Vec<_> = found.flatten().collect();
-        self.catalog.mark_used(&found);
+        self.catalog.policy.used(&found);
 
         let plain = Terms::default();
         let terms = start.terms.as_deref().unwrap_or(&plain);
@@ -225,7 +225,7 @@ impl Core {
         let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot, self.now));
         let items: Vec<_> = items.iter().map(conclude).collect();
         let stored: Vec<_> = items.iter().flatten().copied().collect();
-        self.catalog.mark_used(&stored);
+        self.catalog.note_stored(&stored);
         self.tally
             .count(MasterCall::PutEnd, reserved, reserved - stored.len() as u64);
         for &slot in &stored {

@@ -53,7 +53,8 @@ impl Core {
     }
 
     pub(super) fn release_guard(&mut self, call: CallId) {
-        for slot in self.guards.remove(call).unwrap_or_default() {
+        // Back to front, which is the order in which they are best evicted.
+        for slot in self.guards.remove(call).into_iter().flatten().rev() {
             self.catalog.unguard(slot);
         }
     }

@@ -21,7 +21,7 @@ fn a_lease_keeps_an_object_from_eviction_and_unforced_removal_until_it_ends() {
 }
 
 #[test]
-fn the_least_recently_used_object_is_evicted() {
+fn the_end_of_an_unused_prefix_is_evicted_first() {
     let mut rig = Rig::new(no_lease(), 4);
     rig.store(&["a", "b", "c", "d"]);
     rig.exists(&["a"]);
@@ -29,7 +29,7 @@ fn the_least_recently_used_object_is_evicted() {
     rig.tell(Call::Release, guard);
 
     rig.store(&["e"]);
-    assert_eq!(rig.exists(&["a", "b", "c", "d"]), [true, true, false, true]);
+    assert_eq!(rig.exists(&["a", "b", "c", "d"]), [true, true, true, false]);
     assert_eq!(rig.core.usage().evictions, 1);
 }
 
@@ -84,10 +84,10 @@ fn a_remove_waits_only_for_donors_that_may_still_list_its_keys() {
 fn a_probe_leases_nothing_and_is_no_use() {
     let mut rig = Rig::new(Config::default(), 2);
     rig.store(&["a", "b"]);
-    assert_eq!(rig.probe(&["a", "c"]), [true, false]);
+    assert_eq!(rig.probe(&["b", "c"]), [true, false]);
     rig.store(&["c"]);
-    assert_eq!(rig.probe(&["a", "b", "c"]), [false, true, true]);
-    assert_eq!(rig.try_remove(&["b"]), [Status::Done]);
+    assert_eq!(rig.probe(&["a", "b", "c"]), [true, false, true]);
+    assert_eq!(rig.try_remove(&["a"]), [Status::Done]);
 }
 
 #[test]
