@@ -13,6 +13,8 @@ pub struct Request {
     buffer: Buffer,
     spans: SmallVec<[Span; 1]>,
     len: usize,
+    /// It was made from page lists of different lengths.
+    is_lopsided: bool,
     pub(crate) progress: Progress,
 }
 
@@ -34,6 +36,7 @@ impl Request {
             spans: smallvec![Span::new(0, remote, buffer.len())],
             len: buffer.len(),
             buffer,
+            is_lopsided: false,
             progress: Progress::default(),
         }
     }
@@ -53,6 +56,41 @@ impl Request {
                 .map(|span| span.len)
                 .fold(0, usize::saturating_add),
             spans,
+            is_lopsided: false,
+            progress: Progress::default(),
+        }
+    }
+
+    /// Moves pages of `page_len` bytes, with one result for them all. Page `local_pages[n]` of
+    /// `buffer` pairs with page `remote_pages[n]` of the peer's memory from `remote` on.
+    ///
+    /// Pages that are neighbours on both sides travel as one. The request fails as
+    /// [`Error::Invalid`] if the lists differ in length.
+    pub fn paged(
+        operation: Operation,
+        buffer: Buffer,
+        remote: u64,
+        page_len: usize,
+        local_pages: &[u32],
+        remote_pages: &[u32],
+    ) -> Self {
+        // A span that has saturated is out of every range, so it fails the request.
+        let start_of = |page: u32| page_len.saturating_mul(page as usize);
+        let mut spans = Vec::<Span>::with_capacity(local_pages.len());
+        for (&here, &there) in local_pages.iter().zip(remote_pages) {
+            let there = remote.saturating_add(start_of(there) as u64);
+            let page = Span::new(start_of(here), there, page_len);
+            match spans.last_mut() {
+                Some(last) if last.leads_to(&page) => last.len = last.len.saturating_add(page_len),
+                _ => spans.push(page),
+            }
+        }
+        Self {
+            operation,
+            buffer,
+            len: page_len.saturating_mul(local_pages.len()),
+            spans: spans.into(),
+            is_lopsided: local_pages.len() != remote_pages.len(),
             progress: Progress::default(),
         }
     }
@@ -97,6 +135,10 @@ impl Request {
 
     /// Checks what transports rely on: every span is inside the buffer and the address space.
     pub(crate) fn validate(&self) -> Result<()> {
+        if self.is_lopsided {
+            let reason = "a paged request needs one remote page for each local page";
+            return Err(Error::Invalid(reason.into()));
+        }
         self.spans().try_for_each(|span| {
             self.buffer.check_bounds(span.offset, span.len)?;
             match span.remote.checked_add(span.len as u64) {
@@ -136,6 +178,11 @@ impl Span {
             remote,
             len,
         }
+    }
+
+    fn leads_to(&self, next: &Self) -> bool {
+        self.offset.checked_add(self.len) == Some(next.offset)
+            && self.remote.checked_add(self.len as u64) == Some(next.remote)
     }
 
     /// The error for a peer that does not offer this span.
