@@ -1,11 +1,11 @@
-//! Puts some pages, then gets them one batch at a time and with eight batches in flight, and prints
-//! the gets per second of each as JSON.
+//! Puts some pages, then gets them with one to eight batches in flight, and prints the gets per
+//! second of each round as JSON.
 //!
 //! `cargo run --release -p store-client --example prefetch [PAGES PAGE_BYTES [MASTER [PROTOCOL]]]`
 //!
 //! Without a master, a whole store runs in this process.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::time::{Duration, Instant};
 
 use store_client::{AsyncGetContext, Client, PutOptions};
@@ -16,8 +16,8 @@ use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error>>;
 
 const REQUESTS: usize = 16;
-const IN_FLIGHT: usize = 8;
-const ROUND: Duration = Duration::from_millis(400);
+const DEPTHS: [usize; 4] = [1, 2, 4, 8];
+const ROUND: Duration = Duration::from_millis(250);
 
 #[tokio::main]
 async fn main() -> Result<()> {
@@ -42,7 +42,7 @@ async fn main() -> Result<()> {
     };
     let client = Client::connect(engine.clone(), &master, Default::default()).await?;
 
-    let pool = engine.allocate(IN_FLIGHT * pages * page_bytes, Access::Local);
+    let pool = engine.allocate(DEPTHS[3] * pages * page_bytes, Access::Local);
     let mut free: Vec<_> = pool.await?.into_chunks(page_bytes).collect();
     let keys_of = |request| (0..pages).map(move |at| format!("{page_bytes}/{request}/{at}"));
     let requests: Vec<Vec<_>> = (0..REQUESTS).map(|it| keys_of(it).collect()).collect();
@@ -57,20 +57,17 @@ async fn main() -> Result<()> {
         }
     }
 
-    // The median of alternating rounds, so that a busy moment favours neither.
-    let (mut one, mut eight) = ([0.0; 3], [0.0; 3]);
-    for round in 0..3 {
-        one[round] = prefetch(&client, 1, &requests, &mut free).await?;
-        eight[round] = prefetch(&client, IN_FLIGHT, &requests, &mut free).await?;
+    // In alternating rounds, so that a busy moment favours none.
+    let mut rates = BTreeMap::<_, Vec<_>>::new();
+    for depth in DEPTHS.repeat(3) {
+        let rate = prefetch(&client, depth, &requests, &mut free).await?;
+        rates
+            .entry(depth.to_string())
+            .or_default()
+            .push(rate.round());
     }
-    let [one, eight] = [one, eight].map(|mut rates| {
-        rates.sort_by(f64::total_cmp);
-        rates[1]
-    });
     let transport = client.get(&requests[0][0], free).await.result?.source;
-    println!(
-        r#"{{"transport": "{transport}", "one_at_a_time": {one:.1}, "eight_in_flight": {eight:.1}}}"#
-    );
+    println!(r#"{{"transport": "{transport}", "gets_per_second": {rates:?}}}"#);
 
     if let Some((donor, _master)) = own_store {
         donor.shutdown().await;

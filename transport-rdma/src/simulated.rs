@@ -9,6 +9,9 @@ use crate::{
     device::{Device, null::NullDevice},
 };
 
+/// As the only one of [`RdmaConfig::devices`], it names a device that moves nothing.
+pub const NULL_DEVICE: &str = "null0";
+
 /// A transport on `devices` devices, on each of which registering or deregistering a chunk takes
 /// `delay`. Its requests succeed at once, and move no byte.
 pub fn transport(

@@ -59,6 +59,10 @@ impl RdmaTransport {
     /// [`Error::Invalid`] if a setting is out of range, or a fault names a device not in use.
     pub fn new(identity: Identity, config: RdmaConfig) -> Result<Self> {
         config.validate()?;
+        #[cfg(feature = "simulated")]
+        if config.devices == [crate::simulated::NULL_DEVICE] {
+            return crate::simulated::transport(identity, config, 1, Duration::ZERO);
+        }
         let present = verbs::device_names()
             .map_err(|error| unsupported(format!("cannot list the devices: {error}")))?;
         let open = |name: String| {

@@ -16,8 +16,8 @@ use anyhow::{Context, Result};
 use crate::command::path_with_system_tools;
 use crate::packages::{self, Installer};
 
-const SIDE_A: &str = "KVFERRY_LAB_SIDE_A";
-const SIDE_B: &str = "KVFERRY_LAB_SIDE_B";
+pub(crate) const SIDE_A: &str = "KVFERRY_LAB_SIDE_A";
+pub(crate) const SIDE_B: &str = "KVFERRY_LAB_SIDE_B";
 
 /// The exit status of coreutils' `timeout` when the time is up.
 const TIMED_OUT: u8 = 124;
@@ -31,7 +31,7 @@ pub(crate) struct Args {
     command: Vec<OsString>,
 }
 
-#[derive(clap::Args)]
+#[derive(Clone, Copy, clap::Args)]
 #[command(next_help_heading = "Lab")]
 pub(crate) struct Options {
     /// Use the virtual machine even if the host has RDMA devices
@@ -43,6 +43,25 @@ pub(crate) struct Options {
     /// The virtual machine's memory, in GiB
     #[arg(long, default_value_t = 4, value_name = "GIB", value_parser = clap::value_parser!(u16).range(1..))]
     memory: u16,
+}
+
+impl Options {
+    pub(crate) fn in_guest(self) -> Self {
+        Self {
+            guest: true,
+            ..self
+        }
+    }
+
+    /// `program` in the lab, as a command whose output can be read.
+    pub(crate) fn command(self, program: &Path) -> Result<Command> {
+        let mut command = Command::new(std::env::current_exe()?);
+        command.arg("lab").args(self.guest.then_some("--guest"));
+        command.arg(format!("--timeout={}ms", self.timeout.as_millis()));
+        command.arg(format!("--memory={}", self.memory));
+        command.arg("--").arg(program);
+        Ok(command)
+    }
 }
 
 /// Runs the user's command and returns its exit status.

@@ -41,8 +41,11 @@ enum Task {
     Test(checks::Args),
     /// Run a store under load while killing and freezing its processes, and check every byte
     Chaos(chaos::Args),
-    /// Build in release and measure the engine, the store and registration
+    /// Build in release, measure the engine and the store, and write a report
     Perf(perf::Args),
+    /// Measure one part, for `perf`
+    #[command(hide = true)]
+    Measure { order: String },
     /// Build the wheels of the Python package and of its Mooncake names
     Wheel(python::WheelArgs),
     /// Run SGLang's own storage backend on the Python package; needs micromamba
@@ -68,6 +71,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Task::Test(args) => checks::run(args, &installer)?,
         Task::Chaos(args) => chaos::run(args, &installer)?,
         Task::Perf(args) => perf::run(args, &installer)?,
+        Task::Measure { order } => perf::measure(&order)?,
         Task::Wheel(args) => python::build_wheels(args, &installer)?,
         Task::Sglang => sglang::run(&installer)?,
         Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),

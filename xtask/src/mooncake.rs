@@ -51,7 +51,7 @@ pub(crate) fn check(test: &str, lab: &Lab) -> Result<()> {
 }
 
 /// Mooncake gets an environment to itself, since `mooncake-compat` claims the same names.
-fn install() -> Result<PathBuf> {
+pub(crate) fn install() -> Result<PathBuf> {
     downloads::installed("mooncake", &[WHEEL], |venv| {
         Command::new("python3")
             .args(["-m", "venv"])

@@ -26,6 +26,7 @@ pub(crate) const BUILD: &[&str] = &[
 pub(crate) const SERVERS: &[&str] = &["etcd-server", "prometheus", "redis-server"];
 pub(crate) const REDIS: &[&str] = &["redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];
+pub(crate) const PERFTEST: &[&str] = &["perftest"];
 pub(crate) const GUEST: &[&str] = &["kmod", "qemu-system-x86"];
 /// What installs Mooncake's wheel, and the libraries that it does not bundle.
 pub(crate) const MOONCAKE: &[&str] = &["libcurl4", "libibverbs1", "libnuma1", "python3-venv"];

@@ -1,5 +1,6 @@
 //! `kvferry replay`.
 
+mod lru;
 mod player;
 mod pool;
 mod report;
@@ -136,8 +137,10 @@ async fn replay(
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 
+    let room = client.usage().await?.capacity_bytes as usize / args.block_size;
+    let lru_hit_rate = lru::hit_rate(&prompts, room);
     let player = Player::new(client, prompts, args.block_size, args.concurrency.into()).await?;
     let started = Instant::now();
     let tally = player.play().await?;
-    Ok(Report::new(args, &tally, started.elapsed()))
+    Ok(Report::new(args, &tally, started.elapsed(), lru_hit_rate))
 }

@@ -19,6 +19,8 @@ pub(super) struct Report {
     total_blocks: u64,
     hit_blocks: u64,
     hit_rate: f64,
+    /// Simulated, one request at a time, for a store of the same size.
+    lru_hit_rate: f64,
     /// Puts that found no room.
     refused_blocks: u64,
     seconds: f64,
@@ -30,7 +32,7 @@ pub(super) struct Report {
 }
 
 impl Report {
-    pub(super) fn new(args: &Args, tally: &Tally, elapsed: Duration) -> Self {
+    pub(super) fn new(args: &Args, tally: &Tally, elapsed: Duration, lru_hit_rate: f64) -> Self {
         let seconds = elapsed.as_secs_f64();
         let rate = |blocks: u64| blocks as f64 * args.block_size as f64 / seconds / 1e9;
         Self {
@@ -41,6 +43,7 @@ impl Report {
             total_blocks: tally.total_blocks,
             hit_blocks: tally.hit_blocks,
             hit_rate: tally.hit_blocks as f64 / tally.total_blocks as f64,
+            lru_hit_rate,
             refused_blocks: tally.refused_blocks,
             seconds,
             gb_per_second: rate(tally.read_blocks + tally.written_blocks),
@@ -73,6 +76,11 @@ impl Report {
             out,
             "hit blocks   {hit_blocks} of {total_blocks} ({:.1}%), every byte checked",
             100.0 * self.hit_rate
+        )?;
+        writeln!(
+            out,
+            "under LRU    {:.1}%, simulated",
+            100.0 * self.lru_hit_rate
         )?;
         writeln!(
             out,

@@ -6,7 +6,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use super::Lab;
-use crate::command::system_tool;
+use crate::command::{CommandExt, system_tool};
 use crate::packages;
 
 /// What [`on_loopback`] needs.
@@ -29,6 +29,15 @@ pub(crate) fn on_loopback(program: impl AsRef<OsStr>) -> Command {
     command
 }
 
+/// Whether no interface is up but loopback and the cables of the guest.
+pub(crate) fn is_isolated() -> Result<bool> {
+    let links = system_tool("ip")
+        .args(["-brief", "link", "show", "up"])
+        .read()?;
+    let mut names = links.lines().filter_map(|line| line.split(' ').next());
+    Ok(names.all(|name| ["lo", "a0@b0", "b0@a0", "a1@b1", "b1@a1"].contains(&name)))
+}
+
 impl Lab {
     /// What [`run_in_guest`](Self::run_in_guest) needs.
     pub(crate) fn guest_packages() -> Vec<&'static str> {
@@ -37,10 +46,6 @@ impl Lab {
 
     /// Like [`run`](Self::run), but never on the host's own devices.
     pub(crate) fn run_in_guest(&self, command: &[OsString]) -> Result<u8> {
-        let guest = Self {
-            options: super::Options { ..self.options },
-            host_devices: Vec::new(),
-        };
-        guest.run(command)
+        Self::new(self.options.in_guest()).run(command)
     }
 }
