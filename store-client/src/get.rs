@@ -320,7 +320,7 @@ impl Entry {
             return ranges.fit(object, &self.buffers);
         }
         let (needed, given) = (object.len, self.buffers.total_len());
-        match object.status() {
+        match object.status {
             Status::Done if needed > given as u64 => Err(Error::TargetTooSmall { needed, given }),
             Status::Done => Ok(needed as usize),
             status => Err(Error::from_status(status)),

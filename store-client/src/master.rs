@@ -100,7 +100,7 @@ impl Master {
             Ok(located) => located,
             Err(error) => return vec![Err(error); asked],
         };
-        let results = objects.iter().map(|object| match object.status() {
+        let results = objects.iter().map(|object| match object.status {
             Status::Done => Ok(read(object, &sites)),
             status => Err(Error::from_status(status)),
         });

@@ -122,7 +122,7 @@ impl Put<'_> {
         let mut has_reserved = false;
         for (&at, object) in open.iter().zip(&located.objects) {
             let entry = &mut self.entries[at];
-            match Status::from_wire(object.status) {
+            match object.status {
                 Status::Done if object.len == entry.len as u64 => has_reserved = true,
                 Status::Done => return Err(Error::misfit_answer()),
                 Status::Again => {}

@@ -96,7 +96,7 @@ pub(crate) struct Ranges {
 impl Ranges {
     /// How many bytes `buffers` get, if `object` is the right version and has them all.
     pub(crate) fn fit(&self, object: &Object, buffers: &Buffers) -> Result<usize> {
-        match object.status() {
+        match object.status {
             Status::Done if object.version == self.version => {}
             Status::Done | Status::NotFound => return Err(Error::VersionGone),
             status => return Err(Error::from_status(status)),

@@ -11,7 +11,7 @@ use store_protocol::{
     UsageQuery,
 };
 use tokio::runtime::Handle;
-use tokio::sync::oneshot;
+use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
 use transfer_engine::metadata::{self, MasterAddress};
 
@@ -23,12 +23,16 @@ const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
 /// A donor's silence below this says more about the machines' load than about the donor.
 const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
 
+/// How long a release waits for a call to travel with. Alone it costs a fifth of a small get.
+const RELEASE_DELAY: Duration = Duration::from_millis(1);
+
 /// An id whose answers no call waits for.
 const PING_CALL: u64 = u64::MAX;
 
 pub(crate) struct Session {
     sender: Sender<ToMaster>,
     calls: Arc<Mutex<Calls>>,
+    has_unsent: Arc<Notify>,
     renewal: Duration,
     patience: Duration,
     heartbeat_interval: Duration,
@@ -84,15 +88,19 @@ impl Session {
         };
         let calls = Arc::<Mutex<Calls>>::default();
         let dispatch = Dispatcher(calls.clone()).run(receiver);
+        let has_unsent = Arc::<Notify>::default();
+        let flush = flush_stragglers(sender.clone(), has_unsent.clone());
         runtime.spawn(async {
             tokio::select! {
                 () = dispatch => {}
+                () = flush => {}
                 () = superseded => tracing::debug!("another master leads now"),
             }
         });
         Ok(Self {
             sender,
             calls,
+            has_unsent,
             renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
             patience: Duration::from_micros(welcome.guard_micros).max(SHORTEST_PATIENCE),
             heartbeat_interval: welcome.heartbeat_interval(),
@@ -179,6 +187,7 @@ impl Session {
 
 impl Drop for Session {
     fn drop(&mut self) {
+        self.sender.flush();
         self.sender.close();
     }
 }
@@ -207,7 +216,8 @@ impl Ticket {
                 return output;
             }
             renewed_at = Instant::now();
-            self.tell(Call::Renew);
+            self.queue(Call::Renew);
+            self.session.sender.flush();
         }
     }
 
@@ -217,11 +227,11 @@ impl Ticket {
         (self.session.clone(), self.id)
     }
 
-    fn tell(&self, verb: fn(Hold) -> Call) {
+    fn queue(&self, verb: fn(Hold) -> Call) {
         let message = ToMaster::one_way(verb(Hold { call: self.id }));
         self.session
             .sender
-            .send(&message)
+            .queue(&message)
             .expect("an id fits a frame");
     }
 }
@@ -232,8 +242,17 @@ impl Drop for Ticket {
             self.session.calls.lock().unanswered.remove(&self.id);
         }
         if self.holds {
-            self.tell(Call::Release);
+            self.queue(Call::Release);
+            self.session.has_unsent.notify_one();
         }
+    }
+}
+
+async fn flush_stragglers(sender: Sender<ToMaster>, has_unsent: Arc<Notify>) {
+    loop {
+        has_unsent.notified().await;
+        tokio::time::sleep(RELEASE_DELAY).await;
+        sender.flush();
     }
 }
 

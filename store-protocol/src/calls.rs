@@ -1,6 +1,6 @@
 //! What clients ask of the master, and its answers.
 
-use crate::{Id, Keys, Object, Site, Status};
+use crate::{Id, Keys, Objects, Site, Status};
 
 /// Asks which keys have a value, and leases those. Answered with [`Statuses`].
 #[derive(Clone, PartialEq, Eq, prost::Message)]
@@ -192,8 +192,8 @@ impl FromIterator<Status> for Statuses {
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Located {
     /// In the order of the keys.
-    #[prost(message, repeated, tag = "1")]
-    pub objects: Vec<Object>,
+    #[prost(message, required, tag = "1")]
+    pub objects: Objects,
     /// The donors that the placements refer to.
     #[prost(message, repeated, tag = "2")]
     pub sites: Vec<Site>,

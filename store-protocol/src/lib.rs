@@ -16,6 +16,7 @@ mod envelope;
 mod handshake;
 mod keys;
 pub mod limits;
+mod located;
 mod mooncake;
 mod objects;
 mod orders;
@@ -28,6 +29,7 @@ pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
 pub use handshake::{Hello, Welcome, accept, dial, refuse};
 pub use keys::Keys;
+pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Orders, Page, Ties};
 

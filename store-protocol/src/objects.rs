@@ -1,5 +1,7 @@
 //! What an object is and where it lies.
 
+use smallvec::SmallVec;
+
 /// A name that is never given twice: a version, a placement, or a writer's link token.
 ///
 /// Ids order by age, across the lives of masters too.
@@ -49,43 +51,38 @@ impl Status {
 }
 
 /// One key's part of a [`Located`](crate::Located).
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Object {
     /// The other fields are set only if this is [`Status::Done`].
-    #[prost(enumeration = "Status", tag = "1")]
-    pub status: i32,
+    pub status: Status,
     /// Names these bytes under this key.
-    #[prost(message, required, tag = "2")]
     pub version: Id,
     /// The value's length in bytes.
-    #[prost(uint64, tag = "3")]
     pub len: u64,
     /// Its copies, each on another donor.
-    #[prost(message, repeated, tag = "4")]
-    pub placements: Vec<Placement>,
+    pub placements: SmallVec<[Placement; 1]>,
 }
 
 impl From<Status> for Object {
     fn from(status: Status) -> Self {
         Self {
-            status: status.into(),
-            ..Self::default()
+            status,
+            version: Id::default(),
+            len: 0,
+            placements: SmallVec::new(),
         }
     }
 }
 
 /// One copy of an object.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {
     /// Names this copy in this place.
-    #[prost(message, required, tag = "1")]
     pub id: Id,
     /// Its donor, as a position in [`Located::sites`](crate::Located::sites).
-    #[prost(uint32, tag = "2")]
     pub site: u32,
     /// The value fills these in order. The last bytes may be padding.
-    #[prost(message, repeated, tag = "3")]
-    pub extents: Vec<Extent>,
+    pub extents: SmallVec<[Extent; 1]>,
 }
 
 /// A range of a donor's memory.

@@ -16,7 +16,7 @@ use crate::{
     memory::{self, Loan},
     peers::Peers,
     process::PerProcess,
-    runtime,
+    runtime::{self, Lead},
 };
 
 static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
@@ -32,19 +32,18 @@ pub(crate) struct Node {
     peers: Peers,
 }
 
-/// What a node is called in a metadata store.
+/// What a node is started for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Naming {
-    Verbatim,
-    /// Every rank of a host gives its store the same name, so one with no port becomes an address.
-    AddPort,
+pub(crate) enum Owner {
+    Engine,
+    Store,
 }
 
 impl Node {
     /// Starts an engine from Mooncake's four strings and its variables.
     pub(crate) fn start(
         py: Python<'_>,
-        naming: Naming,
+        owner: Owner,
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
@@ -57,12 +56,15 @@ impl Node {
             }
             started => started?,
         }
+        let lead = (owner == Owner::Store).then(Lead::get).transpose()?;
         let (name, metadata) = (local_hostname.to_owned(), metadata_server.to_owned());
         runtime::block_on(py, async {
             // It may wait for DNS, which on this thread would keep Ctrl-C waiting too.
             let read = spawn_blocking(move || EngineConfig::from_mooncake(&name, &metadata));
             let mut config = read.await.map_err(|_| TransferError::Closed)??;
-            if naming == Naming::AddPort && local_hostname.parse::<PeerAddress>().is_err() {
+            config.tcp_lead_runtime = lead.map(|it| it.handle().clone());
+            // Every rank of a host gives its store the same name, so one with no port becomes an address.
+            if owner == Owner::Store && local_hostname.parse::<PeerAddress>().is_err() {
                 config.name = None;
                 config.listen = PeerAddress::new(config.listen.host(), 0);
             }

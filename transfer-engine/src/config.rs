@@ -1,6 +1,7 @@
 use std::{ops::RangeInclusive, time::Duration};
 
 use metadata::Location;
+use tokio::runtime::Handle;
 use transport_tcp::TcpConfig;
 
 use crate::{PeerAddress, Protocols};
@@ -32,6 +33,10 @@ pub struct EngineConfig {
     pub default_peer_port: u16,
     /// The most TCP connections to one peer. Default: one per CPU, from 2 to 8.
     pub tcp_connections: usize,
+    /// The runtime for the first TCP connection to each peer, which carries all of a light load. One
+    /// that the submitting thread drives itself spares each batch two wake-ups. It must keep
+    /// running. Default: the same as for the others.
+    pub tcp_lead_runtime: Option<Handle>,
     /// The settings of the RDMA transport. Its timeout is replaced by the one above.
     #[cfg(feature = "rdma")]
     pub rdma: crate::RdmaConfig,
@@ -51,6 +56,7 @@ impl Default for EngineConfig {
             free_ports: None,
             default_peer_port: 12001,
             tcp_connections: tcp.connections_per_link,
+            tcp_lead_runtime: None,
             #[cfg(feature = "rdma")]
             rdma: crate::RdmaConfig::default(),
         }

@@ -132,6 +132,7 @@ async fn start_tcp(
     tcp.listen = listen;
     tcp.connections_per_link = config.tcp_connections;
     tcp.timeout = config.timeout;
+    tcp.lead_runtime = config.tcp_lead_runtime.clone();
     Ok(Arc::new(TcpTransport::bind(identity, tcp).await?))
 }
 

@@ -4,6 +4,7 @@ use std::{
     time::Duration,
 };
 
+use tokio::runtime::Handle;
 use transport_core::{Error, Result};
 
 /// The settings of a [`TcpTransport`](crate::TcpTransport).
@@ -17,6 +18,10 @@ pub struct TcpConfig {
     pub connections_per_link: usize,
     /// How long a connection may have work and make no progress. Default: 10 s.
     pub timeout: Duration,
+    /// The runtime for the first connection to each peer, which carries all of a light load. One
+    /// that the submitting thread drives itself spares each batch two wake-ups. It must keep
+    /// running. Default: the same as for the others.
+    pub lead_runtime: Option<Handle>,
 }
 
 impl TcpConfig {
@@ -47,6 +52,7 @@ impl Default for TcpConfig {
             listen: (Ipv4Addr::LOCALHOST, 0).into(),
             connections_per_link: cpus.clamp(2, 8),
             timeout: Duration::from_secs(10),
+            lead_runtime: None,
         }
     }
 }

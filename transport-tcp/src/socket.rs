@@ -26,6 +26,12 @@ pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
     sockopt::set_tcp_keepidle(stream, Duration::from_secs(30))?;
     sockopt::set_tcp_keepintvl(stream, Duration::from_secs(10))?;
     sockopt::set_tcp_keepcnt(stream, 3)?;
+    let peer = stream.peer_addr()?.ip();
+    if peer.is_loopback() || peer == stream.local_addr()?.ip() {
+        // Within a host there is no network to spare, and pacing, as BBR does it, costs a sixth of
+        // the throughput. A sandbox that refuses this loses only that.
+        let _ = sockopt::set_tcp_congestion(stream, "reno");
+    }
     Ok(())
 }
 

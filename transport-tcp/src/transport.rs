@@ -119,8 +119,16 @@ impl Tasks {
     }
 
     pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
+        self.spawn_on(task, &self.runtime);
+    }
+
+    pub(crate) fn spawn_on(
+        &self,
+        task: impl Future<Output = ()> + Send + 'static,
+        runtime: &Handle,
+    ) {
         // A child, so that tasks do not share one token's lock each time they are polled.
         let task = self.stop.child_token().run_until_cancelled_owned(task);
-        self.tracker.spawn_on(task, &self.runtime);
+        self.tracker.spawn_on(task, runtime);
     }
 }

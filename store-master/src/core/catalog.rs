@@ -315,12 +315,12 @@ impl Catalog {
             Placement {
                 id: replica.id,
                 site: site as u32,
-                extents: replica.extents.to_vec(),
+                extents: SmallVec::from_slice(&replica.extents),
             }
         };
         let objects = items.iter().map(|&item| match item {
             Ok(slot) => wire::Object {
-                status: Status::Done.into(),
+                status: Status::Done,
                 version: self.index[slot].version,
                 len: self.index[slot].len,
                 placements: self.readable_replicas(slot).map(&mut place).collect(),

@@ -93,7 +93,7 @@ impl World {
             let untried = object.placements.iter();
             let untried = untried.filter(|it| !entry.failed.contains(&it.id));
             let Some(placement) = self.rng.choice(untried.collect::<Vec<_>>()) else {
-                get.has_failed |= object.status() != Status::NotFound;
+                get.has_failed |= object.status != Status::NotFound;
                 continue;
             };
             let site = &sites[placement.site as usize];

@@ -62,7 +62,7 @@ impl World {
         match cue {
             Cue::Go => return Ok(self.ask(task, Call::PutStart(put.start()))),
             Cue::Answer(ticket, Reply::Located(it)) if it.objects.len() == put.open.len() => {
-                put.granted = it.objects.iter().map(|object| object.status()).collect();
+                put.granted = it.objects.iter().map(|object| object.status).collect();
                 if put.granted.contains(&Status::Done) {
                     self.hold(task, ticket);
                     self.start_writes(task, &it)?;

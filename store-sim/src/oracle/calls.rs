@@ -89,7 +89,7 @@ impl Oracle {
             return Ok(());
         };
         let (objects, statuses): (&[_], Vec<_>) = match reply {
-            Reply::Located(it) => (&it.objects, it.objects.iter().map(Object::status).collect()),
+            Reply::Located(it) => (&it.objects, it.objects.iter().map(|it| it.status).collect()),
             Reply::Statuses(it) => (&[], it.statuses().collect()),
             _ => (&[], Vec::new()),
         };
@@ -141,7 +141,7 @@ impl Oracle {
     }
 
     fn read(&mut self, call: &Pending, objects: &[Object], statuses: &[Status]) -> Checked {
-        for object in objects.iter().filter(|it| it.status() == Status::Done) {
+        for object in objects.iter().filter(|it| it.status == Status::Done) {
             let id = self.write_of(object.version)?;
             self.writes[id].settled.get_or_insert(self.step);
         }
@@ -164,7 +164,7 @@ impl Oracle {
         object: &Object,
         is_hard_pinned: bool,
     ) -> Checked<Option<WriteId>> {
-        if object.status() != Status::Done {
+        if object.status != Status::Done {
             return Ok(None);
         }
         let (id, version) = (self.writes.len(), object.version);

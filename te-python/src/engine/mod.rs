@@ -15,7 +15,7 @@ use self::{
 };
 use crate::{
     logging,
-    node::{Naming, Node},
+    node::{Node, Owner},
     process::ProcessBound,
     runtime,
 };
@@ -111,7 +111,7 @@ impl TransferEngine {
         }
         match Node::start(
             py,
-            Naming::Verbatim,
+            Owner::Engine,
             local_hostname,
             metadata_server,
             protocol,

@@ -19,7 +19,7 @@ use super::{
     codes::PerKey,
     direct,
 };
-use crate::runtime;
+use crate::runtime::{self, Lead};
 
 /// Dropping it stops the gets, and waits until they have let go of their memory.
 #[derive(Debug, Default)]
@@ -55,7 +55,7 @@ impl Background {
         limit: usize,
         announce: impl FnOnce() + Send + 'static,
     ) -> PyResult<Option<u64>> {
-        let runtime = runtime::handle()?;
+        let lead = Lead::get()?;
         let connection = store.connection();
         let mut state = self.0.state.lock();
         if state.in_flight() >= limit {
@@ -69,11 +69,12 @@ impl Background {
         state.running.insert(token, stop.unwrap_or_default());
         drop(state);
 
-        let shared = self.0.clone();
-        runtime.spawn(async move {
+        let (shared, unattended) = (self.0.clone(), lead.unattended());
+        lead.handle().spawn(async move {
             let lens = async { get?.1.await }.await;
             shared.finish(Finished { token, keys, lens });
             announce();
+            drop(unattended);
         });
         Ok(Some(token))
     }

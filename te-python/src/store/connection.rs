@@ -16,7 +16,10 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use store_client::{Client, Result};
 use store_donor::Donor;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
+use tokio_util::{
+    sync::CancellationToken,
+    task::{AbortOnDropHandle, TaskTracker},
+};
 use transfer_engine::{Access, Buffer, TransferError};
 
 use super::{
@@ -28,9 +31,9 @@ use crate::{
     engine::TransferEngine,
     logging,
     memory::Loan,
-    node::{Naming, Node},
+    node::{Node, Owner},
     process::PerProcess,
-    runtime,
+    runtime::{self, Lead},
 };
 
 static CONNECTIONS: PerProcess<Mutex<Vec<Weak<Connection>>>> = PerProcess::new();
@@ -84,7 +87,7 @@ impl Connection {
             Some(engine) => engine.get().node(),
             None => Node::start(
                 py,
-                Naming::AddPort,
+                Owner::Store,
                 &settings.local_hostname,
                 &settings.metadata_server,
                 &settings.protocol,
@@ -95,7 +98,7 @@ impl Connection {
             Ok(node) => node,
             Err(error) => return Ok(Err(engine_refusal(&error))),
         };
-        let connection = match runtime::block_on(py, Self::join(&node, settings))? {
+        let connection = match runtime::block_on(py, Self::join(&node, settings, Lead::get()?))? {
             Ok(connection) => connection,
             Err(refusal) => return Ok(Err(refusal)),
         };
@@ -110,7 +113,7 @@ impl Connection {
         Ok(Ok(connection))
     }
 
-    async fn join(node: &Arc<Node>, settings: &Settings) -> Result<Self, Refusal> {
+    async fn join(node: &Arc<Node>, settings: &Settings, lead: &Lead) -> Result<Self, Refusal> {
         let refusal = |error| (codes::code(&error), error.to_string());
         let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
         let (engine, master) = (node.engine(), &settings.master_server_addr);
@@ -119,8 +122,13 @@ impl Connection {
         config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
         config.hot_cache_admit_after =
             (settings.hot_cache_admit_after).unwrap_or(config.hot_cache_admit_after);
-        let client = Client::connect(engine.clone(), master, config).await;
-        let client = client.map_err(refusal)?;
+        // A client stays on the runtime that connected it.
+        let (its_engine, its_master) = (engine.clone(), master.clone());
+        let connect = async move { Client::connect(its_engine, &its_master, config).await };
+        let client = AbortOnDropHandle::new(lead.handle().spawn(connect)).await;
+        let client = client
+            .expect("the lead never shuts down")
+            .map_err(refusal)?;
 
         let mut donor = None;
         if settings.global_segment_size > 0 {

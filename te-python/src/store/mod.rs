@@ -22,6 +22,7 @@ use std::{
 use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyBytes};
 use store_client::{RemoveOptions, Result};
+use tokio::runtime::Handle;
 
 pub(crate) use self::connection::close_all;
 use self::{
@@ -30,7 +31,11 @@ use self::{
     connection::{Call, Connection, Settings},
     values::{BufferHandle, Part},
 };
-use crate::{logging, process::ProcessBound, runtime};
+use crate::{
+    logging,
+    process::ProcessBound,
+    runtime::{self, Lead},
+};
 
 /// How long a health check waits for the master.
 const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
@@ -134,7 +139,7 @@ impl Store {
         // The last reference stays here, where the GIL is.
         let values = Arc::new(values);
         let put = |call| staged::put(call, keys.clone(), values.clone(), how);
-        match self.run(py, put)? {
+        match self.run_staged(py, put)? {
             Ok(results) => {
                 let codes = codes::numbers(py, "put", &keys, Ok(results))?;
                 Ok(codes.into_iter().find(|&code| code != 0).unwrap_or(0))
@@ -168,13 +173,13 @@ impl Store {
     }
 
     fn get_bytes<'py>(&self, py: Python<'py>, keys: Keys) -> PyResult<Vec<Bound<'py, PyBytes>>> {
-        let values = self.run(py, |call| staged::get(call, keys.clone()))?;
+        let values = self.run_staged(py, |call| staged::get(call, keys.clone()))?;
         let show = |value: Result<Vec<u8>, _>| PyBytes::new(py, &value.unwrap_or_default());
         codes::convert(py, "get", &keys, values, show)
     }
 
     fn get_handles(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<Option<BufferHandle>>> {
-        let values = self.run(py, |call| staged::get(call, keys.clone()))?;
+        let values = self.run_staged(py, |call| staged::get(call, keys.clone()))?;
         codes::convert(py, "get", &keys, values, |value| value.ok().map(Into::into))
     }
 
@@ -292,14 +297,38 @@ impl Store {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
+        self.run_on(py, Lead::get()?.handle(), work)
+    }
+
+    /// [`run`](Self::run) for a call that copies values, and would hold up all others on the lead.
+    fn run_staged<T, F>(&self, py: Python<'_>, work: impl FnOnce(Call) -> F) -> PyResult<Result<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.run_on(py, runtime::handle()?, work)
+    }
+
+    fn run_on<T, F>(
+        &self,
+        py: Python<'_>,
+        home: &Handle,
+        work: impl FnOnce(Call) -> F,
+    ) -> PyResult<Result<T>>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
         let (stop, call) = match self.connection() {
             Ok(connection) => connection.call(work),
             Err(error) => return Ok(Err(error)),
         };
-        let mut task = runtime::handle()?.spawn(call);
-        let ended = runtime::block_on(py, &mut task).inspect_err(|_| {
+        // Spawned from inside the runtime, which then needs no waking.
+        let mut task = None;
+        let ended = runtime::lead(py, async { task.insert(home.spawn(call)).await });
+        let ended = ended.inspect_err(|_| {
             stop.cancel();
-            drop(runtime::wait(py, task));
+            drop(task.map(|task| runtime::wait(py, task)));
         })?;
         Ok(ended.expect("a call catches its panics, and the runtime never shuts down"))
     }

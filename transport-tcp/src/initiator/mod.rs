@@ -34,9 +34,13 @@ pub(crate) struct TcpLink {
 impl TcpLink {
     pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
         let dialer = Arc::new(Dialer::new(remote)?);
-        let start_lane = |_| {
+        let start_lane = |nth| {
             let (sender, inbox) = mpsc::unbounded_channel();
-            tasks.spawn(Lane::run(dialer.clone(), inbox, config.timeout));
+            let lane = Lane::run(dialer.clone(), inbox, config.timeout);
+            match &config.lead_runtime {
+                Some(runtime) if nth == 0 => tasks.spawn_on(lane, runtime),
+                _ => tasks.spawn(lane),
+            }
             (sender, Arc::default())
         };
         let lanes = (0..config.connections_per_link).map(start_lane).collect();

@@ -113,7 +113,7 @@ fn numbered(prefix: &str, count: usize) -> Vec<String> {
 }
 
 fn statuses_of(located: &Located) -> Vec<Status> {
-    located.objects.iter().map(|it| it.status()).collect()
+    located.objects.iter().map(|it| it.status).collect()
 }
 
 impl Rig {

@@ -14,7 +14,7 @@ fn calls_to_a_new_master_wait_for_the_manifests() {
     rig.wait(Duration::from_millis(500));
     let after = rig.located(lookup);
     assert_eq!(after.objects[0], before.objects[0]);
-    assert_eq!(after.objects[1].status(), Status::NotFound);
+    assert_eq!(after.objects[1].status, Status::NotFound);
     assert_eq!(rig.core.usage().used_bytes, PAGE);
 }
 

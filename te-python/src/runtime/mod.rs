@@ -1,6 +1,8 @@
-//! The process's tokio runtime, and waiting for it from Python.
+//! The process's tokio runtimes, and waiting for them from Python.
 //!
 //! A call's future is polled on the calling thread, so a call costs no task and no hand-over.
+
+mod lead;
 
 use std::{
     cell::Cell,
@@ -16,6 +18,7 @@ use std::{
 use pyo3::{exceptions::PyOSError, prelude::*};
 use tokio::runtime::{Builder, Handle, Runtime};
 
+pub(crate) use self::lead::Lead;
 use crate::process::{self, PerProcess};
 
 /// How often a blocked main thread lets Python handle signals.
@@ -40,8 +43,11 @@ pub(crate) fn handle() -> PyResult<&'static Handle> {
             .enable_all()
             .build()
     });
-    (started.as_ref().map(Runtime::handle))
-        .map_err(|error| PyOSError::new_err(format!("cannot start kvferry's threads: {error}")))
+    started.as_ref().map(Runtime::handle).map_err(cannot_start)
+}
+
+fn cannot_start(error: &io::Error) -> PyErr {
+    PyOSError::new_err(format!("cannot start kvferry's threads: {error}"))
 }
 
 /// Runs `future` with the GIL released. If a signal's handler raises, as Ctrl-C's does, the future
@@ -54,13 +60,36 @@ where
     F: Future<Output: Send> + Send,
 {
     let runtime = handle()?;
+    interruptible(py, future, |future| {
+        let _entered = runtime.enter();
+        drive(future, process::is_main_thread)
+    })
+}
+
+/// [`block_on`] for a future whose work is on the [`Lead`].
+pub(crate) fn lead<F>(py: Python<'_>, future: F) -> PyResult<F::Output>
+where
+    F: Future<Output: Send> + Send,
+{
+    let lead = Lead::get()?;
+    interruptible(py, future, |future| lead.drive(future))
+}
+
+fn interruptible<F>(
+    py: Python<'_>,
+    future: F,
+    drive: impl Fn(Pin<&mut F>) -> Poll<F::Output> + Sync,
+) -> PyResult<F::Output>
+where
+    F: Future<Output: Send> + Send,
+{
+    let runtime = handle()?;
     let mut future = pin!(Some(future));
     loop {
         let polled = py.detach(|| {
-            let _entered = runtime.enter();
-            let running = future.as_mut().as_pin_mut().expect("it ends only below");
-            let polled = drive(running, process::is_main_thread);
+            let polled = drive(future.as_mut().as_pin_mut().expect("it ends only below"));
             if polled.is_ready() {
+                let _entered = runtime.enter();
                 future.set(None);
             }
             polled
