@@ -23,7 +23,7 @@ const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
 /// A donor's silence below this says more about the machines' load than about the donor.
 const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
 
-/// How long a release waits for a call to travel with. Alone it costs a fifth of a small get.
+/// How long the release of a guard waits for a call to travel with. Alone it costs a fifth of a small get.
 const RELEASE_DELAY: Duration = Duration::from_millis(1);
 
 /// An id whose answers no call waits for.
@@ -55,6 +55,7 @@ pub(crate) struct Ticket {
     sent_at: Instant,
     is_answered: bool,
     holds: bool,
+    is_put: bool,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -70,7 +71,11 @@ pub(crate) enum DialError {
 impl DialError {
     /// Whether dialling again would end the same way.
     pub(crate) fn is_permanent(&self) -> bool {
-        matches!(self, Self::Connection(error) if error.is_permanent())
+        match self {
+            Self::Connection(error) => error.is_permanent(),
+            Self::Election(error) => matches!(error, metadata::Error::AccessDenied { .. }),
+            Self::Superseded => false,
+        }
     }
 }
 
@@ -163,6 +168,7 @@ impl Session {
             sent_at: Instant::now(),
             is_answered: false,
             holds: matches!(message.call, Some(Call::Lookup(_) | Call::PutStart(_))),
+            is_put: matches!(message.call, Some(Call::PutStart(_))),
         };
         self.sender
             .send(message)
@@ -243,7 +249,10 @@ impl Drop for Ticket {
         }
         if self.holds {
             self.queue(Call::Release);
-            self.session.has_unsent.notify_one();
+            match self.is_put {
+                true => self.session.sender.flush(),
+                false => self.session.has_unsent.notify_one(),
+            }
         }
     }
 }

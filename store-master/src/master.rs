@@ -73,10 +73,14 @@ impl Master {
                 .to_string(),
             None => self.address.to_string(),
         };
-        if address
-            .parse()
-            .is_ok_and(|it: SocketAddr| it.ip().is_unspecified())
-        {
+        let ip = address.parse().ok().map(|it: SocketAddr| it.ip());
+        if ip.is_some_and(|it| it.is_loopback()) {
+            tracing::warn!(
+                address,
+                "only this host can reach the address that the election publishes"
+            );
+        }
+        if ip.is_some_and(|it| it.is_unspecified()) {
             return Err(invalid(
                 "set to an address that other hosts can reach, which \"every interface\" is not",
             ));

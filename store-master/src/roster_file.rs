@@ -51,7 +51,10 @@ impl LockedFile {
         // A link is followed, lest it be replaced.
         let path = match path.canonicalize() {
             Ok(path) if !path.is_file() => return Err(io::Error::other("it is not a plain file")),
-            Err(error) if error.kind() == ErrorKind::NotFound => std::path::absolute(path)?,
+            Err(error) if error.kind() == ErrorKind::NotFound => match path.read_link() {
+                Ok(target) => return Self::open(&path.with_file_name(target)),
+                Err(_) => std::path::absolute(path)?,
+            },
             found => found?,
         };
         let lock = File::create(path.with_added_extension("lock"))?;

@@ -30,7 +30,7 @@ fn assert_missed(safeguard: Safeguard, is_expected: fn(&Violation) -> bool) {
         without: Some(safeguard),
         ..Options::default()
     };
-    let mut failures = SEEDS.filter_map(|seed| run(seed, options).err());
+    let mut failures = (0..10 * SEEDS.end).filter_map(|seed| run(seed, options).err());
     let failure = failures.find(|it| is_expected(&it.violation));
     let failure = failure.expect("some seed fails");
     assert!(

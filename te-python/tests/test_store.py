@@ -6,6 +6,7 @@ import gc
 import logging
 import os
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -17,8 +18,8 @@ from kvferry.store import (
     SoftPinAction,
     bind_to_numa_node,
 )
-from stores import PAGE, Cluster, open_store, start_master, value_of
-from support import Memory, eventually, pattern
+from stores import COMMAND, PAGE, Cluster, open_store, start_master, value_of
+from support import Memory, eventually, free_port, pattern
 
 
 @pytest.fixture
@@ -203,6 +204,36 @@ def test_a_killed_master_loses_no_key_and_brings_back_none(spawn, cluster, store
     # On a busy machine the donor may report after the master has stopped waiting for it.
     eventually(lambda: store.is_exist("a") == 1)
     assert (store.get("a"), store.is_exist("removed")) == (value_of("a"), 0)
+
+
+def test_a_store_follows_the_elected_master(spawn):
+    port = free_port()
+    redis = spawn("redis-server", "--bind", "127.0.0.1", "--port", str(port), "--save", "")
+    redis.expect("Ready to accept")
+    election = f"redis://127.0.0.1:{port}"
+    master = (*COMMAND, "master", "--rpc_port=0", "--metrics_port=0", "--election", election)
+    leader = spawn(*master)
+    store = open_store(election, segment=4 * PAGE)
+    assert store.put("a", value_of("a")) == 0
+    spawn(*master).expect("listening on")
+    leader.kill()
+    eventually(lambda: store.is_exist("a") == 1)
+    assert store.get("a") == value_of("a")
+    store.close()
+
+
+def test_threads_that_come_and_go_all_get_their_answers(store):
+    def work(pause):
+        memory = Memory(PAGE)
+        for _ in range(50):
+            memory.bytes[:] = bytes(PAGE)
+            assert store.get_into("a", memory.addr, PAGE) == PAGE
+            assert memory.bytes == value_of("a")
+            # So that calls find the runtime free, with another caller and with the deputy.
+            time.sleep(pause)
+
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(work, [0, 0.001, 0.003, 0.007]))
 
 
 def test_allocated_memory_outlives_its_allocator(store):

@@ -64,8 +64,8 @@ impl Request {
     /// Moves pages of `page_len` bytes, with one result for them all. Page `local_pages[n]` of
     /// `buffer` pairs with page `remote_pages[n]` of the peer's memory from `remote` on.
     ///
-    /// Pages that are neighbours on both sides travel as one. The request fails as
-    /// [`Error::Invalid`] if the lists differ in length.
+    /// Pages that are neighbours on both sides travel as one, so the remote pages must all lie in
+    /// one region. The request fails as [`Error::Invalid`] if the lists differ in length.
     pub fn paged(
         operation: Operation,
         buffer: Buffer,

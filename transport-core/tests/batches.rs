@@ -51,6 +51,21 @@ proptest! {
     }
 
     #[test]
+    fn a_paged_request_pairs_the_bytes_of_its_pages_in_as_few_spans_as_it_can(
+        pages in prop::collection::vec((0..4_u32, 0..4_u32), 0..12),
+    ) {
+        let (local, remote): (Vec<_>, Vec<_>) = pages.iter().copied().unzip();
+        let buffer = Buffer::allocate(12, Access::Local).unwrap();
+        let request = Request::paged(Operation::Write, buffer, 100, 3, &local, &remote);
+
+        let bytes_of = |(here, there): (u32, u32)| (0..3).map(move |at| (3 * here + at, 100 + 3 * there + at));
+        let pairs_of = |span: Span| (0..span.len).map(move |at| ((span.offset + at) as u32, span.remote as u32 + at as u32));
+        prop_assert!(request.spans().flat_map(pairs_of).eq(pages.iter().copied().flat_map(bytes_of)));
+        let joints = pages.windows(2).filter(|it| it[1] == (it[0].0 + 1, it[0].1 + 1)).count();
+        prop_assert_eq!((request.spans().count(), request.len()), (pages.len() - joints, 3 * pages.len()));
+    }
+
+    #[test]
     fn grouped_outcomes_come_back_in_the_order_given(
         destinations in prop::collection::vec(0..4_u8, 0..30),
     ) {
@@ -116,4 +131,45 @@ fn a_returned_batch_repeats_its_failures_but_no_write_that_may_land() {
         .map(|outcome| outcome.result().is_ok())
         .collect();
     assert_eq!(succeeded, [true, true, false]);
+}
+
+#[test]
+fn a_paged_request_with_bad_lists_fails_and_gives_its_buffer_back() {
+    let paged = |page_len, local: &[u32], remote: &[u32]| {
+        let buffer = Buffer::allocate(8, Access::Local).unwrap();
+        Request::paged(
+            Operation::Read,
+            buffer,
+            u64::MAX - 16,
+            page_len,
+            local,
+            remote,
+        )
+    };
+    let requests = vec![
+        paged(4, &[0, 1], &[0]),
+        paged(4, &[], &[0]),
+        paged(4, &[2], &[0]),
+        paged(usize::MAX, &[1, 2], &[0, 1]),
+        paged(4, &[0], &[9]),
+    ];
+    let (batch, future) = Batch::new(requests);
+    drop(batch);
+    let outcomes = future.wait();
+    assert!(outcomes.iter().all(|it| it.buffer().len() == 8));
+    let errors: Vec<_> = outcomes.iter().map(|it| it.result().unwrap_err()).collect();
+    use Error::{Invalid, OutOfBounds, OutOfRange};
+    assert!(
+        matches!(
+            errors[..],
+            [
+                Invalid(_),
+                Invalid(_),
+                OutOfBounds { .. },
+                OutOfBounds { .. },
+                OutOfRange { .. }
+            ]
+        ),
+        "{errors:?}"
+    );
 }

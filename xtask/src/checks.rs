@@ -95,7 +95,13 @@ impl Step {
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
             Self::Mooncake => crate::mooncake::packages(),
             Self::Ruff | Self::Mypy => packages::PYTHON.to_vec(),
-            Self::Python => [packages::BUILD, packages::PYTHON, &lab.packages()].concat(),
+            Self::Python => [
+                packages::BUILD,
+                packages::PYTHON,
+                packages::REDIS,
+                &lab.packages(),
+            ]
+            .concat(),
             Self::Standalone => packages::GIT.to_vec(),
         }
     }

@@ -138,7 +138,10 @@ impl Catalog {
         let is_wanted = match rival.map(|slot| &self.index[slot]) {
             None => self.has_budget_for(&copy.key),
             Some(object) if object.version == copy.version => {
-                object.len == copy.len && object.replicas.iter().all(|it| it.donor != donor)
+                // A handover adds a copy for a while.
+                object.replicas.len() < 2 * MAX_REPLICAS as usize
+                    && object.len == copy.len
+                    && object.replicas.iter().all(|it| it.donor != donor)
             }
             Some(object) => object.version < copy.version,
         };

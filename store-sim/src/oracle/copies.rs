@@ -106,7 +106,7 @@ impl Oracle {
         }
     }
 
-    /// A put that is unfinished goes on without its copy on that donor.
+    /// A put that is unanswered may go on without its copy on that donor.
     pub(super) fn donor_closed(&mut self, session: SessionId) {
         let Some(member) = self.members.remove(&session) else {
             return;
@@ -277,8 +277,7 @@ impl Oracle {
         let owed = self.current.iter().filter(|&&id| self.is_owed(id));
         owed.filter_map(|&id| {
             let write = &self.writes[id];
-            let counted = write.copies.iter().filter(|it| it.counts);
-            let donors: Vec<_> = counted.map(|it| it.donor).collect();
+            let donors: Vec<_> = write.copies.iter().map(|it| it.donor).collect();
             let is_short = (1..write.replicas).contains(&donors.len());
             is_short.then_some((write.version, write.len, donors))
         })

@@ -16,6 +16,7 @@ use tokio::time::timeout;
 
 /// How long `/leader` waits for the election's store.
 const LEADER_WAIT: Duration = Duration::from_millis(500);
+const STORE_WAIT: Duration = Duration::from_secs(5);
 
 type Candidate = State<(Arc<Master>, Option<MasterAddress>)>;
 
@@ -68,8 +69,13 @@ async fn status(State((master, _)): Candidate) -> &'static str {
 async fn leader(State((master, election)): Candidate) -> Json<Value> {
     let address = match election {
         Some(election) if !master.is_leader() => {
-            let named = timeout(LEADER_WAIT, election.resolve()).await;
-            named.ok().and_then(Result::ok)
+            // It goes on after the answer, or it would never give up on a frozen member of etcd.
+            let asking =
+                tokio::spawn(
+                    async move { timeout(STORE_WAIT, election.resolve()).await.ok()?.ok() },
+                );
+            let named = timeout(LEADER_WAIT, asking).await;
+            named.ok().and_then(Result::ok).flatten()
         }
         _ => master.advertised_address().map(str::to_owned),
     };

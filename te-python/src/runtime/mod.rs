@@ -71,8 +71,11 @@ pub(crate) fn lead<F>(py: Python<'_>, future: F) -> PyResult<F::Output>
 where
     F: Future<Output: Send> + Send,
 {
-    let lead = Lead::get()?;
-    interruptible(py, future, |future| lead.drive(future))
+    Lead::get()?;
+    // Asked for each time: a child that a signal's handler forked must not read its parent's sockets.
+    interruptible(py, future, |future| {
+        Lead::get().map_or(Poll::Pending, |lead| lead.drive(future))
+    })
 }
 
 fn interruptible<F>(

@@ -57,6 +57,7 @@ impl Background {
     ) -> PyResult<Option<u64>> {
         let lead = Lead::get()?;
         let connection = store.connection();
+        let home = connection.as_ref().map_or(lead.handle(), |it| it.home);
         let mut state = self.0.state.lock();
         if state.in_flight() >= limit {
             return Ok(None);
@@ -70,7 +71,7 @@ impl Background {
         drop(state);
 
         let (shared, unattended) = (self.0.clone(), lead.unattended());
-        lead.handle().spawn(async move {
+        home.spawn(async move {
             let lens = async { get?.1.await }.await;
             shared.finish(Finished { token, keys, lens });
             announce();

@@ -16,6 +16,7 @@ use parking_lot::Mutex;
 use pyo3::prelude::*;
 use store_client::{Client, Result};
 use store_donor::Donor;
+use tokio::runtime::Handle;
 use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
@@ -56,6 +57,8 @@ pub(super) struct Settings {
 #[derive(Debug)]
 pub(super) struct Connection {
     pub(super) client: Client,
+    /// Where its calls run: on the lead, unless copies to and from a hot cache would hold that up.
+    pub(super) home: &'static Handle,
     pub(super) staging: Staging,
     pub(super) sessions: Sessions,
     donor: Mutex<Option<Donor>>,
@@ -98,7 +101,10 @@ impl Connection {
             Ok(node) => node,
             Err(error) => return Ok(Err(engine_refusal(&error))),
         };
-        let connection = match runtime::block_on(py, Self::join(&node, settings, Lead::get()?))? {
+        let connection = match runtime::block_on(
+            py,
+            Self::join(&node, settings, Lead::get()?, runtime::handle()?),
+        )? {
             Ok(connection) => connection,
             Err(refusal) => return Ok(Err(refusal)),
         };
@@ -113,7 +119,12 @@ impl Connection {
         Ok(Ok(connection))
     }
 
-    async fn join(node: &Arc<Node>, settings: &Settings, lead: &Lead) -> Result<Self, Refusal> {
+    async fn join(
+        node: &Arc<Node>,
+        settings: &Settings,
+        lead: &'static Lead,
+        pool: &'static Handle,
+    ) -> Result<Self, Refusal> {
         let refusal = |error| (codes::code(&error), error.to_string());
         let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
         let (engine, master) = (node.engine(), &settings.master_server_addr);
@@ -122,6 +133,11 @@ impl Connection {
         config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
         config.hot_cache_admit_after =
             (settings.hot_cache_admit_after).unwrap_or(config.hot_cache_admit_after);
+        let home = if config.hot_cache_bytes > 0 {
+            pool
+        } else {
+            lead.handle()
+        };
         // A client stays on the runtime that connected it.
         let (its_engine, its_master) = (engine.clone(), master.clone());
         let connect = async move { Client::connect(its_engine, &its_master, config).await };
@@ -141,6 +157,7 @@ impl Connection {
         }
         Ok(Self {
             client,
+            home,
             staging,
             sessions: Sessions::default(),
             donor: Mutex::new(donor),

@@ -31,11 +31,7 @@ use self::{
     connection::{Call, Connection, Settings},
     values::{BufferHandle, Part},
 };
-use crate::{
-    logging,
-    process::ProcessBound,
-    runtime::{self, Lead},
-};
+use crate::{logging, process::ProcessBound, runtime};
 
 /// How long a health check waits for the master.
 const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
@@ -297,7 +293,7 @@ impl Store {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.run_on(py, Lead::get()?.handle(), work)
+        self.run_on(py, None, work)
     }
 
     /// [`run`](Self::run) for a call that copies values, and would hold up all others on the lead.
@@ -306,21 +302,21 @@ impl Store {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        self.run_on(py, runtime::handle()?, work)
+        self.run_on(py, Some(runtime::handle()?), work)
     }
 
     fn run_on<T, F>(
         &self,
         py: Python<'_>,
-        home: &Handle,
+        home: Option<&Handle>,
         work: impl FnOnce(Call) -> F,
     ) -> PyResult<Result<T>>
     where
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let (stop, call) = match self.connection() {
-            Ok(connection) => connection.call(work),
+        let (home, (stop, call)) = match self.connection() {
+            Ok(connection) => (home.unwrap_or(connection.home), connection.call(work)),
             Err(error) => return Ok(Err(error)),
         };
         // Spawned from inside the runtime, which then needs no waking.

@@ -26,7 +26,7 @@ pub async fn what_is_written_has_landed_and_reads_back(pair: &Pair) {
     }
 }
 
-/// Only the spans move, in either direction.
+/// Only the spans, or the pages, move, in either direction.
 pub async fn spans_scatter_and_gather(pair: &Pair) {
     let offered = pair.offered(b"0123456789", Access::ReadWrite).await;
     let at = |offset, remote, len| Span::new(offset, offered.addr() + remote, len);
@@ -42,6 +42,20 @@ pub async fn spans_scatter_and_gather(pair: &Pair) {
     let write = Request::with_spans(Operation::Write, pair.local(b"abcdefgh").await, spans);
     pair.succeeded(link.transfer(vec![write]).await);
     assert_holds(&offered, b"0ef3456abc");
+
+    let local = pair.local(b"........").await;
+    let read = Request::paged(
+        Operation::Read,
+        local,
+        offered.addr(),
+        2,
+        &[3, 0, 1],
+        &[0, 3, 4],
+    );
+    assert_holds(
+        &pair.succeeded(link.transfer(vec![read]).await)[0],
+        b"6abc..0e",
+    );
 }
 
 /// A batch of reads and writes that is longer than any queue.

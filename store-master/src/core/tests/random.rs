@@ -168,7 +168,7 @@ impl World {
                     id: placement.id,
                     token: located.token.unwrap(),
                     donor,
-                    extents: placement.extents.clone(),
+                    extents: placement.extents.to_vec(),
                 };
                 for old in self.granted.iter().filter(|old| old.overlaps(&new)) {
                     self.check_is_dead(old);

@@ -67,7 +67,7 @@ fn a_donor_whose_manifest_gives_one_place_to_two_objects_is_not_believed() {
     let mut rig = Rig::new(no_lease(), 2);
     let place = rig.store(&["a", "b"]).objects[0].placements[0].clone();
     for copy in rig.manifests.get_mut(&DONOR).unwrap().values_mut() {
-        copy.extents.clone_from(&place.extents);
+        copy.extents = place.extents.to_vec();
     }
 
     rig.restart();
