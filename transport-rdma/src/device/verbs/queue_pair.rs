@@ -15,6 +15,10 @@ use crate::device::{QueuePair, Route, WorkRequest};
 
 /// Reads outstanding in each direction. Mooncake assumes this many without asking.
 const READS_IN_FLIGHT: c_int = 16;
+/// Soft-RoCE answers all its reads before it looks at any answer. On a slow CPU, more than these
+/// outlast [`ACK_TIMEOUT`], and are sent twice.
+const SOFT_READS_IN_FLIGHT: c_int = 4;
+const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
 /// A packet is sent again after 4.096 µs × 2^14, about 67 ms.
 const ACK_TIMEOUT: u8 = 14;
 const HOP_LIMIT: u8 = 16;
@@ -88,7 +92,11 @@ impl VerbsQueuePair {
             rq_psn: route.peer_psn,
             sq_psn: route.psn,
             max_dest_rd_atomic: READS_IN_FLIGHT.min(device.max_qp_rd_atom) as u8,
-            max_rd_atomic: READS_IN_FLIGHT.min(device.max_qp_init_rd_atom) as u8,
+            max_rd_atomic: match device.vendor_id {
+                SOFT_ROCE_VENDOR => SOFT_READS_IN_FLIGHT,
+                _ => READS_IN_FLIGHT,
+            }
+            .min(device.max_qp_init_rd_atom) as u8,
             min_rnr_timer: 12,
             timeout: ACK_TIMEOUT,
             retry_cnt: config.retry_count,
