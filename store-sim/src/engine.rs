@@ -168,12 +168,14 @@ impl World {
             return Ok(());
         }
         match transfer.motion {
-            Motion::Write { token, .. } => {
-                if token < target.floor || target.fenced.contains(&token) {
-                    self.tally.count(Seen::WriteFenced);
-                    return Ok(());
-                }
+            Motion::Write { token, .. }
+                if token < target.floor || target.fenced.contains(&token) =>
+            {
+                self.tally.count(Seen::WriteFenced);
+                return Ok(());
             }
+            // Only a fence stops a write, however its sender has ended.
+            Motion::Write { .. } => {}
             _ if transfer.has_ended => return Ok(()),
             _ => {}
         }

@@ -32,7 +32,9 @@ pub(crate) const GUEST: &[&str] = &["kmod", "qemu-system-x86"];
 pub(crate) const MOONCAKE: &[&str] = &["libcurl4", "libibverbs1", "libnuma1", "python3-venv"];
 pub(crate) const PYTHON: &[&str] = &["python3", "python3-venv"];
 pub(crate) const GIT: &[&str] = &["git"];
-pub(crate) const ALL: &[&[&str]] = &[BUILD, SERVERS, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT];
+pub(crate) const ALL: &[&[&str]] = &[
+    BUILD, SERVERS, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT, PERFTEST,
+];
 
 pub(crate) struct Installer {
     /// Whether the user has agreed in advance.

@@ -28,19 +28,25 @@ pub(super) fn cores_during<T>(work: impl FnOnce() -> Result<T>) -> Result<(T, f6
     Ok((output?, sampler.join().expect("it does not panic")?))
 }
 
+/// The time that a virtual machine's cores have waited for their host, on average.
+pub(super) fn stolen_seconds() -> Result<f64> {
+    let [.., steal] = seconds_by_state()?;
+    Ok(steal / thread::available_parallelism()?.get() as f64)
+}
+
 fn busy_seconds() -> Result<f64> {
+    let [user, nice, system, _idle, _iowait, irq, softirq, _steal] = seconds_by_state()?;
+    Ok(user + nice + system + irq + softirq)
+}
+
+fn seconds_by_state() -> Result<[f64; 8]> {
     let stat = fs::read_to_string("/proc/stat")?;
-    let ticks = stat
-        .split_whitespace()
-        .skip(1)
-        .take(7)
-        .map(str::parse::<f64>);
-    let [user, nice, system, _idle, _iowait, irq, softirq] = ticks
-        .collect::<Result<Vec<_>, _>>()?
-        .try_into()
-        .ok()
-        .context("/proc/stat is short")?;
-    Ok((user + nice + system + irq + softirq) / rustix::param::clock_ticks_per_second() as f64)
+    let (mut seconds, mut ticks) = ([0.0; 8], stat.split_whitespace().skip(1));
+    for seconds in &mut seconds {
+        let ticks: f64 = ticks.next().context("/proc/stat is short")?.parse()?;
+        *seconds = ticks / rustix::param::clock_ticks_per_second() as f64;
+    }
+    Ok(seconds)
 }
 
 /// The CPU time of the living threads of a process.

@@ -65,7 +65,7 @@ fn table(table: &Table) -> Markup {
     }
 }
 
-pub(super) fn svg(plot: &Plot) -> Result<String> {
+fn svg(plot: &Plot) -> Result<String> {
     let values = || plot.lines.iter().flat_map(|(_, values)| values).copied();
     let (least, most) = (
         values().fold(f64::MAX, f64::min),

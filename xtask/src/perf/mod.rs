@@ -19,6 +19,7 @@ mod store;
 
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
+use std::time::Instant;
 use std::{env, fs};
 
 use anyhow::{Context, Result, ensure};
@@ -151,12 +152,17 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
             _ => Command::new(&xtask),
         };
         command.args(["measure", &serde_json::to_string(&(part, &plan))?]);
+        let (started, stolen) = (Instant::now(), cpu::stolen_seconds()?);
         let measured = command.stderr(Stdio::inherit()).output()?;
         ensure!(
             measured.status.success(),
             "cannot measure `{part}`; see above"
         );
-        let section: Section = serde_json::from_slice(&measured.stdout)?;
+        let mut section: Section = serde_json::from_slice(&measured.stdout)?;
+        let stolen = 100.0 * (cpu::stolen_seconds()? - stolen) / started.elapsed().as_secs_f64();
+        if stolen >= 1.0 {
+            section.method += &format!(" Other guests of the host took {stolen:.0}% of the time.");
+        }
         println!("\n{section}");
         report.sections.push(section);
     }

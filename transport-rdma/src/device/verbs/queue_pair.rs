@@ -83,6 +83,10 @@ impl VerbsQueuePair {
         use ffi::ibv_access_flags as Flags;
 
         let (device, config) = (&self.queue.domain.attributes, &self.queue.domain.config);
+        let reads = match device.vendor_id {
+            SOFT_ROCE_VENDOR => SOFT_READS_IN_FLIGHT,
+            _ => READS_IN_FLIGHT,
+        };
         ffi::ibv_qp_attr {
             port_num: config.port,
             // What a peer may really do is decided per region.
@@ -92,11 +96,7 @@ impl VerbsQueuePair {
             rq_psn: route.peer_psn,
             sq_psn: route.psn,
             max_dest_rd_atomic: READS_IN_FLIGHT.min(device.max_qp_rd_atom) as u8,
-            max_rd_atomic: match device.vendor_id {
-                SOFT_ROCE_VENDOR => SOFT_READS_IN_FLIGHT,
-                _ => READS_IN_FLIGHT,
-            }
-            .min(device.max_qp_init_rd_atom) as u8,
+            max_rd_atomic: reads.min(device.max_qp_init_rd_atom) as u8,
             min_rnr_timer: 12,
             timeout: ACK_TIMEOUT,
             retry_cnt: config.retry_count,
