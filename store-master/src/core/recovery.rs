@@ -61,7 +61,7 @@ impl Core {
         let is_due = |recovery: &mut Recovery| {
             let is_reporting = || self.catalog.donors.iter().any(|(_, it)| it.is_reporting());
             // A move to a later epoch sends away the donors that have come, for a moment.
-            let are_all_here = self.catalog.donors.connected() == self.catalog.donors.len();
+            let are_all_here = self.catalog.donors.iter().all(|(_, it)| it.is_readable());
             (self.latecomers.have_all_come() && are_all_here)
                 || now >= recovery.last_page_at + wait
                 || (now >= wait && !is_reporting())

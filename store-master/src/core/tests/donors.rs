@@ -155,6 +155,26 @@ fn copies_go_to_different_hosts_before_emptier_donors() {
 }
 
 #[test]
+fn a_donor_that_asks_twice_to_leave_is_told_once_what_was_lost() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.store(&["a"]);
+    let leave = CallId {
+        session: DONOR,
+        id: 1000,
+    };
+    let asks = || {
+        Event::Received(
+            DONOR,
+            ToMaster::new(leave.id, Call::Leave(Leave::default())),
+        )
+    };
+    // Past the rig, which would do the count before the second asking.
+    rig.core.handle(rig.now, asks()).for_each(drop);
+    rig.event(asks());
+    assert!(matches!(rig.answer(leave), Some(Reply::Left(it)) if it.lost_objects == 1));
+}
+
+#[test]
 fn a_leaving_donor_learns_which_tokens_to_fence() {
     let mut rig = Rig::new(no_lease(), 1);
     let before = rig.store(&["a"]).token.unwrap();

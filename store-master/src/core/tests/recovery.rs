@@ -63,6 +63,22 @@ fn a_latecomer_keeps_all_but_what_was_written_meanwhile() {
 }
 
 #[test]
+fn a_remove_that_a_lease_refuses_costs_a_latecomer_nothing() {
+    let mut rig = Rig::new(no_lease(), 1);
+    rig.join(offer(OTHER_DONOR, PAGE));
+    rig.store_as(twice(&["a"]));
+
+    rig.restart();
+    rig.core = Core::new(Config::default(), EPOCH + 1, Records::None, Duration::MAX);
+    rig.rejoin(DONOR, 1);
+    rig.wait(Duration::from_secs(1));
+    assert_eq!(rig.exists(&["a"]), [true]);
+    assert_eq!(rig.try_remove(&["a"]), [Status::Leased]);
+    rig.rejoin(OTHER_DONOR, 1);
+    assert_eq!(donors_of(&rig.lookup(&["a"]).0), [DONOR, OTHER_DONOR]);
+}
+
+#[test]
 fn a_donor_whose_manifest_gives_one_place_to_two_objects_is_not_believed() {
     let mut rig = Rig::new(no_lease(), 2);
     let place = rig.store(&["a", "b"]).objects[0].placements[0].clone();

@@ -20,6 +20,25 @@ fn a_new_master_serves_as_soon_as_the_roster_has_reported() {
 }
 
 #[test]
+fn a_new_master_waits_for_a_donor_that_has_reported_and_must_connect_again() {
+    let mut rig = with_roster();
+    rig.restart();
+    let first = rig.rejoin(DONOR, 2);
+    rig.event(Event::Closed(first));
+    rig.rejoin(OTHER_DONOR, 2);
+    let keys = ["a"].iter().collect();
+    let lookup = rig.send(CLIENT, Call::Lookup(Lookup { keys }));
+    assert_eq!(rig.answer(lookup), None);
+    let again = Join {
+        seen_epoch: rig.core.ids.epoch(),
+        attempt: 100,
+        ..offer(DONOR, 2 * PAGE)
+    };
+    rig.send(SessionId(first.0 + REDIAL), Call::Join(again));
+    assert_eq!(donors_of(&rig.located(lookup)), [DONOR, OTHER_DONOR]);
+}
+
+#[test]
 fn a_remove_that_skips_a_donor_is_answered_once_that_is_off_the_roster() {
     let mut rig = with_roster();
     rig.event(Event::Closed(DONOR));
