@@ -89,6 +89,7 @@ impl World {
                 let is_settled = usage.donors == self.donors.len() as u64
                     && self.clients.iter().all(|it| it.is_idle())
                     && !self.network.carries_a_put()
+                    && !self.oracle.awaits_a_commit()
                     && nodes.all(|it| self.process(it).runs_at(now));
                 return Ok((!is_settled).then(|| format!("a job or a donor hangs, at {usage:?}")));
             }

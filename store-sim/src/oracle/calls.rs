@@ -41,6 +41,11 @@ impl Pending {
 }
 
 impl Oracle {
+    /// Whether a master is committing a put, perhaps of a writer that is long dead.
+    pub(crate) fn awaits_a_commit(&self) -> bool {
+        (self.pending.values()).any(|it| matches!(it.verb, Verb::PutEnd(_)))
+    }
+
     pub(super) fn client_said(&mut self, term: Term, id: CallId, call: &Call) {
         let (keys, verb) = match call {
             Call::Lookup(it) => (keys::unpack(&it.keys), Verb::Read),
