@@ -4,7 +4,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use transfer_engine::metadata::MasterAddress;
-use transfer_engine::{Access, Engine};
+use transfer_engine::{Access, Buffer, Engine, Memory};
 
 use crate::departure::{Departure, Notice};
 use crate::ledger::Ledger;
@@ -35,7 +35,7 @@ impl Donor {
     /// which link tokens it accepts. Shut the donor down before its engine.
     pub async fn start(engine: Engine, master: &str, config: Config) -> Result<Self, Error> {
         let master: MasterAddress = master.parse().map_err(Error::Address)?;
-        let memory = engine.allocate(config.capacity, Access::ReadWrite).await;
+        let memory = set_aside(&engine, config.capacity).await;
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));
         let notice = Notice::default();
         let service = Service::new(
@@ -100,6 +100,13 @@ impl Donor {
             _ => Departure::default(),
         }
     }
+}
+
+/// Public, since it never holds anything but objects, and readers' guards outlast their reads.
+async fn set_aside(engine: &Engine, len: usize) -> transfer_engine::Result<Buffer> {
+    let buffer = Buffer::new(Memory::allocate(len)?.public(), Access::ReadWrite);
+    engine.register(&[buffer.region().clone()]).await?;
+    Ok(buffer)
 }
 
 impl Drop for Donor {

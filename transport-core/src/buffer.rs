@@ -53,7 +53,7 @@ impl Buffer {
         len: usize,
         guard: Arc<dyn Send + Sync>,
     ) -> Result<Self> {
-        if region.memory().is_private() {
+        if region.memory().is_allocated() {
             let reason = "host memory that the library allocated cannot be lent; split its buffer";
             return Err(Error::Invalid(reason.to_owned()));
         }
@@ -142,7 +142,8 @@ impl Buffer {
     /// The bytes in place, if nobody else can change them: the library allocated them in host
     /// memory, and peers may not write there. Otherwise use [`copy_out`](Self::copy_out).
     pub fn bytes(&self) -> Option<&[u8]> {
-        let stable = self.region.memory().is_private() && self.region.access() != Access::ReadWrite;
+        let stable =
+            self.region.memory().is_allocated() && self.region.access() != Access::ReadWrite;
         // SAFETY: the region keeps the initialised mapping alive. No other buffer overlaps this
         // one, no peer may write to it, and a request could not have it while it is borrowed.
         stable.then(|| unsafe { slice::from_raw_parts(self.pointer(0), self.len) })
@@ -151,7 +152,7 @@ impl Buffer {
     /// The bytes in place, if nobody else can see them: the library allocated them in host memory,
     /// with [`Access::Local`]. Otherwise use [`copy_in`](Self::copy_in).
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
-        let unseen = self.region.memory().is_private() && self.region.access() == Access::Local;
+        let unseen = self.region.memory().is_allocated() && self.region.access() == Access::Local;
         // SAFETY: as in `bytes`; besides, no peer may read here, and the borrow is exclusive.
         unseen.then(|| unsafe { slice::from_raw_parts_mut(self.pointer(0), self.len) })
     }

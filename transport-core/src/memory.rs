@@ -11,6 +11,7 @@ pub struct Memory {
     len: usize,
     location: MemoryLocation,
     backing: Backing,
+    is_public: bool,
     _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
@@ -37,6 +38,7 @@ impl Memory {
             len,
             location: MemoryLocation::Any,
             backing: Backing::Mapped { _mapping: mapping },
+            is_public: false,
             _owner: None,
         })
     }
@@ -64,6 +66,7 @@ impl Memory {
             len: device.len(),
             location: device.location(),
             backing: Backing::Device(Box::new(device)),
+            is_public: false,
             _owner: None,
         })
     }
@@ -86,6 +89,7 @@ impl Memory {
             len,
             location: MemoryLocation::Any,
             backing: Backing::Foreign,
+            is_public: false,
             _owner: None,
         })
     }
@@ -101,6 +105,23 @@ impl Memory {
         }
     }
 
+    /// Promises that this memory will never hold anything but what peers may read, so that
+    /// transports can serve reads of it without a copy.
+    ///
+    /// The kernel then holds on to the pages, and nothing can recall them. A read that the peer is
+    /// slow to take in sees the bytes as they are by then, even after the region was unregistered.
+    /// It changes nothing for memory that the library did not allocate on the host.
+    pub fn public(self) -> Self {
+        Self {
+            is_public: self.is_allocated(),
+            ..self
+        }
+    }
+
+    pub(crate) fn is_public(&self) -> bool {
+        self.is_public
+    }
+
     pub(crate) fn addr(&self) -> usize {
         self.addr
     }
@@ -114,7 +135,7 @@ impl Memory {
     }
 
     /// Whether this is host memory that nobody outside the library knows of.
-    pub(crate) fn is_private(&self) -> bool {
+    pub(crate) fn is_allocated(&self) -> bool {
         matches!(self.backing, Backing::Mapped { .. })
     }
 

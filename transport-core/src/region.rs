@@ -57,6 +57,11 @@ impl Region {
         self.0.memory.device()
     }
 
+    /// Whether the memory is [public](Memory::public).
+    pub fn is_public(&self) -> bool {
+        self.0.memory.is_public()
+    }
+
     /// Whether all `len` bytes at `addr` lie inside the region.
     pub fn contains(&self, addr: u64, len: u64) -> bool {
         addr.checked_sub(self.addr())

@@ -13,6 +13,8 @@ mod config;
 mod greeting;
 mod initiator;
 mod socket;
+#[allow(unsafe_code)]
+mod splice;
 mod staging;
 mod target;
 mod transport;

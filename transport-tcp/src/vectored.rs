@@ -1,7 +1,7 @@
 //! Vectored socket calls on memory that Rust references must not be made to.
 //!
 //! The calls do not block, and the kernel has finished copying when they return. So it never holds
-//! memory beyond the borrows here.
+//! memory beyond the borrows here, except for what is [spliced](crate::splice).
 
 use std::{io, iter, marker::PhantomData, mem, os::fd::AsRawFd, ptr};
 
@@ -252,6 +252,16 @@ impl Gather<'_> {
             libc::sendmsg(stream.as_raw_fd(), message, libc::MSG_NOSIGNAL)
         })?;
         Ok(moved.unwrap_or(0))
+    }
+
+    /// Puts references to as many of the pages as fit into `pipe`, and returns their length.
+    pub(crate) fn splice_into(&self, pipe: &impl AsRawFd) -> io::Result<usize> {
+        assert!(self.on_device.is_empty(), "device memory was not staged");
+        let (list, flags) = (&self.list, libc::SPLICE_F_NONBLOCK);
+        // SAFETY: each vector is part of a `Source`, which is valid during the call. Later the
+        // kernel only reads the pages, through references of its own that outlast an unmapping.
+        let len = unsafe { libc::vmsplice(pipe.as_raw_fd(), list.as_ptr(), list.len(), flags) };
+        usize::try_from(len).map_err(|_| io::Error::last_os_error())
     }
 }
 

@@ -25,7 +25,7 @@ pub(super) async fn allocate(
 ) -> Result<Vec<Buffer>> {
     let mut buffers = Vec::new();
     for place in places(args)?.into_iter().take(most) {
-        let mut buffer = Buffer::new(place.allocate(len)?, access);
+        let mut buffer = Buffer::new(place.allocate(len)?.public(), access);
         let location = buffer.region().location();
         info!("allocated {} on {location}", ByteSize(len as u64));
         if args.init_mem && !matches!(location, MemoryLocation::Cuda(_)) {

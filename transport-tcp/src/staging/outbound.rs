@@ -29,6 +29,10 @@ pub(crate) enum SendError {
 }
 
 impl Outbound {
+    pub(crate) fn is_idle(&self) -> bool {
+        self.parcels.is_empty()
+    }
+
     /// Sends some of what `fill` lists, after the first `skip` bytes of it. It may move nothing,
     /// and is then to be polled again.
     ///

@@ -23,6 +23,7 @@ use self::{
 use crate::{
     greeting::{Answer, Greeting},
     socket,
+    splice::Pipes,
     transport::Tasks,
     wire::{HEADER_LEN, Header},
 };
@@ -38,6 +39,7 @@ pub(crate) struct Target {
     incarnation: Incarnation,
     pub(crate) offers: Offers,
     pub(crate) roster: Roster,
+    pipes: Pipes,
 }
 
 impl Target {
@@ -46,6 +48,7 @@ impl Target {
             incarnation,
             offers: Offers::default(),
             roster: Roster::default(),
+            pipes: Pipes::default(),
         }
     }
 
@@ -79,7 +82,7 @@ impl Target {
         let mut first = [0; HEADER_LEN];
         stream.read_exact(&mut first).await?;
         if Header::decode(&first) != Header::GREETING {
-            return Session::new(stream, &self.offers, &first).run().await;
+            return Session::new(stream, self, &first).run().await;
         }
 
         let Some(seat) = time::timeout(GREETING_TIMEOUT, self.greet(&mut stream)).await?? else {
@@ -87,7 +90,7 @@ impl Target {
         };
         // The session is dropped before the seat, whose departure is what a fence waits for.
         let served = seat
-            .until_fenced(Session::new(stream, &self.offers, &[]).run())
+            .until_fenced(Session::new(stream, self, &[]).run())
             .await;
         served.unwrap_or_else(|| Err(io::Error::other("it was fenced")))
     }

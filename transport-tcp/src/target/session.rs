@@ -12,10 +12,11 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, time};
 use tracing::warn;
 use transport_core::{Error, Operation};
 
-use super::offers::{Offer, Offers};
+use super::{Target, offers::Offer};
 use crate::{
+    splice::Pipe,
     staging::{Inbound, Mark, Outbound, SendError},
-    vectored::{Part, TURN_LEN},
+    vectored::{Gather, Part, TURN_LEN},
     wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
 };
 
@@ -23,6 +24,8 @@ const INBOX_LEN: usize = 128 << 10;
 /// From this length on, writes are received straight into their destination, at one call each.
 /// Shorter ones come many to a call and are copied from the inbox, which costs less than the calls.
 const MIN_DIRECT_LEN: usize = 16 << 10;
+/// From this length on, a reference to each page costs less than a copy.
+const MIN_SPLICED_LEN: usize = 16 << 10;
 /// Past this many unsent replies the session stops reading.
 const MAX_REPLIES: usize = 4096;
 /// How long a connection is drained after a refusal, lest closing it destroy that reply.
@@ -33,7 +36,9 @@ pub(super) struct Session<'a> {
     stream: TcpStream,
     inbound: Inbound,
     outbound: Outbound,
-    offers: &'a Offers,
+    /// It has the next bytes of the replies, for as long as it is here.
+    pipe: Option<Pipe<'a>>,
+    target: &'a Target,
     inbox: Box<[u8]>,
     unparsed: Range<usize>,
     /// How much to take into the inbox in one call.
@@ -63,14 +68,15 @@ struct Reply {
 
 impl<'a> Session<'a> {
     /// `prefix` is what was already read from `stream`.
-    pub(super) fn new(stream: TcpStream, offers: &'a Offers, prefix: &[u8]) -> Self {
+    pub(super) fn new(stream: TcpStream, target: &'a Target, prefix: &[u8]) -> Self {
         let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
         inbox[..prefix.len()].copy_from_slice(prefix);
         Self {
             stream,
             inbound: Inbound::default(),
             outbound: Outbound::default(),
-            offers,
+            pipe: None,
+            target,
             inbox,
             unparsed: 0..prefix.len(),
             lookahead: HEADER_LEN,
@@ -82,7 +88,7 @@ impl<'a> Session<'a> {
     }
 
     pub(super) async fn run(mut self) -> io::Result<()> {
-        let mut revocations = self.offers.revocations();
+        let mut revocations = self.target.offers.revocations();
         while !self.is_finished() {
             tokio::select! {
                 biased;
@@ -182,7 +188,7 @@ impl<'a> Session<'a> {
     }
 
     fn handle_header(&mut self, header: Header) {
-        let Some(offer) = self.offers.find(&header) else {
+        let Some(offer) = self.target.offers.find(&header) else {
             self.is_closing = true;
             return self.reply(header.version, &REFUSED, None);
         };
@@ -234,26 +240,28 @@ impl<'a> Session<'a> {
                 .iter()
                 .take_while(|reply| reply.after <= landed)
         };
-        if due().next().is_none() {
+        let Some(next) = due().next() else {
             return Poll::Pending;
+        };
+        if self.pipe.is_none() && next.is_spliced() && self.outbound.is_idle() {
+            self.pipe = self.target.pipes.borrow();
         }
-        let sent = self
-            .outbound
-            .poll_send(&self.stream, cx, self.sent, |vectors| {
-                let mut replies = due();
-                while !vectors.is_full()
-                    && let Some(reply) = replies.next()
-                {
-                    vectors.push(reply.status);
-                    if let Some(body) = &reply.body {
-                        vectors.push(body.lend(body.len));
-                    }
-                }
-            });
-        let len = ready!(sent).map_err(|error| match error {
-            SendError::Socket(cause) => cause,
-            SendError::Copy(error) => copy_failed(error),
-        })?;
+        let sent = match &mut self.pipe {
+            Some(pipe) => pipe.poll_send(&self.stream, cx, self.sent, |vectors| {
+                gather(due().take_while(|reply| reply.is_spliced()), vectors)
+            }),
+            None => self
+                .outbound
+                .poll_send(&self.stream, cx, self.sent, |vectors| {
+                    gather(due(), vectors)
+                })
+                .map_err(|error| match error {
+                    SendError::Socket(cause) => cause,
+                    SendError::Copy(error) => copy_failed(error),
+                }),
+        };
+        self.pipe.take_if(|pipe| pipe.is_empty());
+        let len = ready!(sent)?;
         self.sent += len;
         while let Some(reply) = self.replies.pop_front_if(|reply| reply.len() <= self.sent) {
             self.sent -= reply.len();
@@ -282,6 +290,23 @@ impl Extent {
 impl Reply {
     fn len(&self) -> usize {
         self.status.len() + self.body.as_ref().map_or(0, |body| body.len)
+    }
+
+    fn is_spliced(&self) -> bool {
+        let qualifies =
+            |body: &Extent| body.len >= MIN_SPLICED_LEN && body.offer.region.is_public();
+        self.body.as_ref().is_some_and(qualifies)
+    }
+}
+
+fn gather<'a>(mut replies: impl Iterator<Item = &'a Reply>, vectors: &mut Gather<'a>) {
+    while !vectors.is_full()
+        && let Some(reply) = replies.next()
+    {
+        vectors.push(reply.status);
+        if let Some(body) = &reply.body {
+            vectors.push(body.lend(body.len));
+        }
     }
 }
 

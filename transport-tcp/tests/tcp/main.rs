@@ -1,6 +1,7 @@
 //! The TCP transport against itself, and against sockets that the tests script.
 
 mod scripted;
+mod spliced;
 mod wire;
 
 use std::sync::Arc;
