@@ -138,6 +138,11 @@ pub enum Error {
 }
 
 impl Error {
+    /// Whether the same call would fail again until someone changes a setting.
+    pub fn is_permanent(&self) -> bool {
+        matches!(self, Self::AccessDenied { .. })
+    }
+
     pub(crate) fn invalid_argument(reason: impl Into<String>) -> Self {
         Self::InvalidArgument {
             reason: reason.into(),

@@ -54,8 +54,13 @@ pub(crate) struct Ticket {
     /// When the call was sent, which is when its hold is taken to begin.
     sent_at: Instant,
     is_answered: bool,
-    holds: bool,
-    is_put: bool,
+    held: Option<Held>,
+}
+
+#[derive(Clone, Copy)]
+enum Held {
+    Guard,
+    Reservation,
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -73,7 +78,7 @@ impl DialError {
     pub(crate) fn is_permanent(&self) -> bool {
         match self {
             Self::Connection(error) => error.is_permanent(),
-            Self::Election(error) => matches!(error, metadata::Error::AccessDenied { .. }),
+            Self::Election(error) => error.is_permanent(),
             Self::Superseded => false,
         }
     }
@@ -167,8 +172,11 @@ impl Session {
             id: message.id,
             sent_at: Instant::now(),
             is_answered: false,
-            holds: matches!(message.call, Some(Call::Lookup(_) | Call::PutStart(_))),
-            is_put: matches!(message.call, Some(Call::PutStart(_))),
+            held: match message.call {
+                Some(Call::Lookup(_)) => Some(Held::Guard),
+                Some(Call::PutStart(_)) => Some(Held::Reservation),
+                _ => None,
+            },
         };
         self.sender
             .send(message)
@@ -178,7 +186,9 @@ impl Session {
             return Ok(None);
         };
         ticket.is_answered = true;
-        ticket.holds &= matches!(&reply, Some(Reply::Located(it)) if !it.sites.is_empty());
+        if !matches!(&reply, Some(Reply::Located(it)) if !it.sites.is_empty()) {
+            ticket.held = None;
+        }
         match reply {
             Some(Reply::Refusal(refusal)) if refusal.reason() == Reason::NotLeader => {
                 self.close();
@@ -229,7 +239,7 @@ impl Ticket {
 
     /// The call's connection and id, for the one later call that ends its hold instead of a release.
     pub(crate) fn into_parts(mut self) -> (Arc<Session>, u64) {
-        self.holds = false;
+        self.held = None;
         (self.session.clone(), self.id)
     }
 
@@ -247,11 +257,11 @@ impl Drop for Ticket {
         if !self.is_answered {
             self.session.calls.lock().unanswered.remove(&self.id);
         }
-        if self.holds {
+        if let Some(held) = self.held {
             self.queue(Call::Release);
-            match self.is_put {
-                true => self.session.sender.flush(),
-                false => self.session.has_unsent.notify_one(),
+            match held {
+                Held::Reservation => self.session.sender.flush(),
+                Held::Guard => self.session.has_unsent.notify_one(),
             }
         }
     }

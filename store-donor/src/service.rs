@@ -115,7 +115,7 @@ impl Service {
             };
             let standing = match &breach {
                 Breach::Connection(error) if error.is_permanent() => Standing::Refused,
-                Breach::Election(metadata::Error::AccessDenied { .. }) => Standing::Refused,
+                Breach::Election(error) if error.is_permanent() => Standing::Refused,
                 _ => Standing::Trying,
             };
             let before = self.standing.send_replace(standing(breach.to_string()));

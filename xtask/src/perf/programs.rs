@@ -33,11 +33,12 @@ pub(super) struct RdmaExamples {
     pub(super) null_device: PathBuf,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Mooncake {
     venv: PathBuf,
     /// Where the same interpreter finds `kvferry`.
     our_package: PathBuf,
+    uses_rdma: bool,
 }
 
 impl Programs {
@@ -101,7 +102,15 @@ impl Mooncake {
         Ok(Self {
             venv: mooncake::install()?,
             our_package,
+            uses_rdma: false,
         })
+    }
+
+    pub(super) fn on_rdma(&self) -> Self {
+        Self {
+            uses_rdma: true,
+            ..self.clone()
+        }
     }
 
     /// The interpreter that can import both `mooncake` and `kvferry`.
@@ -120,7 +129,7 @@ impl Mooncake {
         let path = paths.find(|it| it.exists());
         let mut command = confined(&path.with_context(|| format!("Mooncake has no {name}"))?)?;
         command.args(words.split_whitespace());
-        if !words.contains("--protocol=rdma") {
+        if !self.uses_rdma {
             // A network namespace does not hide the host's RDMA devices.
             command.env("MC_FORCE_TCP", "1");
         }

@@ -36,6 +36,7 @@ pub(super) fn measure(plan: &Plan) -> Result<Section> {
             ours.add(target.run_ours(plan, block, &work)?.gb_per_second * MIB_PER_GB);
             perftest.add(ib_read_bw(&near, &far, block)?);
             if let Some(mooncake) = &plan.programs.mooncake {
+                let mooncake = &mooncake.on_rdma();
                 // Its target polls while idle, so it must not be there in the others' rounds.
                 let target = Target::theirs(plan, mooncake, &flags, &on_far_side)?;
                 theirs.add(target.run_theirs(mooncake, block, BATCH, &work)? * MIB_PER_GB);
