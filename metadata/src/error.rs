@@ -68,7 +68,7 @@ pub enum Error {
         reason: String,
     },
 
-    /// The store turned down the user or the password.
+    /// The store turned down the user, the password or the cluster secret.
     #[error("the metadata store {store} denied access: {reason}")]
     #[non_exhaustive]
     AccessDenied {

@@ -56,3 +56,4 @@ pub use master_address::MasterAddress;
 #[cfg(feature = "http-server")]
 pub use server::{HttpServer, HttpServerLimits};
 pub use store::{Condition, Lease, MemoryStore, MetadataStore, Version};
+pub use te_auth::Secret;

@@ -3,6 +3,7 @@
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use percent_encoding::percent_decode_str;
+use te_auth::Secret;
 use url::Url;
 
 use crate::{Error, MemoryStore, MetadataStore, Result, store::Arbiter};
@@ -34,7 +35,7 @@ enum Kind {
     Memory(String, MemoryStore),
     Redis(RedisServer),
     Etcd(Vec<String>),
-    Http(Url),
+    Http(Url, Option<Secret>),
 }
 
 #[derive(Clone)]
@@ -71,6 +72,16 @@ impl Location {
         self.change_redis(|server| server.database = database)
     }
 
+    /// Replaces the cluster secret that an HTTP metadata server asks for. Other kinds of location
+    /// are left as they are.
+    #[must_use]
+    pub fn with_secret(self, secret: Option<Secret>) -> Self {
+        match self.0 {
+            Kind::Http(url, _) => Self(Kind::Http(url, secret)),
+            _ => self,
+        }
+    }
+
     /// The store itself, with `timeout` as the limit on each call. It connects on first use.
     #[cfg_attr(
         not(any(feature = "etcd", feature = "http", feature = "redis")),
@@ -90,9 +101,14 @@ impl Location {
                 Arc::new(EtcdStore::new(endpoints, self.to_string(), timeout))
             }
             #[cfg(feature = "http")]
-            Kind::Http(url) => {
+            Kind::Http(url, secret) => {
                 use crate::store::http::HttpStore;
-                Arc::new(HttpStore::new(url.clone(), self.to_string(), timeout)?)
+                Arc::new(HttpStore::new(
+                    url.clone(),
+                    secret.clone(),
+                    self.to_string(),
+                    timeout,
+                )?)
             }
             // Parsing has refused the back ends that are not compiled in.
             _ => return Err(Error::NoStore),
@@ -166,7 +182,7 @@ impl FromStr for Location {
         let feature = match kind {
             Kind::Redis(_) if !cfg!(feature = "redis") => "redis",
             Kind::Etcd(_) if !cfg!(feature = "etcd") => "etcd",
-            Kind::Http(_) if !cfg!(feature = "http") => "http",
+            Kind::Http(..) if !cfg!(feature = "http") => "http",
             _ => return Ok(Self(kind)),
         };
         Err(Error::NotCompiledIn { feature })
@@ -179,7 +195,7 @@ impl fmt::Display for Location {
             Kind::PeerToPeer => f.write_str(PEER_TO_PEER),
             Kind::Memory(name, _) => write!(f, "memory://{}", name.escape_debug()),
             Kind::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
-            Kind::Http(url) => write!(f, "{url}"),
+            Kind::Http(url, _) => write!(f, "{url}"),
             Kind::Redis(server) => {
                 f.write_str("redis://")?;
                 // `redis://SECRET@host` is how redis-cli takes a password, so a lone user is hidden.
@@ -272,7 +288,7 @@ fn parse_http(text: &str) -> Result<Kind> {
     if url.path() == "/" {
         url.set_path("/metadata");
     }
-    Ok(Kind::Http(url))
+    Ok(Kind::Http(url, None))
 }
 
 fn non_empty(text: String) -> Option<String> {

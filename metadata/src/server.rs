@@ -10,12 +10,16 @@ use http_body_util::{BodyExt, Full, LengthLimitError, Limited};
 use hyper::{
     Method, Request, Response, StatusCode,
     body::{Body, Incoming},
-    header::{CONTENT_TYPE, HeaderValue},
+    header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE},
     server::conn::http1,
     service::service_fn,
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
+use te_auth::{
+    Secret,
+    http::{ADVICE, Challenge, Gate},
+};
 use tokio::{
     net::{TcpListener, TcpStream, ToSocketAddrs},
     sync::{Semaphore, oneshot},
@@ -38,7 +42,7 @@ const CONNECTION_LIFETIME: Duration = Duration::from_secs(600);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A stand-in for `mooncake_http_metadata_server`, at the path `/metadata`. It keeps its keys in
-/// memory and asks for no credentials. Dropping it stops it.
+/// memory. Dropping it stops it.
 #[derive(Debug)]
 pub struct HttpServer {
     local_addr: SocketAddr,
@@ -73,13 +77,24 @@ impl Default for HttpServerLimits {
 }
 
 impl HttpServer {
-    /// Listens on `address` and serves in the background.
+    /// Listens on `address` and serves anyone, in the background.
     pub async fn bind(address: impl ToSocketAddrs, limits: HttpServerLimits) -> io::Result<Self> {
+        Self::bind_with_secret(address, limits, None).await
+    }
+
+    /// Like [`bind`](Self::bind), but with a cluster secret it serves only those who have that too.
+    pub async fn bind_with_secret(
+        address: impl ToSocketAddrs,
+        limits: HttpServerLimits,
+        secret: Option<Secret>,
+    ) -> io::Result<Self> {
         let listener = TcpListener::bind(address).await?;
         let local_addr = listener.local_addr()?;
+        te_auth::warn_if_exposed(local_addr, secret.as_ref());
         let upload_bytes = limits.value_bytes.saturating_mul(CONCURRENT_UPLOADS);
         let service = Arc::new(Service {
             limits,
+            gate: secret.map(Gate::new),
             upload_bytes: Semaphore::new(upload_bytes.min(Semaphore::MAX_PERMITS)),
             table: Mutex::default(),
         });
@@ -114,6 +129,7 @@ impl HttpServer {
 
 struct Service {
     limits: HttpServerLimits,
+    gate: Option<Gate>,
     upload_bytes: Semaphore,
     table: Mutex<Table>,
 }
@@ -157,7 +173,12 @@ impl Service {
         &self,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
-        let (status, content_type, body) = match self.route(request).await {
+        let challenge = self.challenge(&request);
+        let routed = match challenge {
+            Some(_) => Err((StatusCode::UNAUTHORIZED, ADVICE)),
+            None => self.route(request).await,
+        };
+        let (status, content_type, body) = match routed {
             Ok(value) => (StatusCode::OK, "application/json", value),
             Err((status, reason)) => (status, "text/plain", reason.into()),
         };
@@ -165,7 +186,20 @@ impl Service {
         *response.status_mut() = status;
         let content_type = HeaderValue::from_static(content_type);
         response.headers_mut().insert(CONTENT_TYPE, content_type);
+        if let Some(Ok(header)) = challenge.map(|it| it.header.try_into()) {
+            response.headers_mut().insert(WWW_AUTHENTICATE, header);
+        }
         Ok(response)
+    }
+
+    fn challenge(&self, request: &Request<Incoming>) -> Option<Challenge> {
+        let authorization = request.headers().get(AUTHORIZATION);
+        let authorization = authorization.and_then(|header| header.to_str().ok());
+        let (method, target) = (request.method().as_str(), request.uri().to_string());
+        self.gate
+            .as_ref()?
+            .check(method, &target, authorization)
+            .err()
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<Bytes, Refusal> {

@@ -38,7 +38,7 @@ impl Client {
     /// is then followed. The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
         let shared = Arc::new(Shared {
-            master: Master::connect(master, config.timeout).await?,
+            master: Master::connect(master, engine.secret().cloned(), config.timeout).await?,
             routes: Routes::new(engine),
             hot_cache: HotCache::new(&config),
             runtime: Handle::current(),

@@ -11,6 +11,7 @@ use store_protocol::{
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
+use transfer_engine::Secret;
 use transfer_engine::metadata::MasterAddress;
 
 use crate::session::{DialError, Session, Ticket};
@@ -45,6 +46,7 @@ impl Walk {
 
 pub(crate) struct Master {
     address: MasterAddress,
+    secret: Option<Secret>,
     timeout: Duration,
     runtime: Handle,
     /// The latest connection, or why the latest attempt at one failed.
@@ -54,9 +56,14 @@ pub(crate) struct Master {
 }
 
 impl Master {
-    pub(crate) async fn connect(address: &str, deadline: Duration) -> Result<Self> {
+    pub(crate) async fn connect(
+        address: &str,
+        secret: Option<Secret>,
+        deadline: Duration,
+    ) -> Result<Self> {
         let master = Self {
             address: address.parse().map_err(Error::InvalidAddress)?,
+            secret,
             timeout: deadline,
             runtime: Handle::current(),
             link: Mutex::new(Err("it did not answer".into())),
@@ -235,7 +242,7 @@ impl Master {
         if let Some(session) = self.open_session() {
             return Ok(session);
         }
-        let dialled = Session::dial(&self.address, &self.runtime).await;
+        let dialled = Session::dial(&self.address, self.secret.as_ref(), &self.runtime).await;
         let dialled = dialled.map(Arc::new);
         *self.link.lock() = dialled.as_ref().cloned().map_err(ToString::to_string);
         dialled

@@ -13,6 +13,7 @@ use store_protocol::{
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::{Instant, timeout_at};
+use transfer_engine::Secret;
 use transfer_engine::metadata::{self, MasterAddress};
 
 use crate::{Error, Result};
@@ -86,14 +87,18 @@ impl DialError {
 
 impl Session {
     /// Connects to the master that leads. The connection ends as soon as another does.
-    pub(crate) async fn dial(master: &MasterAddress, runtime: &Handle) -> Result<Self, DialError> {
+    pub(crate) async fn dial(
+        master: &MasterAddress,
+        secret: Option<&Secret>,
+        runtime: &Handle,
+    ) -> Result<Self, DialError> {
         let leader = master.resolve().await?;
         let mut superseded = Box::pin({
             let (master, leader) = (master.clone(), leader.clone());
             async move { master.superseded(&leader).await }
         });
         let (sender, receiver, welcome) = tokio::select! {
-            connection = store_protocol::dial(&leader) => connection?,
+            connection = store_protocol::dial(&leader, secret) => connection?,
             () = &mut superseded => return Err(DialError::Superseded),
         };
         let calls = Arc::<Mutex<Calls>>::default();

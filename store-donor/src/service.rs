@@ -139,7 +139,7 @@ impl Service {
         let (sender, receiver, welcome) = tokio::select! {
             () = self.time_to_go() => return Ok(None),
             () = &mut superseded => return Err(Breach::Superseded),
-            connection = store_protocol::dial(&leader) => connection?,
+            connection = store_protocol::dial(&leader, self.engine.secret()) => connection?,
         };
         let left = self.serve(sender, receiver, welcome, superseded).await?;
         Ok(Some(left))

@@ -4,7 +4,7 @@ use std::time::Duration;
 use metadata::MasterAddress;
 use store_protocol::limits::MAX_SOFT_PIN;
 
-use crate::Error;
+use crate::{Error, Secret};
 
 /// A master's settings. Start from [`Config::default`] and change fields.
 #[derive(Clone, Debug)]
@@ -45,6 +45,8 @@ pub struct Config {
     /// Where a master with no election records which donors its successor may believe.
     /// Default: nowhere, so a donor that misses a remove and a restart brings the object back.
     pub roster_file: Option<PathBuf>,
+    /// The cluster secret, which clients and donors must share. Default: none.
+    pub secret: Option<Secret>,
 }
 
 /// How full a store gets before it evicts ahead of need.
@@ -78,6 +80,7 @@ impl Default for Config {
             advertised_address: None,
             leader_lease: Duration::from_secs(2),
             roster_file: None,
+            secret: None,
         }
     }
 }

@@ -36,6 +36,7 @@ impl Master {
         };
         let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
+        te_auth::warn_if_exposed(address, config.secret.as_ref());
         let (stop, server) = (watch::Sender::new(()), watch::Sender::new(Weak::new()));
         let mut master = Self {
             address,

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use crate::core::{Event, Records, Roster};
 use crate::roster_file::RosterFile;
 use crate::server::{Ending, Server, accept};
-use crate::{Config, roster_format};
+use crate::{Config, Secret, roster_format};
 
 /// The pause before a roster that could not be saved is tried again.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
@@ -57,7 +57,7 @@ impl Office {
             let term = tokio::select! {
                 _ = self.stop.changed() => return,
                 term = election.campaign() => term,
-                never = turn_callers_away(&self.listener) => match never {},
+                never = turn_callers_away(&self.listener, &self.config.secret) => match never {},
             };
             tracing::info!("elected: this master leads");
             let server = self.open(inheritance(&term), Some(term.until()));
@@ -134,7 +134,7 @@ where
     }
 }
 
-async fn turn_callers_away(listener: &TcpListener) -> Infallible {
+async fn turn_callers_away(listener: &TcpListener, secret: &Option<Secret>) -> Infallible {
     let refusal = Refusal {
         reason: Reason::NotLeader.into(),
         detail: "this master is a standby; give the election's URL as the master's address".into(),
@@ -145,7 +145,7 @@ async fn turn_callers_away(listener: &TcpListener) -> Infallible {
         tokio::select! {
             Some(_) = refusals.join_next() => {}
             (stream, _) = accept(listener, open) => {
-                refusals.spawn(store_protocol::refuse(stream, refusal.clone()));
+                refusals.spawn(store_protocol::refuse(stream, secret.clone(), refusal.clone()));
             }
         }
     }

@@ -17,8 +17,8 @@ use tokio::sync::{Notify, oneshot};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use crate::Config;
 use crate::core::{Core, Event, Output, Records, Roster, SessionId};
+use crate::{Config, Secret};
 
 /// Clients and donors connected at once. Further connections are closed as they arrive.
 const MAX_CONNECTIONS: usize = 1 << 16;
@@ -33,6 +33,7 @@ pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     welcome: Welcome,
+    secret: Option<Secret>,
     has_chores: Notify,
     has_roster: Notify,
     is_deposed: Notify,
@@ -61,11 +62,13 @@ impl Server {
         let started = Instant::now();
         let leads_until = lease_end.map_or(Duration::MAX, |end| end.duration_since(started));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let secret = config.secret.clone();
         let core = Core::new(config, micros(clock) + 1, records, leads_until);
         Self {
             started,
             tick: core.tick(),
             welcome: core.welcome(),
+            secret,
             has_chores: Notify::new(),
             has_roster: Notify::new(),
             is_deposed: Notify::new(),
@@ -184,7 +187,8 @@ impl Server {
     }
 
     async fn serve(self: Arc<Self>, session: SessionId, stream: TcpStream, peer: SocketAddr) {
-        let (sender, mut receiver) = match store_protocol::accept(stream, self.welcome).await {
+        let accepted = store_protocol::accept(stream, self.secret.as_ref(), self.welcome);
+        let (sender, mut receiver) = match accepted.await {
             Ok(halves) => halves,
             // Port probes connect and hang up.
             Err(ConnectionError::Closed) => return,

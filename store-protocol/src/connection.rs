@@ -66,7 +66,10 @@ impl<M: Message> Sender<M> {
     pub fn queue(&self, message: &M) -> Result<(), ConnectionError> {
         let len = message.encoded_len();
         if len > MAX_FRAME_BYTES {
-            return Err(ConnectionError::FrameTooLong { len });
+            return Err(ConnectionError::FrameTooLong {
+                len,
+                limit: MAX_FRAME_BYTES,
+            });
         }
         let bytes = &mut self.outbox.unsent.lock().bytes;
         if bytes.len() + len > MAX_UNSENT_BYTES {
@@ -150,8 +153,12 @@ pub struct Receiver<M> {
 impl<M: Message + Default> Receiver<M> {
     /// The next message. Dropping this future loses nothing.
     pub async fn next(&mut self) -> Result<M, ConnectionError> {
+        self.next_within(MAX_FRAME_BYTES).await
+    }
+
+    pub(crate) async fn next_within(&mut self, limit: usize) -> Result<M, ConnectionError> {
         loop {
-            if let Some(message) = self.take_frame()? {
+            if let Some(message) = self.take_frame(limit)? {
                 return Ok(message);
             }
             // Room grows with the bytes that arrive, not with the length that a peer claims.
@@ -163,13 +170,13 @@ impl<M: Message + Default> Receiver<M> {
         }
     }
 
-    fn take_frame(&mut self) -> Result<Option<M>, ConnectionError> {
+    fn take_frame(&mut self, limit: usize) -> Result<Option<M>, ConnectionError> {
         let Some((header, body)) = self.unread.split_first_chunk() else {
             return Ok(None);
         };
         let len = u32::from_be_bytes(*header) as usize;
-        if len > MAX_FRAME_BYTES {
-            return Err(ConnectionError::FrameTooLong { len });
+        if len > limit {
+            return Err(ConnectionError::FrameTooLong { len, limit });
         }
         if body.len() < len {
             return Ok(None);
@@ -210,18 +217,32 @@ pub enum ConnectionError {
          a master and all its clients must be kvferry's, or all Mooncake's"
     )]
     Mooncake,
+    /// The two ends do not share a cluster secret.
+    #[error(transparent)]
+    Denied(#[from] te_auth::Denial),
     /// The master turned the connection down.
     #[error("refused: {0}")]
     Refused(Refusal),
-    /// A frame is past [`MAX_FRAME_BYTES`].
-    #[error("a frame of {len} bytes is past the limit of {MAX_FRAME_BYTES}")]
+    /// A frame is past its limit.
+    #[error("a frame of {len} bytes is past the limit of {limit}")]
     FrameTooLong {
         /// The frame's length.
         len: usize,
+        /// The most that is allowed.
+        limit: usize,
     },
     /// A frame made no sense.
     #[error("a frame made no sense: {0}")]
     Garbled(String),
+}
+
+impl From<te_auth::Error> for ConnectionError {
+    fn from(error: te_auth::Error) -> Self {
+        match error {
+            te_auth::Error::Io(error) => error.into(),
+            te_auth::Error::Denied(denial) => denial.into(),
+        }
+    }
 }
 
 impl ConnectionError {
@@ -230,7 +251,7 @@ impl ConnectionError {
         match self {
             Self::Io(error) => error.kind() == io::ErrorKind::InvalidInput,
             Self::Refused(refusal) => refusal.reason() != Reason::NotLeader,
-            Self::Foreign | Self::Mooncake => true,
+            Self::Foreign | Self::Mooncake | Self::Denied(_) => true,
             _ => false,
         }
     }

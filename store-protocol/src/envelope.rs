@@ -166,4 +166,6 @@ pub enum Reason {
     Revoked = 5,
     /// The master is a standby, or has stopped being the leader. Try again, or try another.
     NotLeader = 6,
+    /// The caller has not proved that it has the cluster secret.
+    Denied = 7,
 }

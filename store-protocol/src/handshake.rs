@@ -3,17 +3,21 @@
 use std::io;
 use std::time::Duration;
 
+use te_auth::{Denial, OPENING, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::connection::split;
-use crate::limits::HANDSHAKE_TIMEOUT;
+use crate::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES};
 use crate::{
     Call, ConnectionError, FromMaster, Reason, Receiver, Refusal, Reply, Sender, ToMaster, mooncake,
 };
 
 const MAGIC: [u8; 8] = *b"\x89kvstore";
+
+/// What proofs of the cluster secret are for on this port. They come before the magic bytes.
+const PURPOSE: &str = "store";
 
 /// Changes only when new fields and new calls cannot express a change.
 const VERSION: u32 = 1;
@@ -65,13 +69,17 @@ impl Welcome {
 /// Connects to the master at `host:port`.
 pub async fn dial(
     address: &str,
+    secret: Option<&Secret>,
 ) -> Result<(Sender<ToMaster>, Receiver<FromMaster>, Welcome), ConnectionError> {
     within_handshake_time(async {
-        let mut stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
+        let mut stream = te_net::connect(address).await?;
         let master = stream.peer_addr()?;
-        stream.write_all(&MAGIC).await?;
-        match expect_magic(&mut stream).await {
+        let greeting = async {
+            te_auth::introduce(&mut stream, secret, PURPOSE).await?;
+            stream.write_all(&MAGIC).await?;
+            expect_one_of(&mut stream, &[MAGIC]).await
+        };
+        match greeting.await {
             // Mooncake's master hangs up without a word, but so does a master that is stopping.
             Err(ConnectionError::Closed | ConnectionError::Io(_))
                 if mooncake::is_master(master).await =>
@@ -79,7 +87,7 @@ pub async fn dial(
                 return Err(ConnectionError::Mooncake);
             }
             greeting => greeting?,
-        }
+        };
 
         let (sender, mut receiver) = split::<_, FromMaster>(stream);
         sender.send(&ToMaster::one_way(Call::Hello(Hello {
@@ -88,6 +96,9 @@ pub async fn dial(
         })))?;
         match receiver.next().await?.reply {
             Some(Reply::Welcome(welcome)) => Ok((sender, receiver, welcome)),
+            Some(Reply::Refusal(refusal)) if refusal.reason() == Reason::Denied => {
+                Err(Denial::Missing.into())
+            }
             Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal)),
             _ => Err(ConnectionError::Garbled("expected a welcome".into())),
         }
@@ -98,32 +109,47 @@ pub async fn dial(
 /// Does the master's side of the handshake, and tells a caller that is turned down why.
 pub async fn accept(
     stream: TcpStream,
+    secret: Option<&Secret>,
     welcome: Welcome,
 ) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
-    answer_hello(stream, Ok(welcome)).await
+    answer_hello(stream, secret, Ok(welcome)).await
 }
 
 /// Does the handshake only to turn the caller down.
-pub async fn refuse(stream: TcpStream, refusal: Refusal) {
+pub async fn refuse(stream: TcpStream, secret: Option<Secret>, refusal: Refusal) {
     // It ends in an error whether or not the caller stays to hear it.
-    let _ = answer_hello(stream, Err(refusal)).await;
+    let _ = answer_hello(stream, secret.as_ref(), Err(refusal)).await;
 }
 
 async fn answer_hello(
     mut stream: TcpStream,
-    answer: Result<Welcome, Refusal>,
+    secret: Option<&Secret>,
+    mut answer: Result<Welcome, Refusal>,
 ) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
     within_handshake_time(async {
         stream.set_nodelay(true)?;
-        if let Err(error) = expect_magic(&mut stream).await {
-            // Whether the stranger hears the refusal changes nothing here.
-            let _ = timeout(HANDSHAKE_TIMEOUT / 5, refuse_foreign(stream)).await;
-            return Err(error);
+        match expect_one_of(&mut stream, &[OPENING, MAGIC]).await {
+            Ok(OPENING) => {
+                te_auth::answer(&mut stream, secret, PURPOSE).await?;
+                expect_one_of(&mut stream, &[MAGIC]).await?;
+            }
+            Ok(_) if secret.is_none() => {}
+            Ok(_) => {
+                answer = Err(Refusal {
+                    reason: Reason::Denied.into(),
+                    detail: Denial::Missing.to_string(),
+                });
+            }
+            Err(error) => {
+                // Whether the stranger hears the refusal changes nothing here.
+                let _ = timeout(HANDSHAKE_TIMEOUT / 5, refuse_foreign(stream)).await;
+                return Err(error);
+            }
         }
         stream.write_all(&MAGIC).await?;
 
         let (sender, mut receiver) = split::<_, ToMaster>(stream);
-        let hello = receiver.next().await?;
+        let hello = receiver.next_within(MAX_HELLO_BYTES).await?;
         let with_version = |version| answer.map(|welcome| Welcome { version, ..welcome });
         let (reply, outcome) = match check_version(hello.call).and_then(with_version) {
             Ok(welcome) => (Reply::Welcome(welcome), Ok(())),
@@ -144,7 +170,10 @@ async fn within_handshake_time<T>(
 }
 
 /// Fails at the first wrong byte, since a stranger may send fewer than eight.
-async fn expect_magic(stream: &mut TcpStream) -> Result<(), ConnectionError> {
+async fn expect_one_of(
+    stream: &mut TcpStream,
+    starts: &[[u8; 8]],
+) -> Result<[u8; 8], ConnectionError> {
     let mut seen = [0; MAGIC.len()];
     let mut filled = 0;
     while filled < seen.len() {
@@ -155,18 +184,19 @@ async fn expect_magic(stream: &mut TcpStream) -> Result<(), ConnectionError> {
         if seen[0] == mooncake::MAGIC {
             return Err(ConnectionError::Mooncake);
         }
-        if !MAGIC.starts_with(&seen[..filled]) {
+        if !starts
+            .iter()
+            .any(|start| start.starts_with(&seen[..filled]))
+        {
             return Err(ConnectionError::Foreign);
         }
     }
-    Ok(())
+    Ok(seen)
 }
 
-async fn refuse_foreign(mut stream: TcpStream) -> io::Result<u64> {
+async fn refuse_foreign(mut stream: TcpStream) -> io::Result<()> {
     stream.write_all(FOREIGN_REFUSAL).await?;
-    stream.shutdown().await?;
-    // Closing with unread bytes resets the connection, which can discard the refusal.
-    tokio::io::copy(&mut stream, &mut tokio::io::sink()).await
+    te_net::close_gently(&mut stream).await
 }
 
 fn check_version(first_call: Option<Call>) -> Result<u32, Refusal> {

@@ -3,7 +3,8 @@
 //! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. What stays
 //! stable here is the wire: the Rust types gain a field whenever a message does.
 //!
-//! A connection starts with eight magic bytes from each side, then [`Hello`] and its answer. After
+//! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
+//! from each side. Then come [`Hello`] and its answer. After
 //! that both sides send frames: a big-endian `u32` length and a protobuf message, [`ToMaster`] one
 //! way and [`FromMaster`] the other. Calls carry an id and are answered in any order. Unknown
 //! fields are ignored, and an unknown call is answered with [`Reason::UnknownCall`].

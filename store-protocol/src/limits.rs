@@ -29,6 +29,9 @@ pub const MAX_NAME_BYTES: usize = 1024;
 /// Bytes in one frame.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 
+/// Bytes in the first frame, which anyone may send.
+pub const MAX_HELLO_BYTES: usize = 4 << 10;
+
 /// Bytes queued for a peer that does not read, past which its connection is closed.
 pub const MAX_UNSENT_BYTES: usize = 4 * MAX_FRAME_BYTES;
 

@@ -5,7 +5,7 @@ use te_metrics::Exporter;
 use tokio::process::Command;
 use transfer_engine::{Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols};
 
-use crate::service::MetricsFlags;
+use crate::{secret_flag::SecretFlag, service::MetricsFlags};
 
 const METADATA_VARIABLE: &str = "KVFERRY_METADATA_SERVER";
 
@@ -36,6 +36,8 @@ pub(crate) struct EngineFlags {
     /// A JSON file that says which devices suit which memory, in place of discovery
     #[arg(long, value_name = "FILE")]
     nic_priority_matrix: Option<String>,
+    #[command(flatten)]
+    pub(crate) secret: SecretFlag,
     #[command(flatten)]
     metrics: MetricsFlags,
 }
@@ -69,6 +71,7 @@ impl EngineFlags {
                 .iter()
                 .map(|protocol| format!("--protocol={protocol}")),
         );
+        self.secret.pass_on(child);
         child.arg(format!("--auto_discovery={}", self.auto_discovery));
         for (flag, value) in [
             ("device_name", &self.device_name),
@@ -81,6 +84,7 @@ impl EngineFlags {
     fn config(&self) -> Result<EngineConfig> {
         let name = self.local_server_name.as_deref().unwrap_or_default();
         let mut config = EngineConfig::from_mooncake(name, &self.metadata_server)?;
+        config.secret = self.secret.read()?;
         if let Some(protocol) = &self.protocol {
             config.protocols = protocol.clone();
         }

@@ -13,6 +13,7 @@ mod metadata_server;
 mod node;
 mod pattern;
 mod replay;
+mod secret_flag;
 mod service;
 mod units;
 

@@ -1,10 +1,10 @@
 //! `kvferry metadata-server`.
 
 use anyhow::{Context, Result};
-use metadata::{HttpServer, HttpServerLimits};
+use metadata::{HttpServer, HttpServerLimits, Secret};
 use tracing_subscriber::filter::LevelFilter;
 
-use crate::{logging, service};
+use crate::{logging, secret_flag::SecretFlag, service};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -17,16 +17,19 @@ pub(crate) struct Args {
     /// DEBUG, INFO, WARNING or ERROR [default: INFO]
     #[arg(long, value_name = "LEVEL", value_parser = logging::parse_level)]
     pub(crate) log_level: Option<LevelFilter>,
+    #[command(flatten)]
+    secret: SecretFlag,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let server = bind(&args.host, args.port).await?;
+    let server = bind(&args.host, args.port, args.secret.read()?).await?;
     service::serve_until_stopped(server.local_addr()).await?;
     server.shutdown().await;
     Ok(())
 }
 
-pub(crate) async fn bind(host: &str, port: u16) -> Result<HttpServer> {
-    let server = HttpServer::bind((host, port), HttpServerLimits::default()).await;
+pub(crate) async fn bind(host: &str, port: u16, secret: Option<Secret>) -> Result<HttpServer> {
+    let server =
+        HttpServer::bind_with_secret((host, port), HttpServerLimits::default(), secret).await;
     server.with_context(|| format!("cannot serve metadata on port {port} of {host}"))
 }

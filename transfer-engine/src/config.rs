@@ -4,7 +4,7 @@ use metadata::Location;
 use tokio::runtime::Handle;
 use transport_tcp::TcpConfig;
 
-use crate::{PeerAddress, Protocols};
+use crate::{PeerAddress, Protocols, Secret};
 
 /// The settings of an [`Engine`](crate::Engine).
 #[derive(Clone, Debug)]
@@ -37,6 +37,9 @@ pub struct EngineConfig {
     /// that the submitting thread drives itself spares each batch two wake-ups. It must keep
     /// running. Default: the same as for the others.
     pub tcp_lead_runtime: Option<Handle>,
+    /// The cluster secret, which peers, an HTTP metadata server and a store's master must share.
+    /// Default: none.
+    pub secret: Option<Secret>,
     /// The settings of the RDMA transport. Its timeout is replaced by the one above.
     #[cfg(feature = "rdma")]
     pub rdma: crate::RdmaConfig,
@@ -57,6 +60,7 @@ impl Default for EngineConfig {
             default_peer_port: 12001,
             tcp_connections: tcp.connections_per_link,
             tcp_lead_runtime: None,
+            secret: None,
             #[cfg(feature = "rdma")]
             rdma: crate::RdmaConfig::default(),
         }

@@ -9,7 +9,8 @@ use transport_core::{Fence, Identity, provider::Batch};
 
 use crate::{
     Access, Buffer, EngineConfig, Faults, Incarnation, LinkToken, Notify, PathStatus, Peer,
-    PeerAddress, Protocol, RailStatus, Region, Request, Result, TransferError, TransferFuture,
+    PeerAddress, Protocol, RailStatus, Region, Request, Result, Secret, TransferError,
+    TransferFuture,
     node::Node,
     peer::Peers,
     peer_port::{self, Server},
@@ -55,7 +56,8 @@ impl Engine {
                 .into());
             }
             (false, _) => {
-                Some(Directory::connect(&config.metadata, config.directory.clone()).await?)
+                let location = config.metadata.clone().with_secret(config.secret.clone());
+                Some(Directory::connect(&location, config.directory.clone()).await?)
             }
         };
 
@@ -63,6 +65,7 @@ impl Engine {
         let bind = |port| async move { peer_port::bind(&on_host(port)).await };
         let (listener, bound) =
             ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
+        te_auth::warn_if_exposed(bound, config.secret.as_ref());
         let address = on_host(bound.port());
         let name = config.name.clone().unwrap_or_else(|| address.to_string());
         let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), &config).await?);
@@ -106,6 +109,11 @@ impl Engine {
     /// This life of the node.
     pub fn incarnation(&self) -> Incarnation {
         self.0.node.identity.incarnation
+    }
+
+    /// The cluster secret. A store's client and donor use their engine's.
+    pub fn secret(&self) -> Option<&Secret> {
+        self.0.node.secret.as_ref()
     }
 
     /// The transports that are running, best first.

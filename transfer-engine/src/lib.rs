@@ -34,6 +34,7 @@ pub use mailbox::Notify;
 pub use metadata;
 pub use peer::Peer;
 pub use protocols::Protocols;
+pub use te_auth::Secret;
 pub use transport_core::{
     Access, Buffer, Error as TransferError, Faults, Incarnation, InjectedFault, LinkToken, Memory,
     MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress, PriorityMatrix,

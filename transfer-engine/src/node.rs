@@ -11,7 +11,8 @@ use transport_core::{Fence, Identity, Result, Transport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{
-    EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox, ports,
+    EngineConfig, Protocol, Region, Secret, SegmentDescriptor, TransferError, mailbox::Mailbox,
+    ports,
 };
 
 /// What peers see of an engine: its transports, acting as one, and its mailbox.
@@ -21,6 +22,7 @@ pub(crate) struct Node {
     /// Best first, and never empty.
     pub(crate) transports: Vec<Arc<dyn Transport>>,
     pub(crate) mailbox: Mailbox,
+    pub(crate) secret: Option<Secret>,
 }
 
 impl Node {
@@ -59,6 +61,7 @@ impl Node {
             identity,
             transports,
             mailbox: Mailbox::default(),
+            secret: config.secret.clone(),
         })
     }
 
@@ -133,6 +136,7 @@ async fn start_tcp(
     tcp.connections_per_link = config.tcp_connections;
     tcp.timeout = config.timeout;
     tcp.lead_runtime = config.tcp_lead_runtime.clone();
+    tcp.secret = config.secret.clone();
     Ok(Arc::new(TcpTransport::bind(identity, tcp).await?))
 }
 

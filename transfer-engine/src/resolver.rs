@@ -3,7 +3,7 @@ use std::time::Duration;
 use metadata::Directory;
 
 use crate::{
-    EngineConfig, PeerAddress, Result, SegmentDescriptor, TransferError, peer_port::Client,
+    EngineConfig, PeerAddress, Result, Secret, SegmentDescriptor, TransferError, peer_port::Client,
 };
 
 /// How long the holder of a name has to answer before it is taken for dead.
@@ -15,6 +15,7 @@ pub(crate) struct Resolver {
     directory: Option<Directory>,
     default_port: u16,
     timeout: Duration,
+    secret: Option<Secret>,
 }
 
 /// What a peer was opened by.
@@ -37,6 +38,7 @@ impl Resolver {
             directory,
             default_port: config.default_peer_port,
             timeout: config.timeout,
+            secret: config.secret.clone(),
         }
     }
 
@@ -71,14 +73,17 @@ impl Resolver {
 
     /// Whether the node at `holder` answers to `name`. Another node may have its port by now.
     pub(crate) async fn is_held(&self, name: &str, holder: PeerAddress) -> bool {
-        match Client::new(holder, HOLDER_PATIENCE).descriptor().await {
+        match Client::new(holder, HOLDER_PATIENCE, self.secret.clone())
+            .descriptor()
+            .await
+        {
             Ok(descriptor) => descriptor.is_none_or(|descriptor| is_named(&descriptor, name)),
-            Err(_) => false,
+            Err(error) => matches!(error, TransferError::Denied { .. }),
         }
     }
 
     async fn ask(&self, origin: &Origin, address: PeerAddress) -> Result<Sighting> {
-        let client = Client::new(address, self.timeout);
+        let client = Client::new(address, self.timeout, self.secret.clone());
         let address = client.address();
         let listed = match (origin, &self.directory) {
             (Origin::Name(name), Some(directory)) => Some((name, directory)),

@@ -65,6 +65,15 @@ pub enum Error {
         peer: String,
     },
 
+    /// This node and the peer do not share a cluster secret.
+    #[error("cannot use {peer}: {reason}")]
+    Denied {
+        /// The peer's name.
+        peer: String,
+        /// Which of them lacks it.
+        reason: String,
+    },
+
     /// There is no working path to the peer. The request may be tried again.
     #[error("cannot reach {peer}: {reason}")]
     Unreachable {

@@ -4,6 +4,7 @@ use std::{
     time::Duration,
 };
 
+use te_auth::Secret;
 use tokio::runtime::Handle;
 use transport_core::{Error, Result};
 
@@ -22,6 +23,8 @@ pub struct TcpConfig {
     /// that the submitting thread drives itself spares each batch two wake-ups. It must keep
     /// running. Default: the same as for the others.
     pub lead_runtime: Option<Handle>,
+    /// What both ends of every connection must prove that they have. Default: none.
+    pub secret: Option<Secret>,
 }
 
 impl TcpConfig {
@@ -53,6 +56,7 @@ impl Default for TcpConfig {
             connections_per_link: cpus.clamp(2, 8),
             timeout: Duration::from_secs(10),
             lead_runtime: None,
+            secret: None,
         }
     }
 }

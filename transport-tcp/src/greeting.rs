@@ -1,7 +1,7 @@
 //! What kvferry adds to Mooncake's protocol: one exchange at the start of a connection.
 //!
 //! The initiator sends [`Header::GREETING`] and a [`Greeting`], and waits for the [`Answer`]. Both
-//! are JSON behind a little-endian `u16` length.
+//! are JSON behind a little-endian `u16` length. With a cluster secret, its handshake comes first.
 
 use std::io;
 
@@ -13,6 +13,9 @@ use tokio::{
 use transport_core::{Incarnation, LinkToken};
 
 use crate::wire::Header;
+
+/// What proofs of the cluster secret are for on this port.
+pub(crate) const PURPOSE: &str = "tcp data";
 
 /// A connection's number at its target.
 pub(crate) type ConnectionId = u64;
@@ -29,9 +32,13 @@ pub(crate) struct Greeting {
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 #[serde(tag = "answer", rename_all = "snake_case")]
 pub(crate) enum Answer {
-    Welcome { connection: ConnectionId },
+    Welcome {
+        connection: ConnectionId,
+    },
     Stale,
     Fenced,
+    /// The initiator has not proved that it has the cluster secret.
+    Denied,
 }
 
 impl Greeting {

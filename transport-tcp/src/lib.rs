@@ -23,5 +23,6 @@ mod vectored;
 mod wire;
 
 pub use config::TcpConfig;
+pub use te_auth::Secret;
 pub use transport::TcpTransport;
 pub use transport_core;

@@ -7,7 +7,7 @@ use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
 };
 
-use crate::{TcpConfig, initiator::TcpLink, socket, target::Target};
+use crate::{TcpConfig, initiator::TcpLink, target::Target};
 
 /// The TCP [`Transport`]. It runs on the tokio runtime that bound it, and stops when dropped.
 ///
@@ -25,11 +25,12 @@ impl TcpTransport {
     pub async fn bind(identity: &Identity, config: TcpConfig) -> Result<Self> {
         config.validate()?;
         let cannot_listen = |cause| Error::io(format!("listen on {}", config.listen), cause);
-        let listener = socket::listen(config.listen).map_err(cannot_listen)?;
+        let listener = te_net::listen(config.listen).map_err(cannot_listen)?;
         let local_addr = listener.local_addr().map_err(cannot_listen)?;
+        te_auth::warn_if_exposed(local_addr, config.secret.as_ref());
 
         let tasks = Tasks::new();
-        let target = Arc::new(Target::new(identity.incarnation));
+        let target = Arc::new(Target::new(identity.incarnation, &config));
         tasks.spawn(target.clone().serve(listener, tasks.clone()));
         Ok(Self {
             config,

@@ -23,7 +23,7 @@ pub(crate) const BUILD: &[&str] = &[
     "protobuf-compiler",
     "python3",
 ];
-pub(crate) const SERVERS: &[&str] = &["etcd-server", "prometheus", "redis-server"];
+pub(crate) const SERVERS: &[&str] = &["curl", "etcd-server", "prometheus", "redis-server"];
 pub(crate) const REDIS: &[&str] = &["redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];
 pub(crate) const PERFTEST: &[&str] = &["perftest"];

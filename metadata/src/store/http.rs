@@ -10,8 +10,13 @@ use std::{
 
 use async_trait::async_trait;
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
-use reqwest::{Client, Method, Response, StatusCode, header::CONTENT_TYPE, redirect::Policy};
-use url::Url;
+use reqwest::{
+    Client, Method, Response, StatusCode,
+    header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
+    redirect::Policy,
+};
+use te_auth::{Denial, Secret, http::Pass};
+use url::{Position, Url};
 
 use super::{
     Condition, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
@@ -28,10 +33,16 @@ pub(crate) struct HttpStore {
     remote: Remote,
     url: Url,
     client: Client,
+    pass: Option<Pass>,
 }
 
 impl HttpStore {
-    pub(crate) fn new(url: Url, name: String, timeout: Duration) -> Result<Self> {
+    pub(crate) fn new(
+        url: Url,
+        secret: Option<Secret>,
+        name: String,
+        timeout: Duration,
+    ) -> Result<Self> {
         let remote = Remote { name, timeout };
         let client = Client::builder()
             .no_proxy()
@@ -43,6 +54,7 @@ impl HttpStore {
             remote,
             url,
             client,
+            pass: secret.map(Pass::new),
         })
     }
 
@@ -103,7 +115,29 @@ impl HttpStore {
         let mut url = self.url.clone();
         let key = utf8_percent_encode(key, NON_ALPHANUMERIC);
         url.set_query(Some(&format!("key={key}")));
-        let mut request = self.client.request(method, url);
+        let response = self.send_once(method.clone(), &url, body).await?;
+        let challenge = response.headers().get(WWW_AUTHENTICATE);
+        match self.pass.as_ref().zip(challenge) {
+            Some((pass, challenge)) if response.status() == StatusCode::UNAUTHORIZED => {
+                pass.hear(challenge.to_str().unwrap_or_default());
+                self.send_once(method, &url, body).await
+            }
+            _ => Ok(response),
+        }
+    }
+
+    async fn send_once(&self, method: Method, url: &Url, body: Option<&[u8]>) -> Result<Response> {
+        let authorize = |pass: &Pass| {
+            pass.authorization(
+                method.as_str(),
+                &url[Position::BeforePath..Position::AfterQuery],
+            )
+        };
+        let authorization = self.pass.as_ref().and_then(authorize);
+        let mut request = self.client.request(method, url.clone());
+        if let Some(authorization) = authorization {
+            request = request.header(AUTHORIZATION, authorization);
+        }
         if let Some(body) = body {
             request = request.header(CONTENT_TYPE, "application/json");
             request = request.body(body.to_vec());
@@ -117,6 +151,16 @@ impl HttpStore {
 
     fn unexpected(&self, status: StatusCode) -> Error {
         let advice = match status {
+            StatusCode::UNAUTHORIZED => {
+                let denial = self
+                    .pass
+                    .as_ref()
+                    .map_or(Denial::Missing, |_| Denial::Wrong);
+                return Error::AccessDenied {
+                    store: self.remote.name.clone(),
+                    reason: denial.to_string(),
+                };
+            }
             StatusCode::NOT_FOUND => "; check the path, which is usually /metadata",
             StatusCode::PAYLOAD_TOO_LARGE => "; Mooncake's server takes at most 1 MiB",
             _ => "",

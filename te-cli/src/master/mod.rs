@@ -17,7 +17,7 @@ use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
 use self::{ignored::Ignored, succession::Succession};
-use crate::{gflags, metadata_server, service, units};
+use crate::{gflags, metadata_server, secret_flag::SecretFlag, service, units};
 
 const ADMIN_PORT: u16 = 9003;
 /// As Mooncake's.
@@ -92,6 +92,8 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SHARE")]
     eviction_ratio: Option<f64>,
     #[command(flatten)]
+    secret: SecretFlag,
+    #[command(flatten)]
     succession: Succession,
     /// A YAML or JSON file of these settings; flags win over it
     #[arg(long, value_name = "FILE")]
@@ -104,7 +106,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     args.ignored.warn();
     let address = args.address()?;
     let config = args.config()?;
-    let election = config.election.clone();
+    let (election, secret) = (config.election.clone(), config.secret.clone());
     // Before the first metric is recorded: the first page installs the recorder.
     te_metrics::render()?;
     let master = Arc::new(Master::start(&address.to_string(), config).await?);
@@ -115,7 +117,8 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             .http_metadata_server_host
             .as_deref()
             .unwrap_or(address.host());
-        let server = metadata_server::bind(host, args.http_metadata_server_port).await?;
+        let server =
+            metadata_server::bind(host, args.http_metadata_server_port, secret.clone()).await?;
         info!("metadata at http://{}/metadata", server.local_addr());
         metadata = Some(server);
     }
@@ -161,6 +164,7 @@ impl Args {
         config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();
         config.index_budget = self.index_budget.as_u64();
         config.watermark = self.watermark();
+        config.secret = self.secret.read()?;
         self.succession.configure(&mut config)?;
         Ok(config)
     }

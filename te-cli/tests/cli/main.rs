@@ -1,9 +1,12 @@
 //! The command as users run it, between real processes.
 
+mod addresses;
 mod bench;
 mod gpus;
 mod kvferry;
+mod limits;
 mod master;
+mod secret;
 mod standby;
 mod store;
 

@@ -14,7 +14,7 @@ use std::{
 use tracing::warn;
 
 use self::variables::{Variables, text, within};
-use crate::{EngineConfig, PeerAddress, Protocol, Result, TransferError};
+use crate::{EngineConfig, PeerAddress, Protocol, Result, Secret, TransferError};
 
 /// Read by whoever sets up logging, and by the store.
 const READ_ELSEWHERE: [&str; 3] = [
@@ -31,7 +31,9 @@ impl EngineConfig {
     /// warning, and a bad value is an error that names its variable. This may block on DNS.
     pub fn from_mooncake(local_hostname: &str, metadata_server: &str) -> Result<Self> {
         let mut variables = Variables::new(env::vars_os());
-        let config = configure(local_hostname.trim(), metadata_server, &mut variables)?;
+        let mut config = configure(local_hostname.trim(), metadata_server, &mut variables)?;
+        config.secret =
+            Secret::from_env().map_err(|why| TransferError::Invalid(why.to_string()))?;
 
         static WARNED: Once = Once::new();
         WARNED.call_once(|| {

@@ -3,10 +3,11 @@ use std::{io, time::Duration};
 use async_trait::async_trait;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use tokio::{net::TcpStream, time};
+use te_auth::{Denial, Secret};
+use tokio::{io::AsyncWriteExt, time};
 use transport_core::{Handshake, Result};
 
-use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage, ProbeReply};
+use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply};
 use crate::{Incarnation, PeerAddress, SegmentDescriptor, TransferError};
 
 /// Calls one peer's port.
@@ -14,6 +15,7 @@ use crate::{Incarnation, PeerAddress, SegmentDescriptor, TransferError};
 pub(crate) struct Client {
     address: PeerAddress,
     timeout: Duration,
+    secret: Option<Secret>,
 }
 
 /// What became of a notify.
@@ -24,8 +26,12 @@ pub(crate) struct Receipt {
 }
 
 impl Client {
-    pub(crate) fn new(address: PeerAddress, timeout: Duration) -> Self {
-        Self { address, timeout }
+    pub(crate) fn new(address: PeerAddress, timeout: Duration, secret: Option<Secret>) -> Self {
+        Self {
+            address,
+            timeout,
+            secret,
+        }
     }
 
     pub(crate) fn address(&self) -> &PeerAddress {
@@ -72,7 +78,11 @@ impl Client {
         let peer = self.address.to_string();
         match time::timeout(self.timeout, self.exchange_frames(kind, &frame)).await {
             Ok(Ok(reply)) => Ok(reply),
-            Ok(Err(error)) if error.kind() == io::ErrorKind::InvalidData => {
+            Ok(Err(te_auth::Error::Denied(denial))) => {
+                let reason = denial.to_string();
+                Err(TransferError::Denied { peer, reason })
+            }
+            Ok(Err(te_auth::Error::Io(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 let reason = format!("{error}; is this a node's peer port?");
                 Err(TransferError::PeerMisbehaved { peer, reason })
             }
@@ -92,17 +102,17 @@ impl Client {
         &self,
         kind: Kind,
         frame: &[u8],
-    ) -> io::Result<T> {
-        let mut stream = TcpStream::connect((self.address.host(), self.address.port())).await?;
-        wire::send(&mut stream, frame).await?;
+    ) -> Result<T, te_auth::Error> {
+        let mut stream = te_net::connect((self.address.host(), self.address.port())).await?;
+        te_auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await?;
+        stream.write_all(frame).await?;
         let (answered, json) = wire::receive(&mut stream, MAX_REPLY_LEN).await?;
         drop(stream);
-        if answered != kind {
-            return Err(wire::invalid(format!(
-                "it answered {kind:?} with {answered:?}"
-            )));
+        match answered {
+            Kind::Denied => Err(Denial::Missing.into()),
+            _ if answered == kind => Ok(serde_json::from_slice(&json).map_err(io::Error::from)?),
+            _ => Err(wire::invalid(format!("it answered {kind:?} with {answered:?}")).into()),
         }
-        Ok(serde_json::from_slice(&json)?)
     }
 }
 

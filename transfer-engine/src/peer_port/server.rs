@@ -2,8 +2,10 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
+use te_auth::{Denial, OPENING};
 use tokio::{
-    net::{TcpListener, TcpSocket, TcpStream},
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::{TcpListener, TcpStream},
     task::JoinSet,
     time,
 };
@@ -11,12 +13,12 @@ use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use tracing::{debug, warn};
 use transport_core::Result;
 
-use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, ProbeReply};
+use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply};
 use crate::{Notify, PeerAddress, Protocol, TransferError, node::Node};
 
 /// Connections past this many are closed at once.
 const MAX_CONNECTIONS: usize = 4096;
-/// The limit on receiving a request, and on sending its reply.
+/// The limit on the handshake and the request together, and on sending its reply.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of descriptors, and would again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
@@ -35,22 +37,11 @@ pub(crate) async fn bind(address: &PeerAddress) -> Result<(TcpListener, SocketAd
     }
     let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
     for candidate in candidates {
-        listener = listener.or_else(|_| listen(candidate));
+        listener = listener.or_else(|_| te_net::listen(candidate));
     }
     let listener = listener.map_err(cannot_listen)?;
     let bound = listener.local_addr().map_err(cannot_listen)?;
     Ok((listener, bound))
-}
-
-/// The usual backlog of 128 is too short: a peer makes one RDMA handshake per pair of NICs at once.
-fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = match address {
-        SocketAddr::V4(_) => TcpSocket::new_v4()?,
-        SocketAddr::V6(_) => TcpSocket::new_v6()?,
-    };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(MAX_CONNECTIONS as u32)
 }
 
 /// Serves the peer port until it is stopped or dropped.
@@ -115,8 +106,15 @@ async fn accept(listener: TcpListener, node: Arc<Node>) {
 }
 
 async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
-    let request = time::timeout(FRAME_TIMEOUT, wire::receive(&mut stream, MAX_REQUEST_LEN));
-    let (kind, json) = request.await??;
+    stream.set_nodelay(true)?;
+    let (kind, json) = match time::timeout(FRAME_TIMEOUT, admit(&mut stream, node)).await? {
+        Ok(request) => request,
+        Err(te_auth::Error::Io(error)) => return Err(error),
+        Err(te_auth::Error::Denied(denial)) => {
+            warn!(peer = %stream.peer_addr()?, "turned a connection to the peer port away: {denial}");
+            return te_net::close_gently(&mut stream).await;
+        }
+    };
     serde_json::from_slice::<IgnoredAny>(&json)?;
     let reply = match kind {
         Kind::Connection => {
@@ -125,8 +123,26 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
         Kind::Metadata => wire::encode(kind, &node.describe()),
         Kind::Notify => wire::encode(kind, &deliver(node, serde_json::from_slice(&json)?)),
         Kind::Probe => wire::encode(kind, &ProbeReply::of(node.identity.incarnation)),
+        Kind::Denied => Err(wire::invalid("a refusal is no request".to_owned())),
     };
-    time::timeout(FRAME_TIMEOUT, wire::send(&mut stream, &reply?)).await?
+    time::timeout(FRAME_TIMEOUT, stream.write_all(&reply?)).await?
+}
+
+/// Returns the request of a caller that may be served, and tells any other why not.
+async fn admit(stream: &mut TcpStream, node: &Node) -> Result<(Kind, Vec<u8>), te_auth::Error> {
+    let mut start = [0; OPENING.len()];
+    stream.read_exact(&mut start).await?;
+    if start == OPENING {
+        te_auth::answer(stream, node.secret.as_ref(), PURPOSE).await?;
+        stream.read_exact(&mut start).await?;
+    } else if node.secret.is_some() {
+        let refusal = json!({"reply_msg": Denial::Missing.to_string()});
+        stream
+            .write_all(&wire::encode(Kind::Denied, &refusal)?)
+            .await?;
+        return Err(Denial::Missing.into());
+    }
+    Ok(wire::receive(&mut (&start[..]).chain(stream), MAX_REQUEST_LEN).await?)
 }
 
 async fn connect(node: &Node, message: Value) -> Value {

@@ -3,12 +3,12 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use tokio::{
-    io::{AsyncReadExt, AsyncWriteExt},
-    net::TcpStream,
-};
+use tokio::io::{AsyncRead, AsyncReadExt};
 
 use crate::Incarnation;
+
+/// What proofs of the cluster secret are for on this port. They come before the request.
+pub(super) const PURPOSE: &str = "peer port";
 
 /// The longest request, which is Mooncake's limit too.
 pub(super) const MAX_REQUEST_LEN: usize = 1 << 20;
@@ -22,10 +22,18 @@ pub(super) enum Kind {
     Metadata = 1,
     Notify = 2,
     Probe = 3,
+    /// The reply to any request from a caller that has not proved that it has the cluster secret.
+    Denied = 0x80,
 }
 
 impl Kind {
-    const ALL: [Self; 4] = [Self::Connection, Self::Metadata, Self::Notify, Self::Probe];
+    const ALL: [Self; 5] = [
+        Self::Connection,
+        Self::Metadata,
+        Self::Notify,
+        Self::Probe,
+        Self::Denied,
+    ];
 }
 
 /// A notify, and also its receipt, whose empty message is a refusal.
@@ -69,12 +77,10 @@ pub(super) fn encode(kind: Kind, message: &impl Serialize) -> io::Result<Vec<u8>
     Ok(frame)
 }
 
-pub(super) async fn send(stream: &mut TcpStream, frame: &[u8]) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    stream.write_all(frame).await
-}
-
-pub(super) async fn receive(stream: &mut TcpStream, max_len: usize) -> io::Result<(Kind, Vec<u8>)> {
+pub(super) async fn receive(
+    stream: &mut (impl AsyncRead + Unpin),
+    max_len: usize,
+) -> io::Result<(Kind, Vec<u8>)> {
     let len = stream.read_u64_le().await?;
     if !(1..=max_len as u64).contains(&len) {
         return Err(invalid(format!(

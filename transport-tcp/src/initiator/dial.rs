@@ -1,10 +1,11 @@
 use std::{fmt::Display, io, time::Duration};
 
+use te_auth::{Denial, Secret};
 use tokio::net::TcpStream;
 use transport_core::{Error, Incarnation, LinkToken, PeerAddress, Protocol, Remote, Result};
 
 use crate::{
-    greeting::{Answer, ConnectionId, Greeting},
+    greeting::{Answer, ConnectionId, Greeting, PURPOSE},
     socket,
     wire::Version,
 };
@@ -18,6 +19,7 @@ pub(super) struct Dialer {
     /// `None` for Mooncake, which takes no greeting.
     incarnation: Option<Incarnation>,
     token: Option<LinkToken>,
+    secret: Option<Secret>,
 }
 
 #[derive(Debug)]
@@ -28,7 +30,7 @@ pub(super) struct Connection {
 }
 
 impl Dialer {
-    pub(super) fn new(remote: &Remote) -> Result<Self> {
+    pub(super) fn new(remote: &Remote, secret: Option<Secret>) -> Result<Self> {
         let descriptor = &remote.descriptor;
         let peer = descriptor.name.clone();
         if !descriptor.offers(Protocol::Tcp) || descriptor.tcp_data_host.is_empty() {
@@ -51,6 +53,7 @@ impl Dialer {
             },
             incarnation: descriptor.incarnation,
             token: remote.token,
+            secret,
         })
     }
 
@@ -60,8 +63,13 @@ impl Dialer {
         &self,
         replaces: Option<ConnectionId>,
     ) -> io::Result<Result<Connection>> {
-        let mut stream = TcpStream::connect((self.address.host(), self.address.port())).await?;
+        let mut stream = te_net::connect((self.address.host(), self.address.port())).await?;
         socket::tune(&stream)?;
+        match te_auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await {
+            Ok(()) => {}
+            Err(te_auth::Error::Io(error)) => return Err(error),
+            Err(te_auth::Error::Denied(denial)) => return Ok(Err(self.denied(denial))),
+        }
         let Some(incarnation) = self.incarnation else {
             return Ok(Ok(Connection { stream, id: None }));
         };
@@ -78,7 +86,15 @@ impl Dialer {
             }),
             Answer::Stale => Err(Error::Stale { peer }),
             Answer::Fenced => Err(Error::Fenced { peer }),
+            Answer::Denied => Err(self.denied(Denial::Missing)),
         })
+    }
+
+    fn denied(&self, denial: Denial) -> Error {
+        Error::Denied {
+            peer: self.peer.clone(),
+            reason: denial.to_string(),
+        }
     }
 
     pub(super) fn unreachable(&self, cause: impl Display) -> Error {

@@ -33,7 +33,7 @@ pub(crate) struct TcpLink {
 
 impl TcpLink {
     pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
-        let dialer = Arc::new(Dialer::new(remote)?);
+        let dialer = Arc::new(Dialer::new(remote, config.secret.clone())?);
         let start_lane = |nth| {
             let (sender, inbox) = mpsc::unbounded_channel();
             let lane = Lane::run(dialer.clone(), inbox, config.timeout);

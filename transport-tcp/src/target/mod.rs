@@ -6,8 +6,9 @@ mod session;
 
 use std::{io, sync::Arc, time::Duration};
 
+use te_auth::{Denial, OPENING, Secret};
 use tokio::{
-    io::AsyncReadExt,
+    io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
     sync::Semaphore,
     time,
@@ -21,31 +22,40 @@ use self::{
     session::Session,
 };
 use crate::{
-    greeting::{Answer, Greeting},
+    TcpConfig,
+    greeting::{Answer, Greeting, PURPOSE},
     socket,
     splice::Pipes,
     transport::Tasks,
-    wire::{HEADER_LEN, Header},
+    wire::{HEADER_LEN, Header, REFUSED, Version},
 };
 
 /// Connections past this many are closed at once.
 const MAX_CONNECTIONS: usize = 32_768;
+/// The limit on the secret's handshake and the first header, and again on a greeting.
 const GREETING_TIMEOUT: Duration = Duration::from_secs(5);
+/// A peer may stop in the middle of a frame for this many timeouts, so that it gives up first.
+const STALL_TIMEOUTS: u32 = 3;
+const MAX_STALL: Duration = Duration::from_secs(24 * 60 * 60);
 /// Accepting fails when the process is out of descriptors, and would again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 #[derive(Debug)]
 pub(crate) struct Target {
     incarnation: Incarnation,
+    secret: Option<Secret>,
+    stall_limit: Duration,
     pub(crate) offers: Offers,
     pub(crate) roster: Roster,
     pipes: Pipes,
 }
 
 impl Target {
-    pub(crate) fn new(incarnation: Incarnation) -> Self {
+    pub(crate) fn new(incarnation: Incarnation, config: &TcpConfig) -> Self {
         Self {
             incarnation,
+            secret: config.secret.clone(),
+            stall_limit: config.timeout.saturating_mul(STALL_TIMEOUTS).min(MAX_STALL),
             offers: Offers::default(),
             roster: Roster::default(),
             pipes: Pipes::default(),
@@ -79,8 +89,18 @@ impl Target {
 
     async fn serve_connection(&self, mut stream: TcpStream) -> io::Result<()> {
         socket::tune(&stream)?;
-        let mut first = [0; HEADER_LEN];
-        stream.read_exact(&mut first).await?;
+        if self.secret.is_none() {
+            // Mooncake may open a connection before it has work for it, and cannot cope with a close.
+            stream.peek(&mut [0]).await?;
+        }
+        let first = match time::timeout(GREETING_TIMEOUT, self.admit(&mut stream)).await? {
+            Ok(first) => first,
+            Err(te_auth::Error::Io(error)) => return Err(error),
+            Err(te_auth::Error::Denied(denial)) => {
+                warn!(peer = %stream.peer_addr()?, "turned a connection to the TCP data port away: {denial}");
+                return te_net::close_gently(&mut stream).await;
+            }
+        };
         if Header::decode(&first) != Header::GREETING {
             return Session::new(stream, self, &first).run().await;
         }
@@ -93,6 +113,29 @@ impl Target {
             .until_fenced(Session::new(stream, self, &[]).run())
             .await;
         served.unwrap_or_else(|| Err(io::Error::other("it was fenced")))
+    }
+
+    /// Returns the first header of a peer that may be served, and tells any other why not.
+    async fn admit(&self, stream: &mut TcpStream) -> Result<[u8; HEADER_LEN], te_auth::Error> {
+        let mut first = [0; HEADER_LEN];
+        let (start, rest) = first.split_at_mut(OPENING.len());
+        stream.read_exact(start).await?;
+        if *start == OPENING {
+            te_auth::answer(stream, self.secret.as_ref(), PURPOSE).await?;
+            stream.read_exact(&mut first).await?;
+            return Ok(first);
+        }
+        stream.read_exact(rest).await?;
+        if self.secret.is_none() {
+            return Ok(first);
+        }
+        match Header::decode(&first) {
+            Header::GREETING => Answer::Denied.send(stream).await?,
+            header if header.version == Version::V2 => stream.write_all(&REFUSED).await?,
+            // Version 1 would take any reply for data.
+            _ => {}
+        }
+        Err(Denial::Missing.into())
     }
 
     async fn greet(&self, stream: &mut TcpStream) -> io::Result<Option<Seat<'_>>> {

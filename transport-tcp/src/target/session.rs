@@ -1,14 +1,16 @@
 use std::{
     collections::VecDeque,
     future::poll_fn,
-    io,
+    io, mem,
     ops::Range,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
-use tokio::{io::AsyncWriteExt, net::TcpStream, time};
+use tokio::{
+    net::TcpStream,
+    time::{self, Interval, MissedTickBehavior},
+};
 use tracing::warn;
 use transport_core::{Error, Operation};
 
@@ -28,8 +30,6 @@ const MIN_DIRECT_LEN: usize = 16 << 10;
 const MIN_SPLICED_LEN: usize = 16 << 10;
 /// Past this many unsent replies the session stops reading.
 const MAX_REPLIES: usize = 4096;
-/// How long a connection is drained after a refusal, lest closing it destroy that reply.
-const LINGER: Duration = Duration::from_secs(5);
 
 /// Serves the frames of one connection, in order.
 pub(super) struct Session<'a> {
@@ -50,6 +50,9 @@ pub(super) struct Session<'a> {
     sent: usize,
     /// After a refusal or the end of the stream, only the replies are left to send.
     is_closing: bool,
+    /// Ticks only in the middle of a frame. An idle connection stays for as long as its peer likes.
+    stall_check: Interval,
+    has_progressed: bool,
 }
 
 /// A checked range of an offered region.
@@ -71,6 +74,8 @@ impl<'a> Session<'a> {
     pub(super) fn new(stream: TcpStream, target: &'a Target, prefix: &[u8]) -> Self {
         let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
         inbox[..prefix.len()].copy_from_slice(prefix);
+        let mut stall_check = time::interval(target.stall_limit);
+        stall_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             stream,
             inbound: Inbound::default(),
@@ -84,6 +89,8 @@ impl<'a> Session<'a> {
             replies: VecDeque::new(),
             sent: 0,
             is_closing: false,
+            stall_check,
+            has_progressed: true,
         }
     }
 
@@ -101,13 +108,7 @@ impl<'a> Session<'a> {
                 }
             }
         }
-        self.stream.shutdown().await?;
-        time::timeout(
-            LINGER,
-            tokio::io::copy(&mut self.stream, &mut tokio::io::sink()),
-        )
-        .await??;
-        Ok(())
+        te_net::close_gently(&mut self.stream).await
     }
 
     /// Moves bytes both ways, and is ready once other tasks should have the thread.
@@ -124,10 +125,25 @@ impl<'a> Session<'a> {
             match self.poll_send(cx)? {
                 Poll::Ready(len) => moved += len,
                 Poll::Pending if moved >= TURN_LEN || self.is_finished() => break,
-                Poll::Pending => return Poll::Pending,
+                Poll::Pending => {
+                    self.has_progressed |= moved > 0;
+                    return self.poll_stall(cx).map(Err);
+                }
             }
         }
+        self.has_progressed = true;
         Poll::Ready(Ok(()))
+    }
+
+    fn poll_stall(&mut self, cx: &mut Context<'_>) -> Poll<io::Error> {
+        while self.write.is_some() || !self.unparsed.is_empty() || !self.replies.is_empty() {
+            ready!(self.stall_check.poll_tick(cx));
+            if !mem::take(&mut self.has_progressed) {
+                let reason = "it stopped in the middle of a frame";
+                return Poll::Ready(io::Error::new(io::ErrorKind::TimedOut, reason));
+            }
+        }
+        Poll::Pending
     }
 
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {

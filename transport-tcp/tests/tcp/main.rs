@@ -1,5 +1,6 @@
 //! The TCP transport against itself, and against sockets that the tests script.
 
+mod guarded;
 mod scripted;
 mod spliced;
 mod wire;

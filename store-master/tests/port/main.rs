@@ -1,5 +1,7 @@
 //! The master's port, as callers that are not today's clients see it.
 
+mod release_0_1;
+
 use std::time::Duration;
 
 use prost::Message;
@@ -64,18 +66,9 @@ async fn a_caller_with_no_version_in_common_is_refused_by_name() {
 }
 
 #[tokio::test]
-async fn an_unknown_call_is_refused_by_name_and_an_unknown_field_is_ignored() {
-    let master = start().await;
-    let (mut stream, welcome) = greet(&master, 1, 9).await;
+async fn a_caller_from_a_later_release_gets_the_version_in_common() {
+    let (_, welcome) = greet(&start().await, 1, 9).await;
     assert!(matches!(welcome.reply, Some(Reply::Welcome(it)) if it.version == 1));
-
-    // Id 7, and an empty message in field 100.
-    let answer = exchange(&mut stream, b"\x08\x07\xa2\x06\x00").await;
-    assert_eq!((answer.id, reason(answer)), (7, Reason::UnknownCall));
-    let mut frame = ToMaster::new(8, Call::Usage(UsageQuery {})).encode_to_vec();
-    frame.extend(b"\xa2\x06\x00");
-    let answer = exchange(&mut stream, &frame).await;
-    assert!(matches!(answer.reply, Some(Reply::Usage(_))));
 }
 
 #[tokio::test]
@@ -95,7 +88,7 @@ async fn an_absurd_or_garbled_frame_ends_only_its_own_connection() {
 async fn calls_that_overflow_the_socket_arrive_whole_and_in_order() {
     let master = start().await;
     let address = master.address().to_string();
-    let (sender, mut receiver, _) = store_protocol::dial(&address).await.unwrap();
+    let (sender, mut receiver, _) = store_protocol::dial(&address, None).await.unwrap();
     let keys: store_protocol::Keys = vec![[b'k'; 200]; MAX_BATCH_KEYS / 8].iter().collect();
     for id in 1..=4 {
         let exists = Call::Exists(Exists { keys: keys.clone() });

@@ -1,0 +1,54 @@
+//! The ways in which users write where a process listens.
+
+use std::{fs, process::Command};
+
+use crate::{
+    failure,
+    kvferry::{report, serve},
+};
+
+const REPLAY: &str = "replay --requests=20 --protocol=tcp";
+
+#[test]
+fn a_store_works_on_ipv6() {
+    let (_master, master) = serve("master --rpc_address=::1 --rpc_port=0 --metrics_port=0");
+    let flags = format!("--master={master} --local_server_name=[::1]:0");
+    let (_node, node) = serve(&format!("node --capacity=16MiB {flags}"));
+    assert!(master.starts_with("[::1]:") && node.starts_with("[::1]:"));
+    assert!(report(&format!("{REPLAY} {flags}")).0["total_blocks"].as_u64() > Some(0));
+}
+
+#[test]
+fn a_name_whose_first_address_is_dead_leads_to_the_master_and_to_a_peer() {
+    let (_master, master) = serve("master --rpc_address=127.0.0.3 --rpc_port=0 --metrics_port=0");
+    let _node = serve(&format!("node --capacity=16MiB --master={master}"));
+    let bench = "bench --threads=1 --batch_size=1 --buffer_size=1 --duration=10ms";
+    let (_target, target) = serve(&format!("{bench} --mode=target --listen=127.0.0.3"));
+
+    let hosts = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&hosts, "::1 twice.test\n127.0.0.3 twice.test\n").unwrap();
+    for line in [
+        format!("{REPLAY} --master={master}"),
+        format!("{bench} --segment_id={target}"),
+    ] {
+        let output = Command::new("unshare")
+            .args(["--map-root-user", "--mount", "sh", "-c"])
+            .arg(r#"mount --bind "$0" /etc/hosts && exec "$@""#)
+            .args([hosts.path(), env!("CARGO_BIN_EXE_kvferry").as_ref()])
+            .args(line.replace("127.0.0.3", "twice.test").split(' '))
+            .output()
+            .expect("`unshare` comes with Debian's package util-linux");
+        assert!(output.status.success(), "{output:?}");
+    }
+}
+
+#[test]
+fn a_wildcard_is_refused_as_the_address_to_give_to_peers() {
+    for wildcard in ["0.0.0.0", "[::]"] {
+        let error = failure(&format!("node --local_server_name={wildcard}"), 1);
+        assert!(
+            error.contains("cannot reach the wildcard address"),
+            "{error}"
+        );
+    }
+}

@@ -1,0 +1,78 @@
+//! How kvferry's ports open and close TCP connections. Not meant for use outside the project.
+
+#![forbid(unsafe_code)]
+
+use std::{io, net::SocketAddr, time::Duration};
+
+use futures::{StreamExt, stream::FuturesUnordered};
+use tokio::{
+    io::AsyncWriteExt,
+    net::{TcpListener, TcpSocket, TcpStream, ToSocketAddrs},
+    time,
+};
+
+/// Room for every connection of a cluster that starts at once.
+const BACKLOG: u32 = 4096;
+/// The head start of each of a name's addresses over the next, as RFC 8305 recommends it.
+const STAGGER: Duration = Duration::from_millis(250);
+const LINGER: Duration = Duration::from_secs(5);
+
+/// Listens with a long backlog, even on a port that was closed a moment ago.
+pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG)
+}
+
+/// Connects to whichever of the addresses answers first, so that a silent one costs no deadline.
+pub async fn connect(addresses: impl ToSocketAddrs) -> io::Result<TcpStream> {
+    let mut untried = tokio::net::lookup_host(addresses)
+        .await?
+        .collect::<Vec<_>>()
+        .into_iter();
+    let mut attempts = FuturesUnordered::new();
+    let mut failure = io::Error::new(io::ErrorKind::InvalidInput, "the name has no address");
+    loop {
+        attempts.extend(untried.next().map(TcpStream::connect));
+        match time::timeout(STAGGER, attempts.next()).await {
+            Ok(Some(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
+            Ok(Some(Err(error))) => failure = error,
+            Ok(None) => return Err(failure),
+            Err(_) => {}
+        }
+    }
+}
+
+/// Drains what the peer still sends, lest closing reset the connection and destroy the last reply.
+pub async fn close_gently(stream: &mut TcpStream) -> io::Result<()> {
+    stream.shutdown().await?;
+    time::timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await??;
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn addresses_that_refuse_or_are_silent_are_passed_over() {
+        let bound = || {
+            let socket = TcpSocket::new_v4().unwrap();
+            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+            (socket.local_addr().unwrap(), socket)
+        };
+        let [(refusing, _kept), (silent, full), (live, open)] = [(); 3].map(|()| bound());
+        let _listeners = (full.listen(0).unwrap(), open.listen(1).unwrap());
+        // The kernel drops attempts on a listener whose backlog is full.
+        let _filler = connect(silent).await.unwrap();
+
+        let stream = connect(&[refusing, silent, live][..]).await.unwrap();
+        assert_eq!(stream.peer_addr().unwrap(), live);
+        let error = connect(refusing).await.unwrap_err();
+        assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
+    }
+}
