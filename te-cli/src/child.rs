@@ -7,26 +7,38 @@ use tokio::{
     time::timeout,
 };
 
-use crate::service::{CHILD_VARIABLE, READY};
+use crate::{
+    logging::LogFlags,
+    service::{CHILD_VARIABLE, READY},
+};
 
 /// Long enough to register many gigabytes.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The words that start this program again. If there are none, its own executable does.
+/// Starts this program again.
 #[derive(Debug)]
-pub(crate) struct Launcher(pub(crate) Vec<OsString>);
+pub(crate) struct Launcher {
+    words: Vec<OsString>,
+    log_flag: &'static str,
+}
 
 impl Launcher {
+    /// If there are no `words` to start it with, its own executable does.
+    pub(crate) fn new(words: Vec<OsString>, log: &LogFlags) -> Self {
+        let log_flag = log.for_child();
+        Self { words, log_flag }
+    }
+
     /// The command for `kvferry SUBCOMMAND`, which logs only warnings unless told otherwise.
     pub(crate) fn command(&self, subcommand: &str) -> Result<Command> {
-        let mut command = match self.0.first() {
+        let mut command = match self.words.first() {
             Some(program) => Command::new(program),
             None => Command::new(env::current_exe().context("cannot find this program")?),
         };
         command
-            .args(self.0.iter().skip(1))
-            .arg(subcommand)
+            .args(self.words.iter().skip(1))
+            .args([subcommand, self.log_flag])
             .env(CHILD_VARIABLE, "1");
         if env::var_os("KVFERRY_LOG").is_none() {
             command.env("KVFERRY_LOG", "warn");

@@ -4,6 +4,7 @@
 
 mod bench;
 mod child;
+mod completions;
 mod engine_flags;
 mod gflags;
 mod latency;
@@ -15,13 +16,17 @@ mod pattern;
 mod replay;
 mod secret_flag;
 mod service;
+mod settings;
 mod units;
 
 use std::{ffi::OsString, process::ExitCode};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 
-use crate::child::Launcher;
+// For the Python package, whose log has the same limits. Not a stable interface.
+#[doc(hidden)]
+pub use crate::logging::{Suppressed, Throttle, one_line};
+use crate::{child::Launcher, logging::LogFlags};
 
 /// Moves and stores LLM KV cache across an inference cluster
 #[derive(Debug, Parser)]
@@ -32,7 +37,7 @@ struct Cli {
 }
 
 const AFTER_HELP: &str = "Flags take `-` or `_` between their words. \
-    KVFERRY_LOG sets the log level, such as `debug` or `warn`.";
+    Each can also be set by a variable, KVFERRY_<FLAG>, or in the file that --config names.";
 
 #[derive(Debug, Subcommand)]
 enum Command {
@@ -46,6 +51,8 @@ enum Command {
     Bench(bench::Args),
     /// Replay a trace of requests against a store, checking every byte
     Replay(replay::Args),
+    /// Print the script that completes commands and flags in a shell
+    Completions(completions::Args),
 }
 
 /// Runs the command line `args`, whose first item is the program's name.
@@ -58,47 +65,76 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 /// Like [`run`], inside another program. `launcher` is the command line that starts `kvferry` again,
 /// such as `python -m kvferry`.
 pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
-    let command = match parse(args.into_iter().collect()) {
-        Ok(command) => command,
+    let (command, log) = match parse(args.into_iter().collect()) {
+        Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
             return if error.use_stderr() { 2 } else { 0 };
         }
     };
-    match execute(command, &Launcher(launcher)) {
+    let launcher = Launcher::new(launcher, &log);
+    match log.start().and_then(|()| execute(command, &launcher)) {
         Ok(()) => 0,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            log.report(&error);
             1
         }
     }
 }
 
-fn parse(mut args: Vec<OsString>) -> Result<Command, clap::Error> {
-    let parse = |args| Cli::try_parse_from(gflags::respell(&mut Cli::command(), args)?);
-    let command = parse(args.clone())?.command;
-    if let Command::Master(master) = &command
+/// The commands, with the flags that they all have.
+fn program() -> clap::Command {
+    Cli::command().mut_subcommands(|command| match command.get_name() {
+        "completions" => command,
+        _ => LogFlags::augment_args(command.next_help_heading("Settings and log"))
+            .arg(settings::config_flag())
+            .mut_args(gflags::boolean),
+    })
+}
+
+/// Weaker settings go in front of the command line, since the last use of a flag wins.
+fn parse(args: Vec<OsString>) -> Result<(Command, LogFlags), clap::Error> {
+    let mut args = gflags::respell(&mut program(), args)?;
+    // A setting may yet supply a flag that is required.
+    let given = program().ignore_errors(true).try_get_matches_from(&args)?;
+    let settings = settings::flags(&program(), &given).map_err(|error| {
+        let message = one_line(&format!("{error:#}")) + "\n";
+        clap::Error::raw(ErrorKind::InvalidValue, message)
+    })?;
+    if !settings.is_empty() {
+        args.splice(2..2, settings);
+    }
+
+    let parsed = parse_flags(&args)?;
+    if let (Command::Master(master), _) = &parsed
         && let Some(flags) = master.flags_from_file()?
     {
-        // In front, so that the command line wins.
         args.splice(2..2, flags);
-        return Ok(parse(args)?.command);
+        return parse_flags(&gflags::respell(&mut program(), args)?);
     }
-    Ok(command)
+    Ok(parsed)
+}
+
+fn parse_flags(args: &[OsString]) -> Result<(Command, LogFlags), clap::Error> {
+    let matches = program().try_get_matches_from(args)?;
+    let command = Cli::from_arg_matches(&matches)?.command;
+    let log = match (&command, matches.subcommand()) {
+        (Command::Completions(_), _) | (_, None) => LogFlags::default(),
+        (_, Some((_, flags))) => LogFlags::from_arg_matches(flags)?,
+    };
+    Ok((command, log))
 }
 
 fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
-    logging::start(match &command {
-        Command::MetadataServer(args) => args.log_level,
-        _ => None,
-    })?;
-    tokio::runtime::Runtime::new()?.block_on(async {
+    let work = async {
         match command {
             Command::Master(args) => master::run(*args).await,
             Command::Node(args) => node::run(args).await,
             Command::MetadataServer(args) => metadata_server::run(args).await,
             Command::Bench(args) => bench::run(args, launcher).await,
             Command::Replay(args) => replay::run(args, launcher).await,
+            Command::Completions(args) => completions::run(&args),
         }
-    })
+    };
+    tokio::runtime::Runtime::new()?.block_on(logging::counting_suppressed(work))
 }

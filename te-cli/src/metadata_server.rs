@@ -2,9 +2,8 @@
 
 use anyhow::{Context, Result};
 use metadata::{HttpServer, HttpServerLimits, Secret};
-use tracing_subscriber::filter::LevelFilter;
 
-use crate::{logging, secret_flag::SecretFlag, service};
+use crate::{secret_flag::SecretFlag, service};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -14,9 +13,6 @@ pub(crate) struct Args {
     /// The port; 0 picks a free one
     #[arg(long, default_value_t = 8080)]
     port: u16,
-    /// DEBUG, INFO, WARNING or ERROR [default: INFO]
-    #[arg(long, value_name = "LEVEL", value_parser = logging::parse_level)]
-    pub(crate) log_level: Option<LevelFilter>,
     #[command(flatten)]
     secret: SecretFlag,
 }

@@ -15,13 +15,15 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::{intern, prelude::*};
+use te_cli::{Throttle, one_line};
 use tracing::{Event, Level, Metadata, Subscriber, field::Field, span, subscriber::Interest};
 
 use crate::process::{self, PerProcess};
 
 const MAX_QUEUED: usize = 4096;
-/// How soon a change of the logger's level to `DEBUG` or below is noticed.
-const LEVEL_TICK: Duration = Duration::from_secs(1);
+/// How soon a change of the logger's level to `DEBUG` or below is noticed, and how often
+/// suppressed lines are counted.
+const TICK: Duration = Duration::from_secs(1);
 /// How long the exit waits for handlers that run on other threads.
 const EXIT_PATIENCE: Duration = Duration::from_secs(2);
 /// The starts of this project's crate names. Other crates are heard only when they warn.
@@ -43,6 +45,7 @@ static THRESHOLD: AtomicU8 = AtomicU8::new(number(Level::INFO));
 #[derive(Default)]
 struct Log {
     queue: Mutex<Queue>,
+    throttle: Throttle,
     courier: OnceLock<Thread>,
     /// How many threads are inside Python's `logging` on this module's behalf.
     delivering: AtomicUsize,
@@ -98,6 +101,7 @@ pub(crate) fn close(py: Python<'_>) -> PyResult<()> {
             thread::sleep(Duration::from_millis(1));
         }
     });
+    log.queue_suppressed();
     log.deliver(py, None)
 }
 
@@ -116,14 +120,25 @@ impl Log {
         self.courier.get().map(Thread::unpark);
     }
 
+    fn queue_suppressed(&self) {
+        for suppressed in self.throttle.take_suppressed() {
+            self.push(Level::WARN, suppressed.to_string());
+        }
+    }
+
     fn carry(&self) {
+        let mut counted = Instant::now();
         while !self.is_closed.load(Ordering::SeqCst) {
+            if counted.elapsed() >= TICK {
+                self.queue_suppressed();
+                counted = Instant::now();
+            }
             Python::try_attach(|py| {
                 if let Err(error) = self.deliver(py, None) {
                     error.write_unraisable(py, None);
                 }
             });
-            thread::park_timeout(LEVEL_TICK);
+            thread::park_timeout(TICK);
         }
     }
 
@@ -137,7 +152,9 @@ impl Log {
             (Level::WARN, message)
         });
         let records = records.into_iter().chain(gap).chain(last);
-        let records: Vec<_> = records.map(|(level, text)| (number(level), text)).collect();
+        let records: Vec<_> = records
+            .map(|(level, text)| (number(level), one_line(&text)))
+            .collect();
 
         self.delivering.fetch_add(1, Ordering::SeqCst);
         let level = helper(py).and_then(|it| it.call_method1(intern!(py, "deliver"), (records,)));
@@ -187,6 +204,10 @@ impl Subscriber for Forwarder {
     }
 
     fn event(&self, event: &Event<'_>) {
+        let log = Log::get();
+        if !log.throttle.admits(event.metadata(), Instant::now()) {
+            return;
+        }
         let (mut message, mut fields) = (String::new(), String::new());
         event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
             let _ = match field.name() {
@@ -194,7 +215,7 @@ impl Subscriber for Forwarder {
                 name => write!(fields, " {name}={value:?}"),
             };
         });
-        Log::get().push(*event.metadata().level(), message + &fields);
+        log.push(*event.metadata().level(), message + &fields);
     }
 
     fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {

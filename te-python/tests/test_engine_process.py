@@ -220,3 +220,11 @@ logging.basicConfig(format="%(name)s %(levelname)s %(message)s")
 input()
 """
     python(script, MC_TE_METRIC="1").expect("kvferry WARNING the variable MC_TE_METRIC")
+
+
+def test_a_flood_of_events_is_cut_short_and_counted(python):
+    unknown = {f"MC_UNKNOWN_{number}": "1" for number in range(130)}
+    process = python(LOGGED, **unknown)
+    assert process.wait() == 0
+    assert process.output.count("has no effect") == 100
+    assert "lines=30" in process.output

@@ -1,29 +1,19 @@
 //! `--config_path`: a YAML or JSON file whose keys are the flags' names.
 
-use std::{
-    ffi::OsString,
-    fs::File,
-    io::{self, Read},
-    path::Path,
-};
+use std::{ffi::OsString, path::Path};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, bail};
 use yaml_rust2::{Yaml, YamlLoader};
 
-const MAX_BYTES: u64 = 1 << 20;
+use crate::settings;
 
 /// The file's settings as flags. Their parser then refuses a name or a value that is wrong.
 pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
-    let text = io::read_to_string(File::open(path)?.take(MAX_BYTES))?;
-    ensure!(
-        (text.len() as u64) < MAX_BYTES,
-        "it is longer than {MAX_BYTES} bytes"
-    );
-    parse(&text)
+    parse(&settings::read_text(path)?)
 }
 
-fn parse(text: &str) -> Result<Vec<OsString>> {
-    let documents = YamlLoader::load_from_str(text.trim_start_matches('\u{feff}'))?;
+pub(crate) fn parse(text: &str) -> Result<Vec<OsString>> {
+    let documents = YamlLoader::load_from_str(text)?;
     let [Yaml::Hash(settings)] = &documents[..] else {
         bail!("it must hold one mapping of settings, such as `rpc_port: 50051`");
     };
@@ -54,7 +44,7 @@ mod tests {
     fn yaml_and_json_give_the_same_flags_however_they_were_saved() {
         for text in [
             "rpc_port: 7\nenable_ha: false\nlog_dir: \"a b\"\n",
-            "\u{feff}# master\r\nRPC_Port: 7\r\n\r\nenable_ha: false\r\nlog_dir: a b\r\ncluster_id:\r\n",
+            "# master\r\nRPC_Port: 7\r\n\r\nenable_ha: false\r\nlog_dir: a b\r\ncluster_id:\r\n",
             "{\n\t\"rpc_port\": 7,\n\t\"enable_ha\": false,\n\t\"log_dir\": \"a b\"\n}",
         ] {
             assert_eq!(

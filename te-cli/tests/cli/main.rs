@@ -5,8 +5,11 @@ mod bench;
 mod gpus;
 mod kvferry;
 mod limits;
+mod logs;
 mod master;
 mod secret;
+mod settings;
+mod shutdown;
 mod standby;
 mod store;
 
