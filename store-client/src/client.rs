@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Site, Status};
+use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Report, Site, Status};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -219,6 +219,11 @@ impl Client {
         })
     }
 
+    /// Asks the master for its donors, its clients and what it has served.
+    pub async fn report(&self) -> Result<Report> {
+        self.0.master.report().await
+    }
+
     async fn ask_existence(&self, verb: fn(Exists) -> Call, keys: Keys) -> Vec<Result<bool>> {
         let (_in_flight, count) = (InFlight::begin(), keys.len());
         let statuses = self.0.master.exists(verb, keys).await;
@@ -276,6 +281,7 @@ async fn send_heartbeats(client: Weak<Shared>) {
                 engine.name(),
                 engine.queue_pairs(),
             )
+            .with_metrics_at(te_metrics::scrape_address(engine.address().host()))
         };
         let pause = shared.master.beat(heartbeat).await;
         drop(shared);

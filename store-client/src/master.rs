@@ -7,7 +7,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_protocol::{
     Call, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd, PutStart,
-    Remove, Reply, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
+    Remove, Reply, Report, ReportQuery, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -174,6 +174,13 @@ impl Master {
     pub(crate) async fn usage(&self) -> Result<Usage> {
         match self.call(Call::Usage(UsageQuery {})).await?.0 {
             Reply::Usage(usage) => Ok(usage),
+            _ => Err(Error::misfit_answer()),
+        }
+    }
+
+    pub(crate) async fn report(&self) -> Result<Report> {
+        match self.call(Call::Report(ReportQuery {})).await?.0 {
+            Reply::Report(report) => Ok(*report),
             _ => Err(Error::misfit_answer()),
         }
     }

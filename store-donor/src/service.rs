@@ -222,7 +222,8 @@ impl Service {
             engine.incarnation().into(),
             engine.name(),
             engine.queue_pairs(),
-        );
+        )
+        .with_metrics_at(te_metrics::scrape_address(engine.address().host()));
         ToMaster::one_way(Call::Heartbeat(heartbeat))
     }
 

@@ -29,6 +29,7 @@ mod server;
 pub use config::{Config, Watermark};
 pub use master::{Master, Segment, Stat};
 pub use metadata::MasterAddress;
+pub use store_protocol::{ClientReport, DonorReport, Report, Traffic};
 pub use te_auth::Secret;
 
 /// The master's decisions without its I/O, for the project's simulation. Not a stable interface.

@@ -2,7 +2,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use metadata::{Election, MasterAddress};
-use store_protocol::{Call, Reply, Sweep};
+use store_protocol::{Call, Reply, Report, Sweep};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use transport_core::PeerAddress;
@@ -109,6 +109,11 @@ impl Master {
     /// The memory that donors lend, in the order of its names.
     pub fn segments(&self) -> Vec<Segment> {
         self.inspect(Core::segments).unwrap_or_default()
+    }
+
+    /// Its donors, its clients and what it has served, if it leads.
+    pub fn report(&self) -> Option<Report> {
+        self.inspect(Core::report)
     }
 
     /// Up to `limit` of the keys that have a value, in no order. It leases nothing and lets other

@@ -159,6 +159,9 @@ pub struct Heartbeat {
     /// Its RDMA queue pairs, draining ones included.
     #[prost(uint32, tag = "3")]
     pub queue_pairs: u32,
+    /// The `host:port` at which its process serves `/metrics`, if it does.
+    #[prost(string, optional, tag = "4")]
+    pub metrics_address: Option<String>,
 }
 
 impl Heartbeat {
@@ -168,6 +171,15 @@ impl Heartbeat {
             incarnation,
             name: name.into(),
             queue_pairs: queue_pairs.try_into().unwrap_or(u32::MAX),
+            metrics_address: None,
+        }
+    }
+
+    /// Says where the engine's process serves metrics.
+    pub fn with_metrics_at(self, metrics_address: Option<String>) -> Self {
+        Self {
+            metrics_address,
+            ..self
         }
     }
 }

@@ -2,7 +2,8 @@
 
 use crate::{
     Ack, Exists, Fetched, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup,
-    Orders, PutEnd, PutStart, Remove, Statuses, Sweep, Swept, Usage, UsageQuery, Welcome,
+    Orders, PutEnd, PutStart, Remove, Report, ReportQuery, Statuses, Sweep, Swept, Usage,
+    UsageQuery, Welcome,
 };
 
 /// A frame from a client or a donor.
@@ -14,7 +15,7 @@ pub struct ToMaster {
     /// `None` if the call comes from a later release.
     #[prost(
         oneof = "Call",
-        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19"
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20"
     )]
     pub call: Option<Call>,
 }
@@ -79,6 +80,8 @@ pub enum Call {
     Sweep(Sweep),
     #[prost(message, tag = "19")]
     Fetched(Fetched),
+    #[prost(message, tag = "20")]
+    Report(ReportQuery),
 }
 
 /// A frame from the master.
@@ -88,7 +91,7 @@ pub struct FromMaster {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` if the reply comes from a later release.
-    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
+    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
     pub reply: Option<Reply>,
 }
 
@@ -124,6 +127,8 @@ pub enum Reply {
     Left(Left),
     #[prost(message, tag = "10")]
     Swept(Swept),
+    #[prost(message, boxed, tag = "11")]
+    Report(Box<Report>),
 }
 
 impl Reply {

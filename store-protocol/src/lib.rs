@@ -1,7 +1,8 @@
 //! The messages of the KV cache store, and the connection that carries them.
 //!
 //! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. What stays
-//! stable here is the wire: the Rust types gain a field whenever a message does.
+//! stable here is the wire: the Rust types gain a field whenever a message does. Only [`Report`]
+//! and its parts are passed on to programs.
 //!
 //! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
 //! from each side. Then come [`Hello`] and its answer. After
@@ -21,6 +22,7 @@ mod located;
 mod mooncake;
 mod objects;
 mod orders;
+mod report;
 
 pub use calls::{
     Exists, Heartbeat, Hold, Located, Lookup, Pinning, PutEnd, PutStart, Remove, Statuses, Sweep,
@@ -33,6 +35,7 @@ pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Orders, Page, Ties};
+pub use report::{ClientReport, DonorReport, Report, ReportQuery, Traffic};
 
 use std::time::Duration;
 

@@ -16,6 +16,7 @@ use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::oneshot;
 use tokio::task::AbortHandle;
 
+use crate::endpoint::EXPORTERS;
 use crate::recorder::{self, Error};
 
 /// Past this many open connections the oldest is closed, so silent clients cannot block a scrape.
@@ -30,7 +31,7 @@ const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 ///
 /// It runs on a thread of its own, so it needs no runtime. It may be called at any time and more
 /// than once. Counters and gauges cover the whole life of the process; histograms begin with the
-/// first call.
+/// first call. A store's clients and donors tell their master of it, for its service discovery.
 ///
 /// ```
 /// let exporter = te_metrics::serve(([127, 0, 0, 1], 0))?;
@@ -73,6 +74,7 @@ impl Exporter {
         let (stop, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("metrics-http".into());
         let thread = thread.spawn(move || drop(runtime.block_on(stopped)))?;
+        EXPORTERS.lock().push(address);
         Ok(Self {
             address,
             running: Some((stop, thread)),
@@ -82,6 +84,7 @@ impl Exporter {
 
 impl Drop for Exporter {
     fn drop(&mut self) {
+        EXPORTERS.lock().retain(|&other| other != self.address);
         if let Some((stop, thread)) = self.running.take() {
             drop(stop);
             let _ = thread.join();

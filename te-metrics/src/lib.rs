@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod endpoint;
 mod engine;
 #[cfg(feature = "exporter")]
 mod exporter;
@@ -15,6 +16,7 @@ pub mod rdma;
 mod recorder;
 pub mod store;
 
+pub use endpoint::scrape_address;
 pub use engine::{QueuePairGuard, Registration, record_batch, record_refused, record_registration};
 #[cfg(feature = "exporter")]
 pub use exporter::{Exporter, serve};

@@ -18,6 +18,7 @@ mod index;
 mod latecomers;
 mod list;
 mod membership;
+mod meter;
 mod pins;
 mod placement;
 mod policy;
@@ -45,6 +46,7 @@ use self::holds::Holds;
 use self::ids::Ids;
 use self::index::Slot;
 use self::latecomers::Latecomers;
+use self::meter::Meter;
 use self::puts::Puts;
 use self::recovery::Recovery;
 use self::repair::Repairs;
@@ -64,6 +66,7 @@ pub struct Core {
     barriers: Barriers,
     census: Census,
     tally: Tally,
+    meter: Meter,
     /// When the master started or last lost a donor, after which donors are likely to join.
     lost_donor_at: Duration,
     leads_until: Duration,
@@ -155,6 +158,7 @@ impl Core {
             barriers: Barriers::default(),
             census: Census::default(),
             tally: Tally::default(),
+            meter: Meter::new(),
             lost_donor_at: Duration::ZERO,
             leads_until,
             is_deposed: false,
@@ -267,6 +271,7 @@ impl Core {
         self.watch_the_watermark();
         let oldest = self.now.saturating_sub(self.config.donor_timeout);
         self.census.forget_older_than(oldest);
+        self.meter.sample_if_due(self.now);
         self.resume_all_puts();
     }
 
@@ -291,6 +296,7 @@ impl Core {
             Some(Call::Stat(stat)) => return self.stat(call, &stat.keys),
             Some(Call::PutStart(start)) => return self.start_put(call, start),
             Some(Call::Usage(_)) => return self.reply(call, Reply::Usage(self.usage())),
+            Some(Call::Report(_)) => return self.reply(call, Reply::Report(self.report().into())),
             Some(Call::Heartbeat(it)) => {
                 self.tally.count(MasterCall::Heartbeat, 1, 0);
                 return self.census.hear(call.session, it, self.now);

@@ -229,7 +229,9 @@ impl Core {
         self.tally
             .count(MasterCall::PutEnd, reserved, reserved - stored.len() as u64);
         for &slot in &stored {
-            self.tally.count_value(self.catalog.index[slot].len);
+            let len = self.catalog.index[slot].len;
+            self.tally.count_value(len);
+            self.meter.count_put(len);
             self.repair_later(slot);
         }
         let index = &self.catalog.index;

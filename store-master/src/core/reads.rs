@@ -28,6 +28,7 @@ impl Core {
         let hits: Vec<_> = hits.collect();
         self.catalog.lease_all(&hits, self.now);
         self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
+        self.meter.count_exists(keys.len(), hits.len());
         self.reply(
             call,
             Reply::Statuses(hits.iter().map(|_| Status::Done).collect()),
@@ -45,6 +46,8 @@ impl Core {
             return self.refuse(call, Reason::OverLimit, detail);
         }
         let (items, hits) = self.find_and_lease(keys);
+        let lens = hits.iter().map(|&slot| self.catalog.index[slot].len);
+        self.meter.count_get(items.len(), lens);
         if !hits.is_empty() {
             hits.iter().for_each(|&slot| self.catalog.guard(slot));
             self.guards.insert(call, hits, self.now);
@@ -77,6 +80,8 @@ impl Core {
 
     fn tell_existence(&mut self, call: CallId, items: &[Item]) {
         self.count(MasterCall::Exists, items, &[Status::NotFound]);
+        let hits = items.iter().flatten().count();
+        self.meter.count_exists(items.len(), hits);
         self.reply(call, Reply::Statuses(items.iter().map(status_of).collect()));
     }
 

@@ -1,8 +1,8 @@
 //! What the core tells of itself, for metrics and operators.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
-use store_protocol::{Status, Usage};
+use store_protocol::{ClientReport, DonorReport, Report, Status, Usage};
 use te_metrics::store::{MasterCall, Tally};
 
 use super::Core;
@@ -23,6 +23,37 @@ impl Core {
             usage.used_bytes += donor.used_bytes();
         }
         usage
+    }
+
+    pub(crate) fn report(&self) -> Report {
+        let mut report = Report::default();
+        report.version = env!("CARGO_PKG_VERSION").to_owned();
+        report.keys = self.catalog.index.keys() as u64;
+        report.evictions = self.catalog.evicted.objects;
+        report.total = self.meter.total(self.now);
+        report.recent = self.meter.recent(self.now);
+
+        let mut lenders = BTreeSet::new();
+        for donor in self.catalog.donors.readable() {
+            lenders.insert(donor.site.incarnation);
+            let mut entry = DonorReport::default();
+            entry.name = donor.site.name.clone();
+            entry.address = donor.site.address.clone();
+            entry.capacity_bytes = donor.capacity();
+            entry.used_bytes = donor.used_bytes();
+            report.donors.push(entry);
+        }
+        for heartbeat in self.census.engines() {
+            let mut entry = ClientReport::default();
+            entry.name = heartbeat.name.clone();
+            entry.queue_pairs = heartbeat.queue_pairs;
+            entry.metrics_address = heartbeat.metrics_address.clone();
+            entry.is_donor = lenders.contains(&heartbeat.incarnation);
+            report.clients.push(entry);
+        }
+        report.donors.sort_by(|a, b| a.name.cmp(&b.name));
+        report.clients.sort_by(|a, b| a.name.cmp(&b.name));
+        report
     }
 
     pub(crate) fn segments(&self) -> Vec<Segment> {

@@ -1,0 +1,159 @@
+//! What a master tells operators of its store.
+
+use std::time::Duration;
+
+/// Asks for a [`Report`].
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct ReportQuery {}
+
+/// A store at one moment. Its counts start when the master begins to lead.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct Report {
+    /// The master's release.
+    #[prost(string, tag = "1")]
+    pub version: String,
+    /// The keys that have a value or an unfinished put.
+    #[prost(uint64, tag = "2")]
+    pub keys: u64,
+    /// The objects that were evicted.
+    #[prost(uint64, tag = "3")]
+    pub evictions: u64,
+    /// All that the master has served.
+    #[prost(message, required, tag = "4")]
+    pub total: Traffic,
+    /// What it has served in about the last ten seconds.
+    #[prost(message, required, tag = "5")]
+    pub recent: Traffic,
+    /// The donors whose copies can be read, in the order of their names.
+    #[prost(message, repeated, tag = "6")]
+    pub donors: Vec<DonorReport>,
+    /// The engines that have a client or a donor connected, in the order of their names.
+    #[prost(message, repeated, tag = "7")]
+    pub clients: Vec<ClientReport>,
+}
+
+impl Report {
+    /// The memory that the donors lend.
+    pub fn capacity_bytes(&self) -> u64 {
+        let capacities = self.donors.iter().map(|donor| donor.capacity_bytes);
+        capacities.fold(0, u64::saturating_add)
+    }
+
+    /// The part of it that is not free.
+    pub fn used_bytes(&self) -> u64 {
+        let used = self.donors.iter().map(|donor| donor.used_bytes);
+        used.fold(0, u64::saturating_add)
+    }
+}
+
+/// What a master has served over a stretch of time.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// The length of the stretch.
+    #[prost(uint64, tag = "1")]
+    pub micros: u64,
+    /// Keys that an exists, a probe or a leading run asked about.
+    #[prost(uint64, tag = "2")]
+    pub exists_keys: u64,
+    /// Those that it found.
+    #[prost(uint64, tag = "3")]
+    pub exists_hits: u64,
+    /// Keys that a get asked for.
+    #[prost(uint64, tag = "4")]
+    pub get_keys: u64,
+    /// Those that it found.
+    #[prost(uint64, tag = "5")]
+    pub get_hits: u64,
+    /// The lengths of their values. The master sees no transfer, so a value counts in full even if
+    /// only a range of it is read, or a hot cache has it.
+    #[prost(uint64, tag = "6")]
+    pub get_bytes: u64,
+    /// The lengths of the values stored, however many copies each has.
+    #[prost(uint64, tag = "7")]
+    pub put_bytes: u64,
+}
+
+impl Traffic {
+    /// The length of the stretch.
+    pub fn duration(&self) -> Duration {
+        Duration::from_micros(self.micros)
+    }
+
+    /// The share of [`exists_keys`](Self::exists_keys) that were found, if there were any.
+    pub fn exists_hit_rate(&self) -> Option<f64> {
+        (self.exists_keys > 0).then(|| self.exists_hits as f64 / self.exists_keys as f64)
+    }
+
+    /// The share of [`get_keys`](Self::get_keys) that were found, if there were any.
+    pub fn get_hit_rate(&self) -> Option<f64> {
+        (self.get_keys > 0).then(|| self.get_hits as f64 / self.get_keys as f64)
+    }
+
+    /// The mean rate of [`get_bytes`](Self::get_bytes).
+    pub fn get_bytes_per_second(&self) -> f64 {
+        self.per_second(self.get_bytes)
+    }
+
+    /// The mean rate of [`put_bytes`](Self::put_bytes).
+    pub fn put_bytes_per_second(&self) -> f64 {
+        self.per_second(self.put_bytes)
+    }
+
+    /// What was served between two totals of one master.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        for (count, before) in [
+            (&mut self.micros, earlier.micros),
+            (&mut self.exists_keys, earlier.exists_keys),
+            (&mut self.exists_hits, earlier.exists_hits),
+            (&mut self.get_keys, earlier.get_keys),
+            (&mut self.get_hits, earlier.get_hits),
+            (&mut self.get_bytes, earlier.get_bytes),
+            (&mut self.put_bytes, earlier.put_bytes),
+        ] {
+            *count = count.wrapping_sub(before);
+        }
+        self
+    }
+
+    fn per_second(&self, count: u64) -> f64 {
+        count as f64 * 1e6 / self.micros.max(1) as f64
+    }
+}
+
+/// One donor in a [`Report`].
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct DonorReport {
+    /// The name of its segment.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// The `host:port` of its engine's peer port.
+    #[prost(string, tag = "2")]
+    pub address: String,
+    /// The memory that it lends.
+    #[prost(uint64, tag = "3")]
+    pub capacity_bytes: u64,
+    /// The part of it that is not free.
+    #[prost(uint64, tag = "4")]
+    pub used_bytes: u64,
+}
+
+/// One engine in a [`Report`], however many connections it has.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct ClientReport {
+    /// Its name.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Its RDMA queue pairs, draining ones included.
+    #[prost(uint32, tag = "2")]
+    pub queue_pairs: u32,
+    /// The `host:port` at which its process serves `/metrics`, if it does.
+    #[prost(string, optional, tag = "3")]
+    pub metrics_address: Option<String>,
+    /// Whether it lends memory.
+    #[prost(bool, tag = "4")]
+    pub is_donor: bool,
+}
