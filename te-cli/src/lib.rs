@@ -17,6 +17,7 @@ mod replay;
 mod secret_flag;
 mod service;
 mod settings;
+mod status;
 mod units;
 
 use std::{ffi::OsString, process::ExitCode};
@@ -45,6 +46,8 @@ enum Command {
     Master(Box<master::Args>),
     /// Lend memory to a store until stopped
     Node(node::Args),
+    /// Show a store's donors, clients, hit rate and throughput
+    Status(status::Args),
     /// Serve Mooncake's HTTP metadata routes until stopped
     MetadataServer(metadata_server::Args),
     /// Measure the transfer engine, with the flags of Mooncake's transfer_engine_bench
@@ -57,7 +60,8 @@ enum Command {
 
 /// Runs the command line `args`, whose first item is the program's name.
 ///
-/// Returns 0 on success, 1 on failure, and 2 for a command line that is wrong.
+/// Returns 0 on success, 1 on failure, 2 for a command line that is wrong, and 3 if `status` finds
+/// no donor.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     run_with_launcher(Vec::new(), args).into()
 }
@@ -77,7 +81,7 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
         Ok(()) => 0,
         Err(error) => {
             log.report(&error);
-            1
+            if error.is::<status::NoDonor>() { 3 } else { 1 }
         }
     }
 }
@@ -130,6 +134,7 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
         match command {
             Command::Master(args) => master::run(*args).await,
             Command::Node(args) => node::run(args).await,
+            Command::Status(args) => status::run(args).await,
             Command::MetadataServer(args) => metadata_server::run(args).await,
             Command::Bench(args) => bench::run(args, launcher).await,
             Command::Replay(args) => replay::run(args, launcher).await,

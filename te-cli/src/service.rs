@@ -50,6 +50,13 @@ pub(crate) struct StopSignals {
 }
 
 impl StopSignals {
+    pub(crate) fn listen() -> io::Result<Self> {
+        Ok(Self {
+            interrupt: signal(SignalKind::interrupt())?,
+            terminate: signal(SignalKind::terminate())?,
+        })
+    }
+
     pub(crate) async fn next(&mut self) {
         tokio::select! {
             _ = self.interrupt.recv() => {}
@@ -67,10 +74,7 @@ pub(crate) async fn serve_until_stopped(address: impl std::fmt::Display) -> Resu
 pub(crate) async fn serve_until_first_signal(
     address: impl std::fmt::Display,
 ) -> Result<StopSignals> {
-    let mut signals = StopSignals {
-        interrupt: signal(SignalKind::interrupt())?,
-        terminate: signal(SignalKind::terminate())?,
-    };
+    let mut signals = StopSignals::listen()?;
     let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
     match is_child {
         true => println!("{READY}{address}"),

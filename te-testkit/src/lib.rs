@@ -4,6 +4,7 @@
 //! unless they are `async`, and are safe to make inside a runtime. Servers listen on loopback only
 //! and end when their value is dropped.
 
+mod browser;
 mod etcd;
 mod eventually;
 #[allow(unsafe_code)]
@@ -20,6 +21,7 @@ mod role;
 #[allow(unsafe_code)]
 mod spawn;
 
+pub use browser::Browser;
 pub use etcd::Etcd;
 pub use eventually::{PATIENCE, eventually, eventually_async};
 pub use pattern::{Mismatch, assert_pattern, check_pattern, pattern};

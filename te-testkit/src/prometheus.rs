@@ -1,6 +1,8 @@
 //! A real Prometheus server.
 
+use std::fs;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::process::Command;
 
 use serde_json::json;
@@ -8,7 +10,7 @@ use tempfile::TempDir;
 
 use crate::{Port, Process, http};
 
-/// A Prometheus on loopback that scrapes `/metrics` of its targets every second.
+/// A Prometheus on loopback with a data folder of its own.
 #[derive(Debug)]
 pub struct Prometheus {
     _process: Process,
@@ -17,16 +19,24 @@ pub struct Prometheus {
 }
 
 impl Prometheus {
-    /// Starts a server. Prometheus takes about five seconds to make its first scrape.
+    /// Starts a server that scrapes `targets` every second, from about five seconds on.
     pub fn scraping(targets: &[SocketAddr]) -> Self {
-        let data = tempfile::tempdir().expect("a folder for Prometheus' data");
         // JSON is YAML too.
         let config = json!({
             "global": { "scrape_interval": "1s" },
             "scrape_configs": [{ "job_name": "kvferry", "static_configs": [{ "targets": targets }] }],
         });
-        std::fs::write(data.path().join("config.yml"), config.to_string())
-            .expect("the folder is writable");
+        Self::configured(&config.to_string(), &[])
+    }
+
+    /// Starts a server with the text of a configuration, and copies of `files` beside it.
+    pub fn configured(config: &str, files: &[&Path]) -> Self {
+        let data = tempfile::tempdir().expect("a folder for Prometheus' data");
+        fs::write(data.path().join("config.yml"), config).expect("the folder is writable");
+        for file in files {
+            let name = file.file_name().expect("a file has a name");
+            fs::copy(file, data.path().join(name)).expect("the file is readable");
+        }
 
         let port = Port::reserve();
         let mut command = Command::new("prometheus");
@@ -40,6 +50,13 @@ impl Prometheus {
             port,
             _data: data,
         }
+    }
+
+    /// Runs `promtool` in `folder`, and panics unless it succeeds.
+    pub fn tool(folder: &Path, args: &[&str]) -> String {
+        let mut command = Command::new("promtool");
+        command.current_dir(folder).args(args);
+        Process::output_of(command, "prometheus")
     }
 
     /// The present value of a PromQL expression, or `None` while no series matches it.

@@ -90,7 +90,7 @@ impl Step {
         match self {
             Self::Fmt | Self::Lean => Vec::new(),
             Self::Clippy | Self::Doc => packages::BUILD.to_vec(),
-            Self::Host => [packages::BUILD, packages::SERVERS].concat(),
+            Self::Host => [packages::BUILD, packages::SERVERS, packages::BROWSER].concat(),
             Self::Chaos => [packages::BUILD, packages::REDIS].concat(),
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
             Self::Mooncake => crate::mooncake::packages(),

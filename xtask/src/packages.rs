@@ -24,6 +24,7 @@ pub(crate) const BUILD: &[&str] = &[
     "python3",
 ];
 pub(crate) const SERVERS: &[&str] = &["curl", "etcd-server", "prometheus", "redis-server"];
+pub(crate) const BROWSER: &[&str] = &["chromium"];
 pub(crate) const REDIS: &[&str] = &["redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];
 pub(crate) const PERFTEST: &[&str] = &["perftest"];
@@ -33,7 +34,7 @@ pub(crate) const MOONCAKE: &[&str] = &["libcurl4", "libibverbs1", "libnuma1", "p
 pub(crate) const PYTHON: &[&str] = &["python3", "python3-venv"];
 pub(crate) const GIT: &[&str] = &["git"];
 pub(crate) const ALL: &[&[&str]] = &[
-    BUILD, SERVERS, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT, PERFTEST,
+    BUILD, SERVERS, BROWSER, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT, PERFTEST,
 ];
 
 pub(crate) struct Installer {

@@ -1,12 +1,12 @@
-//! Mooncake's admin routes, which dashboards and SGLang's `check_server` ask.
+//! The admin port's routes. Most are Mooncake's, which dashboards and SGLang's `check_server` ask.
 
-use std::{io, sync::Arc};
+use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     Json, Router,
     extract::{Query, State},
     http::StatusCode,
-    middleware,
+    middleware::from_fn_with_state,
     routing::{get, post},
 };
 use bytesize::ByteSize;
@@ -15,7 +15,7 @@ use serde_json::{Map, Value, json};
 use store_master::{Master, MasterAddress, Stat};
 use tokio::net::TcpListener;
 
-use super::role;
+use super::{connections, discovery, page, role};
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
@@ -27,22 +27,34 @@ pub(super) async fn serve(
     listener: TcpListener,
     master: Arc<Master>,
     election: Option<MasterAddress>,
-) -> io::Result<()> {
-    let leader_only = middleware::from_fn_with_state(master.clone(), role::require_leader);
-    let routes = Router::new()
+) -> Infallible {
+    let routes = open_routes(&master, election).merge(private_routes(&master));
+    connections::serve(listener, routes).await
+}
+
+/// What Prometheus, health checks and SGLang ask. None tells of a key or changes anything.
+fn open_routes(master: &Arc<Master>, election: Option<MasterAddress>) -> Router {
+    Router::new()
         .route("/get_all_segments", get(segment_names))
+        .route_layer(from_fn_with_state(master.clone(), role::require_leader))
+        .route("/metrics", get(metrics))
+        .route("/metrics/summary", get(summary))
+        .route("/service_discovery", get(discovery::targets))
+        .with_state(master.clone())
+        .merge(role::routes(master.clone(), election))
+}
+
+fn private_routes(master: &Arc<Master>) -> Router {
+    Router::new()
         .route("/get_segments_detail", get(segment_details))
         .route("/query_segment", get(query_segment))
         .route("/get_all_keys", get(all_keys))
         .route("/query_key", get(query_key))
         .route("/batch_query_keys", get(query_keys))
         .route("/api/v1/remove_all", post(remove_all))
-        .route_layer(leader_only)
-        .route("/metrics", get(metrics))
-        .route("/metrics/summary", get(summary))
+        .route_layer(from_fn_with_state(master.clone(), role::require_leader))
+        .route("/", get(page::show))
         .with_state(master.clone())
-        .merge(role::routes(master, election));
-    axum::serve(listener, routes).await
 }
 
 async fn metrics() -> Result<String, Refusal> {

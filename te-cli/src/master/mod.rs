@@ -2,7 +2,10 @@
 
 mod admin;
 mod config_file;
+mod connections;
+mod discovery;
 mod ignored;
+mod page;
 mod role;
 mod succession;
 
@@ -125,7 +128,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let admin = args.bind_admin(address.host()).await?;
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
-        failed = admin::serve(admin, master.clone(), election) => failed?,
+        never = admin::serve(admin, master.clone(), election) => match never {},
         () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
     master.shutdown().await;

@@ -1,16 +1,19 @@
 //! The command as users run it, between real processes.
 
 mod addresses;
+mod admin_port;
 mod bench;
 mod gpus;
 mod kvferry;
 mod limits;
 mod logs;
 mod master;
+mod monitoring;
 mod secret;
 mod settings;
 mod shutdown;
 mod standby;
+mod status;
 mod store;
 
 /// The standard error of a command that must exit with `code`.

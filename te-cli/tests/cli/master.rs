@@ -17,7 +17,8 @@ use crate::{
 /// The status and the body of the answer to `request`, such as `GET /health`.
 pub(crate) fn ask(port: &Port, request: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(port.address()).unwrap();
-    write!(stream, "{request} HTTP/1.0\r\n\r\n").unwrap();
+    let host = port.address();
+    write!(stream, "{request} HTTP/1.0\r\nHost: {host}\r\n\r\n").unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     let (head, body) = answer.split_once("\r\n\r\n").unwrap();

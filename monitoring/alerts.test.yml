@@ -1,0 +1,55 @@
+# promtool test rules alerts.test.yml
+rule_files:
+  - alerts.yml
+
+tests:
+  - name: a healthy store with a standby raises nothing
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvferry", instance="leader"}', values: 1x20}
+      - {series: 'up{job="kvferry", instance="standby"}', values: 1x20}
+      - {series: 'master_is_leader{job="kvferry", instance="leader"}', values: 1x20}
+      - {series: 'master_is_leader{job="kvferry", instance="standby"}', values: 0x20}
+      - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x20}
+      - {series: 'master_total_capacity_bytes{job="kvferry", instance="standby"}', values: 0x20}
+      - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 7x20}
+      - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
+      - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0x10 1x10}
+    promql_expr_test:
+      - {expr: ALERTS, eval_time: 20m, exp_samples: []}
+
+  - name: a sick store raises each alert
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvferry", instance="leader"}', values: 1x20}
+      - {series: 'up{job="kvferry", instance="client"}', values: 0x20}
+      - {series: 'master_is_leader{job="kvferry", instance="leader"}', values: 1x20}
+      - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x5 0x15}
+      - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
+      - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+20x20}
+      - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0+1x20}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 20m
+        exp_samples:
+          - {labels: '{alertname="KvferryNoMemory"}', value: 1}
+          - {labels: '{alertname="KvferryCapacityLost"}', value: 1}
+          - {labels: '{alertname="KvferryTargetDown"}', value: 1}
+          - {labels: '{alertname="KvferryPutsRefused"}', value: 1}
+          - {labels: '{alertname="KvferryTransfersFailing"}', value: 1}
+          - {labels: '{alertname="KvferryRdmaPathsFailing"}', value: 1}
+
+  - name: no target at all, and then only a standby, is no leader
+    interval: 1m
+    input_series:
+      - {series: 'up{job="kvferry"}', values: _x5 1x5}
+      - {series: 'master_is_leader{job="kvferry"}', values: _x5 0x5}
+    promql_expr_test:
+      - expr: count by (alertname) (ALERTS{alertstate="firing"})
+        eval_time: 3m
+        exp_samples: [{labels: '{alertname="KvferryNoLeader"}', value: 1}]
+      - expr: count by (alertname, job) (ALERTS{alertstate="firing"})
+        eval_time: 10m
+        exp_samples: [{labels: '{alertname="KvferryNoLeader", job="kvferry"}', value: 1}]

@@ -1,0 +1,68 @@
+# Each store is one scrape job, whose name starts with "kvferry".
+groups:
+  - name: kvferry
+    rules:
+      - alert: KvferryNoLeader
+        # A Prometheus that starts while every master is down has no target at all.
+        expr: |
+          count by (job) (up{job=~"kvferry.*"}) unless on (job) master_is_leader == 1
+            or absent(up{job=~"kvferry.*"})
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: No master leads, so every get and put fails.
+          description: Start a master, or check the etcd or redis that elects one.
+
+      - alert: KvferryNoMemory
+        expr: master_total_capacity_bytes == 0 and master_is_leader == 1
+        for: 2m
+        labels: {severity: critical}
+        annotations:
+          summary: No donor lends memory, so nothing can be stored.
+          description: Start a node, or look in the nodes' logs for why they cannot join.
+
+      - alert: KvferryCapacityLost
+        # A dead node leaves service discovery, so it shows here and not as a target that is down.
+        expr: |
+          max by (job) (master_total_capacity_bytes)
+            < 0.9 * max by (job) (max_over_time(master_total_capacity_bytes[30m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The store has lost over a tenth of its memory in half an hour.
+          description: "`kvferry status` lists the donors that are left."
+
+      - alert: KvferryTargetDown
+        expr: up{job=~"kvferry.*"} == 0
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.role }} at {{ $labels.instance }} cannot be scraped."
+          description: Check that it runs, and that Prometheus can reach its --metrics_host.
+
+      - alert: KvferryPutsRefused
+        expr: rate(master_put_start_alloc_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Puts find no room, since what the store holds is leased or pinned.
+          description: Add memory, or shorten --default_kv_lease_ttl.
+
+      - alert: KvferryTransfersFailing
+        expr: |
+          sum by (job, instance, transport) (rate(te_transfer_errors_total[5m]))
+            > 0.01 * sum by (job, instance, transport) (rate(te_transfer_requests_total[5m]))
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Over 1% of the {{ $labels.transport }} requests of {{ $labels.instance }} fail."
+          description: Run `kvferry doctor PEER` on that host.
+
+      - alert: KvferryRdmaPathsFailing
+        # Paths that never worked are left out: between separate rails that is normal.
+        expr: sum by (job, instance, nic) (increase(te_rdma_path_failures_total[10m])) > 3
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: "Live paths from {{ $labels.nic }} of {{ $labels.instance }} keep failing."
+          description: Check that port's link and cable, and run `kvferry doctor PEER` on that host.
