@@ -1,6 +1,6 @@
 //! How a node's NICs and paths are doing.
 
-use std::fmt;
+use std::{fmt, time::Duration};
 
 /// One pair of a local NIC and a peer's NIC, on an open link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,6 +18,9 @@ pub struct PathStatus {
     pub reason: Option<String>,
     /// The bytes that this node's requests have moved over it since the link was opened.
     pub bytes: u64,
+    /// The round trip of its latest probe, while it is live. A batch with no requests has every
+    /// path that is not at work probed.
+    pub latency: Option<Duration>,
 }
 
 /// Whether a path gets data.
@@ -63,4 +66,42 @@ pub struct RailStatus {
     pub outage: Option<String>,
     /// The bytes that this node's requests have moved through it, on closed links too.
     pub bytes: u64,
+}
+
+/// One port of an RDMA device of this host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// The device's name.
+    pub nic: String,
+    /// The port's number on the device, from 1.
+    pub number: u8,
+    /// Whether the settings name this port. A node uses one port of each device.
+    pub is_selected: bool,
+    /// Why the port cannot be used, if it cannot.
+    pub outage: Option<String>,
+    /// The MTU in bytes, while the port is active.
+    pub mtu: Option<u32>,
+    /// The LID, on InfiniBand.
+    pub lid: Option<u16>,
+    /// The GID table, while the port is active.
+    pub gids: Vec<GidStatus>,
+}
+
+/// One address of a port.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GidStatus {
+    /// Its place in the port's table.
+    pub index: u8,
+    /// The GID, written as an IP address.
+    pub address: String,
+    /// `InfiniBand`, `RoCE v1` or `RoCE v2`.
+    pub kind: &'static str,
+    /// The network interface that it belongs to, on RoCE.
+    pub interface: Option<String>,
+    /// Whether a node would publish this one.
+    pub is_chosen: bool,
+    /// Whether it is of a kind that can reach other subnets.
+    pub is_routable: bool,
 }

@@ -7,6 +7,8 @@ use std::{
     str::FromStr,
 };
 
+use transport_core::GidStatus;
+
 /// A port's global address. On RoCE v2 it is an IP address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Gid(pub [u8; 16]);
@@ -69,6 +71,19 @@ enum Reach {
 const OVERLAY_PREFIXES: [&str; 6] = ["calico", "cni", "docker", "flannel", "tunl0", "vxlan"];
 
 impl GidEntry {
+    pub(crate) fn status(&self, is_chosen: bool) -> GidStatus {
+        let mut status = GidStatus::default();
+        (status.index, status.address) = (self.index, self.gid.ip().to_string());
+        status.kind = match self.kind {
+            GidKind::InfiniBand => "InfiniBand",
+            GidKind::RoceV1 => "RoCE v1",
+            GidKind::RoceV2 => "RoCE v2",
+        };
+        status.interface.clone_from(&self.netdev);
+        (status.is_chosen, status.is_routable) = (is_chosen, self.reach() <= Reach::Private);
+        status
+    }
+
     fn reach(&self) -> Reach {
         let netdev = self.netdev.as_deref().unwrap_or_default();
         match (self.kind, self.gid.ip()) {

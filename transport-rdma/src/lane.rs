@@ -112,8 +112,8 @@ impl LaneId {
 
 #[derive(Debug)]
 pub(crate) enum Progress {
-    /// The probe was answered.
-    Proven,
+    /// The probe was answered, after this long.
+    Proven(Duration),
     /// A chain landed. Dropping its job may end the batch.
     Landed {
         job: Arc<Job>,
@@ -252,6 +252,7 @@ impl Lane {
         completion: Completion,
         now: Instant,
     ) -> Result<Progress, Cause> {
+        let silence = now.duration_since(self.heard);
         let is_lost = !self.is_probing
             && self.fault == Some(InjectedFault::Lossy)
             && fastrand::u8(..LOSS_ODDS) == 0;
@@ -273,7 +274,7 @@ impl Lane {
         }
         if mem::take(&mut self.is_probing) {
             self.is_proven = true;
-            return Ok(Progress::Proven);
+            return Ok(Progress::Proven(silence));
         }
         let is_next = |chain: &mut Chain| chain.last_id() == completion.id;
         let Some(chain) = self.posted.chains.pop_front_if(is_next) else {

@@ -23,6 +23,7 @@ mod registry;
 #[cfg(feature = "simulated")]
 #[doc(hidden)]
 pub mod simulated;
+mod survey;
 mod tally;
 mod transport;
 mod wire;

@@ -63,17 +63,11 @@ impl RdmaTransport {
         if config.devices == [crate::simulated::NULL_DEVICE] {
             return crate::simulated::transport(identity, config, 1, Duration::ZERO);
         }
-        let present = verbs::device_names()
-            .map_err(|error| unsupported(format!("cannot list the devices: {error}")))?;
         let open = |name: String| {
             let device = VerbsDevice::open(&name, &config);
             (name, device.map(|device| Arc::new(device) as _))
         };
-        let wanted = match &config.priority_matrix {
-            Some(matrix) if config.devices.is_empty() => matrix.nics(),
-            _ => config.devices.clone(),
-        };
-        let devices = select(present, &wanted)?.into_iter().map(open);
+        let devices = select(present()?, &config)?.into_iter().map(open);
         Self::on_devices(identity, config.clone(), devices)
     }
 
@@ -336,8 +330,16 @@ fn admit_faults(faults: &Faults, nics: &[Nic]) -> Result<()> {
     Ok(())
 }
 
-/// The `wanted` devices, or all if none is named.
-fn select(mut present: Vec<String>, wanted: &[String]) -> Result<Vec<String>> {
+pub(crate) fn present() -> Result<Vec<String>> {
+    verbs::device_names().map_err(|error| unsupported(format!("cannot list the devices: {error}")))
+}
+
+/// The devices that `config` names, or all if it names none.
+pub(crate) fn select(mut present: Vec<String>, config: &RdmaConfig) -> Result<Vec<String>> {
+    let wanted = match &config.priority_matrix {
+        Some(matrix) if config.devices.is_empty() => matrix.nics(),
+        _ => config.devices.clone(),
+    };
     if present.is_empty() {
         return Err(unsupported("this host has no RDMA device".into()));
     }

@@ -65,6 +65,11 @@ impl Batch {
         (batches, TransferFuture::merge(futures, origins))
     }
 
+    /// Whether the batch has no requests at all.
+    pub fn is_empty(&self) -> bool {
+        self.requests.is_empty()
+    }
+
     /// Begins an attempt at the pending requests. `observer` hears how it went.
     pub fn start(self, protocol: Protocol, observer: Observer) -> InFlight {
         InFlight::new(self, protocol, observer)

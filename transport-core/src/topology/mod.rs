@@ -50,6 +50,16 @@ impl Topology {
         self.nodes.keys().copied().collect()
     }
 
+    /// The RDMA devices that the kernel knows, in order. This process may not have access to all.
+    pub fn nics(&self) -> Vec<String> {
+        self.nics.keys().cloned().collect()
+    }
+
+    /// The numbers of the GPUs that are on the bus or were [placed](Self::place_gpu), in order.
+    pub fn gpus(&self) -> Vec<u32> {
+        self.gpus.keys().copied().collect()
+    }
+
     /// Ranks `nics` for every NUMA node and GPU.
     ///
     /// A node prefers its own NICs. A GPU prefers those that are the fewest PCI hops away, among the

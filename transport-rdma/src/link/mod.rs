@@ -83,6 +83,9 @@ impl RdmaLink {
 impl Link for RdmaLink {
     fn submit(&self, batch: Batch) {
         let (link, now) = (&self.0, Instant::now());
+        if batch.is_empty() {
+            link.node.tell_workers(|| Order::Doubt(link.id));
+        }
         let batch = batch.start(Protocol::Rdma, te_metrics::record_batch);
         let targets = link.targets.read().clone();
         let preferred = |location| link.node.placement.preferred(location);

@@ -41,6 +41,8 @@ struct Path {
     /// An attempt runs from the handshake until the connection has been released.
     in_attempt: bool,
     has_worked: bool,
+    /// The round trip of the latest probe that was answered.
+    latency: Duration,
     /// Failures since the path last carried data.
     failures: u32,
     /// Whether its last connection passed the probe and then failed with nothing carried.
@@ -124,9 +126,9 @@ impl Paths {
     }
 
     /// The probe was answered. Returns whether the path had failed.
-    pub(crate) fn prove(&mut self, id: PathId) -> bool {
+    pub(crate) fn prove(&mut self, id: PathId, latency: Duration) -> bool {
         self.update(id, |path| {
-            (path.health, path.has_worked) = (Health::Live, true);
+            (path.health, path.has_worked, path.latency) = (Health::Live, true, latency);
             path.failure.take().is_some()
         })
     }
@@ -216,6 +218,11 @@ impl Paths {
 
     pub(crate) fn is_down(&self, id: PathId) -> bool {
         self.paths[id.local * self.remotes + id.remote].state() == PathState::Down
+    }
+
+    pub(crate) fn latency(&self, id: PathId) -> Option<Duration> {
+        let path = &self.paths[id.local * self.remotes + id.remote];
+        (path.state() == PathState::Live).then_some(path.latency)
     }
 
     pub(crate) fn states(&self) -> impl Iterator<Item = (PathId, PathState, Option<&Failure>)> {
@@ -324,14 +331,14 @@ mod tests {
             backoffs(&mut alone, FIRST, now),
             [100, 200, 400, 800, 1600, 2000, 2000, 2000, 2000, 2000]
         );
-        spare.prove(FIRST);
+        spare.prove(FIRST, Duration::ZERO);
         assert_eq!(backoffs(&mut spare, SECOND, now)[8..], [25_600, 30_000]);
     }
 
     #[test]
     fn an_outage_needs_a_failed_probe_on_every_path() {
         let (mut paths, now) = (paths(1, 2), Instant::now());
-        paths.prove(FIRST);
+        paths.prove(FIRST, Duration::ZERO);
         fail(&mut paths, SECOND, false, now);
         fail(&mut paths, FIRST, true, now);
         assert_eq!(paths.outage(), None);
@@ -344,7 +351,7 @@ mod tests {
     fn a_path_that_passes_probes_but_no_data_goes_down() {
         let (mut paths, now) = (paths(1, 1), Instant::now());
         for is_down in [false, true, true] {
-            paths.prove(FIRST);
+            paths.prove(FIRST, Duration::ZERO);
             fail(&mut paths, FIRST, false, now);
             assert_eq!(paths.outage().is_some(), is_down);
         }

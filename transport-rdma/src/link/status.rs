@@ -1,6 +1,9 @@
 //! What a link tells of its paths, and what it is told of its NICs.
 
-use std::{sync::atomic::Ordering, time::Instant};
+use std::{
+    sync::atomic::Ordering,
+    time::{Duration, Instant},
+};
 
 use transport_core::{InjectedFault, PathStatus};
 
@@ -19,6 +22,7 @@ impl LinkState {
             (status.local_nic, status.remote_nic) = (local.to_owned(), remote.to_owned());
             (status.state, status.reason) = (state, failure.map(Failure::to_string));
             status.bytes = self.carried[id.local][id.remote].load(Ordering::Relaxed);
+            status.latency = schedule.paths.latency(id);
             status
         };
         schedule.paths.states().map(status).collect()
@@ -63,8 +67,8 @@ impl LinkState {
         }
     }
 
-    pub(crate) fn prove(&self, id: PathId) {
-        let had_failed = self.change(|schedule| schedule.paths.prove(id));
+    pub(crate) fn prove(&self, id: PathId, latency: Duration) {
+        let had_failed = self.change(|schedule| schedule.paths.prove(id, latency));
         let (peer, path) = (self.dialer.peer(), self.dialer.label(id));
         match had_failed {
             true => tracing::info!(peer, path, "an RDMA path is back"),

@@ -38,6 +38,25 @@ pub(super) fn count(node: &Peer, state: PathState) -> usize {
     paths.iter().filter(|path| path.state == state).count()
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn an_empty_batch_probes_every_path_and_live_ones_have_a_latency() {
+    let cluster = Cluster::new(Condition::Cut, impatient()).await;
+    let settles_at = async |live| {
+        let has_settled = async || {
+            cluster.link.transfer(Vec::new()).await;
+            [PathState::Live, PathState::Down].map(|it| count(&cluster.a, it)) == [live, 4 - live]
+        };
+        eventually_async(PATIENCE, has_settled).await;
+        for path in cluster.a.paths() {
+            assert_eq!(path.latency.is_some(), path.state == PathState::Live);
+            assert_eq!(path.bytes, 0);
+        }
+    };
+    settles_at(2).await;
+    cluster.fabric.set("a0", "b0", Condition::Cut);
+    settles_at(1).await;
+}
+
 /// The paths that carry bytes during `work`.
 async fn used_by(node: &Peer, work: impl Future<Output = ()>) -> Vec<String> {
     let before = node.paths();

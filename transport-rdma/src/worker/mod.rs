@@ -59,7 +59,7 @@ pub(crate) enum Order {
     Feed(LinkId),
     /// The link has ended.
     Detach(LinkId),
-    /// A path of the link has failed, so probe those that are idle.
+    /// Probe the link's paths that are not at work.
     Doubt(LinkId),
     /// A port or the injected faults have changed.
     Review,
@@ -314,7 +314,7 @@ impl Worker {
             let progress = lane.complete(completion, now);
             let (path, has_drained) = (lane.path, lane.has_drained());
             match &progress {
-                Ok(Progress::Proven) => rail.link.prove(path),
+                Ok(Progress::Proven(latency)) => rail.link.prove(path, *latency),
                 Ok(Progress::Landed { slices, bytes, .. }) => {
                     self.credit += slices;
                     rail.landed = Some(now);
@@ -327,7 +327,7 @@ impl Worker {
                 Ok(_) if has_drained => self.retire(id, Cause::Evicted),
                 // Only now may the batch end, so that its caller finds its bytes counted.
                 Ok(Progress::Landed { job, .. }) => drop(job),
-                Ok(Progress::Proven) => {}
+                Ok(Progress::Proven(_)) => {}
             }
             self.mark_ready(link);
         }

@@ -73,8 +73,12 @@ impl VerbsDevice {
         })
     }
 
+    pub(crate) fn port_count(&self) -> u8 {
+        self.domain.attributes.phys_port_cnt
+    }
+
     fn gid_table(&self, entries_per_port: usize) -> io::Result<Vec<GidEntry>> {
-        let ports = usize::from(self.domain.attributes.phys_port_cnt);
+        let ports = usize::from(self.port_count());
         let mut table = vec![ffi::ibv_gid_entry::default(); entries_per_port * ports];
         // SAFETY: the context is open, and the call is told the table's length and entry size.
         let filled = unsafe {

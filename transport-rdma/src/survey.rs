@@ -1,0 +1,55 @@
+//! A look at the host's ports that starts no transport.
+
+use std::io;
+
+use transport_core::{PortStatus, Result};
+
+use crate::{
+    RdmaConfig,
+    device::{Device, verbs::VerbsDevice},
+    gid::{self, GidEntry},
+    transport::{present, select},
+};
+
+impl RdmaConfig {
+    /// Every port of the devices that these settings select: none on a host without devices. It
+    /// blocks for some milliseconds for each.
+    ///
+    /// # Errors
+    ///
+    /// [`Unsupported`](transport_core::Error::Unsupported) if the devices cannot be listed, or a
+    /// named one is not among them.
+    pub fn survey(&self) -> Result<Vec<PortStatus>> {
+        let present = present()?;
+        if present.is_empty() {
+            return Ok(Vec::new());
+        }
+        let mut ports = Vec::new();
+        for nic in select(present, self)? {
+            // The selected port is listed in any case, to say why it cannot be used.
+            let count = VerbsDevice::open(&nic, self).map_or(0, |device| device.port_count());
+            for number in (1..=count).chain((self.port > count).then_some(self.port)) {
+                let mut status = PortStatus::default();
+                (status.nic, status.number) = (nic.clone(), number);
+                status.is_selected = number == self.port;
+                status.outage = self.inspect(&mut status).err().map(|why| why.to_string());
+                ports.push(status);
+            }
+        }
+        Ok(ports)
+    }
+
+    /// Fills in `status` as far as the port allows.
+    fn inspect(&self, status: &mut PortStatus) -> io::Result<()> {
+        let config = Self {
+            port: status.number,
+            ..self.clone()
+        };
+        let port = VerbsDevice::open(&status.nic, &config)?.port()?;
+        let chosen = gid::choose(&port.gids, self.gid_index, None).map(|entry| entry.index);
+        let describe = |entry: &GidEntry| entry.status(chosen.as_ref().ok() == Some(&entry.index));
+        status.gids = port.gids.iter().map(describe).collect();
+        (status.mtu, status.lid) = (Some(port.mtu), Some(port.lid).filter(|&lid| lid != 0));
+        chosen.map(drop)
+    }
+}
