@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Report, Site, Status};
+use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Report, Site, Status, Sweep};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -11,8 +11,8 @@ use crate::hot_cache::HotCache;
 use crate::master::Master;
 use crate::routes::Routes;
 use crate::{
-    BatchGetState, Buffers, Config, Error, Found, Outcome, PutOptions, ReadSession, RemoveOptions,
-    Result, Stat, Stored, Usage, put, sweep,
+    BatchGetState, Buffers, Config, Error, Found, Listing, Outcome, PutOptions, ReadSession,
+    RemoveOptions, Result, Stat, Stored, Usage, put, sweep,
 };
 
 /// A connection to a store. Clones share it, and calls may run at once.
@@ -165,6 +165,14 @@ impl Client {
         ReadSession::begin(self, keys.iter().collect()).await
     }
 
+    /// Begins to list the keys that have a value and a match of `pattern`, which is as for
+    /// [`remove_matching`](Self::remove_matching). The empty pattern matches every key.
+    ///
+    /// Listing leases nothing and does not count as a use.
+    pub async fn list(&self, pattern: &str) -> Result<Listing> {
+        Listing::begin(self, pattern, Sweep::default()).await
+    }
+
     /// [`batch_remove`](Self::batch_remove) for one key, unforced.
     pub async fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
         only(self.batch_remove(&[key], &RemoveOptions::default()).await)
@@ -195,7 +203,7 @@ impl Client {
     /// store is sent to this client.
     pub async fn remove_matching(&self, pattern: &str, options: &RemoveOptions) -> Result<u64> {
         let _in_flight = InFlight::begin();
-        sweep::remove_matching(&self.0, pattern, options.force).await
+        sweep::remove_matching(self, pattern, options.force).await
     }
 
     /// Removes every object, leased ones only if forced, and returns how many that were.

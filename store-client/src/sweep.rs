@@ -1,14 +1,69 @@
-//! Removals that walk the master's index, one short stretch for each call.
+//! Listings and removals that walk the master's index, one short stretch for each call.
+
+use std::fmt;
 
 use regex::bytes::{Regex, RegexBuilder};
 use store_protocol::{Keys, Status, Sweep};
 
 use crate::client::Shared;
 use crate::master::Walk;
-use crate::{Error, Result};
+use crate::{Client, Error, Result};
 
 const MAX_PATTERN_BYTES: usize = 64 << 10;
 const MAX_COMPILED_BYTES: usize = 10 << 20;
+
+/// The keys that match a pattern, a page at a time and in no order. See [`Client::list`].
+///
+/// A key that is put or removed meanwhile may or may not be given. If the connection to the master
+/// is lost, the listing starts again, so that keys may be given twice.
+pub struct Listing {
+    client: Client,
+    /// A pattern can be slow to compile or to match, so neither is asked of the master or the runtime.
+    regex: Regex,
+    walk: Walk,
+}
+
+impl Listing {
+    pub(crate) async fn begin(client: &Client, pattern: &str, sweep: Sweep) -> Result<Self> {
+        let pattern = pattern.to_owned();
+        Ok(Self {
+            client: client.clone(),
+            regex: aside(&client.0, move || compile(&pattern)).await??,
+            walk: Walk::new(sweep),
+        })
+    }
+
+    /// The next keys, at least one, or `None` after the last.
+    ///
+    /// Dropping this future may skip a page.
+    pub async fn next_page(&mut self) -> Result<Option<Vec<Vec<u8>>>> {
+        let page = self.next_matches().await?;
+        Ok(page.map(|keys| keys.iter().map(Vec::from).collect()))
+    }
+
+    async fn next_matches(&mut self) -> Result<Option<Keys>> {
+        while let Some(listed) = self.client.0.master.sweep(&mut self.walk).await? {
+            let regex = self.regex.clone();
+            let select = move || {
+                let keys = listed.keys.iter();
+                keys.filter(|key| regex.is_match(key)).collect()
+            };
+            let matching: Keys = aside(&self.client.0, select).await?;
+            if !matching.is_empty() {
+                return Ok(Some(matching));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl fmt::Debug for Listing {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Listing")
+            .field("pattern", &self.regex.as_str())
+            .finish_non_exhaustive()
+    }
+}
 
 pub(crate) async fn remove_all(client: &Shared, force: bool) -> Result<u64> {
     let mut walk = Walk::new(Sweep {
@@ -23,29 +78,16 @@ pub(crate) async fn remove_all(client: &Shared, force: bool) -> Result<u64> {
     Ok(removed)
 }
 
-/// A pattern can be slow to compile or to match, so neither is asked of the master or the runtime.
-pub(crate) async fn remove_matching(client: &Shared, pattern: &str, force: bool) -> Result<u64> {
-    let pattern = pattern.to_owned();
-    let regex = aside(client, move || compile(&pattern)).await??;
-    let mut walk = Walk::new(Sweep {
+pub(crate) async fn remove_matching(client: &Client, pattern: &str, force: bool) -> Result<u64> {
+    let sweep = Sweep {
         prepares_removal: true,
         ..Sweep::default()
-    });
+    };
+    let mut listing = Listing::begin(client, pattern, sweep).await?;
     let mut removed = 0;
-    while let Some(listed) = client.master.sweep(&mut walk).await? {
-        let regex = regex.clone();
-        let select = move || {
-            listed
-                .keys
-                .iter()
-                .filter(|key| regex.is_match(key))
-                .collect()
-        };
-        let matching: Keys = aside(client, select).await?;
-        if !matching.is_empty() {
-            let statuses = client.master.remove(matching, force).await?;
-            removed += statuses.iter().filter(|&&it| it == Status::Done).count() as u64;
-        }
+    while let Some(matching) = listing.next_matches().await? {
+        let statuses = client.0.master.remove(matching, force).await?;
+        removed += statuses.iter().filter(|&&it| it == Status::Done).count() as u64;
     }
     Ok(removed)
 }
