@@ -39,7 +39,7 @@ pub(crate) struct EngineFlags {
     #[command(flatten)]
     pub(crate) secret: SecretFlag,
     #[command(flatten)]
-    metrics: MetricsFlags,
+    pub(crate) metrics: MetricsFlags,
 }
 
 /// An engine, and the metrics port that was asked for with it.
@@ -81,7 +81,7 @@ impl EngineFlags {
         }
     }
 
-    fn config(&self) -> Result<EngineConfig> {
+    pub(crate) fn config(&self) -> Result<EngineConfig> {
         let name = self.local_server_name.as_deref().unwrap_or_default();
         let mut config = EngineConfig::from_mooncake(name, &self.metadata_server)?;
         config.secret = self.secret.read()?;

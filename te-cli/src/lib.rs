@@ -5,13 +5,17 @@
 mod bench;
 mod child;
 mod completions;
+mod doctor;
 mod engine_flags;
+mod exit;
 mod gflags;
 mod latency;
 mod logging;
 mod master;
 mod metadata_server;
 mod node;
+mod objects;
+mod output;
 mod pattern;
 mod replay;
 mod secret_flag;
@@ -19,10 +23,12 @@ mod service;
 mod settings;
 mod status;
 mod units;
+mod visitor;
 
 use std::{ffi::OsString, process::ExitCode};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use tracing::level_filters::LevelFilter;
 
 // For the Python package, whose log has the same limits. Not a stable interface.
 #[doc(hidden)]
@@ -54,14 +60,37 @@ enum Command {
     Bench(bench::Args),
     /// Replay a trace of requests against a store, checking every byte
     Replay(replay::Args),
+    /// Check this host, the metadata store, the master and the paths to a peer
+    Doctor(doctor::Args),
+    /// Store a file under a key
+    Put(objects::put::Args),
+    /// Copy a key's value to a file
+    Get(objects::get::Args),
+    /// List keys
+    Ls(objects::ls::Args),
+    /// Remove keys
+    Rm(objects::rm::Args),
     /// Print the script that completes commands and flags in a shell
     Completions(completions::Args),
 }
 
+impl Command {
+    /// A command that is run for its answer does not tell how it got there.
+    fn log_level(&self) -> LevelFilter {
+        match self {
+            Self::Doctor(_) | Self::Put(_) | Self::Get(_) | Self::Ls(_) | Self::Rm(_) => {
+                LevelFilter::WARN
+            }
+            _ => LevelFilter::INFO,
+        }
+    }
+}
+
 /// Runs the command line `args`, whose first item is the program's name.
 ///
-/// Returns 0 on success, 1 on failure, 2 for a command line that is wrong, and 3 if `status` finds
-/// no donor.
+/// Returns 0 on success, 2 for a command line that is wrong, 3 if a key has no value or `status`
+/// finds no donor, 4 for a value that was kept from a put or a remove, 5 if `doctor` finds a
+/// problem, and otherwise 1.
 pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     run_with_launcher(Vec::new(), args).into()
 }
@@ -77,11 +106,14 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
         }
     };
     let launcher = Launcher::new(launcher, &log);
-    match log.start().and_then(|()| execute(command, &launcher)) {
+    match log
+        .start(command.log_level())
+        .and_then(|()| execute(command, &launcher))
+    {
         Ok(()) => 0,
         Err(error) => {
             log.report(&error);
-            if error.is::<status::NoDonor>() { 3 } else { 1 }
+            exit::status_of(&error)
         }
     }
 }
@@ -138,6 +170,11 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
             Command::MetadataServer(args) => metadata_server::run(args).await,
             Command::Bench(args) => bench::run(args, launcher).await,
             Command::Replay(args) => replay::run(args, launcher).await,
+            Command::Doctor(args) => doctor::run(args).await,
+            Command::Put(args) => objects::put::run(args).await,
+            Command::Get(args) => objects::get::run(args).await,
+            Command::Ls(args) => objects::ls::run(args).await,
+            Command::Rm(args) => objects::rm::run(args).await,
             Command::Completions(args) => completions::run(&args),
         }
     };

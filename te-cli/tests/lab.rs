@@ -5,7 +5,7 @@
 #[path = "cli/kvferry.rs"]
 mod kvferry;
 
-use kvferry::{across_every_gpu, report, serve, shares};
+use kvferry::{across_every_gpu, command, report, serve, shares};
 use te_testkit::{gpu, lab};
 
 const SMALL: &str = "--threads=1 --batch_size=8 --block_size=70001 --buffer_size=1MiB";
@@ -71,4 +71,59 @@ fn a_replay_with_evictions_runs_over_rdma() {
         report("replay --requests 100 --capacity 2MiB --concurrency 4 --protocol rdma");
     assert_eq!(report["transport"], "rdma");
     assert!(report["hit_blocks"].as_u64() > Some(0));
+}
+
+#[test]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+fn the_doctor_shows_the_two_live_and_the_two_dead_paths() {
+    let (ours, theirs) = (lab::side_a(), lab::side_b());
+    let target = format!(
+        "bench --mode=target {SMALL} --device_name={}",
+        theirs.join(",")
+    );
+    let (_target, address) = serve(&target);
+    let doctor = format!(
+        "doctor {address} --device_name={} --timeout=30s",
+        ours.join(",")
+    );
+
+    let (report, _) = report(&doctor);
+    let paths = report["peer"]["paths"].as_array().unwrap();
+    assert_eq!(paths.len(), ours.len() * theirs.len(), "{report}");
+    for path in paths {
+        let is_cabled =
+            (ours.iter().zip(&theirs)).any(|(a, b)| path["local"] == *a && path["remote"] == *b);
+        if is_cabled {
+            assert!(
+                path["state"] == "live" && path["latency_us"].as_f64() > Some(0.0),
+                "{path}"
+            );
+        } else if lab::is_guest() {
+            assert!(
+                path["state"] == "down" && path["reason"].is_string(),
+                "{path}"
+            );
+        }
+    }
+    for (index, transport) in ["rdma", "tcp"].into_iter().enumerate() {
+        let trial = &report["peer"]["transports"][index];
+        assert!(
+            trial["transport"] == transport && trial["state"] == "live",
+            "{trial}"
+        );
+    }
+    if lab::is_guest() {
+        let gid = &report["rdma"]["ports"][0]["gids"][1];
+        assert!(
+            gid["address"] == "10.7.0.1" && gid["chosen"] == true,
+            "{report}"
+        );
+    }
+
+    let nic = &ours[0];
+    let cut_off =
+        format!("KVFERRY_INJECT={nic}=failed {doctor} --device_name={nic} --protocol=rdma");
+    let output = command(&cut_off).output().unwrap();
+    assert_eq!(output.status.code(), Some(5), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("no path answers"));
 }

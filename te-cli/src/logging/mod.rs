@@ -32,7 +32,7 @@ static THROTTLE: LazyLock<Throttle> = LazyLock::new(Throttle::default);
 // Not a doc comment, which would become the description of every command.
 #[derive(Debug, Default, clap::Args)]
 pub(crate) struct LogFlags {
-    /// DEBUG, INFO, WARNING or ERROR [default: INFO]
+    /// DEBUG, INFO, WARNING or ERROR [default: INFO; WARNING for doctor, put, get, ls and rm]
     #[arg(long, value_name = "LEVEL", value_parser = parse_level)]
     log_level: Option<LevelFilter>,
     /// Log lines of text, or one JSON object on each line
@@ -54,12 +54,12 @@ enum Format {
 
 impl LogFlags {
     /// Logs to standard error. `KVFERRY_LOG` wins over `--log-level`, and that over `MC_LOG_LEVEL`.
-    pub(crate) fn start(&self) -> Result<()> {
+    pub(crate) fn start(&self, default: LevelFilter) -> Result<()> {
         let mooncakes = mooncake_level();
         let level = (self.log_level).or(mooncakes.as_ref().ok().copied().flatten());
         let filter = EnvFilter::builder()
             .with_env_var("KVFERRY_LOG")
-            .with_default_directive(level.unwrap_or(LevelFilter::INFO).into())
+            .with_default_directive(level.unwrap_or(default).into())
             .from_env_lossy()
             .add_directive(format!("{ALWAYS}=warn").parse()?);
         let lines = fmt::layer().with_writer(io::stderr);

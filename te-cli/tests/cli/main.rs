@@ -3,12 +3,14 @@
 mod addresses;
 mod admin_port;
 mod bench;
+mod doctor;
 mod gpus;
 mod kvferry;
 mod limits;
 mod logs;
 mod master;
 mod monitoring;
+mod objects;
 mod secret;
 mod settings;
 mod shutdown;
