@@ -12,10 +12,10 @@ use axum::{
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use store_master::{Master, MasterAddress, Stat};
+use store_master::{Master, MasterAddress, Secret, Stat};
 use tokio::net::TcpListener;
 
-use super::{connections, discovery, page, role};
+use super::{connections, discovery, gate, page, role};
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
@@ -27,8 +27,9 @@ pub(super) async fn serve(
     listener: TcpListener,
     master: Arc<Master>,
     election: Option<MasterAddress>,
+    secret: Option<Secret>,
 ) -> Infallible {
-    let routes = open_routes(&master, election).merge(private_routes(&master));
+    let routes = open_routes(&master, election).merge(gate::guard(private_routes(&master), secret));
     connections::serve(listener, routes).await
 }
 

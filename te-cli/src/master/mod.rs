@@ -4,6 +4,7 @@ mod admin;
 mod config_file;
 mod connections;
 mod discovery;
+mod gate;
 mod ignored;
 mod page;
 mod role;
@@ -126,9 +127,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         metadata = Some(server);
     }
     let admin = args.bind_admin(address.host()).await?;
+    te_auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
-        never = admin::serve(admin, master.clone(), election) => match never {},
+        never = admin::serve(admin, master.clone(), election, secret) => match never {},
         () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
     master.shutdown().await;

@@ -127,12 +127,24 @@ fn only_the_routes_for_monitoring_are_open() {
         "{MEMBER} replay --requests=5 --master={}",
         cluster.master
     ));
-    for path in ["/metrics", "/health", "/get_all_segments"] {
+    for path in [
+        "/metrics",
+        "/health",
+        "/get_all_segments",
+        "/service_discovery",
+    ] {
         assert_eq!(curl(&cluster.admin, &format!("GET {path}"), None).0, 200);
     }
     let record = "/metadata?key=mooncake/ram/127.0.0.2";
     for (port, request, status) in [
-        (&cluster.metadata, &*format!("GET {record}"), 200),
+        (&cluster.admin, "GET /", 200),
+        (&cluster.admin, "GET /get_all_keys", 200),
+        (&cluster.admin, "GET /query_key?key=none", 404),
+        (&cluster.admin, "GET /batch_query_keys?keys=a,b", 200),
+        (&cluster.admin, "GET /get_segments_detail", 200),
+        (&cluster.admin, "GET /query_segment?segment=127.0.0.2", 200),
+        (&cluster.admin, "POST /api/v1/remove_all?force=true", 200),
+        (&cluster.metadata, &format!("GET {record}"), 200),
         (&cluster.metadata, "PUT /metadata?key=new", 200),
         (&cluster.metadata, "DELETE /metadata?key=new", 200),
     ] {
