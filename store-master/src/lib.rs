@@ -20,6 +20,8 @@
 
 mod config;
 mod core;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod master;
 mod office;
 mod roster_file;

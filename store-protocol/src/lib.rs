@@ -15,6 +15,8 @@
 mod calls;
 mod connection;
 mod envelope;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod handshake;
 mod keys;
 pub mod limits;

@@ -8,6 +8,8 @@ mod completions;
 mod doctor;
 mod engine_flags;
 mod exit;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod gflags;
 mod latency;
 mod logging;

@@ -33,6 +33,8 @@ pub use error::{Error, Result};
 pub use mailbox::Notify;
 pub use metadata;
 pub use peer::Peer;
+#[cfg(fuzzing)]
+pub use peer_port::fuzzing;
 pub use protocols::Protocols;
 pub use te_auth::Secret;
 pub use transport_core::{

@@ -20,6 +20,8 @@ mod device;
 mod error;
 mod faults;
 mod future;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod identity;
 #[allow(unsafe_code)]
 mod memory;

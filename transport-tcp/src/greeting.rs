@@ -67,7 +67,7 @@ async fn send(stream: &mut TcpStream, prefix: &[u8], message: &impl Serialize) -
         .await
 }
 
-async fn receive<T: DeserializeOwned>(stream: &mut TcpStream) -> io::Result<T> {
+pub(crate) async fn receive<T: DeserializeOwned>(stream: &mut TcpStream) -> io::Result<T> {
     let mut json = vec![0; stream.read_u16_le().await?.into()];
     stream.read_exact(&mut json).await?;
     Ok(serde_json::from_slice(&json)?)

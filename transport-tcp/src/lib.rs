@@ -10,6 +10,8 @@
 //! ```
 
 mod config;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod greeting;
 mod initiator;
 mod socket;

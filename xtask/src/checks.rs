@@ -108,7 +108,10 @@ impl Step {
 
     fn run(self, lab: &Lab) -> Result<()> {
         match self {
-            Self::Fmt => cargo("fmt --all --check").run(),
+            Self::Fmt => {
+                cargo("fmt --all --check").run()?;
+                cargo("fmt --manifest-path fuzz/Cargo.toml --check").run()
+            }
             Self::Clippy => {
                 cargo("clippy --workspace --all-targets --all-features -- -D warnings").run()
             }

@@ -7,6 +7,7 @@ mod chaos;
 mod checks;
 mod command;
 mod downloads;
+mod fuzz;
 mod lab;
 mod mooncake;
 mod packages;
@@ -41,6 +42,8 @@ enum Task {
     Test(checks::Args),
     /// Run a store under load while killing and freezing its processes, and check every byte
     Chaos(chaos::Args),
+    /// Feed made-up input to every parser; needs cargo-fuzz
+    Fuzz(fuzz::Args),
     /// Build in release, measure the engine and the store, and write a report
     Perf(perf::Args),
     /// Measure one part, for `perf`
@@ -70,6 +73,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         }
         Task::Test(args) => checks::run(args, &installer)?,
         Task::Chaos(args) => chaos::run(args, &installer)?,
+        Task::Fuzz(args) => fuzz::run(args)?,
         Task::Perf(args) => perf::run(args, &installer)?,
         Task::Measure { order } => perf::measure(&order)?,
         Task::Wheel(args) => python::build_wheels(args, &installer)?,

@@ -1,7 +1,7 @@
 //! `kvferry master`, which takes the flags of `mooncake_master`.
 
 mod admin;
-mod config_file;
+pub(crate) mod config_file;
 mod connections;
 mod discovery;
 mod gate;

@@ -5,7 +5,7 @@ mod player;
 mod pool;
 mod report;
 mod synthetic;
-mod trace;
+pub(crate) mod trace;
 
 use std::{
     path::PathBuf,

@@ -23,7 +23,7 @@ pub(super) fn read(path: &Path, limit: usize) -> Result<Vec<Prompt>> {
     prompts.with_context(|| format!("cannot read the trace {}", path.display()))
 }
 
-fn parse(mut reader: impl BufRead, limit: usize) -> Result<Vec<Prompt>> {
+pub(crate) fn parse(mut reader: impl BufRead, limit: usize) -> Result<Vec<Prompt>> {
     let mut prompts = Vec::new();
     for number in 1_u64.. {
         let place = || format!("line {number}");

@@ -1,6 +1,8 @@
 //! The peer port, which is Mooncake's handshake daemon: one JSON exchange per connection.
 
 mod client;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod server;
 mod wire;
 

@@ -1,7 +1,7 @@
 //! What is near what in a machine.
 
 mod matrix;
-mod sysfs;
+pub(crate) mod sysfs;
 
 use std::{collections::BTreeMap, io, path::Path};
 

@@ -105,7 +105,7 @@ fn entries(folder: &Path) -> BTreeMap<String, PathBuf> {
 }
 
 /// The kernel's list format, such as `0-3,8`, as far as a CPU set reaches.
-fn numbers(list: &str) -> Vec<usize> {
+pub(crate) fn numbers(list: &str) -> Vec<usize> {
     let range = |item: &str| {
         let (first, last) = item.split_once('-').unwrap_or((item, item));
         Some(first.parse().ok()?..=last.parse::<usize>().ok()?.min(CpuSet::MAX_CPU - 1))

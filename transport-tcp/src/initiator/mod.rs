@@ -2,6 +2,8 @@
 
 mod dial;
 mod frame;
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod lane;
 mod pipeline;
 mod share;

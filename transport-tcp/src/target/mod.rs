@@ -1,5 +1,7 @@
 //! The end whose memory is read and written.
 
+#[cfg(fuzzing)]
+pub(crate) mod fuzzing;
 mod offers;
 mod roster;
 mod session;

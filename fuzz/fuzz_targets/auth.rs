@@ -1,0 +1,34 @@
+//! The cluster secret's handshake and HTTP headers. The fuzzer does not know the secret.
+
+#![no_main]
+
+use kvferry_fuzz::with_stream;
+use libfuzzer_sys::fuzz_target;
+use te_auth::{
+    Secret, answer,
+    http::{Gate, Pass},
+    introduce,
+};
+
+fuzz_target!(|input: &[u8]| {
+    let Some((parser, bytes)) = input.split_first() else {
+        return;
+    };
+    let secret = Secret::new("what the fuzzer cannot guess").unwrap();
+    match (parser, str::from_utf8(bytes)) {
+        (0, _) => with_stream(bytes, async |mut stream| {
+            assert!(answer(&mut stream, Some(&secret), "").await.is_err());
+        }),
+        (1, _) => with_stream(bytes, async |mut stream| {
+            assert!(introduce(&mut stream, Some(&secret), "").await.is_err());
+        }),
+        (2, Ok(header)) => assert!(Gate::new(secret).check("GET", "/", Some(header)).is_err()),
+        (3, Ok(challenge)) => {
+            let pass = Pass::new(secret);
+            pass.hear(challenge);
+            pass.authorization("GET", "/");
+        }
+        (4, Ok(text)) => _ = Secret::new(text),
+        _ => {}
+    }
+});

@@ -1,0 +1,284 @@
+//! Calls of clients and donors, sensible or not, into the master's core.
+
+#![no_main]
+
+use std::{collections::BTreeMap, time::Duration};
+
+use arbitrary::Arbitrary;
+use kvferry_fuzz::Number;
+use libfuzzer_sys::fuzz_target;
+use prost::Message;
+use store_master::{
+    Config,
+    simulation::{Core, Event, Output, Records, SessionId},
+};
+use store_protocol::*;
+
+const EPOCH: u64 = 100;
+const PEERS: u8 = 4;
+
+#[derive(Arbitrary, Debug)]
+enum Step<'a> {
+    Call {
+        peer: u8,
+        id: u8,
+        ask: Ask,
+    },
+    Frame {
+        peer: u8,
+        bytes: &'a [u8],
+    },
+    /// Acknowledges the orders that the peer has been sent, and reports these copies if asked.
+    Obey {
+        peer: u8,
+        copies: Vec<Held>,
+    },
+    Close {
+        peer: u8,
+    },
+    Wait {
+        tenths: u8,
+    },
+    Chore,
+    RosterSaved,
+}
+
+/// Keys and names are single bytes, so that calls meet each other's objects.
+#[derive(Arbitrary, Debug)]
+enum Ask {
+    Join {
+        donor: u8,
+        memory: (Number, Number),
+        seen_epoch: Number,
+        guarded_micros: Number,
+        attempt: Number,
+    },
+    Leave(Number),
+    PutStart {
+        values: Vec<(u8, Number)>,
+        replicas: u8,
+        terms: Option<(bool, u8, Option<Number>, Option<Vec<u8>>)>,
+    },
+    PutEnd(u8, Vec<Number>),
+    Exists(Vec<u8>),
+    LeadingHits(Vec<u8>),
+    Lookup(Vec<u8>),
+    Remove(Vec<u8>, bool),
+    Renew(u8),
+    Release(u8),
+    Sweep(Number, bool, bool, bool),
+    Fetched(Vec<Number>, Vec<Number>),
+    Usage,
+}
+
+/// An entry of a donor's manifest.
+#[derive(Arbitrary, Debug)]
+struct Held {
+    key: u8,
+    placement: (Number, Number),
+    version: (Number, Number),
+    len: Number,
+    extents: Vec<(Number, Number)>,
+    replicas: Number,
+    ties: Option<(u8, Number, Option<u8>)>,
+}
+
+fuzz_target!(|input: (bool, Vec<Step<'_>>)| {
+    let (has_roster, steps) = input;
+    let records = if has_roster {
+        Records::Blank
+    } else {
+        Records::None
+    };
+    let mut master = Master {
+        core: Core::new(Config::default(), EPOCH, records, Duration::MAX),
+        now: Duration::ZERO,
+        sessions: std::array::from_fn(|peer| SessionId(peer as u64)),
+        orders: BTreeMap::new(),
+        is_saving: false,
+    };
+    steps.into_iter().for_each(|step| master.take(step));
+});
+
+/// A core, with what its server would keep.
+struct Master {
+    core: Core,
+    now: Duration,
+    sessions: [SessionId; PEERS as usize],
+    orders: BTreeMap<SessionId, Vec<Orders>>,
+    is_saving: bool,
+}
+
+impl Master {
+    fn take(&mut self, step: Step<'_>) {
+        let sessions = self.sessions;
+        let session = |peer: u8| sessions[usize::from(peer % PEERS)];
+        match step {
+            Step::Call { peer, id, ask } => {
+                self.receive(session(peer), ToMaster::new(id.into(), ask.into()));
+            }
+            Step::Frame { peer, bytes } => match ToMaster::decode(bytes) {
+                Ok(message) => self.receive(session(peer), message),
+                Err(_) => self.close(session(peer)),
+            },
+            Step::Obey { peer, copies } => self.obey(session(peer), &copies),
+            Step::Close { peer } => self.close(session(peer)),
+            Step::Wait { tenths } => {
+                self.now += Duration::from_millis(100) * u32::from(tenths);
+                self.handle(Event::Tick);
+            }
+            Step::Chore => self.handle(Event::Chore),
+            Step::RosterSaved if std::mem::take(&mut self.is_saving) => {
+                self.handle(Event::RosterSaved);
+            }
+            Step::RosterSaved => {}
+        }
+    }
+
+    fn obey(&mut self, session: SessionId, copies: &[Held]) {
+        for orders in self.orders.remove(&session).unwrap_or_default() {
+            let ack = Ack {
+                sequence: orders.sequence,
+                sent_at_micros: orders.sent_at_micros,
+                page: orders.report.then(|| Page {
+                    copies: copies.iter().map(Into::into).collect(),
+                    is_last: true,
+                }),
+            };
+            self.receive(session, ToMaster::one_way(Call::Ack(ack)));
+        }
+    }
+
+    fn receive(&mut self, session: SessionId, message: ToMaster) {
+        if self.sessions.contains(&session) {
+            self.handle(Event::Received(session, message));
+        }
+    }
+
+    fn close(&mut self, session: SessionId) {
+        if let Some(open) = self.sessions.iter_mut().find(|open| **open == session) {
+            open.0 += u64::from(PEERS);
+            self.handle(Event::Closed(session));
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        let outputs: Vec<_> = self.core.handle(self.now, event).collect();
+        for output in outputs {
+            match output {
+                Output::Send(session, message) => match message.reply {
+                    Some(Reply::Orders(it)) => self.orders.entry(session).or_default().push(it),
+                    Some(Reply::Usage(it)) => assert!(it.used_bytes <= it.capacity_bytes),
+                    _ => {}
+                },
+                Output::Close(session) => self.close(session),
+                Output::Save(_) => self.is_saving = true,
+                Output::Evicted { .. } | Output::Deposed => {}
+            }
+        }
+    }
+}
+
+impl From<Ask> for Call {
+    fn from(ask: Ask) -> Self {
+        let keys = |names: Vec<u8>| names.chunks(1).collect::<Keys>();
+        let ids = |serials: Vec<Number>| {
+            let epoch = Number::Any(EPOCH);
+            serials.into_iter().map(|it| id((epoch, it))).collect()
+        };
+        match ask {
+            Ask::Join {
+                donor,
+                memory,
+                seen_epoch,
+                guarded_micros,
+                attempt,
+            } => Self::Join(Join {
+                donor: donor.into(),
+                address: format!("donor:{}", donor % PEERS),
+                incarnation: donor.into(),
+                memory: extent(memory),
+                seen_epoch: seen_epoch.get(),
+                guarded_micros: guarded_micros.get(),
+                name: String::new(),
+                attempt: attempt.get(),
+            }),
+            Ask::Leave(micros) => Self::Leave(Leave {
+                hand_over_micros: micros.get(),
+            }),
+            Ask::PutStart {
+                values,
+                replicas,
+                terms,
+            } => Self::PutStart(PutStart {
+                keys: values.iter().map(|&(key, _)| [key]).collect(),
+                lens: values.iter().map(|(_, len)| len.get()).collect(),
+                replicas: replicas.into(),
+                avoid: Vec::new(),
+                terms: terms.map(|(replace, pinning, micros, groups)| {
+                    Box::new(Terms {
+                        replace,
+                        pinning: pinning.into(),
+                        soft_pin_micros: micros.map(Number::get),
+                        prefer: Vec::new(),
+                        groups: groups.map(keys),
+                    })
+                }),
+            }),
+            Ask::PutEnd(put, failed) => Self::PutEnd(PutEnd {
+                put: put.into(),
+                failed: ids(failed),
+            }),
+            Ask::Exists(names) => Self::Exists(Exists { keys: keys(names) }),
+            Ask::LeadingHits(names) => Self::LeadingHits(Exists { keys: keys(names) }),
+            Ask::Lookup(names) => Self::Lookup(Lookup { keys: keys(names) }),
+            Ask::Remove(names, force) => Self::Remove(Remove {
+                keys: keys(names),
+                force,
+            }),
+            Ask::Renew(call) => Self::Renew(Hold { call: call.into() }),
+            Ask::Release(call) => Self::Release(Hold { call: call.into() }),
+            Ask::Sweep(from, remove, force, prepares_removal) => Self::Sweep(Sweep {
+                from: from.get() as u32,
+                remove,
+                force,
+                prepares_removal,
+            }),
+            Ask::Fetched(landed, failed) => Self::Fetched(Fetched {
+                landed: ids(landed),
+                failed: ids(failed),
+            }),
+            Ask::Usage => Self::Usage(UsageQuery {}),
+        }
+    }
+}
+
+impl From<&Held> for Commit {
+    fn from(held: &Held) -> Self {
+        Self {
+            placement: id(held.placement),
+            key: vec![held.key].into(),
+            version: id(held.version),
+            len: held.len.get(),
+            extents: held.extents.iter().copied().map(extent).collect(),
+            replicas: held.replicas.get() as u32,
+            ties: held.ties.map(|(pinning, micros, group)| {
+                Box::new(Ties {
+                    pinning: pinning.into(),
+                    soft_pin_micros: micros.get(),
+                    group: group.into_iter().collect(),
+                })
+            }),
+        }
+    }
+}
+
+fn id((epoch, serial): (Number, Number)) -> Id {
+    let (epoch, serial) = (epoch.get(), serial.get());
+    Id { epoch, serial }
+}
+
+fn extent((addr, len): (Number, Number)) -> Extent {
+    let (addr, len) = (addr.get(), len.get());
+    Extent { addr, len }
+}

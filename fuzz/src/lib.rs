@@ -1,0 +1,60 @@
+//! What the targets share.
+
+use std::{
+    io::Write,
+    net::{self, Shutdown},
+    os::{fd::OwnedFd, unix},
+    sync::LazyLock,
+};
+
+use arbitrary::Arbitrary;
+use tokio::{
+    io,
+    net::{TcpStream, UnixStream},
+    runtime::{self, Runtime},
+};
+
+/// What a socket takes with nobody reading.
+const MAX_INPUT_LEN: usize = 128 << 10;
+
+static RUNTIME: LazyLock<Runtime> =
+    LazyLock::new(|| (runtime::Builder::new_current_thread().enable_all().build()).unwrap());
+
+/// Runs `work` on a stream whose peer sends `input`, sends no more, and reads all that comes.
+///
+/// It is really a Unix socket: TCP connections would soon use up the host's ports.
+pub fn with_stream<T>(input: &[u8], work: impl AsyncFnOnce(TcpStream) -> T) -> T {
+    let (ours, mut theirs) = unix::net::UnixStream::pair().unwrap();
+    let input = &input[..input.len().min(MAX_INPUT_LEN)];
+    theirs.write_all(input).unwrap();
+    theirs.shutdown(Shutdown::Write).unwrap();
+    for end in [&ours, &theirs] {
+        end.set_nonblocking(true).unwrap();
+    }
+    RUNTIME.block_on(async {
+        let ours = TcpStream::from_std(net::TcpStream::from(OwnedFd::from(ours))).unwrap();
+        let mut theirs = UnixStream::from_std(theirs).unwrap();
+        let drain = async move { io::copy(&mut theirs, &mut io::sink()).await };
+        tokio::join!(work(ours), drain).0
+    })
+}
+
+/// A number that is likely to be an interesting one.
+#[derive(Arbitrary, Clone, Copy, Debug)]
+pub enum Number {
+    Small(u8),
+    Pages(u8),
+    BelowMax(u8),
+    Any(u64),
+}
+
+impl Number {
+    pub fn get(self) -> u64 {
+        match self {
+            Self::Small(number) => number.into(),
+            Self::Pages(pages) => u64::from(pages) << 12,
+            Self::BelowMax(distance) => u64::MAX - u64::from(distance),
+            Self::Any(number) => number,
+        }
+    }
+}

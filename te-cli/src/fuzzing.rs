@@ -1,0 +1,35 @@
+//! The private parsers, for the targets in `fuzz/`.
+
+use crate::{gflags, master, program, replay, settings, units};
+
+/// Reads a command line. Its values are not parsed, since some name files.
+pub fn respell_flags(line: &str) {
+    let words = ["kvferry"].into_iter().chain(line.split(' '));
+    if let Ok(respelled) = gflags::respell(&mut program(), words.clone().map(Into::into)) {
+        assert_eq!(respelled.len(), words.count());
+    }
+}
+
+/// Reads the file of `--config`.
+pub fn read_settings(text: &str) {
+    let _ = settings::File::parse(&program(), text);
+}
+
+/// Reads the file of `--config_path`.
+pub fn read_masters_file(text: &str) {
+    let _ = master::config_file::parse(text);
+}
+
+/// Reads a trace.
+pub fn read_trace(text: &str) {
+    let _ = replay::trace::parse(text.as_bytes(), usize::MAX);
+}
+
+/// Reads a size and a time.
+pub fn read_units(text: &str) {
+    assert_ne!(units::size(text), Ok(0));
+    assert_eq!(
+        units::seconds(text).is_ok(),
+        units::milliseconds(text).is_ok()
+    );
+}

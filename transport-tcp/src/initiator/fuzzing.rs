@@ -1,0 +1,51 @@
+use std::{future::poll_fn, sync::Arc};
+
+use tokio::net::TcpStream;
+use transport_core::{
+    Outcome, Protocol, Request,
+    provider::{Batch, Slicer},
+};
+
+use super::{
+    pipeline::{Halt, Pipeline},
+    share::Share,
+};
+use crate::{
+    staging::{Inbound, Outbound},
+    wire::Version,
+};
+
+/// Sends `requests` and takes replies until the stream ends. After a refusal, it also stands in for
+/// the next connection.
+pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) -> Vec<Outcome> {
+    let (batch, outcomes) = Batch::new(requests);
+    let batch = batch.start(Protocol::Tcp, te_metrics::record_batch);
+    let (len, load) = (batch.len(), Arc::default());
+    let mut pipeline = Pipeline::new(if is_v2 { Version::V2 } else { Version::V1 });
+    pipeline.push(Share::new(batch, Slicer::default(), len, load));
+    loop {
+        send(&mut pipeline, &stream).await;
+        let received = poll_fn(|cx| {
+            let (skip, pipeline, stray) = (pipeline.received_len(), &mut pipeline, &mut [0]);
+            Inbound::default().poll_receive(&stream, cx, skip, move |vectors| {
+                Pipeline::scatter(pipeline, vectors, stray)
+            })
+        });
+        match received.await.map(|len| pipeline.handle_received(len)) {
+            Ok(Ok(_) | Err(Halt::Refused)) => {}
+            Ok(Err(Halt::Garbled(_))) | Err(_) => break,
+        }
+    }
+    drop(pipeline);
+    outcomes.await
+}
+
+async fn send(pipeline: &mut Pipeline, stream: &TcpStream) {
+    let mut outbound = Outbound::default();
+    while pipeline.has_output() {
+        let (skip, frames) = (pipeline.sent_len(), &*pipeline);
+        let sent = poll_fn(|cx| outbound.poll_send(stream, cx, skip, |it| frames.gather(it)));
+        let Ok(len) = sent.await else { return };
+        pipeline.handle_sent(len);
+    }
+}
