@@ -2,8 +2,6 @@
 
 use std::fmt;
 
-use crate::status::NoDonor;
-
 /// A failure with a status of its own. Any other has the status 1.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Exit {
@@ -25,7 +23,6 @@ impl Exit {
 pub(crate) fn status_of(error: &anyhow::Error) -> u8 {
     match error.downcast_ref() {
         Some(Failure(exit, _)) => *exit as u8,
-        None if error.is::<NoDonor>() => Exit::Absent as u8,
         None => 1,
     }
 }

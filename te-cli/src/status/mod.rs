@@ -4,7 +4,6 @@ mod format;
 mod summary;
 
 use std::{
-    fmt,
     io::{self, IsTerminal, Write},
     time::Duration,
 };
@@ -17,9 +16,10 @@ use tokio::time::{sleep, timeout};
 use transfer_engine::Engine;
 
 pub(crate) use self::summary::Summary;
-use crate::{engine_flags::EngineFlags, gflags, service::StopSignals, units};
+use crate::{exit::Exit, gflags, service::StopSignals, units, visitor::VisitorFlags};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
+const NO_DONOR: &str = "no donor lends memory, so nothing can be stored; start a `kvferry node`";
 const MIN_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, clap::Args)]
@@ -43,23 +43,14 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: EngineFlags,
-}
-
-/// The master answers, but no put can succeed.
-#[derive(Debug)]
-pub(crate) struct NoDonor;
-
-impl fmt::Display for NoDonor {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("no donor lends memory, so nothing can be stored; start a `kvferry node`")
-    }
+    engine: VisitorFlags,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let running = args.engine.start().await?;
-    let shown = args.show(running.engine.clone()).await;
-    running.engine.shutdown().await;
+    let (config, _metrics) = args.engine.prepare().await?;
+    let engine = Engine::start(config).await?;
+    let shown = args.show(engine.clone()).await;
+    engine.shutdown().await;
     // A reader such as `head` has seen enough.
     shown.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
         Some(io::ErrorKind::BrokenPipe) => Ok(()),
@@ -82,7 +73,7 @@ impl Args {
         }
         let (master, report) = self.ask(&client, &address).await?;
         write!(io::stdout(), "{}", self.format(&master, &report))?;
-        ensure!(!report.donors.is_empty(), NoDonor);
+        ensure!(!report.donors.is_empty(), Exit::Absent.because(NO_DONOR));
         Ok(())
     }
 
