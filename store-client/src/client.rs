@@ -222,6 +222,8 @@ impl Client {
             donors: usage.donors,
             capacity_bytes: usage.capacity_bytes,
             used_bytes: usage.used_bytes,
+            disk_capacity_bytes: usage.disk_capacity_bytes,
+            disk_used_bytes: usage.disk_used_bytes,
             objects: usage.objects,
             evictions: usage.evictions,
         })

@@ -1,14 +1,15 @@
 //! The one path of every get.
 //!
 //! A get goes in rounds: a lookup, then reads under that lookup's guard. One round is the rule. A
-//! key goes into another if its read failed, or ended after the guard did. Placement ids are never
+//! key goes into another if it was still on disk, or its read failed or ended after the guard did.
+//! Placement ids are never
 //! reused, so a late read was good if the next lookup still names its placement.
 
 use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use store_protocol::limits::MAX_REPLICAS;
-use store_protocol::{Id, Keys, Object, Placement, Site, Status};
+use store_protocol::{Call, Id, Keys, Object, Placement, Site, Status};
 use te_metrics::store::InFlight;
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
@@ -43,6 +44,8 @@ pub(crate) struct Get {
     keys: Keys,
     entries: Vec<Entry>,
     round: Option<Round>,
+    /// Whether the last lookup found keys that are on their way from disk.
+    awaits_disk: bool,
     started: Instant,
     _in_flight: InFlight,
 }
@@ -126,6 +129,7 @@ impl Get {
             keys: batch.keys,
             entries: batch.buffers.into_iter().map(Entry::new).collect(),
             round: None,
+            awaits_disk: false,
             started: Instant::now(),
             _in_flight: InFlight::begin(),
         };
@@ -144,7 +148,7 @@ impl Get {
 
     /// Goes through rounds until every key is done, or is not worth another.
     async fn read(mut self) -> Self {
-        let (mut reads, mut read_at) = (0, Instant::now());
+        let (mut reads, mut read_at, mut open) = (0, Instant::now(), self.entries.len());
         while let Some(Round { guard, transfers }) = self.round.take() {
             let has_read = !transfers.is_empty();
             let entries = &mut self.entries;
@@ -155,17 +159,25 @@ impl Get {
             guard
                 .hold_during(transfers.finish(&self.client.0.routes, land))
                 .await;
-            if self.entries.iter().all(Entry::is_done) {
+            let were_open = mem::replace(
+                &mut open,
+                self.entries.iter().filter(|it| !it.is_done()).count(),
+            );
+            if open == 0 {
                 break;
             }
 
-            if has_read {
+            // Otherwise the old guard is held until there is a new one, so nothing is evicted between.
+            let needs_room = self.awaits_disk && !self.entries.iter().any(Entry::is_unconfirmed);
+            let _guard = (!needs_room).then_some(guard);
+            if self.awaits_disk && open < were_open {
+                read_at = Instant::now();
+            } else if has_read {
                 (reads, read_at) = (reads + 1, Instant::now());
-            } else {
+            } else if !needs_room {
                 tokio::time::sleep(DOUBT_PAUSE).await;
             }
             if reads < MAX_READS && read_at.elapsed() < self.client.0.config.timeout {
-                // The old guard is still held here, so nothing is evicted before the new one is.
                 self.start_round().await;
             }
         }
@@ -180,10 +192,23 @@ impl Get {
             return;
         }
         let client = &*self.client.0;
-        let (located, guard) = match client.master.lookup(self.keys.select(&positions)).await {
+        let verb = if self.awaits_disk {
+            Call::AwaitLookup
+        } else {
+            Call::Lookup
+        };
+        let (located, guard) = match client
+            .master
+            .lookup(verb, self.keys.select(&positions))
+            .await
+        {
             Ok(answer) => answer,
             Err(error) => return self.fail_the_rest(&error),
         };
+        self.awaits_disk = located
+            .objects
+            .iter()
+            .any(|it| it.status == Status::Loading);
 
         let routes = client.routes.to(&located.sites);
         let suspects = client.routes.suspects();
@@ -277,6 +302,10 @@ impl Entry {
         matches!(self.progress, Progress::Done(_))
     }
 
+    fn is_unconfirmed(&self) -> bool {
+        matches!(self.progress, Progress::Unconfirmed(..))
+    }
+
     /// Takes a lookup's answer, and says whether that spares the key a read in this round.
     fn settle(&mut self, client: &Shared, object: &Object, sites: &[Site]) -> bool {
         // With no word from the donor, this master cannot rule out that another took over.
@@ -289,6 +318,12 @@ impl Entry {
                 return true;
             }
             self.progress = Progress::Unread(Error::Lapsed);
+        }
+
+        if object.status == Status::Loading {
+            let after = client.config.timeout;
+            self.progress = Progress::Unread(Error::TimedOut { after });
+            return true;
         }
 
         let result = match self.fit(object) {

@@ -101,7 +101,7 @@ impl Master {
         let asked = keys.len();
         let answer = async {
             let count = count(&keys)?;
-            located(self.call(Call::Stat(Lookup { keys })).await?.0, count)
+            described(self.call(Call::Stat(Lookup { keys })).await?.0, count)
         };
         let Located { objects, sites, .. } = match answer.await {
             Ok(located) => located,
@@ -145,9 +145,14 @@ impl Master {
         )
     }
 
-    pub(crate) async fn lookup(&self, keys: Keys) -> Result<(Located, Ticket)> {
+    /// A lookup that waits for a disk or one that does not, according to `verb`.
+    pub(crate) async fn lookup(
+        &self,
+        verb: fn(Lookup) -> Call,
+        keys: Keys,
+    ) -> Result<(Located, Ticket)> {
         let count = count(&keys)?;
-        let (reply, guard) = self.call(Call::Lookup(Lookup { keys })).await?;
+        let (reply, guard) = self.call(verb(Lookup { keys })).await?;
         Ok((located(reply, count)?, guard))
     }
 
@@ -291,15 +296,30 @@ fn statuses(reply: Reply, count: usize) -> Result<Vec<Status>> {
 
 /// Checks what the rest of the client relies on: each placement has a site, and room for its object.
 fn located(reply: Reply, count: usize) -> Result<Located> {
-    let Reply::Located(located) = reply else {
-        return Err(Error::misfit_answer());
-    };
-    let is_sound = |object: &Object, placement: &Placement| {
+    checked(reply, count, |object, placement| {
         let room = placement.extents.iter().try_fold(0_u64, |room, extent| {
             extent.addr.checked_add(extent.len)?;
             room.checked_add(extent.len)
         });
-        (placement.site as usize) < located.sites.len() && room >= Some(object.len)
+        room >= Some(object.len)
+    })
+}
+
+/// Like [`located`], for placements that are not to be read, and may be on disk.
+fn described(reply: Reply, count: usize) -> Result<Located> {
+    checked(reply, count, |_, _| true)
+}
+
+fn checked(
+    reply: Reply,
+    count: usize,
+    test: impl Fn(&Object, &Placement) -> bool,
+) -> Result<Located> {
+    let Reply::Located(located) = reply else {
+        return Err(Error::misfit_answer());
+    };
+    let is_sound = |object: &Object, placement: &Placement| {
+        (placement.site as usize) < located.sites.len() && test(object, placement)
     };
     let mut objects = located.objects.iter();
     let fits = objects.len() == count

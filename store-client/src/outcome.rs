@@ -93,6 +93,10 @@ pub struct Usage {
     pub capacity_bytes: u64,
     /// The part of it that is not free.
     pub used_bytes: u64,
+    /// The disk space that they lend.
+    pub disk_capacity_bytes: u64,
+    /// The part of it that is not free.
+    pub disk_used_bytes: u64,
     /// Keys that have a value or an unfinished put.
     pub objects: u64,
     /// Objects that this master has evicted.

@@ -66,10 +66,14 @@ impl Routes {
         let now = Instant::now();
         let mut known = self.known.lock();
         let route_to = |site: &Site| {
-            if let Some((route, used_at)) = known.get_mut(&site.donor) {
+            // A donor with a disk keeps its id from one life to the next.
+            if let Some((route, used_at)) = known.get_mut(&site.donor)
+                && route.site.incarnation == site.incarnation
+            {
                 *used_at = now;
                 return route.clone();
             }
+            self.suspects.lock().remove(&site.donor);
             known.retain(|_, (route, used_at)| {
                 !route.is_superseded_by(site) && now.duration_since(*used_at) < IDLE_ROUTE
             });

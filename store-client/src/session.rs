@@ -178,7 +178,7 @@ impl Session {
             sent_at: Instant::now(),
             is_answered: false,
             held: match message.call {
-                Some(Call::Lookup(_)) => Some(Held::Guard),
+                Some(Call::Lookup(_) | Call::AwaitLookup(_)) => Some(Held::Guard),
                 Some(Call::PutStart(_)) => Some(Held::Reservation),
                 _ => None,
             },

@@ -7,6 +7,7 @@ use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Access, Buffer, Engine, Memory};
 
 use crate::departure::{Departure, Notice};
+use crate::disk::Disk;
 use crate::ledger::Ledger;
 use crate::manifest::Holdings;
 use crate::service::{Service, Standing};
@@ -35,12 +36,20 @@ impl Donor {
     /// which link tokens it accepts. Shut the donor down before its engine.
     pub async fn start(engine: Engine, master: &str, config: Config) -> Result<Self, Error> {
         let master: MasterAddress = master.parse().map_err(Error::Address)?;
+        let disk = match &config.disk {
+            Some(disk) => Some(Disk::open(disk).await.map_err(|cause| Error::Disk {
+                folder: disk.folder.clone(),
+                cause,
+            })?),
+            None => None,
+        };
         let memory = set_aside(&engine, config.capacity).await;
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));
         let notice = Notice::default();
         let service = Service::new(
             engine,
             memory.map_err(Error::Memory)?,
+            disk,
             master.clone(),
             report,
             notice.clone(),
@@ -80,7 +89,8 @@ impl Donor {
         self.ledger.lock().holdings()
     }
 
-    /// Leaves the store and withdraws the memory. Objects with no other copy are lost.
+    /// Leaves the store and withdraws the memory. Objects with no other copy are lost, unless they
+    /// are on its disk, where they await the next donor to use that.
     pub async fn shutdown(self) -> Departure {
         self.hand_over(Duration::ZERO).await
     }

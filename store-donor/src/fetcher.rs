@@ -1,14 +1,15 @@
-//! Copying objects from other donors into the lent memory, in the background.
+//! Copying objects from other donors, and from the disk, into the lent memory, in the background.
 
 use std::collections::HashMap;
 use std::panic;
 use std::time::{Duration, Instant};
 
-use store_protocol::{Extent, Fetch, Fetched, Id, Site};
+use store_protocol::{Extent, Fetch, Fetched, Id, Load, Site};
 use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 use transfer_engine::{Buffer, Engine, Operation, Peer, Region, Request, Span, TransferError};
 
+use crate::disk::Disk;
 use crate::memory::LentMemory;
 
 /// Batches in flight, past which fetches fail at once.
@@ -81,19 +82,57 @@ impl Fetcher {
         refused
     }
 
+    /// Starts `loads`, and returns those that cannot be started.
+    pub(crate) fn start_loads(&mut self, disk: Option<&Disk>, loads: Vec<Load>) -> Vec<Id> {
+        let mut refused = Vec::new();
+        for load in loads {
+            let disk = disk.filter(|_| self.batches.len() < MAX_BATCHES);
+            let placement = load.placement;
+            let Some((disk, target)) =
+                disk.and_then(|it| Some((it, self.memory.take_object(&load.into, load.len)?)))
+            else {
+                refused.push(placement);
+                continue;
+            };
+            let loading = disk.load(load, target, self.cancel.clone());
+            self.batches.spawn(async move {
+                let (target, has_landed) = loading.await;
+                let mut fetched = Fetched::default();
+                match has_landed {
+                    true => fetched.landed.push(placement),
+                    false => fetched.failed.push(placement),
+                }
+                Ended {
+                    fetched,
+                    buffers: target.0,
+                    source: None,
+                }
+            });
+        }
+        refused
+    }
+
+    pub(crate) fn memory(&mut self) -> &mut LentMemory {
+        &mut self.memory
+    }
+
     /// The next fetches to end, or `None` if none is under way. Dropping this future loses nothing.
     pub(crate) async fn next(&mut self) -> Option<Fetched> {
-        let ended = match self.batches.join_next().await? {
-            Ok(ended) => ended,
-            Err(error) => panic::resume_unwind(error.try_into_panic().ok()?),
-        };
-        for buffer in ended.buffers {
-            self.memory.give_back(buffer);
+        let (mut joined, mut fetched) = (Some(self.batches.join_next().await?), Fetched::default());
+        while let Some(ended) = joined {
+            let ended = match ended {
+                Ok(ended) => ended,
+                Err(error) => panic::resume_unwind(error.try_into_panic().ok()?),
+            };
+            self.memory.give_back_all(ended.buffers);
+            if let Some((incarnation, peer)) = ended.source {
+                self.sources.insert(incarnation, (peer, Instant::now()));
+            }
+            fetched.landed.extend(ended.fetched.landed);
+            fetched.failed.extend(ended.fetched.failed);
+            joined = self.batches.try_join_next();
         }
-        if let Some((incarnation, peer)) = ended.source {
-            self.sources.insert(incarnation, (peer, Instant::now()));
-        }
-        Some(ended.fetched)
+        Some(fetched)
     }
 
     /// Returns once no fetch touches the memory any more.
@@ -157,8 +196,8 @@ impl Batch {
         let requests = self.requests.into_iter();
         Ended {
             fetched: Fetched {
-                landed: Vec::new(),
                 failed: self.copies.into_iter().map(|(id, _)| id).collect(),
+                ..Fetched::default()
             },
             buffers: requests.map(Request::into_buffer).collect(),
             source: None,

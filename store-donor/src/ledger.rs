@@ -8,7 +8,7 @@
 
 use std::time::Duration;
 
-use store_protocol::{Ack, Fetch, Id, Join, Orders, micros};
+use store_protocol::{Ack, Commit, Extent, Fetch, Id, Join, Load, Orders, Spill, micros};
 
 use crate::manifest::{Holdings, Manifest};
 
@@ -16,6 +16,8 @@ use crate::manifest::{Holdings, Manifest};
 #[derive(Debug, Default)]
 pub struct Ledger {
     manifest: Manifest,
+    life: u64,
+    is_doubtful: bool,
     joins: u64,
     /// The last copy reported on this connection.
     reported: Option<Id>,
@@ -26,13 +28,37 @@ pub struct Ledger {
     vouched_until: Duration,
 }
 
-/// What is left to do of some orders: set the fences, and only then send `ack` and start `fetches`.
+/// What a donor finds on its disk.
+#[derive(Debug, Default)]
+pub struct Legacy {
+    pub donor: u64,
+    /// The number of the life that is starting.
+    pub life: u64,
+    pub copies: Vec<Commit>,
+    /// Whether some of them may be copies that it was ordered to forget.
+    pub is_doubtful: bool,
+}
+
+/// What is left to do of some orders, in the order of the fields.
 #[derive(Debug)]
 pub struct Duties {
+    pub wipes_disk: bool,
+    pub spills: Vec<Spilling>,
+    /// The spills whose source it does not have.
+    pub unwritten: Vec<Commit>,
+    pub forgotten_on_disk: Vec<Id>,
     pub fence_below: Option<Id>,
     pub fences: Vec<Id>,
     pub ack: Ack,
     pub fetches: Vec<Fetch>,
+    pub loads: Vec<Load>,
+}
+
+/// A copy that is to go to disk, and the memory that has its bytes until the next [`Ack`].
+#[derive(Debug)]
+pub struct Spilling {
+    pub copy: Commit,
+    pub from: Vec<Extent>,
 }
 
 /// Orders that must not be obeyed.
@@ -47,6 +73,28 @@ pub enum BadOrders {
 }
 
 impl Ledger {
+    pub fn inheriting(legacy: Legacy) -> Self {
+        let mut ledger = Self {
+            life: legacy.life,
+            is_doubtful: legacy.is_doubtful,
+            ..Self::default()
+        };
+        for copy in legacy.copies {
+            ledger.seen_epoch = ledger.seen_epoch.max(copy.placement.epoch);
+            ledger.manifest.commit(copy, Duration::ZERO);
+        }
+        ledger
+    }
+
+    /// Notes that a master has found the manifest to agree with its index.
+    pub fn joined(&mut self) {
+        self.is_doubtful = false;
+    }
+
+    pub fn is_doubtful(&self) -> bool {
+        self.is_doubtful
+    }
+
     /// Starts a connection, and completes the `offer` to send on it. Every fetch of the connection
     /// before must have ended.
     pub fn join(&mut self, now: Duration, offer: Join) -> Join {
@@ -57,6 +105,8 @@ impl Ledger {
             seen_epoch: self.seen_epoch,
             guarded_micros: micros(self.guarded_for(now)),
             attempt: self.joins,
+            life: self.life,
+            is_doubtful: self.is_doubtful,
             ..offer
         }
     }
@@ -86,9 +136,15 @@ impl Ledger {
         for commit in orders.commits {
             self.manifest.commit(commit, now);
         }
-        for placement in orders.forgets {
-            self.manifest.forget(placement);
-        }
+        let (spills, unwritten) = self.list_spills(orders.spills, now);
+        let forgotten = orders
+            .forgets
+            .into_iter()
+            .filter_map(|it| self.manifest.forget(it));
+        let forgotten_on_disk = forgotten
+            .filter(|it| it.is_on_disk)
+            .map(|it| it.placement)
+            .collect();
         let page = orders
             .report
             .then(|| self.manifest.page_after(self.reported, now));
@@ -96,6 +152,10 @@ impl Ledger {
             self.reported = Some(last.placement);
         }
         Ok(Duties {
+            wipes_disk: orders.wipe,
+            spills,
+            unwritten,
+            forgotten_on_disk,
             fence_below: orders.fence_below,
             fences: orders.fences,
             ack: Ack {
@@ -104,7 +164,27 @@ impl Ledger {
                 page,
             },
             fetches: orders.fetches,
+            loads: orders.loads,
         })
+    }
+
+    /// Orders come again after a lost answer, when the source's memory may hold something else.
+    fn list_spills(&mut self, ordered: Vec<Spill>, now: Duration) -> (Vec<Spilling>, Vec<Commit>) {
+        let (mut spills, mut unwritten) = (Vec::new(), Vec::new());
+        for Spill { source, copy } in ordered {
+            let is_fit =
+                |it: &&Commit| !it.is_on_disk && (it.version, it.len) == (copy.version, copy.len);
+            match self.manifest.get(source).filter(is_fit) {
+                _ if self.manifest.get(copy.placement).is_some() => {}
+                None => unwritten.push(copy),
+                Some(source) => {
+                    let from = source.extents.clone();
+                    self.manifest.commit(copy.clone(), now);
+                    spills.push(Spilling { copy, from });
+                }
+            }
+        }
+        (spills, unwritten)
     }
 
     /// The highest epoch that it has obeyed, or zero.

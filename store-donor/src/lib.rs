@@ -1,4 +1,4 @@
-//! Lends memory to the KV cache store.
+//! Lends memory, and a disk behind it, to the KV cache store.
 //!
 //! A donor registers memory with its engine and offers it to the master. Clients then read and
 //! write that memory one-sidedly. The donor only carries out the master's orders: it fences writers,
@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod departure;
+mod disk;
 mod donor;
 mod fetcher;
 mod ledger;
@@ -24,6 +25,8 @@ mod manifest;
 mod memory;
 mod service;
 
+use std::hash::{BuildHasher, RandomState};
+use std::path::PathBuf;
 use std::time::Duration;
 
 pub use departure::Departure;
@@ -34,7 +37,7 @@ pub use manifest::Holdings;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation {
-    pub use crate::ledger::{BadOrders, Duties, Ledger};
+    pub use crate::ledger::{BadOrders, Duties, Ledger, Legacy, Spilling};
 }
 
 /// A donor's settings. Start from [`Config::new`] and change fields.
@@ -45,6 +48,29 @@ pub struct Config {
     pub capacity: usize,
     /// How long [`Donor::start`] keeps trying to reach the master. Default: 10 s.
     pub join_timeout: Duration,
+    /// Where objects go when the memory is full. Default: nowhere.
+    pub disk: Option<DiskConfig>,
+}
+
+/// A donor's share of a disk.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DiskConfig {
+    /// The folder, which is made if need be. Donors may share one: each takes the first of its
+    /// subfolders `kvferry-0`, `kvferry-1`, … that no other holds, with the objects in there.
+    pub folder: PathBuf,
+    /// The bytes to lend, from 4 KiB to 512 TiB. The file grows as they are used.
+    pub capacity: u64,
+}
+
+impl DiskConfig {
+    /// Lends `capacity` bytes in `folder`.
+    pub fn new(folder: impl Into<PathBuf>, capacity: u64) -> Self {
+        Self {
+            folder: folder.into(),
+            capacity,
+        }
+    }
 }
 
 impl Config {
@@ -53,8 +79,13 @@ impl Config {
         Self {
             capacity,
             join_timeout: Duration::from_secs(10),
+            disk: None,
         }
     }
+}
+
+fn random_id() -> u64 {
+    RandomState::new().hash_one(std::process::id())
 }
 
 /// Why a donor could not start.
@@ -68,6 +99,16 @@ pub enum Error {
     /// The memory could not be allocated or registered.
     #[error("cannot set aside the memory to lend: {0}")]
     Memory(transfer_engine::Error),
+
+    /// The disk's folder is out of reach, or was written by a later release. It was left as it is.
+    #[error("cannot keep objects in {folder:?}: {cause}")]
+    #[non_exhaustive]
+    Disk {
+        /// The folder as it was given.
+        folder: PathBuf,
+        /// What is wrong with it.
+        cause: std::io::Error,
+    },
 
     /// The master did not answer in time, or turned the donor down.
     #[error("cannot join the master at {address}: {reason}")]

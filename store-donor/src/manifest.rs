@@ -21,7 +21,7 @@ pub(crate) struct Manifest {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Holdings {
-    /// Copies of objects.
+    /// Copies of objects, in memory and on disk.
     pub copies: usize,
     /// The sum of their lengths.
     pub bytes: u64,
@@ -40,10 +40,14 @@ impl Manifest {
         self.copies.insert(copy.placement, copy);
     }
 
-    pub(crate) fn forget(&mut self, placement: Id) {
-        if let Some(copy) = self.copies.remove(&placement) {
-            self.bytes = self.bytes.wrapping_sub(copy.len);
-        }
+    pub(crate) fn forget(&mut self, placement: Id) -> Option<Commit> {
+        let copy = self.copies.remove(&placement)?;
+        self.bytes = self.bytes.wrapping_sub(copy.len);
+        Some(copy)
+    }
+
+    pub(crate) fn get(&self, placement: Id) -> Option<&Commit> {
+        self.copies.get(&placement)
     }
 
     /// The copies that follow `last`, or the first ones.

@@ -39,6 +39,25 @@ impl LentMemory {
         Some(taken)
     }
 
+    /// The first `len` bytes of `extents`, if they have that many and all can be taken.
+    pub(crate) fn take_object(&mut self, extents: &[Extent], len: u64) -> Option<Scattered> {
+        let (mut object, mut left) = (Scattered(Vec::new()), len);
+        for extent in extents {
+            let len = extent.len.min(left);
+            object.0.extend(self.take(Extent { len, ..*extent }));
+            left -= len;
+        }
+        if object.0.iter().map(|piece| piece.len() as u64).sum::<u64>() == len {
+            return Some(object);
+        }
+        self.give_back_all(object.0);
+        None
+    }
+
+    pub(crate) fn give_back_all(&mut self, pieces: Vec<Buffer>) {
+        pieces.into_iter().for_each(|piece| self.give_back(piece));
+    }
+
     pub(crate) fn give_back(&mut self, mut piece: Buffer) {
         if let Some(next) = self.idle.remove(&(piece.addr() + piece.len() as u64)) {
             piece.join(next).expect("it follows in the same region");
@@ -51,11 +70,64 @@ impl LentMemory {
     }
 }
 
+/// The memory of one object, in order.
+pub(crate) struct Scattered(pub(crate) Vec<Buffer>);
+
+impl Scattered {
+    /// `target` must be at least as long as the object.
+    pub(crate) fn copy_out(&self, mut target: &mut [u8]) {
+        for piece in &self.0 {
+            let part = target
+                .split_off_mut(..piece.len())
+                .expect("it is long enough");
+            piece.copy_out(0, part).expect("the lengths are equal");
+        }
+    }
+
+    /// Copies as much of `bytes` as fits from `offset` on.
+    pub(crate) fn copy_in(&mut self, mut offset: usize, mut bytes: &[u8]) {
+        for piece in &mut self.0 {
+            let skipped = offset.min(piece.len());
+            offset -= skipped;
+            let (part, rest) = bytes.split_at(bytes.len().min(piece.len() - skipped));
+            piece.copy_in(skipped, part).expect("it was cut to fit");
+            bytes = rest;
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use transfer_engine::Access;
 
     use super::*;
+
+    #[test]
+    fn an_object_is_copied_across_its_extents_and_not_into_their_padding() {
+        let mut memory = LentMemory::new(Buffer::allocate(12, Access::ReadWrite).unwrap());
+        let start = memory.region().addr();
+        let extents = [(8, 3), (0, 2), (4, 4)].map(|(at, len)| Extent {
+            addr: start + at,
+            len,
+        });
+        assert!(memory.take_object(&extents, 10).is_none());
+
+        let mut object = memory.take_object(&extents, 7).unwrap();
+        object.copy_in(4, b"efg--");
+        object.copy_in(0, b"abcd");
+        let mut bytes = [0; 7];
+        object.copy_out(&mut bytes);
+        assert_eq!(&bytes, b"abcdefg");
+
+        memory.give_back_all(object.0);
+        let whole = memory
+            .take(Extent {
+                addr: start,
+                len: 12,
+            })
+            .unwrap();
+        assert_eq!(whole.to_vec().unwrap(), b"de\0\0fg\0\0abc\0");
+    }
 
     #[test]
     fn a_range_is_given_only_if_all_of_it_is_inside_and_idle() {

@@ -1,14 +1,13 @@
 //! The task that keeps a donor joined to its master.
 
-use std::hash::{BuildHasher, RandomState};
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave, Left, Orders,
-    Receiver, Reply, Sender, ToMaster, Welcome, micros,
+    Call, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave, Left,
+    Orders, Receiver, Reply, Sender, ToMaster, Welcome, micros,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -16,8 +15,9 @@ use transfer_engine::metadata::{self, MasterAddress};
 use transfer_engine::{Buffer, Engine, LinkToken};
 
 use crate::departure::{Departure, Notice};
+use crate::disk::Disk;
 use crate::fetcher::Fetcher;
-use crate::ledger::{BadOrders, Ledger};
+use crate::ledger::{BadOrders, Ledger, Legacy};
 
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 
@@ -30,12 +30,17 @@ const SILENT_WAITS: u32 = 8;
 /// A master's silence below this says more about the machines' load than about the master.
 const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
 
+/// The orders that arrive together wait for a slow disk for at most this share of a guard, so that
+/// the master still hears from the donor in time to grant guards.
+const DISK_PATIENCE_SHARE: u32 = 8;
+
 const JOIN_CALL: u64 = 1;
 const LEAVE_CALL: u64 = 2;
 
 pub(crate) struct Service {
     engine: Engine,
     fetcher: Fetcher,
+    disk: Option<Disk>,
     master: MasterAddress,
     id: u64,
     /// The engine's earlier donors have shut out the writers of every epoch below this.
@@ -76,18 +81,21 @@ impl Service {
     pub(crate) fn new(
         engine: Engine,
         memory: Buffer,
+        disk: Option<(Disk, Legacy)>,
         master: MasterAddress,
         standing: watch::Sender<Standing>,
         notice: Notice,
     ) -> Self {
+        let (disk, legacy) = disk.unzip();
         Self {
+            disk,
             fetcher: Fetcher::new(engine.clone(), memory),
             least_epoch: engine.fenced_below().map_or(0, |floor| floor.epoch),
             engine,
             master,
-            id: RandomState::new().hash_one(std::process::id()),
+            id: legacy.as_ref().map_or_else(crate::random_id, |it| it.donor),
             started: Instant::now(),
-            ledger: Arc::default(),
+            ledger: Arc::new(Ledger::inheriting(legacy.unwrap_or_default()).into()),
             standing,
             notice,
         }
@@ -165,6 +173,7 @@ impl Service {
         let wait = guard.max(SHORTEST_PATIENCE) / SILENT_WAITS;
         let (mut silent_waits, mut waiting_since) = (0, Instant::now());
         let (mut next_heartbeat, mut told_deadline) = (Instant::now(), None);
+        let mut backlog_since = None;
         loop {
             // The master's own heartbeats bring this loop round often enough.
             if next_heartbeat <= Instant::now() {
@@ -192,6 +201,10 @@ impl Service {
                     sender.send(&ToMaster::one_way(Call::Fetched(fetched)))?;
                     continue;
                 }
+                Some(unwritten) = async { self.disk.as_mut()?.next_unwritten().await } => {
+                    report(&sender, Vec::new(), unwritten)?;
+                    continue;
+                }
                 message = receiver.next() => message?.reply,
                 () = sleep_until(waiting_since + wait) => {
                     (silent_waits, waiting_since) = (silent_waits + 1, Instant::now());
@@ -202,8 +215,13 @@ impl Service {
                 }
             };
             match reply {
-                Some(Reply::Orders(orders)) => self.obey(&sender, guard, orders).await?,
+                Some(Reply::Orders(orders)) => {
+                    let arrived_at = backlog_since.unwrap_or_else(Instant::now);
+                    backlog_since = receiver.has_backlog().then_some(arrived_at);
+                    self.obey(&sender, guard, arrived_at, orders).await?;
+                }
                 Some(Reply::Joined(_)) => {
+                    self.ledger.lock().joined();
                     let bytes = self.fetcher.region().len();
                     tracing::info!(master = %self.master, bytes, "joined");
                     self.standing.send_replace(Standing::Joined);
@@ -237,6 +255,7 @@ impl Service {
                 len: self.fetcher.region().len() as u64,
             },
             name: self.engine.name().into(),
+            disk_bytes: self.disk.as_ref().map_or(0, Disk::capacity),
             ..Join::default()
         };
         let mut join = self.ledger.lock().join(self.started.elapsed(), offer);
@@ -249,12 +268,25 @@ impl Service {
         &mut self,
         sender: &Sender<ToMaster>,
         guard: Duration,
+        arrived_at: Instant,
         orders: Orders,
     ) -> Result<(), Breach> {
         let duties = self
             .ledger
             .lock()
             .obey(self.started.elapsed(), guard, orders)?;
+        let mut unwritten = duties.unwritten;
+        if let Some(disk) = &self.disk {
+            if duties.wipes_disk {
+                disk.wipe();
+            }
+            let deadline = arrived_at + guard / DISK_PATIENCE_SHARE;
+            unwritten.extend(
+                disk.spill(duties.spills, self.fetcher.memory(), deadline)
+                    .await,
+            );
+            disk.forget(&duties.forgotten_on_disk);
+        }
         if let Some(floor) = duties.fence_below {
             self.engine.fence_below(link_token(floor)).await?;
         }
@@ -263,15 +295,9 @@ impl Service {
         }
         sender.send(&ToMaster::one_way(Call::Ack(duties.ack)))?;
 
-        let failed = self.fetcher.start(duties.fetches);
-        if !failed.is_empty() {
-            let landed = Vec::new();
-            sender.send(&ToMaster::one_way(Call::Fetched(Fetched {
-                landed,
-                failed,
-            })))?;
-        }
-        Ok(())
+        let mut failed = self.fetcher.start(duties.fetches);
+        failed.extend(self.fetcher.start_loads(self.disk.as_ref(), duties.loads));
+        report(sender, failed, unwritten)
     }
 
     /// Gives the memory back. The engine may map something else at the same addresses later, so
@@ -303,12 +329,33 @@ impl Service {
             tracing::warn!(%error, "cannot withdraw the lent memory from the engine");
         }
 
+        if let Some(disk) = self.disk.take() {
+            let is_doubtful = self.ledger.lock().is_doubtful();
+            disk.close(is_doubtful).await;
+        }
+
         // `Donor::shutdown` returns here; only the addresses stay taken.
         let lost_objects = left.map(|left| left.lost_objects);
         self.standing
             .send_replace(Standing::Gone(Departure { lost_objects }));
         sleep(guarded_for).await;
     }
+}
+
+fn report(
+    sender: &Sender<ToMaster>,
+    failed: Vec<Id>,
+    unwritten: Vec<Commit>,
+) -> Result<(), Breach> {
+    let fetched = Fetched {
+        failed,
+        unwritten,
+        ..Fetched::default()
+    };
+    if fetched != Fetched::default() {
+        sender.send(&ToMaster::one_way(Call::Fetched(fetched)))?;
+    }
+    Ok(())
 }
 
 fn link_token(Id { epoch, serial }: Id) -> LinkToken {

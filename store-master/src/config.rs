@@ -21,6 +21,8 @@ pub struct Config {
     /// How long a donor may be absent before its copies leave the index and are rebuilt elsewhere,
     /// and a client before its queue pairs leave the metrics. Default: 10 s.
     pub donor_timeout: Duration,
+    /// How long the copies on an expelled or departed donor's disk await its return. Default: 1 h.
+    pub disk_grace: Duration,
     /// How long calls to a new master wait for an earlier master's donors to turn up, or to send
     /// more of their manifests. Default: 500 ms.
     pub recovery_wait: Duration,
@@ -70,6 +72,7 @@ impl Default for Config {
             guard: Duration::from_secs(2),
             reservation: Duration::from_secs(5),
             donor_timeout: Duration::from_secs(10),
+            disk_grace: Duration::from_secs(60 * 60),
             recovery_wait: Duration::from_millis(500),
             repair_bytes_per_second: 256 << 20,
             index_budget: 16 << 30,
@@ -126,6 +129,7 @@ impl Config {
         let expected = "left out with an election, whose store keeps the roster";
         check(is_valid, "roster_file", expected)?;
         check(self.lease <= 365 * DAY, "lease", "at most a year")?;
+        check(self.disk_grace <= 30 * DAY, "disk_grace", "at most 30 days")?;
         let is_valid = self.soft_pin_ttl <= MAX_SOFT_PIN;
         check(is_valid, "soft_pin_ttl", "at most 24 h")?;
         check(self.recovery_wait <= DAY, "recovery_wait", "at most 24 h")?;

@@ -169,6 +169,7 @@ impl Server {
         te_metrics::store::record_segments(segments.map(|it| (it.name, it.used, it.capacity)));
         te_metrics::store::record_soft_pins(soft_pins);
         te_metrics::store::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
+        te_metrics::store::record_disk_usage(usage.disk_used_bytes, usage.disk_capacity_bytes);
         if let Some(by_client) = queue_pairs {
             te_metrics::store::record_queue_pairs(by_client);
         }
@@ -184,6 +185,7 @@ impl Server {
         te_metrics::store::record_segments([]);
         te_metrics::store::record_soft_pins(0);
         te_metrics::store::record_usage(0, 0, 0);
+        te_metrics::store::record_disk_usage(0, 0);
     }
 
     async fn serve(self: Arc<Self>, session: SessionId, stream: TcpStream, peer: SocketAddr) {

@@ -232,4 +232,10 @@ pub struct Usage {
     /// Objects that this master has evicted.
     #[prost(uint64, tag = "5")]
     pub evictions: u64,
+    /// The disk space that the donors lend.
+    #[prost(uint64, tag = "6")]
+    pub disk_capacity_bytes: u64,
+    /// The part of it that is not free.
+    #[prost(uint64, tag = "7")]
+    pub disk_used_bytes: u64,
 }

@@ -156,6 +156,11 @@ impl<M: Message + Default> Receiver<M> {
         self.next_within(MAX_FRAME_BYTES).await
     }
 
+    /// Whether a further message had begun to arrive by the time that the last one was read.
+    pub fn has_backlog(&self) -> bool {
+        !self.unread.is_empty()
+    }
+
     pub(crate) async fn next_within(&mut self, limit: usize) -> Result<M, ConnectionError> {
         loop {
             if let Some(message) = self.take_frame(limit)? {

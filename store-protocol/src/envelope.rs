@@ -15,7 +15,7 @@ pub struct ToMaster {
     /// `None` if the call comes from a later release.
     #[prost(
         oneof = "Call",
-        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20"
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21"
     )]
     pub call: Option<Call>,
 }
@@ -82,6 +82,9 @@ pub enum Call {
     Fetched(Fetched),
     #[prost(message, tag = "20")]
     Report(ReportQuery),
+    /// Waits, for a moment at most, while every key is still [`Loading`](crate::Status::Loading).
+    #[prost(message, tag = "21")]
+    AwaitLookup(Lookup),
 }
 
 /// A frame from the master.

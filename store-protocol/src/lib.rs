@@ -36,7 +36,9 @@ pub use handshake::{Hello, Welcome, accept, dial, refuse};
 pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
-pub use orders::{Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Orders, Page, Ties};
+pub use orders::{
+    Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Load, Orders, Page, Spill, Ties,
+};
 pub use report::{ClientReport, DonorReport, Report, ReportQuery, Traffic};
 
 use std::time::Duration;

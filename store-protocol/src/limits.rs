@@ -26,6 +26,12 @@ pub const MAX_SOFT_PIN: Duration = Duration::from_secs(24 * 60 * 60);
 /// Bytes in the name of an engine, and so of a segment.
 pub const MAX_NAME_BYTES: usize = 1024;
 
+/// Bytes of memory, and of disk, that one donor may lend. All together then fit in 64 bits.
+pub const MAX_LENT_BYTES: u64 = 1 << 49;
+
+/// Extents on a disk start and end at multiples of this, as direct I/O needs.
+pub const DISK_BLOCK_BYTES: u64 = 4096;
+
 /// Bytes in one frame.
 pub const MAX_FRAME_BYTES: usize = 64 << 20;
 

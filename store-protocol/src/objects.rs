@@ -41,6 +41,9 @@ pub enum Status {
     IndexFull = 9,
     /// The key's group has as many members as it may.
     GroupFull = 10,
+    /// The value is on a disk, and on its way into memory. Ask again, with
+    /// [`AwaitLookup`](crate::Call::AwaitLookup).
+    Loading = 11,
 }
 
 impl Status {
@@ -81,11 +84,12 @@ pub struct Placement {
     pub id: Id,
     /// Its donor, as a position in [`Located::sites`](crate::Located::sites).
     pub site: u32,
-    /// The value fills these in order. The last bytes may be padding.
+    /// The value fills these in order. The last bytes may be padding. There are none for a copy on
+    /// disk, which only [`Stat`](crate::Call::Stat) names.
     pub extents: SmallVec<[Extent; 1]>,
 }
 
-/// A range of a donor's memory.
+/// A range of a donor's memory, or of its disk.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
 pub struct Extent {
     /// Its first address.

@@ -8,7 +8,7 @@ use crate::{Extent, Id, Pinning, Site};
 /// donor's manifest agree.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Join {
-    /// A random number that the donor keeps when it reconnects.
+    /// A random number that the donor keeps when it reconnects, and with a disk when it restarts.
     #[prost(fixed64, tag = "1")]
     pub donor: u64,
     /// The `host:port` of its engine's peer port.
@@ -32,6 +32,15 @@ pub struct Join {
     /// Counts the donor's joins, so that one that was delayed cannot undo a later one.
     #[prost(uint64, tag = "8")]
     pub attempt: u64,
+    /// The disk space that it lends.
+    #[prost(uint64, tag = "9")]
+    pub disk_bytes: u64,
+    /// Counts the starts of a donor that has a disk.
+    #[prost(uint64, tag = "10")]
+    pub life: u64,
+    /// Whether its manifest may list copies that it was ordered to forget, as after a crash.
+    #[prost(bool, tag = "11")]
+    pub is_doubtful: bool,
 }
 
 /// Says that the donor's memory is part of the store.
@@ -80,12 +89,18 @@ pub struct Orders {
     /// Add these copies to the manifest.
     #[prost(message, repeated, tag = "5")]
     pub commits: Vec<Commit>,
+    /// Add these copies too, and take their bytes out of memory before the [`Ack`].
+    #[prost(message, repeated, tag = "10")]
+    pub spills: Vec<Spill>,
     /// Take these placements out of the manifest.
     #[prost(message, repeated, tag = "6")]
     pub forgets: Vec<Id>,
     /// Start to make these copies. The [`Ack`] does not wait for them.
     #[prost(message, repeated, tag = "8")]
     pub fetches: Vec<Fetch>,
+    /// Start to read these copies from the disk. The [`Ack`] does not wait for them.
+    #[prost(message, repeated, tag = "11")]
+    pub loads: Vec<Load>,
     /// Put the manifest's next page into the [`Ack`].
     #[prost(bool, tag = "9")]
     pub report: bool,
@@ -114,7 +129,38 @@ pub struct Fetch {
     pub into: Vec<Extent>,
 }
 
-/// Says that some [`Fetch`]es have ended, and touch their memory no more. Never answered.
+/// Has a donor write a copy in its memory to its disk. Only a failure is reported, in [`Fetched`].
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Spill {
+    /// The copy in memory.
+    #[prost(message, required, tag = "1")]
+    pub source: Id,
+    /// The copy to make.
+    #[prost(message, required, tag = "2")]
+    pub copy: Commit,
+}
+
+/// A [`Fetch`] from the donor's own disk.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Load {
+    /// Names the new copy.
+    #[prost(message, required, tag = "1")]
+    pub placement: Id,
+    /// The object's length in bytes.
+    #[prost(uint64, tag = "2")]
+    pub len: u64,
+    /// The copy on disk.
+    #[prost(message, required, tag = "3")]
+    pub source: Id,
+    /// Where it lies there.
+    #[prost(message, repeated, tag = "4")]
+    pub from: Vec<Extent>,
+    /// Where it is to lie in memory.
+    #[prost(message, repeated, tag = "5")]
+    pub into: Vec<Extent>,
+}
+
+/// Says that some [`Fetch`]es or [`Load`]s have ended, and touch their memory no more. Never answered.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Fetched {
     /// The placements whose bytes have landed.
@@ -123,6 +169,9 @@ pub struct Fetched {
     /// The others.
     #[prost(message, repeated, tag = "2")]
     pub failed: Vec<Id>,
+    /// The copies of [`Spill`]s that did not reach the disk.
+    #[prost(message, repeated, tag = "3")]
+    pub unwritten: Vec<Commit>,
 }
 
 /// A copy whose bytes have landed, with all that an index needs to know of it.
@@ -149,6 +198,9 @@ pub struct Commit {
     /// Absent for an object with neither pin nor group.
     #[prost(message, optional, boxed, tag = "7")]
     pub ties: Option<Box<Ties>>,
+    /// Whether the extents are the disk's.
+    #[prost(bool, tag = "8")]
+    pub is_on_disk: bool,
 }
 
 /// An object's pin and group.

@@ -138,6 +138,12 @@ pub struct DonorReport {
     /// The part of it that is not free.
     #[prost(uint64, tag = "4")]
     pub used_bytes: u64,
+    /// The disk space that it lends.
+    #[prost(uint64, tag = "5")]
+    pub disk_capacity_bytes: u64,
+    /// The part of it that is not free.
+    #[prost(uint64, tag = "6")]
+    pub disk_used_bytes: u64,
 }
 
 /// One engine in a [`Report`], however many connections it has.

@@ -5,6 +5,7 @@
 mod bench;
 mod child;
 mod completions;
+mod disk_flags;
 mod doctor;
 mod engine_flags;
 mod exit;

@@ -8,6 +8,7 @@ use store_donor::{Config, Donor};
 use tracing::{info, warn};
 
 use crate::{
+    disk_flags::DiskFlags,
     engine_flags::EngineFlags,
     gflags,
     service::{self, StopSignals},
@@ -23,6 +24,8 @@ pub(crate) struct Args {
     /// The memory to lend
     #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::size)]
     capacity: usize,
+    #[command(flatten)]
+    disk: DiskFlags,
     /// When stopped, how long to spend on moving objects that have no other copy to other nodes
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::seconds)]
     hand_over_timeout: Duration,
@@ -34,7 +37,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let running = args.engine.start().await?;
     let engine = &running.engine;
     let lent = async {
-        let donor = Donor::start(engine.clone(), &args.master, Config::new(args.capacity)).await?;
+        let mut config = Config::new(args.capacity);
+        config.disk = args.disk.config();
+        let donor = Donor::start(engine.clone(), &args.master, config).await?;
         info!("lending {}", ByteSize(args.capacity as u64));
         let signals = service::serve_until_first_signal(engine.address()).await?;
         leave(donor, args.hand_over_timeout, signals).await;

@@ -77,6 +77,18 @@ static CAPACITY: Metric<Gauge> = Metric::new(
     [],
     "Bytes that the donors lend.",
 );
+static DISK_ALLOCATED: Metric<Gauge> = Metric::new(
+    "master_disk_allocated_bytes",
+    Unit::Bytes,
+    [],
+    "Bytes of the donors' disks that are in use.",
+);
+static DISK_CAPACITY: Metric<Gauge> = Metric::new(
+    "master_disk_capacity_bytes",
+    Unit::Bytes,
+    [],
+    "Bytes of disk that the donors lend.",
+);
 static SOFT_PINNED: Metric<Gauge> = Metric::new(
     "master_soft_pin_key_count",
     Unit::Count,
@@ -149,6 +161,12 @@ pub fn record_usage(keys: u64, allocated_bytes: u64, capacity_bytes: u64) {
     KEYS.with([]).set(keys as f64);
     ALLOCATED.with([]).set(allocated_bytes as f64);
     CAPACITY.with([]).set(capacity_bytes as f64);
+}
+
+/// Records how full the donors' disks are now.
+pub fn record_disk_usage(allocated_bytes: u64, capacity_bytes: u64) {
+    DISK_ALLOCATED.with([]).set(allocated_bytes as f64);
+    DISK_CAPACITY.with([]).set(capacity_bytes as f64);
 }
 
 /// Records how many keys have a soft pin now.

@@ -3,6 +3,7 @@
 mod calls;
 mod cluster;
 mod context;
+mod disk;
 mod failures;
 mod hot_cache;
 mod metrics;

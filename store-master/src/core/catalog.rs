@@ -28,10 +28,18 @@ pub(super) struct Catalog {
     pub(super) donors: Donors,
     pub(super) policy: Policy,
     pub(super) evicted: Evicted,
+    /// What it has ordered written to disks, until that is counted.
+    pub(super) spilled_bytes: u64,
     pub(super) soft_pins: SoftPins,
     pub(super) groups: Groups,
     /// Whether any object has ever wanted a second copy.
     pub(super) has_replicated: bool,
+    /// Whether any donor has ever had a disk.
+    pub(super) has_disks: bool,
+    /// Objects that may not be evicted but may go to a disk, if there are any disks.
+    pub(super) movable: List,
+    /// The live objects that have no copy in memory.
+    only_on_disk: usize,
     index_budget: u64,
     /// Leased objects. All leases are equally long, so this is the order in which they end.
     leases: List,
@@ -52,9 +60,13 @@ pub(super) struct Evicted {
 pub(super) enum Standing {
     Evictable(Tier),
     /// Leased or pinned, and so not worth waiting for.
-    Kept,
+    Kept {
+        is_movable: bool,
+    },
     /// Held for a moment, by a writer or by readers.
     Busy,
+    /// It has no memory.
+    OnDisk,
 }
 
 impl Catalog {
@@ -64,12 +76,16 @@ impl Catalog {
             donors: Donors::default(),
             policy: Policy::default(),
             evicted: Evicted::default(),
+            spilled_bytes: 0,
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
             evict_soft_pinned: config.evict_soft_pinned,
             leases: List::default(),
             lease: config.lease,
             has_replicated: false,
+            has_disks: false,
+            movable: List::default(),
+            only_on_disk: 0,
             index_budget: config.index_budget,
         }
     }
@@ -97,6 +113,17 @@ impl Catalog {
     pub(super) fn readable_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> + Clone {
         let replicas = self.index[slot].replicas.iter();
         replicas.filter(|replica| self.donors[replica.donor].is_readable())
+    }
+
+    pub(super) fn is_in_memory(&self, slot: Slot) -> bool {
+        self.readable_replicas(slot).any(|it| !it.is_on_disk())
+    }
+
+    /// The readable copies in memory, or if there are none, those on disk.
+    pub(super) fn best_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> {
+        let is_on_disk = self.has_disks && !self.is_in_memory(slot);
+        let readable = self.readable_replicas(slot);
+        readable.filter(move |it| it.is_on_disk() == is_on_disk)
     }
 
     pub(super) fn has_budget_for(&self, key: &[u8]) -> bool {
@@ -179,7 +206,8 @@ impl Catalog {
     /// Tells the policy of the objects that one put has stored.
     pub(super) fn note_stored(&mut self, batch: &[Slot]) {
         let batch = batch.iter().map(|&slot| (slot, &*self.index[slot].key));
-        self.policy.stored(batch, self.index.keys());
+        self.policy
+            .stored(batch, self.index.keys() - self.only_on_disk);
     }
 
     pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
@@ -249,10 +277,35 @@ impl Catalog {
 
     /// Every change to the copies of a finished object goes through here.
     pub(super) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
-        let standing = self.standing(slot);
-        self.recount(slot, standing, Standing::Busy);
+        let before = self.standing(slot);
+        self.recount(slot, before, Standing::Busy);
         edit(&mut self.index[slot].replicas);
-        self.recount(slot, Standing::Busy, standing);
+        let after = self.standing(slot);
+        self.recount(slot, Standing::Busy, after);
+        self.relist(slot, before, after);
+    }
+
+    /// Has the donors forget the copies of a live object that `is_dropped` picks, and frees their
+    /// space. The object goes with its last copy, and then this returns true.
+    pub(super) fn drop_replicas(
+        &mut self,
+        slot: Slot,
+        is_dropped: impl Fn(&Replica) -> bool,
+    ) -> bool {
+        if self.index[slot].replicas.iter().all(&is_dropped) {
+            self.retire(slot);
+            return true;
+        }
+        let mut dropped = Replicas::new();
+        self.edit_replicas(slot, |all| {
+            (dropped, *all) = all.drain(..).partition(&is_dropped);
+        });
+        let key_hash = self.index.hash(&self.index[slot].key);
+        for copy in dropped {
+            self.donors.forget(copy.donor, copy.id, key_hash);
+            self.donors[copy.donor].release(slot, &copy);
+        }
+        false
     }
 
     /// What a donor's manifest is to say of one copy of an object.
@@ -279,6 +332,7 @@ impl Catalog {
             extents: copy.extents.to_vec(),
             replicas: object.wanted_replicas.into(),
             ties: (object.pin != Pin::None || object.is_grouped).then(ties),
+            is_on_disk: copy.is_on_disk(),
         }
     }
 
@@ -315,7 +369,10 @@ impl Catalog {
             Placement {
                 id: replica.id,
                 site: site as u32,
-                extents: SmallVec::from_slice(&replica.extents),
+                extents: match replica.is_on_disk() {
+                    true => SmallVec::new(),
+                    false => SmallVec::from_slice(&replica.extents),
+                },
             }
         };
         let objects = items.iter().map(|&item| match item {
@@ -323,7 +380,7 @@ impl Catalog {
                 status: Status::Done,
                 version: self.index[slot].version,
                 len: self.index[slot].len,
-                placements: self.readable_replicas(slot).map(&mut place).collect(),
+                placements: self.best_replicas(slot).map(&mut place).collect(),
             },
             Err(status) => status.into(),
         });
@@ -343,33 +400,45 @@ impl Catalog {
         let before = Standing::of(object, self.evict_soft_pinned);
         change(object);
         let after = Standing::of(object, self.evict_soft_pinned);
-        if before == after {
-            return;
-        }
-        self.recount(slot, before, after);
-        if let Standing::Evictable(_) = before {
-            self.policy.withhold(slot);
-        }
-        if let Standing::Evictable(tier) = after {
-            self.policy.offer(slot, tier);
+        if before != after {
+            self.recount(slot, before, after);
+            self.relist(slot, before, after);
         }
     }
 
-    /// Moves an object's space from one of its donors' accounts to another.
+    fn relist(&mut self, slot: Slot, before: Standing, after: Standing) {
+        match before {
+            _ if before == after => return,
+            Standing::Evictable(_) => self.policy.withhold(slot),
+            Standing::Kept { .. } => _ = self.movable.remove(slot),
+            Standing::OnDisk => self.only_on_disk -= 1,
+            Standing::Busy => {}
+        }
+        match after {
+            Standing::Evictable(tier) => self.policy.offer(slot, tier),
+            Standing::Kept { is_movable: true } if self.has_disks => {
+                self.movable.push_back(0, slot)
+            }
+            Standing::OnDisk => self.only_on_disk += 1,
+            Standing::Kept { .. } | Standing::Busy => {}
+        }
+    }
+
+    /// Moves an object's memory from one of its donors' accounts to another.
     fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
         let object = &self.index[slot];
         let bytes = footprint(object.len);
-        for replica in &object.replicas {
+        for replica in object.memory_replicas() {
             let donor = &mut self.donors[replica.donor];
             match before {
                 Standing::Evictable(_) => donor.evictable_bytes -= bytes,
-                Standing::Kept => donor.kept_bytes -= bytes,
-                Standing::Busy => {}
+                Standing::Kept { .. } => donor.kept_bytes -= bytes,
+                Standing::Busy | Standing::OnDisk => {}
             }
             match after {
                 Standing::Evictable(_) => donor.evictable_bytes += bytes,
-                Standing::Kept => donor.kept_bytes += bytes,
-                Standing::Busy => {}
+                Standing::Kept { .. } => donor.kept_bytes += bytes,
+                Standing::Busy | Standing::OnDisk => {}
             }
         }
     }
@@ -378,7 +447,7 @@ impl Catalog {
         let object = &self.index[slot];
         if object.phase == Phase::Retired && object.guards == 0 {
             for replica in self.index.remove(slot).replicas {
-                self.donors[replica.donor].free(&replica.extents);
+                self.donors[replica.donor].release(slot, &replica);
             }
         }
     }
@@ -386,11 +455,15 @@ impl Catalog {
 
 impl Standing {
     fn of(object: &Object, evict_soft_pinned: bool) -> Self {
+        let kept = Self::Kept {
+            is_movable: object.guards == 0 && object.pin != Pin::Hard,
+        };
         match object.pin {
             _ if object.phase != Phase::Live => Self::Busy,
-            _ if object.leased_until.is_some() => Self::Kept,
-            Pin::Hard => Self::Kept,
-            Pin::Soft if !evict_soft_pinned => Self::Kept,
+            _ if object.memory_replicas().next().is_none() => Self::OnDisk,
+            _ if object.leased_until.is_some() => kept,
+            Pin::Hard => kept,
+            Pin::Soft if !evict_soft_pinned => kept,
             _ if object.guards > 0 => Self::Busy,
             Pin::Soft => Self::Evictable(Tier::SoftPinned),
             Pin::None => Self::Evictable(Tier::Plain),

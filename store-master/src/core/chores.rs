@@ -2,7 +2,6 @@
 
 use store_protocol::{Left, Reply};
 
-use super::donors::Donor;
 use super::index::{Phase, Replica, Slot};
 use super::{CallId, Core};
 
@@ -28,15 +27,23 @@ impl Core {
         }
     }
 
-    /// Takes the copies of expelled donors out of the index, and at its end the donors.
+    /// Takes the lost copies of expelled and dormant donors out of the index, and at its end the
+    /// expelled donors.
     fn purge(&mut self, from: u32) {
         let (slots, next) = self.catalog.index.slots(from, STEP_SLOTS);
         slots.into_iter().for_each(|slot| self.purge_object(slot));
         self.purged_to = next;
         if next.is_none() {
-            for donor in self.catalog.donors.matching(Donor::is_expelled) {
-                if let Some(farewell) = self.catalog.donors.remove(donor).farewell {
+            for donor in self
+                .catalog
+                .donors
+                .matching(|it| it.is_expelled() || it.is_dormant())
+            {
+                if let Some(farewell) = self.catalog.donors[donor].farewell.take() {
                     self.bid_farewell(farewell.call, farewell.lost_objects);
+                }
+                if self.catalog.donors[donor].is_expelled() {
+                    self.catalog.donors.remove(donor);
                 }
             }
             self.repairs.schedule(self.now);
@@ -45,17 +52,30 @@ impl Core {
 
     fn purge_object(&mut self, slot: Slot) {
         let catalog = &mut self.catalog;
-        let is_lost = |it: &&Replica| catalog.donors[it.donor].is_expelled();
+        let is_lost = |it: &&Replica| {
+            let donor = &catalog.donors[it.donor];
+            donor.is_expelled() || donor.is_dormant() && !it.is_on_disk()
+        };
         let replicas = catalog.index[slot].replicas.iter();
-        let lost: Vec<_> = replicas.filter(is_lost).map(|it| it.donor).collect();
+        let lost: Vec<_> = replicas
+            .filter(is_lost)
+            .map(|it| (it.donor, it.id))
+            .collect();
         if lost.is_empty() {
             return;
         }
-        catalog.edit_replicas(slot, |all| all.retain(|it| !lost.contains(&it.donor)));
+        catalog.edit_replicas(slot, |all| {
+            all.retain(|it| !lost.contains(&(it.donor, it.id)))
+        });
+        // A dormant donor is still on the roster, so it must be known to owe these.
+        let key_hash = catalog.index.hash(&catalog.index[slot].key);
+        for &(donor, copy) in &lost {
+            catalog.donors.forget(donor, copy, key_hash);
+        }
         let object = &catalog.index[slot];
         if object.replicas.is_empty() && object.phase == Phase::Live {
             catalog.retire(slot);
-            for donor in lost {
+            for (donor, _) in lost {
                 if let Some(farewell) = &mut catalog.donors[donor].farewell {
                     farewell.lost_objects += 1;
                 }
@@ -80,8 +100,8 @@ impl Core {
 
     fn trim(&mut self) {
         let low = self.config.watermark.map_or(1.0, |it| it.high - it.ratio);
-        self.is_trimming =
-            (0..STEP_EVICTIONS).all(|_| self.is_fuller_than(low) && self.catalog.evict_next());
+        self.is_trimming = (0..STEP_EVICTIONS)
+            .all(|_| self.is_fuller_than(low) && self.catalog.evict_next(self.now, &mut self.ids));
     }
 
     fn is_fuller_than(&self, share: f64) -> bool {

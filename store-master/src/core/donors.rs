@@ -9,6 +9,8 @@ use store_protocol::{Extent, Id, Join, Orders, Site, micros};
 
 use super::allocator::{Allocator, Extents};
 use super::barriers::BarrierId;
+use super::disk::Disk;
+use super::index::{Replica, Slot};
 use super::stream::{Debt, Due, ID_BYTES, Stream};
 use super::{CallId, SessionId};
 
@@ -28,14 +30,19 @@ pub(super) struct Donor {
     pub(super) stage: Stage,
     /// Its latest join, which names its connection.
     pub(super) join: CallId,
-    pub(super) attempt: u64,
+    /// The life and the attempt of that join.
+    pub(super) attempt: (u64, u64),
     pub(super) site: Site,
     pub(super) memory: Extent,
     pub(super) space: Allocator,
-    /// The space of its copies that could be evicted now.
+    pub(super) disk: Disk,
+    /// The memory of its copies that could be evicted now.
     pub(super) evictable_bytes: u64,
-    /// The space of its copies that a lease or a pin keeps from eviction.
+    /// The memory of its copies that a lease or a pin keeps from eviction.
     pub(super) kept_bytes: u64,
+    /// The loads from its disk that are under way, and their bytes.
+    pub(super) loads: usize,
+    pub(super) load_bytes: u64,
     /// Ticks since its last answer. Counting these, and not time, forgives a pause of the master.
     pub(super) silent_ticks: u32,
     /// The same, or since its latest join if that is fewer.
@@ -58,13 +65,24 @@ pub(super) enum Stage {
     Serving,
     /// It has no connection. Its copies stay in the index, unseen.
     Absent,
+    /// Its memory is given up. The copies on its disk stay in the index, unseen, for its next life.
+    Dormant,
     /// Its copies are on their way out of the index.
     Expelled,
 }
 
-/// The space in a manifest so far. Which space is free shows only at its end.
+/// A manifest so far.
 #[derive(Default)]
 pub(super) struct Report {
+    pub(super) memory: Claims,
+    pub(super) disk: Claims,
+    /// Whether it counts only as far as the index has the same copies from a dormant donor.
+    pub(super) is_heir: bool,
+}
+
+/// The space that a manifest lists. Which space is free shows only at its end.
+#[derive(Default)]
+pub(super) struct Claims {
     pub(super) taken: Vec<Extent>,
     pub(super) taken_bytes: u64,
     /// What has been retired of that already.
@@ -129,7 +147,7 @@ impl Donors {
         donors.map(|(at, donor)| (DonorId(at as u32), donor))
     }
 
-    pub(super) fn readable(&self) -> impl Iterator<Item = &Donor> {
+    pub(super) fn readable(&self) -> impl Iterator<Item = &Donor> + Clone {
         let donors = self.known.iter().map(|(_, donor)| donor);
         donors.filter(|donor| donor.is_readable())
     }
@@ -151,7 +169,7 @@ impl Donors {
     pub(super) fn charge(&mut self, id: DonorId, debt: Debt) {
         match self[id].stage {
             Stage::Expelled => {}
-            Stage::Absent => self[id].stream.note(debt),
+            Stage::Absent | Stage::Dormant => self[id].stream.note(debt),
             _ => self.stream(id).charge(debt),
         }
     }
@@ -190,7 +208,7 @@ impl Donor {
         Self {
             stage: Stage::Reporting(Box::default()),
             join: call,
-            attempt: join.attempt,
+            attempt: (join.life, join.attempt),
             site: Site {
                 donor: join.donor,
                 name: match join.name.is_empty() {
@@ -203,8 +221,11 @@ impl Donor {
             },
             memory: join.memory,
             space: Allocator::default(),
+            disk: Disk::new(join.disk_bytes),
             evictable_bytes: 0,
             kept_bytes: 0,
+            loads: 0,
+            load_bytes: 0,
             silent_ticks: 0,
             idle_ticks: 0,
             farewell: None,
@@ -234,11 +255,15 @@ impl Donor {
     }
 
     pub(super) fn is_connected(&self) -> bool {
-        !matches!(self.stage, Stage::Absent | Stage::Expelled)
+        !matches!(self.stage, Stage::Absent | Stage::Dormant | Stage::Expelled)
     }
 
     pub(super) fn is_reporting(&self) -> bool {
         matches!(self.stage, Stage::Reporting(_))
+    }
+
+    pub(super) fn is_dormant(&self) -> bool {
+        matches!(self.stage, Stage::Dormant)
     }
 
     pub(super) fn is_expelled(&self) -> bool {
@@ -280,9 +305,22 @@ impl Donor {
 
     pub(super) fn free(&mut self, extents: &[Extent]) {
         match &mut self.stage {
-            Stage::Reporting(report) => report.freed.extend_from_slice(extents),
+            Stage::Reporting(report) => report.memory.freed.extend_from_slice(extents),
             Stage::Expelled => {}
             _ => self.space.free(extents),
+        }
+    }
+
+    /// Frees the space of a copy of the object in `slot`.
+    pub(super) fn release(&mut self, slot: Slot, copy: &Replica) {
+        let Some(turn) = copy.turn else {
+            return self.free(&copy.extents);
+        };
+        self.disk.dequeue(turn, slot);
+        match &mut self.stage {
+            Stage::Reporting(report) => report.disk.freed.extend_from_slice(&copy.extents),
+            Stage::Expelled => {}
+            _ => self.disk.space.free(&copy.extents),
         }
     }
 

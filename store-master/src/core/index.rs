@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use store_protocol::Id;
 
 use super::allocator::Extents;
+use super::disk::Turn;
 use super::donors::DonorId;
 use super::pins::Pin;
 
@@ -62,6 +63,23 @@ pub(super) struct Replica {
     pub(super) id: Id,
     pub(super) donor: DonorId,
     pub(super) extents: Extents,
+    /// Present if the copy is on disk.
+    pub(super) turn: Option<Turn>,
+}
+
+impl Replica {
+    pub(super) fn in_memory(id: Id, donor: DonorId, extents: Extents) -> Self {
+        Self {
+            id,
+            donor,
+            extents,
+            turn: None,
+        }
+    }
+
+    pub(super) fn is_on_disk(&self) -> bool {
+        self.turn.is_some()
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,6 +155,14 @@ impl Index {
 }
 
 impl Object {
+    pub(super) fn memory_replicas(&self) -> impl Iterator<Item = &Replica> + Clone {
+        self.replicas.iter().filter(|it| !it.is_on_disk())
+    }
+
+    pub(super) fn disk_replicas(&self) -> impl Iterator<Item = &Replica> + Clone {
+        self.replicas.iter().filter(|it| it.is_on_disk())
+    }
+
     /// Its share of the index's budget.
     fn cost(&self) -> u64 {
         let further = usize::from(self.wanted_replicas - 1) * 2 * size_of::<Replica>();

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use store_protocol::limits::MAX_NAME_BYTES;
+use store_protocol::limits::{MAX_LENT_BYTES, MAX_NAME_BYTES};
 use store_protocol::{Ack, Join, Joined, Leave, Reason, Reply};
 use te_metrics::store::MasterCall;
 
@@ -13,9 +13,6 @@ use super::{CallId, Core, Output, SessionId};
 
 const MAX_DONORS: usize = 1 << 14;
 
-/// Bytes that one donor may lend. All together then fit in 64 bits.
-const MAX_CAPACITY: u64 = 1 << 49;
-
 const MAX_ADDRESS_BYTES: usize = 512;
 
 /// How long a store with no donor makes puts wait for one, before it refuses them.
@@ -24,13 +21,16 @@ const DONOR_GRACE: Duration = Duration::from_secs(5);
 impl Core {
     pub(super) fn join(&mut self, call: CallId, join: Join) {
         let donors = &self.catalog.donors;
-        let known = donors.matching(|it| it.site.donor == join.donor && !it.is_expelled());
-        let known = known.first().copied();
+        let lives = donors.matching(|it| it.site.donor == join.donor && !it.is_expelled());
+        let known = lives.iter().copied().find(|&it| !donors[it].is_dormant());
         let refusal = if !is_well_formed(&join) || donors.of_session(call.session).is_some() {
             let detail =
                 "a connection joins once, with a valid name and address and 1 byte to 512 TiB";
             Some((Reason::Malformed, detail))
-        } else if known.is_some_and(|it| donors[it].attempt >= join.attempt) {
+        } else if lives
+            .iter()
+            .any(|&it| donors[it].attempt >= (join.life, join.attempt))
+        {
             Some((Reason::Other, "the donor has joined again since"))
         } else if known.is_none() && donors.len() >= MAX_DONORS {
             Some((Reason::OverLimit, "the store has too many donors"))
@@ -46,7 +46,8 @@ impl Core {
         let resumed = known.and_then(|known| self.take_back(known, &join));
         self.clear_the_way_for(&join);
         tracing::info!(address = ?join.address, bytes = join.memory.len, "a donor is joining");
-        let donors = &mut self.catalog.donors;
+        self.catalog.has_disks |= join.disk_bytes > 0;
+        let (donors, is_doubtful) = (&mut self.catalog.donors, join.is_doubtful);
         let donor = resumed.unwrap_or_else(|| donors.insert(call, join, self.now));
         // Any token so far may belong to a put that had space at these addresses.
         donors.connect(donor, call, self.ids.issue());
@@ -55,7 +56,7 @@ impl Core {
             self.catalog.donors[donor].stage = Stage::Resuming;
             self.enrol_once_caught_up(donor);
         } else {
-            self.request_manifest(donor);
+            self.request_manifest(donor, is_doubtful);
         }
     }
 
@@ -63,12 +64,13 @@ impl Core {
     fn take_back(&mut self, id: DonorId, join: &Join) -> Option<DonorId> {
         let donor = &mut self.catalog.donors[id];
         let is_unchanged = self.ids.is_own(join.seen_epoch)
+            && donor.attempt.0 == join.life
             && (donor.site.incarnation, donor.memory) == (join.incarnation, join.memory);
         if !is_unchanged || donor.is_reporting() {
             self.expel(id, "it joined anew");
             return None;
         }
-        donor.attempt = join.attempt;
+        donor.attempt.1 = join.attempt;
         self.disconnect(id, "it joined again");
         Some(id)
     }
@@ -176,7 +178,11 @@ impl Core {
             }
             donor.silent_ticks += 1;
             donor.idle_ticks += 1;
-            if let Some(farewell) = donor.farewell.filter(|it| it.deadline <= self.now) {
+            if donor.is_dormant() {
+                if tick * donor.silent_ticks > self.config.disk_grace {
+                    self.expel(id, "its disk has been away for too long");
+                }
+            } else if let Some(farewell) = donor.farewell.filter(|it| it.deadline <= self.now) {
                 self.dismiss(farewell.call);
             } else if tick * donor.silent_ticks > self.config.donor_timeout {
                 self.expel(id, "it has been silent for too long");
@@ -216,15 +222,20 @@ impl Core {
 
     fn drop_donor(&mut self, id: DonorId, why: &str) {
         let donor = &self.catalog.donors[id];
+        self.tally
+            .count(MasterCall::Leave, u64::from(!donor.is_dormant()), 0);
+        self.purged_to = Some(0);
+        if donor.disk.capacity() > 0 && !donor.is_reporting() && !donor.is_dormant() {
+            tracing::info!(address = ?donor.site.address, "a donor's memory leaves the index: {why}");
+            return self.detach(id, Stage::Dormant);
+        }
         tracing::info!(address = ?donor.site.address, "a donor's copies leave the index: {why}");
-        self.tally.count(MasterCall::Leave, 1, 0);
         // One that was cut short in its report is still a latecomer, and is struck as such.
         if !donor.is_reporting() {
             self.registrar.strike(donor.site.donor);
         }
         self.detach(id, Stage::Expelled);
         self.catalog.donors[id].stream = Stream::default();
-        self.purged_to = Some(0);
     }
 
     /// Lets all that was waiting for a donor go on without it.
@@ -241,13 +252,15 @@ impl Core {
         }
         self.drop_unfinished_copies_on(id);
         self.cancel_repairs_to(id);
+        self.cancel_loads_on(id);
         self.pass(barriers);
     }
 }
 
 fn is_well_formed(join: &Join) -> bool {
-    (1..=MAX_CAPACITY).contains(&join.memory.len)
+    (1..=MAX_LENT_BYTES).contains(&join.memory.len)
         && join.memory.addr.checked_add(join.memory.len).is_some()
+        && join.disk_bytes <= MAX_LENT_BYTES
         && join.address.len() <= MAX_ADDRESS_BYTES
         && join.name.len() <= MAX_NAME_BYTES
         && join.seen_epoch < u64::MAX

@@ -10,6 +10,7 @@ mod barriers;
 mod catalog;
 mod census;
 mod chores;
+mod disk;
 mod donors;
 mod groups;
 mod holds;
@@ -17,6 +18,7 @@ mod ids;
 mod index;
 mod latecomers;
 mod list;
+mod loads;
 mod membership;
 mod meter;
 mod pins;
@@ -29,6 +31,7 @@ mod removes;
 mod repair;
 mod reports;
 mod roster;
+mod spills;
 mod stream;
 #[cfg(test)]
 mod tests;
@@ -46,8 +49,10 @@ use self::holds::Holds;
 use self::ids::Ids;
 use self::index::Slot;
 use self::latecomers::Latecomers;
+use self::loads::Loads;
 use self::meter::Meter;
 use self::puts::Puts;
+use self::reads::Patience;
 use self::recovery::Recovery;
 use self::repair::Repairs;
 use self::roster::Registrar;
@@ -63,6 +68,7 @@ pub struct Core {
     catalog: Catalog,
     guards: Holds<Vec<Slot>>,
     puts: Puts,
+    loads: Loads,
     barriers: Barriers,
     census: Census,
     tally: Tally,
@@ -155,6 +161,7 @@ impl Core {
             catalog: Catalog::new(&config),
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
+            loads: Loads::default(),
             barriers: Barriers::default(),
             census: Census::default(),
             tally: Tally::default(),
@@ -237,6 +244,8 @@ impl Core {
             });
         let roster = self.registrar.start_save(self.ids.epoch());
         self.outputs.extend(roster.map(Output::Save));
+        self.tally
+            .count_spills(std::mem::take(&mut self.catalog.spilled_bytes));
         let evicted = self.catalog.evicted;
         if evicted != evicted_before {
             self.tally
@@ -272,6 +281,7 @@ impl Core {
         let oldest = self.now.saturating_sub(self.config.donor_timeout);
         self.census.forget_older_than(oldest);
         self.meter.sample_if_due(self.now);
+        self.dismiss_waiters();
         self.resume_all_puts();
     }
 
@@ -290,7 +300,10 @@ impl Core {
         // The arms that return cannot have made room for a waiting put.
         match body {
             Some(Call::Exists(exists)) => return self.exists(call, &exists.keys),
-            Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup.keys),
+            Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup.keys, Patience::None),
+            Some(Call::AwaitLookup(lookup)) => {
+                return self.lookup(call, &lookup.keys, Patience::Since(self.now));
+            }
             Some(Call::Probe(probe)) => return self.probe(call, &probe.keys),
             Some(Call::LeadingHits(run)) => return self.leading_hits(call, &run.keys),
             Some(Call::Stat(stat)) => return self.stat(call, &stat.keys),
@@ -307,6 +320,7 @@ impl Core {
             }
             Some(Call::Release(hold)) => {
                 self.release_guard(call.sibling(hold.call));
+                self.loads.stop_waiting(call.sibling(hold.call));
                 self.revoke_put(call.sibling(hold.call));
             }
             Some(Call::PutEnd(end)) => self.end_put(call, end),
@@ -322,6 +336,7 @@ impl Core {
                 self.refuse(call, Reason::UnknownCall, detail);
             }
         }
+        self.resume_lookups();
         self.resume_puts();
     }
 
@@ -396,7 +411,7 @@ impl std::fmt::Debug for Core {
 fn keys_of(call: &Call) -> Option<&Keys> {
     match call {
         Call::Exists(it) | Call::Probe(it) | Call::LeadingHits(it) => Some(&it.keys),
-        Call::Lookup(it) | Call::Stat(it) => Some(&it.keys),
+        Call::Lookup(it) | Call::AwaitLookup(it) | Call::Stat(it) => Some(&it.keys),
         Call::PutStart(start) => Some(&start.keys),
         Call::Remove(remove) => Some(&remove.keys),
         _ => None,

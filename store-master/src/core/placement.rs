@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use smallvec::SmallVec;
+use smallvec::{SmallVec, smallvec};
 use store_protocol::limits::MAX_GROUP_MEMBERS;
 use store_protocol::{Pinning, Status};
 
 use super::allocator::{Extents, footprint};
 use super::catalog::{Catalog, Item, Standing};
-use super::donors::{Donor, DonorId};
+use super::donors::{Donor, DonorId, Donors};
 use super::groups::GroupId;
 use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
@@ -63,22 +63,24 @@ impl Catalog {
         let is_leased = value.replaces.is_some_and(|old| self.is_leased(old, now));
 
         let bytes = footprint(value.len);
-        let donors = match (self.make_room(now, bytes, wishes), value.replaces) {
+        let donors = match self.make_room(now, ids, bytes, wishes) {
             // Room that may come is worth the wait, unless it is what this same put has just taken.
-            (Err(status), Some(old)) if status == Status::NoSpace || wishes.has_displaced => {
+            Err(status)
+                if value.replaces.is_some()
+                    && (status == Status::NoSpace || wishes.has_displaced) =>
+            {
+                // The attempt may have pushed it off a disk.
+                let old = self.index.find(value.key, Phase::Live).ok_or(status)?;
                 self.displace(old, now, bytes, status)?;
                 wishes.has_displaced = true;
-                self.make_room(now, bytes, wishes)?
+                self.make_room(now, ids, bytes, wishes)?
             }
-            (donors, _) => donors?,
+            donors => donors?,
         };
         let version = ids.issue();
         let replicas = donors.into_iter().filter_map(|donor| {
-            Some(Replica {
-                extents: self.donors[donor].space.allocate(bytes)?,
-                id: ids.issue(),
-                donor,
-            })
+            let extents = self.donors[donor].space.allocate(bytes)?;
+            Some(Replica::in_memory(ids.issue(), donor, extents))
         });
         let object = Object {
             key: value.key.into(),
@@ -103,6 +105,7 @@ impl Catalog {
     pub(super) fn reserve_copy(
         &mut self,
         now: Duration,
+        ids: &mut Ids,
         slot: Slot,
     ) -> Result<(DonorId, Extents), Status> {
         let object = &self.index[slot];
@@ -126,9 +129,33 @@ impl Catalog {
         if !may_evict && self.with_room(&able, bytes).is_empty() {
             return Err(Status::NoSpace);
         }
-        let donor = self.choose(able, bytes, 1, &[])[0];
+        Ok(self.allocate_on_one_of(now, ids, able, bytes))
+    }
+
+    /// Finds memory on `donor` for an object on its disk that cannot be evicted.
+    pub(super) fn reserve_load(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        slot: Slot,
+        donor: DonorId,
+    ) -> Option<Extents> {
+        let bytes = footprint(self.index[slot].len);
+        let is_able = |donors: &Donors| donors[donor].obtainable_bytes() >= bytes;
+        self.move_kept_until(now, ids, is_able);
+        is_able(&self.donors).then(|| self.allocate_on_one_of(now, ids, smallvec![donor], bytes).1)
+    }
+
+    fn allocate_on_one_of(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        able: Choice,
+        bytes: u64,
+    ) -> (DonorId, Extents) {
+        let donor = self.choose(now, ids, able, bytes, 1, &[])[0];
         let extents = self.donors[donor].space.allocate(bytes);
-        Ok((donor, extents.expect("it was chosen for its room")))
+        (donor, extents.expect("it was chosen for its room"))
     }
 
     fn group_for(&self, value: &Value<'_>) -> Result<Option<GroupId>, Status> {
@@ -154,17 +181,18 @@ impl Catalog {
         let object = &self.index[old];
         let own = footprint(object.len);
         let (kept, unoffered) = match self.standing(old) {
-            Standing::Kept => (own, own),
+            Standing::Kept { .. } => (own, own),
             Standing::Busy => (0, own),
-            Standing::Evictable(_) => (0, 0),
+            Standing::Evictable(_) | Standing::OnDisk => (0, 0),
         };
-        let mut donors = object.replicas.iter().map(|it| &self.donors[it.donor]);
+        let donors = || object.memory_replicas().map(|it| &self.donors[it.donor]);
         let fits =
             |donor: &Donor| donor.takes_puts(now) && donor.obtainable_bytes() + unoffered >= bytes;
-        if object.guards == 0 && donors.clone().any(fits) {
+        if object.guards == 0 && donors().any(fits) {
             self.retire(old);
             Ok(())
-        } else if donors.any(|donor| donor.is_connected() && donor.prospect_bytes() + kept >= bytes)
+        } else if donors()
+            .any(|donor| donor.is_connected() && donor.prospect_bytes() + kept >= bytes)
         {
             Err(Status::Again)
         } else {
@@ -176,14 +204,22 @@ impl Catalog {
     fn make_room(
         &mut self,
         now: Duration,
+        ids: &mut Ids,
         bytes: u64,
         wishes: &Wishes<'_>,
     ) -> Result<Choice, Status> {
+        if self.has_disks {
+            self.move_kept_until(now, ids, |donors| {
+                let mut open = donors.readable().filter(|it| it.takes_puts(now));
+                let could_be_able = |it: &Donor| it.disk.capacity() > 0 && it.capacity() >= bytes;
+                open.clone().any(|it| it.obtainable_bytes() >= bytes) || !open.any(could_be_able)
+            });
+        }
         let mut able = self.able_donors(now, bytes, &[])?;
         narrow(&mut able, |id| {
             !wishes.avoid.contains(&self.donors[id].site.donor)
         });
-        Ok(self.choose(able, bytes, wishes.replicas, wishes.prefer))
+        Ok(self.choose(now, ids, able, bytes, wishes.replicas, wishes.prefer))
     }
 
     /// The donors other than `except` that can have `bytes` free right now.
@@ -202,7 +238,15 @@ impl Catalog {
 
     /// Picks up to `count` of the `able` donors, on as many hosts as they allow, and evicts until
     /// each has `bytes` free.
-    fn choose(&mut self, able: Choice, bytes: u64, count: usize, prefer: &[DonorId]) -> Choice {
+    fn choose(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        able: Choice,
+        bytes: u64,
+        count: usize,
+        prefer: &[DonorId],
+    ) -> Choice {
         let count = count.min(able.len());
         let hosts = self.count_hosts(&able, count);
         let evicted_before = self.evicted.objects;
@@ -211,7 +255,10 @@ impl Catalog {
             if roomy.len() >= count && self.count_hosts(&roomy, count) == hosts {
                 break roomy;
             }
-            assert!(self.evict_next(), "an able donor has evictable bytes");
+            assert!(
+                self.evict_next(now, ids),
+                "an able donor has evictable bytes"
+            );
         };
         self.evicted.rooms += u64::from(self.evicted.objects > evicted_before);
 
@@ -258,8 +305,8 @@ impl Catalog {
     }
 
     /// Evicts the policy's victim, and the members of its group that have no more claim to stay.
-    /// Says whether there was a victim.
-    pub(super) fn evict_next(&mut self) -> bool {
+    /// They go to disk where they can. Says whether there was a victim.
+    pub(super) fn evict_next(&mut self, now: Duration, ids: &mut Ids) -> bool {
         let Some(victim) = self.policy.victim() else {
             return false;
         };
@@ -271,12 +318,21 @@ impl Catalog {
             victims.extend(self.groups.members(group).iter().copied().filter(is_alike));
         }
         for victim in victims {
-            self.evicted.objects += 1;
-            self.evicted.bytes += self.index[victim].len;
-            self.policy.evicted(victim, &self.index[victim].key);
-            self.retire(victim);
+            if !self.move_to_disk(now, ids, victim) {
+                self.policy.evicted(victim, &self.index[victim].key);
+                self.evict(victim, |_| true);
+            }
         }
         true
+    }
+
+    /// Drops the copies that `is_evicted` picks, which counts as an eviction if they were the last.
+    pub(super) fn evict(&mut self, slot: Slot, is_evicted: impl Fn(&Replica) -> bool) {
+        let len = self.index[slot].len;
+        if self.drop_replicas(slot, is_evicted) {
+            self.evicted.objects += 1;
+            self.evicted.bytes += len;
+        }
     }
 }
 

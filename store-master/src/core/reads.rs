@@ -1,11 +1,22 @@
 //! The calls that ask about keys, and the guards that lookups take.
 
+use std::time::Duration;
+
 use store_protocol::{Keys, Reason, Reply, Status};
 use te_metrics::store::MasterCall;
 
 use super::catalog::{Item, status_of};
 use super::index::Slot;
 use super::{CallId, Core};
+
+/// Whether a lookup waits while all its objects are on their way from disk.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Patience {
+    /// It is the first of its get, which is not to wait for a donor.
+    None,
+    Since(Duration),
+    Spent,
+}
 
 impl Core {
     pub(super) fn exists(&mut self, call: CallId, keys: &Keys) {
@@ -40,19 +51,49 @@ impl Core {
         self.tell_locations(call, &items);
     }
 
-    pub(super) fn lookup(&mut self, call: CallId, keys: &Keys) {
+    pub(super) fn lookup(&mut self, call: CallId, keys: &Keys, patience: Patience) {
         if !self.guards.admits(call) {
             let detail = "too many reads are open, or this call's id is in use";
             return self.refuse(call, Reason::OverLimit, detail);
         }
-        let (items, hits) = self.find_and_lease(keys);
-        let lens = hits.iter().map(|&slot| self.catalog.index[slot].len);
-        self.meter.count_get(items.len(), lens);
+        let (mut items, mut hits) = self.find_and_lease(keys);
+        let is_cold = |slot: &mut Slot| self.catalog.has_disks && !self.catalog.is_in_memory(*slot);
+        let cold: Vec<_> = hits.extract_if(.., is_cold).collect();
         if !hits.is_empty() {
             hits.iter().for_each(|&slot| self.catalog.guard(slot));
             self.guards.insert(call, hits, self.now);
         }
+        if !cold.is_empty() {
+            self.load_cold(&mut items, &cold, patience);
+            if let Patience::Since(since) = patience
+                && items.iter().all(|&item| item == Err(Status::Loading))
+                && self.loads.wait(call, keys, &cold, since)
+            {
+                return;
+            }
+        }
+        let lens = items
+            .iter()
+            .flatten()
+            .map(|&slot| self.catalog.index[slot].len);
+        self.meter.count_get(settled(&items).count(), lens);
         self.tell_locations(call, &items);
+    }
+
+    /// Replaces each of the `cold` objects in `items`, where they are in the same order.
+    fn load_cold(&mut self, items: &mut [Item], cold: &[Slot], patience: Patience) {
+        if patience == Patience::None {
+            // The batch's first loads must not push its last objects off a full disk.
+            cold.iter()
+                .rev()
+                .for_each(|&slot| self.catalog.requeue_on_disks(slot));
+        }
+        let mut cold = cold.iter().peekable();
+        for item in items {
+            if let Some(&slot) = cold.next_if(|&&slot| *item == Ok(slot)) {
+                *item = Err(self.start_load(slot));
+            }
+        }
     }
 
     pub(super) fn release_guard(&mut self, call: CallId) {
@@ -86,7 +127,17 @@ impl Core {
     }
 
     fn tell_locations(&mut self, call: CallId, items: &[Item]) {
-        self.count(MasterCall::Lookup, items, &[]);
+        let failed = settled(items).filter(|item| item.is_err()).count();
+        self.tally.count(
+            MasterCall::Lookup,
+            settled(items).count() as u64,
+            failed as u64,
+        );
         self.reply(call, Reply::Located(self.catalog.locate(items, self.now)));
     }
+}
+
+/// A key that is loading counts when it is asked for again.
+fn settled(items: &[Item]) -> impl Iterator<Item = &Item> {
+    items.iter().filter(|&&item| item != Err(Status::Loading))
 }

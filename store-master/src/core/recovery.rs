@@ -3,16 +3,15 @@
 use std::time::Duration;
 
 use prost::Message as _;
-use smallvec::smallvec;
 use store_protocol::limits::{MAX_GROUP_MEMBERS, MAX_KEY_BYTES, MAX_REPLICAS, MAX_SOFT_PIN};
 use store_protocol::{Call, Commit, Extent, Keys, Page, Pinning, Reason, ToMaster};
 
 use super::allocator::{Allocator, footprint};
 use super::catalog::Catalog;
-use super::donors::{Donor, DonorId, Stage};
-use super::index::{Object, Phase, Replica};
+use super::donors::{Claims, Donor, DonorId, Stage};
+use super::index::{Object, Phase, Replica, Replicas, Slot};
 use super::pins::Pin;
-use super::{CallId, Core, SessionId};
+use super::{CallId, Core, SessionId, disk};
 
 /// The memory of the calls that wait.
 const MAX_HELD_BYTES: usize = 256 << 20;
@@ -86,10 +85,14 @@ impl Core {
     }
 
     /// Asks for the manifest, two pages at a time so that donor and master work side by side.
-    pub(super) fn request_manifest(&mut self, donor: DonorId) {
+    pub(super) fn request_manifest(&mut self, donor: DonorId, is_doubtful: bool) {
         let id = self.catalog.donors[donor].site.donor;
+        let is_heir = self.dormant_life_of(donor).is_some();
+        if let Stage::Reporting(report) = &mut self.catalog.donors[donor].stage {
+            report.is_heir = is_heir;
+        }
         let stream = self.catalog.donors.stream(donor);
-        stream.orders(0).wipe = !self.latecomers.may_report(id);
+        stream.orders(0).wipe = !is_heir && (is_doubtful || !self.latecomers.may_report(id));
         stream.orders(0).report = true;
         stream.start_message();
         stream.orders(0).report = true;
@@ -97,16 +100,25 @@ impl Core {
     }
 
     pub(super) fn take_page(&mut self, donor: DonorId, page: Page) {
-        if !self.catalog.donors[donor].is_reporting() {
+        let Stage::Reporting(report) = &self.catalog.donors[donor].stage else {
             return;
-        }
+        };
+        let is_heir = report.is_heir;
         self.note_progress();
         for copy in page.copies {
             if !self.catalog.donors[donor].has_room_for(&copy) {
                 return self.expel(donor, "its manifest lists more than its memory");
             }
             let (placement, key_hash) = (copy.placement, self.catalog.index.hash(&copy.key));
-            if self.latecomers.is_outdated(key_hash) || !self.catalog.adopt(donor, copy, self.now) {
+            let is_kept = match is_heir {
+                _ if !self.catalog.donors[donor].is_sound(&copy) => false,
+                true => self.catalog.bequeath(donor, &copy),
+                false => {
+                    !self.latecomers.is_outdated(key_hash)
+                        && self.catalog.adopt(donor, copy, self.now)
+                }
+            };
+            if !is_kept {
                 self.catalog.donors.forget(donor, placement, key_hash);
             }
         }
@@ -115,10 +127,21 @@ impl Core {
         } else if self.catalog.donors[donor].end_report() {
             let id = self.catalog.donors[donor].site.donor;
             self.latecomers.has_reported(id);
+            if let Some(dormant) = self.dormant_life_of(donor) {
+                self.expel(dormant, "its next life has taken over what is left of them");
+            }
             self.enrol_once_caught_up(donor);
         } else {
             self.expel(donor, "its manifest lists the same space twice");
         }
+    }
+
+    fn dormant_life_of(&self, donor: DonorId) -> Option<DonorId> {
+        let donors = &self.catalog.donors;
+        let id = donors[donor].site.donor;
+        donors
+            .matching(|it| it.is_dormant() && it.site.donor == id)
+            .pop()
     }
 
     fn note_progress(&mut self) {
@@ -129,45 +152,79 @@ impl Core {
 }
 
 impl Catalog {
-    /// Takes a reported copy into the index, unless it is unsound or its key has a later value.
-    fn adopt(&mut self, donor: DonorId, copy: Commit, now: Duration) -> bool {
-        if !is_sound(&copy) {
+    /// Passes a copy on disk from a dormant donor to its `heir`, if the index still has that copy.
+    fn bequeath(&mut self, heir: DonorId, copy: &Commit) -> bool {
+        let Some(slot) = self
+            .index
+            .find(&copy.key, Phase::Live)
+            .filter(|_| copy.is_on_disk)
+        else {
             return false;
+        };
+        let is_same = |it: &Replica| {
+            it.id == copy.placement
+                && it.is_on_disk()
+                && *it.extents == copy.extents
+                && self.donors[it.donor].is_dormant()
+        };
+        let Some(at) = self.index[slot].replicas.iter().position(is_same) else {
+            return false;
+        };
+        self.index[slot].replicas[at] = self.claim(heir, slot, copy);
+        true
+    }
+
+    /// Notes the space of a reported copy of the object in `slot`.
+    fn claim(&mut self, id: DonorId, slot: Slot, copy: &Commit) -> Replica {
+        let donor = &mut self.donors[id];
+        if let Stage::Reporting(report) = &mut donor.stage {
+            let claims = if copy.is_on_disk {
+                &mut report.disk
+            } else {
+                &mut report.memory
+            };
+            claims.taken.extend_from_slice(&copy.extents);
+            claims.taken_bytes = claims.taken_bytes.saturating_add(footprint_of(copy));
         }
+        Replica {
+            id: copy.placement,
+            donor: id,
+            extents: copy.extents[..].into(),
+            turn: copy.is_on_disk.then(|| donor.disk.enqueue(slot)),
+        }
+    }
+
+    /// Takes a reported copy into the index, unless its key has a later value.
+    fn adopt(&mut self, donor: DonorId, copy: Commit, now: Duration) -> bool {
         let rival = self.index.find(&copy.key, Phase::Live);
         let is_wanted = match rival.map(|slot| &self.index[slot]) {
             None => self.has_budget_for(&copy.key),
             Some(object) if object.version == copy.version => {
-                // A handover adds a copy for a while.
-                object.replicas.len() < 2 * MAX_REPLICAS as usize
+                // A handover adds a copy for a while, and each may be on a disk too.
+                object.replicas.len() < 4 * MAX_REPLICAS as usize
                     && object.len == copy.len
-                    && object.replicas.iter().all(|it| it.donor != donor)
+                    && object
+                        .replicas
+                        .iter()
+                        .all(|it| (it.donor, it.is_on_disk()) != (donor, copy.is_on_disk))
             }
             Some(object) => object.version < copy.version,
         };
         if !is_wanted {
             return false;
         }
-        if let Stage::Reporting(report) = &mut self.donors[donor].stage {
-            report.taken.extend_from_slice(&copy.extents);
-            report.taken_bytes += footprint(copy.len);
-        }
-        let replica = Replica {
-            id: copy.placement,
-            donor,
-            extents: copy.extents[..].into(),
-        };
         match rival {
             Some(slot) if self.index[slot].version == copy.version => {
+                let replica = self.claim(donor, slot, &copy);
                 self.edit_replicas(slot, |replicas| replicas.push(replica));
             }
-            _ => self.adopt_object(copy, replica, now),
+            _ => self.adopt_object(donor, copy, now),
         }
         true
     }
 
-    fn adopt_object(&mut self, copy: Commit, replica: Replica, now: Duration) {
-        let ties = copy.ties.map(|ties| *ties).unwrap_or_default();
+    fn adopt_object(&mut self, donor: DonorId, mut copy: Commit, now: Duration) {
+        let ties = copy.ties.take().map(|ties| *ties).unwrap_or_default();
         let soft_pin = Duration::from_micros(ties.soft_pin_micros).min(MAX_SOFT_PIN);
         let (pin, pin_end) = match ties.pinning() {
             Pinning::Hard => (Pin::Hard, None),
@@ -180,7 +237,7 @@ impl Catalog {
             key: copy.key[..].into(),
             version: copy.version,
             len: copy.len,
-            replicas: smallvec![replica],
+            replicas: Replicas::new(),
             wanted_replicas: copy.replicas.clamp(1, MAX_REPLICAS) as u8,
             phase: Phase::Writing,
             leased_until: None,
@@ -189,6 +246,8 @@ impl Catalog {
             is_grouped,
         };
         let slot = self.insert(object, pin_end, is_grouped.then(|| ties.group.into()));
+        let replica = self.claim(donor, slot, &copy);
+        self.index[slot].replicas.push(replica);
         let _ = self.conclude(slot, now);
     }
 }
@@ -198,7 +257,7 @@ impl Donor {
         let Stage::Reporting(report) = &self.stage else {
             return false;
         };
-        footprint(copy.len) <= self.capacity() - report.taken_bytes
+        copy.is_on_disk || footprint(copy.len) <= self.capacity() - report.memory.taken_bytes
     }
 
     /// Works out the free space and makes the copies readable, unless their space is impossible.
@@ -206,19 +265,36 @@ impl Donor {
         let Stage::Reporting(report) = &mut self.stage else {
             return false;
         };
-        let Some(space) = Allocator::around(self.memory, &mut report.taken) else {
+        let spaces = (report.memory.settle(self.memory)).zip(report.disk.settle(self.disk.whole));
+        let Some(spaces) = spaces else {
             return false;
         };
-        self.space = space;
-        self.space.free(&report.freed);
+        (self.space, self.disk.space) = spaces;
         self.stage = Stage::Enrolling;
         true
     }
+
+    fn is_sound(&self, copy: &Commit) -> bool {
+        let add = |sum: u64, it: &Extent| sum.checked_add(it.len).filter(|_| it.len > 0);
+        Keys::is_valid(&copy.key)
+            && copy.len > 0
+            && copy.extents.iter().try_fold(0, add) == Some(footprint_of(copy))
+            && (!copy.is_on_disk || copy.extents.iter().all(|it| self.disk.may_have_given(it)))
+    }
 }
 
-fn is_sound(copy: &Commit) -> bool {
-    let add = |sum: u64, it: &Extent| sum.checked_add(it.len).filter(|_| it.len > 0);
-    Keys::is_valid(&copy.key)
-        && copy.len > 0
-        && copy.extents.iter().try_fold(0, add) == Some(footprint(copy.len))
+impl Claims {
+    /// What is free of `whole`, unless the claims overlap or lie outside it.
+    fn settle(&mut self, whole: Extent) -> Option<Allocator> {
+        let mut space = Allocator::around(whole, &mut self.taken)?;
+        space.free(&self.freed);
+        Some(space)
+    }
+}
+
+fn footprint_of(copy: &Commit) -> u64 {
+    match copy.is_on_disk {
+        true => disk::footprint(copy.len),
+        false => footprint(copy.len),
+    }
 }

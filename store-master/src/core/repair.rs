@@ -142,7 +142,8 @@ impl Core {
 
     /// Has a later pass look at an object if it lacks a copy that some donor may come to take.
     pub(super) fn repair_later(&mut self, slot: Slot) {
-        let has_spare_donor = self.catalog.index[slot].replicas.len() < self.catalog.donors.len();
+        let has_spare_donor =
+            self.catalog.index[slot].memory_replicas().count() < self.catalog.donors.len();
         if has_spare_donor && self.lacks_copy(slot) {
             self.repairs.retry(self.now);
         }
@@ -150,14 +151,23 @@ impl Core {
 
     fn lacks_copy(&self, slot: Slot) -> bool {
         let object = &self.catalog.index[slot];
-        let donors = object.replicas.iter();
-        let donors = donors.map(|it| &self.catalog.donors[it.donor]);
-        let mut sources = donors.filter(|it| it.is_readable());
+        let donor_of = |copy: &Replica| &self.catalog.donors[copy.donor];
+        let adds_a_holder = |copy: &&Replica| {
+            !copy.is_on_disk()
+                || !donor_of(copy).is_dormant()
+                    && object.memory_replicas().all(|it| it.donor != copy.donor)
+        };
         object.phase == Phase::Live
-            && sources.clone().next().is_some()
+            && self.catalog.is_in_memory(slot)
             && match self.repairs.is_handing_over {
-                true => sources.all(Donor::is_leaving),
-                false => object.replicas.len() < usize::from(object.wanted_replicas),
+                true => self
+                    .catalog
+                    .readable_replicas(slot)
+                    .all(|it| donor_of(it).is_leaving()),
+                false => {
+                    object.replicas.iter().filter(adds_a_holder).count()
+                        < object.wanted_replicas.into()
+                }
             }
     }
 
@@ -168,7 +178,7 @@ impl Core {
         let catalog = &mut self.catalog;
         // Guarded first, lest it be evicted to make room for itself.
         catalog.guard(slot);
-        let (donor, extents) = match catalog.reserve_copy(self.now, slot) {
+        let (donor, extents) = match catalog.reserve_copy(self.now, &mut self.ids, slot) {
             Ok(space) => space,
             Err(status) => {
                 catalog.unguard(slot);
@@ -181,7 +191,7 @@ impl Core {
         };
         let (id, object) = (self.ids.issue(), &catalog.index[slot]);
         let is_readable = |it: &&Replica| catalog.donors[it.donor].is_readable();
-        let sources = object.replicas.iter().filter(is_readable);
+        let sources = object.memory_replicas().filter(is_readable);
         // In turns, so that a retry does not insist on a source that cannot be reached.
         let turn = id.serial as usize % sources.clone().count();
         let source = sources.clone().nth(turn).expect("it is within the count");
@@ -196,7 +206,7 @@ impl Core {
         repairs.credit -= object.len.max(MIN_CHARGE) as i64 * i64::from(!repairs.is_handing_over);
         repairs.fetched_bytes += footprint(object.len);
         repairs.fetched_slots.insert(slot);
-        let (source, copy) = (source.id, Replica { id, donor, extents });
+        let (source, copy) = (source.id, Replica::in_memory(id, donor, extents));
         repairs.fetches.insert(id, Repair { slot, source, copy });
         let bytes = (8 + fetch.from.len() + fetch.into.len()) * ID_BYTES;
         catalog
@@ -207,16 +217,24 @@ impl Core {
             .push(fetch);
     }
 
-    pub(super) fn fetched(&mut self, session: SessionId, Fetched { landed, failed }: Fetched) {
-        let donor = self.catalog.donors.of_session(session);
-        for (ids, has_landed) in [(landed, true), (failed, false)] {
-            for id in ids {
+    pub(super) fn fetched(&mut self, session: SessionId, fetched: Fetched) {
+        let Some(donor) = self.catalog.donors.of_session(session) else {
+            return;
+        };
+        for (ids, has_landed) in [(&fetched.landed, true), (&fetched.failed, false)] {
+            for &id in ids {
                 let repair = self.repairs.fetches.get(&id);
-                if repair.is_some_and(|it| Some(it.copy.donor) == donor) {
+                if repair.is_some_and(|it| it.copy.donor == donor) {
                     self.end_fetch(id, has_landed);
                 }
             }
         }
+        self.tally
+            .count_disk_failures(fetched.unwritten.len() as u64);
+        for copy in &fetched.unwritten {
+            self.catalog.drop_unwritten(donor, copy);
+        }
+        self.loaded(donor, &fetched.landed, &fetched.failed);
     }
 
     /// Their space is free at once, since the donor ends its fetches before it joins again.

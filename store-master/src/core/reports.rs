@@ -21,6 +21,8 @@ impl Core {
             usage.donors += 1;
             usage.capacity_bytes += donor.capacity();
             usage.used_bytes += donor.used_bytes();
+            usage.disk_capacity_bytes += donor.disk.capacity();
+            usage.disk_used_bytes += donor.disk.used_bytes();
         }
         usage
     }
@@ -41,6 +43,8 @@ impl Core {
             entry.address = donor.site.address.clone();
             entry.capacity_bytes = donor.capacity();
             entry.used_bytes = donor.used_bytes();
+            entry.disk_capacity_bytes = donor.disk.capacity();
+            entry.disk_used_bytes = donor.disk.used_bytes();
             report.donors.push(entry);
         }
         for heartbeat in self.census.engines() {
@@ -71,7 +75,7 @@ impl Core {
 
     pub(crate) fn describe(&self, key: &[u8]) -> Option<Stat> {
         let slot = self.catalog.find_visible(key).ok()?;
-        let replicas = self.catalog.readable_replicas(slot);
+        let replicas = self.catalog.best_replicas(slot);
         let donors = replicas.map(|it| &self.catalog.donors[it.donor]);
         Some(Stat {
             len: self.catalog.index[slot].len,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use hashbrown::hash_map::Entry;
 use hashbrown::{HashMap, HashSet};
 use smallvec::SmallVec;
-use store_protocol::{Commit, Id, Orders};
+use store_protocol::{Commit, Id, Orders, Spill};
 
 use super::allocator::Extents;
 use super::barriers::BarrierId;
@@ -41,6 +41,7 @@ pub(super) enum Due {
 pub(super) enum Debt {
     Forget { placement: Id, key_hash: u64 },
     Commit(Box<Commit>),
+    Spill(Box<Spill>),
 }
 
 impl Stream {
@@ -75,6 +76,10 @@ impl Stream {
         match &debt {
             Debt::Forget { placement, .. } => self.orders(ID_BYTES).forgets.push(*placement),
             Debt::Commit(copy) => self.commit(Commit::clone(copy)),
+            Debt::Spill(spill) => self
+                .orders(bytes_of(&spill.copy))
+                .spills
+                .push(Spill::clone(spill)),
         }
         self.note(debt);
     }
@@ -88,9 +93,7 @@ impl Stream {
     }
 
     pub(super) fn commit(&mut self, copy: Commit) {
-        let group = copy.ties.as_ref().map_or(0, |ties| ties.group.len());
-        let bytes = copy.key.len() + group + (3 + copy.extents.len()) * ID_BYTES;
-        self.orders(bytes).commits.push(copy);
+        self.orders(bytes_of(&copy)).commits.push(copy);
     }
 
     /// Makes `due` wait for the latest orders, which must be unacknowledged.
@@ -148,14 +151,25 @@ impl Stream {
         self.orders(ID_BYTES).fence_below = Some(floor);
         let forgotten = debts.iter().filter_map(|(_, debt)| match debt {
             Debt::Forget { placement, .. } => Some(*placement),
-            Debt::Commit(_) => None,
+            Debt::Commit(_) | Debt::Spill(_) => None,
         });
         let forgotten: HashSet<_> = forgotten.collect();
         for (_, debt) in debts {
-            // The donor may have forgotten that copy already, and fetched another into its space.
-            if !matches!(&debt, Debt::Commit(copy) if forgotten.contains(&copy.placement)) {
+            let made = match &debt {
+                Debt::Commit(copy) => Some(copy.placement),
+                Debt::Spill(spill) => Some(spill.copy.placement),
+                Debt::Forget { .. } => None,
+            };
+            // The donor may have forgotten that copy already, and put another into its space.
+            if made.is_none_or(|copy| !forgotten.contains(&copy)) {
                 self.charge(debt);
             }
         }
     }
+}
+
+/// About what `copy` takes in a message.
+fn bytes_of(copy: &Commit) -> usize {
+    let group = copy.ties.as_ref().map_or(0, |ties| ties.group.len());
+    copy.key.len() + group + (4 + copy.extents.len()) * ID_BYTES
 }

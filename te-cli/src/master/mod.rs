@@ -74,6 +74,9 @@ pub(crate) struct Args {
     /// How long a donor may be silent before it is dropped, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
     client_ttl: Duration,
+    /// How long the objects on a departed donor's disk await its return, in seconds or with a unit
+    #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::seconds)]
+    disk_grace: Duration,
     /// A read guard's length, and a donor's silence before calls go around it, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "2s", value_parser = units::seconds)]
     read_guard: Duration,
@@ -164,6 +167,7 @@ impl Args {
         config.evict_soft_pinned = self.allow_evict_soft_pinned_objects;
         config.guard = self.read_guard;
         config.donor_timeout = self.client_ttl;
+        config.disk_grace = self.disk_grace;
         config.reservation = self.put_start_discard_timeout_sec;
         config.recovery_wait = self.recovery_wait;
         config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();

@@ -8,19 +8,23 @@ mod synthetic;
 pub(crate) mod trace;
 
 use std::{
+    fs,
     path::PathBuf,
     time::{Duration, Instant},
 };
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::value_parser;
 use store_client::{Client, Config};
+use store_donor::DiskConfig;
+use tempfile::TempDir;
 use tracing::info;
 use transfer_engine::Engine;
 
 use self::{player::Player, report::Report, trace::Prompt};
 use crate::{
     child::{Child, Launcher},
+    disk_flags::DiskFlags,
     engine_flags::EngineFlags,
     gflags, units,
 };
@@ -40,6 +44,8 @@ pub(crate) struct Args {
     /// The memory of all the donors together
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = units::size)]
     capacity: usize,
+    #[command(flatten)]
+    disk: DiskFlags,
     /// How many requests are in progress at once
     #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=4096))]
     concurrency: u16,
@@ -50,7 +56,7 @@ pub(crate) struct Args {
     #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=64))]
     donors: u8,
     /// Use this master and its donors instead of starting a store
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["capacity", "donors"])]
+    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["capacity", "donors", "disk_dir"])]
     master: Option<String>,
     /// Print the report as JSON
     #[arg(long)]
@@ -68,10 +74,13 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
 
     let running = args.engine.start().await?;
     let mut children = Vec::new();
+    let mut disk = args.disk.config();
+    // Dropped after the donors have stopped.
+    let _scratch = disk.as_mut().map(use_scratch_folder).transpose()?;
     let report = async {
         let master = match &args.master {
             Some(master) => master.clone(),
-            None => start_store(&args, &running.engine, launcher, &mut children).await?,
+            None => start_store(&args, disk, &running.engine, launcher, &mut children).await?,
         };
         replay(&args, &running.engine, &master, prompts).await
     }
@@ -83,9 +92,19 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     report?.print(args.json)
 }
 
+/// Keeps the run apart from earlier ones, and from the objects of a real node in the same folder.
+fn use_scratch_folder(disk: &mut DiskConfig) -> Result<TempDir> {
+    let scratch = fs::create_dir_all(&disk.folder)
+        .and_then(|()| TempDir::with_prefix_in("replay-", &disk.folder));
+    let scratch = scratch.with_context(|| format!("cannot use {}", disk.folder.display()))?;
+    disk.folder = scratch.path().to_owned();
+    Ok(scratch)
+}
+
 /// Starts a master and then its donors, and returns the master's address.
 async fn start_store(
     args: &Args,
+    disk: Option<DiskConfig>,
     engine: &Engine,
     launcher: &Launcher,
     children: &mut Vec<Child>,
@@ -112,6 +131,13 @@ async fn start_store(
         let mut command = launcher.command("node")?;
         command.args([format!("--master={address}"), format!("--capacity={share}")]);
         command.arg("--hand-over-timeout=0");
+        if let Some(disk) = &disk {
+            command.arg("--disk-dir").arg(&disk.folder);
+            command.arg(format!(
+                "--disk-capacity={}",
+                disk.capacity / u64::from(args.donors)
+            ));
+        }
         args.engine.pass_on(engine, &mut command);
         children.push(Child::start("donor", command).await?);
     }
@@ -138,7 +164,8 @@ async fn replay(
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 
-    let room = client.usage().await?.capacity_bytes as usize / args.block_size;
+    let usage = client.usage().await?;
+    let room = (usage.capacity_bytes + usage.disk_capacity_bytes) as usize / args.block_size;
     let lru_hit_rate = lru::hit_rate(&prompts, room);
     let player = Player::new(client, prompts, args.block_size, args.concurrency.into()).await?;
     let started = Instant::now();

@@ -16,6 +16,9 @@ pub struct Tally {
     rooms_refused: u64,
     repaired_copies: u64,
     repaired_bytes: u64,
+    spilled_bytes: u64,
+    loaded_bytes: u64,
+    disk_failures: u64,
 }
 
 /// What a master is asked. Those with a batch form come first.
@@ -105,6 +108,23 @@ static REPAIRED_BYTES: Metric<Counter> = Metric::new(
     "Bytes of the copies made to replace others.",
 );
 
+static SPILLED_BYTES: Metric<Counter> = Metric::new(
+    "master_disk_spilled_bytes_total",
+    Unit::Bytes,
+    [],
+    "Bytes that donors were ordered to write to their disks.",
+);
+static LOADED_BYTES: Metric<Counter> = Metric::new(
+    "master_disk_loaded_bytes_total",
+    Unit::Bytes,
+    [],
+    "Bytes that donors have brought back from their disks.",
+);
+static DISK_FAILURES: Metric<Counter> = counter!(
+    "disk_failures",
+    "Copies that could not be written to a disk, or read back whole."
+);
+
 /// From 4 KiB to 64 MiB.
 const SIZE_BOUNDS: [u64; 7] = [
     1 << 12,
@@ -157,6 +177,21 @@ impl Tally {
         self.repaired_bytes += len;
     }
 
+    /// Counts bytes that are to go to a disk.
+    pub fn count_spills(&mut self, bytes: u64) {
+        self.spilled_bytes += bytes;
+    }
+
+    /// Counts a copy of `len` bytes that came back from a disk.
+    pub fn count_load(&mut self, len: u64) {
+        self.loaded_bytes += len;
+    }
+
+    /// Counts copies that were lost on their way to a disk or back.
+    pub fn count_disk_failures(&mut self, copies: u64) {
+        self.disk_failures += copies;
+    }
+
     /// Adds it all to the process's metrics.
     pub fn publish(self) {
         let metrics = SINGLES.iter().flatten().chain(BATCHES.iter().flatten());
@@ -170,6 +205,9 @@ impl Tally {
         ALLOCATIONS_FAILED.with([]).add(refused);
         REPAIRED_COPIES.with([]).add(self.repaired_copies);
         REPAIRED_BYTES.with([]).add(self.repaired_bytes);
+        SPILLED_BYTES.with([]).add(self.spilled_bytes);
+        LOADED_BYTES.with([]).add(self.loaded_bytes);
+        DISK_FAILURES.with([]).add(self.disk_failures);
 
         let mut sizes = SIZES.lock();
         let sizes = sizes.get_or_insert_default();

@@ -1,5 +1,6 @@
 //! The core on a clock that the tests move, with donors that they can stall.
 
+mod disks;
 mod donors;
 mod groups;
 mod pins;
@@ -208,6 +209,8 @@ impl Rig {
             let first = SessionId(donor.0 % REDIAL);
             let manifest = self.manifests.entry(first).or_default();
             manifest.extend(orders.commits.iter().map(|it| (it.placement, it.clone())));
+            let spilled = orders.spills.iter().map(|it| &it.copy);
+            manifest.extend(spilled.map(|it| (it.placement, it.clone())));
             manifest.retain(|id, _| !orders.wipe && !orders.forgets.contains(id));
             let ack = Ack {
                 page: orders.report.then(|| Page {

@@ -10,8 +10,12 @@ fn take_fetches(rig: &mut Rig, donor: SessionId) -> Vec<Id> {
     fetches.map(|it| it.placement).collect()
 }
 
-fn tell_fetched(rig: &mut Rig, donor: SessionId, landed: Vec<Id>, failed: Vec<Id>) {
-    let message = ToMaster::one_way(Call::Fetched(Fetched { landed, failed }));
+pub(super) fn tell_fetched(rig: &mut Rig, donor: SessionId, landed: Vec<Id>, failed: Vec<Id>) {
+    let message = ToMaster::one_way(Call::Fetched(Fetched {
+        landed,
+        failed,
+        ..Fetched::default()
+    }));
     rig.event(Event::Received(donor, message));
 }
 

@@ -1,0 +1,128 @@
+//! Moving objects from memory to their donors' disks, and what gives way to them there.
+//!
+//! A spill is in the index at once, and its memory is free at once. That is safe because the donor
+//! takes the bytes out before it acknowledges the forget that follows, which any new writer awaits.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use store_protocol::{Commit, Id, Spill};
+
+use super::catalog::Catalog;
+use super::disk::footprint;
+use super::donors::{DonorId, Donors};
+use super::ids::Ids;
+use super::index::{Phase, Replica, Slot};
+use super::pins::Pin;
+use super::stream::Debt;
+
+/// The held copies that one spill passes over before it gives up on a full disk.
+const MAX_PASSED: usize = 64;
+
+impl Catalog {
+    /// Takes an unguarded object out of memory, if that leaves it on a disk, and says whether it did.
+    pub(super) fn move_to_disk(&mut self, now: Duration, ids: &mut Ids, slot: Slot) -> bool {
+        if !self.has_disks {
+            return false;
+        }
+        let sources = self.index[slot]
+            .memory_replicas()
+            .map(|it| (it.donor, it.id));
+        for (donor, source) in sources.collect::<SmallVec<[_; 4]>>() {
+            if !self.requeue_on_disk(slot, donor) {
+                self.spill(now, ids, slot, donor, source);
+            }
+        }
+        let is_on_disk = self.readable_replicas(slot).any(Replica::is_on_disk);
+        if is_on_disk {
+            self.drop_replicas(slot, |it| !it.is_on_disk());
+        }
+        is_on_disk
+    }
+
+    /// Frees memory that eviction cannot: a lease or a soft pin keeps an object, but not in memory.
+    pub(super) fn move_kept_until(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        is_enough: impl Fn(&Donors) -> bool,
+    ) {
+        while !is_enough(&self.donors)
+            && let Some(slot) = self.movable.first_of(0)
+        {
+            self.movable.remove(slot);
+            self.move_to_disk(now, ids, slot);
+        }
+    }
+
+    pub(super) fn requeue_on_disks(&mut self, slot: Slot) {
+        let holders = self.index[slot].disk_replicas().map(|it| it.donor);
+        for donor in holders.collect::<SmallVec<[_; 4]>>() {
+            self.requeue_on_disk(slot, donor);
+        }
+    }
+
+    /// Makes the object's copy on that donor's disk the last to give way. Says whether it has one.
+    fn requeue_on_disk(&mut self, slot: Slot, donor: DonorId) -> bool {
+        let copies = self.index[slot].replicas.iter_mut();
+        let mut turns = copies
+            .filter(|it| it.donor == donor)
+            .flat_map(|it| &mut it.turn);
+        let Some(turn) = turns.next() else {
+            return false;
+        };
+        let disk = &mut self.donors[donor].disk;
+        disk.dequeue(*turn, slot);
+        *turn = disk.enqueue(slot);
+        true
+    }
+
+    /// Takes a donor's word that `copy` is not on its disk after all.
+    pub(super) fn drop_unwritten(&mut self, donor: DonorId, copy: &Commit) {
+        if let Some(slot) = self.index.find(&copy.key, Phase::Live) {
+            self.evict(slot, |it| {
+                (it.id, it.donor) == (copy.placement, donor) && it.is_on_disk()
+            });
+        }
+    }
+
+    fn spill(&mut self, now: Duration, ids: &mut Ids, slot: Slot, donor: DonorId, source: Id) {
+        let bytes = footprint(self.index[slot].len);
+        if !self.donors[donor].is_readable() || self.donors[donor].disk.capacity() < bytes {
+            return;
+        }
+        self.make_room_on_disk(donor, bytes);
+        let disk = &mut self.donors[donor].disk;
+        let Some(extents) = disk.space.allocate(bytes) else {
+            return;
+        };
+        let replica = Replica {
+            id: ids.issue(),
+            donor,
+            extents,
+            turn: Some(disk.enqueue(slot)),
+        };
+        let copy = self.commit_of(slot, &replica, now);
+        self.donors
+            .charge(donor, Debt::Spill(Spill { source, copy }.into()));
+        self.edit_replicas(slot, |all| all.push(replica));
+        self.spilled_bytes += self.index[slot].len;
+    }
+
+    /// Evicts the copies that were used longest ago, as far as nothing holds them.
+    fn make_room_on_disk(&mut self, donor: DonorId, bytes: u64) {
+        let mut may_pass = MAX_PASSED.min(self.donors[donor].disk.copies());
+        while self.donors[donor].disk.space.free_bytes() < bytes
+            && may_pass > 0
+            && let Some(slot) = self.donors[donor].disk.oldest()
+        {
+            let object = &self.index[slot];
+            if object.guards > 0 || object.leased_until.is_some() || object.pin != Pin::None {
+                self.requeue_on_disk(slot, donor);
+                may_pass -= 1;
+            } else {
+                self.evict(slot, |it| it.donor == donor && it.is_on_disk());
+            }
+        }
+    }
+}

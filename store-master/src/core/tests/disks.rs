@@ -1,0 +1,176 @@
+use store_protocol::Fetched;
+
+use super::repair::tell_fetched;
+use super::*;
+
+fn with_disk(pages: u64, disk_pages: u64) -> Join {
+    Join {
+        disk_bytes: disk_pages * PAGE,
+        life: 1,
+        ..offer(DONOR, pages * PAGE)
+    }
+}
+
+/// A store to which each of `keys` was put in turn.
+fn filled(config: Config, donor: Join, keys: &[&str]) -> Rig {
+    let mut rig = Rig::without_donors(config);
+    rig.join(donor);
+    keys.iter().for_each(|key| _ = rig.store(&[key]));
+    rig
+}
+
+fn take_loads(rig: &mut Rig) -> Vec<Id> {
+    let loads = rig.obeyed.iter_mut().flat_map(|(_, it)| it.loads.drain(..));
+    loads.map(|it| it.placement).collect()
+}
+
+fn await_lookup(rig: &mut Rig, keys: &[&str]) -> CallId {
+    let keys = keys.iter().collect();
+    rig.send(CLIENT, Call::AwaitLookup(Lookup { keys }))
+}
+
+/// Starts the donor's second life, whose manifest has `copies`.
+fn start_again(rig: &mut Rig, copies: BTreeMap<Id, Commit>, is_doubtful: bool) {
+    rig.manifests.insert(DONOR, copies);
+    let join = Join {
+        life: 2,
+        is_doubtful,
+        ..with_disk(1, 8)
+    };
+    let call = rig.send(SessionId(DONOR.0 + REDIAL), Call::Join(join));
+    assert!(matches!(rig.answer(call), Some(Reply::Joined(_))));
+}
+
+fn on_disk(rig: &Rig) -> BTreeMap<Id, Commit> {
+    let mut copies = rig.manifests[&DONOR].clone();
+    copies.retain(|_, copy| copy.is_on_disk);
+    copies
+}
+
+#[test]
+fn a_load_that_never_ends_holds_up_only_the_lookups_that_want_nothing_else() {
+    let mut rig = filled(no_lease(), with_disk(2, 8), &["a", "b", "c", "d"]);
+    assert_eq!(
+        statuses_of(&rig.lookup(&["a", "d"]).0),
+        [Status::Loading, Status::Done]
+    );
+    let waiting = await_lookup(&mut rig, &["a"]);
+    assert_eq!(rig.answer(waiting), None);
+    assert_eq!(statuses_of(&rig.lookup(&["d"]).0), [Status::Done]);
+
+    rig.wait(rig.core.tick());
+    assert_eq!(statuses_of(&rig.located(waiting)), [Status::Loading]);
+    let waiting = await_lookup(&mut rig, &["a"]);
+    let loads = take_loads(&mut rig);
+    assert_eq!(loads.len(), 1);
+    tell_fetched(&mut rig, DONOR, loads.clone(), Vec::new());
+    assert_eq!(rig.located(waiting).objects[0].placements[0].id, loads[0]);
+}
+
+#[test]
+fn an_object_that_came_back_is_not_written_again() {
+    let mut rig = filled(no_lease(), with_disk(1, 8), &["a", "b"]);
+    for key in ["a", "b", "a", "b"] {
+        let lookup = await_lookup(&mut rig, &[key]);
+        let loads = take_loads(&mut rig);
+        tell_fetched(&mut rig, DONOR, loads, Vec::new());
+        assert_eq!(statuses_of(&rig.located(lookup)), [Status::Done]);
+        rig.tell(Call::Release, lookup);
+    }
+    assert_eq!(rig.obeyed.iter().flat_map(|(_, it)| &it.spills).count(), 2);
+}
+
+#[test]
+fn a_lease_holds_on_disk_too_and_a_put_is_refused_only_when_both_are_held() {
+    let mut rig = filled(Config::default(), with_disk(1, 2), &["a", "b"]);
+    assert_eq!(rig.exists(&["a", "b"]), [true, true]);
+    rig.store(&["c"]);
+    assert_eq!(rig.exists(&["a", "b", "c"]), [true; 3]);
+    assert_eq!(rig.try_put(put_of(&["d"], PAGE)), [Status::NoSpace]);
+
+    rig.wait(rig.core.config.lease);
+    rig.store(&["d"]);
+    assert_eq!(
+        rig.probe(&["a", "b", "c", "d"])
+            .iter()
+            .filter(|&&it| it)
+            .count(),
+        3
+    );
+    assert_eq!(rig.core.usage().evictions, 1);
+}
+
+#[test]
+fn a_copy_that_cannot_be_written_or_read_becomes_a_miss_and_frees_its_space() {
+    let mut rig = filled(no_lease(), with_disk(1, 8), &["a", "b", "c"]);
+    let unwritten = on_disk(&rig).into_values().take(1).collect();
+    rig.send(
+        DONOR,
+        Call::Fetched(Fetched {
+            unwritten,
+            ..Fetched::default()
+        }),
+    );
+    let lookup = await_lookup(&mut rig, &["b"]);
+    let loads = take_loads(&mut rig);
+    tell_fetched(&mut rig, DONOR, Vec::new(), loads);
+
+    assert_eq!(statuses_of(&rig.located(lookup)), [Status::NotFound]);
+    assert_eq!(rig.probe(&["a", "b", "c"]), [false, false, true]);
+    let usage = rig.core.usage();
+    assert_eq!((usage.used_bytes, usage.disk_used_bytes), (0, PAGE));
+}
+
+#[test]
+fn after_a_crash_only_what_both_the_index_and_the_disk_have_is_kept() {
+    let mut rig = filled(
+        no_lease(),
+        with_disk(1, 8),
+        &["kept", "early", "late", "torn", "warm"],
+    );
+    let mut found = on_disk(&rig);
+    found.retain(|_, copy| copy.key != "torn");
+    rig.try_remove(&["early"]);
+    rig.event(Event::Closed(DONOR));
+    rig.wait(2 * rig.core.config.donor_timeout);
+    rig.try_remove(&["late"]);
+
+    start_again(&mut rig, found, true);
+    assert_eq!(
+        rig.probe(&["kept", "early", "late", "torn", "warm"]),
+        [true, false, false, false, false]
+    );
+    let usage = rig.core.usage();
+    assert_eq!(
+        (
+            usage.objects,
+            usage.disk_used_bytes,
+            rig.manifests[&DONOR].len()
+        ),
+        (1, PAGE, 1)
+    );
+}
+
+#[test]
+fn a_master_that_does_not_know_the_disk_believes_it_only_if_it_was_closed() {
+    for is_doubtful in [false, true] {
+        let mut rig = filled(no_lease(), with_disk(1, 8), &["a", "b"]);
+        let found = on_disk(&rig);
+        rig.restart();
+        start_again(&mut rig, found, is_doubtful);
+        rig.wait(rig.core.config.recovery_wait);
+        assert_eq!(rig.probe(&["a"]), [!is_doubtful]);
+    }
+}
+
+#[test]
+fn a_disk_that_stays_away_leaves_the_index() {
+    let mut config = no_lease();
+    config.disk_grace = 3 * config.donor_timeout;
+    let mut rig = filled(config, with_disk(1, 8), &["a", "b"]);
+    rig.event(Event::Closed(DONOR));
+    for objects in [1, 0] {
+        rig.wait(2 * rig.core.config.donor_timeout);
+        assert_eq!(rig.core.usage().objects, objects);
+    }
+}
