@@ -2,7 +2,7 @@ use std::{
     env, fmt,
     fs::File,
     io::{self, Read},
-    path::{Path, PathBuf},
+    path::Path,
     sync::Arc,
 };
 
@@ -31,15 +31,9 @@ pub enum SecretError {
     )]
     Unfit,
 
-    /// The file cannot be read as text.
-    #[error("cannot read the cluster secret from {path:?}: {cause}")]
-    #[non_exhaustive]
-    File {
-        /// The path as it was given.
-        path: PathBuf,
-        /// The system's error.
-        cause: io::Error,
-    },
+    /// The file cannot be read as text. Its path is not quoted either, since a slip puts the secret there.
+    #[error("cannot read the cluster secret from its file: {0}")]
+    File(io::Error),
 
     /// Both variables are set.
     #[error("both {VARIABLE} and {FILE_VARIABLE} are set; unset one")]
@@ -58,12 +52,8 @@ impl Secret {
 
     /// Reads a file of UTF-8.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, SecretError> {
-        let path = path.as_ref();
         let text = File::open(path).and_then(|file| io::read_to_string(file.take(MAX_FILE_LEN)));
-        Self::new(&text.map_err(|cause| SecretError::File {
-            path: path.to_owned(),
-            cause,
-        })?)
+        Self::new(&text.map_err(SecretError::File)?)
     }
 
     /// The secret in `KVFERRY_SECRET`, or in the file that `KVFERRY_SECRET_FILE` names.

@@ -83,8 +83,11 @@ impl EngineFlags {
 
     pub(crate) fn config(&self) -> Result<EngineConfig> {
         let name = self.local_server_name.as_deref().unwrap_or_default();
-        let mut config = EngineConfig::from_mooncake(name, &self.metadata_server)?;
-        config.secret = self.secret.read()?;
+        let mut config = EngineConfig::from_mooncake_with_secret(
+            name,
+            &self.metadata_server,
+            self.secret.read()?,
+        )?;
         if let Some(protocol) = &self.protocol {
             config.protocols = protocol.clone();
         }

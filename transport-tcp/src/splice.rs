@@ -13,6 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use rustix::pipe::{self, PipeFlags, SpliceFlags};
 use tokio::{io::Interest, net::TcpStream};
+use tracing::debug;
 
 use crate::vectored::Gather;
 
@@ -44,7 +45,11 @@ impl Pipes {
         if stock.empty.is_empty() && stock.lent < MAX_PIPES && !stock.is_refused {
             match Ends::open() {
                 Ok(ends) => stock.empty.push(ends),
-                Err(_) => stock.is_refused = true,
+                Err(error) => {
+                    let passing = [libc::EMFILE, libc::ENFILE, libc::ENOMEM].map(Some);
+                    stock.is_refused = !passing.contains(&error.raw_os_error());
+                    debug!(%error, "reads are served with a copy, for lack of a pipe");
+                }
             }
         }
         let ends = Some(stock.empty.pop()?);

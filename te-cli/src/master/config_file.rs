@@ -2,7 +2,7 @@
 
 use std::{ffi::OsString, path::Path};
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, bail, ensure};
 use yaml_rust2::{Yaml, YamlLoader};
 
 use crate::settings;
@@ -24,6 +24,11 @@ pub(crate) fn parse(text: &str) -> Result<Vec<OsString>> {
             .context("a setting's name is not text")?
             .trim()
             .to_ascii_lowercase();
+        // Flags from here would win over the secret's variables.
+        ensure!(
+            name.replace('-', "_") != "secret_file",
+            "{name} belongs in a flag, a variable or the file of --config"
+        );
         let value = match value {
             Yaml::String(text) | Yaml::Real(text) => text.clone(),
             Yaml::Integer(number) => number.to_string(),
@@ -58,6 +63,7 @@ mod tests {
                 .to_string()
                 .contains("port must be")
         );
+        assert!(parse("Secret-File: a").is_err());
         assert!(parse("port: 1\nport: 2").is_err() && parse("").is_err());
     }
 }

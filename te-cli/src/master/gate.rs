@@ -1,4 +1,5 @@
-//! Asks the callers of the admin port's private routes for the cluster secret.
+//! Asks the callers of the admin port's private routes for the cluster secret, and keeps other
+//! sites' pages from acting through an operator's browser.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use axum::{
     Router,
     extract::{Request, State},
     http::{StatusCode, header},
-    middleware::{Next, from_fn_with_state},
+    middleware::{Next, from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
 };
 use te_auth::{
@@ -15,9 +16,23 @@ use te_auth::{
 };
 
 pub(super) fn guard(routes: Router, secret: Option<Secret>) -> Router {
+    let routes = routes.route_layer(from_fn(refuse_changes_from_pages));
     match secret.map(Gate::new) {
         Some(gate) => routes.route_layer(from_fn_with_state(Arc::new(gate), admit)),
         None => routes,
+    }
+}
+
+/// A browser answers challenges by itself once it has the secret. It also names the page behind
+/// each POST, and the status page makes none.
+async fn refuse_changes_from_pages(request: Request, next: Next) -> Response {
+    match !request.method().is_safe() && request.headers().contains_key(header::ORIGIN) {
+        true => (
+            StatusCode::FORBIDDEN,
+            "A web page may not change the store.\n",
+        )
+            .into_response(),
+        false => next.run(request).await,
     }
 }
 

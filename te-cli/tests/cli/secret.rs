@@ -48,7 +48,7 @@ impl Cluster {
             metadata.number()
         ));
         let (second, node) = serve(&format!(
-            "KVFERRY_LOG=debug KVFERRY_SECRET_FILE={file} node --master={master} --capacity=16MiB \
+            "KVFERRY_LOG=debug KVFERRY_SECRET_FILE=/gone node --secret_file={file} --master={master} --capacity=16MiB \
              --local_server_name=127.0.0.2 --metadata_server=http://{}",
             metadata.address()
         ));
@@ -196,6 +196,20 @@ fn a_recorded_conversation_gets_no_further_than_the_handshake() {
         let _ = stream.read_to_end(&mut answer);
         assert!(answer.len() <= REFUSAL_LEN, "{answer:?}");
     }
+}
+
+#[test]
+fn a_form_on_another_site_cannot_empty_the_store() {
+    let admin = Port::reserve();
+    let _master = serve(&format!(
+        "master --rpc_port=0 --metrics_port={}",
+        admin.number()
+    ));
+    let (mut stream, mut answer) = (TcpStream::connect(admin.address()).unwrap(), String::new());
+    let form = b"POST /api/v1/remove_all HTTP/1.1\r\nHost: a\r\nOrigin: http://other.test\r\n\r\n";
+    stream.write_all(form).unwrap();
+    stream.read_to_string(&mut answer).unwrap();
+    assert!(answer.starts_with("HTTP/1.1 403"), "{answer}");
 }
 
 #[test]

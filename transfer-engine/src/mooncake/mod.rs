@@ -30,10 +30,19 @@ impl EngineConfig {
     /// An empty `local_hostname` means loopback. Variables that have no meaning here get one
     /// warning, and a bad value is an error that names its variable. This may block on DNS.
     pub fn from_mooncake(local_hostname: &str, metadata_server: &str) -> Result<Self> {
+        let secret = Secret::from_env().map_err(|why| TransferError::Invalid(why.to_string()))?;
+        Self::from_mooncake_with_secret(local_hostname, metadata_server, secret)
+    }
+
+    /// Like [`from_mooncake`](Self::from_mooncake), with `secret` in place of the secret's variables.
+    pub fn from_mooncake_with_secret(
+        local_hostname: &str,
+        metadata_server: &str,
+        secret: Option<Secret>,
+    ) -> Result<Self> {
         let mut variables = Variables::new(env::vars_os());
         let mut config = configure(local_hostname.trim(), metadata_server, &mut variables)?;
-        config.secret =
-            Secret::from_env().map_err(|why| TransferError::Invalid(why.to_string()))?;
+        config.secret = secret;
 
         static WARNED: Once = Once::new();
         WARNED.call_once(|| {

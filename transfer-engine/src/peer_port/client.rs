@@ -78,6 +78,10 @@ impl Client {
         let peer = self.address.to_string();
         match time::timeout(self.timeout, self.exchange_frames(kind, &frame)).await {
             Ok(Ok(reply)) => Ok(reply),
+            Ok(Err(te_auth::Error::Denied(denial @ Denial::Foreign))) => {
+                let reason = denial.to_string();
+                Err(TransferError::PeerMisbehaved { peer, reason })
+            }
             Ok(Err(te_auth::Error::Denied(denial))) => {
                 let reason = denial.to_string();
                 Err(TransferError::Denied { peer, reason })
