@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use te_auth::Secret;
 use tokio::process::Command;
 
@@ -17,7 +17,9 @@ pub(crate) struct SecretFlag {
 impl SecretFlag {
     pub(crate) fn read(&self) -> Result<Option<Secret>> {
         Ok(match &self.secret_file {
-            Some(path) => Some(Secret::from_file(path)?),
+            Some(path) => {
+                Some(Secret::from_file(path).with_context(|| path.display().to_string())?)
+            }
             None => Secret::from_env()?,
         })
     }

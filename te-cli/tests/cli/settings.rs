@@ -112,7 +112,7 @@ fn the_variables_of_the_secret_win_over_the_file_even_if_blank() {
     for (variable, expected) in [
         ("", "/no/such/secret"),
         ("KVFERRY_SECRET=", "one line of"),
-        ("KVFERRY_SECRET_FILE=", r#"secret from """#),
+        ("KVFERRY_SECRET_FILE=", "secret from its file"),
     ] {
         let error = failure(&format!("{variable} node --config={path}"), 1);
         assert!(error.contains(expected), "{error}");
