@@ -114,7 +114,8 @@ impl Donor {
 
 /// Public, since it never holds anything but objects, and readers' guards outlast their reads.
 async fn set_aside(engine: &Engine, len: usize) -> transfer_engine::Result<Buffer> {
-    let buffer = Buffer::new(Memory::allocate(len)?.public(), Access::ReadWrite);
+    let memory = engine.make_public(Memory::allocate(len)?);
+    let buffer = Buffer::new(memory, Access::ReadWrite);
     engine.register(&[buffer.region().clone()]).await?;
     Ok(buffer)
 }

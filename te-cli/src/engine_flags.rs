@@ -24,7 +24,7 @@ pub(crate) struct EngineFlags {
     /// The HOST or HOST:PORT to listen on, where the name is not that
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
-    /// The transports allowed, best first: auto, rdma, tcp, or a list such as rdma,tcp [default: auto]
+    /// The transports allowed, best first: auto, rdma, tcp, or a list such as local,tcp [default: auto]
     #[arg(long)]
     protocol: Option<Protocols>,
     /// The RDMA devices to use, separated by commas [default: all]

@@ -53,7 +53,7 @@ static BATCHES: Metric<Histogram, 2> = Metric::new(
 
 /// Records a finished batch: its `requests`, the `errors` among them, and the `bytes` of the rest.
 ///
-/// `transport` (`"tcp"`, `"rdma"`) and `operation` (`"read"`, `"write"`) become labels.
+/// `transport` (such as `"tcp"`) and `operation` (`"read"`, `"write"`) become labels.
 pub fn record_batch(
     transport: &'static str,
     operation: &'static str,

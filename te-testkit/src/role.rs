@@ -1,6 +1,7 @@
 //! Runs a function of the test binary as a process of its own.
 
 use std::any::type_name;
+use std::path::PathBuf;
 use std::process::Command;
 
 use crate::Process;
@@ -43,8 +44,21 @@ macro_rules! role {
 
 impl Process {
     /// Starts this test binary again, to run `role` with `args`. Declare it with [`role!`].
-    pub fn role<F: Fn(&[String])>(_role: F, args: impl IntoIterator<Item: ToString>) -> Self {
-        let mut command = Command::new(std::env::current_exe().expect("the test binary's path"));
+    pub fn role<F: Fn(&[String])>(role: F, args: impl IntoIterator<Item: ToString>) -> Self {
+        Self::role_under("", role, args)
+    }
+
+    /// Like [`role`](Self::role), behind the words of `wrapper`, such as `unshare --net`.
+    pub fn role_under<F: Fn(&[String])>(
+        wrapper: &str,
+        _role: F,
+        args: impl IntoIterator<Item: ToString>,
+    ) -> Self {
+        let binary = std::env::current_exe().expect("the test binary's path");
+        let mut words: Vec<_> = wrapper.split_whitespace().map(PathBuf::from).collect();
+        words.push(binary);
+        let mut command = Command::new(&words[0]);
+        command.args(&words[1..]);
         command.args([FLAG, type_name::<F>()]);
         command.args(args.into_iter().map(|arg| arg.to_string()));
         Self::spawn(command)

@@ -4,11 +4,11 @@ use futures::future::join_all;
 use metadata::{Claim, Directory};
 use parking_lot::Mutex;
 use tokio::{runtime::Handle, sync::RwLock, time};
-use tracing::warn;
+use tracing::{info, warn};
 use transport_core::{Fence, Identity, provider::Batch};
 
 use crate::{
-    Access, Buffer, EngineConfig, Faults, Incarnation, LinkToken, Notify, PathStatus, Peer,
+    Access, Buffer, EngineConfig, Faults, Incarnation, LinkToken, Memory, Notify, PathStatus, Peer,
     PeerAddress, Protocol, RailStatus, Region, Request, Result, Secret, TransferError,
     TransferFuture,
     node::Node,
@@ -106,6 +106,20 @@ impl Engine {
         &self.0.address
     }
 
+    /// Has the peer port answer at `address` too, which is not advertised.
+    pub async fn listen_also(&self, address: &PeerAddress) -> Result<()> {
+        let (listener, bound) = peer_port::bind(address).await?;
+        te_auth::warn_if_exposed(bound, self.secret());
+        self.0.server.serve_also(listener, self.0.node.clone());
+        Ok(())
+    }
+
+    /// Sets a text for peers that [ask](Peer::note), such as what the node is part of. Unlike the
+    /// descriptor it is in no metadata store, so the cluster secret always guards it.
+    pub fn set_note(&self, note: impl Into<String>) {
+        *self.0.node.note.lock() = Some(note.into());
+    }
+
     /// This life of the node.
     pub fn incarnation(&self) -> Incarnation {
         self.0.node.identity.incarnation
@@ -170,6 +184,17 @@ impl Engine {
         Ok(buffer)
     }
 
+    /// Makes `memory` [public](Memory::public), and also [shares](Memory::share) it if the node has
+    /// the same-host transport and the host allows that.
+    pub fn make_public(&self, mut memory: Memory) -> Memory {
+        if self.0.node.transport(Protocol::Local).is_some()
+            && let Err(error @ TransferError::Io { .. }) = memory.share()
+        {
+            info!("peers on this host will read over the network: {error}");
+        }
+        memory.public()
+    }
+
     /// Makes `regions` usable in requests and offers them as their access says: all, or none.
     ///
     /// The engine keeps their memory until they are unregistered. If this future is dropped they
@@ -188,7 +213,8 @@ impl Engine {
     }
 
     /// Withdraws `regions`, waiting briefly for peers' transfers in flight and then cutting them
-    /// off. Once this has returned no peer touches the memory.
+    /// off. Once this has returned no peer touches the memory, but for what
+    /// [`make_public`](Self::make_public) allows.
     ///
     /// If this future is dropped the withdrawal still runs to its end.
     pub async fn unregister(&self, regions: &[Region]) -> Result<()> {

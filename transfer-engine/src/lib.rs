@@ -1,4 +1,5 @@
-//! A node that reads and writes other nodes' registered memory, over RDMA or TCP.
+//! A node that reads and writes other nodes' registered memory, over RDMA, TCP or, on one
+//! host, shared memory.
 //!
 //! An [`Engine`] registers memory, opens [`Peer`]s by name, and submits batches of [`Request`]s to
 //! them. It speaks Mooncake's wire protocols.

@@ -5,9 +5,11 @@ use std::{
 };
 
 use futures::future::join_all;
+use parking_lot::Mutex;
 use te_metrics::Registration;
 use tracing::info;
 use transport_core::{Fence, Identity, Result, Transport};
+use transport_local::{LocalConfig, LocalTransport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{
@@ -19,9 +21,10 @@ use crate::{
 #[derive(Debug)]
 pub(crate) struct Node {
     pub(crate) identity: Identity,
-    /// Best first, and never empty.
+    /// Best first. There is at least one besides the same-host transport.
     pub(crate) transports: Vec<Arc<dyn Transport>>,
     pub(crate) mailbox: Mailbox,
+    pub(crate) note: Mutex<Option<String>>,
     pub(crate) secret: Option<Secret>,
 }
 
@@ -32,9 +35,11 @@ impl Node {
         ip: IpAddr,
         config: &EngineConfig,
     ) -> Result<Self> {
+        config.protocols.validate()?;
         let (mut transports, mut lacks) = (Vec::new(), Vec::new());
         for protocol in config.protocols.in_order() {
             let started = match protocol {
+                Protocol::Local => start_local(&identity, config).await,
                 Protocol::Rdma => start_rdma(&identity, config),
                 _ => {
                     let start = |port| start_tcp(&identity, (ip, port).into(), config);
@@ -47,20 +52,18 @@ impl Node {
                 Err(error) => return Err(error),
             }
         }
+        let mut protocols = transports.iter().map(|transport| transport.protocol());
+        let Some(best) = protocols.find(|&protocol| protocol != Protocol::Local) else {
+            return Err(lacks.pop().unwrap_or(TransferError::Closed));
+        };
         for lack in lacks {
-            match transports.first() {
-                Some(best) => info!(
-                    node = identity.name,
-                    "using {}, since {lack}",
-                    best.protocol()
-                ),
-                None => return Err(lack),
-            }
+            info!(node = identity.name, "using {best}, since {lack}");
         }
         Ok(Self {
             identity,
             transports,
             mailbox: Mailbox::default(),
+            note: Mutex::default(),
             secret: config.secret.clone(),
         })
     }
@@ -124,6 +127,13 @@ impl Node {
             te_metrics::record_registration(operation, started.elapsed());
         }
     }
+}
+
+async fn start_local(identity: &Identity, config: &EngineConfig) -> Result<Arc<dyn Transport>> {
+    let mut local = LocalConfig::default();
+    local.timeout = config.timeout;
+    local.secret = config.secret.clone();
+    Ok(Arc::new(LocalTransport::bind(identity, local).await?))
 }
 
 async fn start_tcp(

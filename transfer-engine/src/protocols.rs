@@ -2,18 +2,30 @@ use std::{fmt, str::FromStr};
 
 use crate::{Protocol, TransferError};
 
-const ALL: [Protocol; 2] = [Protocol::Rdma, Protocol::Tcp];
+const ALL: [Protocol; 3] = [Protocol::Local, Protocol::Rdma, Protocol::Tcp];
 
 /// The transports that a node may use, best first.
 ///
 /// As text, `rdma` and `tcp` mean that transport only, `rdma,tcp` falls back from the first to the
-/// second, and `auto`, the default, allows all.
+/// second, and `auto`, the default, allows all: `local,rdma,tcp`. Since `local` only reads
+/// [shared](crate::Engine::make_public) memory, another must follow it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Protocols(Option<Vec<Protocol>>);
 
 impl Protocols {
     pub(crate) fn in_order(&self) -> &[Protocol] {
         self.0.as_deref().unwrap_or(&ALL)
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), TransferError> {
+        match self.in_order().last() {
+            Some(Protocol::Local) => Err(TransferError::Invalid(
+                "local only reads shared memory, so another transport must follow it; \
+                 write local,tcp or auto"
+                    .to_owned(),
+            )),
+            _ => Ok(()),
+        }
     }
 }
 
@@ -37,12 +49,15 @@ impl FromStr for Protocols {
                 .find(|protocol| word.eq_ignore_ascii_case(protocol.as_str()));
             let Some(protocol) = known.filter(|protocol| !listed.contains(protocol)) else {
                 return Err(TransferError::Invalid(format!(
-                    "{text:?} is not a protocol setting; use auto, rdma, tcp or rdma,tcp"
+                    "{text:?} is not a protocol setting; use auto, rdma, tcp, \
+                     or a list such as rdma,tcp or local,tcp"
                 )));
             };
             listed.push(protocol);
         }
-        Ok(Self(Some(listed)))
+        let protocols = Self(Some(listed));
+        protocols.validate()?;
+        Ok(protocols)
     }
 }
 
@@ -62,10 +77,15 @@ mod tests {
 
     #[test]
     fn settings_are_read_in_any_case_and_keep_their_order() {
-        for (text, clean) in [("AUTO", "auto"), ("Tcp", "tcp"), ("tcp, RDMA", "tcp,rdma")] {
+        for (text, clean) in [
+            ("AUTO", "auto"),
+            ("Tcp", "tcp"),
+            ("tcp, RDMA", "tcp,rdma"),
+            ("Local,tcp", "local,tcp"),
+        ] {
             assert_eq!(text.parse::<Protocols>().unwrap().to_string(), clean);
         }
-        for text in ["", "nvlink", "tcp,tcp", "auto,tcp"] {
+        for text in ["", "nvlink", "tcp,tcp", "auto,tcp", "local", "tcp,local"] {
             assert!(text.parse::<Protocols>().is_err(), "{text}");
         }
     }

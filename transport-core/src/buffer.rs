@@ -163,6 +163,7 @@ impl Buffer {
         if let Some(device) = self.region.device() {
             return device.copy_in(self.addr() + offset as u64, source);
         }
+        (self.region).prepare(self.addr() + offset as u64, source.len());
         // SAFETY: the range is inside memory that the region keeps valid, and the exclusive borrow
         // rules out any reference into it, `source` included.
         unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.pointer(offset), source.len()) };

@@ -1,3 +1,5 @@
+use std::ops::Range;
+
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::{Access, Identity, Incarnation, PriorityMatrix, Protocol, Region};
@@ -37,6 +39,9 @@ pub struct SegmentDescriptor {
     /// If not empty, stands for `name` in NIC paths.
     #[serde(skip_serializing_if = "String::is_empty")]
     pub rdma_server_name: String,
+    /// The regions that peers on the node's host can map, if it has the same-host transport.
+    #[serde(rename = "kvferry_shared", skip_serializing_if = "Option::is_none")]
+    pub shared: Option<Vec<Range<u64>>>,
     /// The host of the TCP data port. If empty, it is the host of the peer port.
     pub tcp_data_host: String,
     /// The TCP data port, or 0 if there is none.
@@ -64,6 +69,7 @@ impl SegmentDescriptor {
     /// Whether the node serves `protocol`.
     pub fn offers(&self, protocol: Protocol) -> bool {
         match protocol {
+            Protocol::Local => self.shared.is_some(),
             Protocol::Tcp => self.tcp_data_port != 0,
             Protocol::Rdma => self.protocol.contains("rdma") && !self.devices.is_empty(),
         }

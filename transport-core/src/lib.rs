@@ -28,6 +28,8 @@ mod memory;
 pub mod provider;
 mod region;
 mod request;
+#[allow(unsafe_code)]
+mod shared;
 mod status;
 mod topology;
 mod transport;

@@ -2,7 +2,7 @@ use std::{any::Any, io, ptr::NonNull};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::{DeviceMemory, Error, MemoryLocation, Result};
+use crate::{DeviceMemory, Error, MemoryLocation, Result, shared::SharedMemory};
 
 /// A run of bytes that stays at its address: the raw material of a [`Region`](crate::Region).
 #[derive(Debug)]
@@ -18,6 +18,7 @@ pub struct Memory {
 #[derive(Debug)]
 enum Backing {
     Mapped { _mapping: MmapRaw },
+    Shared(SharedMemory),
     Foreign,
     Device(Box<dyn DeviceMemory>),
 }
@@ -46,12 +47,8 @@ impl Memory {
     /// Like [`allocate`](Self::allocate), on the NUMA node `node` for as long as that has room.
     pub fn allocate_on(len: usize, node: u32) -> Result<Self> {
         let memory = Self::allocate(len)?;
-        match prefer_node(&memory, node) {
-            Ok(()) => {}
-            // Containers often forbid the call. The memory is then as good as any other.
-            Err(cause) if matches!(cause.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => {}
-            Err(cause) => return Err(Error::io(format!("allocate on NUMA node {node}"), cause)),
-        }
+        prefer_node(memory.addr, len, node)
+            .map_err(|cause| Error::io(format!("allocate on NUMA node {node}"), cause))?;
         Ok(Self {
             location: MemoryLocation::Cpu(node),
             ..memory
@@ -118,6 +115,36 @@ impl Memory {
         }
     }
 
+    /// Makes this memory [public](Self::public), and such that peers on this host can map it for
+    /// reading. That too cannot be recalled, so the promise holds for as long as the memory lasts.
+    ///
+    /// A forked child does not get the memory. Fails, and changes nothing, if the library did not
+    /// allocate it on the host, or if a sandbox or a limit forbids a memfd of its length.
+    pub fn share(&mut self) -> Result<()> {
+        if !self.is_allocated() {
+            let reason = "only host memory that the library allocated can be shared";
+            return Err(Error::Invalid(reason.to_owned()));
+        }
+        // No byte can have been written yet, so there is nothing to carry over.
+        let shared = SharedMemory::create(self.len).and_then(|shared| {
+            if let MemoryLocation::Cpu(node) = self.location {
+                prefer_node(shared.addr(), self.len, node)?;
+            }
+            Ok(shared)
+        });
+        let shared = shared.map_err(|why| Error::io(format!("share {} bytes", self.len), why))?;
+        (self.addr, self.is_public) = (shared.addr(), true);
+        self.backing = Backing::Shared(shared);
+        Ok(())
+    }
+
+    pub(crate) fn shared(&self) -> Option<&SharedMemory> {
+        match &self.backing {
+            Backing::Shared(shared) => Some(shared),
+            _ => None,
+        }
+    }
+
     pub(crate) fn is_public(&self) -> bool {
         self.is_public
     }
@@ -136,18 +163,18 @@ impl Memory {
 
     /// Whether this is host memory that nobody outside the library knows of.
     pub(crate) fn is_allocated(&self) -> bool {
-        matches!(self.backing, Backing::Mapped { .. })
+        matches!(self.backing, Backing::Mapped { .. } | Backing::Shared(_))
     }
 
     pub(crate) fn device(&self) -> Option<&dyn DeviceMemory> {
         match &self.backing {
             Backing::Device(device) => Some(&**device),
-            Backing::Mapped { .. } | Backing::Foreign => None,
+            Backing::Mapped { .. } | Backing::Shared(_) | Backing::Foreign => None,
         }
     }
 }
 
-fn prefer_node(memory: &Memory, node: u32) -> io::Result<()> {
+fn prefer_node(addr: usize, len: usize, node: u32) -> io::Result<()> {
     // As many nodes as Linux can be built for.
     let mut mask: [libc::c_ulong; 16] = [0; 16];
     let word = mask.get_mut((node / libc::c_ulong::BITS) as usize);
@@ -156,20 +183,13 @@ fn prefer_node(memory: &Memory, node: u32) -> io::Result<()> {
     let bits = 8 * size_of_val(&mask) + 1;
     let (mode, flags) = (libc::MPOL_PREFERRED as usize, 0_usize);
     // SAFETY: the kernel only reads the mask, and a policy changes no byte of the mapping.
-    let status = unsafe {
-        libc::syscall(
-            libc::SYS_mbind,
-            memory.addr,
-            memory.len,
-            mode,
-            mask.as_ptr(),
-            bits,
-            flags,
-        )
-    };
-    match status {
-        0 => Ok(()),
-        _ => Err(io::Error::last_os_error()),
+    let status =
+        unsafe { libc::syscall(libc::SYS_mbind, addr, len, mode, mask.as_ptr(), bits, flags) };
+    match (status, io::Error::last_os_error()) {
+        (0, _) => Ok(()),
+        // Containers often forbid the call. The memory is then as good as any other.
+        (_, cause) if matches!(cause.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => Ok(()),
+        (_, cause) => Err(cause),
     }
 }
 

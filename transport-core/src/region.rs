@@ -1,6 +1,9 @@
-use std::sync::{
-    Arc,
-    atomic::{AtomicU64, Ordering},
+use std::{
+    os::fd::BorrowedFd,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering},
+    },
 };
 
 use crate::{DeviceMemory, Memory, MemoryLocation, Operation};
@@ -60,6 +63,21 @@ impl Region {
     /// Whether the memory is [public](Memory::public).
     pub fn is_public(&self) -> bool {
         self.0.memory.is_public()
+    }
+
+    /// The sealed file behind [shared](Memory::share) memory, through which it can only be read.
+    pub fn shared_file(&self) -> Option<BorrowedFd<'_>> {
+        Some(self.0.memory.shared()?.file())
+    }
+
+    /// Says that the `len` bytes at `addr` are about to be written or pinned. It changes no byte.
+    ///
+    /// Shared memory gets its huge pages this way, which the first time costs what zeroing them
+    /// does. For other memory it does nothing.
+    pub fn prepare(&self, addr: u64, len: usize) {
+        if let Some(shared) = self.0.memory.shared() {
+            shared.prepare(addr.wrapping_sub(self.addr()) as usize, len);
+        }
     }
 
     /// Whether all `len` bytes at `addr` lie inside the region.

@@ -20,7 +20,8 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     async fn register(&self, regions: &[Region]) -> Result<()>;
 
     /// Withdraws `regions`, waiting for or cutting off peers' transfers in flight. Once this has
-    /// returned no peer touches them. If one is not registered, none is withdrawn.
+    /// returned no peer touches them, but for what [public](crate::Memory::public) memory allows.
+    /// If one is not registered, none is withdrawn.
     async fn unregister(&self, regions: &[Region]) -> Result<()>;
 
     /// Adds to `descriptor` what peers need to reach this transport and its regions.
@@ -86,6 +87,12 @@ pub trait Link: fmt::Debug + Send + Sync + 'static {
         future
     }
 
+    /// Whether the link would carry the pending requests of `batch`. One that serves only some
+    /// kinds fails the others as [`Unsupported`](Error::Unsupported).
+    fn takes(&self, _batch: &Batch) -> bool {
+        true
+    }
+
     /// Takes a newer descriptor of the same life of the peer, for batches submitted from now on.
     fn update(&self, _descriptor: Arc<SegmentDescriptor>) {}
 
@@ -141,6 +148,8 @@ impl Remote {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[non_exhaustive]
 pub enum Protocol {
+    /// Shared memory, between the processes of one host.
+    Local,
     /// One-sided verbs on InfiniBand or RoCE.
     Rdma,
     /// Sockets.
@@ -151,6 +160,7 @@ impl Protocol {
     /// The name in lower case, as settings, reports and metrics spell it.
     pub fn as_str(self) -> &'static str {
         match self {
+            Self::Local => "local",
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
         }

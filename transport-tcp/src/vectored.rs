@@ -74,6 +74,10 @@ impl<'a, const WRITABLE: bool> Part<'a, WRITABLE> {
 
     /// The only way from an address to a [`Lent`], so the host never touches a device's.
     fn new<C: Claim>(region: &'a Region, addr: u64, len: usize, claim: impl FnOnce() -> C) -> Self {
+        if WRITABLE {
+            // No more than about a call can fill, since a frame may be very long.
+            region.prepare(addr, len.min(2 * MAX_LEN));
+        }
         match region.device() {
             None => Self::Host(Lent::new(addr as usize, len)),
             Some(_) => Self::Device(DeviceRange::new(region, addr, len, claim())),

@@ -9,7 +9,7 @@ use clap::ValueEnum;
 
 use crate::cargo::{self, cargo};
 use crate::command::CommandExt;
-use crate::lab::{self, Lab};
+use crate::lab::{self, Lab, isolation};
 use crate::packages::{self, Installer};
 use crate::standalone;
 
@@ -90,7 +90,13 @@ impl Step {
         match self {
             Self::Fmt | Self::Lean => Vec::new(),
             Self::Clippy | Self::Doc => packages::BUILD.to_vec(),
-            Self::Host => [packages::BUILD, packages::SERVERS, packages::BROWSER].concat(),
+            Self::Host => [
+                packages::BUILD,
+                packages::SERVERS,
+                packages::BROWSER,
+                isolation::NAMESPACE,
+            ]
+            .concat(),
             Self::Chaos => [packages::BUILD, packages::REDIS].concat(),
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
             Self::Mooncake => crate::mooncake::packages(),
@@ -98,6 +104,7 @@ impl Step {
             Self::Python => [
                 packages::BUILD,
                 packages::PYTHON,
+                packages::REDIS,
                 packages::REDIS,
                 &lab.packages(),
             ]

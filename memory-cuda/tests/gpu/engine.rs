@@ -86,3 +86,21 @@ async fn a_cancelled_write_leaves_no_wrong_byte_in_its_own_range_or_another() {
         assert!(bytes.all(|(found, sent)| found == sent || found == 0));
     }
 }
+
+#[tokio::test(flavor = "multi_thread")]
+async fn shared_memory_is_read_into_a_gpu_over_the_next_transport() {
+    let mut config = EngineConfig::default();
+    config.protocols = "local,tcp".parse().unwrap();
+    let engine = Engine::start(config).await.unwrap();
+    let mut offered = Buffer::new(engine.make_public(Host.memory(4)), Access::ReadOnly);
+    offered.copy_in(0, b"page").unwrap();
+    engine.register(&[offered.region().clone()]).await.unwrap();
+    let peer = engine.open(engine.name()).await.unwrap();
+
+    for (place, protocol) in [(Host, Protocol::Local), (Gpu(0), Protocol::Tcp)] {
+        let read = Request::read(place.allocate(4, Access::Local), offered.addr());
+        let outcomes = peer.submit(vec![read]).await;
+        assert_eq!(outcomes[0].protocol(), Some(protocol));
+        assert_eq!(succeeded(outcomes)[0].to_vec().unwrap(), b"page");
+    }
+}

@@ -25,7 +25,11 @@ pub(super) async fn allocate(
 ) -> Result<Vec<Buffer>> {
     let mut buffers = Vec::new();
     for place in places(args)?.into_iter().take(most) {
-        let mut buffer = Buffer::new(place.allocate(len)?.public(), access);
+        let memory = match (place.allocate(len)?, access) {
+            (memory, Access::Local) => memory,
+            (memory, _) => engine.make_public(memory),
+        };
+        let mut buffer = Buffer::new(memory, access);
         let location = buffer.region().location();
         info!("allocated {} on {location}", ByteSize(len as u64));
         if args.init_mem && !matches!(location, MemoryLocation::Cuda(_)) {

@@ -57,7 +57,8 @@ impl Reach {
             transports: Vec::new(),
             paths: Matrix::default(),
         };
-        for &protocol in protocols {
+        // The same-host transport cannot run alone, and no peer depends on it.
+        for &protocol in protocols.iter().filter(|&&it| it != Protocol::Local) {
             let mut config = config.clone();
             config.protocols = protocol.into();
             match reach.try_alone(protocol, config).await {

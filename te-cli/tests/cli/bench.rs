@@ -8,6 +8,15 @@ use crate::{
 const SMALL: &str = "--threads=2 --batch_size=8 --block_size=70001 --buffer_size=1MiB";
 
 #[test]
+fn by_default_only_its_reads_go_through_shared_memory() {
+    for (operation, is_local) in [("read", true), ("write", false)] {
+        let line = format!("bench {SMALL} -duration=100ms -operation {operation} -verify");
+        let (report, _) = report(&line);
+        assert_eq!(report["transport"] == "local", is_local, "{report}");
+    }
+}
+
+#[test]
 fn alone_it_starts_a_target_and_prints_what_mooncakes_scripts_look_for() {
     for operation in ["read", "write"] {
         let (report, log) = report(&format!(

@@ -29,7 +29,7 @@ fn a_host_alone_is_described_and_told_what_it_lacks() {
     let (report, _) = report(&format!("{}=2 doctor", gpu::COUNT));
     assert_eq!(report["rdma"]["built_in"], cfg!(feature = "rdma"));
     if report["rdma"]["ports"] == json!([]) {
-        assert_eq!(report["transports"], json!(["tcp"]));
+        assert_eq!(report["transports"], json!(["local", "tcp"]));
         let remarks = [findings(&report, "note"), findings(&report, "warning")].concat();
         let says_so = |it: &String| it.contains("no RDMA") || it.contains("no device");
         assert!(remarks.iter().any(says_so), "{report}");

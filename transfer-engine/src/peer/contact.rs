@@ -7,8 +7,8 @@ use std::{
 };
 
 use parking_lot::RwLock;
-use tracing::{info, warn};
-use transport_core::{Link, Remote, Result};
+use tracing::{debug, info, warn};
+use transport_core::{Link, Remote, Result, provider::Batch};
 
 use super::{Peers, view::View};
 use crate::{
@@ -22,6 +22,8 @@ pub(super) struct Contact {
     pub(super) client: Client,
     /// Best first, and never empty.
     pub(super) routes: Vec<Route>,
+    /// The same-host link, which takes only some batches, and the first route that it is better than.
+    shortcut: Option<(Arc<dyn Link>, usize)>,
     pub(super) peers: Arc<Peers>,
     origin: Origin,
     view: RwLock<Arc<View>>,
@@ -54,9 +56,12 @@ impl Contact {
             Remote::new(view.descriptor.clone()).with_handshake(Arc::new(client.clone()));
         remote.token = token;
 
-        let (mut routes, mut first_lack) = (Vec::new(), None);
+        let (mut routes, mut shortcut, mut first_lack) = (Vec::new(), None, None);
         for transport in &node.transports {
+            let is_shortcut = transport.protocol() == Protocol::Local;
             match transport.open(remote.clone()) {
+                Ok(link) if is_shortcut => shortcut = Some((link, routes.len())),
+                Err(lack) if is_shortcut => debug!(peer = name, "{lack}"),
                 Ok(link) => routes.push(Route {
                     protocol: transport.protocol(),
                     link,
@@ -74,6 +79,7 @@ impl Contact {
             name,
             client,
             routes,
+            shortcut,
             peers,
             origin,
             refreshed: tokio::sync::Mutex::new((view.asked, Ok(()))),
@@ -110,6 +116,12 @@ impl Contact {
             };
         }
         last
+    }
+
+    /// The same-host link, if it takes `batch` and is better than route `index`.
+    pub(super) fn shortcut_for(&self, batch: &Batch, index: usize) -> Option<&Arc<dyn Link>> {
+        let (link, first_worse) = self.shortcut.as_ref()?;
+        (index >= *first_worse && link.takes(batch)).then_some(link)
     }
 
     /// Notes that batches now take route `index`, because a better one failed for `reason`.
@@ -192,8 +204,9 @@ impl Contact {
         }
         if seen.asked > view.asked {
             if seen.descriptor != view.descriptor {
-                for route in &self.routes {
-                    route.link.update(seen.descriptor.clone());
+                let shortcut = self.shortcut.iter().map(|(link, _)| link);
+                for link in self.routes.iter().map(|route| &route.link).chain(shortcut) {
+                    link.update(seen.descriptor.clone());
                 }
             }
             *view = seen;

@@ -3,10 +3,13 @@
 //! A refused range may only mean that the peer's regions have changed, and an unreachable peer
 //! may have restarted. So the first such failure of a batch refreshes the descriptor, and is then
 //! repeated, moved to the next transport, or reported as stale.
+//!
+//! A batch that the same-host link takes goes there instead, and falls back to its route.
 
-use std::{sync::Arc, time::Duration};
+use std::{mem, sync::Arc, time::Duration};
 
 use tokio::time;
+use tracing::debug;
 use transport_core::provider::Batch;
 
 use super::contact::Contact;
@@ -18,8 +21,18 @@ const CANCEL_TICK: Duration = Duration::from_millis(20);
 #[derive(Debug, Default)]
 struct Attempt {
     route: usize,
+    shortcut: Shortcut,
     /// How the batch's one refresh went, once it has had it.
     refresh: Option<Result<(), TransferError>>,
+}
+
+/// What the same-host link has had to do with a batch.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+enum Shortcut {
+    #[default]
+    Open,
+    Taken,
+    Failed,
 }
 
 pub(super) fn submit(contact: &Arc<Contact>, batch: Batch) {
@@ -50,6 +63,12 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
         te_metrics::record_refused(route.protocol.as_str(), operation.as_str(), count);
     }
 
+    let mut link = &route.link;
+    if attempt.shortcut == Shortcut::Open
+        && let Some(shortcut) = contact.shortcut_for(&batch, attempt.route)
+    {
+        (link, attempt.shortcut) = (shortcut, Shortcut::Taken);
+    }
     let owner = contact.clone();
     batch.on_return(move |batch| {
         if batch.is_cancelled() {
@@ -59,12 +78,16 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
             runtime.spawn(recover(owner, batch, attempt));
         }
     });
-    route.link.submit(batch);
+    link.submit(batch);
 }
 
 /// The batch's future resolves when this drops it.
 async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
-    let Attempt { route, mut refresh } = attempt;
+    let Attempt {
+        route,
+        shortcut,
+        mut refresh,
+    } = attempt;
     let may_ask = refresh.is_none();
     if find(&batch, |error| matches!(error, TransferError::Stale { .. })).is_some() {
         contact.mark_stale();
@@ -92,10 +115,26 @@ async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
         });
     }
 
-    let mut next = Attempt { route, refresh };
+    let took_shortcut = shortcut == Shortcut::Taken;
+    let shortcut = if took_shortcut {
+        Shortcut::Open
+    } else {
+        shortcut
+    };
+    let mut next = Attempt {
+        route,
+        shortcut,
+        refresh,
+    };
     let has_fallback = route + 1 < contact.routes.len();
     let goes_again = batch.retry(|_, error| match error {
         TransferError::OutOfRange { .. } => may_ask,
+        TransferError::Unreachable { .. } | TransferError::Unsupported { .. } if took_shortcut => {
+            if mem::replace(&mut next.shortcut, Shortcut::Failed) != Shortcut::Failed {
+                debug!(peer = contact.name, "leaving shared memory: {error}");
+            }
+            true
+        }
         TransferError::Unreachable { .. } if has_fallback => {
             next.route = contact.log_route(route + 1, Some(error));
             true

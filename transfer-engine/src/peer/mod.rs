@@ -89,7 +89,14 @@ impl Peer {
         self.0.view().descriptor.clone()
     }
 
-    /// The transport that the next batch would take.
+    /// Asks for what the peer has [noted](crate::Engine::set_note). Only kvferry nodes answer.
+    pub async fn note(&self) -> Result<Option<String>> {
+        self.0.check_alive()?;
+        Ok(self.0.client.note().await?)
+    }
+
+    /// The transport that the next batch would take, unless it only reads shared memory of this
+    /// host. Each [`Outcome`](crate::Outcome) names the one that it took.
     pub fn protocol(&self) -> Protocol {
         self.0.routes[self.0.choose_route(0)].protocol
     }

@@ -48,6 +48,10 @@ impl Client {
         Ok(reply.incarnation)
     }
 
+    pub(crate) async fn note(&self) -> Result<Option<String>> {
+        self.call(Kind::Note, &json!({})).await
+    }
+
     pub(crate) async fn notify(
         &self,
         incarnation: Option<Incarnation>,

@@ -54,12 +54,15 @@ pub(crate) struct Server {
 impl Server {
     pub(crate) fn start(listener: TcpListener, node: Arc<Node>) -> Self {
         let (stop, task) = (CancellationToken::new(), TaskTracker::new());
-        task.spawn(
-            stop.clone()
-                .run_until_cancelled_owned(accept(listener, node)),
-        );
         task.close();
-        Self { stop, task }
+        let server = Self { stop, task };
+        server.serve_also(listener, node);
+        server
+    }
+
+    pub(crate) fn serve_also(&self, listener: TcpListener, node: Arc<Node>) {
+        let serve = accept(listener, node);
+        (self.task).spawn(self.stop.clone().run_until_cancelled_owned(serve));
     }
 
     /// Cancelled once the server, and so the engine, stops.
@@ -123,6 +126,7 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
         Kind::Metadata => wire::encode(kind, &node.describe()),
         Kind::Notify => wire::encode(kind, &deliver(node, serde_json::from_slice(&json)?)),
         Kind::Probe => wire::encode(kind, &ProbeReply::of(node.identity.incarnation)),
+        Kind::Note => wire::encode(kind, &*node.note.lock()),
         Kind::Denied => Err(wire::invalid("a refusal is no request".to_owned())),
     };
     time::timeout(FRAME_TIMEOUT, stream.write_all(&reply?)).await?

@@ -24,15 +24,17 @@ pub(super) enum Kind {
     Probe = 3,
     /// The reply to any request from a caller that has not proved that it has the cluster secret.
     Denied = 0x80,
+    Note = 0x81,
 }
 
 impl Kind {
-    const ALL: [Self; 5] = [
+    const ALL: [Self; 6] = [
         Self::Connection,
         Self::Metadata,
         Self::Notify,
         Self::Probe,
         Self::Denied,
+        Self::Note,
     ];
 }
 

@@ -9,6 +9,7 @@ mod extremes;
 mod frozen;
 mod metrics;
 mod node;
+mod same_host;
 
 use common::{Rig, Setup};
 use transfer_engine::Protocol;

@@ -22,7 +22,10 @@ async fn auto_falls_back_to_tcp_and_logs_why() {
     let (initiator, _target, peer) = rig.connect().await;
     initiator.assert_reads(&peer, UNTOUCHED, 1..2).await;
 
-    assert_eq!(initiator.engine.protocols(), [Protocol::Tcp]);
+    assert_eq!(
+        initiator.engine.protocols(),
+        [Protocol::Local, Protocol::Tcp]
+    );
     let log = logged(initiator.engine.name());
     assert!(
         log.contains("using tcp, since rdma is not available: this "),

@@ -98,10 +98,12 @@ impl Pair {
         self.initiator.open(self.remote(self.descriptor())).unwrap()
     }
 
-    /// The buffers of requests that must all have succeeded on this transport.
+    /// The buffers of requests that must all have succeeded on this transport, or on one that it
+    /// hands them to.
     pub(super) fn succeeded(&self, outcomes: Vec<Outcome>) -> Vec<Buffer> {
+        let descriptor = self.descriptor();
         let check = |outcome: Outcome| {
-            assert_eq!(outcome.protocol(), Some(self.initiator.protocol()));
+            assert!(outcome.protocol().is_some_and(|it| descriptor.offers(it)));
             outcome.into_result().unwrap()
         };
         outcomes.into_iter().map(check).collect()

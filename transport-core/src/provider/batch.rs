@@ -95,6 +95,11 @@ impl Batch {
         }
     }
 
+    /// The requests that have no result yet.
+    pub fn pending(&self) -> impl Iterator<Item = &Request> {
+        self.requests.iter().filter(|request| request.is_pending())
+    }
+
     /// The requests that have failed, with their errors.
     pub fn failures(&self) -> impl Iterator<Item = (&Request, &Error)> {
         self.requests

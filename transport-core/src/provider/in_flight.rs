@@ -45,9 +45,11 @@ struct Failures {
 
 impl InFlight {
     pub(super) fn new(batch: Batch, protocol: Protocol, observer: Observer) -> Self {
-        let pending = batch.requests.iter().filter(|request| request.is_pending());
         Self(Arc::new(Attempt {
-            len: pending.map(Request::len).fold(0, usize::saturating_add),
+            len: batch
+                .pending()
+                .map(Request::len)
+                .fold(0, usize::saturating_add),
             batch: Some(batch),
             protocol,
             observer,

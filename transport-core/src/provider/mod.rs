@@ -15,3 +15,5 @@ pub use fenced::FencedTokens;
 pub use in_flight::{InFlight, Observer};
 pub use region_table::RegionTable;
 pub use slicer::{Slice, Slicer};
+
+pub use crate::shared::SharedView;

@@ -5,6 +5,7 @@ use std::{
     num::NonZero,
     ops::Range,
     os::fd::AsFd,
+    slice,
     sync::{
         Arc, OnceLock,
         atomic::{AtomicU64, Ordering},
@@ -106,6 +107,13 @@ impl Pinner {
         let shares = || pages::shares(regions);
         let bytes: u64 = shares().map(|share| share.end - share.start).sum();
         let threads = self.threads(shares().count(), bytes / FAULTED_BYTES_PER_NANO);
+        // Pages that are pinned can no longer be made huge.
+        let shared = regions.iter().filter(|it| it.shared_file().is_some());
+        for region in shared {
+            let prepare = |it: Range<u64>| region.prepare(it.start, (it.end - it.start) as usize);
+            let shares = pages::shares(slice::from_ref(region));
+            self.pool.run(threads.min(self.cpus), shares, prepare);
+        }
         // One thread would gain nothing on the first device.
         if let threads @ 2.. = threads.min(self.cpus) {
             self.pool.run(threads, shares(), pages::fault_in);

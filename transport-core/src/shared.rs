@@ -1,0 +1,199 @@
+//! Memory in a sealed file, which other processes can map but neither write nor cut short.
+
+use std::{
+    ffi::c_void,
+    fs, io,
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
+    ptr,
+    sync::Once,
+};
+
+use rustix::{
+    fs::{MemfdFlags, SealFlags, fcntl_add_seals, fcntl_get_seals, fstat, fstatfs},
+    mm::{self, Advice, MapFlags, ProtFlags},
+    process::{Resource, getrlimit},
+};
+
+const HUGE_PAGE_LEN: usize = 2 << 20;
+/// The C library may be older than the kernel, which has had this since 6.1.
+const MADV_COLLAPSE: libc::c_int = 25;
+
+/// With these, only the mapping that was made before them can write, and no page can be taken away.
+const SEALS: SealFlags = SealFlags::FUTURE_WRITE
+    .union(SealFlags::SHRINK)
+    .union(SealFlags::GROW)
+    .union(SealFlags::SEAL);
+
+/// The owner's side: the file, and the one writable mapping that it will ever have.
+#[derive(Debug)]
+pub(crate) struct SharedMemory {
+    file: OwnedFd,
+    mapping: Mapping,
+    /// One for each whole huge page.
+    prepared: Box<[Once]>,
+}
+
+impl SharedMemory {
+    pub(crate) fn create(len: usize) -> io::Result<Self> {
+        check_no_signal_can_come(len)?;
+        let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+        let file = rustix::fs::memfd_create("kvferry", flags)?;
+        rustix::fs::ftruncate(&file, len as u64)?;
+        let mapping = Mapping::new(file.as_fd(), len, ProtFlags::READ | ProtFlags::WRITE)?;
+        fcntl_add_seals(&file, SEALS)?;
+        Ok(Self {
+            file,
+            mapping,
+            prepared: (0..len / HUGE_PAGE_LEN).map(|_| Once::new()).collect(),
+        })
+    }
+
+    pub(crate) fn addr(&self) -> usize {
+        self.mapping.addr
+    }
+
+    pub(crate) fn file(&self) -> BorrowedFd<'_> {
+        self.file.as_fd()
+    }
+
+    /// Most hosts give a file huge pages only on request, so this does what the first write does
+    /// for private memory. Where it fails the pages are small, and only slower.
+    pub(crate) fn prepare(&self, offset: usize, len: usize) {
+        let end = offset.saturating_add(len).div_ceil(HUGE_PAGE_LEN);
+        for index in offset / HUGE_PAGE_LEN..end.min(self.prepared.len()) {
+            let page = pointer(self.mapping.addr + index * HUGE_PAGE_LEN);
+            // SAFETY: the range is inside the mapping, and neither advice changes a byte.
+            self.prepared[index].call_once(|| unsafe {
+                // The kernel collapses no range that is wholly empty.
+                let _ = mm::madvise(page, 1, Advice::LinuxPopulateWrite);
+                libc::madvise(page, HUGE_PAGE_LEN, MADV_COLLAPSE);
+            });
+        }
+    }
+}
+
+/// Under two settings the kernel answers with a signal where private memory gets an error.
+fn check_no_signal_can_come(len: usize) -> io::Result<()> {
+    let longest_file = getrlimit(Resource::Fsize).current;
+    if longest_file.is_some_and(|longest| longest < len as u64) {
+        return Err(io::Error::other("it is more than `ulimit -f` allows"));
+    }
+    if fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {
+        return Err(io::Error::other("vm.overcommit_memory is 2"));
+    }
+    Ok(())
+}
+
+/// Another process's [shared](crate::Memory::share) memory, mapped for reading.
+///
+/// Its bytes can change at any time, but reading them cannot fault, whatever that process does.
+#[derive(Debug)]
+pub struct SharedView(Mapping);
+
+impl SharedView {
+    /// Maps the first `len` bytes of a region's [file](crate::Region::shared_file). Any file whose
+    /// pages could go away is refused.
+    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
+        // The seals come first, since they are what keeps the length true.
+        let is_sound = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(SEALS))
+            && fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64
+            && fstat(file)?.st_size as u64 >= len as u64;
+        if !is_sound {
+            let reason = format!("it is not sealed memory of {len} bytes");
+            return Err(io::Error::new(io::ErrorKind::InvalidData, reason));
+        }
+        let mapping = Mapping::new(file, len, ProtFlags::READ)?;
+        // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
+        let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxDontDump) };
+        Ok(Self(mapping))
+    }
+
+    /// The first byte.
+    pub fn as_ptr(&self) -> *const u8 {
+        pointer(self.0.addr).cast()
+    }
+}
+
+/// A file, mapped where its huge pages can be mapped whole. A forked child does not get it.
+#[derive(Debug)]
+struct Mapping {
+    addr: usize,
+    reserved_addr: usize,
+    reserved_len: usize,
+}
+
+impl Mapping {
+    fn new(file: BorrowedFd<'_>, len: usize, access: ProtFlags) -> io::Result<Self> {
+        let reserved_len = len.saturating_add(HUGE_PAGE_LEN);
+        let (nowhere, none) = (ptr::null_mut(), ProtFlags::empty());
+        // SAFETY: with no address given, the call replaces no mapping.
+        let reserved =
+            unsafe { mm::mmap_anonymous(nowhere, reserved_len, none, MapFlags::PRIVATE) }?;
+        let reserved_addr = reserved.expose_provenance();
+        let mapping = Self {
+            addr: reserved_addr.next_multiple_of(HUGE_PAGE_LEN),
+            reserved_addr,
+            reserved_len,
+        };
+        let (start, flags) = (pointer(mapping.addr), MapFlags::SHARED | MapFlags::FIXED);
+        // SAFETY: the range is inside the reservation, of which nothing else knows.
+        unsafe {
+            mm::mmap(start, len, access, flags, file, 0)?;
+            mm::madvise(start, len, Advice::LinuxDontFork)?;
+        }
+        Ok(mapping)
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: the reservation is this value's, and whatever points into it holds this value.
+        let _ = unsafe { mm::munmap(pointer(self.reserved_addr), self.reserved_len) };
+    }
+}
+
+fn pointer(addr: usize) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(addr)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{fs::File, io::Write, os::fd::AsRawFd};
+
+    use rustix::fs::{FallocateFlags, fallocate, ftruncate, memfd_create};
+
+    use super::*;
+
+    const LEN: usize = 4096;
+
+    #[test]
+    fn the_file_can_only_be_read_even_when_it_is_opened_again() {
+        let memory = SharedMemory::create(LEN).unwrap();
+        let path = format!("/proc/self/fd/{}", memory.file().as_raw_fd());
+        let reopened = File::options().read(true).write(true).open(path).unwrap();
+        for mut file in [memory.file.try_clone().unwrap().into(), reopened] {
+            assert!(file.write(b"x").is_err());
+            assert!(ftruncate(&file, 0).is_err() && ftruncate(&file, 1 << 30).is_err());
+            let punch = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
+            assert!(fallocate(&file, punch, 0, LEN as u64).is_err());
+            assert!(Mapping::new(file.as_fd(), LEN, ProtFlags::WRITE).is_err());
+
+            let view = SharedView::map(file.as_fd(), LEN).unwrap();
+            // SAFETY: the range is the view, which nothing uses.
+            let upgraded =
+                unsafe { mm::mprotect(pointer(view.0.addr), LEN, mm::MprotectFlags::WRITE) };
+            assert!(upgraded.is_err());
+        }
+    }
+
+    #[test]
+    fn a_file_that_is_short_or_could_be_cut_short_is_not_mapped() {
+        let memory = SharedMemory::create(LEN).unwrap();
+        assert!(SharedView::map(memory.file(), LEN + 1).is_err());
+        let unsealed = memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
+        for file in [unsealed, tempfile::tempfile().unwrap().into()] {
+            ftruncate(&file, LEN as u64).unwrap();
+            assert!(SharedView::map(file.as_fd(), LEN).is_err());
+        }
+    }
+}

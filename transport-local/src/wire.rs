@@ -1,0 +1,144 @@
+//! The one exchange of a connection: a [`Wish`] for a region, and a [`Verdict`].
+//!
+//! With a cluster secret, its handshake comes first.
+
+use std::{
+    io::{self, IoSlice, IoSliceMut},
+    mem::MaybeUninit,
+    ops::Range,
+    os::{
+        fd::{BorrowedFd, OwnedFd},
+        unix::net,
+    },
+};
+
+use rustix::net::{
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
+};
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt, Interest},
+    net::{UnixListener, UnixStream},
+};
+use transport_core::Incarnation;
+
+const BACKLOG: i32 = 4096;
+/// The files that come with [`Verdict::Granted`]: the memory, the lease's socket and the process.
+const FILES: usize = 3;
+
+/// The socket of one life of one node.
+///
+/// It is abstract, so it needs no folder, ends with its process, and is seen by just the processes
+/// of one network namespace.
+#[derive(Debug)]
+pub(crate) struct Address(String);
+
+impl Address {
+    pub(crate) fn of(incarnation: Incarnation) -> Self {
+        Self(format!("kvferry-{incarnation}"))
+    }
+
+    /// What proofs of the cluster secret are for. Whoever takes over a dead node's socket thus gets
+    /// no proof that another node would accept.
+    pub(crate) fn purpose(&self) -> &str {
+        &self.0
+    }
+
+    pub(crate) fn listen(&self) -> io::Result<UnixListener> {
+        let (socket, address) = self.socket()?;
+        rustix::net::bind(&socket, &address)?;
+        rustix::net::listen(&socket, BACKLOG)?;
+        UnixListener::from_std(socket.into())
+    }
+
+    /// It never waits, and needs no runtime.
+    pub(crate) fn connect(&self) -> io::Result<net::UnixStream> {
+        let (socket, address) = self.socket()?;
+        rustix::net::connect(&socket, &address)?;
+        Ok(socket.into())
+    }
+
+    fn socket(&self) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+        Ok((
+            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?,
+            SocketAddrUnix::new_abstract_name(self.0.as_bytes())?,
+        ))
+    }
+}
+
+/// The addresses of a region: [`OPENING`](Self::OPENING), then two little-endian `u64`s.
+#[derive(Debug)]
+pub(crate) struct Wish(pub(crate) Range<u64>);
+
+impl Wish {
+    pub(crate) const OPENING: [u8; 8] = *b"\x89kvlocl1";
+
+    pub(crate) async fn send(&self, stream: &mut UnixStream) -> io::Result<()> {
+        let [start, end] = [self.0.start, self.0.end].map(u64::to_le_bytes);
+        stream
+            .write_all([Self::OPENING, start, end].as_flattened())
+            .await
+    }
+
+    /// Reads what follows the opening.
+    pub(crate) async fn receive(stream: &mut UnixStream) -> io::Result<Self> {
+        Ok(Self(
+            stream.read_u64_le().await?..stream.read_u64_le().await?,
+        ))
+    }
+}
+
+/// One byte, with the files if it is granted.
+#[derive(Debug)]
+pub(crate) enum Verdict<File> {
+    Granted([File; FILES]),
+    NotOffered,
+    /// The caller has not proved that it has the cluster secret.
+    Denied,
+}
+
+impl Verdict<BorrowedFd<'_>> {
+    /// It does not wait, since the socket has nothing else to send.
+    pub(crate) fn send(&self, stream: &UnixStream) -> io::Result<()> {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+        let mut control = SendAncillaryBuffer::new(&mut space);
+        let byte = match self {
+            Self::Granted(files) => {
+                control.push(SendAncillaryMessage::ScmRights(files));
+                b"G"
+            }
+            Self::NotOffered => b"N",
+            Self::Denied => b"D",
+        };
+        let data = [IoSlice::new(byte)];
+        rustix::net::sendmsg(stream, &data, &mut control, SendFlags::NOSIGNAL)?;
+        Ok(())
+    }
+}
+
+impl Verdict<OwnedFd> {
+    pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
+        let receive = || {
+            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+            let (mut byte, mut control) = ([0], RecvAncillaryBuffer::new(&mut space));
+            let data = &mut [IoSliceMut::new(&mut byte)];
+            rustix::net::recvmsg(stream, data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+            let files = control.drain().filter_map(|message| match message {
+                RecvAncillaryMessage::ScmRights(files) => Some(files),
+                _ => None,
+            });
+            Ok((byte, files.flatten().collect::<Vec<_>>()))
+        };
+        let (byte, files) = stream.async_io(Interest::READABLE, receive).await?;
+        match (&byte, files.try_into()) {
+            (b"G", Ok(files)) => Ok(Self::Granted(files)),
+            (b"G", Err(_)) => Err(io::Error::other(
+                "its files did not arrive; check `ulimit -n` and the sandbox's rules",
+            )),
+            (b"N", _) => Ok(Self::NotOffered),
+            (b"D", _) => Ok(Self::Denied),
+            _ => Err(io::Error::other("it gave no verdict")),
+        }
+    }
+}
