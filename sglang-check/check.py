@@ -18,11 +18,15 @@ import torch
 from host_pool import HostPool, tokens_of
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
-from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import MooncakeStore
+from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
+    MooncakeHostTensorAllocator,
+    MooncakeStore,
+)
 
 HOST = "127.0.0.1"
 MASTER_PORT = 50051
 METADATA_PORT = 8080
+CLIENT_PORT = 50052
 PATIENCE_SECONDS = 60
 
 # The pages that the writer saves, and where the reader wants them.
@@ -46,13 +50,13 @@ def setUpModule() -> None:
         wait_for_port(port, master)
 
 
-def wait_for_port(port: int, master: subprocess.Popen[bytes]) -> None:
+def wait_for_port(port: int, server: subprocess.Popen[bytes]) -> None:
     deadline = time.monotonic() + PATIENCE_SECONDS
-    while master.poll() is None and time.monotonic() < deadline:
+    while server.poll() is None and time.monotonic() < deadline:
         with suppress(ConnectionRefusedError), socket.create_connection((HOST, port)):
             return
         time.sleep(0.05)
-    raise RuntimeError(f"mooncake_master does not listen on port {port}")
+    raise RuntimeError(f"nothing listens on port {port}")
 
 
 class MooncakeStoreOnKvferry(unittest.TestCase):
@@ -83,6 +87,21 @@ class MooncakeStoreOnKvferry(unittest.TestCase):
             writer = self.backend(self.pool(1), global_segment_size=64 << 20)
         self.assertEqual(writer.store.get_hostname(), engine.get_session_id())
         self.move_pages(writer, self.backend(self.pool(2), global_segment_size=0))
+
+    def test_standalone_storage(self) -> None:
+        node = subprocess.Popen(["mooncake_client", "--global_segment_size=64MB"])
+        self.addCleanup(node.wait)
+        self.addCleanup(node.terminate)
+        wait_for_port(CLIENT_PORT, node)
+        pools = [self.pool(seed) for seed in (1, 2)]
+        for pool in pools:
+            pool.move_to(MooncakeHostTensorAllocator())
+        address = f"{HOST}:{CLIENT_PORT}"
+        writer, reader = (
+            self.backend(pool, standalone_storage=True, client_server_address=address)
+            for pool in pools
+        )
+        self.move_pages(writer, reader)
 
     def test_clear(self) -> None:
         writer = self.backend(self.pool(1), global_segment_size=64 << 20)

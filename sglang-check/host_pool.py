@@ -1,5 +1,7 @@
 """A stand-in for SGLang's host pool, whose constructor needs a GPU's pool."""
 
+from typing import Any
+
 import torch
 
 PAGE_TOKENS = 16
@@ -23,6 +25,10 @@ class HostPool:
         shape = (parts * pieces, PAGES, PAGE_TOKENS * layers_in_piece * TOKEN_VALUES)
         generator = torch.Generator().manual_seed(seed)
         self.kv_buffer = torch.randint(1 << 15, shape, dtype=torch.int16, generator=generator)
+
+    def move_to(self, allocator: Any) -> None:
+        self.allocator, old = allocator, self.kv_buffer
+        self.kv_buffer = allocator.allocate(old.shape, old.dtype).copy_(old)
 
     def get_page_buffer_meta(self, indices: torch.Tensor) -> tuple[list[int], list[int]]:
         """The address and size of each piece of the pages that hold the tokens at `indices`."""

@@ -3,11 +3,16 @@
 import sys
 
 from kvferry.__main__ import main
+from mooncake._client import node_flags
 
 
 def master() -> int:
     everywhere = ["--rpc_address=0.0.0.0", "--http_metadata_server_host=0.0.0.0"]
     return main(["master", *everywhere, *sys.argv[1:]])
+
+
+def client() -> int:
+    return main(["node", *node_flags(sys.argv[1:])])
 
 
 def http_metadata_server() -> int:

@@ -6,6 +6,7 @@ use anyhow::Result;
 use bytesize::ByteSize;
 use store_donor::{Config, Donor};
 use tracing::{info, warn};
+use transfer_engine::{Engine, PeerAddress};
 
 use crate::{
     disk_flags::DiskFlags,
@@ -29,6 +30,9 @@ pub(crate) struct Args {
     /// When stopped, how long to spend on moving objects that have no other copy to other nodes
     #[arg(long, value_name = "TIME", default_value = "20s", value_parser = units::seconds)]
     hand_over_timeout: Duration,
+    /// Also answer on this port of 127.0.0.1, for Python's setup_dummy
+    #[arg(long, value_name = "PORT")]
+    loopback_port: Option<u16>,
     #[command(flatten)]
     engine: EngineFlags,
 }
@@ -37,9 +41,13 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let running = args.engine.start().await?;
     let engine = &running.engine;
     let lent = async {
+        if let Some(port) = args.loopback_port {
+            listen_on_loopback(engine, port).await?;
+        }
         let mut config = Config::new(args.capacity);
         config.disk = args.disk.config();
         let donor = Donor::start(engine.clone(), &args.master, config).await?;
+        engine.set_note(master_for_clients(engine, &args.master));
         info!("lending {}", ByteSize(args.capacity as u64));
         let signals = service::serve_until_first_signal(engine.address()).await?;
         leave(donor, args.hand_over_timeout, signals).await;
@@ -48,6 +56,23 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     .await;
     engine.shutdown().await;
     lent
+}
+
+async fn listen_on_loopback(engine: &Engine, port: u16) -> Result<()> {
+    let loopback = PeerAddress::new("127.0.0.1", port);
+    let mut own = tokio::net::lookup_host(engine.address().to_string()).await?;
+    if !own.any(|address| PeerAddress::from(address) == loopback) {
+        engine.listen_also(&loopback).await?;
+    }
+    Ok(())
+}
+
+/// What `setup_dummy` is told. Anyone can ask a node that has no secret, so that keeps a password.
+fn master_for_clients<'a>(engine: &Engine, master: &'a str) -> &'a str {
+    match master.contains('@') && engine.secret().is_none() {
+        true => "",
+        false => master,
+    }
 }
 
 async fn leave(donor: Donor, within: Duration, mut signals: StopSignals) {

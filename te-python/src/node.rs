@@ -181,8 +181,11 @@ fn choose_transport(config: &mut EngineConfig, protocol: &str, device_name: &str
         // Frameworks pass "rdma" on hosts with no device too.
         "" | "auto" | "rdma" => {}
         "tcp" => config.protocols = Protocol::Tcp.into(),
+        list if list.contains(',') => config.protocols = list.parse()?,
         _ => {
-            let reason = format!("there is no protocol {protocol:?}; use \"rdma\" or \"tcp\"");
+            let reason = format!(
+                "there is no protocol {protocol:?}; use \"rdma\", \"tcp\" or \"local,tcp\""
+            );
             return Err(TransferError::Invalid(reason).into());
         }
     }

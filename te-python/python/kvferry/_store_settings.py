@@ -98,6 +98,7 @@ class Settings(NamedTuple):
     engine: TransferEngine | None
     hot_cache_bytes: int | None
     hot_cache_admit_after: int | None
+    node_address: str | None = None
 
 
 class _BadSetting(Exception):
@@ -136,6 +137,19 @@ def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     for name, (neutral, reason) in _WITHOUT_EFFECT.items():
         if _text(given.get(name)).lower() not in ("", *neutral):
             _warn_once(name, reason)
+    return store.open(settings)
+
+
+def setup_dummy(
+    store: _native.Store, mem_pool_size: int, local_buffer_size: int, server_address: str
+) -> int:
+    own = _from_arguments("127.0.0.1", "P2PHANDSHAKE", 0, local_buffer_size, "auto", "", "")
+    try:
+        _size("mem_pool_size", mem_pool_size)
+        settings = _settings(own)._replace(node_address=_text(server_address))
+    except _BadSetting as error:
+        _logger.error("setup_dummy returns %d: %s", _INVALID_PARAMS, error)
+        return _INVALID_PARAMS
     return store.open(settings)
 
 

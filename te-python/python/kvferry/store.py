@@ -77,6 +77,16 @@ class MooncakeDistributedStore:
         """
         return _store_settings.setup(self._store, args, kwargs)
 
+    def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
+        """Joins the store of the `kvferry node` at `server_address`. Returns 0 or a code.
+
+        It lends nothing, and its puts prefer that node. Gets fill any memory of this process, so
+        no pool of `mem_pool_size` bytes is set aside.
+        """
+        return _store_settings.setup_dummy(
+            self._store, mem_pool_size, local_buffer_size, server_address
+        )
+
     def close(self) -> int:
         """Stops the work in flight, waits until it has let go of its memory, and leaves."""
         self._store.close()

@@ -9,7 +9,7 @@ use pyo3::{
 };
 use store_client::{Pin, PutOptions, Result};
 
-use super::codes::invalid;
+use super::{codes::invalid, connection::Call};
 
 /// A batch's keys, packed so that none costs an allocation. Clones share them.
 #[derive(Clone, Debug)]
@@ -112,10 +112,14 @@ impl PutSettings {
     }
 
     /// The options for the keys at `positions` of a batch that passed the [check](Self::check).
-    pub(super) fn options(&self, positions: Range<usize>) -> PutOptions {
+    pub(super) fn options(&self, call: &Call, positions: Range<usize>) -> PutOptions {
+        let prefer = match &self.prefer[..] {
+            [] => call.connection.own_segment.as_slice(),
+            named => named,
+        };
         let mut options = (PutOptions::default().replicas(self.replicas))
             .replace(self.replace)
-            .prefer(&self.prefer);
+            .prefer(prefer);
         if let Some(groups) = &self.groups {
             options = options.groups(positions.map(|at| groups.get(at)));
         }

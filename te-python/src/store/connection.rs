@@ -25,6 +25,7 @@ use transfer_engine::{Access, Buffer, TransferError};
 
 use super::{
     codes::{self, invalid},
+    host_node::HostNode,
     ranged::Sessions,
     staging::Staging,
 };
@@ -52,6 +53,8 @@ pub(super) struct Settings {
     engine: Option<Py<TransferEngine>>,
     hot_cache_bytes: Option<usize>,
     hot_cache_admit_after: Option<u32>,
+    /// The node that names the master, in place of `master_server_addr`.
+    node_address: Option<String>,
 }
 
 #[derive(Debug)]
@@ -61,6 +64,8 @@ pub(super) struct Connection {
     pub(super) home: &'static Handle,
     pub(super) staging: Staging,
     pub(super) sessions: Sessions,
+    /// The segment of the node that it is attached to.
+    pub(super) own_segment: Option<String>,
     donor: Mutex<Option<Donor>>,
     /// The addresses that the caller registered, until the close takes them.
     registered: Mutex<Option<HashSet<u64>>>,
@@ -79,7 +84,7 @@ pub(super) struct Call {
 type Stoppable<T> = (CancellationToken, BoxFuture<'static, Result<T>>);
 
 /// Why a store did not open: a code and its cause.
-type Refusal = (i64, String);
+pub(super) type Refusal = (i64, String);
 
 impl Connection {
     pub(super) fn open(
@@ -127,7 +132,12 @@ impl Connection {
     ) -> Result<Self, Refusal> {
         let refusal = |error| (codes::code(&error), error.to_string());
         let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
-        let (engine, master) = (node.engine(), &settings.master_server_addr);
+        let engine = node.engine();
+        let host = match &settings.node_address {
+            Some(address) => Some(HostNode::ask(engine, address).await?),
+            None => None,
+        };
+        let master = (host.as_ref()).map_or(&settings.master_server_addr, |host| &host.master);
 
         let mut config = store_client::Config::default();
         config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
@@ -160,6 +170,7 @@ impl Connection {
             home,
             staging,
             sessions: Sessions::default(),
+            own_segment: host.map(|host| host.segment),
             donor: Mutex::new(donor),
             registered: Mutex::new(Some(HashSet::new())),
             closing: CancellationToken::new(),

@@ -19,7 +19,7 @@ pub(super) async fn get(call: Call, keys: Keys, ranges: Ranges) -> PerKey<i64> {
 pub(super) async fn put(call: Call, keys: Keys, ranges: Ranges, how: PutSettings) -> PerKey<i64> {
     how.check(keys.len())?;
     let (values, refused) = lend(&call, &keys, &ranges)?;
-    let (keys, options) = (keys.to_vec(), how.options(0..keys.len()));
+    let (keys, options) = (keys.to_vec(), how.options(&call, 0..keys.len()));
     let outcomes = call.client().batch_put(&keys, values, &options).await;
     Ok(merge(outcomes, refused, |_| 0))
 }

@@ -7,6 +7,7 @@ mod connection;
 mod context;
 mod direct;
 mod host_memory;
+mod host_node;
 mod ranged;
 mod staged;
 #[allow(unsafe_code)]

@@ -45,7 +45,7 @@ pub(super) async fn put(
             copy_in(buffers, parts)?;
         }
         let wave = first..first + staged.len();
-        let options = how.options(wave.clone());
+        let options = how.options(&call, wave.clone());
         for outcome in call.client().batch_put(&keys[wave], staged, &options).await {
             results.push(outcome.result.map(|_| 0));
         }
