@@ -12,6 +12,7 @@ mod null_device;
 mod prefetch;
 mod programs;
 mod replay;
+mod same_host;
 mod service;
 mod sockets;
 mod soft_roce;
@@ -44,8 +45,8 @@ pub(crate) struct Args {
     /// A FAST '25 trace for the store to replay [default: a generated one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The transports allowed: auto, tcp, rdma, or a list such as rdma,tcp
-    #[arg(long, default_value = "auto")]
+    /// The transports of every part but same-host: tcp, rdma, auto, or a list
+    #[arg(long, default_value = "rdma,tcp")]
     protocol: String,
     /// The rounds of which a comparison takes the median [default: 3 with --vs or --lab, else 1]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..))]
@@ -77,6 +78,8 @@ enum Part {
     Hits,
     /// Gets in flight together
     Prefetch,
+    /// Gets through shared memory, against memcpy
+    SameHost,
     /// What an unused store costs
     Idle,
     /// Requests a second, on an RDMA device that does nothing
@@ -189,6 +192,7 @@ pub(crate) fn measure(order: &str) -> Result<()> {
         Part::Replay => replay::measure_speed(&plan),
         Part::Hits => replay::measure_hits(&plan),
         Part::Prefetch => prefetch::measure(&plan),
+        Part::SameHost => same_host::measure(&plan),
         Part::Idle => idle::measure(&plan),
         Part::NullDevice => null_device::measure(&plan),
         Part::Rdma => soft_roce::measure(&plan),

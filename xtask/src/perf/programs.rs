@@ -13,8 +13,8 @@ use crate::packages::{self, Installer};
 use crate::{cargo, mooncake};
 
 // One command, so that the programs share one build of the libraries.
-const BUILD: &str =
-    "build --release --package te-cli --bin kvferry --package store-client --example prefetch";
+const BUILD: &str = "build --release --package te-cli --bin kvferry \
+    --package store-client --example prefetch --example same_host";
 const WITH_RDMA: &str = "--package transport-rdma --example registration \
     --package transfer-engine --example null_device --features transfer-engine/simulated";
 const WITH_PYTHON: &str = "--package te-python --lib";
@@ -23,6 +23,7 @@ const WITH_PYTHON: &str = "--package te-python --lib";
 pub(super) struct Programs {
     kvferry: PathBuf,
     pub(super) prefetch: PathBuf,
+    pub(super) same_host: PathBuf,
     pub(super) rdma: Option<RdmaExamples>,
     pub(super) mooncake: Option<Mooncake>,
 }
@@ -66,6 +67,7 @@ impl Programs {
         let rdma = find("example", "registration").zip(find("example", "null_device"));
         Ok(Self {
             prefetch: find("example", "prefetch").context("cargo built no `prefetch`")?,
+            same_host: find("example", "same_host").context("cargo built no `same_host`")?,
             rdma: rdma.map(|(registration, null_device)| RdmaExamples {
                 registration,
                 null_device,
