@@ -1,5 +1,6 @@
 //! The task that keeps a donor joined to its master.
 
+use std::collections::HashSet;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -271,7 +272,7 @@ impl Service {
         arrived_at: Instant,
         orders: Orders,
     ) -> Result<(), Breach> {
-        let duties = self
+        let mut duties = self
             .ledger
             .lock()
             .obey(self.started.elapsed(), guard, orders)?;
@@ -280,12 +281,18 @@ impl Service {
             if duties.wipes_disk {
                 disk.wipe();
             }
+            // Before the first wait, at which a leaving donor may drop this future. Its journal
+            // would then list a forgotten copy beside the one that took its space.
+            disk.forget(&duties.forgotten_on_disk);
+            let forgotten: HashSet<_> = duties.forgotten_on_disk.into_iter().collect();
+            duties
+                .spills
+                .retain(|it| !forgotten.contains(&it.copy.placement));
             let deadline = arrived_at + guard / DISK_PATIENCE_SHARE;
             unwritten.extend(
                 disk.spill(duties.spills, self.fetcher.memory(), deadline)
                     .await,
             );
-            disk.forget(&duties.forgotten_on_disk);
         }
         if let Some(floor) = duties.fence_below {
             self.engine.fence_below(link_token(floor)).await?;
