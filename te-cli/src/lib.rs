@@ -181,5 +181,9 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
             Command::Completions(args) => completions::run(&args),
         }
     };
-    tokio::runtime::Runtime::new()?.block_on(logging::counting_suppressed(work))
+    let runtime = tokio::runtime::Runtime::new()?;
+    let result = runtime.block_on(logging::counting_suppressed(work));
+    // Dropping it would wait for ever for a read from a disk that hangs.
+    runtime.shutdown_timeout(std::time::Duration::from_secs(2));
+    result
 }
