@@ -30,6 +30,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use departure::Departure;
+#[cfg(fuzzing)]
+pub use disk::fuzzing;
 pub use donor::Donor;
 pub use manifest::Holdings;
 

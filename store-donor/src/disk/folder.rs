@@ -28,6 +28,20 @@ pub(super) struct Folder {
     life: u64,
 }
 
+/// What the file `state` says.
+#[derive(Debug, PartialEq, Eq)]
+pub(super) enum State {
+    Known {
+        donor: u64,
+        life: u64,
+        is_closed: bool,
+    },
+    Later {
+        version: u64,
+    },
+    Damaged,
+}
+
 impl Folder {
     /// Starts a life in the first free folder under `parent`. Says whether the last one closed it.
     pub(super) fn claim(parent: &Path) -> io::Result<(Self, bool)> {
@@ -53,15 +67,19 @@ impl Folder {
     fn start_life(path: PathBuf, state: File) -> io::Result<(Self, bool)> {
         let mut bytes = Vec::new();
         (&state).take(MAX_STATE_BYTES).read_to_end(&mut bytes)?;
-        let (donor, life, was_closed) = match intact_words(&bytes).as_deref() {
-            Some(&[MAGIC, VERSION, donor, life, was_closed]) => (donor, life, was_closed == 1),
-            Some(&[MAGIC, version, ..]) if version > VERSION => {
+        let (donor, life, was_closed) = match decode(&bytes) {
+            State::Known {
+                donor,
+                life,
+                is_closed,
+            } => (donor, life, is_closed),
+            State::Later { version } => {
                 let advice = format!(
                     "{path:?} has the format {version} of a later release; upgrade, or delete it"
                 );
                 return Err(io::Error::new(io::ErrorKind::InvalidData, advice));
             }
-            _ => {
+            State::Damaged => {
                 if !bytes.is_empty() {
                     tracing::warn!(folder = ?path, "the disk's state is damaged, so it starts empty");
                 }
@@ -112,9 +130,7 @@ impl Folder {
 
     /// In place, which works on a full disk too. A torn write costs the contents and no more.
     fn save(&self, is_closed: bool) -> io::Result<()> {
-        let words = [MAGIC, VERSION, self.donor, self.life, is_closed.into()];
-        let mut bytes = words.map(u64::to_le_bytes).concat();
-        bytes.extend(checksum(&[&bytes]).to_le_bytes());
+        let bytes = encode(self.donor, self.life, is_closed);
         self.state.write_all_at(&bytes, 0)?;
         self.state.sync_data()
     }
@@ -130,6 +146,28 @@ pub(super) fn open(path: &Path) -> io::Result<File> {
         .truncate(false)
         .mode(0o600)
         .open(path)
+}
+
+pub(super) fn encode(donor: u64, life: u64, is_closed: bool) -> Vec<u8> {
+    let words = [MAGIC, VERSION, donor, life, is_closed.into()];
+    let mut bytes = words.map(u64::to_le_bytes).concat();
+    bytes.extend(checksum(&[&bytes]).to_le_bytes());
+    bytes
+}
+
+pub(super) fn decode(bytes: &[u8]) -> State {
+    match intact_words(bytes).as_deref() {
+        // A longer file would keep its end when it is saved in place, and be damaged from then on.
+        Some(&[MAGIC, VERSION, donor, life, closed @ (0 | 1)]) if bytes.len().is_multiple_of(8) => {
+            State::Known {
+                donor,
+                life,
+                is_closed: closed == 1,
+            }
+        }
+        Some(&[MAGIC, version, ..]) if version > VERSION => State::Later { version },
+        _ => State::Damaged,
+    }
 }
 
 /// The words before the checksum, if that fits them.

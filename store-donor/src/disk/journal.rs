@@ -115,15 +115,18 @@ impl Journal {
 }
 
 fn encode(donor: u64, record: &Record, out: &mut Vec<u8>) {
-    let body = record.encode_to_vec();
+    seal(donor, &record.encode_to_vec(), out);
+}
+
+pub(super) fn seal(donor: u64, body: &[u8], out: &mut Vec<u8>) {
     out.extend(MARK);
     out.extend((body.len() as u32).to_le_bytes());
-    out.extend(checksum(&[&donor.to_le_bytes(), &body]).to_le_bytes());
+    out.extend(checksum(&[&donor.to_le_bytes(), body]).to_le_bytes());
     out.extend(body);
 }
 
 /// Each record with its bytes. After damage it goes on at the next one that is intact.
-fn intact_records(donor: u64, mut rest: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
+pub(super) fn intact_records(donor: u64, mut rest: &[u8]) -> impl Iterator<Item = (Record, &[u8])> {
     std::iter::from_fn(move || {
         loop {
             match decode(donor, rest) {

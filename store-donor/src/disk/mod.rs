@@ -4,6 +4,8 @@
 //! the disk for long: bytes that are spilled go into a buffer, and threads of their own do the I/O.
 
 mod folder;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod journal;
 mod reader;
 mod writer;

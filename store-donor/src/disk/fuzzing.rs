@@ -1,0 +1,55 @@
+//! The private parsers, for the targets in `fuzz/`.
+
+use std::time::Duration;
+
+use prost::Message;
+
+use super::checksum;
+use super::folder::{self, State};
+use super::journal::{self, Record};
+use crate::manifest::Manifest;
+
+const DONOR: u64 = 7;
+
+/// Checks that a state that can be read is saved as the same bytes. No fuzzer finds a checksum, so
+/// one is added to `bytes` if `is_sealed`.
+pub fn read_state_back(bytes: &[u8], is_sealed: bool) {
+    let mut bytes = bytes.to_vec();
+    if is_sealed {
+        bytes.extend(checksum(&[&bytes]).to_le_bytes());
+    }
+    if let State::Known {
+        donor,
+        life,
+        is_closed,
+    } = folder::decode(&bytes)
+    {
+        assert_eq!(folder::encode(donor, life, is_closed), bytes);
+    }
+}
+
+/// Reads a journal of these bodies of records, each after some junk. Checks that every body that
+/// is a record is found, in order, and that a manifest can report them.
+pub fn read_journal(pieces: &[(&[u8], &[u8])], junk_at_end: &[u8]) {
+    let mut bytes = Vec::new();
+    for (junk, body) in pieces {
+        bytes.extend(*junk);
+        journal::seal(DONOR, body, &mut bytes);
+    }
+    bytes.extend(junk_at_end);
+
+    let found: Vec<_> = journal::intact_records(DONOR, &bytes)
+        .map(|(it, _)| it)
+        .collect();
+    // The junk may hold further records, since the fuzzer learns checksums from comparisons.
+    let mut rest = found.iter();
+    for record in pieces.iter().flat_map(|(_, body)| Record::decode(*body)) {
+        assert!(rest.any(|it| *it == record));
+    }
+
+    let mut manifest = Manifest::default();
+    let copies = found.into_iter().map(|it| it.copy);
+    copies.for_each(|copy| manifest.commit(copy, Duration::ZERO));
+    let page = manifest.page_after(None, Duration::ZERO);
+    assert!(!page.is_last || page.copies.len() == manifest.holdings().copies);
+}
