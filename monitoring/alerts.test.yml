@@ -13,6 +13,7 @@ tests:
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x20}
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="standby"}', values: 0x20}
       - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 7x20}
+      - {series: 'master_disk_failures_total{job="kvferry"}', values: 0x10 1x10}
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+1x20}
       - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0x10 1x10}
@@ -27,6 +28,7 @@ tests:
       - {series: 'master_is_leader{job="kvferry", instance="leader"}', values: 1x20}
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x5 0x15}
       - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'master_disk_failures_total{job="kvferry"}', values: 0+1x20}
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+20x20}
       - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0+1x20}
@@ -38,6 +40,7 @@ tests:
           - {labels: '{alertname="KvferryCapacityLost"}', value: 1}
           - {labels: '{alertname="KvferryTargetDown"}', value: 1}
           - {labels: '{alertname="KvferryPutsRefused"}', value: 1}
+          - {labels: '{alertname="KvferryDiskFailing"}', value: 1}
           - {labels: '{alertname="KvferryTransfersFailing"}', value: 1}
           - {labels: '{alertname="KvferryRdmaPathsFailing"}', value: 1}
 

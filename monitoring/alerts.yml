@@ -48,6 +48,15 @@ groups:
           summary: Puts find no room, since what the store holds is leased or pinned.
           description: Add memory, or shorten --default_kv_lease_ttl.
 
+      - alert: KvferryDiskFailing
+        # One damaged object is over before this fires.
+        expr: rate(master_disk_failures_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Objects keep getting lost on their way to a disk or back.
+          description: Look in the nodes' logs for a disk that is full, failing or too slow.
+
       - alert: KvferryTransfersFailing
         expr: |
           sum by (job, instance, transport) (rate(te_transfer_errors_total[5m]))

@@ -6,13 +6,16 @@ use store_donor::DiskConfig;
 
 use crate::units;
 
+/// A disk is given out in blocks of this size.
+pub(crate) const DISK_BLOCK: usize = 4 << 10;
+
 #[derive(Debug, clap::Args)]
 pub(crate) struct DiskFlags {
     /// A folder on an SSD, where objects go when the memory is full
     #[arg(long, value_name = "FOLDER", requires = "disk_capacity")]
     disk_dir: Option<PathBuf>,
     /// How much to keep there
-    #[arg(long, value_name = "SIZE", requires = "disk_dir", value_parser = units::size)]
+    #[arg(long, value_name = "SIZE", requires = "disk_dir", value_parser = capacity)]
     disk_capacity: Option<usize>,
 }
 
@@ -23,4 +26,9 @@ impl DiskFlags {
             self.disk_capacity? as u64,
         ))
     }
+}
+
+fn capacity(text: &str) -> Result<usize, String> {
+    let capacity = Some(units::size(text)?).filter(|&it| it >= DISK_BLOCK);
+    capacity.ok_or_else(|| "give at least 4KiB; a bare number counts bytes".to_owned())
 }

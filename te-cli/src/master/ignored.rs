@@ -35,6 +35,10 @@ const TEXTS: &str = "allocation_strategy cxl_path dynamic_replication_mode \
     snapshot_object_store_type snapshot_payload_backend_type snapshot_payload_store_type \
     tenant_quota_connector_type tenant_quota_connector_uri vmodule";
 
+/// How the names of the flags about Mooncake's disk tier begin.
+const ABOUT_DISKS: &str = "enable_disk_eviction enable_offload global_file_segment_size offload \
+    promotion_ quota_bytes root_fs_dir";
+
 /// Those that were given.
 #[derive(Debug)]
 pub(super) struct Ignored(Vec<&'static str>);
@@ -42,7 +46,14 @@ pub(super) struct Ignored(Vec<&'static str>);
 impl Ignored {
     pub(super) fn warn(&self) {
         for flag in &self.0 {
-            warn!("--{flag} has no effect in kvferry");
+            let hint = match ABOUT_DISKS
+                .split_whitespace()
+                .any(|it| flag.starts_with(it))
+            {
+                true => ", whose master uses the disk of every node that has --disk-dir",
+                false => "",
+            };
+            warn!("--{flag} has no effect in kvferry{hint}");
         }
     }
 }

@@ -71,7 +71,7 @@ fn store(master: &Master, report: &Report, key: &str) -> Markup {
         @if !key.is_empty() { (finding(master, key)) }
         @for table in tables.iter().filter(|table| !table.rows.is_empty()) {
             table {
-                tr { @for name in table.heading { th scope="col" { (name) } } }
+                tr { @for name in &table.heading { th scope="col" { (name) } } }
                 @for row in &table.rows { tr { @for cell in row { td { (cell) } } } }
             }
         }

@@ -13,7 +13,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::value_parser;
 use store_client::{Client, Config};
 use store_donor::DiskConfig;
@@ -24,9 +24,11 @@ use transfer_engine::Engine;
 use self::{player::Player, report::Report, trace::Prompt};
 use crate::{
     child::{Child, Launcher},
-    disk_flags::DiskFlags,
+    disk_flags::{DISK_BLOCK, DiskFlags},
     engine_flags::EngineFlags,
-    gflags, units,
+    gflags,
+    service::StopSignals,
+    units,
 };
 
 const SYNTHETIC_REQUESTS: usize = 10_000;
@@ -72,19 +74,24 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
         None => synthetic::conversations(limit.unwrap_or(SYNTHETIC_REQUESTS)),
     };
 
-    let running = args.engine.start().await?;
-    let mut children = Vec::new();
+    let mut signals = StopSignals::listen()?;
     let mut disk = args.disk.config();
     // Dropped after the donors have stopped.
     let _scratch = disk.as_mut().map(use_scratch_folder).transpose()?;
+    let running = args.engine.start().await?;
+    let mut children = Vec::new();
     let report = async {
         let master = match &args.master {
             Some(master) => master.clone(),
             None => start_store(&args, disk, &running.engine, launcher, &mut children).await?,
         };
         replay(&args, &running.engine, &master, prompts).await
-    }
-    .await;
+    };
+    let report = tokio::select! {
+        biased;
+        () = signals.next() => Err(anyhow!("stopped by a signal")),
+        report = report => report,
+    };
     running.engine.shutdown().await;
     for child in children.into_iter().rev() {
         child.stop().await;
@@ -115,6 +122,15 @@ async fn start_store(
         "each of the {} donors would lend {share} bytes, less than one block; raise --capacity",
         args.donors
     );
+    let disk = disk.map(|it| (it.folder, it.capacity / u64::from(args.donors)));
+    if let Some((_, share)) = disk {
+        ensure!(
+            share >= args.block_size.next_multiple_of(DISK_BLOCK) as u64,
+            "each of the {} donors would have {share} bytes of disk, less than one block takes; \
+             raise --disk-capacity",
+            args.donors
+        );
+    }
     let mut command = launcher.command("master")?;
     // An hour of requests passes in seconds, so a real lease would hold every object.
     command.args([
@@ -131,12 +147,9 @@ async fn start_store(
         let mut command = launcher.command("node")?;
         command.args([format!("--master={address}"), format!("--capacity={share}")]);
         command.arg("--hand-over-timeout=0");
-        if let Some(disk) = &disk {
-            command.arg("--disk-dir").arg(&disk.folder);
-            command.arg(format!(
-                "--disk-capacity={}",
-                disk.capacity / u64::from(args.donors)
-            ));
+        if let Some((folder, share)) = &disk {
+            command.arg("--disk-dir").arg(folder);
+            command.arg(format!("--disk-capacity={share}"));
         }
         args.engine.pass_on(engine, &mut command);
         children.push(Child::start("donor", command).await?);

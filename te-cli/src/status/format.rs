@@ -1,23 +1,23 @@
 //! A store's report as text for a terminal, and as JSON.
 
-use std::array;
-
 use serde_json::{Value, json};
 use store_client::{Report, Traffic};
 
-use super::Summary;
+use super::summary::{Summary, disk_bytes};
 
 pub(super) fn text(master: &str, report: &Report) -> String {
     let Summary { facts, tables } = Summary::new(master, report);
-    let facts = facts.iter().map(|(name, value)| [*name, value.as_str()]);
+    let facts = facts
+        .iter()
+        .map(|(name, value)| vec![*name, value.as_str()]);
     let mut text = columns(facts);
     for table in tables.iter().filter(|table| !table.rows.is_empty()) {
         let rows = table
             .rows
             .iter()
-            .map(|row| row.each_ref().map(String::as_str));
+            .map(|row| row.iter().map(String::as_str).collect());
         text += "\n";
-        text += &columns([table.heading].into_iter().chain(rows));
+        text += &columns([table.heading.clone()].into_iter().chain(rows));
     }
     text
 }
@@ -29,6 +29,8 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
             "address": donor.address,
             "used_bytes": donor.used_bytes,
             "capacity_bytes": donor.capacity_bytes,
+            "disk_used_bytes": donor.disk_used_bytes,
+            "disk_capacity_bytes": donor.disk_capacity_bytes,
         })
     });
     let clients = report.clients.iter().map(|client| {
@@ -39,11 +41,14 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
             "is_donor": client.is_donor,
         })
     });
+    let (disk_used_bytes, disk_capacity_bytes) = disk_bytes(report);
     json!({
         "master": master,
         "version": report.version,
         "used_bytes": report.used_bytes(),
         "capacity_bytes": report.capacity_bytes(),
+        "disk_used_bytes": disk_used_bytes,
+        "disk_capacity_bytes": disk_capacity_bytes,
         "keys": report.keys,
         "evictions": report.evictions,
         "total": traffic(&report.total),
@@ -69,15 +74,19 @@ fn traffic(traffic: &Traffic) -> Value {
     })
 }
 
-fn columns<'a, const N: usize>(rows: impl Iterator<Item = [&'a str; N]>) -> String {
-    let rows: Vec<_> = rows.map(|row| row.map(inert)).collect();
+/// The `rows` are of one length.
+fn columns<'a>(rows: impl Iterator<Item = Vec<&'a str>>) -> String {
+    let rows = rows.map(|row| row.into_iter().map(inert).collect());
+    let rows: Vec<Vec<String>> = rows.collect();
     let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max();
-    let widths: [_; N] = array::from_fn(|at| width(at).unwrap_or(0));
-    let line = |row: &[String; N]| {
-        let pad = |(cell, width): (&String, usize)| {
+    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len))
+        .flat_map(width)
+        .collect();
+    let line = |row: &Vec<String>| {
+        let pad = |(cell, width): (&String, &usize)| {
             cell.clone() + &" ".repeat(width - cell.chars().count())
         };
-        let cells: Vec<_> = row.iter().zip(widths).map(pad).collect();
+        let cells: Vec<_> = row.iter().zip(&widths).map(pad).collect();
         cells.join("  ").trim_end().to_owned() + "\n"
     };
     rows.iter().map(line).collect()

@@ -12,8 +12,8 @@ pub(crate) struct Summary {
 }
 
 pub(crate) struct Table {
-    pub(crate) heading: [&'static str; 3],
-    pub(crate) rows: Vec<[String; 3]>,
+    pub(crate) heading: Vec<&'static str>,
+    pub(crate) rows: Vec<Vec<String>>,
 }
 
 impl Summary {
@@ -27,6 +27,8 @@ impl Summary {
             rate(recent.get_bytes_per_second()),
             rate(recent.put_bytes_per_second())
         );
+        let memory = fullness(report.used_bytes(), report.capacity_bytes());
+        let (disk_used, disk_capacity) = disk_bytes(report);
         let facts = vec![
             (
                 "Master",
@@ -34,7 +36,11 @@ impl Summary {
             ),
             (
                 "Memory",
-                fullness(report.used_bytes(), report.capacity_bytes()),
+                memory.unwrap_or_else(|| "none; start a `kvferry node`".to_owned()),
+            ),
+            (
+                "Disk",
+                fullness(disk_used, disk_capacity).unwrap_or_else(|| "none".to_owned()),
             ),
             (
                 "Keys",
@@ -49,13 +55,25 @@ impl Summary {
     }
 }
 
+/// What is used of all the donors' disks, and their capacity.
+pub(super) fn disk_bytes(report: &Report) -> (u64, u64) {
+    report.donors.iter().fold((0, 0), |(used, capacity), it| {
+        (
+            used.saturating_add(it.disk_used_bytes),
+            capacity.saturating_add(it.disk_capacity_bytes),
+        )
+    })
+}
+
 fn donors(report: &Report) -> Table {
     let rows = report.donors.iter().map(|donor| {
         let memory = fullness(donor.used_bytes, donor.capacity_bytes);
-        [donor.name.clone(), donor.address.clone(), memory]
+        let disk = fullness(donor.disk_used_bytes, donor.disk_capacity_bytes);
+        let [memory, disk] = [memory, disk].map(|it| it.unwrap_or_else(|| "-".to_owned()));
+        vec![donor.name.clone(), donor.address.clone(), memory, disk]
     });
     Table {
-        heading: ["Donor", "Address", "Memory"],
+        heading: vec!["Donor", "Address", "Memory", "Disk"],
         rows: rows.collect(),
     }
 }
@@ -63,28 +81,22 @@ fn donors(report: &Report) -> Table {
 fn clients(report: &Report) -> Table {
     let rows = report.clients.iter().map(|client| {
         let metrics = client.metrics_address.as_deref().unwrap_or("-");
-        [
+        vec![
             client.name.clone(),
             metrics.to_owned(),
             client.queue_pairs.to_string(),
         ]
     });
     Table {
-        heading: ["Client", "Metrics", "Queue pairs"],
+        heading: vec!["Client", "Metrics", "Queue pairs"],
         rows: rows.collect(),
     }
 }
 
-fn fullness(used: u64, capacity: u64) -> String {
-    if capacity == 0 {
-        return "none; start a `kvferry node`".to_owned();
-    }
-    let percent = 100.0 * used as f64 / capacity as f64;
-    format!(
-        "{} of {} ({percent:.1}%)",
-        ByteSize(used),
-        ByteSize(capacity)
-    )
+fn fullness(used: u64, capacity: u64) -> Option<String> {
+    let percent = (capacity > 0).then(|| 100.0 * used as f64 / capacity as f64)?;
+    let (used, capacity) = (ByteSize(used), ByteSize(capacity));
+    Some(format!("{used} of {capacity} ({percent:.1}%)"))
 }
 
 fn hit_rates(traffic: &Traffic) -> String {

@@ -3,6 +3,7 @@
 mod addresses;
 mod admin_port;
 mod bench;
+mod disk;
 mod doctor;
 mod gpus;
 mod kvferry;

@@ -82,8 +82,10 @@ fn one_scrape_job_finds_a_live_cluster_and_fills_the_dashboard() {
         "master -port=0 -metrics_port={} -default_kv_lease_ttl=0",
         admin.number()
     ));
+    let disk = tempfile::tempdir().unwrap();
     let _node = serve(&format!(
-        "node --master {address} --capacity 64KiB --metrics_port 0"
+        "node --master {address} --capacity 64KiB --metrics_port 0 --disk-dir {} --disk-capacity 64KiB",
+        disk.path().display()
     ));
     let _client = Process::role(busy_client, [&address]);
     let prometheus = Prometheus::configured(&config, &[&Path::new(FOLDER).join("alerts.yml")]);

@@ -64,8 +64,14 @@ async fn status_counts_what_was_served_and_keeps_a_name_from_driving_the_termina
     let line = format!("status --master {}", store.address);
     let (status, _) = report(&line);
     let address = store.client.engine().address().to_string();
-    let donor =
-        json!({"name": name, "address": address, "used_bytes": 4096, "capacity_bytes": 1 << 20});
+    let donor = json!({
+        "name": name,
+        "address": address,
+        "used_bytes": 4096,
+        "capacity_bytes": 1 << 20,
+        "disk_used_bytes": 0,
+        "disk_capacity_bytes": 0,
+    });
     let client = json!({"name": name, "queue_pairs": 0, "metrics_address": null, "is_donor": true});
     for (pointer, expected) in [
         ("/master", json!(store.address)),
