@@ -10,6 +10,7 @@ use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
 use crate::cluster::{CLIENTS, DONORS};
+use crate::disks::SoleCopy;
 use crate::history::History;
 use crate::load::LANES;
 use crate::value::KEYS;
@@ -18,6 +19,9 @@ use crate::value::KEYS;
 #[repr(C)]
 pub(crate) struct Board {
     pub(crate) keys: [History; KEYS],
+    pub(crate) sole_copies: [SoleCopy; KEYS],
+    /// Of each donor, counted once it is dead.
+    pub(crate) kills: [Counter; DONORS],
     /// The successes of each lane of each client.
     pub(crate) lanes: [[Counter; LANES]; CLIENTS],
     /// The new copies that were seen on each donor.
@@ -30,6 +34,12 @@ pub(crate) struct Board {
     pub(crate) failures: Counter,
     pub(crate) evictions: Counter,
     pub(crate) bytes_checked: Counter,
+    pub(crate) fullest_disks_percent: Counter,
+    pub(crate) bytes_loaded: Counter,
+    /// Hits on values that a killed donor has found on its disk.
+    pub(crate) hits_after_kills: Counter,
+    pub(crate) flipped_bits: Counter,
+    pub(crate) disk_failures: Counter,
     pub(crate) longest_call_millis: Counter,
 }
 

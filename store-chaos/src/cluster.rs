@@ -1,6 +1,6 @@
 //! The processes of a run, all on loopback, and their signs of life.
 
-use std::io::{self, Read, Write};
+use std::io::{self, Write};
 use std::net::{SocketAddr, TcpStream};
 use std::path::{Path, PathBuf};
 use std::process::Command;
@@ -11,6 +11,7 @@ use fastrand::Rng;
 use te_testkit::{Port, Redis};
 
 use crate::board::{Board, Counter};
+use crate::disks::Disks;
 use crate::member::Member;
 use crate::schedule::Kind;
 
@@ -25,11 +26,15 @@ const MASTER_FLAGS: &str = "master --default_kv_lease_ttl=100ms --read_guard=500
     --put_start_discard_timeout_sec=1s --client_ttl=3s";
 /// Together, about a third of what the keys and their copies would take.
 const DONOR_FLAGS: &str = "node --protocol=tcp --capacity=16MiB --hand-over-timeout=2s";
+/// Small enough to fill, so that objects are still evicted.
+const DISK_FLAG: &str = "--disk-capacity=8MiB";
 const LEADER_KEY: &str = "mooncake/masters/chaos/leader";
 
 pub(crate) struct Cluster {
     pub(crate) members: Vec<Member>,
     pub(crate) board: &'static Board,
+    /// Dropped after the members.
+    pub(crate) disks: Disks,
     board_path: PathBuf,
     kvferry: PathBuf,
     masters: [MasterPorts; MASTERS],
@@ -42,6 +47,8 @@ struct MasterPorts {
     rpc: Port,
     admin: Port,
     answers: u64,
+    /// Its counts of bytes loaded and of failures, as last read.
+    disk_counts: [u64; 2],
 }
 
 impl Cluster {
@@ -51,12 +58,14 @@ impl Cluster {
         Ok(Self {
             members: Vec::new(),
             board,
+            disks: Disks::new()?,
             board_path,
             kvferry,
             masters: std::array::from_fn(|_| MasterPorts {
                 rpc: Port::reserve(),
                 admin: Port::reserve(),
                 answers: 0,
+                disk_counts: [0; 2],
             }),
             donors: std::array::from_fn(|_| Port::reserve()),
             redis: Redis::start(),
@@ -71,13 +80,13 @@ impl Cluster {
             "{MASTER_FLAGS} --leader_lease={LEADER_LEASE:?} --election={url} \
              --rpc_port={rpc} --metrics_port={admin}"
         );
-        self.add_server(Kind::Master, index, words);
+        self.add_server(Kind::Master, index, words, None);
     }
 
     pub(crate) fn add_donor(&mut self, index: usize) {
         let (url, name) = (self.url(), self.donors[index].address());
         let words = format!("{DONOR_FLAGS} --master={url} --local_server_name={name}");
-        self.add_server(Kind::Donor, index, words);
+        self.add_server(Kind::Donor, index, words, self.disks.folder_of(index));
     }
 
     pub(crate) fn add_client(&mut self, client: usize, mut seeds: Rng) -> Result<()> {
@@ -122,8 +131,7 @@ impl Cluster {
         self.pulse_taken = Instant::now();
         for member in self.members.iter().filter(|it| it.is_running()) {
             if member.kind == Kind::Master {
-                let master = &mut self.masters[member.index];
-                master.answers += u64::from(ask_health(master.admin.address()).is_ok());
+                self.masters[member.index].scrape(self.board);
             }
         }
         let mut pulses = self.pulses().into_iter();
@@ -147,11 +155,14 @@ impl Cluster {
         (self.members.iter_mut()).try_for_each(|member| step(member).with_context(|| member.name()))
     }
 
-    fn add_server(&mut self, kind: Kind, index: usize, words: String) {
+    fn add_server(&mut self, kind: Kind, index: usize, words: String, disk: Option<PathBuf>) {
         let kvferry = self.kvferry.clone();
         self.members.push(Member::start(kind, index, move || {
             let mut command = bare_command(&kvferry);
             command.args(words.split_whitespace());
+            if let Some(folder) = &disk {
+                command.args([DISK_FLAG, "--disk-dir"]).arg(folder);
+            }
             command
         }));
     }
@@ -166,6 +177,28 @@ impl Cluster {
     }
 }
 
+impl MasterPorts {
+    /// A master that is killed takes its last second's counts along.
+    fn scrape(&mut self, board: &Board) {
+        let Ok(page) = ask_metrics(self.admin.address()) else {
+            return;
+        };
+        self.answers += 1;
+        let counts = [
+            ("master_disk_loaded_bytes_total ", &board.bytes_loaded),
+            ("master_disk_failures_total ", &board.disk_failures),
+        ];
+        for ((name, total), seen) in counts.into_iter().zip(&mut self.disk_counts) {
+            let value = page
+                .lines()
+                .find_map(|it| it.strip_prefix(name)?.parse().ok());
+            let value: u64 = value.unwrap_or(0);
+            total.add(value.saturating_sub(*seen));
+            *seen = value;
+        }
+    }
+}
+
 /// The user's variables could name a real cluster's metadata store.
 fn bare_command(program: &Path) -> Command {
     let mut command = Command::new(program);
@@ -174,10 +207,10 @@ fn bare_command(program: &Path) -> Command {
     command
 }
 
-fn ask_health(admin: SocketAddr) -> io::Result<()> {
+fn ask_metrics(admin: SocketAddr) -> io::Result<String> {
     const PATIENCE: Duration = Duration::from_millis(200);
     let mut stream = TcpStream::connect_timeout(&admin, PATIENCE)?;
     stream.set_read_timeout(Some(PATIENCE))?;
-    stream.write_all(b"GET /health HTTP/1.0\r\n\r\n")?;
-    stream.read_exact(&mut [0])
+    stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+    io::read_to_string(stream)
 }

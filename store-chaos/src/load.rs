@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use futures::future::try_join_all;
 use store_client::transfer_engine::{Access, Buffer, Engine, EngineConfig};
-use store_client::{Buffers, Client, Config, Error, PutOptions, RemoveOptions, Stored};
+use store_client::{Buffers, Client, Config, Error, PutOptions, RemoveOptions, Source, Stored};
 use tokio::time::sleep;
 
 use crate::board::{Board, Counter};
@@ -102,7 +102,7 @@ impl Lane<'_> {
                 _ => self.get(&keys).await?,
             }
             if self.number == 0 {
-                self.count_evictions().await?;
+                self.note_usage().await?;
             }
         }
     }
@@ -130,7 +130,8 @@ impl Lane<'_> {
             value::write(key, version, bytes_of(&mut buffer));
             values.push(self.cut(buffer));
         }
-        let options = PutOptions::default().replicas(self.rng.u32(1..=3));
+        let replicas = self.rng.u32(1..=3);
+        let options = PutOptions::default().replicas(replicas);
         let (names, options) = (names(keys), options.replace(replace));
         let call = self.client.batch_put(&names, values, &options);
         let outcomes = self.watch("put", call).await?;
@@ -142,7 +143,7 @@ impl Lane<'_> {
                     board.keys[key].acknowledge(version);
                     [&board.puts, &board.upserts][usize::from(replace)].add(1);
                     self.progress.add(1);
-                    written.push(key);
+                    written.push((key, version));
                 }
                 // Not always the older value: a put that is sent again may meet its own.
                 Ok(Stored::Duplicate) if !replace => board.keys[key].settle(version),
@@ -152,7 +153,7 @@ impl Lane<'_> {
             lent.extend(outcome.buffers);
         }
         self.take_back(lent)?;
-        if self.rng.u8(..4) == 0 {
+        if replicas == 1 {
             self.credit_donors(&written).await?;
         }
         Ok(())
@@ -186,6 +187,7 @@ impl Lane<'_> {
             targets.push(self.cut(buffer));
         }
         let floors: Vec<_> = keys.iter().map(|&key| board.keys[key].floor()).collect();
+        let kills = board.kills.each_ref().map(Counter::get);
         let (names, pause) = (names(keys), Duration::from_millis(self.rng.u64(..4)));
         let call = async {
             let state = self.client.batch_get_submit(&names, targets).await;
@@ -199,11 +201,18 @@ impl Lane<'_> {
             let mut target = join(outcome.buffers)?;
             match outcome.result {
                 Ok(found) => {
-                    value::identify(key, &bytes_of(&mut target)[..found.len])
-                        .and_then(|version| board.keys[key].admit(floor, version))
+                    let version = value::identify(key, &bytes_of(&mut target)[..found.len])
+                        .and_then(|version| board.keys[key].admit(floor, version).map(|()| version))
                         .with_context(|| {
                             format!("wrong bytes for key {key} by {}", found.source)
                         })?;
+                    if let Source::Transport(_) = found.source
+                        && let Some(donor) = board.sole_copies[key].killed_holder(version, &kills)
+                        // Or it has handed the value over before its death.
+                        && self.holders(&[key]).await? == [Some(donor)]
+                    {
+                        board.hits_after_kills.add(1);
+                    }
                     board.hits.add(1);
                     board.bytes_checked.add(found.len as u64);
                     self.progress.add(1);
@@ -216,24 +225,40 @@ impl Lane<'_> {
         self.take_back(lent)
     }
 
-    /// A donor shows that it works by holding values that were just written.
-    async fn credit_donors(&self, keys: &[usize]) -> Result<()> {
-        let stats = self
-            .watch("stat", self.client.batch_stat(&names(keys)))
-            .await?;
-        for segment in stats.into_iter().flatten().flat_map(|stat| stat.segments) {
-            let donor = self.donors.iter().position(|name| *name == segment);
-            self.board.donors[donor.with_context(|| format!("{segment} is no donor"))?].add(1);
+    /// A donor shows that it works by holding values that were just written, each as its only copy.
+    async fn credit_donors(&self, written: &[(usize, u64)]) -> Result<()> {
+        let board = self.board;
+        let keys: Vec<_> = written.iter().map(|&(key, _)| key).collect();
+        for (&(key, version), holder) in written.iter().zip(self.holders(&keys).await?) {
+            if let Some(donor) = holder {
+                board.donors[donor].add(1);
+                board.sole_copies[key].note(version, donor, board.kills[donor].get());
+            }
         }
         Ok(())
     }
 
-    /// Each master counts from zero, so this misses some.
-    async fn count_evictions(&mut self) -> Result<()> {
+    /// For each key, a donor that has its value now.
+    async fn holders(&self, keys: &[usize]) -> Result<Vec<Option<usize>>> {
+        let stats = self
+            .watch("stat", self.client.batch_stat(&names(keys)))
+            .await?;
+        let donor = |segment: String| {
+            let donor = self.donors.iter().position(|name| *name == segment);
+            donor.with_context(|| format!("{segment} is no donor"))
+        };
+        let segments = stats.into_iter().map(|stat| stat.ok()?.segments.pop());
+        segments.map(|it| it.map(donor).transpose()).collect()
+    }
+
+    /// Each master counts from zero, so this misses some evictions.
+    async fn note_usage(&mut self) -> Result<()> {
         if let Ok(usage) = self.watch("usage", self.client.usage()).await? {
             let new = usage.evictions.saturating_sub(self.evictions_seen);
             self.board.evictions.add(new);
             self.evictions_seen = usage.evictions;
+            let percent = 100 * usage.disk_used_bytes / usage.disk_capacity_bytes.max(1);
+            self.board.fullest_disks_percent.raise_to(percent);
         }
         Ok(())
     }

@@ -5,6 +5,7 @@
 #[allow(unsafe_code)]
 mod board;
 mod cluster;
+mod disks;
 mod footprint;
 mod history;
 mod load;

@@ -112,6 +112,19 @@ fn check_work(board: &Board, schedule: &Schedule, length: Duration) -> Result<()
         ("upserts", board.upserts.get(), 5 * seconds),
         ("removes", board.removes.get(), seconds / 2),
         ("evictions", board.evictions.get(), seconds),
+        (
+            "percent of the disks in use",
+            board.fullest_disks_percent.get(),
+            80,
+        ),
+        ("bytes from disk", board.bytes_loaded.get(), seconds << 16),
+        // A short run may kill only the donor with no disk, or one together with its master.
+        (
+            "hits on a killed donor's disk",
+            board.hits_after_kills.get(),
+            seconds / 120,
+        ),
+        ("damaged copies", board.disk_failures.get(), seconds / 60),
         ("successes", successes, 10 * board.failures.get()),
         ("rounds of faults", schedule.rounds(), 1 + seconds / 60),
     ] {
@@ -124,6 +137,7 @@ fn summarize(cluster: &Cluster, schedule: &Schedule, elapsed: Duration) {
     println!("{elapsed:>5.0?}: {}", describe(cluster.board));
     let longest = Duration::from_millis(cluster.board.longest_call_millis.get());
     println!("longest call: {longest:.1?}");
+    println!("disks: {}", describe_disks(cluster.board));
     for member in cluster.members.iter().filter(|it| it.is_survivor()) {
         let faults = schedule.dealt.iter().filter(|it| it.0.0 == member.kind);
         let faults = faults.map(|((_, blow), count)| format!("{blow:?} {count}"));
@@ -147,4 +161,15 @@ fn describe(board: &Board) -> String {
     counts
         .map(|(count, what)| format!("{count} {what}"))
         .join(", ")
+}
+
+fn describe_disks(board: &Board) -> String {
+    format!(
+        "up to {}% full, {} MiB loaded, {} hits on what outlived a kill, {} bits flipped, {} copies lost",
+        board.fullest_disks_percent.get(),
+        board.bytes_loaded.get() >> 20,
+        board.hits_after_kills.get(),
+        board.flipped_bits.get(),
+        board.disk_failures.get(),
+    )
 }

@@ -59,7 +59,8 @@ impl Schedule {
         self.dealt.values().copied().min().unwrap_or(0)
     }
 
-    /// Deals the next fault, if it is due and has a victim. Faults overlap.
+    /// Deals the next fault, if it is due and has a victim. Faults overlap, and each comes with
+    /// damage to a disk.
     pub(crate) fn advance(&mut self, cluster: &mut Cluster) -> Result<()> {
         if Instant::now() < self.due {
             return Ok(());
@@ -85,6 +86,13 @@ impl Schedule {
         }
         *self.dealt.entry((kind, blow)).or_default() += 1;
         self.due = Instant::now() + Duration::from_millis(self.rng.u64(..3000));
-        victim.strike(blow, length)
+        victim.strike(blow, length)?;
+        if (kind, blow) == (Kind::Donor, Blow::Kill) {
+            let donor = victim.index;
+            cluster.board.kills[donor].add(1);
+        }
+        let flipped = cluster.disks.flip_bits(&mut self.rng)?;
+        cluster.board.flipped_bits.add(flipped);
+        Ok(())
     }
 }
