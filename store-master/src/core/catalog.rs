@@ -428,16 +428,26 @@ impl Catalog {
     fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
         let object = &self.index[slot];
         let bytes = footprint(object.len);
+        let for_readers = |is_movable: bool| match is_movable || object.pin == Pin::Hard {
+            true => 0,
+            false => bytes,
+        };
         for replica in object.memory_replicas() {
             let donor = &mut self.donors[replica.donor];
             match before {
                 Standing::Evictable(_) => donor.evictable_bytes -= bytes,
-                Standing::Kept { .. } => donor.kept_bytes -= bytes,
+                Standing::Kept { is_movable } => {
+                    donor.kept_bytes -= bytes;
+                    donor.kept_for_readers_bytes -= for_readers(is_movable);
+                }
                 Standing::Busy | Standing::OnDisk => {}
             }
             match after {
                 Standing::Evictable(_) => donor.evictable_bytes += bytes,
-                Standing::Kept { .. } => donor.kept_bytes += bytes,
+                Standing::Kept { is_movable } => {
+                    donor.kept_bytes += bytes;
+                    donor.kept_for_readers_bytes += for_readers(is_movable);
+                }
                 Standing::Busy | Standing::OnDisk => {}
             }
         }

@@ -40,6 +40,8 @@ pub(super) struct Donor {
     pub(super) evictable_bytes: u64,
     /// The memory of its copies that a lease or a pin keeps from eviction.
     pub(super) kept_bytes: u64,
+    /// The part of that which only readers keep from going to a disk.
+    pub(super) kept_for_readers_bytes: u64,
     /// The loads from its disk that are under way, and their bytes.
     pub(super) loads: usize,
     pub(super) load_bytes: u64,
@@ -224,6 +226,7 @@ impl Donor {
             disk: Disk::new(join.disk_bytes),
             evictable_bytes: 0,
             kept_bytes: 0,
+            kept_for_readers_bytes: 0,
             loads: 0,
             load_bytes: 0,
             silent_ticks: 0,
@@ -293,6 +296,11 @@ impl Donor {
             true => self.capacity() - self.kept_bytes,
             false => 0,
         }
+    }
+
+    /// The room that a load may hope for here if it waits, once all that can go to disk has gone.
+    pub(super) fn load_prospect_bytes(&self) -> u64 {
+        self.capacity() - self.kept_bytes + self.kept_for_readers_bytes
     }
 
     /// The donor as a reply names it, with as long a guard as it has vouched for.

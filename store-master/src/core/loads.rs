@@ -10,8 +10,8 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 use store_protocol::{Id, Keys, Load, Status};
 
-use super::allocator::footprint;
-use super::donors::DonorId;
+use super::allocator::Extents;
+use super::donors::{Donor, DonorId};
 use super::index::{Phase, Replica, Slot};
 use super::reads::Patience;
 use super::stream::{Debt, ID_BYTES};
@@ -104,6 +104,12 @@ impl Loads {
     }
 }
 
+impl Donor {
+    pub(super) fn takes_loads(&self, now: Duration) -> bool {
+        self.takes_puts(now) && self.loads < MAX_LOADS && self.load_bytes < MAX_LOAD_BYTES
+    }
+}
+
 impl Core {
     /// Starts to load a visible object that has no readable copy in memory, if that can start now.
     /// Returns what a lookup is to say of it.
@@ -115,30 +121,33 @@ impl Core {
         } else if self.loads.by_slot.contains_key(&slot) {
             return Status::Loading;
         }
-        let len = catalog.index[slot].len;
-        let copies = catalog.readable_replicas(slot);
-        let mut sources = copies.filter(|it| catalog.donors[it.donor].capacity() >= footprint(len));
-        if sources.clone().next().is_none() {
-            return Status::NoSpace;
-        }
-        let source = sources.find(|it| {
-            let donor = &catalog.donors[it.donor];
-            donor.takes_puts(self.now)
-                && donor.loads < MAX_LOADS
-                && donor.load_bytes < MAX_LOAD_BYTES
-        });
-        let source = source.map(|it| (it.donor, it.id, it.extents.to_vec()));
-        drop(sources);
-        let Some((donor, source, from)) = source else {
-            return Status::Loading;
-        };
-
+        let sources = catalog.readable_replicas(slot);
+        let sources: SmallVec<[_; 4]> = sources.map(|it| (it.donor, it.id)).collect();
         // Guarded first, lest it be pushed off the disk to make room for itself.
         catalog.guard(slot);
-        let Some(extents) = catalog.reserve_load(self.now, &mut self.ids, slot, donor) else {
-            catalog.unguard(slot);
-            return Status::Loading;
-        };
+        let mut status = Status::NoSpace;
+        for (donor, source) in sources {
+            match self
+                .catalog
+                .reserve_load(self.now, &mut self.ids, slot, donor)
+            {
+                Ok(extents) => {
+                    self.order_load(slot, donor, source, extents);
+                    return Status::Loading;
+                }
+                Err(Status::Again) => status = Status::Loading,
+                Err(_) => {}
+            }
+        }
+        self.catalog.unguard(slot);
+        status
+    }
+
+    fn order_load(&mut self, slot: Slot, donor: DonorId, source: Id, extents: Extents) {
+        let catalog = &mut self.catalog;
+        let object = &catalog.index[slot];
+        let on_disk = object.disk_replicas().find(|it| it.donor == donor);
+        let (len, from) = (object.len, on_disk.expect("it is guarded").extents.to_vec());
         let (placement, into) = (self.ids.issue(), extents.to_vec());
         let bytes = (3 + from.len() + into.len()) * ID_BYTES;
         let load = Load {
@@ -159,7 +168,6 @@ impl Core {
         };
         self.loads.by_slot.insert(slot, placement);
         self.loads.under_way.insert(placement, loading);
-        Status::Loading
     }
 
     /// Takes the ends of those of the placements that `donor` was loading.

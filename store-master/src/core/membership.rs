@@ -230,8 +230,9 @@ impl Core {
             return self.detach(id, Stage::Dormant);
         }
         tracing::info!(address = ?donor.site.address, "a donor's copies leave the index: {why}");
-        // One that was cut short in its report is still a latecomer, and is struck as such.
-        if !donor.is_reporting() {
+        // One that was cut short in its report is still a latecomer, and is struck as such. An heir
+        // is none, and nobody is left to owe the forgets of the copies that it has taken over.
+        if !matches!(&donor.stage, Stage::Reporting(report) if !report.is_heir) {
             self.registrar.strike(donor.site.donor);
         }
         self.detach(id, Stage::Expelled);

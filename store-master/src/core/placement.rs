@@ -132,18 +132,30 @@ impl Catalog {
         Ok(self.allocate_on_one_of(now, ids, able, bytes))
     }
 
-    /// Finds memory on `donor` for an object on its disk that cannot be evicted.
+    /// Finds memory on `donor` for an object on its disk that cannot be evicted. Like a put, a load
+    /// waits for readers and writers, and not for leases or pins.
     pub(super) fn reserve_load(
         &mut self,
         now: Duration,
         ids: &mut Ids,
         slot: Slot,
         donor: DonorId,
-    ) -> Option<Extents> {
+    ) -> Result<Extents, Status> {
         let bytes = footprint(self.index[slot].len);
+        if self.donors[donor].capacity() < bytes {
+            return Err(Status::NoSpace);
+        } else if !self.donors[donor].takes_loads(now) {
+            return Err(Status::Again);
+        }
         let is_able = |donors: &Donors| donors[donor].obtainable_bytes() >= bytes;
         self.move_kept_until(now, ids, is_able);
-        is_able(&self.donors).then(|| self.allocate_on_one_of(now, ids, smallvec![donor], bytes).1)
+        if is_able(&self.donors) {
+            Ok(self.allocate_on_one_of(now, ids, smallvec![donor], bytes).1)
+        } else if self.donors[donor].load_prospect_bytes() >= bytes {
+            Err(Status::Again)
+        } else {
+            Err(Status::NoSpace)
+        }
     }
 
     fn allocate_on_one_of(

@@ -1,4 +1,4 @@
-use store_protocol::Fetched;
+use store_protocol::{Fetched, Leave};
 
 use super::repair::tell_fetched;
 use super::*;
@@ -19,7 +19,7 @@ fn filled(config: Config, donor: Join, keys: &[&str]) -> Rig {
     rig
 }
 
-fn take_loads(rig: &mut Rig) -> Vec<Id> {
+pub(super) fn take_loads(rig: &mut Rig) -> Vec<Id> {
     let loads = rig.obeyed.iter_mut().flat_map(|(_, it)| it.loads.drain(..));
     loads.map(|it| it.placement).collect()
 }
@@ -161,6 +161,76 @@ fn a_master_that_does_not_know_the_disk_believes_it_only_if_it_was_closed() {
         rig.wait(rig.core.config.recovery_wait);
         assert_eq!(rig.probe(&["a"]), [!is_doubtful]);
     }
+}
+
+#[test]
+fn a_life_whose_report_is_cut_short_brings_no_removed_value_back() {
+    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, Duration::MAX));
+    rig.join(with_disk(1, 8));
+    rig.wait(rig.core.config.recovery_wait);
+    rig.store(&["a"]);
+    rig.store(&["b"]);
+    let found = on_disk(&rig);
+    rig.send(DONOR, Call::Leave(Leave::default()));
+
+    let session = SessionId(DONOR.0 + REDIAL);
+    rig.stalled.insert(session);
+    let join = Join {
+        life: 2,
+        ..with_disk(1, 8)
+    };
+    rig.send(session, Call::Join(join));
+    let ack = Ack {
+        sequence: 1,
+        sent_at_micros: 0,
+        page: Some(Page {
+            copies: found.values().cloned().collect(),
+            is_last: false,
+        }),
+    };
+    rig.send(session, Call::Ack(ack));
+    rig.event(Event::Closed(session));
+    rig.try_remove(&["a"]);
+
+    rig.restart();
+    start_again(&mut rig, found, false);
+    rig.wait(rig.core.config.recovery_wait);
+    assert_eq!(rig.probe(&["a"]), [false]);
+}
+
+#[test]
+fn a_load_waits_for_readers_but_not_for_pins_or_leases() {
+    let mut rig = filled(no_lease(), with_disk(1, 8), &["a"]);
+    rig.store_as(pinned(&["b"], Pinning::Hard));
+    assert_eq!(statuses_of(&rig.lookup(&["a"]).0), [Status::NoSpace]);
+
+    for (disk_pages, status) in [(1, Status::NoSpace), (2, Status::Loading)] {
+        let mut rig = filled(Config::default(), with_disk(1, disk_pages), &["a", "b"]);
+        let (_, guard) = rig.lookup(&["b"]);
+        let waiting = await_lookup(&mut rig, &["a"]);
+        assert_eq!(rig.answer(waiting), None);
+        rig.tell(Call::Release, guard);
+        assert_eq!(take_loads(&mut rig).len() as u64, disk_pages - 1);
+        rig.wait(rig.core.tick());
+        assert_eq!(statuses_of(&rig.located(waiting)), [status]);
+    }
+}
+
+#[test]
+fn a_load_goes_to_a_second_disk_if_the_first_has_no_memory() {
+    let mut rig = filled(no_lease(), with_disk(1, 8), &[]);
+    rig.join(Join {
+        disk_bytes: PAGE,
+        ..offer(OTHER_DONOR, PAGE)
+    });
+    let first = donors_of(&rig.store_as(twice(&["a"])))[0];
+    let pin = rig.store_as(pinned(&["b"], Pinning::Hard));
+    assert_eq!(donors_of(&pin), [first]);
+
+    let lookup = await_lookup(&mut rig, &["a"]);
+    let loads = take_loads(&mut rig);
+    tell_fetched(&mut rig, OTHER_DONOR, loads, Vec::new());
+    assert_eq!(donors_of(&rig.located(lookup)), [OTHER_DONOR]);
 }
 
 #[test]

@@ -4,6 +4,8 @@ use proptest::prelude::*;
 use proptest::sample::Index;
 use store_protocol::Sweep;
 
+use super::disks::take_loads;
+use super::repair::tell_fetched;
 use super::*;
 
 const PAGES: u64 = 8;
@@ -17,6 +19,7 @@ enum Step {
     Revoke(Index),
     Lookup(Vec<[u8; 1]>),
     Release(Index),
+    EndLoads(bool),
     Remove(Vec<[u8; 1]>, bool),
     Stall(usize),
     Thaw(usize),
@@ -51,6 +54,7 @@ fn step() -> impl Strategy<Value = Step> {
         1 => any::<Index>().prop_map(Step::Revoke),
         4 => keys().prop_map(Step::Lookup),
         2 => any::<Index>().prop_map(Step::Release),
+        3 => prop::bool::weighted(0.8).prop_map(Step::EndLoads),
         3 => (keys(), any::<bool>()).prop_map(|(keys, force)| Step::Remove(keys, force)),
         1 => (0..2_usize).prop_map(Step::Stall),
         3 => (0..2_usize).prop_map(Step::Thaw),
@@ -70,6 +74,7 @@ struct Granted {
 struct World {
     rig: Rig,
     sessions: [SessionId; 2],
+    disk_pages: [u64; 2],
     unannounced: Vec<CallId>,
     writing: Vec<(CallId, Vec<Id>)>,
     granted: Vec<Granted>,
@@ -116,6 +121,15 @@ impl World {
                 let (guard, _) = self.reads.swap_remove(which.index(self.reads.len()));
                 rig.tell(Call::Release, guard);
             }
+            Step::EndLoads(have_landed) => {
+                let loads = take_loads(rig);
+                for session in self.sessions {
+                    match have_landed {
+                        true => tell_fetched(rig, session, loads.clone(), Vec::new()),
+                        false => tell_fetched(rig, session, Vec::new(), loads.clone()),
+                    }
+                }
+            }
             Step::Remove(keys, force) => _ = rig.remove(&keys, force),
             Step::Sweep(force) => {
                 let sweep = Sweep {
@@ -139,13 +153,20 @@ impl World {
         self.check_new_grants();
     }
 
+    fn offer(&self, donor: usize) -> Join {
+        Join {
+            disk_bytes: self.disk_pages[donor] * PAGE,
+            ..offer(DONORS[donor], PAGES * PAGE)
+        }
+    }
+
     fn rejoin(&mut self, donor: usize) {
         self.sessions[donor].0 += REDIAL;
         let join = Join {
             attempt: self.sessions[donor].0,
             seen_epoch: EPOCH,
             guarded_micros: 2_000_000,
-            ..offer(DONORS[donor], PAGES * PAGE)
+            ..self.offer(donor)
         };
         self.rig.send(self.sessions[donor], Call::Join(join));
     }
@@ -214,38 +235,39 @@ proptest! {
         steps in prop::collection::vec(step(), 0..100),
         lease_millis in prop_oneof![Just(0), Just(1000)],
         evict_soft_pinned: bool,
+        disk_pages in prop::array::uniform2(prop_oneof![Just(0), 1..2 * PAGES]),
     ) {
         let lease = Duration::from_millis(lease_millis);
         let config = Config { lease, evict_soft_pinned, ..Config::default() };
         let mut world = World {
-            rig: Rig::new(config, PAGES),
+            rig: Rig::without_donors(config),
+            disk_pages,
             sessions: DONORS,
             unannounced: Vec::new(),
             writing: Vec::new(),
             granted: Vec::new(),
             reads: Vec::new(),
         };
-        world.rig.join(offer(OTHER_DONOR, PAGES * PAGE));
+        (0..DONORS.len()).for_each(|donor| world.rig.join(world.offer(donor)));
         steps.into_iter().for_each(|step| world.take(step));
 
         world.rig.event(Event::Closed(CLIENT));
         (0..DONORS.len()).for_each(|donor| world.rejoin(donor));
-        let mut rig = world.rig;
-        rig.remove(&(0..12).map(|key| [key]).collect::<Vec<_>>(), true);
+        world.rig.remove(&(0..12).map(|key| [key]).collect::<Vec<_>>(), true);
         // Ends the fetches, which these donors never finish.
-        for donor in DONORS {
-            rig.last_call += 1 << 20;
-            rig.rejoin(donor, PAGES);
-        }
+        (0..DONORS.len()).for_each(|donor| world.rejoin(donor));
+        let mut rig = world.rig;
         rig.wait(Duration::from_secs(2));
         let usage = rig.core.usage();
-        prop_assert_eq!((usage.objects, usage.used_bytes), (0, 0));
+        prop_assert_eq!((usage.objects, usage.used_bytes, usage.disk_used_bytes), (0, 0, 0));
         prop_assert_eq!(rig.core.catalog.index.slots(0, u32::MAX).0, []);
         prop_assert_eq!(rig.core.soft_pins(), 0);
         let groups = &rig.core.catalog.groups;
         prop_assert!(groups.members(b"p").is_empty() && groups.members(b"q").is_empty());
         for (_, donor) in rig.core.catalog.donors.iter() {
             prop_assert_eq!((donor.evictable_bytes, donor.kept_bytes), (0, 0));
+            prop_assert_eq!((donor.kept_for_readers_bytes, donor.load_bytes), (0, 0));
+            prop_assert_eq!(donor.disk.copies(), 0);
         }
     }
 }
