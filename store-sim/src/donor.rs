@@ -1,9 +1,9 @@
-//! The service around the real ledger: joining, fencing, fetching and leaving.
+//! The service around the real ledger: joining, fencing, fetching, spilling and leaving.
 
 use std::mem;
 use std::time::Duration;
 
-use store_donor::simulation::{Duties, Ledger};
+use store_donor::simulation::{Duties, Ledger, Spilling};
 use store_protocol::{Call, Commit, Extent, Fetched, Id, Join, Leave, Orders, Page, Reply, micros};
 
 use crate::engine::{BASE, Motion, TransferId, places};
@@ -41,6 +41,8 @@ pub(crate) enum DonorEvent {
     Dial,
     Watch,
     Resume,
+    Written,
+    Loaded(Id),
     Leave,
     GiveUpLeaving,
 }
@@ -57,8 +59,10 @@ impl Donor {
 
 impl World {
     pub(crate) fn start_donor(&mut self, at: usize) {
+        let legacy = self.open_disk(at);
         self.donors[at] = Donor {
-            id: self.oracle.step,
+            id: legacy.donor,
+            ledger: Ledger::inheriting(legacy),
             ..Donor::default()
         };
         let engine = &mut self.engines[at];
@@ -77,15 +81,22 @@ impl World {
         }
     }
 
-    /// Stops the fetches of a donor that has died or lost its master.
+    /// What a donor's manifest lists, in memory and on disk.
+    pub(crate) fn listed_copies(&self, at: usize) -> impl Iterator<Item = Id> {
+        let in_memory = self.engines[at].listed.keys();
+        in_memory.chain(self.disks[at].listed.keys()).copied()
+    }
+
+    /// Stops the fetches and loads of a donor that has died or lost its master.
     pub(crate) fn end_fetches(&mut self, at: usize) {
+        self.disks[at].loads.clear();
         for fetch in mem::take(&mut self.donors[at].fetches) {
             self.engines.transfers[fetch].has_ended = true;
         }
     }
 
     pub(crate) fn donor_takes(&mut self, at: usize, input: Input) -> Checked {
-        self.do_duties(at);
+        self.do_duties(at)?;
         match input {
             Input::Readable(connection) => match self.receive(Node::Donor(at), connection) {
                 Some(Frame::Reply(message)) => return self.donor_hears(at, message.reply),
@@ -102,6 +113,8 @@ impl World {
             }
             Input::Donor(DonorEvent::Watch) => self.watch_master(at),
             Input::Donor(DonorEvent::Resume) => {}
+            Input::Donor(DonorEvent::Written) => self.end_write(at),
+            Input::Donor(DonorEvent::Loaded(load)) => return self.end_load(at, load),
             Input::Donor(DonorEvent::Leave) => self.leave(at),
             Input::Donor(DonorEvent::GiveUpLeaving) => self.withdraw(at, None),
             other => unreachable!("{other:?} for a donor"),
@@ -116,6 +129,7 @@ impl World {
             Some(Reply::Welcome(_)) => self.join(at),
             Some(Reply::Orders(orders)) => return self.obey(at, orders),
             Some(Reply::Joined(_)) => {
+                donor.ledger.joined();
                 self.tally[Seen::DonorRejoined] += u64::from(donor.joins > 0);
                 (donor.joins, donor.is_joined) = (donor.joins + 1, true);
                 self.announce_leave(at);
@@ -141,6 +155,7 @@ impl World {
                 addr: BASE,
                 len: engine.memory.len() as u64,
             },
+            disk_bytes: self.disks[at].bytes(),
             ..Join::default()
         };
         donor.unreported.clear();
@@ -153,48 +168,65 @@ impl World {
     fn obey(&mut self, at: usize, orders: Orders) -> Checked {
         let (wipe, commits, forgets) =
             (orders.wipe, orders.commits.clone(), orders.forgets.clone());
-        let (donor, engine) = (&mut self.donors[at], &mut self.engines[at]);
         let guard = self.scenario.config.guard;
-        let Ok(duties) = donor.ledger.obey(self.now, guard, orders) else {
+        let Ok(duties) = self.donors[at].ledger.obey(self.now, guard, orders) else {
             self.tally.count(Seen::OrdersRefused);
             self.lose_master(at);
             return Ok(());
         };
-        donor.duties = Some(duties);
 
         if wipe {
-            self.tally[Seen::DonorWiped] += u64::from(!engine.listed.is_empty());
-            let listed = mem::take(&mut engine.listed);
-            listed.into_keys().for_each(|it| self.oracle.unlisted(it));
+            let listed: Vec<_> = self.listed_copies(at).collect();
+            self.tally[Seen::DonorWiped] += u64::from(!listed.is_empty());
+            listed.into_iter().for_each(|it| self.unlist(at, it));
         }
         for commit in commits {
             let write = self.oracle.listed(&commit)?;
-            engine.list(commit.placement, write, places(&commit.extents, commit.len))?;
+            self.engines[at].list(commit.placement, write, places(&commit.extents, commit.len))?;
         }
-        for placement in forgets {
-            engine.listed.remove(&placement);
-            self.oracle.unlisted(placement);
+        forgets.iter().for_each(|&it| self.unlist(at, it));
+        for Spilling { copy, .. } in &duties.spills {
+            if !forgets.contains(&copy.placement) {
+                self.disks[at].list(copy)?;
+            }
         }
-        assert_eq!(donor.ledger.holdings().copies, engine.listed.len());
+        let holdings = self.donors[at].ledger.holdings();
+        assert_eq!(holdings.copies, self.listed_copies(at).count());
+        self.donors[at].duties = Some(duties);
 
         if self.mishap(1) {
             let stall = self.stall(Node::Donor(at));
             self.remind_donor(at, stall, DonorEvent::Resume);
-        } else {
-            self.do_duties(at);
+            return Ok(());
         }
-        Ok(())
+        self.do_duties(at)
     }
 
-    fn do_duties(&mut self, at: usize) {
+    fn unlist(&mut self, at: usize, placement: Id) {
+        self.engines[at].listed.remove(&placement);
+        self.disks[at].forget(placement);
+        self.oracle.unlisted(placement);
+    }
+
+    fn do_duties(&mut self, at: usize) -> Checked {
         let Some(mut duties) = self.donors[at].duties.take() else {
-            return;
+            return Ok(());
         };
+        self.disks[at].unwritten.extend(duties.unwritten);
+        for spill in duties.spills {
+            self.spill(at, spill)?;
+        }
         self.fence(at, duties.fence_below, duties.fences);
         if let Some(page) = &mut duties.ack.page {
             self.donors[at].shorten(page, self.scenario.page_copies);
             self.tally[Seen::CopyReported] += page.copies.len() as u64;
             self.tally[Seen::ManifestContinued] += u64::from(!page.is_last);
+            if let Some(connection) = self.donors[at].connection
+                && self.mishap(6)
+            {
+                self.tally.count(Seen::ManifestCutShort);
+                self.sever(connection);
+            }
         }
         self.donor_calls(at, 0, Call::Ack(duties.ack));
         for fetch in duties.fetches {
@@ -212,6 +244,11 @@ impl World {
             );
             self.donors[at].fetches.push(id);
         }
+        for load in duties.loads {
+            self.start_load(at, load);
+        }
+        self.report_unwritten(at);
+        Ok(())
     }
 
     fn fence(&mut self, at: usize, floor: Option<Id>, tokens: Vec<Id>) {
@@ -255,8 +292,8 @@ impl World {
             self.close(Node::Donor(at), connection);
         }
         self.end_fetches(at);
-        let listed = &self.engines[at].listed;
-        let is_listed = |placement| listed.contains_key(&placement);
+        let listed: Vec<_> = self.listed_copies(at).collect();
+        let is_listed = |placement| listed.contains(&placement);
         self.oracle.keep_copies(self.donors[at].id, is_listed);
         self.donors[at].is_joined = false;
         self.remind_donor(at, REDIAL_PAUSE, DonorEvent::Dial);
@@ -286,7 +323,7 @@ impl World {
     fn withdraw(&mut self, at: usize, floor: Option<Id>) {
         self.trace(format_args!("Donor({at}) withdraws"));
         self.end_fetches(at);
-        self.oracle.donor_ended(self.donors[at].id);
+        self.close_disk(at, self.donors[at].ledger.is_doubtful());
         self.fence(at, floor, Vec::new());
         let engine = &mut self.engines[at];
         engine.memory.clear();
@@ -298,13 +335,13 @@ impl World {
         self.exit(Node::Donor(at), guarded_for);
     }
 
-    fn donor_calls(&mut self, at: usize, id: u64, call: Call) {
+    pub(crate) fn donor_calls(&mut self, at: usize, id: u64, call: Call) {
         if let Some(connection) = self.donors[at].connection {
             self.call(connection, id, call);
         }
     }
 
-    fn remind_donor(&mut self, at: usize, delay: Duration, event: DonorEvent) {
+    pub(crate) fn remind_donor(&mut self, at: usize, delay: Duration, event: DonorEvent) {
         self.tell(Node::Donor(at), delay, Input::Donor(event));
     }
 }

@@ -95,7 +95,7 @@ impl Engine {
         Ok(())
     }
 
-    fn store(&mut self, place: usize, byte: Byte) -> Checked {
+    pub(crate) fn store(&mut self, place: usize, byte: Byte) -> Checked {
         if std::mem::replace(&mut self.memory[place], byte) != byte
             && let Some((placement, _)) = self.listed.iter().find(|it| it.1.contains(&place))
         {

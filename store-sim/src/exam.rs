@@ -95,8 +95,9 @@ impl World {
             }
             Stage::RebuildReplicas => return Ok(self.missing_replica()),
             Stage::FreeAllSpace => {
-                let listed: usize = donors.map(|at| self.engines[at].listed.len()).sum();
-                let is_empty = (usage.used_bytes, usage.objects, listed) == (0, 0, 0);
+                let listed: usize = donors.map(|at| self.listed_copies(at).count()).sum();
+                let used_bytes = usage.used_bytes + usage.disk_used_bytes;
+                let is_empty = (used_bytes, usage.objects, listed) == (0, 0, 0);
                 return Ok((!is_empty).then(|| format!("{listed} copies listed, at {usage:?}")));
             }
             Stage::ReadAll => Job::Get(Get::new(keys::ALL)),

@@ -25,7 +25,8 @@ impl World {
         let donor = self.rng.usize(..self.donors.len());
         let client = Node::Client(self.rng.usize(..self.clients.len()));
         let anyone = pick(&mut self.rng, [leader, Node::Donor(donor), client]);
-        match self.rng.u8(..12) {
+        let has_disk = self.disks[donor].bytes() > 0;
+        match self.rng.u8(..if has_disk { 17 } else { 12 }) {
             0 | 1 => self.crash(leader),
             2 | 3 => self.crash(anyone),
             4 | 5 => drop(self.stall(anyone)),
@@ -38,10 +39,13 @@ impl World {
             }
             8 => self.partition(Node::Donor(donor), |it| matches!(it, Node::Master(_))),
             9 => self.partition(leader, |it| it == Node::Registry),
-            _ => {
+            10 | 11 => {
                 let mut coin = self.rng.fork();
                 self.partition(anyone, |_| coin.u8(..3) > 0);
             }
+            12 | 13 => self.crash(Node::Donor(donor)),
+            14 | 15 => self.ask_to_leave(donor),
+            _ => self.spoil_a_copy(donor),
         }
     }
 
@@ -91,7 +95,7 @@ impl World {
                 self.tally.count(Seen::DonorCrash);
                 self.end_fetches(at);
                 self.engines[at].crash();
-                self.oracle.donor_ended(self.donors[at].id);
+                self.crash_disk(at);
             }
             Node::Client(_) | Node::Registry => self.tally.count(Seen::ClientCrash),
         }

@@ -1,11 +1,12 @@
 //! A seeded simulation of the store under faults. It tests the project, and is not for users.
 //!
-//! The master's core and the donor's ledger are the real ones. Clients, engines, the network and
-//! the election are models, all driven by one queue of events and one random stream.
+//! The master's core and the donor's ledger are the real ones. Clients, engines, disks, the network
+//! and the election are models, all driven by one queue of events and one random stream.
 
 #![forbid(unsafe_code)]
 
 mod client;
+mod disk;
 mod donor;
 mod election;
 mod engine;
@@ -45,6 +46,8 @@ pub enum Safeguard {
     Roster,
     /// A master stops when its lease on the leadership ends.
     LeaderLease,
+    /// A donor that has crashed says that its disk may list copies that it was ordered to forget.
+    Doubt,
 }
 
 /// A seed that broke a guarantee.

@@ -78,7 +78,7 @@ impl Frame {
                 Some(Call::Join(_) | Call::Fetched(_)) => false,
                 _ => true,
             },
-            Self::Reply(it) => !matches!(it.reply, Some(Reply::Welcome(_))),
+            Self::Reply(it) => !matches!(it.reply, Some(Reply::Welcome(_) | Reply::Joined(_))),
             Self::End => false,
         }
     }

@@ -7,6 +7,9 @@ use store_master::{Config, Watermark};
 
 use crate::world::ms;
 
+/// A disk of this many blocks never fills.
+pub(crate) const AMPLE_BLOCKS: u64 = 256;
+
 #[derive(Debug)]
 pub(crate) struct Scenario {
     pub(crate) config: Config,
@@ -16,6 +19,10 @@ pub(crate) struct Scenario {
     pub(crate) clients: usize,
     /// The most that one donor lends. A value has up to a dozen bytes.
     pub(crate) capacity: u64,
+    /// The size of each donor's disk. A value takes one block.
+    pub(crate) disk_blocks: Vec<u64>,
+    /// How many times as long as a frame a disk takes.
+    pub(crate) disk_slowness: u32,
     /// The copies in one page of a manifest.
     pub(crate) page_copies: usize,
     /// The longest pause between two calls of a task, and between two faults.
@@ -51,6 +58,10 @@ impl Scenario {
         config.evict_soft_pinned = rng.bool();
         config.watermark = (rng.u8(..5) == 0).then(|| Watermark::new(0.8, 0.2));
         config.repair_bytes_per_second = pick(rng, [20_000, 1 << 28]);
+        config.disk_grace = config.donor_timeout * pick(rng, [1, 100, 100]);
+        let (donors, has_disks) = (rng.usize(2..=4), rng.bool());
+        let blocks = |_| u64::from(has_disks) * pick(rng, [0, 1, 2, 4, AMPLE_BLOCKS]);
+        let disk_blocks = (0..donors).map(blocks).collect();
         Self {
             config,
             keeping: match rng.u8(..4) {
@@ -62,9 +73,11 @@ impl Scenario {
                 0 => Weather::MasterKills,
                 _ => Weather::Everything,
             },
-            donors: rng.usize(2..=4),
+            donors,
             clients: rng.usize(2..=3),
-            capacity: pick(rng, [20, 32, 80]),
+            capacity: pick(rng, [20, 32, if has_disks { 20 } else { 80 }]),
+            disk_blocks,
+            disk_slowness: pick(rng, [1, 1, 50]),
             page_copies: pick(rng, [1, 2, usize::MAX]),
             call_gap: ms(pick(rng, [300, 800, 2000])),
             fault_gap: ms(pick(rng, [1500, 3000, 6000])),

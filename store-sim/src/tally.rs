@@ -22,7 +22,9 @@ seen! {
     Put Upsert Remove Sweep Eviction CallRepeated CallTimedOut PutRevoked WriteFenced
     MasterCrash Takeover Deposed StallBeforeSending RosterSaved SaveFenced
     DonorCrash DonorRejoined DonorWiped DonorLeft CopyReported ManifestContinued
-    CopyFetched FetchFailed
+    ManifestCutShort CopyFetched FetchFailed
+    Spill SpillFailed DiskFilled BufferedSpillLost ForgottenCopyInJournal
+    LookupAwaited Load LoadFromBuffer LoadAfterCrash LoadAfterClose LoadFailed ChecksumFailed
     ClientCrash Stall Partition ConnectionBroken FrameLost FrameRepeated OrdersRefused
 }
 

@@ -8,6 +8,7 @@ use fastrand::Rng;
 use store_master::simulation::Roster;
 
 use crate::client::{Client, ClientEvent};
+use crate::disk::Disk;
 use crate::donor::{Donor, DonorEvent};
 use crate::election::{Registry, Term};
 use crate::engine::{Engines, Piece, TransferId};
@@ -39,6 +40,7 @@ pub(crate) struct World {
     processes: BTreeMap<Node, Process>,
     pub(crate) network: Network,
     pub(crate) engines: Engines,
+    pub(crate) disks: Vec<Disk>,
     pub(crate) registry: Registry,
     pub(crate) masters: Vec<Master>,
     pub(crate) donors: Vec<Donor>,
@@ -111,6 +113,12 @@ impl World {
             processes: nodes.map(|node| (node, Process::default())).collect(),
             network: Network::default(),
             engines: Engines::new(scenario.donors),
+            disks: scenario
+                .disk_blocks
+                .iter()
+                .copied()
+                .map(Disk::new)
+                .collect(),
             registry: Registry::default(),
             masters: defaults(scenario.masters()),
             donors: defaults(scenario.donors),

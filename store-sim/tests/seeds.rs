@@ -56,6 +56,11 @@ fn without_the_readers_check_a_get_returns_other_bytes() {
 }
 
 #[test]
+fn a_crashed_donor_that_hides_its_doubt_brings_a_removed_value_back() {
+    assert_missed(Safeguard::Doubt, |it| matches!(it, Violation::Stale(_)));
+}
+
+#[test]
 fn without_the_roster_a_removed_value_comes_back() {
     assert_missed(Safeguard::Roster, |it| matches!(it, Violation::Stale(_)));
 }

@@ -15,6 +15,8 @@ const DOUBT_PAUSE: Duration = ms(100);
 pub(crate) struct Get {
     /// The keys that have no result yet.
     open: Vec<Entry>,
+    /// Whether the last lookup found keys that are on their way from disk.
+    awaits_disk: bool,
     has_failed: bool,
 }
 
@@ -36,6 +38,7 @@ impl Get {
         };
         Self {
             open: keys.into_iter().map(entry).collect(),
+            awaits_disk: false,
             has_failed: false,
         }
     }
@@ -59,12 +62,24 @@ impl World {
             Progress::Succeeded
         } else if get.open.is_empty() || self.now > task.began_at + 2 * TIMEOUT {
             Progress::Failed
+        } else if get.awaits_disk && get.open.iter().all(|it| it.read.is_none()) {
+            // The loads may need the memory that the guard holds.
+            self.release(task.hold.take());
+            self.look_up(task, get)
         } else if is_in_doubt {
             self.pause(task, DOUBT_PAUSE)
         } else {
-            let keys = keys::pack(get.open.iter().map(|it| it.key));
-            self.ask(task, Call::Lookup(Lookup { keys }))
+            self.look_up(task, get)
         })
+    }
+
+    fn look_up(&mut self, task: &mut Task, get: &Get) -> Progress {
+        let keys = keys::pack(get.open.iter().map(|it| it.key));
+        self.tally[Seen::LookupAwaited] += u64::from(get.awaits_disk);
+        match get.awaits_disk {
+            true => self.ask(task, Call::AwaitLookup(Lookup { keys })),
+            false => self.ask(task, Call::Lookup(Lookup { keys })),
+        }
     }
 
     fn start_reads(
@@ -74,6 +89,7 @@ impl World {
         lookup: Ticket,
         Located { objects, sites, .. }: &Located,
     ) -> Checked {
+        get.awaits_disk = objects.iter().any(|it| it.status == Status::Loading);
         for (mut entry, object) in std::mem::take(&mut get.open).into_iter().zip(objects) {
             if let Some(read) = entry.read {
                 let placement = self.engines.transfers[read].placement;
@@ -90,10 +106,19 @@ impl World {
                     None => self.tally.count(Seen::LateReadDiscarded),
                 }
             }
+            if object.status == Status::Loading {
+                entry.read = None;
+                get.open.push(entry);
+                continue;
+            }
             let untried = object.placements.iter();
             let untried = untried.filter(|it| !entry.failed.contains(&it.id));
             let Some(placement) = self.rng.choice(untried.collect::<Vec<_>>()) else {
-                get.has_failed |= object.status != Status::NotFound;
+                get.has_failed |= match object.status {
+                    Status::NotFound => false,
+                    Status::NoSpace => !self.lacks_memory_to_load(entry.key),
+                    _ => true,
+                };
                 continue;
             };
             let site = &sites[placement.site as usize];

@@ -209,7 +209,7 @@ impl World {
         }
         let (mut task, _) = self.clients[at].tasks.remove(&id).expect("just found");
         self.tally.count(Seen::CallTimedOut);
-        if let Some((Call::Lookup(_) | Call::PutStart(_), _)) = task.call {
+        if let Some((Call::Lookup(_) | Call::AwaitLookup(_) | Call::PutStart(_), _)) = task.call {
             self.release(task.attempt.take());
         }
         self.finish(task, false);

@@ -48,7 +48,7 @@ impl Oracle {
 
     pub(super) fn client_said(&mut self, term: Term, id: CallId, call: &Call) {
         let (keys, verb) = match call {
-            Call::Lookup(it) => (keys::unpack(&it.keys), Verb::Read),
+            Call::Lookup(it) | Call::AwaitLookup(it) => (keys::unpack(&it.keys), Verb::Read),
             Call::Exists(it) => (keys::unpack(&it.keys), Verb::Read),
             Call::Remove(it) => (keys::unpack(&it.keys), Verb::Remove),
             Call::Sweep(it) if it.remove => (keys::ALL.collect(), Verb::Sweep),

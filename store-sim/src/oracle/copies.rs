@@ -1,9 +1,10 @@
 //! Where each value's copies are, and whether a master has reason to give up the last one.
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use store_master::simulation::SessionId;
-use store_protocol::{Call, Commit, Id, Orders};
+use store_protocol::{Call, Commit, Id, Orders, Pinning};
 
 use super::{Oracle, WriteId};
 use crate::election::Term;
@@ -11,34 +12,44 @@ use crate::{Checked, Violation};
 
 /// A copy that a manifest lists, or may come to list.
 pub(super) struct Copy {
-    placement: Id,
+    pub(super) placement: Id,
     pub(super) donor: u64,
-    /// A master has heard that it is listed, and none has ordered it forgotten since.
-    counts: bool,
+    pub(super) is_on_disk: bool,
+    /// A master has heard that it is listed, or has just spilled it, and none has given it up since.
+    pub(super) counts: bool,
+    pub(super) is_given_up: bool,
 }
 
 /// A donor's connection, as its master sees it.
 pub(super) struct Membership {
     pub(super) term: Term,
-    donor: u64,
-    has_joined: bool,
+    pub(super) donor: u64,
+    life: u64,
+    pub(super) disk_bytes: u64,
+    pub(super) is_doubtful: bool,
+    pub(super) has_joined: bool,
     is_leaving: bool,
     answered_at: Duration,
     answered: u64,
-    /// The commits that await an answer, each with the sequence number of its orders.
-    commits: Vec<(u64, Id)>,
+    /// The commits and spills that await an answer, each with the sequence number of its orders.
+    pub(super) commits: Vec<(u64, Id)>,
+    /// The source of each load.
+    pub(super) loads: BTreeMap<Id, Id>,
 }
 
 #[derive(Default)]
 pub(super) struct Standing {
     /// When it last answered a master that it had joined.
-    answered_at: Duration,
-    /// The latest master to be joined by it.
-    joined_in: Term,
+    pub(super) answered_at: Duration,
+    /// The latest master to be joined by it, and the life that did so.
+    pub(super) joined_in: Term,
+    joined_life: u64,
+    /// The joins that it has begun since.
+    pub(super) joins: u32,
     /// A master swept its index before it had this donor's manifest.
     missed_a_sweep: bool,
     has_asked_to_leave: bool,
-    has_ended: bool,
+    ended_life: Option<u64>,
 }
 
 impl Oracle {
@@ -58,15 +69,19 @@ impl Oracle {
     pub(super) fn donor_said(&mut self, term: Term, session: SessionId, call: &Call) {
         match (call, self.members.get_mut(&session)) {
             (Call::Join(join), _) => {
-                self.donors.entry(join.donor).or_default();
+                self.donors.entry(join.donor).or_default().joins += 1;
                 let member = Membership {
                     term,
                     donor: join.donor,
+                    life: join.life,
+                    disk_bytes: join.disk_bytes,
+                    is_doubtful: join.is_doubtful,
                     has_joined: false,
                     is_leaving: false,
                     answered_at: self.now,
                     answered: 0,
                     commits: Vec::new(),
+                    loads: BTreeMap::new(),
                 };
                 self.members.insert(session, member);
             }
@@ -75,6 +90,7 @@ impl Oracle {
                 let standing = self.donors.entry(member.donor).or_default();
                 standing.has_asked_to_leave = true;
             }
+            (Call::Fetched(fetched), Some(_)) => self.disk_failed(session, fetched),
             // A master takes no answer that comes out of turn.
             (Call::Ack(ack), Some(member)) if ack.sequence == member.answered + 1 => {
                 (member.answered, member.answered_at) = (ack.sequence, self.now);
@@ -89,7 +105,7 @@ impl Oracle {
                 for placement in placements {
                     let copies = &mut self.writes[self.by_id[&placement]].copies;
                     let named = copies.iter_mut().filter(|it| it.placement == placement);
-                    named.for_each(|copy| copy.counts = true);
+                    named.for_each(|copy| (copy.counts, copy.is_given_up) = (true, false));
                 }
             }
             _ => {}
@@ -101,7 +117,11 @@ impl Oracle {
             member.has_joined = true;
             let standing = self.donors.entry(member.donor).or_default();
             standing.answered_at = member.answered_at;
-            standing.joined_in = member.term;
+            if standing.joined_life < member.life {
+                standing.has_asked_to_leave = member.is_leaving;
+            }
+            (standing.joined_in, standing.joined_life) = (member.term, member.life);
+            standing.joins = 0;
             standing.missed_a_sweep = false;
         }
     }
@@ -111,6 +131,7 @@ impl Oracle {
         let Some(member) = self.members.remove(&session) else {
             return;
         };
+        self.doubt_unanswered_spills(&member);
         for write in self.writes.iter_mut().filter(|it| it.settled.is_none()) {
             for copy in write
                 .copies
@@ -128,52 +149,81 @@ impl Oracle {
         }
     }
 
-    pub(super) fn ordered(&mut self, session: SessionId, orders: &Orders, evicts: bool) -> Checked {
+    pub(super) fn ordered(&mut self, session: SessionId, orders: &Orders) -> Checked {
         let Some(member) = self.members.get_mut(&session) else {
             return Ok(());
         };
-        let commits = orders.commits.iter();
-        member
-            .commits
-            .extend(commits.map(|it| (orders.sequence, it.placement)));
+        let spilled = orders.spills.iter().map(|it| &it.copy);
+        let made = orders.commits.iter().chain(spilled);
+        let unanswered = made.clone().map(|it| (orders.sequence, it.placement));
+        member.commits.extend(unanswered);
         member.commits.retain(|it| !orders.forgets.contains(&it.1));
-        let (term, donor, is_leaving) = (member.term, member.donor, member.is_leaving);
-        let is_joining = !member.has_joined;
+        let loads = orders.loads.iter().map(|it| (it.placement, it.source));
+        member.loads.extend(loads);
 
+        let (donor, life) = (member.donor, member.life);
         if orders.wipe {
-            let may_wipe = self.may_wipe(term, donor);
-            if let Some(&id) = self.discount(|copy| copy.donor == donor).first()
-                && !may_wipe
-            {
-                return Err(self.lost(id, "its last donor was wiped for no reason"));
+            for is_on_disk in [false, true] {
+                let may_wipe = self.may_wipe(session, is_on_disk);
+                let wiped = self.lose(|it| (it.donor, it.is_on_disk) == (donor, is_on_disk));
+                if let Some(&id) = wiped.first().filter(|_| !may_wipe) {
+                    return Err(self.lost(id, "its last donor was wiped for no reason"));
+                }
             }
         }
-        for commit in &orders.commits {
-            let id = self.write_of(commit.version)?;
-            self.by_id.insert(commit.placement, id);
-            if !self.donors[&donor].has_ended {
-                self.writes[id].copies.push(Copy {
-                    placement: commit.placement,
-                    donor,
-                    counts: false,
-                });
-            }
-        }
-        // Turning a manifest down copy by copy is a wipe too.
-        let is_turned_down = is_joining && self.may_wipe(term, donor);
-        for placement in &orders.forgets {
-            if evicts && let Some(&id) = self.by_id.get(placement) {
-                self.writes[id].is_released |= !self.writes[id].is_hard_pinned;
-            }
-            // What a leaving donor takes with it is judged when it has left.
-            if !is_leaving
-                && let Some(&id) = self.discount(|copy| copy.placement == *placement).first()
-                && !is_turned_down
-            {
-                return Err(self.lost(id, "its last copy was ordered forgotten"));
-            }
+        for commit in made {
+            self.expect_copy(donor, life, commit)?;
         }
         Ok(())
+    }
+
+    fn expect_copy(&mut self, donor: u64, life: u64, commit: &Commit) -> Checked {
+        let id = self.write_of(commit.version)?;
+        self.by_id.insert(commit.placement, id);
+        let write = &mut self.writes[id];
+        write.was_spilled |= commit.is_on_disk;
+        if self.donors[&donor].ended_life >= Some(life) {
+            write.has_lost_a_copy = true;
+        } else {
+            write.copies.push(Copy {
+                placement: commit.placement,
+                donor,
+                is_on_disk: commit.is_on_disk,
+                counts: commit.is_on_disk,
+                is_given_up: false,
+            });
+        }
+        Ok(())
+    }
+
+    pub(super) fn forgotten(&mut self, session: SessionId, placement: Id, evicts: bool) -> Checked {
+        let Some((member, &id)) = self.members.get(&session).zip(self.by_id.get(&placement)) else {
+            return Ok(());
+        };
+        let write = &self.writes[id];
+        let is_named = |copy: &Copy| copy.placement == placement;
+        let is_on_disk = write.copies.iter().any(|it| is_named(it) && it.is_on_disk);
+        if member.is_leaving && !is_on_disk {
+            // What a leaving donor takes with it is judged when it has left.
+            return Ok(());
+        } else if !member.has_joined && self.may_wipe(session, is_on_disk) {
+            // Turning a manifest down copy by copy is a wipe too.
+            self.lose(is_named);
+            return Ok(());
+        }
+        let has_excuse = evicts && !write.is_hard_pinned && !member.always_has_room()
+            || write.may_seem_to_outlive(placement);
+        match self.discount(is_named).is_empty() || has_excuse {
+            true => Ok(()),
+            false => Err(self.lost(id, "its last copy was ordered forgotten")),
+        }
+    }
+
+    fn may_wipe(&self, session: SessionId, is_on_disk: bool) -> bool {
+        match is_on_disk {
+            true => self.may_wipe_disk(&self.members[&session]),
+            false => self.may_wipe_memory(&self.members[&session]),
+        }
     }
 
     /// An eviction shows in its forgets, which an absent donor is sent only later.
@@ -184,15 +234,18 @@ impl Oracle {
         }
     }
 
-    fn may_wipe(&self, term: Term, donor: u64) -> bool {
+    fn may_wipe_memory(&self, Membership { term, donor, .. }: &Membership) -> bool {
+        !self.donors_are_healthy
+            && (self.donors[donor].has_asked_to_leave || self.is_out_of_date(*term, *donor))
+    }
+
+    pub(super) fn is_out_of_date(&self, term: Term, donor: u64) -> bool {
         let standing = &self.donors[&donor];
         let roster = self.rosters.get(&term);
         let is_off_the_roster = roster.is_some_and(|it| !it.contains(&donor));
-        !self.donors_are_healthy
-            && (standing.has_asked_to_leave
-                || self.now >= standing.answered_at + self.donor_timeout * 9 / 10
-                || standing.joined_in != term && is_off_the_roster
-                || self.has_missed_a_sweep(term, donor))
+        self.now >= standing.answered_at + self.donor_timeout * 9 / 10
+            || standing.joined_in != term && is_off_the_roster
+            || self.has_missed_a_sweep(term, donor)
     }
 
     /// A sweep takes effect some time before it is answered.
@@ -207,11 +260,13 @@ impl Oracle {
         let Some(member) = self.members.remove(&session) else {
             return Ok(());
         };
-        let mut lost = self.discount(|copy| copy.donor == member.donor);
+        self.doubt_unanswered_spills(&member);
+        let mut lost = self.discount(|copy| copy.donor == member.donor && !copy.is_on_disk);
         // The master may count on a copy elsewhere that has died or is yet to be listed.
         lost.retain(|&id| {
             let write = &self.writes[id];
-            !write.has_lost_a_copy && write.copies.iter().all(|it| it.donor == member.donor)
+            let is_gone = |it: &Copy| it.donor == member.donor && !it.is_on_disk;
+            !write.has_lost_a_copy && write.copies.iter().all(is_gone)
         });
         match member.has_joined && lost.len() as u64 > lost_objects {
             true => Err(self.lost(lost[0], "its donor left, and was not told of the loss")),
@@ -221,12 +276,14 @@ impl Oracle {
 
     /// Stops counting on some copies. Releases the writes that had no other, and returns those of
     /// them that were owed.
-    fn discount(&mut self, test: impl Fn(&Copy) -> bool) -> Vec<WriteId> {
+    pub(super) fn discount(&mut self, test: impl Fn(&Copy) -> bool) -> Vec<WriteId> {
         let mut lost = Vec::new();
         for &id in &self.current {
             let copies = &mut self.writes[id].copies;
             let counted = copies.iter().any(|it| it.counts);
-            copies.iter_mut().for_each(|it| it.counts &= !test(it));
+            for copy in copies.iter_mut().filter(|it| test(it)) {
+                (copy.counts, copy.is_given_up) = (false, true);
+            }
             if counted && !copies.iter().any(|it| it.counts) {
                 lost.extend(self.is_owed(id).then_some(id));
                 self.writes[id].is_released = true;
@@ -241,6 +298,8 @@ impl Oracle {
         let write = &mut self.writes[id];
         write.has_landed = true;
         write.replicas = commit.replicas as usize;
+        write.is_listed_as_hard_pinned =
+            (commit.ties.as_ref()).is_some_and(|it| it.pinning() == Pinning::Hard);
         match commit.key[..] == [write.key as u8] && commit.len == write.len as u64 {
             true => Ok(id),
             false => Err(Violation::FalseManifest(format!(
@@ -266,19 +325,21 @@ impl Oracle {
         }
     }
 
-    pub(crate) fn donor_ended(&mut self, donor: u64) {
-        self.donors.entry(donor).or_default().has_ended = true;
-        self.discount(|copy| copy.donor == donor);
-        self.keep_copies(donor, |_| false);
+    /// Drops all of a donor's copies but those that its disk keeps for its next life.
+    pub(crate) fn life_ended(&mut self, donor: u64, life: u64, is_kept: impl Fn(Id) -> bool) {
+        self.donors.entry(donor).or_default().ended_life = Some(life);
+        self.discount(|copy| copy.donor == donor && !is_kept(copy.placement));
+        self.keep_copies(donor, is_kept);
     }
 
     /// The length and the donors of each owed value that has fewer copies than its put asked for.
+    /// One that has been on a disk is not promised them.
     pub(crate) fn short_of_copies(&self) -> impl Iterator<Item = (Id, usize, Vec<u64>)> {
         let owed = self.current.iter().filter(|&&id| self.is_owed(id));
         owed.filter_map(|&id| {
             let write = &self.writes[id];
             let donors: Vec<_> = write.copies.iter().map(|it| it.donor).collect();
-            let is_short = (1..write.replicas).contains(&donors.len());
+            let is_short = !write.was_spilled && (1..write.replicas).contains(&donors.len());
             is_short.then_some((write.version, write.len, donors))
         })
     }

@@ -5,6 +5,7 @@
 
 mod calls;
 mod copies;
+mod disks;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -30,6 +31,7 @@ pub(crate) struct Oracle {
     has_roster: bool,
     donors_are_healthy: bool,
     donor_timeout: Duration,
+    disk_grace: Duration,
 
     writes: Vec<Write>,
     /// By version, and by the placement of each copy that was committed.
@@ -54,12 +56,15 @@ struct Write {
     len: usize,
     replicas: usize,
     is_hard_pinned: bool,
+    /// Unlike that, this knows of a pin that was inherited.
+    is_listed_as_hard_pinned: bool,
     term: Term,
     began: Step,
     /// By then it had taken effect, or its master could no longer make it do so.
     settled: Option<Step>,
     has_landed: bool,
     has_lost_a_copy: bool,
+    was_spilled: bool,
     is_acknowledged: bool,
     /// Whether the store has been given a reason to let go of it.
     is_released: bool,
@@ -81,6 +86,7 @@ impl Oracle {
             has_roster: scenario.keeping != Keeping::Nothing,
             donors_are_healthy: scenario.weather == Weather::MasterKills,
             donor_timeout: scenario.config.donor_timeout,
+            disk_grace: scenario.config.disk_grace,
             ..Self::default()
         }
     }
@@ -98,7 +104,10 @@ impl Oracle {
 
     pub(crate) fn reign_ended(&mut self, term: Term) {
         self.abandon_calls(|_, call| call.term == term);
-        self.members.retain(|_, member| member.term != term);
+        let members = self.members.extract_if(.., |_, it| it.term == term);
+        for (_, member) in members.collect::<Vec<_>>() {
+            self.doubt_unanswered_spills(&member);
+        }
         for write in self.writes.iter_mut().filter(|it| it.term == term) {
             write.settled.get_or_insert(self.step);
         }
@@ -108,7 +117,7 @@ impl Oracle {
     pub(crate) fn heard(&mut self, term: Term, event: &Event) {
         match event {
             Event::Received(session, ToMaster { id, call }) => match call {
-                Some(call @ (Call::Join(_) | Call::Ack(_) | Call::Leave(_))) => {
+                Some(call @ (Call::Join(_) | Call::Ack(_) | Call::Fetched(_) | Call::Leave(_))) => {
                     self.donor_said(term, *session, call);
                 }
                 Some(call) => self.client_said(term, (*session, *id), call),
@@ -125,16 +134,24 @@ impl Oracle {
             .iter()
             .any(|it| matches!(it, Output::Evicted { .. }));
         // A core may decide on answers before the orders and closings that explain them.
+        let mut forgets = Vec::new();
         for output in outputs {
             match output {
                 Output::Close(session) => self.closed(*session),
                 Output::Send(session, FromMaster { reply, .. }) => match reply {
-                    Some(Reply::Orders(orders)) => self.ordered(*session, orders, evicts)?,
+                    Some(Reply::Orders(orders)) => {
+                        self.ordered(*session, orders)?;
+                        forgets.extend(orders.forgets.iter().map(|&it| (*session, it)));
+                    }
                     Some(Reply::Left(left)) => self.left(*session, left.lost_objects)?,
                     _ => {}
                 },
                 _ => {}
             }
+        }
+        // One donor's forget may rest on another's spill.
+        for (session, placement) in forgets {
+            self.forgotten(session, placement, evicts)?;
         }
         if evicts {
             self.evicted_unseen(term);

@@ -1,0 +1,72 @@
+//! Where a copy on a disk is promised less than one in memory, and where more.
+
+use store_master::simulation::SessionId;
+use store_protocol::limits::DISK_BLOCK_BYTES;
+use store_protocol::{Fetched, Id};
+
+use super::copies::{Copy, Membership};
+use super::{Oracle, Write, WriteId};
+use crate::scenario::AMPLE_BLOCKS;
+
+impl Membership {
+    /// Whether eviction is no excuse here, since every copy can go to the disk and stay there.
+    pub(super) fn always_has_room(&self) -> bool {
+        self.has_joined && self.disk_bytes >= AMPLE_BLOCKS * DISK_BLOCK_BYTES
+    }
+}
+
+impl Write {
+    /// Whether a master may drop that copy for the sake of one in the other tier which is dead, or
+    /// yet to be listed.
+    pub(super) fn may_seem_to_outlive(&self, placement: Id) -> bool {
+        let is_other = |it: &Copy| it.placement != placement && !it.is_given_up;
+        self.was_spilled && (self.has_lost_a_copy || self.copies.iter().any(is_other))
+    }
+}
+
+impl Oracle {
+    pub(crate) fn is_listed_as_hard_pinned(&self, placement: Id) -> bool {
+        self.writes[self.by_id[&placement]].is_listed_as_hard_pinned
+    }
+
+    /// Takes a donor's word that it could not write or read some copies.
+    pub(super) fn disk_failed(&mut self, session: SessionId, fetched: &Fetched) {
+        let loads = &self.members[&session].loads;
+        let unread = fetched.failed.iter().filter_map(|it| loads.get(it));
+        let unwritten = fetched.unwritten.iter().map(|it| &it.placement);
+        let failed: Vec<_> = unread.chain(unwritten).copied().collect();
+        self.lose(|copy| failed.contains(&copy.placement));
+    }
+
+    /// A spill whose connection has ended counts again once it is repeated or reported.
+    pub(super) fn doubt_unanswered_spills(&mut self, member: &Membership) {
+        for (_, placement) in &member.commits {
+            let copies = self.writes[self.by_id[placement]].copies.iter_mut();
+            let spilled = copies.filter(|it| it.placement == *placement && it.is_on_disk);
+            spilled.for_each(|it| it.counts = false);
+        }
+    }
+
+    /// A master that knew the donor keeps its disk's copies however it went. Another goes by the
+    /// roster, and believes no disk after a crash.
+    pub(super) fn may_wipe_disk(&self, member: &Membership) -> bool {
+        let standing = &self.donors[&member.donor];
+        let was_cut_short = standing.joins > 1;
+        !self.donors_are_healthy
+            && match standing.joined_in == member.term {
+                true => {
+                    was_cut_short || self.now >= standing.answered_at + self.disk_grace * 9 / 10
+                }
+                false => member.is_doubtful || self.is_out_of_date(member.term, member.donor),
+            }
+    }
+
+    /// Discounts copies for whose sake a master may have dropped others.
+    pub(super) fn lose(&mut self, test: impl Fn(&Copy) -> bool) -> Vec<WriteId> {
+        for &id in &self.current {
+            let write = &mut self.writes[id];
+            write.has_lost_a_copy |= write.copies.iter().any(|it| it.is_on_disk && test(it));
+        }
+        self.discount(test)
+    }
+}
