@@ -32,6 +32,14 @@ enum Step<'a> {
     Obey {
         peer: u8,
         copies: Vec<Held>,
+        /// Whether it also reports all that was ever spilled to this peer.
+        keeps_disk: bool,
+    },
+    /// Ends the loads that the peer has begun, and may say that one of its spills has failed.
+    EndLoads {
+        peer: u8,
+        have_landed: bool,
+        unwritten: Option<u8>,
     },
     Close {
         peer: u8,
@@ -52,6 +60,7 @@ enum Ask {
         seen_epoch: Number,
         guarded_micros: Number,
         attempt: Number,
+        disk: Option<(Number, Number, bool)>,
     },
     Leave(Number),
     PutStart {
@@ -63,11 +72,12 @@ enum Ask {
     Exists(Vec<u8>),
     LeadingHits(Vec<u8>),
     Lookup(Vec<u8>),
+    AwaitLookup(Vec<u8>),
     Remove(Vec<u8>, bool),
     Renew(u8),
     Release(u8),
     Sweep(Number, bool, bool, bool),
-    Fetched(Vec<Number>, Vec<Number>),
+    Fetched(Vec<Number>, Vec<Number>, Vec<Held>),
     Usage,
 }
 
@@ -81,6 +91,7 @@ struct Held {
     extents: Vec<(Number, Number)>,
     replicas: Number,
     ties: Option<(u8, Number, Option<u8>)>,
+    is_on_disk: bool,
 }
 
 fuzz_target!(|input: (bool, Vec<Step<'_>>)| {
@@ -95,6 +106,7 @@ fuzz_target!(|input: (bool, Vec<Step<'_>>)| {
         now: Duration::ZERO,
         sessions: std::array::from_fn(|peer| SessionId(peer as u64)),
         orders: BTreeMap::new(),
+        disks: Default::default(),
         is_saving: false,
     };
     steps.into_iter().for_each(|step| master.take(step));
@@ -106,7 +118,15 @@ struct Master {
     now: Duration,
     sessions: [SessionId; PEERS as usize],
     orders: BTreeMap<SessionId, Vec<Orders>>,
+    disks: [Disk; PEERS as usize],
     is_saving: bool,
+}
+
+/// What a peer has been ordered to do with its disk, on any of its connections.
+#[derive(Default)]
+struct Disk {
+    spilled: Vec<Commit>,
+    loads: Vec<Id>,
 }
 
 impl Master {
@@ -121,7 +141,32 @@ impl Master {
                 Ok(message) => self.receive(session(peer), message),
                 Err(_) => self.close(session(peer)),
             },
-            Step::Obey { peer, copies } => self.obey(session(peer), &copies),
+            Step::Obey {
+                peer,
+                copies,
+                keeps_disk,
+            } => {
+                let mut copies: Vec<_> = copies.iter().map(Commit::from).collect();
+                if keeps_disk {
+                    copies.extend_from_slice(&self.disk(session(peer)).spilled);
+                }
+                self.obey(session(peer), &copies);
+            }
+            Step::EndLoads {
+                peer,
+                have_landed,
+                unwritten,
+            } => {
+                let disk = self.disk(session(peer));
+                let mut fetched = Fetched::default();
+                match have_landed {
+                    true => fetched.landed.append(&mut disk.loads),
+                    false => fetched.failed.append(&mut disk.loads),
+                }
+                let unwritten = unwritten.and_then(|nth| disk.spilled.get(usize::from(nth)));
+                fetched.unwritten.extend(unwritten.cloned());
+                self.receive(session(peer), ToMaster::one_way(Call::Fetched(fetched)));
+            }
             Step::Close { peer } => self.close(session(peer)),
             Step::Wait { tenths } => {
                 self.now += Duration::from_millis(100) * u32::from(tenths);
@@ -135,13 +180,20 @@ impl Master {
         }
     }
 
-    fn obey(&mut self, session: SessionId, copies: &[Held]) {
+    fn disk(&mut self, session: SessionId) -> &mut Disk {
+        &mut self.disks[session.0 as usize % usize::from(PEERS)]
+    }
+
+    fn obey(&mut self, session: SessionId, copies: &[Commit]) {
         for orders in self.orders.remove(&session).unwrap_or_default() {
+            let Disk { spilled, loads } = self.disk(session);
+            spilled.extend(orders.spills.into_iter().map(|it| it.copy));
+            loads.extend(orders.loads.iter().map(|it| it.placement));
             let ack = Ack {
                 sequence: orders.sequence,
                 sent_at_micros: orders.sent_at_micros,
                 page: orders.report.then(|| Page {
-                    copies: copies.iter().map(Into::into).collect(),
+                    copies: copies.to_vec(),
                     is_last: true,
                 }),
             };
@@ -168,7 +220,10 @@ impl Master {
             match output {
                 Output::Send(session, message) => match message.reply {
                     Some(Reply::Orders(it)) => self.orders.entry(session).or_default().push(it),
-                    Some(Reply::Usage(it)) => assert!(it.used_bytes <= it.capacity_bytes),
+                    Some(Reply::Usage(it)) => {
+                        assert!(it.used_bytes <= it.capacity_bytes);
+                        assert!(it.disk_used_bytes <= it.disk_capacity_bytes);
+                    }
                     _ => {}
                 },
                 Output::Close(session) => self.close(session),
@@ -193,6 +248,7 @@ impl From<Ask> for Call {
                 seen_epoch,
                 guarded_micros,
                 attempt,
+                disk,
             } => Self::Join(Join {
                 donor: donor.into(),
                 address: format!("donor:{}", donor % PEERS),
@@ -202,6 +258,9 @@ impl From<Ask> for Call {
                 guarded_micros: guarded_micros.get(),
                 name: String::new(),
                 attempt: attempt.get(),
+                disk_bytes: disk.map_or(0, |(bytes, ..)| bytes.get()),
+                life: disk.map_or(0, |(_, life, _)| life.get()),
+                is_doubtful: disk.is_some_and(|(.., is_doubtful)| is_doubtful),
             }),
             Ask::Leave(micros) => Self::Leave(Leave {
                 hand_over_micros: micros.get(),
@@ -232,6 +291,7 @@ impl From<Ask> for Call {
             Ask::Exists(names) => Self::Exists(Exists { keys: keys(names) }),
             Ask::LeadingHits(names) => Self::LeadingHits(Exists { keys: keys(names) }),
             Ask::Lookup(names) => Self::Lookup(Lookup { keys: keys(names) }),
+            Ask::AwaitLookup(names) => Self::AwaitLookup(Lookup { keys: keys(names) }),
             Ask::Remove(names, force) => Self::Remove(Remove {
                 keys: keys(names),
                 force,
@@ -244,9 +304,10 @@ impl From<Ask> for Call {
                 force,
                 prepares_removal,
             }),
-            Ask::Fetched(landed, failed) => Self::Fetched(Fetched {
+            Ask::Fetched(landed, failed, unwritten) => Self::Fetched(Fetched {
                 landed: ids(landed),
                 failed: ids(failed),
+                unwritten: unwritten.iter().map(Into::into).collect(),
             }),
             Ask::Usage => Self::Usage(UsageQuery {}),
         }
@@ -262,6 +323,7 @@ impl From<&Held> for Commit {
             len: held.len.get(),
             extents: held.extents.iter().copied().map(extent).collect(),
             replicas: held.replicas.get() as u32,
+            is_on_disk: held.is_on_disk,
             ties: held.ties.map(|(pinning, micros, group)| {
                 Box::new(Ties {
                     pinning: pinning.into(),
