@@ -58,12 +58,15 @@ impl Oracle {
         members.any(|it| it.term == term && it.donor == donor && it.has_joined)
     }
 
-    /// Whether the master of `term` must be able to name a copy of this write. A donor that leaves
-    /// is out of the index some time before it is told so.
+    /// A donor that leaves is out of the index some time before it is told so.
+    pub(super) fn stays(&self, term: Term, donor: u64) -> bool {
+        self.is_present(term, donor) && !self.donors[&donor].has_asked_to_leave
+    }
+
+    /// Whether the master of `term` must be able to name a copy of this write.
     pub(super) fn is_in_reach(&self, term: Term, id: WriteId) -> bool {
-        let stays = |donor| self.is_present(term, donor) && !self.donors[&donor].has_asked_to_leave;
         let mut copies = self.writes[id].copies.iter();
-        copies.any(|copy| copy.counts && stays(copy.donor))
+        copies.any(|copy| copy.counts && self.stays(term, copy.donor))
     }
 
     pub(super) fn donor_said(&mut self, term: Term, session: SessionId, call: &Call) {

@@ -221,7 +221,11 @@ impl Oracle {
             if write.settled.is_none_or(|settled| settled >= began) {
                 continue;
             }
-            let is_skipped = |copy: &Copy| !self.is_present(term, copy.donor);
+            let is_skipped = |copy: &Copy| match copy.is_on_disk {
+                // It outlives a donor that leaves, which takes no order once it is dismissed.
+                true => !self.stays(term, copy.donor),
+                false => !self.is_present(term, copy.donor),
+            };
             let is_in_the_gap = !self.has_roster && write.copies.iter().any(is_skipped);
             let write = &mut self.writes[id];
             write.is_released = true;
