@@ -118,7 +118,7 @@ impl Memory {
     /// Makes this memory [public](Self::public), and such that peers on this host can map it for
     /// reading. That too cannot be recalled, so the promise holds for as long as the memory lasts.
     ///
-    /// A forked child does not get the memory. Fails, and changes nothing, if the library did not
+    /// A forked child cannot use the memory. Fails, and changes nothing, if the library did not
     /// allocate it on the host, or if a sandbox or a limit forbids a memfd of its length.
     pub fn share(&mut self) -> Result<()> {
         if !self.is_allocated() {
