@@ -6,8 +6,11 @@ import re
 import sys
 from collections.abc import Sequence
 
-_WITHOUT_EFFECT = ("threads", "local_buffer_size", "tenant_id", "http_port")
-_SWITCHES_WITHOUT_EFFECT = ("enable_offload", "start_offload_rpc_server", "enable_http_server")
+from kvferry._store_settings import default_disk
+
+_OFF = (None, "false", "0", "default")
+_WITHOUT_EFFECT = ("threads", "local_buffer_size", "tenant_id")
+_SWITCHES_WITHOUT_EFFECT = ("start_offload_rpc_server",)
 # Mooncake's daemon shares memory with its host whichever of them it is given.
 _PROTOCOLS = {"tcp": "local,tcp", "rdma": "auto"}
 
@@ -32,6 +35,9 @@ def node_flags(args: Sequence[str]) -> list[str]:
     flag("master_server_address", None, "the master, if not 127.0.0.1:50051")
     flag("protocol", "tcp", "tcp or rdma, for all but reads from this host")
     flag("device_names", None, "the RDMA devices, if not all")
+    flag("enable_offload", None, "use the disk that MOONCAKE_OFFLOAD_* describe", nargs="?")
+    flag("enable_http_server", None, "serve /metrics", nargs="?")
+    flag("http_port", "9300", "the port for that")
     for name in _WITHOUT_EFFECT:
         flag(name, None, argparse.SUPPRESS)
     for name in _SWITCHES_WITHOUT_EFFECT:
@@ -39,9 +45,8 @@ def node_flags(args: Sequence[str]) -> list[str]:
     given, others = parser.parse_known_args(args)
 
     for name in _WITHOUT_EFFECT + _SWITCHES_WITHOUT_EFFECT:
-        if getattr(given, name) not in (None, "false", "0", "default"):
-            advice = "; pass --disk-dir and --disk-capacity" if name == "enable_offload" else ""
-            print(f"warning: --{name} has no effect in kvferry{advice}", file=sys.stderr)
+        if getattr(given, name) not in _OFF:
+            print(f"warning: --{name} has no effect in kvferry", file=sys.stderr)
     address = _address(given.host.strip(), given.port)
     flags = {
         "local_server_name": address,
@@ -52,7 +57,14 @@ def node_flags(args: Sequence[str]) -> list[str]:
         "master": given.master_server_address,
         "protocol": _PROTOCOLS.get(given.protocol.strip().lower(), given.protocol),
         "device_name": given.device_names,
+        "metrics_port": None if given.enable_http_server in _OFF else given.http_port,
     }
+    if given.enable_offload not in _OFF:
+        try:
+            disk = default_disk()
+        except ValueError as error:
+            parser.error(str(error))
+        flags |= {"disk-dir": disk.folder, "disk-capacity": str(disk.capacity)}
     return [f"--{name}={value}" for name, value in flags.items() if value] + others
 
 

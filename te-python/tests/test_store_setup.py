@@ -1,10 +1,12 @@
 """The forms of `setup`, its variables, and a shared engine."""
 
+import urllib.request
+
 import pytest
 
 from engines import start_engine
 from kvferry.store import MooncakeDistributedStore, ReplicateConfig
-from stores import PAGE, Cluster, open_store, value_of
+from stores import PAGE, Cluster, open_store, start_master, value_of
 from support import Memory, free_port
 
 
@@ -35,6 +37,7 @@ def test_a_bad_setting_is_named_and_leaves_the_store_usable(cluster, caplog, mon
         ("local_hostname", " "),
         ("protocol", "pigeon"),
         ("engine", 7),
+        ("enable_ssd_offload", "perhaps"),
     ]:
         assert store.setup(settings(cluster, **{name: value})) == -600
         assert name in caplog.messages[-1]
@@ -63,6 +66,33 @@ for _ in range(2):
     assert run.wait() == 0
     warned = sorted(line.partition(" has no effect")[0] for line in run.output.splitlines())
     assert warned == ["enable_ssd_offload", "prefer_alloc_in_same_node", "tenant_id"]
+
+
+def test_a_disk_holds_what_the_memory_cannot_and_outlives_the_store(spawn, tmp_path, monkeypatch):
+    monkeypatch.setenv("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES", str(32 * PAGE))
+    master = start_master(spawn).expect("listening on")
+    lender = {"segment": 2 * PAGE, "enable_ssd_offload": True, "ssd_offload_path": str(tmp_path)}
+    keys = [f"page {nth}" for nth in range(12)]
+    store = open_store(master, **lender)
+    assert [store.put(key, value_of(key)) for key in keys] == [0] * len(keys)
+    assert all(store.get(key) == value_of(key) for key in keys)
+    assert store.close() == 0
+
+    store = open_store(master, **lender)
+    assert all(store.get(key) == value_of(key) for key in keys)
+    assert store.close() == 0
+
+
+def test_ranks_that_share_a_metrics_port_all_start(cluster):
+    port = free_port()
+    ranks = [cluster.open(enable_client_http_server=True, client_http_port=port) for _ in range(2)]
+    assert ranks[0].get("a") == value_of("a")
+    direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+    assert b"te_transfer_bytes_total" in direct.open(f"http://127.0.0.1:{port}/metrics").read()
+
+    assert [rank.close() for rank in ranks] == [0, 0]
+    with pytest.raises(OSError, match="refused"):
+        direct.open(f"http://127.0.0.1:{port}/metrics")
 
 
 def test_names_that_switch_a_framework_s_features_on_are_absent():

@@ -26,14 +26,6 @@ _DICT_DEFAULTS = {
 }
 # LMCache's names, which Mooncake's own win over.
 _DICT_ALIASES = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
-# The values, as text, with which each of these asks for nothing, and why any other has no effect.
-_WITHOUT_EFFECT = {
-    "enable_ssd_offload": (("false", "0"), "donors lend only memory"),
-    "ssd_offload_path": ((), "donors lend only memory"),
-    "tenant_id": (("default",), "all clients of a master share its keys"),
-    "enable_client_http_server": (("false", "0"), "a client serves no HTTP"),
-    "client_http_port": (("9300",), "a client serves no HTTP"),
-}
 
 _logger = logging.getLogger("kvferry")
 _warned: set[str] = set()
@@ -87,6 +79,11 @@ class PutSettings(NamedTuple):
     groups: Sequence[str] | None = None
 
 
+class Disk(NamedTuple):
+    folder: str
+    capacity: int
+
+
 class Settings(NamedTuple):
     local_hostname: str
     metadata_server: str
@@ -98,10 +95,12 @@ class Settings(NamedTuple):
     engine: TransferEngine | None
     hot_cache_bytes: int | None
     hot_cache_admit_after: int | None
+    disk: Disk | None
+    metrics_port: int | None
     node_address: str | None = None
 
 
-class _BadSetting(Exception):
+class _BadSetting(ValueError):
     pass
 
 
@@ -134,9 +133,8 @@ def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     except _BadSetting as error:
         _logger.error("setup returns %d: %s", _INVALID_PARAMS, error)
         return _INVALID_PARAMS
-    for name, (neutral, reason) in _WITHOUT_EFFECT.items():
-        if _text(given.get(name)).lower() not in ("", *neutral):
-            _warn_once(name, reason)
+    if _text(given.get("tenant_id")).lower() not in ("", "default"):
+        _warn_once("tenant_id", "all clients of a master share its keys")
     return store.open(settings)
 
 
@@ -197,7 +195,45 @@ def _settings(given: dict[str, Any]) -> Settings:
         engine=engine,
         hot_cache_bytes=_size_variable("MC_STORE_LOCAL_HOT_CACHE_SIZE"),
         hot_cache_admit_after=_count_variable("MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD"),
+        disk=_disk(given),
+        metrics_port=_metrics_port(given),
     )
+
+
+def default_disk() -> Disk:
+    """Where Mooncake's variables and defaults put a donor's disk. Raises `ValueError`."""
+    folder = _text(os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH")) or "/data/file_storage"
+    capacity = _size_variable("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES")
+    return Disk(folder, 2 << 40 if capacity is None else capacity)
+
+
+def _disk(given: dict[str, Any]) -> Disk | None:
+    folder = _text(given.get("ssd_offload_path"))
+    if not _switch("enable_ssd_offload", given):
+        if folder:
+            _warn_once("ssd_offload_path", "enable_ssd_offload is off")
+        return None
+    if _size("global_segment_size", given["global_segment_size"]) == 0:
+        _warn_once("enable_ssd_offload", "a disk lies behind lent memory, and none is lent")
+        return None
+    disk = default_disk()
+    return disk._replace(folder=folder or disk.folder)
+
+
+def _metrics_port(given: dict[str, Any]) -> int | None:
+    if not _switch("enable_client_http_server", given):
+        return None
+    port = _text(given.get("client_http_port", 9300))
+    if not (port.isdecimal() and int(port) < 1 << 16):
+        raise _BadSetting(f"client_http_port must be a port number, not {port!r}")
+    return int(port)
+
+
+def _switch(name: str, given: dict[str, Any]) -> bool:
+    text = _text(given.get(name)).lower()
+    if text not in ("", "0", "false", "1", "true"):
+        raise _BadSetting(f"{name} must be true or false, not {given[name]!r}")
+    return text in ("1", "true")
 
 
 def _text(value: object) -> str:

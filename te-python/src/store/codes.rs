@@ -12,7 +12,7 @@ use crate::logging;
 
 const INTERNAL_ERROR: i64 = -1;
 const NO_AVAILABLE_HANDLE: i64 = -200;
-const INVALID_PARAMS: i64 = -600;
+pub(super) const INVALID_PARAMS: i64 = -600;
 const OBJECT_NOT_FOUND: i64 = -704;
 const OBJECT_HAS_LEASE: i64 = -706;
 const LEASE_EXPIRED: i64 = -707;

@@ -7,6 +7,7 @@ use std::{
     collections::HashSet,
     io,
     panic::AssertUnwindSafe,
+    path::PathBuf,
     slice,
     sync::{Arc, Weak},
 };
@@ -15,7 +16,8 @@ use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use store_client::{Client, Result};
-use store_donor::Donor;
+use store_donor::{DiskConfig, Donor};
+use te_metrics::Exporter;
 use tokio::runtime::Handle;
 use tokio_util::{
     sync::CancellationToken,
@@ -26,6 +28,7 @@ use transfer_engine::{Access, Buffer, TransferError};
 use super::{
     codes::{self, invalid},
     host_node::HostNode,
+    metrics,
     ranged::Sessions,
     staging::Staging,
 };
@@ -53,6 +56,9 @@ pub(super) struct Settings {
     engine: Option<Py<TransferEngine>>,
     hot_cache_bytes: Option<usize>,
     hot_cache_admit_after: Option<u32>,
+    /// The folder and its capacity.
+    disk: Option<(PathBuf, u64)>,
+    metrics_port: Option<u16>,
     /// The node that names the master, in place of `master_server_addr`.
     node_address: Option<String>,
 }
@@ -67,6 +73,7 @@ pub(super) struct Connection {
     /// The segment of the node that it is attached to.
     pub(super) own_segment: Option<String>,
     donor: Mutex<Option<Donor>>,
+    exporter: Mutex<Option<Exporter>>,
     /// The addresses that the caller registered, until the close takes them.
     registered: Mutex<Option<HashSet<u64>>>,
     closing: CancellationToken,
@@ -139,6 +146,11 @@ impl Connection {
         };
         let master = (host.as_ref()).map_or(&settings.master_server_addr, |host| &host.master);
 
+        let exporter = match settings.metrics_port {
+            Some(port) => Some(metrics::serve(engine, port).await?),
+            None => None,
+        };
+
         let mut config = store_client::Config::default();
         config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
         config.hot_cache_admit_after =
@@ -158,10 +170,13 @@ impl Connection {
 
         let mut donor = None;
         if settings.global_segment_size > 0 {
-            let config = store_donor::Config::new(settings.global_segment_size);
+            let mut config = store_donor::Config::new(settings.global_segment_size);
+            config.disk =
+                (settings.disk.clone()).map(|(folder, size)| DiskConfig::new(folder, size));
             let started = Donor::start(engine.clone(), master, config).await;
             donor = Some(started.map_err(|error| match &error {
                 store_donor::Error::Memory(cause) => (codes::engine_code(cause), error.to_string()),
+                store_donor::Error::Disk { .. } => (codes::INVALID_PARAMS, error.to_string()),
                 _ => (codes::RPC_FAIL, error.to_string()),
             })?);
         }
@@ -172,6 +187,7 @@ impl Connection {
             sessions: Sessions::default(),
             own_segment: host.map(|host| host.segment),
             donor: Mutex::new(donor),
+            exporter: Mutex::new(exporter),
             registered: Mutex::new(Some(HashSet::new())),
             closing: CancellationToken::new(),
             calls: TaskTracker::new(),
@@ -182,6 +198,8 @@ impl Connection {
     /// Stops the calls in flight, leaves the store, and takes back what was registered for it.
     pub(super) fn close(&self, py: Python<'_>) {
         let donor = self.donor.lock().take();
+        let exporter = self.exporter.lock().take();
+        py.detach(|| drop(exporter));
         runtime::wait(py, async {
             self.closing.cancel();
             self.calls.close();

@@ -8,6 +8,7 @@ mod context;
 mod direct;
 mod host_memory;
 mod host_node;
+mod metrics;
 mod ranged;
 mod staged;
 #[allow(unsafe_code)]

@@ -4,6 +4,7 @@
 //! namespace or in the lab.
 
 mod cpu;
+mod disk;
 mod engine;
 mod figures;
 mod html;
@@ -45,7 +46,7 @@ pub(crate) struct Args {
     /// A FAST '25 trace for the store to replay [default: a generated one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The transports of every part but same-host: tcp, rdma, auto, or a list
+    /// The transports of every part but same-host and disk: tcp, rdma, auto, or a list
     #[arg(long, default_value = "rdma,tcp")]
     protocol: String,
     /// The rounds of which a comparison takes the median [default: 3 with --vs or --lab, else 1]
@@ -80,6 +81,8 @@ enum Part {
     Prefetch,
     /// Gets through shared memory, against memcpy
     SameHost,
+    /// Gets from the SSD tier, against direct reads
+    Disk,
     /// What an unused store costs
     Idle,
     /// Requests a second, on an RDMA device that does nothing
@@ -193,6 +196,7 @@ pub(crate) fn measure(order: &str) -> Result<()> {
         Part::Hits => replay::measure_hits(&plan),
         Part::Prefetch => prefetch::measure(&plan),
         Part::SameHost => same_host::measure(&plan),
+        Part::Disk => disk::measure(&plan),
         Part::Idle => idle::measure(&plan),
         Part::NullDevice => null_device::measure(&plan),
         Part::Rdma => soft_roce::measure(&plan),

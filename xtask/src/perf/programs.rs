@@ -14,7 +14,7 @@ use crate::{cargo, mooncake};
 
 // One command, so that the programs share one build of the libraries.
 const BUILD: &str = "build --release --package te-cli --bin kvferry \
-    --package store-client --example prefetch --example same_host";
+    --package store-client --example prefetch --example same_host --example from_disk";
 const WITH_RDMA: &str = "--package transport-rdma --example registration \
     --package transfer-engine --example null_device --features transfer-engine/simulated";
 const WITH_PYTHON: &str = "--package te-python --lib";
@@ -24,6 +24,7 @@ pub(super) struct Programs {
     kvferry: PathBuf,
     pub(super) prefetch: PathBuf,
     pub(super) same_host: PathBuf,
+    pub(super) from_disk: PathBuf,
     pub(super) rdma: Option<RdmaExamples>,
     pub(super) mooncake: Option<Mooncake>,
 }
@@ -68,6 +69,7 @@ impl Programs {
         Ok(Self {
             prefetch: find("example", "prefetch").context("cargo built no `prefetch`")?,
             same_host: find("example", "same_host").context("cargo built no `same_host`")?,
+            from_disk: find("example", "from_disk").context("cargo built no `from_disk`")?,
             rdma: rdma.map(|(registration, null_device)| RdmaExamples {
                 registration,
                 null_device,

@@ -60,6 +60,10 @@ impl Service {
         Ok(Self::listening(node)?.0)
     }
 
+    pub(super) fn id(&self) -> u32 {
+        self.process.id()
+    }
+
     /// Calls `ready` with the output so far, until it gives something.
     pub(super) fn wait_for<T>(&mut self, ready: impl Fn(&str) -> Option<T>) -> Result<T> {
         let started = Instant::now();

@@ -1,0 +1,27 @@
+//! The metrics port of a store that asks for one.
+
+use std::net::IpAddr;
+
+use te_metrics::Exporter;
+use transfer_engine::Engine;
+
+use super::{codes::INVALID_PARAMS, connection::Refusal};
+
+/// Serves on the engine's host. The ranks of a server share their settings, so one that finds
+/// `port` taken uses any other, which Prometheus learns from the master.
+pub(super) async fn serve(engine: &Engine, port: u16) -> Result<Exporter, Refusal> {
+    let refusal =
+        |cause: &dyn std::fmt::Display| (INVALID_PARAMS, format!("cannot serve metrics: {cause}"));
+    let mut found = tokio::net::lookup_host((engine.address().host(), port))
+        .await
+        .map_err(|it| refusal(&it))?;
+    let ip: IpAddr = found
+        .next()
+        .ok_or_else(|| refusal(&"the host has no address"))?
+        .ip();
+    let exporter = te_metrics::serve((ip, port)).or_else(|error| {
+        tracing::warn!(%error, "client_http_port cannot be had, so the metrics get another");
+        te_metrics::serve((ip, 0))
+    });
+    exporter.map_err(|it| refusal(&it))
+}
