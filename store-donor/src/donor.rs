@@ -43,17 +43,18 @@ impl Donor {
             })?),
             None => None,
         };
-        let memory = set_aside(&engine, config.capacity).await;
+        let memory = match set_aside(&engine, config.capacity).await {
+            Ok(memory) => memory,
+            Err(error) => {
+                if let Some((disk, legacy)) = disk {
+                    disk.close(legacy.is_doubtful).await;
+                }
+                return Err(Error::Memory(error));
+            }
+        };
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));
         let notice = Notice::default();
-        let service = Service::new(
-            engine,
-            memory.map_err(Error::Memory)?,
-            disk,
-            master.clone(),
-            report,
-            notice.clone(),
-        );
+        let service = Service::new(engine, memory, disk, master.clone(), report, notice.clone());
         let mut donor = Self {
             ledger: service.ledger(),
             standing,

@@ -155,6 +155,14 @@ async fn a_restart_keeps_what_is_on_disk_less_what_was_removed_or_replaced_meanw
 
     donor.shutdown().await;
     tiered.restart_master().await;
+    // A start that fails is no crash.
+    let mut config = store_donor::Config::new(0);
+    config.disk = Some(DiskConfig::new(tiered.folder.path(), 64 * PAGE as u64));
+    assert!(
+        Donor::start(engine().await, &tiered.cluster.address, config)
+            .await
+            .is_err()
+    );
     let _donor = tiered.lend(64).await;
     assert_eq!(hits(client, 5).await, [0, 3]);
 }
