@@ -44,7 +44,7 @@ const CLOSE_TIMEOUT: Duration = Duration::from_secs(5);
 pub(crate) struct Disk {
     capacity: u64,
     shelf: Arc<Shelf>,
-    readers: Arc<Readers>,
+    readers: Readers,
     buffer: Arc<Semaphore>,
     jobs: sync_mpsc::Sender<Job>,
     unwritten: mpsc::UnboundedReceiver<Vec<Commit>>,
@@ -115,7 +115,7 @@ impl Disk {
         let disk = Self {
             capacity: config.capacity,
             jobs: Writer::start(shelf.clone(), folder, journal, report)?,
-            readers: Arc::new(Readers::new(shelf.clone())),
+            readers: Readers::start(&shelf)?,
             shelf,
             buffer: Arc::new(Semaphore::new(BUFFER_BYTES as usize)),
             unwritten,
@@ -166,7 +166,7 @@ impl Disk {
         target: Scattered,
         cancel: CancellationToken,
     ) -> impl Future<Output = (Scattered, bool)> + use<> {
-        self.readers.clone().load(load, target, cancel)
+        self.readers.load(load, target, cancel)
     }
 
     pub(crate) fn forget(&self, placements: &[Id]) {

@@ -1,15 +1,17 @@
-//! Reading copies back, on blocking threads that a load can walk away from.
+//! The threads that read copies back, which a load can walk away from.
+//!
+//! Each takes its next job by itself. The disk would idle while they waited for the runtime to hand
+//! them one.
 
-use std::io;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
+use std::{io, thread};
 
 use memmap2::MmapMut;
 use parking_lot::Mutex;
 use store_protocol::Load;
-use tokio::sync::Semaphore;
-use tokio::task::spawn_blocking;
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
@@ -20,87 +22,107 @@ use crate::memory::Scattered;
 const DEPTH: usize = 16;
 const PIECE_BYTES: usize = 2 << 20;
 
+/// What is checked and copied at a time, so that the copy finds it in the CPU's cache.
+const PART_BYTES: usize = 256 << 10;
+
+/// Jobs outlive their loads only on a disk that hangs.
+const MAX_JOBS: usize = 1 << 14;
+
 /// A copy that takes longer, queueing included, counts as lost. It is under a get's own timeout, and
 /// gains a second for each so many bytes.
 const TIMEOUT: Duration = Duration::from_secs(8);
 const BYTES_PER_FURTHER_SECOND: u64 = 32 << 20;
 
-pub(super) struct Readers {
-    shelf: Arc<Shelf>,
-    turns: Arc<Semaphore>,
-    spare_pieces: Mutex<Vec<MmapMut>>,
+/// The threads end once this is dropped.
+pub(super) struct Readers(mpsc::SyncSender<Job>);
+
+struct Job {
+    load: Load,
+    target: Arc<Target>,
+    done: oneshot::Sender<io::Result<()>>,
 }
 
 /// The lent memory of a load. The disk never writes to it, so it can be taken back at any time.
 type Target = Mutex<Option<Scattered>>;
 
+struct Reader {
+    shelf: Arc<Shelf>,
+    piece: MmapMut,
+}
+
 impl Readers {
-    pub(super) fn new(shelf: Arc<Shelf>) -> Self {
-        Self {
-            shelf,
-            turns: Arc::new(Semaphore::new(DEPTH)),
-            spare_pieces: Mutex::default(),
+    pub(super) fn start(shelf: &Arc<Shelf>) -> io::Result<Self> {
+        let (jobs, queue) = mpsc::sync_channel(MAX_JOBS);
+        let queue = Arc::new(Mutex::new(queue));
+        for _ in 0..DEPTH {
+            let (shelf, piece, queue) = (shelf.clone(), aligned(PIECE_BYTES)?, queue.clone());
+            let thread = thread::Builder::new().name("kvferry-load".into());
+            thread.spawn(move || Reader { shelf, piece }.run(&queue))?;
         }
+        Ok(Self(jobs))
     }
 
-    pub(super) async fn load(
-        self: Arc<Self>,
+    pub(super) fn load(
+        &self,
         load: Load,
         target: Scattered,
         cancel: CancellationToken,
-    ) -> (Scattered, bool) {
+    ) -> impl Future<Output = (Scattered, bool)> + use<> {
         let limit = TIMEOUT + Duration::from_secs(load.len / BYTES_PER_FURTHER_SECOND);
-        let target = Arc::new(Mutex::new(Some(target)));
-        let read = async {
-            let turn = self.turns.clone().acquire_owned().await;
-            let target = target.clone();
-            let read = move || {
-                let _turn = turn;
-                self.read(&load, &target)
-            };
-            spawn_blocking(read).await?
-        };
-        let ended = cancel
-            .run_until_cancelled(async { timeout(limit, read).await? })
-            .await;
-        if let Some(Err(error)) = &ended {
-            tracing::warn!(%error, "cannot read an object from the disk, so it is lost");
+        let (target, (done, read)) = (Arc::new(Mutex::new(Some(target))), oneshot::channel());
+        // A job that finds no room is dropped, which `read` tells.
+        let _ = self.0.try_send(Job {
+            load,
+            target: target.clone(),
+            done,
+        });
+        async move {
+            let is_full = |_| io::Error::other("too many reads are waiting for it");
+            let read = async { timeout(limit, read).await?.map_err(is_full)? };
+            let ended = cancel.run_until_cancelled(read).await;
+            if let Some(Err(error)) = &ended {
+                tracing::warn!(%error, "cannot read an object from the disk, so it is lost");
+            }
+            let target = target.lock().take().expect("only this takes it");
+            (target, matches!(ended, Some(Ok(()))))
         }
-        let target = target.lock().take().expect("only this takes it");
-        (target, matches!(ended, Some(Ok(()))))
     }
+}
 
-    fn read(&self, load: &Load, target: &Target) -> io::Result<()> {
-        let stored = self.shelf.copies.lock().get(&load.source).cloned();
-        match stored.ok_or_else(|| io::Error::other("it never got there"))? {
-            Stored::Buffered(batch, offset) => copy_in(target, 0, &batch.bytes[offset..]),
-            Stored::Written { checksum } => {
-                let spare = self.spare_pieces.lock().pop();
-                let mut piece = spare.map_or_else(|| aligned(PIECE_BYTES), Ok)?;
-                let found = self.read_through(&mut piece, load, target);
-                self.spare_pieces.lock().push(piece);
-                match found? == checksum {
-                    true => Ok(()),
-                    false => Err(io::Error::other("its bytes do not fit its checksum")),
-                }
+impl Reader {
+    fn run(mut self, queue: &Mutex<mpsc::Receiver<Job>>) {
+        let next = || queue.lock().recv();
+        while let Ok(Job { load, target, done }) = next() {
+            if !done.is_closed() {
+                let _ = done.send(self.read(&load, &target));
             }
         }
     }
 
+    fn read(&mut self, load: &Load, target: &Target) -> io::Result<()> {
+        let stored = self.shelf.copies.lock().get(&load.source).cloned();
+        match stored.ok_or_else(|| io::Error::other("it never got there"))? {
+            Stored::Buffered(batch, offset) => copy_in(target, 0, &batch.bytes[offset..]),
+            Stored::Written { checksum } if self.read_file(load, target)? == checksum => Ok(()),
+            Stored::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
+        }
+    }
+
     /// Returns the checksum of what it has read.
-    fn read_through(&self, piece: &mut [u8], load: &Load, target: &Target) -> io::Result<u64> {
+    fn read_file(&mut self, load: &Load, target: &Target) -> io::Result<u64> {
         let (mut digest, mut done) = (digest(), 0);
         for extent in &load.from {
-            for start in (0..extent.len).step_by(piece.len()) {
-                let len = (extent.len - start).min(piece.len() as u64);
+            for start in (0..extent.len).step_by(PIECE_BYTES) {
+                let len = (extent.len - start).min(PIECE_BYTES as u64);
                 let addr = extent.addr.saturating_add(start);
                 self.shelf
                     .data
-                    .read_exact_at(&mut piece[..len as usize], addr)?;
-                let bytes = &piece[..len.min(load.len - done) as usize];
-                digest.update(bytes);
-                copy_in(target, done as usize, bytes)?;
-                done += bytes.len() as u64;
+                    .read_exact_at(&mut self.piece[..len as usize], addr)?;
+                for part in self.piece[..len.min(load.len - done) as usize].chunks(PART_BYTES) {
+                    digest.update(part);
+                    copy_in(target, done as usize, part)?;
+                    done += part.len() as u64;
+                }
             }
         }
         Ok(digest.finalize())
