@@ -59,6 +59,7 @@ struct Ticket {
 }
 
 /// What moves a job on.
+#[expect(clippy::large_enum_variant, reason = "a cue is never stored")]
 enum Cue {
     /// It is new, or its pause is over.
     Go,

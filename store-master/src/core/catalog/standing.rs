@@ -1,0 +1,114 @@
+//! What may become of an object's memory, and the accounts and queues that follow from that.
+
+use super::Catalog;
+use crate::core::allocator::footprint;
+use crate::core::index::{Object, Phase, Replicas, Slot};
+use crate::core::pins::Pin;
+use crate::core::policy::Tier;
+
+/// What a put that needs room can expect of an object's space.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::core) enum Standing {
+    Evictable(Tier),
+    /// Leased or pinned, and so not worth waiting for.
+    Kept {
+        is_movable: bool,
+    },
+    /// Held for a moment, by a writer or by readers.
+    Busy,
+    /// It has no memory.
+    OnDisk,
+}
+
+impl Catalog {
+    pub(in crate::core) fn standing(&self, slot: Slot) -> Standing {
+        Standing::of(&self.index[slot], self.evict_soft_pinned)
+    }
+
+    /// Every change to the copies of a finished object goes through here.
+    pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
+        let before = self.standing(slot);
+        self.recount(slot, before, Standing::Busy);
+        edit(&mut self.index[slot].replicas);
+        let after = self.standing(slot);
+        self.recount(slot, Standing::Busy, after);
+        self.relist(slot, before, after);
+    }
+
+    /// Every change that can alter an object's [`Standing`] goes through here.
+    pub(super) fn update(&mut self, slot: Slot, change: impl FnOnce(&mut Object)) {
+        let object = &mut self.index[slot];
+        let before = Standing::of(object, self.evict_soft_pinned);
+        change(object);
+        let after = Standing::of(object, self.evict_soft_pinned);
+        if before != after {
+            self.recount(slot, before, after);
+            self.relist(slot, before, after);
+        }
+    }
+
+    fn relist(&mut self, slot: Slot, before: Standing, after: Standing) {
+        match before {
+            _ if before == after => return,
+            Standing::Evictable(_) => self.policy.withhold(slot),
+            Standing::Kept { .. } => _ = self.movable.remove(slot),
+            Standing::OnDisk => self.only_on_disk -= 1,
+            Standing::Busy => {}
+        }
+        match after {
+            Standing::Evictable(tier) => self.policy.offer(slot, tier),
+            Standing::Kept { is_movable: true } if self.has_disks => {
+                self.movable.push_back(0, slot)
+            }
+            Standing::OnDisk => self.only_on_disk += 1,
+            Standing::Kept { .. } | Standing::Busy => {}
+        }
+    }
+
+    /// Moves an object's memory from one of its donors' accounts to another.
+    fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
+        let object = &self.index[slot];
+        let bytes = footprint(object.len);
+        let for_readers = |is_movable: bool| match is_movable || object.pin == Pin::Hard {
+            true => 0,
+            false => bytes,
+        };
+        for replica in object.memory_replicas() {
+            let donor = &mut self.donors[replica.donor];
+            match before {
+                Standing::Evictable(_) => donor.evictable_bytes -= bytes,
+                Standing::Kept { is_movable } => {
+                    donor.kept_bytes -= bytes;
+                    donor.kept_for_readers_bytes -= for_readers(is_movable);
+                }
+                Standing::Busy | Standing::OnDisk => {}
+            }
+            match after {
+                Standing::Evictable(_) => donor.evictable_bytes += bytes,
+                Standing::Kept { is_movable } => {
+                    donor.kept_bytes += bytes;
+                    donor.kept_for_readers_bytes += for_readers(is_movable);
+                }
+                Standing::Busy | Standing::OnDisk => {}
+            }
+        }
+    }
+}
+
+impl Standing {
+    fn of(object: &Object, evict_soft_pinned: bool) -> Self {
+        let kept = Self::Kept {
+            is_movable: object.guards == 0 && object.pin != Pin::Hard,
+        };
+        match object.pin {
+            _ if object.phase != Phase::Live => Self::Busy,
+            _ if object.memory_replicas().next().is_none() => Self::OnDisk,
+            _ if object.leased_until.is_some() => kept,
+            Pin::Hard => kept,
+            Pin::Soft if !evict_soft_pinned => kept,
+            _ if object.guards > 0 => Self::Busy,
+            Pin::Soft => Self::Evictable(Tier::SoftPinned),
+            Pin::None => Self::Evictable(Tier::Plain),
+        }
+    }
+}
