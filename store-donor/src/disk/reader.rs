@@ -102,7 +102,11 @@ impl Reader {
     fn read(&mut self, load: &Load, target: &Target) -> io::Result<()> {
         let stored = self.shelf.copies.lock().get(&load.source).cloned();
         match stored.ok_or_else(|| io::Error::other("it never got there"))? {
-            Stored::Buffered(batch, offset) => copy_in(target, 0, &batch.bytes[offset..]),
+            Stored::Buffered(batch, offset) => {
+                let parts = batch.bytes[offset..].chunks(PART_BYTES);
+                let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
+                parts.try_for_each(|(at, part)| copy_in(target, at, part))
+            }
             Stored::Written { checksum } if self.read_file(load, target)? == checksum => Ok(()),
             Stored::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
         }

@@ -34,7 +34,8 @@ impl HostNode {
                 Some(master) => break master,
                 None if started.elapsed() < JOIN_PATIENCE => tokio::time::sleep(RETRY_PAUSE).await,
                 None => {
-                    let reason = format!("{address} is not a `kvferry node` that has a master");
+                    let reason =
+                        format!("{address} is no `kvferry node`, or has yet to join its master");
                     return Err((codes::RPC_FAIL, reason));
                 }
             }

@@ -129,7 +129,11 @@ async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
     let has_fallback = route + 1 < contact.routes.len();
     let goes_again = batch.retry(|_, error| match error {
         TransferError::OutOfRange { .. } => may_ask,
-        TransferError::Unreachable { .. } | TransferError::Unsupported { .. } if took_shortcut => {
+        TransferError::Unreachable { .. }
+        | TransferError::Unsupported { .. }
+        | TransferError::Denied { .. }
+            if took_shortcut =>
+        {
             if mem::replace(&mut next.shortcut, Shortcut::Failed) != Shortcut::Failed {
                 debug!(peer = contact.name, "leaving shared memory: {error}");
             }

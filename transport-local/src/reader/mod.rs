@@ -181,6 +181,10 @@ impl Reader {
             let left = self.timeout.saturating_sub(started.elapsed());
             let mapping = time::timeout(left, self.map(&region)).await;
             let mapping = mapping.unwrap_or_else(|_| Err(self.dialer.timed_out(self.timeout)));
+            // Any process of this host may have taken the name of a distant peer's socket.
+            if !matches!(mapping, Ok(_) | Err(Error::OutOfRange { .. })) {
+                *self.failed_at.lock() = Some(Instant::now());
+            }
             sources.push((region, mapping));
         }
         sources
@@ -191,12 +195,7 @@ impl Reader {
         if let Some(mapping) = self.known(region) {
             return Ok(mapping);
         }
-        let mapping = self.dialer.fetch(region).await.inspect_err(|error| {
-            if matches!(error, Error::Unreachable { .. }) {
-                *self.failed_at.lock() = Some(Instant::now());
-            }
-        });
-        let mapping = Arc::new(mapping?);
+        let mapping = Arc::new(self.dialer.fetch(region).await?);
         let mut mappings = self.mappings.lock();
         mappings.retain(|mapping| mapping.strong_count() > 0);
         mappings.push(Arc::downgrade(&mapping));
