@@ -23,10 +23,14 @@ fn between_the_sides(variables: &str, flags: &str) -> serde_json::Value {
 #[test]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 fn auto_takes_rdma_and_every_cable_whether_or_not_dead_paths_report_errors() {
-    for (retries, operation) in [(6, "read"), (7, "write")] {
+    // Both sides are on one host, where `auto` reads through shared memory.
+    for (retries, work) in [
+        (6, "--operation=read --protocol=rdma,tcp"),
+        (7, "--operation=write"),
+    ] {
         let report = between_the_sides(
             &format!("KVFERRY_RDMA_RETRY_COUNT={retries}"),
-            &format!("--operation={operation} --duration=2"),
+            &format!("{work} --duration=2"),
         );
         assert_eq!(report["transport"], "rdma");
         let shares = shares(&report["nics"]);
