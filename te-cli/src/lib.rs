@@ -81,9 +81,12 @@ impl Command {
     /// A command that is run for its answer does not tell how it got there.
     fn log_level(&self) -> LevelFilter {
         match self {
-            Self::Doctor(_) | Self::Put(_) | Self::Get(_) | Self::Ls(_) | Self::Rm(_) => {
-                LevelFilter::WARN
-            }
+            Self::Status(_)
+            | Self::Doctor(_)
+            | Self::Put(_)
+            | Self::Get(_)
+            | Self::Ls(_)
+            | Self::Rm(_) => LevelFilter::WARN,
             _ => LevelFilter::INFO,
         }
     }
