@@ -244,3 +244,21 @@ async fn a_disk_that_takes_no_write_leaves_a_store_of_memory() {
     .await;
     assert_eq!(hits(client, 10).await, [8, 9]);
 }
+
+/// The files are those of release 0.1. They must open for ever: never edit them.
+#[tokio::test(flavor = "multi_thread")]
+async fn a_disk_of_the_first_format_opens_whole() {
+    let tiered = Tiered::start(master_config(), 1).await;
+    fs::create_dir(tiered.file("")).unwrap();
+    for (name, bytes) in [
+        ("state", &include_bytes!("disk_format_1/state")[..]),
+        ("journal", include_bytes!("disk_format_1/journal")),
+        ("data", include_bytes!("disk_format_1/data")),
+    ] {
+        fs::write(tiered.file(name), bytes).unwrap();
+    }
+    let (_donor, client) = (tiered.lend(16).await, &tiered.cluster.client);
+    let outcome = client.get("old", blank(client, 22).await).await;
+    assert_eq!(outcome.result.unwrap().len, 22);
+    assert_eq!(bytes_of(&outcome.buffers), b"written by release 0.1");
+}

@@ -32,7 +32,7 @@ use crate::{LocalConfig, tasks::Tasks};
 const MAX_BATCHES: usize = 1 << 16;
 /// Copying this much takes the submitter less time than waking another thread would.
 const MAX_INLINE_LEN: usize = 256 << 10;
-/// How long a link takes no batch after it has failed to map a region.
+/// How long a link leaves batches to other transports after it has failed to map a region.
 const REST: Duration = Duration::from_secs(10);
 /// How often a batch that waits for a mapping looks whether it was cancelled.
 const CANCEL_TICK: Duration = Duration::from_millis(20);
@@ -50,6 +50,7 @@ impl Link for LocalLink {
     fn submit(&self, batch: Batch) {
         let start = |batch: Batch| batch.start(Protocol::Local, te_metrics::record_batch);
         match (self.reader.regions_of(&batch), &self.carrier) {
+            (_, Some(carrier)) if self.reader.is_resting() => carrier.submit(batch),
             (Some(regions), _) => {
                 let batch = start(batch);
                 if let Err(error) = self.reader.read(&batch, regions) {
@@ -65,7 +66,8 @@ impl Link for LocalLink {
     }
 
     fn takes(&self, batch: &Batch) -> bool {
-        self.carrier.is_some() || self.reader.regions_of(batch).is_some()
+        self.carrier.is_some()
+            || !self.reader.is_resting() && self.reader.regions_of(batch).is_some()
     }
 
     fn update(&self, descriptor: Arc<SegmentDescriptor>) {
@@ -114,11 +116,12 @@ impl Reader {
         }))
     }
 
+    fn is_resting(&self) -> bool {
+        self.failed_at.lock().is_some_and(|at| at.elapsed() < REST)
+    }
+
     /// `None` unless mappings can serve all of `batch`.
     fn regions_of(&self, batch: &Batch) -> Option<Regions> {
-        if self.failed_at.lock().is_some_and(|at| at.elapsed() < REST) {
-            return None;
-        }
         let (shared, mut regions) = (self.shared.read(), Regions::new());
         for request in batch.pending() {
             let is_on_device = request.buffer().region().device().is_some();

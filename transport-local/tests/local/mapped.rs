@@ -113,9 +113,8 @@ async fn memory_is_handed_over_only_between_ends_with_the_same_secret() {
         } else {
             assert_fails!(outcome, Error::Denied { .. });
             assert_eq!(outcome.buffer().bytes().unwrap(), [0; 64]);
-            // From then on the link leaves reads to another transport.
-            let outcome = run(&link, read_of(offered.addr(), 64)).await;
-            assert_fails!(outcome, Error::Unsupported { .. });
+            let (next, _) = transport_core::provider::Batch::new(vec![read_of(offered.addr(), 64)]);
+            assert!(!link.takes(&next));
         }
     }
 }
