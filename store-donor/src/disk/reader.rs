@@ -22,8 +22,8 @@ use crate::memory::Scattered;
 const DEPTH: usize = 16;
 const PIECE_BYTES: usize = 2 << 20;
 
-/// What is checked and copied at a time, so that the copy finds it in the CPU's cache.
-const PART_BYTES: usize = 256 << 10;
+/// What is copied and then checked at a time, so that the check finds it in the CPU's cache.
+const PART_BYTES: usize = 32 << 10;
 
 /// Jobs outlive their loads only on a disk that hangs.
 const MAX_JOBS: usize = 1 << 14;
@@ -123,8 +123,8 @@ impl Reader {
                     .data
                     .read_exact_at(&mut self.piece[..len as usize], addr)?;
                 for part in self.piece[..len.min(load.len - done) as usize].chunks(PART_BYTES) {
-                    digest.update(part);
                     copy_in(target, done as usize, part)?;
+                    digest.update(part);
                     done += part.len() as u64;
                 }
             }
