@@ -35,9 +35,10 @@ impl Manifest {
         if let Some(left) = soft_pin_of(&mut copy) {
             *left = left.saturating_add(micros(now));
         }
-        self.forget(copy.placement);
         self.bytes = self.bytes.wrapping_add(copy.len);
-        self.copies.insert(copy.placement, copy);
+        if let Some(earlier) = self.copies.insert(copy.placement, copy) {
+            self.bytes = self.bytes.wrapping_sub(earlier.len);
+        }
     }
 
     pub(crate) fn forget(&mut self, placement: Id) -> Option<Commit> {

@@ -75,9 +75,12 @@ impl<M: Message> Sender<M> {
         if bytes.len() + len > MAX_UNSENT_BYTES {
             self.close();
         } else {
-            bytes.reserve(HEADER_BYTES + len);
-            bytes.put_u32(len as u32);
-            message.encode(bytes).expect("the buffer grows as needed");
+            // A slice takes small numbers faster than a buffer that may have to grow.
+            let start = bytes.len();
+            bytes.resize(start + HEADER_BYTES + len, 0);
+            let mut frame = &mut bytes[start..];
+            frame.put_u32(len as u32);
+            message.encode_raw(&mut frame);
         }
         Ok(())
     }
