@@ -32,7 +32,7 @@ static THROTTLE: LazyLock<Throttle> = LazyLock::new(Throttle::default);
 // Not a doc comment, which would become the description of every command.
 #[derive(Debug, Default, clap::Args)]
 pub(crate) struct LogFlags {
-    /// DEBUG, INFO, WARNING or ERROR [default: INFO; WARNING for doctor, put, get, ls and rm]
+    /// DEBUG, INFO, WARNING or ERROR [default: INFO; WARNING for doctor, status, put, get, ls and rm]
     #[arg(long, value_name = "LEVEL", value_parser = parse_level)]
     log_level: Option<LevelFilter>,
     /// Log lines of text, or one JSON object on each line
