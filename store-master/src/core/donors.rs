@@ -11,6 +11,7 @@ use super::allocator::{Allocator, Extents};
 use super::barriers::BarrierId;
 use super::disk::Disk;
 use super::index::{Replica, Slot};
+use super::movable::Movable;
 use super::stream::{Debt, Due, ID_BYTES, Stream};
 use super::{CallId, SessionId};
 
@@ -42,6 +43,8 @@ pub(super) struct Donor {
     pub(super) kept_bytes: u64,
     /// The part of that which only readers keep from going to a disk.
     pub(super) kept_for_readers_bytes: u64,
+    /// Kept only in a store that has disks.
+    pub(super) movable: Movable,
     /// The loads from its disk that are under way, and their bytes.
     pub(super) loads: usize,
     pub(super) load_bytes: u64,
@@ -194,6 +197,12 @@ impl Donors {
         stream.defer(Due::Free(extents));
     }
 
+    pub(super) fn retry_moves(&mut self) {
+        for (_, donor) in &mut self.known {
+            donor.movable.retry_some();
+        }
+    }
+
     pub(super) fn take_orders(&mut self, now: Duration, mut send: impl FnMut(SessionId, Orders)) {
         for id in self.ordered.drain(..) {
             let donor = &mut self.known[id.0 as usize];
@@ -227,6 +236,7 @@ impl Donor {
             evictable_bytes: 0,
             kept_bytes: 0,
             kept_for_readers_bytes: 0,
+            movable: Movable::default(),
             loads: 0,
             load_bytes: 0,
             silent_ticks: 0,
@@ -285,22 +295,29 @@ impl Donor {
 
     /// Whether new copies may go here.
     pub(super) fn takes_puts(&self, now: Duration) -> bool {
+        self.may_reuse_space(now) && self.farewell.is_none()
+    }
+
+    pub(super) fn may_reuse_space(&self, now: Duration) -> bool {
         matches!(self.stage, Stage::Serving)
-            && self.farewell.is_none()
             && (self.quarantined_until..self.vouched_until).contains(&now)
     }
 
     /// The room that a put may hope for here if it waits.
     pub(super) fn prospect_bytes(&self) -> u64 {
         match self.is_connected() && self.farewell.is_none() {
-            true => self.capacity() - self.kept_bytes,
+            true => self.unkept_bytes(),
             false => 0,
         }
     }
 
-    /// The room that a load may hope for here if it waits, once all that can go to disk has gone.
-    pub(super) fn load_prospect_bytes(&self) -> u64 {
-        self.capacity() - self.kept_bytes + self.kept_for_readers_bytes
+    /// The memory that can be had once its readers and writers are done.
+    pub(super) fn unkept_bytes(&self) -> u64 {
+        let bound_for_disk = match self.disk.capacity() {
+            0 => 0,
+            _ => self.kept_for_readers_bytes,
+        };
+        self.capacity() - self.kept_bytes + bound_for_disk
     }
 
     /// The donor as a reply names it, with as long a guard as it has vouched for.

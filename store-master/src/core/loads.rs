@@ -106,7 +106,7 @@ impl Loads {
 
 impl Donor {
     pub(super) fn takes_loads(&self, now: Duration) -> bool {
-        self.takes_puts(now) && self.loads < MAX_LOADS && self.load_bytes < MAX_LOAD_BYTES
+        self.may_reuse_space(now) && self.loads < MAX_LOADS && self.load_bytes < MAX_LOAD_BYTES
     }
 }
 

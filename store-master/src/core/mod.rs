@@ -21,6 +21,7 @@ mod list;
 mod loads;
 mod membership;
 mod meter;
+mod movable;
 mod pins;
 mod placement;
 mod policy;
@@ -274,6 +275,7 @@ impl Core {
         self.catalog.expire_leases_and_pins(self.now);
         self.expire_guards();
         self.expire_reservations();
+        self.catalog.donors.retry_moves();
         self.call_the_roll();
         self.give_up_on_latecomers_if_due();
         self.earn_repair_credit();

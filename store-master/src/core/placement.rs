@@ -8,7 +8,7 @@ use store_protocol::{Pinning, Status};
 
 use super::allocator::{Extents, footprint};
 use super::catalog::{Catalog, Item, Standing};
-use super::donors::{Donor, DonorId, Donors};
+use super::donors::{Donor, DonorId};
 use super::groups::GroupId;
 use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
@@ -147,11 +147,10 @@ impl Catalog {
         } else if !self.donors[donor].takes_loads(now) {
             return Err(Status::Again);
         }
-        let is_able = |donors: &Donors| donors[donor].obtainable_bytes() >= bytes;
-        self.move_kept_until(now, ids, is_able);
-        if is_able(&self.donors) {
+        self.move_kept(now, ids, bytes, |id, _| id == donor);
+        if self.donors[donor].obtainable_bytes() >= bytes {
             Ok(self.allocate_on_one_of(now, ids, smallvec![donor], bytes).1)
-        } else if self.donors[donor].load_prospect_bytes() >= bytes {
+        } else if self.donors[donor].unkept_bytes() >= bytes {
             Err(Status::Again)
         } else {
             Err(Status::NoSpace)
@@ -221,11 +220,7 @@ impl Catalog {
         wishes: &Wishes<'_>,
     ) -> Result<Choice, Status> {
         if self.has_disks {
-            self.move_kept_until(now, ids, |donors| {
-                let mut open = donors.readable().filter(|it| it.takes_puts(now));
-                let could_be_able = |it: &Donor| it.disk.capacity() > 0 && it.capacity() >= bytes;
-                open.clone().any(|it| it.obtainable_bytes() >= bytes) || !open.any(could_be_able)
-            });
+            self.move_kept(now, ids, bytes, |_, donor| donor.takes_puts(now));
         }
         let mut able = self.able_donors(now, bytes, &[])?;
         narrow(&mut able, |id| {
@@ -332,7 +327,8 @@ impl Catalog {
         for victim in victims {
             if !self.move_to_disk(now, ids, victim) {
                 self.policy.evicted(victim, &self.index[victim].key);
-                self.evict(victim, |_| true);
+                // A copy on the disk of an absent donor may yet come back.
+                self.evict(victim, |it| !it.is_on_disk());
             }
         }
         true

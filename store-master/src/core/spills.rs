@@ -10,7 +10,7 @@ use store_protocol::{Commit, Id, Spill};
 
 use super::catalog::Catalog;
 use super::disk::footprint;
-use super::donors::{DonorId, Donors};
+use super::donors::{Donor, DonorId};
 use super::ids::Ids;
 use super::index::{Phase, Replica, Slot};
 use super::pins::Pin;
@@ -40,19 +40,34 @@ impl Catalog {
         is_on_disk
     }
 
-    /// Frees memory that eviction cannot: a lease or a soft pin keeps an object, but not in memory.
-    pub(super) fn move_kept_until(
+    /// Frees memory that eviction cannot, until one of the donors that `is_wanted` picks can have
+    /// `bytes` free: a lease or a soft pin keeps an object, but not in memory.
+    pub(super) fn move_kept(
         &mut self,
         now: Duration,
         ids: &mut Ids,
-        is_enough: impl Fn(&Donors) -> bool,
+        bytes: u64,
+        is_wanted: impl Fn(DonorId, &Donor) -> bool,
     ) {
-        while !is_enough(&self.donors)
-            && let Some(slot) = self.movable.first_of(0)
+        while let Some(donor) = self.donor_to_relieve(bytes, &is_wanted)
+            && let Some(slot) = self.donors[donor].movable.pick()
         {
-            self.movable.remove(slot);
             self.move_to_disk(now, ids, slot);
         }
+    }
+
+    fn donor_to_relieve(
+        &self,
+        bytes: u64,
+        is_wanted: impl Fn(DonorId, &Donor) -> bool,
+    ) -> Option<DonorId> {
+        let wanted = || self.donors.iter().filter(|&(id, it)| is_wanted(id, it));
+        if wanted().any(|(_, it)| it.obtainable_bytes() >= bytes) {
+            return None;
+        }
+        let fit = wanted().filter(|(_, it)| it.disk.capacity() > 0 && it.capacity() >= bytes);
+        let (fullest, _) = fit.max_by_key(|(_, it)| it.movable.untried())?;
+        Some(fullest)
     }
 
     pub(super) fn requeue_on_disks(&mut self, slot: Slot) {

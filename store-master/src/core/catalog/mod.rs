@@ -38,8 +38,6 @@ pub(super) struct Catalog {
     pub(super) has_replicated: bool,
     /// Whether any donor has ever had a disk.
     pub(super) has_disks: bool,
-    /// Objects that may not be evicted but may go to a disk, if there are any disks.
-    pub(super) movable: List,
     /// The live objects that have no copy in memory.
     only_on_disk: usize,
     index_budget: u64,
@@ -72,7 +70,6 @@ impl Catalog {
             lease: config.lease,
             has_replicated: false,
             has_disks: false,
-            movable: List::default(),
             only_on_disk: 0,
             index_budget: config.index_budget,
         }

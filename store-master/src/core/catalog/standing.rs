@@ -51,15 +51,11 @@ impl Catalog {
         match before {
             _ if before == after => return,
             Standing::Evictable(_) => self.policy.withhold(slot),
-            Standing::Kept { .. } => _ = self.movable.remove(slot),
             Standing::OnDisk => self.only_on_disk -= 1,
-            Standing::Busy => {}
+            Standing::Kept { .. } | Standing::Busy => {}
         }
         match after {
             Standing::Evictable(tier) => self.policy.offer(slot, tier),
-            Standing::Kept { is_movable: true } if self.has_disks => {
-                self.movable.push_back(0, slot)
-            }
             Standing::OnDisk => self.only_on_disk += 1,
             Standing::Kept { .. } | Standing::Busy => {}
         }
@@ -80,6 +76,9 @@ impl Catalog {
                 Standing::Kept { is_movable } => {
                     donor.kept_bytes -= bytes;
                     donor.kept_for_readers_bytes -= for_readers(is_movable);
+                    if is_movable && self.has_disks {
+                        donor.movable.remove(slot);
+                    }
                 }
                 Standing::Busy | Standing::OnDisk => {}
             }
@@ -88,6 +87,9 @@ impl Catalog {
                 Standing::Kept { is_movable } => {
                     donor.kept_bytes += bytes;
                     donor.kept_for_readers_bytes += for_readers(is_movable);
+                    if is_movable && self.has_disks {
+                        donor.movable.insert(slot);
+                    }
                 }
                 Standing::Busy | Standing::OnDisk => {}
             }

@@ -244,3 +244,79 @@ fn a_disk_that_stays_away_leaves_the_index() {
         assert_eq!(rig.core.usage().objects, objects);
     }
 }
+
+fn spills(rig: &Rig) -> usize {
+    rig.obeyed.iter().map(|(_, it)| it.spills.len()).sum()
+}
+
+#[test]
+fn a_load_that_lacks_memory_moves_nothing_on_other_donors() {
+    let mut rig = filled(Config::default(), with_disk(1, 8), &["cold", "read"]);
+    rig.join(Join {
+        disk_bytes: 8 * PAGE,
+        ..offer(OTHER_DONOR, 2 * PAGE)
+    });
+    assert_eq!(donors_of(&rig.store(&["a", "b"])), [OTHER_DONOR]);
+    assert_eq!(rig.exists(&["a", "b"]), [true; 2]);
+    rig.lookup(&["read"]);
+
+    let before = spills(&rig);
+    assert_eq!(statuses_of(&rig.lookup(&["cold"]).0), [Status::Loading]);
+    assert_eq!(spills(&rig), before);
+}
+
+#[test]
+fn a_pinned_object_that_found_the_disk_full_goes_there_once_it_has_room() {
+    let mut config = Config::default();
+    config.evict_soft_pinned = false;
+    let mut rig = filled(config, with_disk(1, 1), &["leased"]);
+    rig.store_as(pinned(&["pinned"], Pinning::Soft));
+    assert_eq!(rig.exists(&["leased"]), [true]);
+    assert_eq!(rig.try_put(put_of(&["new"], PAGE)), [Status::NoSpace]);
+
+    rig.wait(rig.core.config.lease);
+    rig.store(&["new"]);
+    assert_eq!(rig.probe(&["leased", "pinned"]), [false, true]);
+}
+
+#[test]
+fn a_put_waits_for_the_readers_of_leased_memory_that_can_go_to_disk() {
+    let mut rig = filled(Config::default(), with_disk(1, 8), &["a"]);
+    let (_, guard) = rig.lookup(&["a"]);
+    let put = rig.start_put(CLIENT, &["b"], PAGE);
+    assert_eq!(rig.answer(put), None);
+    rig.tell(Call::Release, guard);
+    assert_eq!(statuses_of(&rig.located(put)), [Status::Done]);
+}
+
+#[test]
+fn a_donor_that_is_handing_over_still_loads() {
+    let mut rig = filled(no_lease(), with_disk(2, 8), &["cold", "b", "c"]);
+    rig.try_remove(&["c"]);
+    rig.join(offer(OTHER_DONOR, PAGE));
+    let hand_over_micros = 1_000_000;
+    rig.send(DONOR, Call::Leave(Leave { hand_over_micros }));
+
+    let lookup = await_lookup(&mut rig, &["cold"]);
+    let loads = take_loads(&mut rig);
+    tell_fetched(&mut rig, DONOR, loads, Vec::new());
+    assert_eq!(statuses_of(&rig.located(lookup)), [Status::Done]);
+}
+
+#[test]
+fn eviction_leaves_an_absent_donor_the_copy_on_its_disk() {
+    let mut rig = filled(no_lease(), with_disk(1, 8), &["a", "b"]);
+    let lookup = await_lookup(&mut rig, &["a"]);
+    let loads = take_loads(&mut rig);
+    tell_fetched(&mut rig, DONOR, loads, Vec::new());
+    rig.tell(Call::Release, lookup);
+    let found = on_disk(&rig);
+    rig.event(Event::Closed(DONOR));
+
+    rig.join(offer(OTHER_DONOR, PAGE));
+    for key in numbered("new", 4) {
+        rig.store(&[key]);
+    }
+    start_again(&mut rig, found, true);
+    assert_eq!(rig.probe(&["a", "b"]), [true; 2]);
+}
