@@ -12,9 +12,9 @@ mod writer;
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io;
 use std::sync::{Arc, mpsc as sync_mpsc};
 use std::time::Duration;
+use std::{io, mem};
 
 use crc_fast::{CrcAlgorithm, Digest};
 use memmap2::{Advice, MmapMut};
@@ -175,7 +175,13 @@ impl Disk {
     }
 
     pub(crate) fn wipe(&self) {
-        self.shelf.copies.lock().clear();
+        let copies = mem::take(&mut *self.shelf.copies.lock()).len();
+        if copies > 0 {
+            tracing::warn!(
+                copies,
+                "wiped the disk, since the master cannot tell which of its objects were removed"
+            );
+        }
     }
 
     /// Writes what is buffered. Unless the manifest `is_doubtful`, it then leaves word that the
