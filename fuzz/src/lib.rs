@@ -24,18 +24,26 @@ static RUNTIME: LazyLock<Runtime> =
 ///
 /// It is really a Unix socket: TCP connections would soon use up the host's ports.
 pub fn with_stream<T>(input: &[u8], work: impl AsyncFnOnce(TcpStream) -> T) -> T {
+    with_pair(input, async |ours, mut theirs| {
+        let ours = OwnedFd::from(ours.into_std().unwrap());
+        let ours = TcpStream::from_std(net::TcpStream::from(ours)).unwrap();
+        let drain = async move { io::copy(&mut theirs, &mut io::sink()).await };
+        tokio::join!(work(ours), drain).0
+    })
+}
+
+/// Runs `work` on a socket and on its peer, which has sent `input` and sends no more.
+pub fn with_pair<T>(input: &[u8], work: impl AsyncFnOnce(UnixStream, UnixStream) -> T) -> T {
     let (ours, mut theirs) = unix::net::UnixStream::pair().unwrap();
     let input = &input[..input.len().min(MAX_INPUT_LEN)];
     theirs.write_all(input).unwrap();
     theirs.shutdown(Shutdown::Write).unwrap();
-    for end in [&ours, &theirs] {
-        end.set_nonblocking(true).unwrap();
-    }
     RUNTIME.block_on(async {
-        let ours = TcpStream::from_std(net::TcpStream::from(OwnedFd::from(ours))).unwrap();
-        let mut theirs = UnixStream::from_std(theirs).unwrap();
-        let drain = async move { io::copy(&mut theirs, &mut io::sink()).await };
-        tokio::join!(work(ours), drain).0
+        let [ours, theirs] = [ours, theirs].map(|end| {
+            end.set_nonblocking(true).unwrap();
+            UnixStream::from_std(end).unwrap()
+        });
+        work(ours, theirs).await
     })
 }
 

@@ -293,6 +293,7 @@ fn queue(sender: &Sender<FromMaster>, message: &FromMaster) {
 #[cfg(test)]
 mod tests {
     use store_protocol::UsageQuery;
+    use tokio::io::AsyncReadExt;
 
     use super::*;
 
@@ -304,6 +305,18 @@ mod tests {
             server.extend_lease(later);
             let answer = server.call(Call::Usage(UsageQuery {})).try_recv();
             assert_eq!((server.leads(), answer.is_ok()), (leads, leads));
+        }
+    }
+
+    #[tokio::test]
+    async fn a_connection_past_the_limit_is_closed() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let caller = TcpStream::connect(listener.local_addr().unwrap()).await;
+        let (mut caller, byte) = (caller.unwrap(), &mut [0]);
+        let read = tokio::time::timeout(Duration::from_secs(1), caller.read(byte));
+        tokio::select! {
+            _ = accept(&listener, MAX_CONNECTIONS) => panic!("it was let in"),
+            read = read => assert_eq!(read.unwrap().unwrap(), 0),
         }
     }
 }

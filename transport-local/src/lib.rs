@@ -11,6 +11,8 @@
 //! ```
 
 mod config;
+#[cfg(fuzzing)]
+pub mod fuzzing;
 mod lease;
 mod reader;
 mod target;

@@ -38,6 +38,7 @@ pub(crate) struct Target {
     address: Address,
     secret: Option<Secret>,
     process: OwnedFd,
+    room: Arc<Semaphore>,
     /// Every registered region, with a grant if peers may map it.
     regions: Mutex<RegionTable<Option<Grant>>>,
 }
@@ -49,14 +50,19 @@ impl Target {
         tasks: &Tasks,
     ) -> io::Result<Arc<Self>> {
         let listener = address.listen()?;
-        let target = Arc::new(Self {
+        let target = Arc::new(Self::new(address, secret)?);
+        tasks.spawn(target.clone().serve(listener, tasks.clone()));
+        Ok(target)
+    }
+
+    pub(crate) fn new(address: Address, secret: Option<Secret>) -> io::Result<Self> {
+        Ok(Self {
             address,
             secret,
             process: pidfd_open(getpid(), PidfdFlags::empty())?,
+            room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
             regions: Mutex::default(),
-        });
-        tasks.spawn(target.clone().serve(listener, tasks.clone()));
-        Ok(target)
+        })
     }
 
     pub(crate) fn add(&self, regions: &[Region]) -> Result<()> {
@@ -93,7 +99,6 @@ impl Target {
     }
 
     async fn serve(self: Arc<Self>, listener: UnixListener, tasks: Tasks) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let mut stream = match listener.accept().await {
                 Ok((stream, _)) => stream,
@@ -103,7 +108,7 @@ impl Target {
                     continue;
                 }
             };
-            let Ok(permit) = room.clone().try_acquire_owned() else {
+            let Ok(permit) = self.room.clone().try_acquire_owned() else {
                 debug!("refused a connection past the limit of {MAX_CONNECTIONS}");
                 continue;
             };
@@ -123,7 +128,7 @@ impl Target {
         }
     }
 
-    async fn answer(&self, stream: &mut UnixStream) -> Result<(), te_auth::Error> {
+    pub(crate) async fn answer(&self, stream: &mut UnixStream) -> Result<(), te_auth::Error> {
         let mut opening = [0; te_auth::OPENING.len()];
         stream.read_exact(&mut opening).await?;
         if opening == te_auth::OPENING {
@@ -157,4 +162,27 @@ fn is_mappable(region: &Region) -> bool {
 
 fn addresses(region: &Region) -> Range<u64> {
     region.addr()..region.addr() + region.len() as u64
+}
+
+#[cfg(test)]
+mod tests {
+    use transport_core::Identity;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_past_the_limit_is_closed_and_one_that_ends_makes_room() {
+        let address = Address::of(Identity::new("target").incarnation);
+        let target = Target::start(address, None, &Tasks::new()).unwrap();
+        target.room.forget_permits(MAX_CONNECTIONS - 1);
+
+        let connect = || UnixStream::from_std(target.address.connect().unwrap()).unwrap();
+        let (last, mut refused) = (connect(), connect());
+        let (room, second) = (&target.room, Duration::from_secs(1));
+        let read = time::timeout(second, refused.read(&mut [0])).await;
+        assert_eq!((read.unwrap().unwrap(), room.available_permits()), (0, 0));
+
+        drop(last);
+        assert!(time::timeout(second, room.acquire()).await.is_ok());
+    }
 }

@@ -104,7 +104,7 @@ pub(crate) struct Tasks {
 }
 
 impl Tasks {
-    fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             runtime: Handle::current(),
             tracker: TaskTracker::new(),

@@ -50,6 +50,7 @@ pub(crate) struct Target {
     pub(crate) offers: Offers,
     pub(crate) roster: Roster,
     pipes: Pipes,
+    room: Arc<Semaphore>,
 }
 
 impl Target {
@@ -61,11 +62,11 @@ impl Target {
             offers: Offers::default(),
             roster: Roster::default(),
             pipes: Pipes::default(),
+            room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         }
     }
 
     pub(crate) async fn serve(self: Arc<Self>, listener: TcpListener, tasks: Tasks) {
-        let room = Arc::new(Semaphore::new(MAX_CONNECTIONS));
         loop {
             let (stream, peer) = match listener.accept().await {
                 Ok(accepted) => accepted,
@@ -75,7 +76,7 @@ impl Target {
                     continue;
                 }
             };
-            let Ok(permit) = room.clone().try_acquire_owned() else {
+            let Ok(permit) = self.room.clone().try_acquire_owned() else {
                 debug!(%peer, "refused a connection past the limit of {MAX_CONNECTIONS}");
                 continue;
             };
@@ -156,5 +157,31 @@ impl Target {
             });
         answer.send(stream).await?;
         Ok(seat)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use transport_core::Identity;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_connection_past_the_limit_is_closed_and_one_that_ends_makes_room() {
+        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let address = listener.local_addr().unwrap();
+        let target = Target::new(Identity::new("target").incarnation, &TcpConfig::default());
+        let room = target.room.clone();
+        room.forget_permits(MAX_CONNECTIONS - 1);
+        tokio::spawn(Arc::new(target).serve(listener, Tasks::new()));
+
+        let last = TcpStream::connect(address).await.unwrap();
+        let mut refused = TcpStream::connect(address).await.unwrap();
+        let second = Duration::from_secs(1);
+        let read = time::timeout(second, refused.read(&mut [0])).await;
+        assert_eq!((read.unwrap().unwrap(), room.available_permits()), (0, 0));
+
+        drop(last);
+        assert!(time::timeout(second, room.acquire()).await.is_ok());
     }
 }
