@@ -267,8 +267,10 @@ fn a_load_that_lacks_memory_moves_nothing_on_other_donors() {
 
 #[test]
 fn a_pinned_object_that_found_the_disk_full_goes_there_once_it_has_room() {
-    let mut config = Config::default();
-    config.evict_soft_pinned = false;
+    let config = Config {
+        evict_soft_pinned: false,
+        ..Config::default()
+    };
     let mut rig = filled(config, with_disk(1, 1), &["leased"]);
     rig.store_as(pinned(&["pinned"], Pinning::Soft));
     assert_eq!(rig.exists(&["leased"]), [true]);
