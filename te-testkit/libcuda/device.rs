@@ -10,7 +10,7 @@ use std::{
     },
 };
 
-use crate::{stream::Queue, *};
+use crate::{capture::Capture, queue::Queue, *};
 
 static DEVICES: OnceLock<Vec<Device>> = OnceLock::new();
 
@@ -23,6 +23,7 @@ thread_local! {
 pub(crate) struct Device {
     pub(crate) index: usize,
     pub(crate) queue: Queue,
+    pub(crate) capture: Capture,
     is_retained: AtomicBool,
 }
 
@@ -38,6 +39,20 @@ pub(crate) fn numbered(index: c_int) -> Result<&'static Device, Status> {
     all().get(index as usize).ok_or(INVALID_DEVICE)
 }
 
+/// For a test's controls, which may come before `cuInit`.
+pub(crate) fn under_test(index: c_int) -> &'static Device {
+    initialize().get(index as usize).expect("a stand-in GPU")
+}
+
+fn initialize() -> &'static [Device] {
+    let device = |index| Device {
+        index,
+        ..Device::default()
+    };
+    let count = setting("KVFERRY_STAND_IN_GPUS", 8);
+    DEVICES.get_or_init(|| (0..count).map(device).collect())
+}
+
 impl Device {
     fn context(&self) -> usize {
         ptr::from_ref(self).addr()
@@ -46,12 +61,8 @@ impl Device {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuInit(flags: u32) -> Status {
-    let device = |index| Device {
-        index,
-        ..Device::default()
-    };
-    let count = setting("KVFERRY_STAND_IN_GPUS", 8);
-    match DEVICES.get_or_init(|| (0..count).map(device).collect())[..] {
+    counts::CALLS.add(1);
+    match initialize() {
         _ if flags != 0 => INVALID_VALUE,
         [] => NO_DEVICE,
         _ => SUCCESS,
@@ -67,6 +78,21 @@ extern "C" fn cuDeviceGetCount(count: &mut c_int) -> Status {
 #[unsafe(no_mangle)]
 extern "C" fn cuDeviceGet(device: &mut c_int, index: c_int) -> Status {
     call(|| numbered(index).map(|_| *device = index))
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn cuDeviceGetAttribute(value: &mut c_int, attribute: u32, device: c_int) -> Status {
+    const CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM: u32 = 91;
+    const READ_ONLY_HOST_REGISTER_SUPPORTED: u32 = 113;
+    call(|| {
+        numbered(device)?;
+        *value = match attribute {
+            CAN_USE_HOST_POINTER_FOR_REGISTERED_MEM => 1,
+            READ_ONLY_HOST_REGISTER_SUPPORTED => c_int::from(!refuses("read-only-pin")),
+            _ => return Err(INVALID_VALUE),
+        };
+        Ok(())
+    })
 }
 
 #[unsafe(no_mangle)]

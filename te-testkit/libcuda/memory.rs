@@ -1,122 +1,136 @@
-//! Allocations, on a device or pinned on the host.
+//! The unified address space: every range that the driver knows, on a device or on the host.
 
 use std::{
     collections::BTreeMap,
-    ffi::{c_char, c_int},
-    fs::File,
-    os::fd::{FromRawFd, IntoRawFd},
+    ffi::c_int,
     ptr,
-    sync::{Arc, Mutex},
+    sync::{Arc, RwLock, RwLockReadGuard},
 };
 
-use crate::*;
+use crate::{os::Mapping, *};
 
-const DEVICE_CAPACITY: usize = 80 << 30;
+static SPACE: RwLock<Space> = RwLock::new(Space(BTreeMap::new()));
 
-static BLOCKS: Mutex<BTreeMap<usize, Arc<Block>>> = Mutex::new(BTreeMap::new());
+/// Blocks by their addresses. They do not overlap.
+pub(crate) struct Space(BTreeMap<usize, Arc<Block>>);
 
+/// Queued copies hold the blocks that they touch.
 pub(crate) struct Block {
-    addr: usize,
-    len: usize,
-    /// Where the bytes are. Unless the host may touch them, nothing is readable at `addr`.
-    backing: usize,
-    /// `None` for pinned host memory.
-    pub(crate) device: Option<usize>,
+    pub(crate) addr: usize,
+    pub(crate) len: usize,
+    /// The device whose context may use it, or `None` for portable host memory.
+    pub(crate) context: Option<usize>,
+    pub(crate) kind: Kind,
 }
 
-/// The allocation in which `addr` lies, if there is one. The range must not run past its end.
-pub(crate) fn find(addr: usize, len: usize) -> Result<Option<Arc<Block>>, Status> {
-    let blocks = BLOCKS.lock().unwrap();
-    match blocks.range(..=addr).next_back() {
-        Some((_, block)) if addr - block.addr < block.len => {
-            require(len <= block.len - (addr - block.addr), INVALID_VALUE)?;
-            Ok(Some(block.clone()))
-        }
-        _ => Ok(None),
+pub(crate) enum Kind {
+    /// `offset` is its place in the arena.
+    Allocated {
+        pages: Pages,
+        offset: usize,
+    },
+    Imported {
+        pages: Pages,
+    },
+    HostAllocated {
+        _pages: Mapping,
+    },
+    Registered {
+        is_read_only: bool,
+    },
+}
+
+/// Device memory. Unless the host may touch it, nothing is readable at its address.
+pub(crate) struct Pages {
+    pub(crate) bytes: Mapping,
+    decoy: Option<Mapping>,
+}
+
+impl Pages {
+    pub(crate) fn new(bytes: Mapping, len: usize) -> Result<Self, Status> {
+        let is_hidden = setting("KVFERRY_STAND_IN_HOST_ACCESS", 0) == 0;
+        let decoy = is_hidden.then(|| Mapping::inaccessible(len)).transpose()?;
+        Ok(Self { bytes, decoy })
     }
-}
 
-/// The allocation of the current context that holds the range.
-pub(crate) fn on_current_device(addr: usize, len: usize) -> Result<Arc<Block>, Status> {
-    let current = device::current()?.index;
-    let block = find(addr, len)?.ok_or(INVALID_VALUE)?;
-    require(
-        block.device.ok_or(INVALID_VALUE)? == current,
-        INVALID_CONTEXT,
-    )?;
-    Ok(block)
+    pub(crate) fn addr(&self) -> usize {
+        self.decoy.as_ref().unwrap_or(&self.bytes).addr
+    }
 }
 
 impl Block {
-    fn allocate(len: usize, device: Option<usize>) -> Result<usize, Status> {
-        stream::despite_capture()?;
-        require(len > 0, INVALID_VALUE)?;
-        require(len <= DEVICE_CAPACITY, OUT_OF_MEMORY)?;
-        let backing = map(len, READ_WRITE)?;
-        let is_open = device.is_none() || setting("KVFERRY_STAND_IN_HOST_ACCESS", 0) != 0;
-        let addr = if is_open { backing } else { map(len, NONE)? };
-        let block = Self {
-            addr,
-            len,
-            backing,
-            device,
-        };
-        // The driver does not clear memory. Spoiling all of it would commit it.
-        block.fill(addr, 0xCD, len.min(64));
-        BLOCKS.lock().unwrap().insert(addr, Arc::new(block));
-        Ok(addr)
+    /// `None` for host memory.
+    pub(crate) fn pages(&self) -> Option<&Pages> {
+        match &self.kind {
+            Kind::Allocated { pages, .. } | Kind::Imported { pages } => Some(pages),
+            Kind::HostAllocated { .. } | Kind::Registered { .. } => None,
+        }
     }
 
+    pub(crate) fn end(&self) -> usize {
+        self.addr + self.len
+    }
+
+    pub(crate) fn is_visible_to(&self, device: usize) -> bool {
+        self.context.is_none_or(|context| context == device)
+    }
+
+    pub(crate) fn is_read_only(&self) -> bool {
+        matches!(self.kind, Kind::Registered { is_read_only: true })
+    }
+
+    /// Where the byte at `addr` really is.
     pub(crate) fn pointer(&self, addr: usize) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.backing + (addr - self.addr))
-    }
-
-    pub(crate) fn fill(&self, addr: usize, value: u8, len: usize) {
-        // SAFETY: callers have checked the range. Dropped pages read as zeroes.
-        unsafe {
-            let is_cleared =
-                value == 0 && len == self.len && madvise(self.backing, len, DONT_NEED) == 0;
-            if !is_cleared {
-                self.pointer(addr).write_bytes(value, len);
-            }
-        }
+        let start = self.pages().map_or(self.addr, |pages| pages.bytes.addr);
+        ptr::with_exposed_provenance_mut(start + (addr - self.addr))
     }
 }
 
-impl Drop for Block {
-    fn drop(&mut self) {
-        // SAFETY: the mappings are this block's, and every queued copy holds the block.
-        unsafe {
-            munmap(self.backing, self.len);
-            if self.addr != self.backing {
-                munmap(self.addr, self.len);
-            }
-        }
+impl Space {
+    /// The block that holds the range, if any. The range must not be partly inside one.
+    pub(crate) fn find(&self, addr: usize, len: usize) -> Result<Option<&Arc<Block>>, Status> {
+        let end = addr.checked_add(len.max(1)).ok_or(INVALID_VALUE)?;
+        let block = self.overlapping(addr, end);
+        let is_inside = |block: &Arc<Block>| block.addr <= addr && end <= block.end();
+        require(block.is_none_or(is_inside), INVALID_VALUE).map(|()| block)
+    }
+
+    /// The device memory of the current context that holds the range.
+    pub(crate) fn on_current_device(&self, addr: usize, len: usize) -> Result<&Arc<Block>, Status> {
+        let current = device::current()?.index;
+        let block = self.find(addr, len)?.ok_or(INVALID_VALUE)?;
+        require(block.pages().is_some(), INVALID_VALUE)?;
+        require(block.is_visible_to(current), INVALID_CONTEXT).map(|()| block)
+    }
+
+    fn overlapping(&self, addr: usize, end: usize) -> Option<&Arc<Block>> {
+        let (_, block) = self.0.range(..end).next_back()?;
+        (addr < block.end()).then_some(block)
     }
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemAlloc_v2(addr: &mut usize, len: usize) -> Status {
-    call(|| Block::allocate(len, Some(device::current()?.index)).map(|start| *addr = start))
+/// No block comes or goes while this is held.
+pub(crate) fn space() -> RwLockReadGuard<'static, Space> {
+    SPACE.read().unwrap()
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemHostAlloc(addr: &mut usize, len: usize, _flags: u32) -> Status {
-    call(|| {
-        device::current()?;
-        Block::allocate(len, None).map(|start| *addr = start)
-    })
+/// Returns the block's address.
+pub(crate) fn insert(block: Block) -> Result<usize, Status> {
+    let (mut space, addr) = (SPACE.write().unwrap(), block.addr);
+    match space.overlapping(addr, block.end()).map(|it| &it.kind) {
+        Some(Kind::Registered { .. }) => return Err(HOST_MEMORY_ALREADY_REGISTERED),
+        Some(_) => return Err(INVALID_VALUE),
+        None => space.0.insert(addr, Arc::new(block)),
+    };
+    Ok(addr)
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuMemFree_v2(addr: usize) -> Status {
-    call(|| {
-        stream::despite_capture()?;
-        on_current_device(addr, 1)?;
-        let block = BLOCKS.lock().unwrap().remove(&addr).ok_or(INVALID_VALUE)?;
-        assert_eq!(Arc::strong_count(&block), 1, "freed during a copy");
-        Ok(())
-    })
+/// Takes out the block that starts at `addr`, if it `is_meant`. A copy must not be using it.
+pub(crate) fn remove(addr: usize, verb: &str, is_meant: impl Fn(&Block) -> bool) -> Option<Block> {
+    let blocks = &mut SPACE.write().unwrap().0;
+    blocks.get(&addr).filter(|block| is_meant(block))?;
+    let block = Arc::into_inner(blocks.remove(&addr)?);
+    Some(block.unwrap_or_else(|| panic!("{addr:#x} was {verb} during a copy")))
 }
 
 #[unsafe(no_mangle)]
@@ -128,20 +142,25 @@ unsafe extern "C" fn cuPointerGetAttributes(
 ) -> Status {
     const MEMORY_TYPE: u32 = 2;
     const DEVICE_ORDINAL: u32 = 9;
+    const RANGE_START_ADDR: u32 = 11;
+    const RANGE_SIZE: u32 = 12;
     call(|| {
-        let (memory_type, ordinal) = match find(addr, 1)?.map(|block| block.device) {
-            None => (0, -2),
-            Some(None) => (1, 0),
-            Some(Some(index)) => (2, index as c_int),
-        };
+        let space = space();
+        let block = space.find(addr, 1)?;
+        let memory_type = block.map_or(0, |it| if it.pages().is_some() { 2 } else { 1 });
+        let ordinal = block.map_or(-2, |it| it.context.unwrap_or(0) as c_int);
+        let (start, len) = block.map_or((0, 0), |it| (it.addr, it.len));
         for index in 0..count as usize {
-            // SAFETY: both arrays hold `count` entries, and these attributes are integers.
+            // SAFETY: both arrays hold `count` entries, and each value has its attribute's type.
             unsafe {
-                **values.add(index) = match *attributes.add(index) {
-                    MEMORY_TYPE => memory_type,
-                    DEVICE_ORDINAL => ordinal,
+                let value = *values.add(index);
+                match *attributes.add(index) {
+                    MEMORY_TYPE => *value = memory_type,
+                    DEVICE_ORDINAL => *value = ordinal,
+                    RANGE_START_ADDR => *value.cast() = start,
+                    RANGE_SIZE => *value.cast() = len,
                     _ => return Err(INVALID_VALUE),
-                };
+                }
             }
         }
         Ok(())
@@ -151,50 +170,8 @@ unsafe extern "C" fn cuPointerGetAttributes(
 #[unsafe(no_mangle)]
 extern "C" fn cuPointerSetAttribute(_value: &u32, attribute: u32, addr: usize) -> Status {
     const SYNC_MEMOPS: u32 = 6;
-    call(|| on_current_device(addr, 1).and(require(attribute == SYNC_MEMOPS, INVALID_VALUE)))
-}
-
-/// The descriptor is an empty file of the right length, which no NIC will take for a dma-buf.
-#[unsafe(no_mangle)]
-extern "C" fn cuMemGetHandleForAddressRange(
-    handle: &mut c_int,
-    addr: usize,
-    len: usize,
-    kind: u32,
-    flags: u64,
-) -> Status {
     call(|| {
-        on_current_device(addr, len)?;
-        let is_aligned = (addr | len).is_multiple_of(getpagesize() as usize);
-        require(is_aligned && kind == 1 && flags == 0, INVALID_VALUE)?;
-        // SAFETY: the name is a C string.
-        let fd = unsafe { memfd_create(c"stand-in dma-buf".as_ptr(), CLOSE_ON_EXEC) };
-        require(fd >= 0, OUT_OF_MEMORY)?;
-        // SAFETY: the descriptor is new.
-        let file = unsafe { File::from_raw_fd(fd) };
-        file.set_len(len as u64).map_err(|_| OUT_OF_MEMORY)?;
-        *handle = file.into_raw_fd();
-        Ok(())
+        space().on_current_device(addr, 1)?;
+        require(attribute == SYNC_MEMOPS, INVALID_VALUE)
     })
-}
-
-/// Pages are committed as they are touched.
-fn map(len: usize, protection: c_int) -> Result<usize, Status> {
-    // SAFETY: the kernel chooses an unused address.
-    let addr = unsafe { mmap(0, len, protection, PRIVATE_ANONYMOUS_UNRESERVED, -1, 0) };
-    require(addr != usize::MAX, OUT_OF_MEMORY).map(|()| addr)
-}
-
-const NONE: c_int = 0;
-const READ_WRITE: c_int = 3;
-const PRIVATE_ANONYMOUS_UNRESERVED: c_int = 0x4022;
-const DONT_NEED: c_int = 4;
-const CLOSE_ON_EXEC: u32 = 1;
-
-unsafe extern "C" {
-    fn mmap(addr: usize, len: usize, protection: c_int, flags: c_int, fd: c_int, at: i64) -> usize;
-    fn munmap(addr: usize, len: usize) -> c_int;
-    fn madvise(addr: usize, len: usize, advice: c_int) -> c_int;
-    fn memfd_create(name: *const c_char, flags: u32) -> c_int;
-    safe fn getpagesize() -> c_int;
 }

@@ -1,5 +1,6 @@
 //! The test kit against real processes and servers.
 
+mod gpu;
 mod pattern;
 mod process;
 mod servers;
