@@ -3,6 +3,7 @@ use std::{ffi::c_uint, io, sync::OnceLock};
 use transport_core::{Error, Memory, Result};
 
 use crate::{
+    Ways,
     driver::{Driver, MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE, Status},
     gpu::Gpu,
     memory::GpuMemory,
@@ -54,6 +55,11 @@ impl Cuda {
         Ok(&self.gpu(gpu)?.pci_address)
     }
 
+    /// Tries each of the fast ways to copy on `gpu`, which gets a context for it. This blocks.
+    pub fn ways(&self, gpu: u32) -> Result<Ways> {
+        self.gpu(gpu).map(Ways::try_out)
+    }
+
     /// Allocates `len` zeroed bytes on `gpu`. This blocks, and so does freeing them.
     pub fn allocate(&self, gpu: u32, len: usize) -> Result<Memory> {
         Memory::on_device(GpuMemory::allocate(self.gpu(gpu)?, len)?)
@@ -62,7 +68,7 @@ impl Cuda {
     /// Wraps GPU memory that belongs to someone else, such as a tensor. Fails unless its first and
     /// last byte are on one GPU.
     ///
-    /// Transfers do not wait for kernels, so synchronise with those that use the memory first.
+    /// Transfers wait for the default stream, so synchronise only with kernels on other streams.
     ///
     /// # Safety
     ///

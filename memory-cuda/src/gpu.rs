@@ -1,27 +1,34 @@
 use std::{
-    ffi::{CStr, c_int},
+    cell::Cell,
+    ffi::{CStr, c_int, c_uint},
     fmt,
+    ptr::{self, NonNull},
     sync::OnceLock,
 };
 
-use parking_lot::Mutex;
-use transport_core::Result;
+use transport_core::{Result, copy::DeviceQueue};
 
 use crate::{
-    driver::{CAPTURE_MODE_RELAXED, Driver, Handle, STREAM_NON_BLOCKING, Status},
-    stage::Pool,
+    driver::{CAPTURE_MODE_RELAXED, Driver, HOST_FOR_ALL_GPUS, Handle, Status},
+    stream::Streams,
 };
 
-/// One GPU. Its context, streams and pinned buffers last as long as the process.
+thread_local! {
+    /// The GPU whose context this thread has for good.
+    static KEPT_FOR: Cell<Option<u32>> = const { Cell::new(None) };
+}
+
+/// One GPU. Its context, streams and events last as long as the process.
 pub(crate) struct Gpu {
     pub(crate) driver: &'static Driver,
     pub(crate) index: u32,
     pub(crate) pci_address: String,
-    pub(crate) pool: Pool,
+    pub(crate) streams: Streams,
+    /// The event that is recorded on the default stream.
+    pub(crate) mark: OnceLock<Handle>,
     device: c_int,
     context: OnceLock<Handle>,
-    /// As many as threads have copied at once.
-    idle_streams: Mutex<Vec<Handle>>,
+    queue: OnceLock<DeviceQueue>,
 }
 
 impl Gpu {
@@ -38,11 +45,16 @@ impl Gpu {
             driver,
             index,
             pci_address: name.to_string_lossy().to_lowercase(),
-            pool: Pool::default(),
+            streams: Streams::default(),
+            mark: OnceLock::new(),
             device,
             context: OnceLock::new(),
-            idle_streams: Mutex::default(),
+            queue: OnceLock::new(),
         })
+    }
+
+    pub(crate) fn queue(&'static self) -> &'static DeviceQueue {
+        self.queue.get_or_init(|| DeviceQueue::new(self))
     }
 
     /// Makes `call` with the GPU's primary context current, and restores the thread's own.
@@ -53,6 +65,9 @@ impl Gpu {
         action: impl fmt::Display,
         call: impl FnOnce(&Driver) -> Status,
     ) -> Result<()> {
+        if KEPT_FOR.get() == Some(self.index) {
+            return self.check(call(self.driver), action);
+        }
         let context = self.context()?;
         // SAFETY: the context is retained.
         let mut status = unsafe { (self.driver.push_context)(context) };
@@ -64,37 +79,45 @@ impl Gpu {
         self.check(status, action)
     }
 
-    /// Has `enqueue` put work on a stream, and returns once the GPU has done it.
-    pub(crate) fn run(
-        &self,
-        action: &str,
-        enqueue: impl FnOnce(&Driver, Handle) -> Status,
-    ) -> Result<()> {
-        let idle = self.idle_streams.lock().pop();
-        let stream = idle.map_or_else(|| self.create_stream(), Ok)?;
-        let enqueued = self.call(action, |driver| enqueue(driver, stream));
-        // Even a copy from pageable memory returns before it has landed.
-        let ended = self.synchronize(stream, action);
-        self.idle_streams.lock().push(stream);
-        enqueued.and(ended)
+    /// Does for good what [`call`](Self::call) does each time, on a thread of the library's own.
+    pub(crate) fn keep_thread(&self) {
+        let mut mode = CAPTURE_MODE_RELAXED;
+        // SAFETY: the context is retained, and `mode` is valid for the call.
+        let is_kept = self.context().is_ok_and(|context| unsafe {
+            (self.driver.push_context)(context).is_success()
+                && (self.driver.exchange_capture_mode)(&mut mode).is_success()
+        });
+        KEPT_FOR.set(is_kept.then_some(self.index));
     }
 
-    /// A stream that does not wait for the application's default stream, nor holds it up.
-    pub(crate) fn create_stream(&self) -> Result<Handle> {
-        let mut stream = Handle::default();
-        // SAFETY: `stream` is valid for the call.
-        self.call("create a stream", |driver| unsafe {
-            (driver.create_stream)(&mut stream, STREAM_NON_BLOCKING)
+    /// Whether the GPU has a `CUdevice_attribute`.
+    pub(crate) fn has(&self, attribute: c_uint) -> Result<bool> {
+        let mut value = 0;
+        // SAFETY: `value` is valid for the call.
+        let status = unsafe { (self.driver.attribute)(&mut value, attribute, self.device) };
+        self.check(status, "read an attribute").map(|()| value != 0)
+    }
+
+    pub(crate) fn create_event(&self, flags: c_uint) -> Result<Handle> {
+        let mut event = Handle::default();
+        // SAFETY: `event` is valid for the call.
+        self.call("create an event", |driver| unsafe {
+            (driver.create_event)(&mut event, flags)
         })?;
-        Ok(stream)
+        Ok(event)
     }
 
-    pub(crate) fn synchronize(&self, stream: Handle, action: &str) -> Result<()> {
-        // SAFETY: streams are never destroyed.
-        self.call(action, |driver| unsafe { (driver.synchronize)(stream) })
+    /// Pinned memory, which is never freed: that would wait for the whole GPU.
+    pub(crate) fn allocate_host(&self, len: usize) -> Result<NonNull<u8>> {
+        let mut start = ptr::null_mut();
+        // SAFETY: `start` is valid for the call.
+        self.call("allocate pinned memory", |driver| unsafe {
+            (driver.allocate_pinned)(&mut start, len, HOST_FOR_ALL_GPUS)
+        })?;
+        Ok(NonNull::new(start).expect("the driver reported success"))
     }
 
-    pub(crate) fn check(&self, status: Status, action: impl fmt::Display) -> Result<()> {
+    fn check(&self, status: Status, action: impl fmt::Display) -> Result<()> {
         let action = format_args!("{action} on GPU {}", self.index);
         self.driver.check(status, action)
     }

@@ -4,18 +4,25 @@
 //! and the store take it like any other. [`gpu_of`] tells a device pointer from a host pointer.
 //!
 //! Calls use each GPU's primary context, leave the thread's current context as it was, and copy on
-//! streams of their own. They do not wait for the application's kernels.
+//! streams of their own. Transfers wait for the default stream, and for no other.
 
 #[allow(unsafe_code)]
 mod cuda;
+#[allow(unsafe_code)]
+mod device;
 #[allow(unsafe_code)]
 mod driver;
 #[allow(unsafe_code)]
 mod gpu;
 #[allow(unsafe_code)]
+mod kernel;
+#[allow(unsafe_code)]
 mod memory;
 #[allow(unsafe_code)]
-mod stage;
+mod stream;
+#[allow(unsafe_code)]
+mod ways;
 
 pub use cuda::{Cuda, gpu_of};
 pub use transport_core;
+pub use ways::Ways;

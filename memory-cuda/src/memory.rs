@@ -5,12 +5,13 @@ use std::{
 };
 
 use rustix::param::page_size;
-use transport_core::{DeviceMemory, DmaBuf, Error, MemoryLocation, Result, Stage};
+use transport_core::{
+    DeviceMemory, DmaBuf, Error, IpcHandle, MemoryLocation, Result, copy::DeviceQueue,
+};
 
 use crate::{
-    driver::{Driver, HANDLE_DMA_BUF, Handle, POINTER_SYNC_MEMOPS, Status},
+    driver::{HANDLE_DMA_BUF, IPC_LAZY_PEER_ACCESS, POINTER_SYNC_MEMOPS, Status},
     gpu::Gpu,
-    stage::PinnedStage,
 };
 
 /// NICs map GPU memory in pages of this length.
@@ -21,7 +22,14 @@ pub(crate) struct GpuMemory {
     gpu: &'static Gpu,
     addr: u64,
     len: usize,
-    is_owned: bool,
+    owner: Owner,
+}
+
+#[derive(Debug)]
+enum Owner {
+    Library,
+    Application,
+    Peer,
 }
 
 impl GpuMemory {
@@ -37,10 +45,12 @@ impl GpuMemory {
         })?;
         // SAFETY: the range was just allocated, and is freed only when this value is dropped.
         let mut memory = unsafe { Self::foreign(gpu, addr, len) }?;
-        memory.is_owned = true;
-        // SAFETY: the range is the allocation.
-        gpu.run("clear memory", |driver, stream| unsafe {
-            (driver.fill)(addr, 0, padded, stream)
+        memory.owner = Owner::Library;
+        gpu.run(|stream| {
+            // SAFETY: the range is the allocation.
+            gpu.call("clear memory", |driver| unsafe {
+                (driver.fill)(addr, 0, padded, stream.handle)
+            })
         })?;
         Ok(memory)
     }
@@ -63,27 +73,35 @@ impl GpuMemory {
             gpu,
             addr,
             len,
-            is_owned: false,
+            owner: Owner::Application,
         })
     }
 
-    /// Copies `len` bytes at `addr` with `enqueue`, if they are part of this memory.
-    fn copy(
-        &self,
-        addr: u64,
-        len: usize,
-        enqueue: impl FnOnce(&Driver, Handle) -> Status,
-    ) -> Result<()> {
-        let offset = addr.wrapping_sub(self.addr) as usize;
-        match offset.checked_add(len) {
-            _ if len == 0 => Ok(()),
-            Some(end) if end <= self.len => self.gpu.run("copy", enqueue),
-            _ => Err(Error::OutOfBounds {
-                offset,
-                len,
-                buffer_len: self.len,
-            }),
-        }
+    /// # Safety
+    ///
+    /// The allocation that `handle` names must hold `len` bytes.
+    pub(crate) unsafe fn import(gpu: &'static Gpu, handle: IpcHandle, len: usize) -> Result<Self> {
+        let mut addr = 0;
+        // SAFETY: `addr` is valid for the call.
+        gpu.call("map a peer's memory", |driver| unsafe {
+            (driver.import)(&mut addr, handle, IPC_LAZY_PEER_ACCESS)
+        })?;
+        Ok(Self {
+            gpu,
+            addr,
+            len,
+            owner: Owner::Peer,
+        })
+    }
+
+    /// The handle is for the whole allocation.
+    pub(crate) fn export(&self) -> Result<IpcHandle> {
+        let mut handle = IpcHandle([0; _]);
+        // SAFETY: `handle` is valid for the call.
+        self.gpu.call("export memory", |driver| unsafe {
+            (driver.export)(&mut handle, self.addr)
+        })?;
+        Ok(handle)
     }
 }
 
@@ -105,18 +123,8 @@ unsafe impl DeviceMemory for GpuMemory {
         Some(&self.gpu.pci_address)
     }
 
-    fn copy_in(&self, addr: u64, source: &[u8]) -> Result<()> {
-        // SAFETY: `copy` checks the range, and waits for the end while `source` is borrowed.
-        self.copy(addr, source.len(), |driver, stream| unsafe {
-            (driver.copy_in)(addr, source.as_ptr(), source.len(), stream)
-        })
-    }
-
-    fn copy_out(&self, addr: u64, target: &mut [u8]) -> Result<()> {
-        // SAFETY: `copy` checks the range, and waits for the end while `target` is borrowed.
-        self.copy(addr, target.len(), |driver, stream| unsafe {
-            (driver.copy_out)(target.as_mut_ptr(), addr, target.len(), stream)
-        })
+    fn queue(&self) -> &'static DeviceQueue {
+        self.gpu.queue()
     }
 
     fn dma_buf(&self) -> Result<DmaBuf> {
@@ -136,19 +144,17 @@ unsafe impl DeviceMemory for GpuMemory {
         // SAFETY: the driver opened the descriptor for this call, and keeps no claim to it.
         Ok(DmaBuf::new(unsafe { OwnedFd::from_raw_fd(fd) }, offset))
     }
-
-    fn stage(&self) -> Option<Box<dyn Stage>> {
-        Some(Box::new(PinnedStage::take(self.gpu)?))
-    }
 }
 
 impl Drop for GpuMemory {
     fn drop(&mut self) {
-        if self.is_owned {
-            // SAFETY: every copy keeps this value alive, so none is running.
-            let free = |driver: &Driver| unsafe { (driver.free)(self.addr) };
-            // It fails only if the context is lost, and the memory with it.
-            let _ = self.gpu.call("free memory", free);
-        }
+        let release = match self.owner {
+            Owner::Library => self.gpu.driver.free,
+            Owner::Peer => self.gpu.driver.close_import,
+            Owner::Application => return,
+        };
+        // It fails only if the context is lost, and the memory with it.
+        // SAFETY: every copy keeps this value alive, so none is running.
+        let _ = (self.gpu).call("free memory", |_| unsafe { release(self.addr) });
     }
 }

@@ -15,6 +15,7 @@ use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
 
 use crate::client::{Batch, Shared};
+use crate::hot_cache::{self, Value};
 use crate::ranges::Ranges;
 use crate::routes::Distance;
 use crate::session::Ticket;
@@ -71,6 +72,8 @@ struct Entry {
 enum Progress {
     /// Has the error to give if no copy is left to try.
     Unread(Error),
+    /// Found in the hot cache, and not yet copied from there.
+    Cached(Value),
     /// Read, but after the guard had ended.
     Unconfirmed(Id, Found),
     Done(Result<Found>),
@@ -159,6 +162,9 @@ impl Get {
             guard
                 .hold_during(transfers.finish(&self.client.0.routes, land))
                 .await;
+            for entry in &mut self.entries {
+                entry.copy_if_cached().await;
+            }
             let were_open = mem::replace(
                 &mut open,
                 self.entries.iter().filter(|it| !it.is_done()).count(),
@@ -181,7 +187,21 @@ impl Get {
                 self.start_round().await;
             }
         }
+        self.offer_to_hot_cache().await;
         self
+    }
+
+    async fn offer_to_hot_cache(&mut self) {
+        let Some(hot_cache) = &self.client.0.hot_cache else {
+            return;
+        };
+        for entry in self.entries.iter_mut().filter(|it| it.ranges.is_none()) {
+            if let Progress::Done(Ok(found)) = entry.progress
+                && found.source != Source::HotCache
+            {
+                (hot_cache.offer(entry.version, &mut entry.buffers, found.len)).await;
+            }
+        }
     }
 
     /// Looks up the keys that are not done, and starts reading those that need it.
@@ -241,23 +261,18 @@ impl Get {
     }
 
     fn conclude(self) -> Vec<Outcome<Found>> {
-        let hot_cache = self.client.0.hot_cache.as_ref();
         let (mut hits, mut hot_hits, mut misses, mut bytes) = (0, 0, 0, 0);
         let outcomes = self.entries.into_iter().map(|entry| {
             let result = match entry.progress {
                 Progress::Unread(error) => Err(error),
-                Progress::Unconfirmed(..) => Err(Error::Lapsed),
+                Progress::Cached(_) | Progress::Unconfirmed(..) => Err(Error::Lapsed),
                 Progress::Done(result) => result,
             };
             misses += u64::from(matches!(result, Err(Error::NotFound)));
             if let Ok(found) = result {
                 hits += 1;
                 bytes += found.len as u64;
-                if found.source == Source::HotCache {
-                    hot_hits += 1;
-                } else if let Some(hot_cache) = hot_cache.filter(|_| entry.ranges.is_none()) {
-                    hot_cache.offer(entry.version, &entry.buffers, found.len);
-                }
+                hot_hits += u64::from(found.source == Source::HotCache);
             }
             let buffers = entry.buffers;
             Outcome { result, buffers }
@@ -326,7 +341,7 @@ impl Entry {
             return true;
         }
 
-        let result = match self.fit(object) {
+        self.progress = match self.fit(object) {
             Ok(len) => {
                 (self.version, self.len) = (object.version, len);
                 let hot_cache = client.hot_cache.as_ref();
@@ -335,18 +350,20 @@ impl Entry {
                 let Some(bytes) = bytes.filter(|it| it.len() as u64 == object.len) else {
                     return false;
                 };
-                let copied = match &self.ranges {
-                    Some(ranges) => ranges.copy(&bytes, &mut self.buffers),
-                    None => self.buffers.scatter(&bytes),
-                };
-                copied
-                    .map(|()| self.found(Source::HotCache))
-                    .map_err(Error::from)
+                Progress::Cached(bytes)
             }
-            Err(error) => Err(error),
+            Err(error) => Progress::Done(Err(error)),
         };
-        self.progress = Progress::Done(result);
         true
+    }
+
+    async fn copy_if_cached(&mut self) {
+        if let Progress::Cached(value) = &self.progress {
+            let offsets = self.ranges.as_ref().map(|ranges| &ranges.offsets[..]);
+            let copied = hot_cache::fill(&mut self.buffers, value.clone(), offsets).await;
+            let found = copied.map(|()| self.found(Source::HotCache));
+            self.progress = Progress::Done(found.map_err(Error::from));
+        }
     }
 
     /// How many bytes of `object` the buffers get, or why they get none.

@@ -25,7 +25,6 @@
 
 #![forbid(unsafe_code)]
 
-mod buffers;
 mod client;
 mod config;
 mod context;
@@ -42,7 +41,6 @@ mod session;
 mod sweep;
 mod transfers;
 
-pub use buffers::Buffers;
 pub use client::Client;
 pub use config::Config;
 pub use context::{AsyncGetContext, Completed, ContextFull, Token, WaitError};
@@ -55,3 +53,4 @@ pub use store_protocol::{ClientReport, DonorReport, Report, Traffic};
 pub use sweep::Listing;
 /// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
 pub use transfer_engine;
+pub use transport_core::Buffers;

@@ -113,10 +113,4 @@ impl Ranges {
             }),
         }
     }
-
-    /// Fills `buffers` from the whole `value`, which they must [`fit`](Self::fit).
-    pub(crate) fn copy(&self, value: &[u8], buffers: &mut Buffers) -> transport_core::Result<()> {
-        let mut pieces = buffers.iter_mut().zip(&self.offsets);
-        pieces.try_for_each(|(buffer, &offset)| buffer.copy_in(0, &value[offset..][..buffer.len()]))
-    }
 }

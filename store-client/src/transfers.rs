@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
-use smallvec::SmallVec;
 use store_protocol::{Extent, Id, Placement};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
@@ -45,11 +44,10 @@ struct Leg {
     flight: Flight,
 }
 
-/// One object of a leg. It has a request for each of its buffers, even for those that it does not reach.
+/// One object of a leg, which has one request.
 struct Cargo {
     tag: usize,
     placement: Id,
-    requests: usize,
 }
 
 enum Flight {
@@ -72,8 +70,12 @@ impl<'a> Plan<'a> {
 
     /// Adds the first `len` bytes of `buffers` and of `placement`. Both must be that long.
     pub(crate) fn add(&mut self, tag: usize, buffers: Buffers, placement: &Placement, len: usize) {
-        let mut cursor = Cursor::new(&placement.extents, 0, len);
-        self.load(tag, buffers, placement, |_, room| cursor.advance(room));
+        self.load(
+            tag,
+            buffers,
+            placement,
+            spans(&placement.extents, 0, 0, len),
+        );
     }
 
     /// Adds each buffer whole, paired with the bytes of `placement` from its offset on. Those must
@@ -85,9 +87,12 @@ impl<'a> Plan<'a> {
         placement: &Placement,
         offsets: &[usize],
     ) {
-        self.load(tag, buffers, placement, |nth, room| {
-            Cursor::new(&placement.extents, offsets[nth], room).advance(room)
-        });
+        let (mut all, mut start) = (Vec::new(), 0);
+        for (buffer, &offset) in buffers.iter().zip(offsets) {
+            all.extend(spans(&placement.extents, start, offset, buffer.len()));
+            start += buffer.len();
+        }
+        self.load(tag, buffers, placement, all);
     }
 
     fn load(
@@ -95,18 +100,14 @@ impl<'a> Plan<'a> {
         tag: usize,
         buffers: Buffers,
         placement: &Placement,
-        mut spans_of: impl FnMut(usize, usize) -> SmallVec<[Span; 1]>,
+        spans: impl IntoIterator<Item = Span>,
     ) {
         let (cargo, requests) = &mut self.legs[placement.site as usize];
         cargo.push(Cargo {
             tag,
             placement: placement.id,
-            requests: buffers.len(),
         });
-        requests.extend(buffers.into_iter().enumerate().map(|(nth, buffer)| {
-            let spans = spans_of(nth, buffer.len());
-            Request::with_spans(self.operation, buffer, spans)
-        }));
+        requests.push(Request::with_spans(self.operation, buffers, spans));
     }
 
     /// Starts the transfers, under `token` if there is one.
@@ -206,26 +207,19 @@ fn unload(
     outcomes: Vec<Outcome>,
     stall: Option<Error>,
 ) -> impl Iterator<Item = Landed> {
-    let mut outcomes = outcomes.into_iter();
-    cargo.into_iter().map(move |cargo| {
-        let (mut protocol, mut failure) = (None, None);
-        let buffers = outcomes.by_ref().take(cargo.requests).map(|outcome| {
-            protocol = protocol.or(outcome.protocol());
-            if let Err(error) = outcome.result() {
-                let stall = stall
-                    .as_ref()
-                    .filter(|_| matches!(error.reason(), Error::Cancelled));
-                failure.get_or_insert_with(|| stall.unwrap_or(error).clone());
-            }
-            outcome.into_buffer()
-        });
-        let buffers = buffers.collect();
-        let nothing_moved = || Error::Invalid("the master placed an object of no bytes".into());
-        cargo.land(
-            buffers,
-            failure.map_or_else(|| protocol.ok_or_else(nothing_moved), Err),
-        )
-    })
+    let explain = move |error: &Error| match (&stall, error.reason()) {
+        (Some(stall), Error::Cancelled) => stall.clone(),
+        _ => error.clone(),
+    };
+    let nothing_moved = || Error::Invalid("the master placed an object of no bytes".into());
+    cargo
+        .into_iter()
+        .zip(outcomes)
+        .map(move |(cargo, outcome)| {
+            let result = outcome.result().map_err(&explain);
+            let result = result.and_then(|()| outcome.protocol().ok_or_else(nothing_moved));
+            cargo.land(outcome.into_buffers(), result)
+        })
 }
 
 fn turn_back(
@@ -233,11 +227,10 @@ fn turn_back(
     requests: Vec<Request>,
     error: &Error,
 ) -> impl Iterator<Item = Landed> {
-    let mut buffers = requests.into_iter().map(Request::into_buffer);
-    cargo.into_iter().map(move |cargo| {
-        let buffers = buffers.by_ref().take(cargo.requests).collect();
-        cargo.land(buffers, Err(error.clone()))
-    })
+    let mut buffers = requests.into_iter().map(Request::into_buffers);
+    let land =
+        move |cargo: Cargo| cargo.land(buffers.next().unwrap_or_default(), Err(error.clone()));
+    cargo.into_iter().map(land)
 }
 
 impl Cargo {
@@ -279,55 +272,21 @@ impl Flight {
     }
 }
 
-/// Walks along an object's bytes in its extents.
-struct Cursor<'a> {
-    current: Extent,
-    later: &'a [Extent],
-    bytes_left: usize,
-}
-
-impl<'a> Cursor<'a> {
-    /// Over `len` bytes, from `offset` on.
-    fn new(mut extents: &'a [Extent], offset: usize, len: usize) -> Self {
-        let (mut current, mut skipped) = (Extent::default(), offset as u64);
-        while skipped > current.len {
-            skipped -= current.len;
-            current = *extents
-                .split_off_first()
-                .expect("the extents hold the offset");
-        }
-        Self {
-            current: Extent {
-                addr: current.addr + skipped,
-                len: current.len - skipped,
-            },
-            later: extents,
-            bytes_left: len,
-        }
-    }
-
-    /// The spans that pair the next bytes with a buffer of `room` bytes.
-    fn advance(&mut self, room: usize) -> SmallVec<[Span; 1]> {
-        let wanted = room.min(self.bytes_left);
-        self.bytes_left -= wanted;
-        let mut spans = SmallVec::new();
-        let mut offset = 0;
-        while offset < wanted {
-            if self.current.len == 0 {
-                self.current = *self
-                    .later
-                    .split_off_first()
-                    .expect("the extents hold the object");
-                continue;
-            }
-            let len = self.current.len.min((wanted - offset) as u64);
-            spans.push(Span::new(offset, self.current.addr, len as usize));
-            self.current.addr += len;
-            self.current.len -= len;
-            offset += len as usize;
-        }
-        spans
-    }
+/// Pairs `len` bytes of the buffers from `start` on with those of the object from `offset` on.
+fn spans(
+    extents: &[Extent],
+    start: usize,
+    offset: usize,
+    len: usize,
+) -> impl Iterator<Item = Span> {
+    let mut passed = 0;
+    extents.iter().filter_map(move |extent| {
+        let first = passed;
+        passed += extent.len as usize;
+        let (from, to) = (first.max(offset), passed.min(offset + len));
+        let remote = extent.addr + (from - first) as u64;
+        (from < to).then(|| Span::new(start + (from - offset), remote, to - from))
+    })
 }
 
 #[cfg(test)]
@@ -341,26 +300,19 @@ mod tests {
         #[test]
         fn spans_pair_each_byte_of_the_buffers_with_the_same_byte_of_the_extents(
             extents in vec((0..1000_u64, 0..20_u64), 0..8),
-            rooms in vec(0..30_usize, 0..8),
+            start in 0..30_usize,
             padding in 0..10_usize,
             offset in any::<prop::sample::Index>(),
         ) {
             let extents: Vec<_> = extents.into_iter().map(|(addr, len)| Extent { addr, len }).collect();
             let remote = extents.iter().flat_map(|it| it.addr..it.addr + it.len);
             let offset = offset.index(remote.clone().count() + 1);
-            let local = rooms.iter().enumerate().flat_map(|(n, &room)| (0..room).map(move |at| (n, at)));
-            let mut expected: Vec<_> = local.zip(remote.skip(offset)).collect();
+            let mut expected: Vec<_> = (start..).zip(remote.skip(offset)).collect();
             expected.truncate(expected.len().saturating_sub(padding));
 
-            let mut cursor = Cursor::new(&extents, offset, expected.len());
-            let mut paired = Vec::new();
-            for (n, &room) in rooms.iter().enumerate() {
-                for span in cursor.advance(room) {
-                    let pair = |at| ((n, span.offset + at), span.remote + at as u64);
-                    paired.extend((0..span.len).map(pair));
-                }
-            }
-            prop_assert_eq!(paired, expected);
+            let pairs = |span: Span| (span.offset..).zip(span.remote..).take(span.len);
+            let paired = spans(&extents, start, offset, expected.len()).flat_map(pairs);
+            prop_assert_eq!(paired.collect::<Vec<_>>(), expected);
         }
     }
 }

@@ -180,7 +180,10 @@ fn choose_transport(config: &mut EngineConfig, protocol: &str, device_name: &str
     match protocol.trim().to_ascii_lowercase().as_str() {
         // Frameworks pass "rdma" on hosts with no device too.
         "" | "auto" | "rdma" => {}
-        "tcp" => config.protocols = Protocol::Tcp.into(),
+        // `MC_FORCE_TCP` is set.
+        "tcp" if config.protocols == Protocol::Tcp.into() => {}
+        // The frameworks' default, which says only that there is no RDMA.
+        "tcp" => config.protocols = "local,tcp".parse()?,
         list if list.contains(',') => config.protocols = list.parse()?,
         _ => {
             let reason = format!(

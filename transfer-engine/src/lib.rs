@@ -39,8 +39,8 @@ pub use peer_port::fuzzing;
 pub use protocols::Protocols;
 pub use te_auth::Secret;
 pub use transport_core::{
-    Access, Buffer, Error as TransferError, Faults, Incarnation, InjectedFault, LinkToken, Memory,
-    MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress, PriorityMatrix,
+    Access, Buffer, Buffers, Error as TransferError, Faults, Incarnation, InjectedFault, LinkToken,
+    Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress, PriorityMatrix,
     Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
 };
 #[cfg(feature = "rdma")]

@@ -7,8 +7,8 @@ const ALL: [Protocol; 3] = [Protocol::Local, Protocol::Rdma, Protocol::Tcp];
 /// The transports that a node may use, best first.
 ///
 /// As text, `rdma` and `tcp` mean that transport only, `rdma,tcp` falls back from the first to the
-/// second, and `auto`, the default, allows all: `local,rdma,tcp`. Since `local` only reads
-/// [shared](crate::Engine::make_public) memory, another must follow it.
+/// second, and `auto`, the default, allows all: `local,rdma,tcp`. Since `local` reaches only
+/// this host, and not all memory there, another must follow it.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Protocols(Option<Vec<Protocol>>);
 
@@ -20,7 +20,7 @@ impl Protocols {
     pub(crate) fn validate(&self) -> Result<(), TransferError> {
         match self.in_order().last() {
             Some(Protocol::Local) => Err(TransferError::Invalid(
-                "local only reads shared memory, so another transport must follow it; \
+                "local reaches only this host, so another transport must follow it; \
                  write local,tcp or auto"
                     .to_owned(),
             )),

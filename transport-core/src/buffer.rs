@@ -1,6 +1,9 @@
 use std::{fmt, ptr, slice, sync::Arc};
 
-use crate::{Access, Error, Memory, Region, Result};
+use crate::{
+    Access, Error, Memory, Region, Result,
+    copy::{CopyList, Place},
+};
 
 /// A piece of a [`Region`] that no other buffer overlaps, unless it was [lent](Self::lent).
 ///
@@ -53,7 +56,7 @@ impl Buffer {
         len: usize,
         guard: Arc<dyn Send + Sync>,
     ) -> Result<Self> {
-        if region.memory().is_allocated() {
+        if region.memory().is_allocated() || !region.memory().is_writable() {
             let reason = "host memory that the library allocated cannot be lent; split its buffer";
             return Err(Error::Invalid(reason.to_owned()));
         }
@@ -146,7 +149,7 @@ impl Buffer {
             self.region.memory().is_allocated() && self.region.access() != Access::ReadWrite;
         // SAFETY: the region keeps the initialised mapping alive. No other buffer overlaps this
         // one, no peer may write to it, and a request could not have it while it is borrowed.
-        stable.then(|| unsafe { slice::from_raw_parts(self.pointer(0), self.len) })
+        stable.then(|| unsafe { slice::from_raw_parts(self.pointer(), self.len) })
     }
 
     /// The bytes in place, if nobody else can see them: the library allocated them in host memory,
@@ -154,37 +157,28 @@ impl Buffer {
     pub fn bytes_mut(&mut self) -> Option<&mut [u8]> {
         let unseen = self.region.memory().is_allocated() && self.region.access() == Access::Local;
         // SAFETY: as in `bytes`; besides, no peer may read here, and the borrow is exclusive.
-        unseen.then(|| unsafe { slice::from_raw_parts_mut(self.pointer(0), self.len) })
+        unseen.then(|| unsafe { slice::from_raw_parts_mut(self.pointer(), self.len) })
     }
 
-    /// Copies `source` into the buffer at `offset`.
+    /// Copies `source` into the buffer at `offset`. On a device this blocks, until its default
+    /// stream has done what it holds and the bytes have landed.
     pub fn copy_in(&mut self, offset: usize, source: &[u8]) -> Result<()> {
-        self.check_bounds(offset, source.len())?;
-        if let Some(device) = self.region.device() {
-            return device.copy_in(self.addr() + offset as u64, source);
-        }
-        (self.region).prepare(self.addr() + offset as u64, source.len());
-        // SAFETY: the range is inside memory that the region keeps valid, and the exclusive borrow
-        // rules out any reference into it, `source` included.
-        unsafe { ptr::copy_nonoverlapping(source.as_ptr(), self.pointer(offset), source.len()) };
-        Ok(())
+        let (to, mut list) = (self.place(offset, source.len())?, CopyList::default());
+        // SAFETY: both are borrowed until the copy has ended, and the exclusive borrow rules out
+        // any reference into the buffer, `source` included.
+        unsafe { list.push(Place::at(source.as_ptr()), to, source.len()) };
+        list.wait()
     }
 
-    /// Fills `target` from the buffer at `offset`.
+    /// Fills `target` from the buffer at `offset`. On a device this blocks, as
+    /// [`copy_in`](Self::copy_in) does.
     ///
     /// If a peer is writing the range meanwhile, the copy holds a mix of old and new bytes.
     pub fn copy_out(&self, offset: usize, target: &mut [u8]) -> Result<()> {
-        self.check_bounds(offset, target.len())?;
-        if let Some(device) = self.region.device() {
-            return device.copy_out(self.addr() + offset as u64, target);
-        }
-        // SAFETY: the range is inside memory that the region keeps valid, and `target` cannot
-        // point into a buffer that is borrowed here. No reference to the source is formed, and any
-        // value that a peer leaves there is a valid byte.
-        unsafe {
-            ptr::copy_nonoverlapping(self.pointer(offset), target.as_mut_ptr(), target.len())
-        };
-        Ok(())
+        let (from, mut list) = (self.place(offset, target.len())?, CopyList::default());
+        // SAFETY: both are borrowed until the copy has ended, and `target` is not used meanwhile.
+        unsafe { list.push(from, Place::at(target.as_mut_ptr()), target.len()) };
+        list.wait()
     }
 
     /// A copy of all the bytes.
@@ -194,19 +188,25 @@ impl Buffer {
         Ok(bytes)
     }
 
-    pub(crate) fn check_bounds(&self, offset: usize, len: usize) -> Result<()> {
-        match offset.checked_add(len) {
-            Some(end) if end <= self.len => Ok(()),
-            _ => Err(Error::OutOfBounds {
-                offset,
-                len,
-                buffer_len: self.len,
-            }),
-        }
+    /// Where the `len` bytes at `offset` start, if the buffer has them.
+    pub(crate) fn place(&self, offset: usize, len: usize) -> Result<Place<'_>> {
+        check_bounds(offset, len, self.len)?;
+        Ok(Place::new(&self.region, self.addr() + offset as u64))
     }
 
-    fn pointer(&self, offset: usize) -> *mut u8 {
-        ptr::with_exposed_provenance_mut(self.addr + offset)
+    fn pointer(&self) -> *mut u8 {
+        ptr::with_exposed_provenance_mut(self.addr)
+    }
+}
+
+pub(crate) fn check_bounds(offset: usize, len: usize, buffer_len: usize) -> Result<()> {
+    match offset.checked_add(len) {
+        Some(end) if end <= buffer_len => Ok(()),
+        _ => Err(Error::OutOfBounds {
+            offset,
+            len,
+            buffer_len,
+        }),
     }
 }
 

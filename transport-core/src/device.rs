@@ -1,17 +1,19 @@
-use std::{
-    fmt,
-    os::fd::OwnedFd,
-    task::{Context, Poll},
+//! What a kind of device, such as a GPU, gives the [copy layer](crate::copy).
+
+use std::{fmt, os::fd::OwnedFd, ptr::NonNull};
+
+use crate::{
+    Memory, MemoryLocation, Result,
+    copy::{DeviceQueue, Piece},
 };
 
-use crate::{MemoryLocation, Result};
-
-/// A run of memory on a device such as a GPU, which the host reaches only through these calls.
+/// A run of memory on a device, which the host reaches only through its [`queue`](Self::queue).
 ///
 /// # Safety
 ///
-/// [`addr`](Self::addr) and [`len`](Self::len) never change, and name memory that stays allocated
-/// while this value lives and to which no Rust reference exists: a NIC will write there.
+/// [`addr`](Self::addr) and [`len`](Self::len) never change, and name memory of the queue's device
+/// that stays allocated while this value lives and to which no Rust reference exists: a NIC will
+/// write there.
 #[expect(clippy::len_without_is_empty, reason = "a region is never empty")]
 pub unsafe trait DeviceMemory: fmt::Debug + Send + Sync + 'static {
     /// The address of the first byte, in the process's unified address space.
@@ -26,53 +28,81 @@ pub unsafe trait DeviceMemory: fmt::Debug + Send + Sync + 'static {
     /// The device's place on the bus, such as `0000:17:00.0`, by which the nearest NICs are found.
     fn pci_address(&self) -> Option<&str>;
 
-    /// Copies `source` to `addr`, and returns once it is there.
-    fn copy_in(&self, addr: u64, source: &[u8]) -> Result<()>;
-
-    /// Fills `target` from `addr`.
-    fn copy_out(&self, addr: u64, target: &mut [u8]) -> Result<()>;
+    /// Where the device's copies are made.
+    fn queue(&self) -> &'static DeviceQueue;
 
     /// Exports the memory for NICs to import. An error sends them to the peer-memory module.
     fn dma_buf(&self) -> Result<DmaBuf>;
-
-    /// A pinned buffer that serves all memory at this [`location`](Self::location), if one is free.
-    /// It does not wait for one: the plain copies work without.
-    fn stage(&self) -> Option<Box<dyn Stage>> {
-        None
-    }
 }
 
-/// A pinned host buffer, which a device copies to or from while the caller does other work.
+/// The driver of one device. Any of its calls may block, so none is for a runtime's thread.
 ///
 /// # Safety
 ///
-/// No copy is running once [`wait`](Self::wait) has returned, [`poll_done`](Self::poll_done) has
-/// been ready, or the stage has been dropped.
-pub unsafe trait Stage: fmt::Debug + Send {
-    /// The buffer, which is never empty. Waits for the copies that are running.
-    fn bytes(&mut self) -> &mut [u8];
+/// [`copy`](Self::copy) touches nothing but its pieces, and nothing once it has returned.
+/// [`allocate_pinned`](Self::allocate_pinned) gives memory that nothing else uses.
+pub unsafe trait Device: fmt::Debug + Send + Sync {
+    /// Says that this thread will serve no other device, which makes its calls cheaper.
+    fn adopt_thread(&self);
 
-    /// Starts copying `len` bytes from `offset` in the buffer to `addr` on the device.
+    /// Puts the device's one mark behind what the application has queued on the default stream.
+    /// Returns `false` if the stream cannot be used just now.
+    fn mark_default_stream(&self) -> Result<bool>;
+
+    /// Whether the default stream has come to the mark.
+    fn has_reached_mark(&self) -> Result<bool>;
+
+    /// Copies `pieces`, in any order.
     ///
     /// # Safety
     ///
-    /// The range at `addr` must be part of a [`DeviceMemory`] at the stage's location, which lives
-    /// until the copy has ended.
-    unsafe fn start_copy_in(&mut self, addr: u64, offset: usize, len: usize);
+    /// One end of each piece is in one allocation of this device, and the other end is as `other`
+    /// says. Both stay valid during the call, and no reference to a destination exists.
+    unsafe fn copy(&self, pieces: &[Piece], other: OtherEnd) -> Result<()>;
 
-    /// Starts copying `len` bytes from `addr` on the device to `offset` in the buffer.
+    /// Lets all devices of this kind reach host memory in place, until it is unpinned.
     ///
     /// # Safety
     ///
-    /// As for [`start_copy_in`](Self::start_copy_in).
-    unsafe fn start_copy_out(&mut self, addr: u64, offset: usize, len: usize);
+    /// The range must stay mapped until then.
+    unsafe fn pin(&self, addr: u64, len: usize, is_writable: bool) -> Result<()>;
 
-    /// Is ready once all copies have ended, with an error if any of them failed.
-    fn poll_done(&mut self, cx: &mut Context<'_>) -> Poll<Result<()>>;
+    /// Undoes the [`pin`](Self::pin) at `addr`.
+    ///
+    /// # Safety
+    ///
+    /// No copy may be using the range.
+    unsafe fn unpin(&self, addr: u64);
 
-    /// Like [`poll_done`](Self::poll_done), but blocks.
-    fn wait(&mut self) -> Result<()>;
+    /// Allocates pinned host memory that lasts as long as the process.
+    fn allocate_pinned(&self, len: usize) -> Result<NonNull<u8>>;
+
+    /// Allocates zeroed memory on the device, which whoever has the handle can read and write.
+    fn allocate_exported(&'static self, len: usize) -> Result<(Memory, IpcHandle)>;
+
+    /// Maps what another process has exported, as if it were memory of this device.
+    ///
+    /// # Safety
+    ///
+    /// That memory must hold `len` bytes.
+    unsafe fn import(&'static self, handle: IpcHandle, len: usize) -> Result<Memory>;
 }
+
+/// What a device copies its own memory to or from.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OtherEnd {
+    /// More of its own.
+    Device,
+    /// Host memory, with each piece inside one pinned range.
+    Pinned,
+    /// Any host memory.
+    Pageable,
+}
+
+/// Names an allocation on a device to the other processes of its host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct IpcHandle(pub [u8; 64]);
 
 /// Device memory as a Linux dma-buf.
 #[derive(Debug)]

@@ -2,8 +2,8 @@
 //! trait.
 //!
 //! A node offers [`Region`]s of its memory and lists them in a [`SegmentDescriptor`]. A peer opens
-//! a [`Link`] to it and submits batches of [`Request`]s. Each request takes a [`Buffer`], and the
-//! [`TransferFuture`] gives that buffer back in an [`Outcome`], on failure too. So safe code cannot
+//! a [`Link`] to it and submits batches of [`Request`]s. Each request takes its [`Buffer`]s, and the
+//! [`TransferFuture`] gives them back in an [`Outcome`], on failure too. So safe code cannot
 //! free or reuse memory that a NIC still holds.
 //!
 //! Most programs use these types through the `transfer-engine` crate. To write a transport, see
@@ -12,8 +12,11 @@
 mod address;
 #[allow(unsafe_code)]
 mod buffer;
+#[allow(unsafe_code)]
+mod buffers;
 #[cfg(feature = "conformance")]
 pub mod conformance;
+pub mod copy;
 mod descriptor;
 #[allow(unsafe_code)]
 mod device;
@@ -36,8 +39,9 @@ mod transport;
 
 pub use address::PeerAddress;
 pub use buffer::Buffer;
+pub use buffers::Buffers;
 pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
-pub use device::{DeviceMemory, DmaBuf, Stage};
+pub use device::{Device, DeviceMemory, DmaBuf, IpcHandle, OtherEnd};
 pub use error::{Error, Result};
 pub use faults::{Faults, InjectedFault};
 pub use future::TransferFuture;

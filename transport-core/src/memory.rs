@@ -1,8 +1,12 @@
-use std::{any::Any, io, ptr::NonNull};
+use std::{any::Any, io, ptr::NonNull, sync::Arc};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
-use crate::{DeviceMemory, Error, MemoryLocation, Result, shared::SharedMemory};
+use crate::{
+    DeviceMemory, Error, MemoryLocation, Result,
+    copy::{DeviceQueue, Pins},
+    shared::{Mapping, SharedMemory},
+};
 
 /// A run of bytes that stays at its address: the raw material of a [`Region`](crate::Region).
 #[derive(Debug)]
@@ -11,14 +15,18 @@ pub struct Memory {
     len: usize,
     location: MemoryLocation,
     backing: Backing,
+    /// Only for memory that outlives its users, and that nobody else would pin.
+    pins: Option<Pins>,
     is_public: bool,
     _owner: Option<Box<dyn Any + Send + Sync>>,
 }
 
 #[derive(Debug)]
 enum Backing {
-    Mapped { _mapping: MmapRaw },
+    Mapped(Arc<MmapRaw>),
     Shared(SharedMemory),
+    /// Another process's shared memory, which its pins keep mapped. It never gets a buffer.
+    View,
     Foreign,
     Device(Box<dyn DeviceMemory>),
 }
@@ -34,14 +42,8 @@ impl Memory {
             .map_err(|cause| Error::io(format!("allocate {len} bytes"), cause))?;
         // Only a hint: a kernel without transparent huge pages refuses it.
         let _ = mapping.advise(Advice::HugePage);
-        Ok(Self {
-            addr: mapping.as_mut_ptr().expose_provenance(),
-            len,
-            location: MemoryLocation::Any,
-            backing: Backing::Mapped { _mapping: mapping },
-            is_public: false,
-            _owner: None,
-        })
+        let addr = mapping.as_mut_ptr().expose_provenance();
+        Ok(Self::new(addr, len, Backing::Mapped(Arc::new(mapping))))
     }
 
     /// Like [`allocate`](Self::allocate), on the NUMA node `node` for as long as that has room.
@@ -58,13 +60,10 @@ impl Memory {
     /// Memory that the host cannot touch, such as a GPU's.
     pub fn on_device(device: impl DeviceMemory) -> Result<Self> {
         check_len(device.len())?;
+        let (addr, len) = (device.addr() as usize, device.len());
         Ok(Self {
-            addr: device.addr() as usize,
-            len: device.len(),
             location: device.location(),
-            backing: Backing::Device(Box::new(device)),
-            is_public: false,
-            _owner: None,
+            ..Self::new(addr, len, Backing::Device(Box::new(device)))
         })
     }
 
@@ -81,14 +80,8 @@ impl Memory {
     /// that can happen, use [`with_owner`](Self::with_owner).
     pub unsafe fn from_raw(start: NonNull<u8>, len: usize) -> Result<Self> {
         check_len(len)?;
-        Ok(Self {
-            addr: start.as_ptr().expose_provenance(),
-            len,
-            location: MemoryLocation::Any,
-            backing: Backing::Foreign,
-            is_public: false,
-            _owner: None,
-        })
+        let addr = start.as_ptr().expose_provenance();
+        Ok(Self::new(addr, len, Backing::Foreign))
     }
 
     /// Keeps `owner` until nothing can touch the memory any more: its region is not registered,
@@ -134,8 +127,47 @@ impl Memory {
         });
         let shared = shared.map_err(|why| Error::io(format!("share {} bytes", self.len), why))?;
         (self.addr, self.is_public) = (shared.addr(), true);
+        self.pins = Some(Pins::new(self.addr, self.len, shared.mapping()));
         self.backing = Backing::Shared(shared);
         Ok(())
+    }
+
+    /// Like [`allocate`](Self::allocate), for memory that is pinned once a device has copied it.
+    pub(crate) fn allocate_pinnable(len: usize) -> Result<Self> {
+        let mut memory = Self::allocate(len)?;
+        if let Backing::Mapped(mapping) = &memory.backing {
+            memory.pins = Some(Pins::new(memory.addr, len, mapping.clone()));
+        }
+        Ok(memory)
+    }
+
+    /// The first `len` bytes of a read-only `mapping`.
+    pub(crate) fn view(mapping: Mapping, len: usize) -> Self {
+        let addr = mapping.addr();
+        Self {
+            pins: Some(Pins::new(addr, len, Arc::new(mapping))),
+            ..Self::new(addr, len, Backing::View)
+        }
+    }
+
+    fn new(addr: usize, len: usize, backing: Backing) -> Self {
+        Self {
+            addr,
+            len,
+            location: MemoryLocation::Any,
+            backing,
+            pins: None,
+            is_public: false,
+            _owner: None,
+        }
+    }
+
+    pub(crate) fn pins(&self) -> Option<&Pins> {
+        self.pins.as_ref()
+    }
+
+    pub(crate) fn is_writable(&self) -> bool {
+        !matches!(self.backing, Backing::View)
     }
 
     pub(crate) fn shared(&self) -> Option<&SharedMemory> {
@@ -163,14 +195,18 @@ impl Memory {
 
     /// Whether this is host memory that nobody outside the library knows of.
     pub(crate) fn is_allocated(&self) -> bool {
-        matches!(self.backing, Backing::Mapped { .. } | Backing::Shared(_))
+        matches!(self.backing, Backing::Mapped(_) | Backing::Shared(_))
     }
 
     pub(crate) fn device(&self) -> Option<&dyn DeviceMemory> {
         match &self.backing {
             Backing::Device(device) => Some(&**device),
-            Backing::Mapped { .. } | Backing::Shared(_) | Backing::Foreign => None,
+            _ => None,
         }
+    }
+
+    pub(crate) fn queue(&self) -> Option<&'static DeviceQueue> {
+        self.device().map(DeviceMemory::queue)
     }
 }
 

@@ -6,7 +6,7 @@ use std::{
     },
 };
 
-use crate::{DeviceMemory, Memory, MemoryLocation, Operation};
+use crate::{DeviceMemory, Memory, MemoryLocation, Operation, copy::DeviceQueue};
 
 /// The unit of registration: some [`Memory`], and what peers may do with it.
 ///
@@ -58,6 +58,11 @@ impl Region {
     /// The device that holds the memory, if the host must not touch it.
     pub fn device(&self) -> Option<&dyn DeviceMemory> {
         self.0.memory.device()
+    }
+
+    /// The queue of that [device](Self::device).
+    pub fn queue(&self) -> Option<&'static DeviceQueue> {
+        self.0.memory.queue()
     }
 
     /// Whether the memory is [public](Memory::public).

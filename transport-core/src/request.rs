@@ -2,15 +2,18 @@ use std::{fmt, sync::atomic::AtomicUsize};
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Buffer, Error, Protocol, Result};
+use crate::{Buffer, Buffers, Error, Protocol, Result, buffer::check_bounds};
 
-/// One read or write between a local [`Buffer`] and a peer's memory.
+const NOT_ONE_BUFFER: &str = "the request has not just one buffer; use `buffers` or `into_buffers`";
+
+/// One read or write between local memory and a peer's.
 ///
-/// The requests of a batch run in no particular order.
+/// The local side is a [`Buffer`], or the [`Buffers`] of one object, whose bytes count as theirs
+/// laid end to end. The requests of a batch run in no particular order.
 #[derive(Debug)]
 pub struct Request {
     operation: Operation,
-    buffer: Buffer,
+    buffers: Buffers,
     spans: SmallVec<[Span; 1]>,
     len: usize,
     /// It was made from page lists of different lengths.
@@ -19,38 +22,40 @@ pub struct Request {
 }
 
 impl Request {
-    /// Fills all of `buffer` from the peer's memory at `remote`.
-    pub fn read(buffer: Buffer, remote: u64) -> Self {
-        Self::new(Operation::Read, buffer, remote)
+    /// Fills all of `buffers` from the peer's memory at `remote`.
+    pub fn read(buffers: impl Into<Buffers>, remote: u64) -> Self {
+        Self::new(Operation::Read, buffers, remote)
     }
 
-    /// Writes all of `buffer` to the peer's memory at `remote`.
-    pub fn write(buffer: Buffer, remote: u64) -> Self {
-        Self::new(Operation::Write, buffer, remote)
+    /// Writes all of `buffers` to the peer's memory at `remote`.
+    pub fn write(buffers: impl Into<Buffers>, remote: u64) -> Self {
+        Self::new(Operation::Write, buffers, remote)
     }
 
-    /// Reads or writes all of `buffer`.
-    pub fn new(operation: Operation, buffer: Buffer, remote: u64) -> Self {
+    /// Reads or writes all of `buffers`.
+    pub fn new(operation: Operation, buffers: impl Into<Buffers>, remote: u64) -> Self {
+        let buffers = buffers.into();
+        let len = buffers.total_len();
         Self {
             operation,
-            spans: smallvec![Span::new(0, remote, buffer.len())],
-            len: buffer.len(),
-            buffer,
+            spans: smallvec![Span::new(0, remote, len)],
+            len,
+            buffers,
             is_lopsided: false,
             progress: Progress::default(),
         }
     }
 
-    /// Moves only the given parts of `buffer`, with one result for them all.
+    /// Moves only the given parts of `buffers`, with one result for them all.
     pub fn with_spans(
         operation: Operation,
-        buffer: Buffer,
+        buffers: impl Into<Buffers>,
         spans: impl IntoIterator<Item = Span>,
     ) -> Self {
         let spans: SmallVec<[Span; 1]> = spans.into_iter().collect();
         Self {
             operation,
-            buffer,
+            buffers: buffers.into(),
             len: spans
                 .iter()
                 .map(|span| span.len)
@@ -62,13 +67,13 @@ impl Request {
     }
 
     /// Moves pages of `page_len` bytes, with one result for them all. Page `local_pages[n]` of
-    /// `buffer` pairs with page `remote_pages[n]` of the peer's memory from `remote` on.
+    /// `buffers` pairs with page `remote_pages[n]` of the peer's memory from `remote` on.
     ///
     /// Pages that are neighbours on both sides travel as one, so the remote pages must all lie in
     /// one region. The request fails as [`Error::Invalid`] if the lists differ in length.
     pub fn paged(
         operation: Operation,
-        buffer: Buffer,
+        buffers: impl Into<Buffers>,
         remote: u64,
         page_len: usize,
         local_pages: &[u32],
@@ -87,7 +92,7 @@ impl Request {
         }
         Self {
             operation,
-            buffer,
+            buffers: buffers.into(),
             len: page_len.saturating_mul(local_pages.len()),
             spans: spans.into(),
             is_lopsided: local_pages.len() != remote_pages.len(),
@@ -101,13 +106,28 @@ impl Request {
     }
 
     /// The local side.
-    pub fn buffer(&self) -> &Buffer {
-        &self.buffer
+    pub fn buffers(&self) -> &Buffers {
+        &self.buffers
     }
 
-    /// Gives the buffer back.
+    /// Gives the buffers back.
+    pub fn into_buffers(self) -> Buffers {
+        self.buffers
+    }
+
+    /// The local side of a request that was made of one buffer.
+    ///
+    /// # Panics
+    ///
+    /// If it was made of several, or of none.
+    pub fn buffer(&self) -> &Buffer {
+        assert!(self.buffers.len() == 1, "{NOT_ONE_BUFFER}");
+        &self.buffers[0]
+    }
+
+    /// Gives that one [`buffer`](Self::buffer) back.
     pub fn into_buffer(self) -> Buffer {
-        self.buffer
+        self.buffers.into_single().expect(NOT_ONE_BUFFER)
     }
 
     /// The parts to move, in order.
@@ -133,14 +153,15 @@ impl Request {
         self.progress.result.is_none()
     }
 
-    /// Checks what transports rely on: every span is inside the buffer and the address space.
+    /// Checks what transports rely on: every span is inside the buffers and the address space.
     pub(crate) fn validate(&self) -> Result<()> {
         if self.is_lopsided {
             let reason = "a paged request needs one remote page for each local page";
             return Err(Error::Invalid(reason.into()));
         }
+        let room = self.buffers.total_len();
         self.spans().try_for_each(|span| {
-            self.buffer.check_bounds(span.offset, span.len)?;
+            check_bounds(span.offset, span.len, room)?;
             match span.remote.checked_add(span.len as u64) {
                 Some(_) => Ok(()),
                 None => Err(span.out_of_range()),
@@ -158,11 +179,11 @@ pub(crate) struct Progress {
     pub(crate) result: Option<Result<(), Box<Error>>>,
 }
 
-/// A run of bytes in a request's buffer, and its counterpart in the peer's memory.
+/// A run of bytes in a request's buffers, and its counterpart in the peer's memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Span {
-    /// Where the run starts in the buffer.
+    /// Where the run starts in the buffers, laid end to end.
     pub offset: usize,
     /// Where it starts in the peer's address space.
     pub remote: u64,
@@ -211,6 +232,14 @@ impl Operation {
             Self::Write => "write",
         }
     }
+
+    /// The source and the destination, of the initiator's end `here` and the target's end `there`.
+    pub fn ends<T>(self, here: T, there: T) -> (T, T) {
+        match self {
+            Self::Read => (there, here),
+            Self::Write => (here, there),
+        }
+    }
 }
 
 impl fmt::Display for Operation {
@@ -219,7 +248,7 @@ impl fmt::Display for Operation {
     }
 }
 
-/// A finished [`Request`]. Nothing touches its buffer any more.
+/// A finished [`Request`]. Nothing touches its buffers any more.
 #[derive(Debug)]
 pub struct Outcome(pub(crate) Request);
 
@@ -238,17 +267,22 @@ impl Outcome {
         self.0.progress.protocol
     }
 
-    /// The local side.
+    /// Gives the buffers back, whatever the result.
+    pub fn into_buffers(self) -> Buffers {
+        self.0.buffers
+    }
+
+    /// The request's one [`buffer`](Request::buffer).
     pub fn buffer(&self) -> &Buffer {
         self.0.buffer()
     }
 
-    /// Gives the buffer back, whatever the result.
+    /// Gives the request's one [`buffer`](Request::buffer) back, whatever the result.
     pub fn into_buffer(self) -> Buffer {
-        self.0.buffer
+        self.0.into_buffer()
     }
 
-    /// The buffer if the request succeeded, else its error.
+    /// The request's one [`buffer`](Request::buffer) if it succeeded, else its error.
     pub fn into_result(self) -> Result<Buffer> {
         self.result().map_err(Error::clone)?;
         Ok(self.into_buffer())

@@ -5,7 +5,7 @@ use std::{
     fs, io,
     os::fd::{AsFd, BorrowedFd, OwnedFd},
     ptr,
-    sync::Once,
+    sync::{Arc, Once},
 };
 
 use rustix::{
@@ -13,6 +13,8 @@ use rustix::{
     mm::{self, Advice, MapFlags, ProtFlags},
     process::{Resource, getrlimit},
 };
+
+use crate::{Access, Memory, Region};
 
 const HUGE_PAGE_LEN: usize = 2 << 20;
 /// The C library may be older than the kernel, which has had this since 6.1.
@@ -28,7 +30,7 @@ const SEALS: SealFlags = SealFlags::FUTURE_WRITE
 #[derive(Debug)]
 pub(crate) struct SharedMemory {
     file: OwnedFd,
-    mapping: Mapping,
+    mapping: Arc<Mapping>,
     /// One for each whole huge page.
     prepared: Box<[Once]>,
 }
@@ -43,13 +45,17 @@ impl SharedMemory {
         fcntl_add_seals(&file, SEALS)?;
         Ok(Self {
             file,
-            mapping,
+            mapping: Arc::new(mapping),
             prepared: (0..len / HUGE_PAGE_LEN).map(|_| Once::new()).collect(),
         })
     }
 
     pub(crate) fn addr(&self) -> usize {
         self.mapping.addr
+    }
+
+    pub(crate) fn mapping(&self) -> Arc<Mapping> {
+        self.mapping.clone()
     }
 
     pub(crate) fn file(&self) -> BorrowedFd<'_> {
@@ -88,7 +94,7 @@ fn check_no_signal_can_come(len: usize) -> io::Result<()> {
 ///
 /// Its bytes can change at any time, but reading them cannot fault, whatever that process does.
 #[derive(Debug)]
-pub struct SharedView(Mapping);
+pub struct SharedView(Region);
 
 impl SharedView {
     /// Maps the first `len` bytes of a region's [file](crate::Region::shared_file). Any file whose
@@ -105,18 +111,18 @@ impl SharedView {
         let mapping = Mapping::new(file, len, ProtFlags::READ)?;
         // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
         let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxDontDump) };
-        Ok(Self(mapping))
+        Ok(Self(Region::new(Memory::view(mapping, len), Access::Local)))
     }
 
-    /// The first byte.
-    pub fn as_ptr(&self) -> *const u8 {
-        pointer(self.0.addr).cast()
+    /// The mapping, as the source of [copies](crate::copy).
+    pub fn region(&self) -> &Region {
+        &self.0
     }
 }
 
 /// A file, mapped where its huge pages can be mapped whole. A forked child does not get it.
 #[derive(Debug)]
-struct Mapping {
+pub(crate) struct Mapping {
     addr: usize,
     reserved_addr: usize,
     reserved_len: usize,
@@ -142,6 +148,10 @@ impl Mapping {
             mm::madvise(start, len, Advice::LinuxDontFork)?;
         }
         Ok(mapping)
+    }
+
+    pub(crate) fn addr(&self) -> usize {
+        self.addr
     }
 }
 
@@ -179,9 +189,9 @@ mod tests {
             assert!(Mapping::new(file.as_fd(), LEN, ProtFlags::WRITE).is_err());
 
             let view = SharedView::map(file.as_fd(), LEN).unwrap();
+            let start = pointer(view.region().addr() as usize);
             // SAFETY: the range is the view, which nothing uses.
-            let upgraded =
-                unsafe { mm::mprotect(pointer(view.0.addr), LEN, mm::MprotectFlags::WRITE) };
+            let upgraded = unsafe { mm::mprotect(start, LEN, mm::MprotectFlags::WRITE) };
             assert!(upgraded.is_err());
         }
     }

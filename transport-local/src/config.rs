@@ -10,17 +10,17 @@ const MOST_DEFAULT_COPIERS: NonZero<usize> = NonZero::new(8).unwrap();
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct LocalConfig {
-    /// The transport for every batch that a mapping cannot serve. It is registered with, fenced,
+    /// The transport for every batch that this one cannot serve. It is registered with, fenced,
     /// described and shut down through this one.
     ///
     /// Default: none. Such batches then fail as unsupported, and a caller with transports of its
     /// own asks [`Link::takes`](transport_core::Link::takes) first.
     pub carrier: Option<Arc<dyn Transport>>,
-    /// The most tasks that copy one batch together. Default: one per CPU, up to 8.
+    /// The most threads that copy within the host. Default: one per CPU, up to 8.
     pub copiers: NonZero<usize>,
-    /// How long a peer may take to hand a region over. Default: 10 s.
+    /// How long a peer may take to answer. Default: 10 s.
     pub timeout: Duration,
-    /// What both ends must prove that they have before a region is handed over. Default: none.
+    /// What both ends must prove that they have before any memory is shared. Default: none.
     pub secret: Option<Secret>,
 }
 

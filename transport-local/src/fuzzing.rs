@@ -5,6 +5,7 @@ use tokio::net::UnixStream;
 use transport_core::{Identity, Region};
 
 use crate::{
+    LocalConfig,
     target::Target,
     wire::{Address, Verdict},
 };
@@ -12,9 +13,13 @@ use crate::{
 /// Answers the wish on `stream` from `regions`.
 pub async fn answer(mut stream: UnixStream, regions: &[Region], secret: Option<Secret>) {
     let address = Address::of(Identity::new("target").incarnation);
-    let target = Target::new(address, secret).unwrap();
-    target.add(regions).unwrap();
-    let _ = target.answer(&mut stream).await;
+    let config = LocalConfig {
+        secret,
+        ..LocalConfig::default()
+    };
+    let target = Target::new(address, &config).unwrap();
+    target.offers.add(regions).unwrap();
+    let _ = target.serve(&mut stream).await;
 }
 
 /// Reads a verdict, and says whether it hands a region over.

@@ -1,10 +1,14 @@
-//! Reads between the processes of one host, with one copy.
+//! Reads and writes between the processes of one host, whose bytes cross no socket.
 //!
-//! The target hands a peer the sealed file behind a [shared](transport_core::Memory::share) region,
-//! over a Unix socket, and the peer maps it read-only. After that a read costs the target nothing.
+//! **A read takes one copy.** The target hands a peer the sealed file behind a
+//! [shared](transport_core::Memory::share) region, over a Unix socket, and the peer maps it
+//! read-only. After that a read costs the target nothing.
 //!
-//! A mapping cannot be fenced, so this is only for batches that read shared memory into host memory,
-//! on links with no token. All else is handed on to a [carrier](LocalConfig::carrier).
+//! **A write takes two.** The writer fills a stage of its own, and the target copies from it. So
+//! the target can refuse, and its memory stays sealed. Between two GPUs the stage is on a GPU too,
+//! and serves reads as well.
+//!
+//! What is none of these is handed on to a [carrier](LocalConfig::carrier).
 //!
 //! ```
 #![doc = include_str!("../examples/local_read.rs")]
@@ -13,8 +17,8 @@
 mod config;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod initiator;
 mod lease;
-mod reader;
 mod target;
 mod tasks;
 mod transport;

@@ -4,42 +4,35 @@ use async_trait::async_trait;
 use serde_json::Value;
 use transport_core::{
     Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
-    SegmentDescriptor, Transport,
+    SegmentDescriptor, Transport, provider::behind_default_streams,
 };
 
 use crate::{
     LocalConfig,
-    reader::{LocalLink, Reader},
+    initiator::{LocalLink, Peer},
     target::Target,
-    tasks::Tasks,
     wire::Address,
 };
 
 /// The same-host [`Transport`]. It runs on the tokio runtime that bound it, and stops when dropped.
 ///
-/// The local side of a read need not be registered.
+/// The local side of a request need not be registered.
 #[derive(Debug)]
 pub struct LocalTransport {
     config: LocalConfig,
     target: Arc<Target>,
-    tasks: Tasks,
 }
 
 impl LocalTransport {
     /// Starts serving. Fails as [`Unsupported`](Error::Unsupported) where a sandbox, or a kernel
     /// before Linux 5.3, refuses what that takes.
     pub async fn bind(identity: &Identity, config: LocalConfig) -> Result<Self> {
-        let (address, tasks) = (Address::of(identity.incarnation), Tasks::new());
-        let target = Target::start(address, config.secret.clone(), &tasks);
+        let target = Target::start(Address::of(identity.incarnation), &config);
         let target = target.map_err(|cause| Error::Unsupported {
             protocol: Protocol::Local,
             reason: format!("this process gets no Unix socket or no pidfd: {cause}"),
         })?;
-        Ok(Self {
-            config,
-            target,
-            tasks,
-        })
+        Ok(Self { config, target })
     }
 
     fn carrier(&self) -> Option<&dyn Transport> {
@@ -59,19 +52,19 @@ impl Transport for LocalTransport {
     }
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
-        let _running = self.tasks.enter()?;
-        self.target.add(regions)?;
+        let _running = self.target.tasks.enter()?;
+        self.target.offers.add(regions)?;
         if let Some(carrier) = self.carrier()
             && let Err(error) = carrier.register(regions).await
         {
-            self.target.withdraw(regions)?;
+            self.target.offers.withdraw(regions).await?;
             return Err(error);
         }
         Ok(())
     }
 
     async fn unregister(&self, regions: &[Region]) -> Result<()> {
-        self.target.withdraw(regions)?;
+        self.target.offers.withdraw(regions).await?;
         match self.carrier() {
             Some(carrier) => carrier.unregister(regions).await,
             None => Ok(()),
@@ -82,7 +75,7 @@ impl Transport for LocalTransport {
         if let Some(carrier) = self.carrier() {
             carrier.describe(descriptor);
         }
-        let (buffers, shared) = self.target.describe();
+        let (buffers, shared) = self.target.offers.describe();
         descriptor.shared = Some(shared);
         if descriptor.buffers.is_empty() {
             descriptor.buffers = buffers;
@@ -90,11 +83,11 @@ impl Transport for LocalTransport {
     }
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
-        let _running = self.tasks.enter()?;
-        let reader = Reader::open(&remote, &self.config, &self.tasks);
+        let _running = self.target.tasks.enter()?;
+        let peer = Peer::open(&remote, &self.config, &self.target);
         let carrier = self.carrier().map(|carrier| carrier.open(remote));
-        match (reader, carrier.transpose()?) {
-            (Ok(reader), carrier) => Ok(Arc::new(LocalLink { reader, carrier })),
+        match (peer, carrier.transpose()?) {
+            (Ok(peer), carrier) => Ok(behind_default_streams(LocalLink { peer, carrier })),
             (Err(lack), carrier) => carrier.ok_or(lack),
         }
     }
@@ -103,8 +96,8 @@ impl Transport for LocalTransport {
         self.carrier_for("handshake")?.accept(message).await
     }
 
-    /// A link with a token maps nothing, so only the carrier has any to shut out.
     async fn fence(&self, fence: Fence) -> Result<()> {
+        self.target.offers.fence(fence).await;
         match self.carrier() {
             Some(carrier) => carrier.fence(fence).await,
             None => Ok(()),
@@ -128,18 +121,18 @@ impl Transport for LocalTransport {
     }
 
     async fn shutdown(&self) {
-        self.tasks.stop();
+        self.target.tasks.stop();
         if let Some(carrier) = self.carrier() {
             carrier.shutdown().await;
         }
-        self.tasks.ended().await;
-        self.target.clear();
+        self.target.tasks.ended().await;
+        self.target.offers.clear();
     }
 }
 
 impl Drop for LocalTransport {
     fn drop(&mut self) {
-        self.tasks.stop();
-        self.target.clear();
+        self.target.tasks.stop();
+        self.target.offers.clear();
     }
 }

@@ -74,7 +74,7 @@ impl Work {
         let mut cursor = Slicer::default();
         while let Some(rest) = cursor.peek(&batch) {
             let mut cut = || {
-                let region = batch.request(rest.request).buffer().region();
+                let region = rest.region(&batch);
                 if last_region != Some(region.id()) {
                     sources.push(Source {
                         keys: keys_of(region)?,

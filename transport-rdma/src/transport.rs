@@ -13,7 +13,8 @@ use tokio::{runtime::Handle, task::JoinHandle, time};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
-    SegmentDescriptor, Topology, Transport,
+    SegmentDescriptor, Topology, Transport, copy::after_default_streams,
+    provider::behind_default_streams,
 };
 
 use crate::{
@@ -132,6 +133,8 @@ impl Transport for RdmaTransport {
     }
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
+        // A peer's writes reach a GPU unseen, so this is the last chance to wait for its kernels.
+        after_default_streams(regions).await?;
         let (regions, started) = (regions.to_vec(), Instant::now());
         let register = move |node: &Node| {
             node.placement.learn(&regions);
@@ -165,7 +168,7 @@ impl Transport for RdmaTransport {
         if self.node.closing.is_cancelled() {
             return Err(Error::Closed);
         }
-        Ok(Arc::new(RdmaLink::open(&self.node, remote)?))
+        RdmaLink::open(&self.node, remote).map(behind_default_streams)
     }
 
     async fn accept(&self, message: Value) -> Result<Value> {

@@ -3,7 +3,7 @@
 //! A link keeps a few lasting connections to its peer and stripes large batches over them. Each
 //! connection is pipelined: one vectored call carries many frames, to and from their final place in
 //! memory. The target checks every range, and acknowledges a write once its last byte has landed.
-//! Memory on a GPU passes through pinned buffers, whose copies overlap the socket's.
+//! A socket moves only host bytes: others pass through the [copy layer](transport_core::copy).
 //!
 //! ```
 #![doc = include_str!("../examples/tcp_read.rs")]
@@ -17,7 +17,6 @@ mod initiator;
 mod socket;
 #[allow(unsafe_code)]
 mod splice;
-mod staging;
 mod target;
 mod transport;
 #[allow(unsafe_code)]

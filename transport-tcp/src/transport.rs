@@ -5,6 +5,7 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
+    provider::behind_default_streams,
 };
 
 use crate::{TcpConfig, initiator::TcpLink, target::Target};
@@ -73,7 +74,7 @@ impl Transport for TcpTransport {
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
         self.tasks.check_running()?;
-        Ok(Arc::new(TcpLink::open(&remote, &self.config, &self.tasks)?))
+        TcpLink::open(&remote, &self.config, &self.tasks).map(behind_default_streams)
     }
 
     async fn fence(&self, fence: Fence) -> Result<()> {
@@ -85,7 +86,7 @@ impl Transport for TcpTransport {
         self.tasks.stop.cancel();
         self.tasks.tracker.close();
         self.tasks.tracker.wait().await;
-        self.target.offers.clear();
+        self.target.offers.clear().await;
     }
 }
 

@@ -1,21 +1,28 @@
-//! The transports' own suite over TCP, with the buffers of either end or both on a GPU.
+//! The transports' own suite, with the buffers of either end or both on a GPU.
 
 use std::sync::Arc;
 
 use transport_core::{Identity, Transport, conformance::Side};
+use transport_local::{LocalConfig, LocalTransport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
-async fn start(identity: Identity, _: Side) -> Arc<dyn Transport> {
+async fn tcp(identity: Identity, _: Side) -> Arc<dyn Transport> {
     let transport = TcpTransport::bind(&identity, TcpConfig::default());
     Arc::new(transport.await.unwrap())
 }
 
+async fn local(identity: Identity, side: Side) -> Arc<dyn Transport> {
+    let mut config = LocalConfig::default();
+    config.carrier = Some(tcp(identity.clone(), side).await);
+    Arc::new(LocalTransport::bind(&identity, config).await.unwrap())
+}
+
 macro_rules! suite {
-    ($name:ident: $initiator:expr, $target:expr) => {
+    ($name:ident: $start:ident, $initiator:expr, $target:expr) => {
         mod $name {
             use crate::Place::*;
 
-            transport_core::conformance_tests!(super::start, |side, len| match side {
+            transport_core::conformance_tests!(super::$start, |side, len| match side {
                 super::Side::Initiator => $initiator.memory(len),
                 super::Side::Target => $target.memory(len),
             });
@@ -23,6 +30,8 @@ macro_rules! suite {
     };
 }
 
-suite!(from_a_gpu: Gpu(0), Host);
-suite!(to_a_gpu: Host, Gpu(1));
-suite!(between_gpus: Gpu(2), Gpu(3));
+suite!(from_a_gpu: tcp, Gpu(0), Host);
+suite!(to_a_gpu: tcp, Host, Gpu(1));
+suite!(between_gpus: tcp, Gpu(2), Gpu(3));
+suite!(from_a_gpu_on_one_host: local, Gpu(0), Lent);
+suite!(to_a_gpu_on_one_host: local, Host, Gpu(1));

@@ -1,20 +1,34 @@
 //! Transfers between engines.
 
-use crate::{Place::*, *};
+use tokio::{io::AsyncReadExt, net::TcpListener};
+use transport_tcp::{TcpConfig, TcpTransport};
+
+use crate::{
+    Place::*,
+    paged::{Cache, Shape},
+    *,
+};
 
 #[tokio::test(flavor = "multi_thread")]
 async fn pages_of_any_size_move_between_host_and_device_memory() {
+    let [near, far, own] = [(); 3].map(|()| engine_with("local,tcp"));
+    move_pages(&start_engine().await, &start_engine().await).await;
+    move_pages(&near.await, &far.await).await;
+    let own = own.await;
+    move_pages(&own, &own).await;
+}
+
+async fn move_pages(near: &Engine, far: &Engine) {
     const LEN: usize = (3 << 20) + 17;
-    let (near, far) = (start_engine().await, start_engine().await);
     let peer = near.open(far.name()).await.unwrap();
     for (local, remote) in [
-        (Host, Host),
+        (Gpu(0), Lent),
         (Gpu(0), Host),
         (Host, Gpu(0)),
         (Gpu(0), Gpu(1)),
     ] {
         for page in [1000, 70_000, LEN] {
-            let offered = remote.blank(&far, LEN, Access::ReadWrite).await;
+            let offered = remote.blank(far, LEN, Access::ReadWrite).await;
             let transfer = async |operation, buffer: Buffer| {
                 let addrs = (offered.addr()..).step_by(page);
                 let pages = buffer.into_chunks(page).zip(addrs);
@@ -23,8 +37,8 @@ async fn pages_of_any_size_move_between_host_and_device_memory() {
                 let join = |mut whole: Buffer, page| whole.join(page).map(|()| whole).unwrap();
                 pages.reduce(join).unwrap()
             };
-            let (seed, blank) = (page as u64, local.blank(&near, LEN, Access::Local).await);
-            let source = local.filled(&near, seed, LEN, Access::Local).await;
+            let (seed, blank) = (page as u64, local.blank(near, LEN, Access::Local).await);
+            let source = local.filled(near, seed, LEN, Access::Local).await;
             transfer(Operation::Write, source).await;
             assert_filled(&offered, seed);
             assert_filled(&transfer(Operation::Read, blank).await, seed);
@@ -88,19 +102,31 @@ async fn a_cancelled_write_leaves_no_wrong_byte_in_its_own_range_or_another() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn shared_memory_is_read_into_a_gpu_over_the_next_transport() {
-    let mut config = EngineConfig::default();
-    config.protocols = "local,tcp".parse().unwrap();
-    let engine = Engine::start(config).await.unwrap();
-    let mut offered = Buffer::new(engine.make_public(Host.memory(4)), Access::ReadOnly);
-    offered.copy_in(0, b"page").unwrap();
-    engine.register(&[offered.region().clone()]).await.unwrap();
-    let peer = engine.open(engine.name()).await.unwrap();
+async fn the_pieces_of_an_object_travel_as_one_frame() {
+    let shape = Shape {
+        keys: 1,
+        ..Shape::SHORT_PIECES
+    };
+    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let mut descriptor = SegmentDescriptor::default();
+    descriptor.tcp_data_host = "127.0.0.1".into();
+    descriptor.tcp_data_port = listener.local_addr().unwrap().port();
+    let tcp = TcpTransport::bind(&Identity::new("near"), TcpConfig::default()).await;
+    let (tcp, engine) = (tcp.unwrap(), start_engine().await);
 
-    for (place, protocol) in [(Host, Protocol::Local), (Gpu(0), Protocol::Tcp)] {
-        let read = Request::read(place.allocate(4, Access::Local), offered.addr());
-        let outcomes = peer.submit(vec![read]).await;
-        assert_eq!(outcomes[0].protocol(), Some(protocol));
-        assert_eq!(succeeded(outcomes)[0].to_vec().unwrap(), b"page");
+    for place in [Gpu(0), Host] {
+        let object = Cache::new(&engine, place, shape, Some(1))
+            .await
+            .blocks
+            .remove(0);
+        let bytes = object.gather(shape.len()).unwrap();
+        let link = tcp.open(Remote::new(descriptor.clone())).unwrap();
+        let _write = link.transfer(vec![Request::write(object, 0x1000)]);
+
+        let header = [shape.len() as u64, 0x1000, 1].map(u64::to_le_bytes);
+        let expected = [header.as_flattened(), &bytes].concat();
+        let (mut stream, mut frame) = (listener.accept().await.unwrap().0, vec![0; expected.len()]);
+        stream.read_exact(&mut frame).await.unwrap();
+        assert!(frame == expected, "from {place:?}");
     }
 }

@@ -1,15 +1,22 @@
-//! GPU memory alone, and under the engine and the store. All but `stand_in` runs on a real GPU too.
+//! GPU memory alone, and under the engine and the store. Every test whose name lacks `stand_in`
+//! runs on a real GPU too.
 
 mod conformance;
 mod engine;
+mod ipc;
 #[allow(unsafe_code)]
 mod memory;
+mod ordering;
+mod paged;
+#[allow(unsafe_code)]
+mod speed;
 #[allow(unsafe_code)]
 mod stand_in;
+mod stand_in_ways;
 mod store;
 
 use memory_cuda::Cuda;
-use te_testkit::{PATIENCE, gpu, pattern};
+use te_testkit::{PATIENCE, Process, gpu, pattern};
 use transfer_engine::{Engine, EngineConfig};
 use transport_core::*;
 
@@ -20,6 +27,8 @@ const SHARED_GPUS: u32 = 4;
 #[derive(Clone, Copy, Debug)]
 enum Place {
     Host,
+    /// Host memory that peers on this host can map.
+    Lent,
     Gpu(u32),
 }
 
@@ -31,6 +40,7 @@ impl Place {
     fn memory(self, len: usize) -> Memory {
         let memory = match self {
             Self::Host => Memory::allocate(len),
+            Self::Lent => Memory::allocate(len).and_then(|mut it| it.share().map(|()| it)),
             Self::Gpu(gpu) => cuda().allocate(gpu % cuda().device_count(), len),
         };
         memory.unwrap()
@@ -56,9 +66,24 @@ fn cuda() -> Cuda {
 }
 
 async fn start_engine() -> Engine {
+    engine_with("tcp").await
+}
+
+async fn engine_with(protocols: &str) -> Engine {
     let mut config = EngineConfig::default();
-    (config.protocols, config.timeout) = (Protocol::Tcp.into(), PATIENCE);
+    (config.protocols, config.timeout) = (protocols.parse().unwrap(), PATIENCE);
     Engine::start(config).await.unwrap()
+}
+
+/// Returns what the process wrote.
+#[track_caller]
+fn assert_succeeds(mut process: Process) -> String {
+    assert!(process.wait().success(), "{}", process.output());
+    process.output()
+}
+
+fn log_warnings() {
+    tracing_subscriber::fmt().with_env_filter("warn").init();
 }
 
 #[track_caller]

@@ -24,7 +24,7 @@ fn memory_starts_zeroed_on_its_gpu_and_keeps_what_is_copied_in() {
         assert_eq!(pci_address, pci_address.to_lowercase());
         let device = buffer.region().device().unwrap();
         assert_eq!(device.pci_address(), Some(pci_address));
-        assert!(device.copy_in(buffer.addr() + 99_999, b"ab").is_err());
+        assert!(buffer.copy_in(99_999, b"ab").is_err());
     }
 }
 
@@ -41,8 +41,8 @@ fn bad_allocations_say_what_is_wrong() {
 fn only_device_pointers_are_wrapped_and_their_owner_keeps_them() {
     let owner = Place::Gpu(1).allocate(1 << 16, Access::Local);
     let host = Place::Host.allocate(16, Access::Local);
-    let mut stage = owner.region().device().unwrap().stage().unwrap();
-    for addr in [0, host.addr(), stage.bytes().as_ptr().addr() as u64] {
+    let pinned = owner.region().queue().unwrap().device().allocate_pinned(16);
+    for addr in [0, host.addr(), pinned.unwrap().addr().get() as u64] {
         assert_eq!(gpu_of(addr).unwrap(), None);
     }
 

@@ -4,6 +4,7 @@ use std::{
     env, fs, iter,
     os::unix::process::{CommandExt, ExitStatusExt},
     process::Command,
+    thread,
     time::Duration,
 };
 
@@ -16,6 +17,7 @@ use tokio::{io::AsyncWriteExt, net::TcpStream, time::sleep};
 use crate::{Place::*, *};
 
 const LEN: usize = 3 << 20;
+const PROTOCOLS: [&str; 2] = ["tcp", "local,tcp"];
 /// Longer than the grace of `unregister`, and than a cancel takes.
 const WHILE: Duration = Duration::from_millis(400);
 
@@ -25,26 +27,31 @@ async fn stuck(gpu: u32) {
     sleep(WHILE).await;
 }
 
-/// A cancel blocks a worker until the copy ends, so the test sleeps without the runtime's help.
-#[tokio::test(flavor = "multi_thread", worker_threads = 8)]
+/// The runtime has one thread, which nothing may block while the GPU is stuck.
+#[tokio::test]
 async fn no_outcome_comes_while_a_copy_is_running() {
+    for protocols in PROTOCOLS {
+        await_stuck_copies(&engine_with(protocols).await, &engine_with(protocols).await).await;
+    }
+}
+
+async fn await_stuck_copies(near: &Engine, far: &Engine) {
     const GPU: u32 = 4;
-    let (near, far) = (start_engine().await, start_engine().await);
     let peer = near.open(far.name()).await.unwrap();
     for (local, remote, operation, is_cancelled) in [
         (Host, Gpu(GPU), Operation::Write, false),
-        (Gpu(GPU), Host, Operation::Read, false),
-        (Gpu(GPU), Host, Operation::Read, true),
+        (Gpu(GPU), Lent, Operation::Read, false),
+        (Gpu(GPU), Lent, Operation::Read, true),
         (Gpu(GPU), Host, Operation::Write, true),
     ] {
-        let offered = remote.filled(&far, 1, 1000, Access::ReadWrite).await;
-        let buffer = local.filled(&near, 2, 1000, Access::Local).await;
+        let offered = remote.filled(far, 1, 1000, Access::ReadWrite).await;
+        let buffer = local.filled(near, 2, 1000, Access::Local).await;
         set_copies(GPU, Copies::Wait);
         let future = peer.submit(vec![Request::new(operation, buffer, offered.addr())]);
         stuck(GPU).await;
         if is_cancelled {
             future.cancel();
-            std::thread::sleep(WHILE);
+            sleep(WHILE).await;
         }
         let was_ready = future.is_ready();
         set_copies(GPU, Copies::Run);
@@ -57,11 +64,14 @@ async fn no_outcome_comes_while_a_copy_is_running() {
     }
 }
 
-#[tokio::test(flavor = "multi_thread", worker_threads = 8)]
+#[tokio::test]
 async fn fencing_and_unregistering_wait_for_copies() {
     const GPU: u32 = 5;
-    for is_fence in [true, false] {
-        let (near, far) = (start_engine().await, start_engine().await);
+    for (protocols, is_fence) in PROTOCOLS
+        .into_iter()
+        .flat_map(|it| [(it, true), (it, false)])
+    {
+        let (near, far) = (engine_with(protocols).await, engine_with(protocols).await);
         let offered = Gpu(GPU).blank(&far, 1000, Access::ReadWrite).await;
         let source = Host.filled(&near, 1, 1000, Access::Local).await;
         let (peer, token) = (
@@ -83,7 +93,7 @@ async fn fencing_and_unregistering_wait_for_copies() {
                 false => far.unregister(&regions).await.unwrap(),
             }
         });
-        std::thread::sleep(WHILE);
+        sleep(WHILE).await;
         let was_finished = barrier.is_finished();
         set_copies(GPU, Copies::Run);
         barrier.await.unwrap();
@@ -94,13 +104,18 @@ async fn fencing_and_unregistering_wait_for_copies() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_failed_copy_fails_its_request_and_the_link_lives_on() {
+    for protocols in PROTOCOLS {
+        fail_copies(&engine_with(protocols).await, &engine_with(protocols).await).await;
+    }
+}
+
+async fn fail_copies(near: &Engine, far: &Engine) {
     const GPU: u32 = 6;
-    let (near, far) = (start_engine().await, start_engine().await);
     let peer = near.open(far.name()).await.unwrap();
-    for (local, remote) in [(Gpu(GPU), Host), (Host, Gpu(GPU))] {
+    for (local, remote) in [(Gpu(GPU), Lent), (Host, Gpu(GPU))] {
         for (operation, seed) in [(Operation::Read, 1), (Operation::Write, 2)] {
-            let offered = remote.filled(&far, 1, LEN, Access::ReadWrite).await;
-            let buffer = local.filled(&near, 2, LEN, Access::Local).await;
+            let offered = remote.filled(far, 1, LEN, Access::ReadWrite).await;
+            let buffer = local.filled(near, 2, LEN, Access::Local).await;
             let request = Request::new(operation, buffer, offered.addr());
             set_copies(GPU, Copies::Fail);
             let failed = peer.submit(vec![request]).await.remove(0);
@@ -111,7 +126,7 @@ async fn a_failed_copy_fails_its_request_and_the_link_lives_on() {
                     error.to_string().contains("GPU 6: CUDA_ERROR_ECC"),
                     "{error}"
                 ),
-                Host => assert!(
+                Host | Lent => assert!(
                     matches!(error.reason(), Error::Unreachable { .. }),
                     "{error}"
                 ),
@@ -125,12 +140,11 @@ async fn a_failed_copy_fails_its_request_and_the_link_lives_on() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn a_stalled_peer_holds_few_pinned_buffers_and_transfers_work_with_none() {
+async fn transfers_go_on_while_stalled_peers_hold_every_stage() {
     const GPU: u32 = 7;
     let (near, far) = (start_engine().await, start_engine().await);
     let peer = near.open(far.name()).await.unwrap();
     let offered = Gpu(GPU).blank(&far, LEN, Access::ReadWrite).await;
-    let device = offered.region().device().unwrap();
 
     // Asks for far more than a socket holds, and reads none of it.
     let stalled = TcpStream::connect(("127.0.0.1", peer.descriptor().tcp_data_port));
@@ -139,8 +153,10 @@ async fn a_stalled_peer_holds_few_pinned_buffers_and_transfers_work_with_none() 
     stalled.write_all(&read.concat().repeat(100)).await.unwrap();
     stalled.readable().await.unwrap();
     sleep(WHILE).await;
-    let stages: Vec<_> = iter::from_fn(|| device.stage()).collect();
-    assert!((254..=256).contains(&stages.len()), "{}", stages.len());
+    let stage = || copy::Stage::new(offered.region().queue().unwrap()).unwrap();
+    let is_whole = |mut stage: copy::Stage| (stage.spare().len() == 4 << 20).then_some(stage);
+    let stages: Vec<_> = iter::from_fn(|| is_whole(stage())).collect();
+    assert_eq!(stages.len(), 63);
 
     let source = Gpu(GPU).filled(&near, 1, LEN, Access::Local).await;
     let target = Gpu(GPU).blank(&near, LEN, Access::Local).await;
@@ -154,8 +170,8 @@ async fn a_stalled_peer_holds_few_pinned_buffers_and_transfers_work_with_none() 
 }
 
 #[test]
-fn the_ends_of_a_connections_copies_are_awaited_together() {
-    assert!(Process::role(overlapper, [""]).wait().success());
+fn a_copy_waits_for_a_capture_that_bars_the_default_stream_and_does_not_spoil_it() {
+    assert_succeeds(Process::role(capturer, [""]));
 }
 
 #[test]
@@ -190,25 +206,14 @@ fn restart_with(variable: &str, value: &str) {
     }
 }
 
-te_testkit::role!(overlapper);
-#[tokio::main]
-async fn overlapper(_: &[String]) {
-    /// More than one pinned buffer holds, in one frame.
-    const LEN: usize = 900 << 10;
-    let (near, far) = (start_engine().await, start_engine().await);
-    let peer = near.open(far.name()).await.unwrap();
-    for (operation, seed) in [(Operation::Read, 1), (Operation::Write, 2)] {
-        let offered = Host.filled(&far, 1, LEN, Access::ReadWrite).await;
-        let buffer = Gpu(0).filled(&near, 2, LEN, Access::Local).await;
-        set_copies(0, Copies::Wait);
-        let future = peer.submit(vec![Request::new(operation, buffer, offered.addr())]);
-        // A read fills two to four buffers and a write two, each with a copy and a callback.
-        let is_awaited = async || matches!(set_copies(0, Copies::Wait), 4 | 6 | 8);
-        eventually_async(PATIENCE, is_awaited).await;
-        set_copies(0, Copies::Run);
-        assert_filled(&succeeded(future.await)[0], seed);
-        assert_filled(&offered, seed);
-    }
+te_testkit::role!(capturer);
+fn capturer(_: &[String]) {
+    let mut tensor = Gpu(0).allocate(4, Access::Local);
+    gpu::set_capturing(0, true);
+    let copy = thread::spawn(move || tensor.copy_in(0, b"page").and_then(|()| tensor.to_vec()));
+    thread::sleep(WHILE);
+    assert!(!copy.is_finished() && !gpu::set_capturing(0, false));
+    assert_eq!(copy.join().unwrap().unwrap(), b"page");
 }
 
 te_testkit::role!(loader);

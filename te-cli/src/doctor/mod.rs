@@ -2,6 +2,7 @@
 
 mod devices;
 mod findings;
+mod gpus;
 mod memory;
 mod paths;
 mod peer;
@@ -17,6 +18,7 @@ use transfer_engine::{Engine, EngineConfig, metadata::Location};
 use self::{
     devices::Devices,
     findings::Findings,
+    gpus::Gpus,
     memory::Memory,
     peer::Reach,
     report::Report,
@@ -66,11 +68,13 @@ async fn examine(args: &Args, mut config: EngineConfig) -> Report {
     let nics = rdma.selected();
     let memory = Memory::examine(nics.len(), &mut findings);
     let topology = Layout::examine(&config, &nics, &mut findings);
+    let gpus = Gpus::examine(&mut findings);
     let metadata = Metadata::examine(&config, &mut findings).await;
     let mut report = Report {
         rdma,
         memory,
         topology,
+        gpus,
         metadata,
         transports: Vec::new(),
         master: None,

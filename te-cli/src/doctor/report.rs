@@ -2,13 +2,14 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Devices, Findings, Layout, Master, Memory, Metadata, Reach};
+use super::{Devices, Findings, Gpus, Layout, Master, Memory, Metadata, Reach};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
     pub(super) rdma: Devices,
     pub(super) memory: Memory,
     pub(super) topology: Layout,
+    pub(super) gpus: Gpus,
     pub(super) metadata: Option<Metadata>,
     /// Those that a node with these settings runs, best first.
     pub(super) transports: Vec<&'static str>,
@@ -20,6 +21,7 @@ pub(super) struct Report {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}{}{}", self.rdma, self.memory, self.topology)?;
+        write!(f, "{}", self.gpus)?;
         match &self.transports[..] {
             [] => writeln!(f, "Transports: none")?,
             transports => writeln!(f, "Transports: {}", transports.join(", "))?,

@@ -95,8 +95,8 @@ impl Peer {
         Ok(self.0.client.note().await?)
     }
 
-    /// The transport that the next batch would take, unless it only reads shared memory of this
-    /// host. Each [`Outcome`](crate::Outcome) names the one that it took.
+    /// The transport that the next batch would take, unless the same-host transport
+    /// takes it. Each [`Outcome`](crate::Outcome) names the one that it took.
     pub fn protocol(&self) -> Protocol {
         self.0.routes[self.0.choose_route(0)].protocol
     }

@@ -76,7 +76,7 @@ async fn shared_memory_is_read_in_place_if_both_ends_allow_that() {
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn writes_take_the_next_transport_and_an_unregistered_region_is_refused() {
+async fn writes_cross_no_socket_either_and_an_unregistered_region_is_refused() {
     let near = engine("local,tcp", ANY_PORT).await;
     let far = engine("local,tcp", ANY_PORT).await;
     let (offered, source) = (offer(&far, 1).await, offer(&near, 2).await);
@@ -84,7 +84,7 @@ async fn writes_take_the_next_transport_and_an_unregistered_region_is_refused() 
     assert_eq!(carrier_of(&peer, addr, 1).await, Protocol::Local);
 
     let written = run(&peer, Request::write(source, addr)).await;
-    assert_eq!(written.protocol(), Some(Protocol::Tcp));
+    assert_eq!(written.protocol(), Some(Protocol::Local));
     assert_eq!(carrier_of(&peer, addr, 2).await, Protocol::Local);
 
     far.unregister(&[offered.region().clone()]).await.unwrap();

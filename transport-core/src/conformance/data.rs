@@ -58,6 +58,34 @@ pub async fn spans_scatter_and_gather(pair: &Pair) {
     );
 }
 
+/// Buffers of several regions, some of them empty, which a read cuts at other places than the write.
+pub async fn the_buffers_of_an_object_are_one_request(pair: &Pair) {
+    const LEN: usize = (2 << 20) + 5;
+    let bytes = noise(11, LEN);
+    let offered = pair.offered(&vec![0; LEN], Access::ReadWrite).await;
+    let in_pieces = async |bytes: &[u8], piece_len| {
+        let mut pieces = Vec::new();
+        for layer in bytes.chunks(LEN / 3) {
+            let mut layer = pair.local(layer).await;
+            pieces.push(layer.split_to(0));
+            pieces.extend(layer.into_chunks(piece_len));
+        }
+        pieces
+    };
+    let link = pair.link();
+    let write = Request::write(in_pieces(&bytes, 1008).await, offered.addr());
+    link.transfer(vec![write]).await[0].result().unwrap();
+    assert_holds(&offered, &bytes);
+
+    let halves = [(LEN / 2, LEN - LEN / 2), (0, LEN / 2)];
+    let spans = halves.map(|(at, len)| Span::new(at, offered.addr() + at as u64, len));
+    let targets = in_pieces(&vec![0; LEN], 70_001).await;
+    let read = Request::with_spans(Operation::Read, targets, spans);
+    let outcome = link.transfer(vec![read]).await.remove(0);
+    outcome.result().unwrap();
+    assert!(outcome.into_buffers().gather(LEN).unwrap() == bytes);
+}
+
 /// A batch of reads and writes that is longer than any queue.
 pub async fn outcomes_keep_the_order_of_requests(pair: &Pair) {
     const PIECE: usize = 200;

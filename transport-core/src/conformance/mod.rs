@@ -17,6 +17,7 @@
 //! Buffers are in host memory, unless a second argument, a `fn(Side, usize) -> Memory`, makes them.
 
 mod access;
+mod crashes;
 mod data;
 mod lifetime;
 mod pair;
@@ -33,6 +34,7 @@ macro_rules! conformance_tests {
         $crate::conformance_tests! { @each [$(#[$attribute])*] $start, $allocate;
             what_is_written_has_landed_and_reads_back
             spans_scatter_and_gather
+            the_buffers_of_an_object_are_one_request
             outcomes_keep_the_order_of_requests
             empty_work_succeeds
             threads_share_a_link_and_wait_without_a_runtime
@@ -46,6 +48,10 @@ macro_rules! conformance_tests {
             a_dropped_future_disturbs_no_other
             a_batch_outlives_its_link
             shutdown_fails_requests
+            a_frozen_writer_is_fenced
+            a_writer_that_has_gone_is_fenced
+            a_frozen_target_lands_no_wrong_byte_when_it_wakes
+            nothing_lands_in_a_target_that_has_stopped
         }
     };
     (@each $attributes:tt $start:path, $allocate:expr; $($case:ident)*) => {
@@ -66,6 +72,7 @@ macro_rules! conformance_tests {
 pub mod cases {
     pub use super::{
         access::*,
+        crashes::*,
         data::*,
         lifetime::*,
         pair::{on_host, run},

@@ -1,4 +1,7 @@
-use std::{sync::Arc, time::Duration};
+use std::{
+    sync::{Arc, Barrier},
+    time::Duration,
+};
 
 use async_trait::async_trait;
 use serde_json::Value;
@@ -11,6 +14,8 @@ use crate::{
 
 /// Long enough for an emulated CPU.
 const CASE_DEADLINE: Duration = Duration::from_secs(120);
+
+const THREADS: usize = 2;
 
 /// Which end of a test a transport is started for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,15 +32,23 @@ pub fn run(
     allocate: fn(Side, usize) -> Memory,
     case: impl AsyncFnOnce(&Pair),
 ) {
-    let runtime = runtime::Builder::new_multi_thread().enable_all().build();
-    runtime.unwrap().block_on(async {
-        let identity = Identity::new("target");
-        let pair = Pair {
-            initiator: start(Identity::new("initiator"), Side::Initiator).await,
-            target: start(identity.clone(), Side::Target).await,
-            identity,
-            allocate,
-        };
+    let [runtime, near, far] = [(); 3].map(|()| {
+        let mut builder = runtime::Builder::new_multi_thread();
+        builder
+            .worker_threads(THREADS)
+            .enable_all()
+            .build()
+            .unwrap()
+    });
+    let identity = Identity::new("target");
+    let pair = Pair {
+        initiator: near.block_on(start(Identity::new("initiator"), Side::Initiator)),
+        target: far.block_on(start(identity.clone(), Side::Target)),
+        runtimes: [&near, &far].map(|it| it.handle().clone()),
+        identity,
+        allocate,
+    };
+    runtime.block_on(async move {
         timeout(CASE_DEADLINE, case(&pair))
             .await
             .expect("the case hangs");
@@ -49,11 +62,12 @@ pub fn on_host(_: Side, len: usize) -> Memory {
     Memory::allocate(len).unwrap()
 }
 
-/// Two transports in one process.
+/// Two transports in one process, each on a runtime of its own.
 #[derive(Debug)]
 pub struct Pair {
     pub(super) initiator: Arc<dyn Transport>,
     pub(super) target: Arc<dyn Transport>,
+    runtimes: [runtime::Handle; 2],
     identity: Identity,
     allocate: fn(Side, usize) -> Memory,
 }
@@ -83,6 +97,19 @@ impl Pair {
         buffer
     }
 
+    /// Keeps every task of one end from running, until the result is dropped.
+    pub(super) fn freeze(&self, side: Side) -> Frozen {
+        let everyone = Arc::new(Barrier::new(THREADS + 1));
+        for everyone in std::iter::repeat_n(everyone.clone(), THREADS) {
+            self.runtimes[side as usize].spawn(async move {
+                everyone.wait();
+                everyone.wait();
+            });
+        }
+        everyone.wait();
+        Frozen(everyone)
+    }
+
     pub(super) fn descriptor(&self) -> SegmentDescriptor {
         let mut descriptor = SegmentDescriptor::new(&self.identity);
         self.target.describe(&mut descriptor);
@@ -107,6 +134,14 @@ impl Pair {
             outcome.into_result().unwrap()
         };
         outcomes.into_iter().map(check).collect()
+    }
+}
+
+pub(super) struct Frozen(Arc<Barrier>);
+
+impl Drop for Frozen {
+    fn drop(&mut self) {
+        self.0.wait();
     }
 }
 

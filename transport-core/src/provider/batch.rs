@@ -1,9 +1,11 @@
 use std::{fmt, mem, sync::Arc};
 
+use smallvec::SmallVec;
+
 use super::{InFlight, Observer};
 use crate::{
-    Error, Outcome, Protocol, Request, Result, TransferFuture, future::Completion,
-    request::Progress,
+    Buffer, Error, Outcome, Protocol, Request, Result, TransferFuture, copy::DeviceQueue,
+    future::Completion, request::Progress,
 };
 
 /// Requests on their way to a transport, or back from one.
@@ -13,7 +15,10 @@ use crate::{
 /// resolves its future.
 pub struct Batch {
     pub(super) requests: Vec<Request>,
-    completion: Arc<Completion>,
+    pub(super) completion: Arc<Completion>,
+    /// The devices whose default streams it has yet to wait for.
+    pub(super) unordered: SmallVec<[&'static DeviceQueue; 1]>,
+    device: Option<&'static DeviceQueue>,
     pub(super) on_return: Option<Box<dyn FnOnce(Batch) + Send + Sync>>,
 }
 
@@ -32,7 +37,11 @@ impl Batch {
         }
         let completion = Arc::<Completion>::default();
         let future = TransferFuture::new(completion.clone());
+        let buffers = requests.iter().flat_map(|request| request.buffers().iter());
+        let unordered = DeviceQueue::of(buffers.map(Buffer::region));
         let batch = Self {
+            device: unordered.first().copied(),
+            unordered,
             requests,
             completion,
             on_return: None,
@@ -68,6 +77,11 @@ impl Batch {
     /// Whether the batch has no requests at all.
     pub fn is_empty(&self) -> bool {
         self.requests.is_empty()
+    }
+
+    /// The queue of the first device that any of the buffers is on.
+    pub fn device(&self) -> Option<&'static DeviceQueue> {
+        self.device
     }
 
     /// Begins an attempt at the pending requests. `observer` hears how it went.

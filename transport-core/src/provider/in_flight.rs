@@ -7,7 +7,10 @@ use std::{
 use parking_lot::Mutex;
 
 use super::Batch;
-use crate::{Error, Operation, Protocol, Request};
+use crate::{Error, Operation, Protocol, Request, copy::DeviceQueue};
+
+/// How often a task that waits looks whether its batch was cancelled.
+const CANCEL_TICK: Duration = Duration::from_millis(20);
 
 /// Hears of a finished attempt, once for its reads and once for its writes, if it had any.
 pub type Observer = fn(
@@ -68,6 +71,11 @@ impl InFlight {
         self.0.len == 0
     }
 
+    /// As [`Batch::device`].
+    pub fn device(&self) -> Option<&'static DeviceQueue> {
+        self.0.batch.as_ref()?.device()
+    }
+
     /// The request that a [`Slice`](super::Slice) names.
     ///
     /// # Panics
@@ -110,9 +118,20 @@ impl InFlight {
         self.0.batch.as_ref().is_some_and(Batch::is_cancelled)
     }
 
+    /// Returns once the batch [is cancelled](Self::is_cancelled).
+    pub async fn cancelled(&self) {
+        while !self.is_cancelled() {
+            tokio::time::sleep(CANCEL_TICK).await;
+        }
+    }
+
     /// Whether both handles hold the same attempt.
     pub fn is_same(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+    }
+
+    pub(super) fn interruption(&self) -> Error {
+        (self.0.batch.as_ref()).map_or(Error::Closed, Batch::interruption)
     }
 
     pub(super) fn requests(&self) -> &[Request] {

@@ -1,5 +1,10 @@
+use std::iter;
+
 use super::InFlight;
-use crate::{Error, Operation};
+use crate::{Error, Operation, Region, Request};
+
+/// The most buffers that one run crosses.
+const MAX_RUN_SLICES: usize = 256;
 
 /// A position in the pending bytes of a batch, which moves forward as slices are cut off.
 ///
@@ -10,6 +15,9 @@ pub struct Slicer {
     request: usize,
     span: usize,
     offset: usize,
+    /// The buffer of the last slice, and where it starts in its request.
+    buffer: usize,
+    buffer_start: usize,
 }
 
 impl Slicer {
@@ -21,18 +29,42 @@ impl Slicer {
         Some(slice)
     }
 
-    /// All that is left of the current span, without cutting it off. Never empty.
+    /// Cuts off the next run, of at most `max_len` bytes.
+    pub fn next_run(&mut self, batch: &InFlight, max_len: usize) -> Option<Run> {
+        let first = self.peek(batch)?;
+        let start = *self;
+        let (request, span) = (batch.request(self.request), self.span);
+        let wanted = max_len.min(request.span(span)?.len - self.offset);
+        let (mut len, mut slices) = (0, 0);
+        while len < wanted && slices < MAX_RUN_SLICES {
+            len += self.next(batch, wanted - len)?.len;
+            slices += 1;
+        }
+        Some(Run {
+            request: first.request,
+            operation: first.operation,
+            remote: first.remote,
+            len,
+            slices,
+            start,
+        })
+    }
+
+    /// All that is left of the current span in one buffer, without cutting it off. Never empty.
     pub fn peek(&mut self, batch: &InFlight) -> Option<Slice> {
         loop {
             let request = batch.requests().get(self.request)?;
             match request.span(self.span).filter(|_| request.is_pending()) {
                 Some(span) if self.offset < span.len => {
+                    let within = self.seek(request, span.offset + self.offset);
+                    let buffer = &request.buffers()[self.buffer];
                     return Some(Slice {
                         request: self.request,
+                        buffer: self.buffer,
                         operation: request.operation(),
-                        local: request.buffer().addr() + (span.offset + self.offset) as u64,
+                        local: buffer.addr() + within as u64,
                         remote: span.remote + self.offset as u64,
-                        len: span.len - self.offset,
+                        len: (span.len - self.offset).min(buffer.len() - within),
                     });
                 }
                 Some(_) => (self.span, self.offset) = (self.span + 1, 0),
@@ -53,17 +85,33 @@ impl Slicer {
             ..Self::default()
         };
     }
+
+    /// Moves to the buffer that holds byte `offset` of `request`, and returns where in it that is.
+    fn seek(&mut self, request: &Request, offset: usize) -> usize {
+        let buffers = request.buffers();
+        while offset < self.buffer_start {
+            self.buffer -= 1;
+            self.buffer_start -= buffers[self.buffer].len();
+        }
+        while offset - self.buffer_start >= buffers[self.buffer].len() {
+            self.buffer_start += buffers[self.buffer].len();
+            self.buffer += 1;
+        }
+        offset - self.buffer_start
+    }
 }
 
-/// A run of bytes that is contiguous on both sides.
+/// Bytes that are contiguous on both sides.
 ///
-/// The local side lies inside its request's buffer, and is valid while the [`InFlight`] handle that
-/// it was cut from is held.
+/// The local side lies inside one buffer of its request, and is valid while the [`InFlight`] handle
+/// that it was cut from is held.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Slice {
     /// The index of the request in its batch.
     pub request: usize,
+    /// The index of the buffer in its request.
+    pub buffer: usize,
     /// Which way the bytes go.
     pub operation: Operation,
     /// The local address. Its provenance is exposed.
@@ -75,7 +123,47 @@ pub struct Slice {
 }
 
 impl Slice {
+    /// The region of the local side, in the `batch` that this was cut from.
+    pub fn region<'a>(&self, batch: &'a InFlight) -> &'a Region {
+        batch.request(self.request).buffers()[self.buffer].region()
+    }
+
     /// The error for a peer that refuses this slice.
+    pub fn out_of_range(&self) -> Error {
+        Error::OutOfRange {
+            addr: self.remote,
+            len: self.len as u64,
+        }
+    }
+}
+
+/// Bytes of one span, which are contiguous in the peer but may lie in many buffers here.
+#[derive(Clone, Copy, Debug)]
+pub struct Run {
+    /// The index of the request in its batch.
+    pub request: usize,
+    /// Which way the bytes go.
+    pub operation: Operation,
+    /// The address in the peer.
+    pub remote: u64,
+    /// The length in bytes.
+    pub len: usize,
+    pub(super) slices: usize,
+    start: Slicer,
+}
+
+impl Run {
+    /// The slices in order, from the `batch` that this was cut from.
+    pub fn slices(&self, batch: &InFlight) -> impl Iterator<Item = Slice> {
+        let (mut slicer, mut left) = (self.start, self.len);
+        iter::from_fn(move || {
+            let slice = (left > 0).then(|| slicer.next(batch, left))??;
+            left -= slice.len;
+            Some(slice)
+        })
+    }
+
+    /// The error for a peer that refuses this run.
     pub fn out_of_range(&self) -> Error {
         Error::OutOfRange {
             addr: self.remote,

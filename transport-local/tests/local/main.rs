@@ -3,6 +3,7 @@
 mod mapped;
 #[allow(unsafe_code)]
 mod processes;
+mod writes;
 
 use std::sync::Arc;
 
@@ -32,7 +33,7 @@ transport_core::conformance_tests!(start, shared);
 /// The length of what a [`Node`] offers: a few turns, and no whole number of pages.
 const LEN: usize = (5 << 20) + 77;
 
-/// A transport with no carrier, so that whatever succeeds has gone through a mapping.
+/// A transport with no carrier, so that whatever succeeds has crossed no socket.
 struct Node {
     identity: Identity,
     transport: LocalTransport,

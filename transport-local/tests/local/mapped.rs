@@ -21,7 +21,7 @@ fn link(reader: &Node, descriptor: SegmentDescriptor) -> Arc<dyn Link> {
 }
 
 #[tokio::test]
-async fn only_reads_of_shared_memory_without_a_token_are_kept_from_the_carrier() {
+async fn only_reads_that_no_mapping_can_serve_go_to_the_carrier() {
     let identity = Identity::new("target");
     let target = start(identity.clone(), Side::Target).await;
     let reader = start(Identity::new("reader"), Side::Initiator).await;
@@ -41,7 +41,8 @@ async fn only_reads_of_shared_memory_without_a_token_are_kept_from_the_carrier()
 
     for (link, operation, buffer, protocol) in [
         (&plain, Operation::Read, &open, Protocol::Local),
-        (&plain, Operation::Write, &open, Protocol::Tcp),
+        (&plain, Operation::Write, &open, Protocol::Local),
+        (&fenceable, Operation::Write, &private, Protocol::Local),
         (&plain, Operation::Read, &private, Protocol::Tcp),
         (&fenceable, Operation::Read, &open, Protocol::Tcp),
     ] {
@@ -119,7 +120,7 @@ async fn memory_is_handed_over_only_between_ends_with_the_same_secret() {
     }
 }
 
-/// The runtime has one thread, which a copy that did not yield would keep for 20 GiB.
+/// A copy that kept its threads would keep them for 20 GiB.
 #[tokio::test]
 async fn a_long_copy_holds_up_neither_its_submitter_nor_a_later_batch() {
     let (reader, target) = pair().await;

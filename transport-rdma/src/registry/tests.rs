@@ -17,6 +17,7 @@ use parking_lot::Mutex;
 use te_testkit::{PATIENCE, assert_pattern, eventually, pattern};
 use transport_core::{
     Access, Buffer, DeviceMemory, DmaBuf, Error, Memory, MemoryLocation, Region, Result,
+    copy::DeviceQueue,
 };
 
 use super::{Registry, pages};
@@ -262,12 +263,8 @@ unsafe impl DeviceMemory for Gpu {
         None
     }
 
-    fn copy_in(&self, _: u64, _: &[u8]) -> Result<()> {
-        panic!("registration wrote to the device");
-    }
-
-    fn copy_out(&self, _: u64, _: &mut [u8]) -> Result<()> {
-        panic!("registration read from the device");
+    fn queue(&self) -> &'static DeviceQueue {
+        panic!("registration copied the device's memory");
     }
 
     fn dma_buf(&self) -> Result<DmaBuf> {

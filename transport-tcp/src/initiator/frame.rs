@@ -2,20 +2,19 @@ use std::sync::Arc;
 
 use transport_core::{
     Error, Operation,
-    provider::{InFlight, Slice},
+    provider::{InFlight, Run},
 };
 
 use super::share::Hold;
 use crate::{
-    staging::Claim,
-    vectored::{Gather, Part, Scatter},
+    vectored::{Gather, Lent, Scatter},
     wire::{HEADER_LEN, Header, Status, Version},
 };
 
-/// One slice as an exchange on the wire: what to send, and where its reply goes.
+/// One run as an exchange on the wire: what to send, and where its reply goes.
 #[derive(Debug)]
 pub(super) struct Frame {
-    slice: Slice,
+    run: Run,
     payload: Payload,
     version: Version,
     header: [u8; HEADER_LEN],
@@ -26,7 +25,7 @@ pub(super) struct Frame {
 
 #[derive(Debug)]
 enum Payload {
-    /// In the caller's buffer.
+    /// In the caller's buffers.
     Lent(Arc<Hold>),
     /// The batch was cancelled while the frame was on the wire. The exchange runs to its end on
     /// these bytes, so that the frames behind it keep their connection.
@@ -34,9 +33,9 @@ enum Payload {
 }
 
 impl Frame {
-    pub(super) fn new(hold: Arc<Hold>, slice: Slice, version: Version) -> Self {
+    pub(super) fn new(hold: Arc<Hold>, run: Run, version: Version) -> Self {
         let header = |operation, len| {
-            let (len, addr) = (len as u64, slice.remote);
+            let (len, addr) = (len as u64, run.remote);
             Header {
                 len,
                 addr,
@@ -45,19 +44,19 @@ impl Frame {
             }
             .encode()
         };
-        let unacknowledged = version == Version::V1 && slice.operation == Operation::Write;
+        let unacknowledged = version == Version::V1 && run.operation == Operation::Write;
         Self {
-            slice,
+            run,
             payload: Payload::Lent(hold),
             version,
-            header: header(slice.operation, slice.len),
+            header: header(run.operation, run.len),
             read_back: unacknowledged.then(|| header(Operation::Read, 1)),
             status: Status::default(),
         }
     }
 
-    pub(super) fn slice(&self) -> &Slice {
-        &self.slice
+    pub(super) fn run(&self) -> &Run {
+        &self.run
     }
 
     /// The batch that waits for this frame, unless the frame is an orphan.
@@ -69,23 +68,16 @@ impl Frame {
     }
 
     pub(super) fn is_write(&self) -> bool {
-        self.slice.operation == Operation::Write
-    }
-
-    pub(super) fn is_on_device(&self) -> bool {
-        self.batch().is_some_and(|batch| {
-            let buffer = batch.request(self.slice.request).buffer();
-            buffer.region().device().is_some()
-        })
+        self.run.operation == Operation::Write
     }
 
     pub(super) fn request_len(&self) -> usize {
-        let body = if self.is_write() { self.slice.len } else { 0 };
+        let body = if self.is_write() { self.run.len } else { 0 };
         HEADER_LEN + body + self.read_back.map_or(0, |header| header.len())
     }
 
     pub(super) fn reply_len(&self) -> usize {
-        self.status_len() + if self.is_write() { 0 } else { self.slice.len }
+        self.status_len() + if self.is_write() { 0 } else { self.run.len }
     }
 
     /// The status, if the protocol has one and it is among the first `received` bytes of the reply.
@@ -97,7 +89,7 @@ impl Frame {
         vectors.push(&self.header[..]);
         if self.is_write() {
             match &self.payload {
-                Payload::Lent(hold) => vectors.push(lend(hold, &self.slice)),
+                Payload::Lent(hold) => lend(hold, &self.run).for_each(|it| vectors.push(it)),
                 Payload::Orphaned(bytes) => vectors.push(&bytes[..]),
             }
         }
@@ -111,7 +103,7 @@ impl Frame {
         vectors.push(&mut self.status[..status_len]);
         if is_read {
             match &mut self.payload {
-                Payload::Lent(hold) => vectors.push(lend(hold, &self.slice)),
+                Payload::Lent(hold) => lend(hold, &self.run).for_each(|it| vectors.push(it)),
                 Payload::Orphaned(bytes) => vectors.push(&mut bytes[..]),
             }
         }
@@ -119,7 +111,7 @@ impl Frame {
 
     pub(super) fn land(self) {
         if let Some(batch) = self.batch() {
-            batch.landed(self.slice.request, self.slice.len);
+            batch.landed(self.run.request, self.run.len);
         }
     }
 
@@ -130,21 +122,21 @@ impl Frame {
                 true => error.clone().with_unknown_outcome(),
                 false => error.clone(),
             };
-            batch.fail(self.slice.request, error);
+            batch.fail(self.run.request, error);
         }
     }
 
-    /// Lets go of the caller's buffer, unless its bytes cannot be copied from their device.
-    pub(super) fn orphan(&mut self, is_sent: bool) -> Result<(), Error> {
+    /// Lets go of the caller's buffers.
+    pub(super) fn orphan(&mut self, is_sent: bool) {
         if let Payload::Lent(hold) = &self.payload {
-            self.payload = Payload::Orphaned(match lend::<false>(hold, &self.slice) {
-                _ if !self.is_write() => vec![0; self.slice.len],
-                _ if is_sent => Vec::new(),
-                Part::Host(source) => source.to_vec(),
-                Part::Device(range) => range.to_vec()?,
-            });
+            let mut bytes = Vec::new();
+            if !self.is_write() {
+                bytes.resize(self.run.len, 0);
+            } else if !is_sent {
+                lend(hold, &self.run).for_each(|source| source.append_to(&mut bytes));
+            }
+            self.payload = Payload::Orphaned(bytes);
         }
-        Ok(())
     }
 
     /// The length of what precedes a read's bytes, or is all of a write's reply.
@@ -156,24 +148,9 @@ impl Frame {
     }
 }
 
-fn lend<'a, const WRITABLE: bool>(hold: &'a Arc<Hold>, slice: &Slice) -> Part<'a, WRITABLE> {
-    let claim = || RequestClaim {
-        hold: hold.clone(),
-        request: slice.request,
-    };
-    let request = hold.batch.request(slice.request);
-    Part::of_request(request, slice.local, slice.len, claim)
-}
-
-/// Holds back the batch's outcomes, so a read that counts as landed can still fail.
-#[derive(Debug)]
-struct RequestClaim {
-    hold: Arc<Hold>,
-    request: usize,
-}
-
-impl Claim for RequestClaim {
-    fn copy_in_failed(&self, error: &Error) {
-        self.hold.batch.fail(self.request, error.clone());
-    }
+fn lend<'a, const WRITABLE: bool>(
+    hold: &'a Hold,
+    run: &Run,
+) -> impl Iterator<Item = Lent<'a, WRITABLE>> {
+    (run.slices(&hold.batch)).map(|slice| Lent::of_slice(&hold.batch, &slice))
 }

@@ -11,7 +11,7 @@ use super::{
     share::Share,
 };
 use crate::{
-    staging::{Inbound, Outbound},
+    vectored::{Gather, Scatter},
     wire::Version,
 };
 
@@ -27,7 +27,7 @@ pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) ->
         send(&mut pipeline, &stream).await;
         let received = poll_fn(|cx| {
             let (skip, pipeline, stray) = (pipeline.received_len(), &mut pipeline, &mut [0]);
-            Inbound::default().poll_receive(&stream, cx, skip, move |vectors| {
+            Scatter::poll_receive(&stream, cx, skip, move |vectors| {
                 Pipeline::scatter(pipeline, vectors, stray)
             })
         });
@@ -41,10 +41,9 @@ pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) ->
 }
 
 async fn send(pipeline: &mut Pipeline, stream: &TcpStream) {
-    let mut outbound = Outbound::default();
     while pipeline.has_output() {
         let (skip, frames) = (pipeline.sent_len(), &*pipeline);
-        let sent = poll_fn(|cx| outbound.poll_send(stream, cx, skip, |it| frames.gather(it)));
+        let sent = poll_fn(|cx| Gather::poll_send(stream, cx, skip, |it| frames.gather(it)));
         let Ok(len) = sent.await else { return };
         pipeline.handle_sent(len);
     }

@@ -23,8 +23,7 @@ use super::{
 use crate::{
     greeting::ConnectionId,
     socket,
-    staging::{Inbound, Outbound, SendError},
-    vectored::TURN_LEN,
+    vectored::{Gather, Scatter, TURN_LEN},
 };
 
 /// How often a lane that has work looks at its deadline and for cancelled batches.
@@ -38,8 +37,6 @@ pub(super) struct Lane {
     dialer: Arc<Dialer>,
     inbox: mpsc::UnboundedReceiver<Share>,
     pipeline: Pipeline,
-    inbound: Inbound,
-    outbound: Outbound,
     timeout: Duration,
     tick: Interval,
     last_progress: Instant,
@@ -56,8 +53,6 @@ enum Stop {
     TimedOut,
     Broken(io::Error),
     Halted(Halt),
-    /// Bytes to send could not be copied from their device.
-    Uncopied(Error),
 }
 
 impl Lane {
@@ -70,8 +65,6 @@ impl Lane {
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut lane = Self {
             pipeline: Pipeline::new(dialer.version),
-            inbound: Inbound::default(),
-            outbound: Outbound::default(),
             dialer,
             inbox,
             timeout,
@@ -112,7 +105,6 @@ impl Lane {
             }
             Err(Stop::Broken(cause)) => self.fail_all(&dialer.unreachable(cause)),
             Err(Stop::TimedOut) => self.fail_all(&dialer.timed_out(self.timeout)),
-            Err(Stop::Uncopied(error)) => self.fail_all(&error),
             Err(Stop::Finished | Stop::Halted(_)) => self.pipeline.rewind(),
         }
         None
@@ -125,18 +117,11 @@ impl Lane {
                 Err(stop) => break stop,
             }
         };
-        (self.inbound, self.outbound) = Default::default();
         match stop {
             Stop::Finished => return,
             Stop::Halted(Halt::Refused) => {}
             Stop::Halted(Halt::Garbled(reason)) => self.fail_all(&self.dialer.misbehaved(reason)),
             Stop::TimedOut => self.fail_all(&self.dialer.timed_out(self.timeout)),
-            Stop::Uncopied(error) => {
-                self.pipeline.fail_device_writes(&error);
-                if id.is_none() {
-                    self.pipeline.fail_writes_at_large(&error);
-                }
-            }
             Stop::Broken(cause) => {
                 let error = self.dialer.unreachable(cause);
                 debug!(%error, "a connection broke");
@@ -159,9 +144,8 @@ impl Lane {
             let has_ended = self.poll_inbox(cx).is_ready();
             // Receiving goes first: a refusal explains the broken pipe that follows it.
             let received = self.poll_receive(stream, cx)?;
-            self.inbound.settle(cx);
             let sent = self.poll_send(stream, cx)?;
-            if has_ended && self.pipeline.is_idle() && self.inbound.is_idle() {
+            if has_ended && self.pipeline.is_idle() {
                 return Poll::Ready(Err(Stop::Finished));
             }
             if received.is_pending() && sent.is_pending() {
@@ -184,15 +168,8 @@ impl Lane {
             return Poll::Pending;
         }
         let pipeline = &self.pipeline;
-        let sent = self
-            .outbound
-            .poll_send(stream, cx, pipeline.sent_len(), |vectors| {
-                pipeline.gather(vectors)
-            });
-        let len = ready!(sent).map_err(|error| match error {
-            SendError::Socket(cause) => Stop::Broken(cause),
-            SendError::Copy(error) => Stop::Uncopied(error),
-        })?;
+        let sent = Gather::poll_send(stream, cx, pipeline.sent_len(), |it| pipeline.gather(it));
+        let len = ready!(sent).map_err(Stop::Broken)?;
         self.pipeline.handle_sent(len);
         Poll::Ready(Ok(len))
     }
@@ -204,7 +181,7 @@ impl Lane {
     ) -> Poll<Result<usize, Stop>> {
         let (pipeline, stray) = (&mut self.pipeline, &mut [0]);
         let skip = pipeline.received_len();
-        let received = self.inbound.poll_receive(stream, cx, skip, move |vectors| {
+        let received = Scatter::poll_receive(stream, cx, skip, move |vectors| {
             Pipeline::scatter(pipeline, vectors, stray)
         });
         let len = ready!(received).map_err(Stop::Broken)?;
@@ -235,15 +212,7 @@ impl Lane {
     fn poll_deadline(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
         while !self.pipeline.is_idle() {
             ready!(self.tick.poll_tick(cx));
-            match self.pipeline.drop_cancelled() {
-                Ok(false) => {}
-                Ok(true) => {
-                    // What was copied ahead is out of date, and may be what the task waits for.
-                    self.outbound = Outbound::default();
-                    cx.waker().wake_by_ref();
-                }
-                Err(error) => return Poll::Ready(Stop::Uncopied(error)),
-            }
+            self.pipeline.drop_cancelled();
             if self.pipeline.take_progress() {
                 self.last_progress = Instant::now();
             } else if self.last_progress.elapsed() >= self.timeout {

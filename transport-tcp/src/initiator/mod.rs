@@ -8,12 +8,12 @@ mod lane;
 mod pipeline;
 mod share;
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use tokio::sync::mpsc;
 use transport_core::{
     Error, Link, Protocol, Remote, Result,
-    provider::{Batch, Slicer},
+    provider::{Batch, InFlight, Relay, Slicer},
 };
 
 use self::{
@@ -30,8 +30,14 @@ const MIN_STRIPE: usize = 1 << 20;
 
 #[derive(Debug)]
 pub(crate) struct TcpLink {
-    lanes: Vec<(mpsc::UnboundedSender<Share>, Arc<Load>)>,
+    lanes: Arc<Lanes>,
+    /// For batches with memory that a socket cannot touch.
+    relay: OnceLock<Arc<Relay>>,
+    tasks: Tasks,
 }
+
+#[derive(Debug)]
+struct Lanes(Vec<(mpsc::UnboundedSender<Share>, Arc<Load>)>);
 
 impl TcpLink {
     pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
@@ -46,20 +52,39 @@ impl TcpLink {
             (sender, Arc::default())
         };
         let lanes = (0..config.connections_per_link).map(start_lane).collect();
-        Ok(Self { lanes })
+        Ok(Self {
+            lanes: Arc::new(Lanes(lanes)),
+            relay: OnceLock::new(),
+            tasks: tasks.clone(),
+        })
+    }
+
+    fn start_relay(&self) -> Arc<Relay> {
+        let lanes = self.lanes.clone();
+        Relay::new(Protocol::Tcp, move |batch| lanes.deal(batch))
     }
 }
 
 impl Link for TcpLink {
     fn submit(&self, batch: Batch) {
         let batch = batch.start(Protocol::Tcp, te_metrics::record_batch);
+        let Some(device) = batch.device() else {
+            return self.lanes.deal(batch);
+        };
+        let relay = self.relay.get_or_init(|| self.start_relay());
+        (relay.carry(batch, device)).for_each(|task| self.tasks.spawn(task));
+    }
+}
+
+impl Lanes {
+    fn deal(&self, batch: InFlight) {
         let (mut slicer, mut left) = (Slicer::default(), batch.len());
-        let stripe = left.div_ceil((left / MIN_STRIPE).clamp(1, self.lanes.len()));
+        let stripe = left.div_ceil((left / MIN_STRIPE).clamp(1, self.0.len()));
 
         // Each stripe goes to the lane with the least to do. Ties go to the first, so a light load
         // opens one connection only.
         while left > 0 {
-            let Some((lane, load)) = self.lanes.iter().min_by_key(|(_, load)| load.bytes()) else {
+            let Some((lane, load)) = self.0.iter().min_by_key(|(_, load)| load.bytes()) else {
                 return;
             };
             if load.batches() >= MAX_QUEUED_BATCHES {

@@ -77,11 +77,11 @@ impl Pipeline {
             let turn_ends_at = self.framed_len + MAX_FRAME_LEN;
             while self.has_room()
                 && self.framed_len < turn_ends_at
-                && let Some(slice) = share.next(MAX_FRAME_LEN)
+                && let Some(run) = share.next(MAX_FRAME_LEN)
             {
-                self.framed_len += slice.len;
+                self.framed_len += run.len;
                 self.frames
-                    .push_back(Frame::new(share.hold.clone(), slice, self.version));
+                    .push_back(Frame::new(share.hold.clone(), run, self.version));
             }
             if !share.is_spent() {
                 self.shares.push_back(share);
@@ -160,7 +160,7 @@ impl Pipeline {
             (self.received, self.sent.0) = (rest, sent);
             self.window_frames = WINDOW_FRAMES.min(self.window_frames + 1);
             if let Some(frame) = self.frames.pop_front() {
-                self.framed_len -= frame.slice().len;
+                self.framed_len -= frame.run().len;
                 frame.land();
             }
         }
@@ -187,21 +187,8 @@ impl Pipeline {
         self.rewind();
     }
 
-    /// Fails the writes from device memory. The connection must not be used again.
-    pub(super) fn fail_device_writes(&mut self, error: &Error) {
-        let started = self.started();
-        self.retain(|index, frame| {
-            let is_lost = frame.is_write() && frame.is_on_device();
-            if is_lost {
-                frame.fail(error, index < started);
-            }
-            !is_lost
-        });
-    }
-
-    /// Lets go of the batches that were cancelled, and returns whether they had frames. It fails if
-    /// the rest of a half-sent frame cannot be copied from its device.
-    pub(super) fn drop_cancelled(&mut self) -> Result<bool, Error> {
+    /// Lets go of the batches that were cancelled.
+    pub(super) fn drop_cancelled(&mut self) {
         self.shares.retain(|share| {
             let batch = &share.hold.batch;
             let is_cancelled = batch.is_cancelled();
@@ -211,20 +198,17 @@ impl Pipeline {
             !is_cancelled
         });
         let (started, sent) = (self.started(), self.sent.0);
-        let (mut had_frames, mut failure) = (false, None);
         self.retain(|index, frame| {
             if !frame.batch().is_some_and(|batch| batch.is_cancelled()) {
                 return true;
             }
             let is_on_the_wire = index < started;
             frame.fail(&Error::Cancelled, is_on_the_wire);
-            if is_on_the_wire && let Err(error) = frame.orphan(index < sent) {
-                failure = Some(error);
+            if is_on_the_wire {
+                frame.orphan(index < sent);
             }
-            had_frames = true;
             is_on_the_wire
         });
-        failure.map_or(Ok(had_frames), Err)
     }
 
     /// Fails all work. The connection, if any, must not be used again.
@@ -251,16 +235,16 @@ impl Pipeline {
     /// Fails the request of the front frame, and drops the rest of that request.
     fn refuse_front(&mut self) -> Halt {
         if let Some(front) = self.frames.pop_front() {
-            let slice = front.slice();
-            front.fail(&slice.out_of_range(), false);
+            let run = front.run();
+            front.fail(&run.out_of_range(), false);
             if let Some(batch) = front.batch() {
                 self.retain(|_, frame| {
-                    frame.slice().request != slice.request
+                    frame.run().request != run.request
                         || !frame.batch().is_some_and(|other| other.is_same(batch))
                 });
                 for share in &mut self.shares {
                     if share.hold.batch.is_same(batch) {
-                        share.skip(slice.request);
+                        share.skip(run.request);
                     }
                 }
             }
@@ -274,7 +258,7 @@ impl Pipeline {
         let mut indices = 0..;
         self.frames
             .retain_mut(|frame| indices.next().is_some_and(|index| keep(index, frame)));
-        self.framed_len = self.frames.iter().map(|frame| frame.slice().len).sum();
+        self.framed_len = self.frames.iter().map(|frame| frame.run().len).sum();
     }
 }
 

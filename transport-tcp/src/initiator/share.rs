@@ -3,7 +3,7 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering},
 };
 
-use transport_core::provider::{InFlight, Slice, Slicer};
+use transport_core::provider::{InFlight, Run, Slicer};
 
 /// What a lane has been given and has not finished with.
 #[derive(Debug, Default)]
@@ -62,13 +62,13 @@ impl Share {
         self.left == 0
     }
 
-    pub(super) fn next(&mut self, max_len: usize) -> Option<Slice> {
+    pub(super) fn next(&mut self, max_len: usize) -> Option<Run> {
         if self.is_spent() {
             return None;
         }
-        let slice = self.slicer.next(&self.hold.batch, max_len.min(self.left))?;
-        self.left -= slice.len;
-        Some(slice)
+        let run = (self.slicer).next_run(&self.hold.batch, max_len.min(self.left))?;
+        self.left -= run.len;
+        Some(run)
     }
 
     /// Passes over what is left of `request`.

@@ -7,5 +7,5 @@ use super::{Session, Target};
 pub async fn serve(stream: TcpStream, regions: &[Region]) {
     let target = Target::new(Identity::new("target").incarnation, &Default::default());
     target.offers.add(regions).unwrap();
-    let _ = Session::new(stream, &target, &[]).run().await;
+    let _ = Session::new(stream, &target, None, &[]).run().await;
 }

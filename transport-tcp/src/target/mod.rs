@@ -3,8 +3,10 @@
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod offers;
+mod replies;
 mod roster;
 mod session;
+mod staged;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -48,7 +50,7 @@ pub(crate) struct Target {
     secret: Option<Secret>,
     stall_limit: Duration,
     pub(crate) offers: Offers,
-    pub(crate) roster: Roster,
+    pub(crate) roster: Arc<Roster>,
     pipes: Pipes,
     room: Arc<Semaphore>,
 }
@@ -60,7 +62,7 @@ impl Target {
             secret: config.secret.clone(),
             stall_limit: config.timeout.saturating_mul(STALL_TIMEOUTS).min(MAX_STALL),
             offers: Offers::default(),
-            roster: Roster::default(),
+            roster: Arc::default(),
             pipes: Pipes::default(),
             room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         }
@@ -105,16 +107,16 @@ impl Target {
             }
         };
         if Header::decode(&first) != Header::GREETING {
-            return Session::new(stream, self, &first).run().await;
+            return Session::new(stream, self, None, &first).run().await;
         }
 
         let Some(seat) = time::timeout(GREETING_TIMEOUT, self.greet(&mut stream)).await?? else {
             return Ok(());
         };
-        // The session is dropped before the seat, whose departure is what a fence waits for.
-        let served = seat
-            .until_fenced(Session::new(stream, self, &[]).run())
-            .await;
+        // The session and its copies end before the seat, whose departure is what a fence waits for.
+        let seat = Arc::new(seat);
+        let session = Session::new(stream, self, Some(seat.clone()), &[]);
+        let served = seat.until_fenced(session.run()).await;
         served.unwrap_or_else(|| Err(io::Error::other("it was fenced")))
     }
 
@@ -141,7 +143,7 @@ impl Target {
         Err(Denial::Missing.into())
     }
 
-    async fn greet(&self, stream: &mut TcpStream) -> io::Result<Option<Seat<'_>>> {
+    async fn greet(&self, stream: &mut TcpStream) -> io::Result<Option<Seat>> {
         let greeting = Greeting::receive(stream).await?;
         if greeting.incarnation != self.incarnation {
             return Answer::Stale.send(stream).await.map(|()| None);

@@ -9,10 +9,9 @@ use std::{
 use parking_lot::RwLock;
 use tokio::{sync::watch, time};
 use tokio_util::sync::CancellationToken;
-use tracing::debug;
-use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
+use transport_core::{BufferDescriptor, Region, Result, provider::RegionTable};
 
-use crate::{staging::Claim, wire::Header};
+use crate::{vectored::Lent, wire::Header};
 
 /// How long frames in flight may keep a withdrawn region before their connections are cut.
 const GRACE: Duration = Duration::from_millis(250);
@@ -30,6 +29,13 @@ pub(super) struct Offer {
     pub(super) region: Region,
     is_revoked: AtomicBool,
     released: CancellationToken,
+}
+
+/// A checked range of an offered region.
+pub(super) struct Extent {
+    pub(super) offer: Arc<Offer>,
+    pub(super) addr: u64,
+    pub(super) len: usize,
 }
 
 impl Offers {
@@ -66,8 +72,16 @@ impl Offers {
         Ok(())
     }
 
-    pub(crate) fn clear(&self) {
-        *self.table.write() = RegionTable::default();
+    /// Withdraws every region. Copies outlast their sessions, so this too has to wait.
+    pub(crate) async fn clear(&self) {
+        let regions: Vec<_> = {
+            let table = self.table.read();
+            table.by_age().into_iter().map(|it| it.0.clone()).collect()
+        };
+        for region in regions {
+            // It fails only if the region has been withdrawn meanwhile.
+            let _ = self.withdraw(&[region]).await;
+        }
     }
 
     pub(crate) fn describe(&self) -> Vec<BufferDescriptor> {
@@ -78,11 +92,16 @@ impl Offers {
             .collect()
     }
 
-    /// The region that holds the whole range of `header` and allows its operation.
-    pub(super) fn find(&self, header: &Header) -> Option<Arc<Offer>> {
+    /// The range of `header`, if one region holds all of it and allows its operation.
+    pub(super) fn find(&self, header: &Header) -> Option<Extent> {
         let table = self.table.read();
         let (region, offer) = table.containing(header.addr, header.len)?;
-        (header.len > 0 && region.access().allows(header.operation)).then(|| offer.clone())
+        (header.len > 0 && region.access().allows(header.operation)).then(|| Extent {
+            offer: offer.clone(),
+            addr: header.addr,
+            // It fits a region, and so a `usize`.
+            len: header.len as usize,
+        })
     }
 
     /// Changes whenever an offer is revoked.
@@ -97,9 +116,16 @@ impl Offer {
     }
 }
 
-impl Claim for Arc<Offer> {
-    fn copy_in_failed(&self, error: &Error) {
-        debug!(%error, region = self.region.addr(), "a peer's write did not land");
+impl Extent {
+    /// The first `len` bytes.
+    pub(super) fn lend<const WRITABLE: bool>(&self, len: usize) -> Lent<'_, WRITABLE> {
+        Lent::of_region(&self.offer.region, self.addr, len)
+    }
+
+    /// Leaves out the first `len` bytes.
+    pub(super) fn advance(&mut self, len: usize) {
+        self.addr += len as u64;
+        self.len -= len;
     }
 }
 

@@ -1,4 +1,4 @@
-use std::collections::HashMap;
+use std::{collections::HashMap, sync::Arc};
 
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
@@ -26,7 +26,7 @@ struct Member {
 
 impl Roster {
     /// Enters a connection, unless its token is fenced.
-    pub(super) fn admit(&self, token: Option<LinkToken>) -> Option<Seat<'_>> {
+    pub(super) fn admit(self: &Arc<Self>, token: Option<LinkToken>) -> Option<Seat> {
         let mut state = self.0.lock();
         if state.fenced.contains(token) {
             return None;
@@ -40,7 +40,7 @@ impl Roster {
         state.next_id += 1;
         state.members.insert(id, member.clone());
         Some(Seat {
-            roster: self,
+            roster: self.clone(),
             id,
             member,
         })
@@ -73,13 +73,13 @@ async fn expel(members: Vec<Member>) {
 
 /// A connection's place on the roster, which it leaves when this is dropped.
 #[derive(Debug)]
-pub(super) struct Seat<'a> {
-    roster: &'a Roster,
+pub(super) struct Seat {
+    roster: Arc<Roster>,
     id: ConnectionId,
     member: Member,
 }
 
-impl Seat<'_> {
+impl Seat {
     pub(super) fn id(&self) -> ConnectionId {
         self.id
     }
@@ -89,7 +89,7 @@ impl Seat<'_> {
     }
 }
 
-impl Drop for Seat<'_> {
+impl Drop for Seat {
     fn drop(&mut self) {
         self.roster.0.lock().members.remove(&self.id);
         self.member.has_left.cancel();

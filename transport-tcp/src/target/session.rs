@@ -1,5 +1,4 @@
 use std::{
-    collections::VecDeque,
     future::poll_fn,
     io, mem,
     ops::Range,
@@ -11,14 +10,18 @@ use tokio::{
     net::TcpStream,
     time::{self, Interval, MissedTickBehavior},
 };
-use tracing::warn;
-use transport_core::{Error, Operation};
+use transport_core::Operation;
 
-use super::{Target, offers::Offer};
+use super::{
+    Target,
+    offers::Extent,
+    replies::{Replies, Reply, gather},
+    roster::Seat,
+    staged::Staged,
+};
 use crate::{
     splice::Pipe,
-    staging::{Inbound, Mark, Outbound, SendError},
-    vectored::{Gather, Part, TURN_LEN},
+    vectored::{Gather, Scatter, Sink, TURN_LEN},
     wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
 };
 
@@ -26,16 +29,10 @@ const INBOX_LEN: usize = 128 << 10;
 /// From this length on, writes are received straight into their destination, at one call each.
 /// Shorter ones come many to a call and are copied from the inbox, which costs less than the calls.
 const MIN_DIRECT_LEN: usize = 16 << 10;
-/// From this length on, a reference to each page costs less than a copy.
-const MIN_SPLICED_LEN: usize = 16 << 10;
-/// Past this many unsent replies the session stops reading.
-const MAX_REPLIES: usize = 4096;
 
 /// Serves the frames of one connection, in order.
 pub(super) struct Session<'a> {
     stream: TcpStream,
-    inbound: Inbound,
-    outbound: Outbound,
     /// It has the next bytes of the replies, for as long as it is here.
     pipe: Option<Pipe<'a>>,
     target: &'a Target,
@@ -45,9 +42,9 @@ pub(super) struct Session<'a> {
     lookahead: usize,
     /// What is still to come of the current write.
     write: Option<(Extent, Version)>,
-    replies: VecDeque<Reply>,
-    /// How many bytes of the front reply have been sent.
-    sent: usize,
+    /// What has been received for devices, and has yet to land.
+    staged: Staged,
+    replies: Replies,
     /// After a refusal or the end of the stream, only the replies are left to send.
     is_closing: bool,
     /// Ticks only in the middle of a frame. An idle connection stays for as long as its peer likes.
@@ -55,39 +52,28 @@ pub(super) struct Session<'a> {
     has_progressed: bool,
 }
 
-/// A checked range of an offered region.
-struct Extent {
-    offer: Arc<Offer>,
-    addr: u64,
-    len: usize,
-}
-
-struct Reply {
-    status: &'static [u8],
-    body: Option<Extent>,
-    /// It waits until the writes up to here have landed.
-    after: Mark,
-}
-
 impl<'a> Session<'a> {
     /// `prefix` is what was already read from `stream`.
-    pub(super) fn new(stream: TcpStream, target: &'a Target, prefix: &[u8]) -> Self {
+    pub(super) fn new(
+        stream: TcpStream,
+        target: &'a Target,
+        seat: Option<Arc<Seat>>,
+        prefix: &[u8],
+    ) -> Self {
         let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
         inbox[..prefix.len()].copy_from_slice(prefix);
         let mut stall_check = time::interval(target.stall_limit);
         stall_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             stream,
-            inbound: Inbound::default(),
-            outbound: Outbound::default(),
             pipe: None,
             target,
             inbox,
             unparsed: 0..prefix.len(),
             lookahead: HEADER_LEN,
             write: None,
-            replies: VecDeque::new(),
-            sent: 0,
+            staged: Staged::new(Operation::Write, seat.clone()),
+            replies: Replies::new(seat),
             is_closing: false,
             stall_check,
             has_progressed: true,
@@ -121,7 +107,14 @@ impl<'a> Session<'a> {
             {
                 moved += len;
             }
-            self.inbound.settle(cx);
+            if moved < TURN_LEN {
+                // Nothing more comes for now, so no stage is held for the peer's sake.
+                self.staged.flush();
+                let was_idle = self.staged.is_idle();
+                if self.poll_landed(cx)?.is_ready() && !was_idle {
+                    continue;
+                }
+            }
             match self.poll_send(cx)? {
                 Poll::Ready(len) => moved += len,
                 Poll::Pending if moved >= TURN_LEN || self.is_finished() => break,
@@ -146,27 +139,35 @@ impl<'a> Session<'a> {
         Poll::Pending
     }
 
+    /// Is ready once the stage is not being copied.
+    fn poll_landed(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if ready!(self.staged.poll_copied(cx))?.is_some() {
+            self.replies.release();
+        }
+        Poll::Ready(Ok(()))
+    }
+
     fn poll_receive(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        ready!(self.poll_parse(cx));
-        if self.is_closing || self.replies.len() >= MAX_REPLIES {
+        ready!(self.poll_parse(cx))?;
+        if self.is_closing || self.replies.is_full() {
             return Poll::Pending;
         }
         // At most part of a header is left over.
         self.inbox.copy_within(self.unparsed.clone(), 0);
         self.unparsed = 0..self.unparsed.len();
 
-        let (write, room) = (
-            &self.write,
+        ready!(self.stream.poll_read_ready(cx))?;
+        let write = self.write.as_ref().map(|(extent, _)| extent);
+        let sink = write.map(|it| sink(it, it.len, &mut self.staged));
+        let (sink, room) = (
+            sink.transpose()?,
             &mut self.inbox[self.unparsed.end..self.lookahead],
         );
-        let received = self
-            .inbound
-            .poll_receive(&self.stream, cx, 0, move |vectors| {
-                if let Some((extent, _)) = write {
-                    vectors.push(extent.lend(extent.len));
-                }
-                vectors.push(room);
-            });
+        let sink_len = sink.as_ref().map_or(0, Sink::len);
+        let received = Scatter::poll_receive(&self.stream, cx, 0, move |vectors| {
+            sink.into_iter().for_each(|sink| vectors.push(sink));
+            vectors.push(room);
+        });
         let len = match ready!(received) {
             Err(error) if error.kind() == io::ErrorKind::UnexpectedEof => {
                 (self.is_closing, self.write) = (true, None);
@@ -174,25 +175,23 @@ impl<'a> Session<'a> {
             }
             received => received?,
         };
-        self.unparsed.end += len - self.advance_write(len);
+        self.advance_write(len.min(sink_len));
+        self.unparsed.end += len.saturating_sub(sink_len);
         Poll::Ready(Ok(len))
     }
 
-    fn poll_parse(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while !self.is_closing && self.replies.len() < MAX_REPLIES {
+    fn poll_parse(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        loop {
+            ready!(self.poll_landed(cx))?;
             let unparsed = &self.inbox[self.unparsed.clone()];
-            if let Some((extent, _)) = &self.write {
-                let mut len = extent.len.min(unparsed.len());
-                if len == 0 {
-                    break;
-                }
-                match extent.lend::<true>(len) {
-                    Part::Host(sink) => sink.copy_from(&unparsed[..len]),
-                    Part::Device(range) => {
-                        len = ready!(self.inbound.poll_copy(cx, range, unparsed))
-                    }
-                }
-                self.unparsed.start += self.advance_write(len);
+            if self.is_closing || self.replies.is_full() || unparsed.is_empty() {
+                break;
+            } else if let Some((extent, _)) = &self.write {
+                let sink = sink(extent, extent.len.min(unparsed.len()), &mut self.staged)?;
+                let len = sink.len();
+                sink.copy_from(&unparsed[..len]);
+                self.unparsed.start += len;
+                self.advance_write(len);
             } else if let Some(header) = unparsed.first_chunk().map(Header::decode) {
                 self.unparsed.start += HEADER_LEN;
                 self.handle_header(header);
@@ -200,19 +199,16 @@ impl<'a> Session<'a> {
                 break;
             }
         }
-        Poll::Ready(())
+        Poll::Ready(Ok(()))
     }
 
     fn handle_header(&mut self, header: Header) {
-        let Some(offer) = self.target.offers.find(&header) else {
+        let Some(extent) = self.target.offers.find(&header) else {
             self.is_closing = true;
             return self.reply(header.version, &REFUSED, None);
         };
-        // It fits a region, and so a `usize`.
-        let (addr, len) = (header.addr, header.len as usize);
-        let extent = Extent { offer, addr, len };
         self.lookahead = match header.operation {
-            Operation::Write if len >= MIN_DIRECT_LEN => HEADER_LEN,
+            Operation::Write if extent.len >= MIN_DIRECT_LEN => HEADER_LEN,
             _ => INBOX_LEN,
         };
         match header.operation {
@@ -221,113 +217,61 @@ impl<'a> Session<'a> {
         }
     }
 
-    /// Counts up to `len` bytes as landed by the current write, and returns how many it took.
-    fn advance_write(&mut self, len: usize) -> usize {
-        let Some((extent, version)) = &mut self.write else {
-            return 0;
+    /// Counts `len` bytes of the current write as being in its [`sink`].
+    fn advance_write(&mut self, len: usize) {
+        let Some((extent, version)) = self.write.as_mut().filter(|_| len > 0) else {
+            return;
         };
-        let (taken, version) = (len.min(extent.len), *version);
-        extent.addr += taken as u64;
-        extent.len -= taken;
+        if extent.offer.region.device().is_some() {
+            self.staged.push(&extent.offer, extent.addr, len);
+        }
+        extent.advance(len);
         if extent.len == 0 {
+            let version = *version;
             self.write = None;
             self.reply(version, &ACCEPTED, None);
         }
-        taken
     }
 
     fn reply(&mut self, version: Version, status: &'static [u8], body: Option<Extent>) {
         let status = if version == Version::V2 { status } else { &[] };
-        let after = self.inbound.received();
-        let reply = Reply {
-            status,
-            body,
-            after,
-        };
-        if reply.len() > 0 {
-            self.replies.push_back(reply);
-        }
+        self.replies.push(status, body, !self.staged.is_idle());
     }
 
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
-        let landed = self.inbound.landed().map_err(copy_failed)?;
-        let due = || {
-            self.replies
-                .iter()
-                .take_while(|reply| reply.after <= landed)
-        };
-        let Some(next) = due().next() else {
-            return Poll::Pending;
-        };
-        if self.pipe.is_none() && next.is_spliced() && self.outbound.is_idle() {
+        ready!(self.replies.poll_due(cx))?;
+        let (replies, skip) = (&self.replies, self.replies.sent_len());
+        if self.pipe.is_none() && replies.due().next().is_some_and(Reply::is_spliced) {
             self.pipe = self.target.pipes.borrow();
         }
         let sent = match &mut self.pipe {
-            Some(pipe) => pipe.poll_send(&self.stream, cx, self.sent, |vectors| {
-                gather(due().take_while(|reply| reply.is_spliced()), vectors)
+            Some(pipe) => pipe.poll_send(&self.stream, cx, skip, |vectors| {
+                gather(replies.due().take_while(|it| it.is_spliced()), vectors)
             }),
-            None => self
-                .outbound
-                .poll_send(&self.stream, cx, self.sent, |vectors| {
-                    gather(due(), vectors)
-                })
-                .map_err(|error| match error {
-                    SendError::Socket(cause) => cause,
-                    SendError::Copy(error) => copy_failed(error),
-                }),
+            None => Gather::poll_send(&self.stream, cx, skip, |it| gather(replies.due(), it)),
         };
         self.pipe.take_if(|pipe| pipe.is_empty());
         let len = ready!(sent)?;
-        self.sent += len;
-        while let Some(reply) = self.replies.pop_front_if(|reply| reply.len() <= self.sent) {
-            self.sent -= reply.len();
-        }
+        self.replies.handle_sent(len);
         Poll::Ready(Ok(len))
     }
 
     fn is_finished(&self) -> bool {
-        self.is_closing && self.replies.is_empty() && self.inbound.is_idle()
+        self.is_closing && self.replies.is_empty() && self.staged.is_idle()
     }
 
     fn holds_revoked(&self) -> bool {
-        let reads = self.replies.iter().filter_map(|reply| reply.body.as_ref());
-        let mut extents = reads.chain(self.write.iter().map(|(extent, _)| extent));
-        extents.any(|extent| extent.offer.is_revoked())
+        let write = self.write.iter().map(|(extent, _)| extent);
+        (self.replies.extents().chain(write)).any(|extent| extent.offer.is_revoked())
     }
 }
 
-impl Extent {
-    /// The first `len` bytes.
-    fn lend<const WRITABLE: bool>(&self, len: usize) -> Part<'_, WRITABLE> {
-        Part::of_region(&self.offer.region, self.addr, len, || self.offer.clone())
-    }
-}
-
-impl Reply {
-    fn len(&self) -> usize {
-        self.status.len() + self.body.as_ref().map_or(0, |body| body.len)
-    }
-
-    fn is_spliced(&self) -> bool {
-        let qualifies =
-            |body: &Extent| body.len >= MIN_SPLICED_LEN && body.offer.region.is_public();
-        self.body.as_ref().is_some_and(qualifies)
-    }
-}
-
-fn gather<'a>(mut replies: impl Iterator<Item = &'a Reply>, vectors: &mut Gather<'a>) {
-    while !vectors.is_full()
-        && let Some(reply) = replies.next()
-    {
-        vectors.push(reply.status);
-        if let Some(body) = &reply.body {
-            vectors.push(body.lend(body.len));
-        }
-    }
-}
-
-/// The protocol has no reply for this, so the connection ends with the frame unanswered.
-fn copy_failed(error: Error) -> io::Error {
-    warn!(%error, "cannot serve a peer from device memory");
-    io::Error::other(error)
+/// Where the first `len` bytes of a write go, or as many of them as a stage has room for.
+fn sink<'a>(write: &'a Extent, len: usize, staged: &'a mut Staged) -> io::Result<Sink<'a>> {
+    let Some(queue) = write.offer.region.queue() else {
+        return Ok(write.lend(len));
+    };
+    let spare = staged.spare(queue)?;
+    let len = len.min(spare.len());
+    Ok(Sink::from(&mut spare[..len]))
 }

@@ -1,11 +1,15 @@
 use std::ops::{Deref, DerefMut};
 
 use smallvec::{SmallVec, smallvec};
-use transport_core::{Buffer, Result};
+
+use crate::{
+    Buffer, Result,
+    copy::{CopyList, Place},
+};
 
 /// The buffers of one object, whose bytes are theirs laid end to end.
 ///
-/// A get may split an object at other places than its put did. Calls take anything that converts
+/// A get may split an object at other places than its put did. Requests and calls take anything that converts
 /// to this: a [`Buffer`], or a `Vec` or an array of them.
 #[derive(Debug, Default)]
 pub struct Buffers(SmallVec<[Buffer; 1]>);
@@ -24,25 +28,36 @@ impl Buffers {
         }
     }
 
-    /// Fills the front of the buffers from `source`, which must fit.
-    pub(crate) fn scatter(&mut self, mut source: &[u8]) -> Result<()> {
-        self.iter_mut().try_for_each(|buffer| {
-            let piece;
-            (piece, source) = source.split_at(buffer.len().min(source.len()));
-            buffer.copy_in(0, piece)
-        })
+    /// Whether any of them is on a device, where copies block.
+    pub fn is_on_device(&self) -> bool {
+        self.iter().any(|buffer| buffer.region().device().is_some())
     }
 
-    /// A copy of the first `len` bytes, which must be there.
-    pub(crate) fn gather(&self, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len];
-        let mut rest = &mut bytes[..];
-        for buffer in self.iter() {
-            let piece;
-            (piece, rest) = rest.split_at_mut(buffer.len().min(rest.len()));
-            buffer.copy_out(0, piece)?;
+    /// Copies each of `sources` to the front of the buffer in its position. This blocks as
+    /// [`Buffer::copy_in`] does, but once for them all.
+    pub fn scatter<'a>(&mut self, sources: impl IntoIterator<Item = &'a [u8]>) -> Result<()> {
+        let mut list = CopyList::default();
+        for (buffer, source) in self.iter().zip(sources) {
+            let to = buffer.place(0, source.len())?;
+            // SAFETY: both are borrowed until the copies have ended, and the exclusive borrow rules
+            // out any reference into the buffers.
+            unsafe { list.push(Place::at(source.as_ptr()), to, source.len()) };
         }
-        Ok(bytes)
+        list.wait()
+    }
+
+    /// A copy of the first `len` bytes, or of all if there are fewer. It blocks likewise.
+    pub fn gather(&self, len: usize) -> Result<Vec<u8>> {
+        let mut bytes = vec![0; len.min(self.total_len())];
+        let (mut list, mut done) = (CopyList::default(), 0);
+        let start = Place::at(bytes.as_mut_ptr());
+        for buffer in self.iter() {
+            let len = buffer.len().min(len - done);
+            // SAFETY: the range is inside `bytes`, which is not used until the copies have ended.
+            unsafe { list.push(buffer.place(0, len)?, start.add(done as u64), len) };
+            done += len;
+        }
+        list.wait().map(|()| bytes)
     }
 }
 

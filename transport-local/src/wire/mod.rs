@@ -1,6 +1,8 @@
-//! The one exchange of a connection: a [`Wish`] for a region, and a [`Verdict`].
+//! A connection is one [`Wish`] for a region and its [`Verdict`], or else a [`channel`].
 //!
 //! With a cluster secret, its handshake comes first.
+
+pub(crate) mod channel;
 
 use std::{
     io::{self, IoSlice, IoSliceMut},
@@ -16,21 +18,27 @@ use rustix::net::{
     AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
+use rustix::process::{PidfdFlags, geteuid, getpid, pidfd_open};
+use te_auth::Secret;
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
 };
-use transport_core::Incarnation;
+use transport_core::{Error, Incarnation, Protocol};
 
+/// Every user that a namespace does not know looks like this one.
+const NOBODY: u32 = 65_534;
 const BACKLOG: i32 = 4096;
 /// The files that come with [`Verdict::Granted`]: the memory, the lease's socket and the process.
 const FILES: usize = 3;
+/// The answer, to either kind of connection, for a caller that has not proved the cluster secret.
+const DENIED: u8 = b'D';
 
 /// The socket of one life of one node.
 ///
 /// It is abstract, so it needs no folder, ends with its process, and is seen by just the processes
 /// of one network namespace.
-#[derive(Debug)]
+#[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Address(String);
 
 impl Address {
@@ -99,46 +107,71 @@ pub(crate) enum Verdict<File> {
 }
 
 impl Verdict<BorrowedFd<'_>> {
-    /// It does not wait, since the socket has nothing else to send.
     pub(crate) fn send(&self, stream: &UnixStream) -> io::Result<()> {
-        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
-        let mut control = SendAncillaryBuffer::new(&mut space);
-        let byte = match self {
-            Self::Granted(files) => {
-                control.push(SendAncillaryMessage::ScmRights(files));
-                b"G"
-            }
-            Self::NotOffered => b"N",
-            Self::Denied => b"D",
-        };
-        let data = [IoSlice::new(byte)];
-        rustix::net::sendmsg(stream, &data, &mut control, SendFlags::NOSIGNAL)?;
-        Ok(())
+        match self {
+            Self::Granted(files) => send_files(stream, b'G', files),
+            Self::NotOffered => send_files(stream, b'N', &[]),
+            Self::Denied => send_files(stream, DENIED, &[]),
+        }
     }
 }
 
 impl Verdict<OwnedFd> {
     pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
-        let receive = || {
-            let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
-            let (mut byte, mut control) = ([0], RecvAncillaryBuffer::new(&mut space));
-            let data = &mut [IoSliceMut::new(&mut byte)];
-            rustix::net::recvmsg(stream, data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
-            let files = control.drain().filter_map(|message| match message {
-                RecvAncillaryMessage::ScmRights(files) => Some(files),
-                _ => None,
-            });
-            Ok((byte, files.flatten().collect::<Vec<_>>()))
-        };
-        let (byte, files) = stream.async_io(Interest::READABLE, receive).await?;
-        match (&byte, files.try_into()) {
-            (b"G", Ok(files)) => Ok(Self::Granted(files)),
-            (b"G", Err(_)) => Err(io::Error::other(
+        let (byte, files) = receive_files(stream).await?;
+        match (byte, files.try_into()) {
+            (b'G', Ok(files)) => Ok(Self::Granted(files)),
+            (b'G', Err(_)) => Err(io::Error::other(
                 "its files did not arrive; check `ulimit -n` and the sandbox's rules",
             )),
-            (b"N", _) => Ok(Self::NotOffered),
-            (b"D", _) => Ok(Self::Denied),
+            (b'N', _) => Ok(Self::NotOffered),
+            (DENIED, _) => Ok(Self::Denied),
             _ => Err(io::Error::other("it gave no verdict")),
         }
     }
+}
+
+/// A handle by which a peer learns of this process's death.
+pub(crate) fn this_process() -> io::Result<OwnedFd> {
+    Ok(pidfd_open(getpid(), PidfdFlags::empty())?)
+}
+
+/// Fails unless GPU memory may be shared with the other end, which has proved any `secret`.
+pub(crate) fn check_trust(stream: &UnixStream, secret: Option<&Secret>) -> Result<(), Error> {
+    let user = geteuid().as_raw();
+    let is_same_user = user != NOBODY && stream.peer_cred().is_ok_and(|it| it.uid() == user);
+    match is_same_user || secret.is_some() {
+        true => Ok(()),
+        false => Err(Error::Unsupported {
+            protocol: Protocol::Local,
+            reason: "GPU memory is shared only within one user, or under a cluster secret".into(),
+        }),
+    }
+}
+
+/// Sends one byte with `files`. It does not wait, since the socket has little else to send.
+fn send_files(stream: &UnixStream, byte: u8, files: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+    let mut control = SendAncillaryBuffer::new(&mut space);
+    if !files.is_empty() {
+        control.push(SendAncillaryMessage::ScmRights(files));
+    }
+    let (byte, flags) = ([byte], SendFlags::NOSIGNAL);
+    rustix::net::sendmsg(stream, &[IoSlice::new(&byte)], &mut control, flags)?;
+    Ok(())
+}
+
+async fn receive_files(stream: &UnixStream) -> io::Result<(u8, Vec<OwnedFd>)> {
+    let receive = || {
+        let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(FILES))];
+        let (mut byte, mut control) = ([0], RecvAncillaryBuffer::new(&mut space));
+        let data = &mut [IoSliceMut::new(&mut byte)];
+        rustix::net::recvmsg(stream, data, &mut control, RecvFlags::CMSG_CLOEXEC)?;
+        let files = control.drain().filter_map(|message| match message {
+            RecvAncillaryMessage::ScmRights(files) => Some(files),
+            _ => None,
+        });
+        Ok((byte[0], files.flatten().collect()))
+    };
+    stream.async_io(Interest::READABLE, receive).await
 }

@@ -1,0 +1,104 @@
+use std::{
+    collections::VecDeque,
+    fmt,
+    panic::{self, AssertUnwindSafe},
+    sync::Arc,
+    thread,
+    time::Duration,
+};
+
+use parking_lot::{Condvar, Mutex, MutexGuard};
+
+use crate::Device;
+
+/// How long a thread stays when it has nothing to do.
+const LINGER: Duration = Duration::from_secs(10);
+
+type Job = Box<dyn FnOnce() + Send>;
+
+/// Threads that start when there is work, and take jobs in the order that they came.
+pub(super) struct Workers(Arc<Shared>);
+
+struct Shared {
+    name: &'static str,
+    limit: usize,
+    device: Option<&'static dyn Device>,
+    state: Mutex<State>,
+    has_work: Condvar,
+}
+
+#[derive(Default)]
+struct State {
+    jobs: VecDeque<Job>,
+    threads: usize,
+    idle: usize,
+    is_closed: bool,
+}
+
+impl Workers {
+    /// Up to `limit` threads, which serve `device` alone if there is one.
+    pub(super) fn new(
+        name: &'static str,
+        limit: usize,
+        device: Option<&'static dyn Device>,
+    ) -> Self {
+        Self(Arc::new(Shared {
+            name,
+            limit,
+            device,
+            state: Mutex::default(),
+            has_work: Condvar::new(),
+        }))
+    }
+
+    pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
+        let mut state = self.0.state.lock();
+        if state.jobs.len() >= state.idle && state.threads < self.0.limit {
+            let (shared, name) = (self.0.clone(), self.0.name.to_owned());
+            let started = thread::Builder::new().name(name).spawn(|| shared.work());
+            state.threads += usize::from(started.is_ok());
+        }
+        if state.threads == 0 {
+            // The process is out of threads. Blocking the caller is better than never finishing.
+            drop(state);
+            return job();
+        }
+        state.jobs.push_back(Box::new(job));
+        drop(state);
+        self.0.has_work.notify_one();
+    }
+}
+
+impl Shared {
+    fn work(self: Arc<Self>) {
+        if let Some(device) = self.device {
+            device.adopt_thread();
+        }
+        let mut state = self.state.lock();
+        loop {
+            state.idle += 1;
+            let has_to_wait = |state: &mut State| state.jobs.is_empty() && !state.is_closed;
+            (self.has_work).wait_while_for(&mut state, has_to_wait, LINGER);
+            state.idle -= 1;
+            let Some(job) = state.jobs.pop_front() else {
+                state.threads -= 1;
+                return;
+            };
+            // Whoever waits for a job that panics sees it dropped.
+            let _ = MutexGuard::unlocked(&mut state, || panic::catch_unwind(AssertUnwindSafe(job)));
+        }
+    }
+}
+
+impl Drop for Workers {
+    fn drop(&mut self) {
+        self.0.state.lock().is_closed = true;
+        self.0.has_work.notify_all();
+    }
+}
+
+impl fmt::Debug for Workers {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Workers({} of {})", self.0.limit, self.0.name)
+    }
+}

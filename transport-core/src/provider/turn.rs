@@ -1,0 +1,218 @@
+//! Cutting a batch into turns, which any number of copiers take, each turn with one list of copies.
+
+use std::{mem, sync::Arc};
+
+use parking_lot::Mutex;
+use smallvec::SmallVec;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::{InFlight, Run, Slicer};
+use crate::{
+    Buffer, Error, Operation, Result,
+    copy::{CopyList, CopyQueue, Place},
+};
+
+/// The most batches that one link has under way.
+const MAX_BATCHES: usize = 1 << 16;
+
+/// The batches that one link is working through.
+#[derive(Debug)]
+pub struct Backlog(Arc<Semaphore>);
+
+impl Backlog {
+    /// The turns of `batch`. Past the limit it is failed instead.
+    pub fn admit(&self, batch: InFlight) -> Option<Arc<Turns>> {
+        let Ok(place) = self.0.clone().try_acquire_owned() else {
+            batch.fail_rest(Error::Limit {
+                what: "batches under way on one link",
+                limit: MAX_BATCHES,
+            });
+            return None;
+        };
+        Some(Arc::new(Turns {
+            _place: place,
+            batch,
+            next: Mutex::new(Some(Slicer::default())),
+        }))
+    }
+}
+
+impl Default for Backlog {
+    fn default() -> Self {
+        Self(Arc::new(Semaphore::new(MAX_BATCHES)))
+    }
+}
+
+/// What is left of a batch. Bytes that nobody has taken when it is dropped fail as never sent.
+#[derive(Debug)]
+pub struct Turns {
+    _place: OwnedSemaphorePermit,
+    batch: InFlight,
+    next: Mutex<Option<Slicer>>,
+}
+
+impl Turns {
+    /// The whole batch.
+    pub fn batch(&self) -> &InFlight {
+        &self.batch
+    }
+
+    /// The length of turn that suits the batch's memory.
+    pub fn usual_len(&self) -> usize {
+        match self.batch.device() {
+            Some(_) => CopyQueue::DEVICE_TURN_LEN,
+            None => CopyQueue::HOST_TURN_LEN,
+        }
+    }
+
+    /// Whether [`next`](Self::next) would give nothing.
+    pub fn is_spent(&self) -> bool {
+        let mut next = self.next.lock();
+        self.batch.is_cancelled()
+            || next
+                .as_mut()
+                .is_none_or(|it| it.peek(&self.batch).is_none())
+    }
+
+    /// Cuts off up to `max_len` bytes that go the same way, unless the batch is cancelled.
+    pub fn next(&self, max_len: usize) -> Option<Turn> {
+        let (batch, mut next) = (&self.batch, self.next.lock());
+        let slicer = next.as_mut().filter(|_| !batch.is_cancelled())?;
+        let operation = slicer.peek(batch)?.operation;
+        let (mut runs, mut len, mut slices) = (SmallVec::new(), 0, 0);
+        while len < max_len
+            && slices < Turn::MAX_RUNS
+            && slicer
+                .peek(batch)
+                .is_some_and(|it| it.operation == operation)
+            && let Some(run) = slicer.next_run(batch, max_len - len)
+        {
+            runs.push((len, run));
+            (len, slices) = (len + run.len, slices + run.slices);
+        }
+        Some(Turn {
+            batch: batch.clone(),
+            operation,
+            runs,
+            is_at_large: false,
+        })
+    }
+
+    /// Fails what nobody has taken yet.
+    pub fn abort(&self, error: Error) {
+        self.next.lock().take();
+        self.batch.fail_rest(error);
+    }
+}
+
+impl Drop for Turns {
+    fn drop(&mut self) {
+        self.batch.fail_rest(self.batch.interruption());
+    }
+}
+
+/// Some runs of a batch, which it holds. Those that are not settled fail when it is dropped.
+#[derive(Debug)]
+pub struct Turn {
+    batch: InFlight,
+    operation: Operation,
+    /// Each with its offset, were they laid end to end.
+    runs: SmallVec<[(usize, Run); 2]>,
+    is_at_large: bool,
+}
+
+impl Turn {
+    /// The most runs in a turn.
+    pub const MAX_RUNS: usize = 4096;
+
+    /// Which way the bytes go.
+    pub fn operation(&self) -> Operation {
+        self.operation
+    }
+
+    /// The runs that have not failed, in order.
+    pub fn runs(&self) -> impl ExactSizeIterator<Item = &Run> {
+        self.runs.iter().map(|(_, run)| run)
+    }
+
+    /// Says whether the peer could still act on the runs. A write that fails meanwhile has an
+    /// unknown outcome.
+    pub fn set_at_large(&mut self, is_at_large: bool) {
+        self.is_at_large = is_at_large && self.operation == Operation::Write;
+    }
+
+    /// Fails each run that `check` refuses.
+    pub fn screen(&mut self, mut check: impl FnMut(&Run) -> Result<()>) {
+        self.runs.retain(|(_, run)| {
+            let Err(error) = check(run) else {
+                return true;
+            };
+            let error = match self.is_at_large {
+                true => error.with_unknown_outcome(),
+                false => error,
+            };
+            self.batch.fail(run.request, error);
+            false
+        });
+    }
+
+    /// Reports the runs as landed, or fails them.
+    pub fn settle(&mut self, result: Result<()>) {
+        self.screen(|_| result.clone());
+        for (_, run) in mem::take(&mut self.runs) {
+            self.batch.landed(run.request, run.len);
+        }
+    }
+
+    /// The copies between the buffers and the peer's memory, where `there` says that each run is.
+    ///
+    /// # Safety
+    ///
+    /// The turn must be held until the copies have ended, and each place must be as
+    /// [`CopyList::push`] demands for the length of its run.
+    pub unsafe fn copies<'a>(&self, mut there: impl FnMut(&Run) -> Place<'a>) -> CopyList {
+        // SAFETY: the caller vouches for all that this needs.
+        unsafe { self.list(|_, run| there(run)) }
+    }
+
+    /// Makes the turn's copies with its runs laid end to end in `stage`: out of the buffers for a
+    /// write, and into them for a read. If that fails, so do the runs.
+    ///
+    /// If this future is dropped, both are held until the copies have ended.
+    pub async fn stage(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
+        let place = |offset: usize, run: &Run| {
+            assert!(offset + run.len <= stage.len());
+            Place::new(stage.region(), stage.addr() + offset as u64)
+        };
+        // SAFETY: the copy holds the turn, and the buffer in which the places lie.
+        let list = unsafe { self.list(place) };
+        let ((mut turn, stage), result) = queue.copy(list, (self, stage)).await?;
+        turn.screen(|_| result.clone());
+        Ok((turn, stage))
+    }
+
+    /// # Safety
+    ///
+    /// As for [`copies`](Self::copies).
+    unsafe fn list<'a>(&self, mut there: impl FnMut(usize, &Run) -> Place<'a>) -> CopyList {
+        let mut list = CopyList::default();
+        for (offset, run) in &self.runs {
+            let start = there(*offset, run);
+            for slice in run.slices(&self.batch) {
+                let here = Place::new(slice.region(&self.batch), slice.local);
+                let (from, to) = (self.operation).ends(here, start.add(slice.remote - run.remote));
+                // SAFETY: the buffers' owner has given them up while the turn is held, and the
+                // caller vouches for the other end.
+                unsafe { list.push(from, to, slice.len) };
+            }
+        }
+        list
+    }
+}
+
+impl Drop for Turn {
+    fn drop(&mut self) {
+        let interruption = self.batch.interruption();
+        self.screen(|_| Err(interruption.clone()));
+    }
+}

@@ -1,0 +1,106 @@
+//! A link's channels of one kind, which its batches share a turn at a time.
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use tokio::sync::Semaphore;
+use tracing::warn;
+use transport_core::{
+    Error, Result,
+    copy::DeviceQueue,
+    provider::{Turns, Window},
+};
+
+use super::{Peer, channel::Channel};
+
+/// Enough for both ends to copy on several threads.
+pub(super) const HOST_CHANNELS: usize = 8;
+/// Each takes memory from the application's GPU.
+pub(super) const DEVICE_CHANNELS: usize = 4;
+
+#[derive(Debug)]
+pub(super) struct Channels {
+    window: Window,
+    /// The last to be used comes first, so a light load opens one only, and keeps its stage cached.
+    idle: Mutex<Vec<Channel>>,
+}
+
+/// The channels from one device to one of the peer's.
+#[derive(Debug)]
+pub(super) struct DeviceChannels {
+    channels: Channels,
+    queue: &'static DeviceQueue,
+    /// The stages that may exist, counting those that a frozen peer has yet to let go of.
+    stages: Arc<Semaphore>,
+    refusal: OnceLock<Error>,
+}
+
+impl Channels {
+    pub(super) fn new(count: usize) -> Self {
+        Self {
+            window: Window::new(count),
+            idle: Mutex::default(),
+        }
+    }
+
+    /// Takes turns until none is left. It fails, and leaves the rest, if a channel that `open`
+    /// should have made is not to be had.
+    pub(super) async fn carry<F: Future<Output = Result<Channel>>>(
+        &self,
+        peer: &Peer,
+        turns: &Arc<Turns>,
+        open: impl Fn() -> F,
+    ) -> Result<()> {
+        while let Some(_place) = self.window.enter(turns).await {
+            let idle = self.idle.lock().pop();
+            let channel = match idle {
+                Some(channel) => Ok(channel),
+                None => match peer.within_deadline(turns, open()).await {
+                    Ok(opened) => Ok(opened?),
+                    Err(error) => Err(peer.rest_after(error)),
+                },
+            };
+            match async { channel?.take_turn(peer, turns).await }.await {
+                Ok(channel) => self.idle.lock().push(channel),
+                Err(Error::Cancelled) => break,
+                Err(error) => self.window.fail(turns, &error),
+            }
+        }
+        Ok(())
+    }
+}
+
+impl DeviceChannels {
+    pub(super) fn new(queue: &'static DeviceQueue) -> Self {
+        Self {
+            channels: Channels::new(DEVICE_CHANNELS),
+            queue,
+            stages: Arc::new(Semaphore::new(2 * DEVICE_CHANNELS)),
+            refusal: OnceLock::new(),
+        }
+    }
+
+    /// Whether either end has turned out to be unable to share a stage.
+    pub(super) fn is_refused(&self) -> bool {
+        self.refusal.get().is_some()
+    }
+
+    /// As [`Channels::carry`]. `near` is an address on the peer's device.
+    pub(super) async fn carry(&self, peer: &Peer, turns: &Arc<Turns>, near: u64) -> Result<()> {
+        let open = || async {
+            let permit = self.stages.clone().acquire_owned().await;
+            Channel::open_on_device(peer, self.queue, near, permit.or(Err(Error::Closed))?).await
+        };
+        let carried = self.channels.carry(peer, turns, open).await;
+        carried.inspect_err(|error| {
+            if !matches!(error, Error::Unreachable { .. })
+                && self.refusal.set(error.clone()).is_ok()
+            {
+                warn!(
+                    peer = peer.dialer.peer(),
+                    "GPUs copy through the host instead: {error}"
+                );
+            }
+        })
+    }
+}

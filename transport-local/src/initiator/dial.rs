@@ -1,0 +1,138 @@
+use std::{
+    fmt::Display,
+    ops::Range,
+    os::fd::{AsFd, BorrowedFd},
+    time::Duration,
+};
+
+use te_auth::{Denial, Secret};
+use tokio::{io::AsyncWriteExt, net::UnixStream};
+use transport_core::{Error, LinkToken, Protocol, Remote, Result};
+
+use super::mapping::Mapping;
+use crate::wire::{
+    Address, Verdict, Wish,
+    channel::{Answer, Hello, Stage},
+    check_trust, this_process,
+};
+
+/// Opens connections to one peer, and words the errors.
+#[derive(Debug)]
+pub(super) struct Dialer {
+    peer: String,
+    address: Address,
+    secret: Option<Secret>,
+}
+
+impl Dialer {
+    /// Fails unless the peer's socket is within reach. No host name or address says that as surely.
+    pub(super) fn find(remote: &Remote, secret: Option<Secret>) -> Result<Self> {
+        let peer = remote.descriptor.name.clone();
+        let incarnation = remote.descriptor.incarnation;
+        let incarnation = incarnation.filter(|_| remote.descriptor.offers(Protocol::Local));
+        let address = incarnation.map(Address::of);
+        let address = address.ok_or_else(|| lack(format!("{peer} does not offer it")))?;
+        address.connect().map_err(|cause| {
+            lack(format!(
+                "{peer} is on another host or in another network namespace: {cause}"
+            ))
+        })?;
+        Ok(Self {
+            peer,
+            address,
+            secret,
+        })
+    }
+
+    pub(super) fn peer(&self) -> &str {
+        &self.peer
+    }
+
+    pub(super) fn address(&self) -> &Address {
+        &self.address
+    }
+
+    /// A connection on which the secret has been proved. Like the calls below, it sets no deadline.
+    pub(super) async fn connect(&self) -> Result<UnixStream> {
+        let stream = self.address.connect().and_then(UnixStream::from_std);
+        let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
+        match te_auth::introduce(&mut stream, self.secret.as_ref(), self.address.purpose()).await {
+            Ok(()) => Ok(stream),
+            Err(te_auth::Error::Denied(denial)) => Err(self.denied(denial)),
+            Err(te_auth::Error::Io(cause)) => Err(self.unreachable(cause)),
+        }
+    }
+
+    pub(super) async fn fetch(&self, region: &Range<u64>) -> Result<Mapping> {
+        let unmapped = |cause| self.unreachable(format!("its memory cannot be mapped: {cause}"));
+        let mut stream = self.connect().await?;
+        (Wish(region.clone()).send(&mut stream).await).map_err(unmapped)?;
+        match Verdict::receive(&stream).await.map_err(unmapped)? {
+            Verdict::Granted(files) => {
+                Mapping::new(&self.peer, region.clone(), files).map_err(unmapped)
+            }
+            Verdict::NotOffered => Err(Error::OutOfRange {
+                addr: region.start,
+                len: region.end - region.start,
+            }),
+            Verdict::Denied => Err(self.denied(Denial::Missing)),
+        }
+    }
+
+    /// Makes `stream` a channel.
+    pub(super) async fn greet(
+        &self,
+        stream: &mut UnixStream,
+        token: Option<LinkToken>,
+        stage: Stage<BorrowedFd<'_>>,
+    ) -> Result<()> {
+        let process = this_process().map_err(|cause| Error::io("open a channel", cause))?;
+        let hello = Hello {
+            token,
+            process: process.as_fd(),
+            stage,
+        };
+        // A target that denies us answers, and may close before all has been sent.
+        let sent = hello.send(stream).await;
+        if sent.is_err() {
+            let _ = stream.shutdown().await;
+        }
+        match Answer::receive(stream).await {
+            Ok(Answer::Welcome) => Ok(()),
+            Ok(Answer::Unmapped) => Err(lack(format!("{} cannot map it; see its log", self.peer))),
+            Ok(Answer::Denied) => Err(self.denied(Denial::Missing)),
+            Err(cause) => Err(self.unreachable(sent.err().unwrap_or(cause))),
+        }
+    }
+
+    pub(super) fn check_trust(&self, stream: &UnixStream) -> Result<()> {
+        check_trust(stream, self.secret.as_ref())
+    }
+
+    pub(super) fn timed_out(&self, after: Duration) -> Error {
+        let peer = self.peer.clone();
+        Error::TimedOut { peer, after }
+    }
+
+    pub(super) fn fenced(&self) -> Error {
+        let peer = self.peer.clone();
+        Error::Fenced { peer }
+    }
+
+    pub(super) fn unreachable(&self, reason: impl Display) -> Error {
+        let (peer, reason) = (self.peer.clone(), reason.to_string());
+        Error::Unreachable { peer, reason }
+    }
+
+    fn denied(&self, denial: Denial) -> Error {
+        let (peer, reason) = (self.peer.clone(), denial.to_string());
+        Error::Denied { peer, reason }
+    }
+}
+
+pub(super) fn lack(reason: impl Display) -> Error {
+    Error::Unsupported {
+        protocol: Protocol::Local,
+        reason: reason.to_string(),
+    }
+}

@@ -1,0 +1,185 @@
+//! What a session has yet to send, in order.
+
+use std::{
+    collections::VecDeque,
+    io, mem,
+    ops::Range,
+    sync::Arc,
+    task::{Context, Poll, ready},
+};
+
+use transport_core::{
+    Operation,
+    copy::{DeviceQueue, Stage},
+};
+
+use super::{offers::Extent, roster::Seat, staged::Staged};
+use crate::vectored::Gather;
+
+/// From this length on, a reference to each page costs less than a copy.
+const MIN_SPLICED_LEN: usize = 16 << 10;
+/// Past this many unsent replies the session stops reading.
+const MAX_REPLIES: usize = 4096;
+
+pub(super) struct Replies {
+    queue: VecDeque<Reply>,
+    /// How many bytes of the front reply have been sent.
+    sent: usize,
+    /// How many replies at the back wait for writes that have not landed.
+    held: usize,
+    staged: Staged,
+}
+
+pub(super) struct Reply {
+    status: &'static [u8],
+    body: Body,
+}
+
+enum Body {
+    None,
+    Offered(Extent),
+    Staged(Arc<Stage>, Range<usize>),
+}
+
+impl Replies {
+    pub(super) fn new(seat: Option<Arc<Seat>>) -> Self {
+        Self {
+            queue: VecDeque::new(),
+            sent: 0,
+            held: 0,
+            staged: Staged::new(Operation::Read, seat),
+        }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.queue.is_empty()
+    }
+
+    pub(super) fn is_full(&self) -> bool {
+        self.queue.len() >= MAX_REPLIES
+    }
+
+    /// Adds a reply. One that `is_held` waits for [`release`](Self::release).
+    pub(super) fn push(&mut self, status: &'static [u8], body: Option<Extent>, is_held: bool) {
+        let body = body.map_or(Body::None, Body::Offered);
+        let reply = Reply { status, body };
+        if reply.len() > 0 {
+            self.queue.push_back(reply);
+            self.held += usize::from(is_held);
+        }
+    }
+
+    pub(super) fn release(&mut self) {
+        self.held = 0;
+    }
+
+    /// The ranges that are yet to be read.
+    pub(super) fn extents(&self) -> impl Iterator<Item = &Extent> {
+        self.queue.iter().filter_map(Reply::extent)
+    }
+
+    /// Is ready once some reply is [due](Self::due). With none to send, it is not woken.
+    pub(super) fn poll_due(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        if self.staged.is_idle() {
+            self.stage_front()?;
+        }
+        if let Some(stage) = ready!(self.staged.poll_copied(cx))? {
+            self.serve_from(Arc::new(stage));
+        }
+        match self.due().next() {
+            Some(_) => Poll::Ready(Ok(())),
+            None => Poll::Pending,
+        }
+    }
+
+    /// The replies at the front that a socket can take as they are.
+    pub(super) fn due(&self) -> impl Iterator<Item = &Reply> {
+        let released = self.queue.range(..self.queue.len() - self.held);
+        released.take_while(|reply| reply.on_device().is_none())
+    }
+
+    /// How many bytes of what is due were sent already.
+    pub(super) fn sent_len(&self) -> usize {
+        self.sent
+    }
+
+    pub(super) fn handle_sent(&mut self, len: usize) {
+        self.sent += len;
+        while let Some(reply) = self.queue.pop_front_if(|reply| reply.len() <= self.sent) {
+            self.sent -= reply.len();
+        }
+    }
+
+    /// Starts copying the bodies at the front that are on devices, as far as a stage holds them.
+    fn stage_front(&mut self) -> io::Result<()> {
+        let released = self.queue.range(..self.queue.len() - self.held);
+        for (extent, queue) in released.map_while(Reply::on_device) {
+            match self.staged.spare(queue)?.len().min(extent.len) {
+                0 => break,
+                len => self.staged.push(&extent.offer, extent.addr, len),
+            }
+        }
+        self.staged.flush();
+        Ok(())
+    }
+
+    /// Puts `stage` in place of those bodies. The rest of one that did not fit follows it.
+    fn serve_from(&mut self, stage: Arc<Stage>) {
+        let (mut index, mut start) = (0, 0);
+        while start < stage.bytes().len() {
+            let body = &mut self.queue[index].body;
+            let Body::Offered(mut extent) = mem::replace(body, Body::None) else {
+                unreachable!("the front of the queue has waited for the stage");
+            };
+            let len = extent.len.min(stage.bytes().len() - start);
+            *body = Body::Staged(stage.clone(), start..start + len);
+            (index, start) = (index + 1, start + len);
+            extent.advance(len);
+            if extent.len > 0 {
+                let (status, body) = (&[], Body::Offered(extent));
+                self.queue.insert(index, Reply { status, body });
+            }
+        }
+    }
+}
+
+impl Reply {
+    pub(super) fn is_spliced(&self) -> bool {
+        let qualifies = |it: &Extent| it.len >= MIN_SPLICED_LEN && it.offer.region.is_public();
+        self.extent().is_some_and(qualifies)
+    }
+
+    fn len(&self) -> usize {
+        let body = match &self.body {
+            Body::None => 0,
+            Body::Offered(extent) => extent.len,
+            Body::Staged(_, range) => range.len(),
+        };
+        self.status.len() + body
+    }
+
+    fn extent(&self) -> Option<&Extent> {
+        match &self.body {
+            Body::Offered(extent) => Some(extent),
+            Body::None | Body::Staged(..) => None,
+        }
+    }
+
+    fn on_device(&self) -> Option<(&Extent, &'static DeviceQueue)> {
+        let extent = self.extent()?;
+        Some((extent, extent.offer.region.queue()?))
+    }
+}
+
+pub(super) fn gather<'a>(mut replies: impl Iterator<Item = &'a Reply>, vectors: &mut Gather<'a>) {
+    while !vectors.is_full()
+        && let Some(reply) = replies.next()
+    {
+        vectors.push(reply.status);
+        match &reply.body {
+            Body::None => {}
+            Body::Offered(extent) => vectors.push(extent.lend(extent.len)),
+            Body::Staged(stage, range) => vectors.push(&stage.bytes()[range.clone()]),
+        }
+    }
+}
