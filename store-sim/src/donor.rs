@@ -8,7 +8,7 @@ use store_protocol::{Call, Commit, Extent, Fetched, Id, Join, Leave, Orders, Pag
 
 use crate::engine::{BASE, Motion, TransferId, places};
 use crate::network::{ConnectionId, Frame};
-use crate::scenario::pick;
+use crate::scenario::{host_of, pick};
 use crate::world::{Input, Node, World, ms};
 use crate::{Checked, Safeguard, Seen};
 
@@ -147,8 +147,7 @@ impl World {
         let (donor, engine) = (&mut self.donors[at], &self.engines[at]);
         let offer = Join {
             donor: donor.id,
-            // The fourth donor shares the first one's host.
-            address: format!("host{}:{at}", at % 3),
+            address: format!("host{}:{at}", host_of(at)),
             name: at.to_string(),
             incarnation: engine.incarnation,
             memory: Extent {
@@ -217,6 +216,7 @@ impl World {
             self.spill(at, spill)?;
         }
         self.fence(at, duties.fence_below, duties.fences);
+        self.await_pulls(at)?;
         if let Some(page) = &mut duties.ack.page {
             self.donors[at].shorten(page, self.scenario.page_copies);
             self.tally[Seen::CopyReported] += page.copies.len() as u64;
@@ -326,8 +326,7 @@ impl World {
         self.close_disk(at, self.donors[at].ledger.is_doubtful());
         self.fence(at, floor, Vec::new());
         let engine = &mut self.engines[at];
-        engine.memory.clear();
-        engine.listed.clear();
+        engine.take_memory_back();
         if floor.is_none() {
             engine.crash();
         }

@@ -64,6 +64,19 @@ impl World {
         length
     }
 
+    /// How much longer a process is frozen.
+    pub(crate) fn stalled_for(&mut self, node: Node) -> Duration {
+        let now = self.now;
+        self.process(node).stalled_until.saturating_sub(now)
+    }
+
+    pub(crate) fn freeze_or_kill(&mut self, node: Node) {
+        match self.rng.u8(..3) {
+            0 => self.crash(node),
+            _ => drop(self.stall(node)),
+        }
+    }
+
     fn partition(&mut self, node: Node, mut is_cut_off: impl FnMut(Node) -> bool) {
         let length = self.a_while() + self.a_while();
         self.tally.count(Seen::Partition);

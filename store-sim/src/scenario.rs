@@ -5,10 +5,13 @@ use std::time::Duration;
 use fastrand::Rng;
 use store_master::{Config, Watermark};
 
-use crate::world::ms;
+use crate::world::{Node, ms};
 
 /// A disk of this many blocks never fills.
 pub(crate) const AMPLE_BLOCKS: u64 = 256;
+
+/// The hosts that have donors. The fourth donor shares the first one's.
+const HOSTS: usize = 3;
 
 #[derive(Debug)]
 pub(crate) struct Scenario {
@@ -16,7 +19,8 @@ pub(crate) struct Scenario {
     pub(crate) keeping: Keeping,
     pub(crate) weather: Weather,
     pub(crate) donors: usize,
-    pub(crate) clients: usize,
+    /// The host of each client. Half of them are on one that has no donor.
+    client_hosts: Vec<usize>,
     /// The most that one donor lends. A value has up to a dozen bytes.
     pub(crate) capacity: u64,
     /// The size of each donor's disk. A value takes one block.
@@ -62,6 +66,15 @@ impl Scenario {
         let (donors, has_disks) = (rng.usize(2..=4), rng.bool());
         let blocks = |_| u64::from(has_disks) * pick(rng, [0, 1, 2, 4, AMPLE_BLOCKS]);
         let disk_blocks = (0..donors).map(blocks).collect();
+        let clients = rng.usize(2..=3);
+        let host = |_| {
+            if rng.bool() {
+                host_of(rng.usize(..donors))
+            } else {
+                HOSTS
+            }
+        };
+        let client_hosts = (0..clients).map(host).collect();
         Self {
             config,
             keeping: match rng.u8(..4) {
@@ -74,7 +87,7 @@ impl Scenario {
                 _ => Weather::Everything,
             },
             donors,
-            clients: rng.usize(2..=3),
+            client_hosts,
             capacity: pick(rng, [20, 32, if has_disks { 20 } else { 80 }]),
             disk_blocks,
             disk_slowness: pick(rng, [1, 1, 50]),
@@ -88,6 +101,22 @@ impl Scenario {
     pub(crate) fn masters(&self) -> usize {
         1 + usize::from(self.keeping == Keeping::Election)
     }
+
+    pub(crate) fn clients(&self) -> usize {
+        self.client_hosts.len()
+    }
+
+    pub(crate) fn shares_host(&self, node: Node, donor: usize) -> bool {
+        match node {
+            Node::Client(at) => self.client_hosts[at] == host_of(donor),
+            Node::Donor(at) => host_of(at) == host_of(donor),
+            Node::Master(_) | Node::Registry => false,
+        }
+    }
+}
+
+pub(crate) fn host_of(donor: usize) -> usize {
+    donor % HOSTS
 }
 
 pub(crate) fn pick<T: Copy, const N: usize>(rng: &mut Rng, choices: [T; N]) -> T {

@@ -20,6 +20,10 @@ seen! {
     Step
     Hit HitFromEarlierMaster LateReadConfirmed LateReadDiscarded ReadFailed
     Put Upsert Remove Sweep Eviction CallRepeated CallTimedOut PutRevoked WriteFenced
+    Pull PullInPartition PullAfterAbandon PullAfterWriterDied PullFenced FenceAwaitedPull
+    WriterFrozenBetweenTurns WriterKilledBetweenTurns
+    DonorFrozenBetweenTurns DonorKilledBetweenTurns DonorFrozenMidTurn DonorKilledMidTurn
+    MappedRead MappedReadOfFrozenDonor DonorKilledMidMappedRead
     MasterCrash Takeover Deposed StallBeforeSending RosterSaved SaveFenced
     DonorCrash DonorRejoined DonorWiped DonorLeft CopyReported ManifestContinued
     ManifestCutShort CopyFetched FetchFailed

@@ -11,7 +11,7 @@ use crate::client::{Client, ClientEvent};
 use crate::disk::Disk;
 use crate::donor::{Donor, DonorEvent};
 use crate::election::{Registry, Term};
-use crate::engine::{Engines, Piece, TransferId};
+use crate::engine::{Engines, Piece, TransferId, Turn};
 use crate::exam::Exam;
 use crate::master::{Master, MasterEvent};
 use crate::network::{ConnectionId, Network};
@@ -81,6 +81,8 @@ pub(crate) enum Event {
     Start(Node),
     /// Needs no help from either process.
     Land(Piece),
+    /// Waits for the writer or the donor, whichever has the next move.
+    Pull(Turn),
     Save(usize, Term, Roster),
     Fault,
     Calm,
@@ -91,6 +93,8 @@ pub(crate) enum Event {
 pub(crate) enum Input {
     Readable(ConnectionId),
     TransferEnded(TransferId),
+    /// What is left to copy of a read on one host.
+    Mapped(Piece),
     Master(MasterEvent),
     Donor(DonorEvent),
     Client(ClientEvent),
@@ -102,7 +106,7 @@ impl World {
         let scenario = Scenario::draw(&mut rng);
         let masters = (0..scenario.masters()).map(Node::Master);
         let donors = (0..scenario.donors).map(Node::Donor);
-        let clients = (0..scenario.clients).map(Node::Client);
+        let clients = (0..scenario.clients()).map(Node::Client);
         let nodes = masters.chain(donors).chain(clients);
         Self {
             options,
@@ -122,7 +126,7 @@ impl World {
             registry: Registry::default(),
             masters: defaults(scenario.masters()),
             donors: defaults(scenario.donors),
-            clients: defaults(scenario.clients),
+            clients: defaults(scenario.clients()),
             oracle: Oracle::new(&scenario),
             exam: None,
             tally: Tally::default(),
@@ -165,6 +169,7 @@ impl World {
             }
             Event::Start(node) => self.start(node),
             Event::Land(piece) => return self.land(piece),
+            Event::Pull(turn) => return self.advance_pull(turn),
             Event::Save(master, term, roster) => self.save_arrives(master, term, roster),
             Event::Fault => self.inject_fault(),
             Event::Calm => self.begin_exam(),
@@ -174,6 +179,9 @@ impl World {
     }
 
     fn take(&mut self, node: Node, input: Input) -> Checked {
+        if let Input::Mapped(unread) = input {
+            return self.read_mapped(node, unread);
+        }
         match node {
             Node::Master(at) => self.master_takes(at, input),
             Node::Donor(at) => self.donor_takes(at, input),

@@ -1,12 +1,17 @@
 //! Donors' memory, and the one-sided transfers that reach it piece by piece.
 
+mod mapping;
+mod pull;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::ops::{self, Range};
 use std::time::Duration;
 
 use store_protocol::{Extent, Id, Site};
 
+pub(crate) use self::pull::Turn;
 use crate::oracle::WriteId;
+use crate::scenario::pick;
 use crate::world::{Event, Input, Node, World, ms};
 use crate::{Checked, Seen, Violation};
 
@@ -35,6 +40,8 @@ pub(crate) struct Engine {
     pub(crate) fenced: BTreeSet<Id>,
     /// The places of the bytes of each copy in the donor's manifest.
     pub(crate) listed: BTreeMap<Id, Vec<usize>>,
+    /// What is left of the pulls that it has begun to copy.
+    pulling: Vec<Piece>,
 }
 
 pub(crate) struct Transfer {
@@ -45,7 +52,8 @@ pub(crate) struct Transfer {
     places: Vec<usize>,
     motion: Motion,
     pub(crate) bytes: Vec<Byte>,
-    unlanded: usize,
+    /// How many bytes have yet to land or, in a pull, to be answered for.
+    outstanding: usize,
     /// Stops what lands in its owner's memory. Nothing recalls a write.
     pub(crate) has_ended: bool,
 }
@@ -73,11 +81,52 @@ impl Engines {
             transfers: Vec::new(),
         }
     }
+
+    fn target_of(&self, id: TransferId) -> &Engine {
+        &self.engines[self.transfers[id].engine]
+    }
+
+    fn has_lost_target(&self, id: TransferId) -> bool {
+        self.target_of(id).incarnation != self.transfers[id].incarnation
+    }
+
+    fn is_lent(&self, id: TransferId) -> bool {
+        let lent = self.target_of(id).memory.len();
+        self.transfers[id].places.iter().all(|&place| place < lent)
+    }
+
+    fn is_fenced(&self, id: TransferId) -> bool {
+        let target = self.target_of(id);
+        matches!(self.transfers[id].motion, Motion::Write { token, .. }
+            if token < target.floor || target.fenced.contains(&token))
+    }
+
+    fn copy(&mut self, Piece(id, offsets): Piece) -> Checked {
+        let Self { engines, transfers } = self;
+        let transfer = &mut transfers[id];
+        for offset in offsets {
+            let (target, place) = (&mut engines[transfer.engine], transfer.places[offset]);
+            let byte = target.memory[place];
+            match &transfer.motion {
+                Motion::Read => transfer.bytes[offset] = byte,
+                Motion::Write { write, .. } => target.store(place, Some((*write, offset)))?,
+                Motion::Fetch { engine, into } => engines[*engine].store(into[offset], byte)?,
+            }
+        }
+        Ok(())
+    }
 }
 
 impl Engine {
     pub(crate) fn crash(&mut self) {
         *self = Self::default();
+    }
+
+    /// Stops lending. A copy that has begun ends in the memory that is taken back.
+    pub(crate) fn take_memory_back(&mut self) {
+        self.memory.clear();
+        self.listed.clear();
+        self.pulling.clear();
     }
 
     pub(crate) fn free_bytes(&self) -> usize {
@@ -113,7 +162,11 @@ pub(crate) fn is_whole(bytes: &[Byte], write: WriteId) -> bool {
 
 impl Transfer {
     pub(crate) fn has_landed(&self) -> bool {
-        self.unlanded == 0
+        self.outstanding == 0
+    }
+
+    fn is_write(&self) -> bool {
+        matches!(self.motion, Motion::Write { .. })
     }
 }
 
@@ -137,15 +190,25 @@ impl World {
             places,
             motion,
             bytes: vec![None; len],
-            unlanded: len,
+            outstanding: len,
             has_ended: false,
         });
 
-        let (mut delay, split) = (
-            self.cut_for(owner, Node::Donor(engine)),
-            self.rng.usize(..len),
-        );
-        for offsets in [0..split, split..len] {
+        let all = Piece(id, 0..len);
+        if !self.scenario.shares_host(owner, engine) {
+            self.send_over_network(owner, all);
+        } else if self.engines.transfers[id].is_write() {
+            self.start_pull(owner, all);
+        } else {
+            self.continue_mapped_read(owner, all);
+        }
+        id
+    }
+
+    fn send_over_network(&mut self, owner: Node, Piece(id, all): Piece) {
+        let donor = Node::Donor(self.engines.transfers[id].engine);
+        let (mut delay, split) = (self.cut_for(owner, donor), self.rng.usize(all.clone()));
+        for offsets in [all.start..split, split..all.end] {
             delay += match self.mishap(8) {
                 false => self.latency(),
                 true if self.rng.bool() => self.a_while(),
@@ -155,41 +218,43 @@ impl World {
         }
         let ended = (delay + self.latency()).min(TRANSFER_TIMEOUT);
         self.tell(owner, ended, Input::TransferEnded(id));
-        id
     }
 
     pub(crate) fn land(&mut self, Piece(id, offsets): Piece) -> Checked {
         self.trace(format_args!("bytes {offsets:?} of transfer {id} arrive"));
-        let Engines { engines, transfers } = &mut self.engines;
-        let transfer = &mut transfers[id];
-        let target = &engines[transfer.engine];
-        let is_lent = |&place: &usize| place < target.memory.len();
-        if target.incarnation != transfer.incarnation || !transfer.places.iter().all(is_lent) {
+        if self.engines.has_lost_target(id) || !self.engines.is_lent(id) {
+            return Ok(());
+        } else if self.engines.is_fenced(id) {
+            self.tally.count(Seen::WriteFenced);
             return Ok(());
         }
-        match transfer.motion {
-            Motion::Write { token, .. }
-                if token < target.floor || target.fenced.contains(&token) =>
-            {
-                self.tally.count(Seen::WriteFenced);
-                return Ok(());
-            }
-            // Only a fence stops a write, however its sender has ended.
-            Motion::Write { .. } => {}
-            _ if transfer.has_ended => return Ok(()),
-            _ => {}
+        let transfer = &mut self.engines.transfers[id];
+        // Only a fence stops a write, however its sender has ended.
+        if transfer.has_ended && !transfer.is_write() {
+            return Ok(());
         }
-        transfer.unlanded -= offsets.len();
-        for offset in offsets {
-            let (target, place) = (&mut engines[transfer.engine], transfer.places[offset]);
-            let byte = target.memory[place];
-            match &transfer.motion {
-                Motion::Read => transfer.bytes[offset] = byte,
-                Motion::Write { write, .. } => target.store(place, Some((*write, offset)))?,
-                Motion::Fetch { engine, into } => engines[*engine].store(into[offset], byte)?,
-            }
+        transfer.outstanding -= offsets.len();
+        self.engines.copy(Piece(id, offsets))
+    }
+
+    /// As many of `offsets` as are copied in one go on one host: at least one.
+    fn front_of(&mut self, offsets: Range<usize>) -> Range<usize> {
+        offsets.start..self.rng.usize(offsets) + 1
+    }
+
+    /// A copy on one host is so short that faults at random times would seldom meet one.
+    fn strike_mid_copy(&mut self, owner: Node, id: TransferId) {
+        // A read has far fewer steps to strike at.
+        let is_write = self.engines.transfers[id].is_write();
+        if self.mishap(if is_write { 2 } else { 12 }) {
+            let donor = Node::Donor(self.engines.transfers[id].engine);
+            let victim = pick(&mut self.rng, [owner, donor]);
+            self.freeze_or_kill(victim);
         }
-        Ok(())
+    }
+
+    fn report_end(&mut self, owner: Node, id: TransferId) {
+        self.tell(owner, Duration::ZERO, Input::TransferEnded(id));
     }
 }
 
