@@ -33,7 +33,8 @@ impl Pattern {
         Ok(true)
     }
 
-    fn write(self, offset: usize, bytes: &mut [u8]) {
+    /// Writes the part of the pattern that starts at `offset`, a whole number of words in.
+    pub(crate) fn write(self, offset: usize, bytes: &mut [u8]) {
         let (words, tail) = bytes.as_chunks_mut();
         let first = offset / 8;
         tail.copy_from_slice(&self.word(first + words.len())[..tail.len()]);
@@ -42,7 +43,7 @@ impl Pattern {
         }
     }
 
-    fn matches(self, offset: usize, bytes: &[u8]) -> bool {
+    pub(crate) fn matches(self, offset: usize, bytes: &[u8]) -> bool {
         let (words, tail) = bytes.as_chunks();
         let first = offset / 8;
         // No early exit, so that the loop vectorises.

@@ -1,5 +1,6 @@
 //! `kvferry replay`.
 
+mod contents;
 mod lru;
 mod player;
 mod pool;
@@ -43,6 +44,10 @@ pub(crate) struct Args {
     /// The bytes stored for each block of a request
     #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = units::size)]
     block_size: usize,
+    /// Keep the blocks that are put and got in this GPU's memory [default: in host memory]
+    #[arg(long, value_name = "N", allow_negative_numbers = true)]
+    #[arg(value_parser = value_parser!(u32).range(0..=1023))]
+    gpu: Option<u32>,
     /// The memory of all the donors together
     #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = units::size)]
     capacity: usize,
@@ -180,7 +185,7 @@ async fn replay(
     let usage = client.usage().await?;
     let room = (usage.capacity_bytes + usage.disk_capacity_bytes) as usize / args.block_size;
     let lru_hit_rate = lru::hit_rate(&prompts, room);
-    let player = Player::new(client, prompts, args.block_size, args.concurrency.into()).await?;
+    let player = Player::new(client, prompts, args).await?;
     let started = Instant::now();
     let tally = player.play().await?;
     Ok(Report::new(args, &tally, started.elapsed(), lru_hit_rate))

@@ -12,11 +12,8 @@ use store_client::{AsyncGetContext, Client, Error, PutOptions, Source, Stored, T
 use tokio::task::JoinSet;
 use transfer_engine::{Buffer, Protocol};
 
-use super::{pool::Pool, trace::Prompt};
-use crate::{
-    latency::Latencies,
-    pattern::{self, Pattern},
-};
+use super::{Args, contents, pool::Pool, trace::Prompt};
+use crate::latency::Latencies;
 
 /// Treats each request as an inference server does: it gets the leading run of cached blocks, and
 /// puts the rest.
@@ -53,21 +50,18 @@ pub(super) struct Tally {
     pub(super) refused_blocks: u64,
     pub(super) get_latencies: Latencies,
     pub(super) put_latencies: Latencies,
-    pub(super) protocols: BTreeSet<Protocol>,
+    pub(super) get_protocols: BTreeSet<Protocol>,
+    pub(super) put_protocols: BTreeSet<Protocol>,
 }
 
 impl Player {
-    pub(super) async fn new(
-        client: Client,
-        prompts: Vec<Prompt>,
-        block_size: usize,
-        concurrency: usize,
-    ) -> Result<Self> {
+    pub(super) async fn new(client: Client, prompts: Vec<Prompt>, args: &Args) -> Result<Self> {
+        let (engine, concurrency) = (client.engine(), args.concurrency.into());
         let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
         let style = ProgressStyle::with_template("{bar:40} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(prompts.len() as u64).with_style(style);
         Ok(Self {
-            pool: Pool::new(client.engine(), block_size, longest, concurrency).await?,
+            pool: Pool::new(engine, args.gpu, args.block_size, longest, concurrency).await?,
             context: AsyncGetContext::new(&client, concurrency),
             client,
             concurrency,
@@ -94,7 +88,7 @@ impl Player {
         let mut tally = Tally::default();
         while let Some(mut job) = self.next_job().await? {
             if job.hits > 0 {
-                self.submit_get(job)?;
+                self.submit_get(job).await?;
                 // Whichever get ends first, which may be another worker's.
                 job = self.collect_get(&mut tally).await?;
             }
@@ -132,12 +126,10 @@ impl Player {
         }))
     }
 
-    fn submit_get(&self, mut job: Job) -> Result<()> {
-        let mut targets = job.blocks.split_off(job.blocks.len() - job.hits);
+    async fn submit_get(&self, mut job: Job) -> Result<()> {
+        let targets = job.blocks.split_off(job.blocks.len() - job.hits);
         // A block may still hold these very bytes from an earlier request.
-        targets
-            .iter_mut()
-            .try_for_each(|target| pattern::flood(target, 0))?;
+        let targets = contents::clear(targets).await?;
         // Locked first, so that whoever collects the get finds its job.
         let (mut fetching, submitted) = (self.fetching.lock(), Instant::now());
         let token = self.context.submit(&job.keys[..job.hits], targets)?;
@@ -151,24 +143,32 @@ impl Player {
         let (mut job, submitted) = job.context("a get finished that was never submitted")?;
         tally.get_latencies.record(submitted.elapsed());
 
+        let (mut read, mut read_ids) = (Vec::new(), Vec::new());
         for (index, outcome) in completed.outcomes.into_iter().enumerate() {
             let id = job.ids[index];
             match outcome.result {
                 Ok(found) => {
-                    let block = &outcome.buffers[0];
-                    let is_right = found.len == block.len() && Pattern::new(id).is_in(block)?;
-                    ensure!(is_right, "the store returned wrong bytes for block {id}");
+                    let (len, expected) = (found.len, outcome.buffers[0].len());
+                    ensure!(
+                        len == expected,
+                        "the store returned {len} bytes for block {id}"
+                    );
                     tally.read_blocks += 1;
                     if let Source::Transport(protocol) = found.source {
-                        tally.protocols.insert(protocol);
+                        tally.get_protocols.insert(protocol);
                     }
+                    read.extend(outcome.buffers);
+                    read_ids.push(id);
                 }
                 // Evicted since the exists, which makes the blocks behind it useless too.
-                Err(Error::NotFound) => job.hits = job.hits.min(index),
+                Err(Error::NotFound) => {
+                    job.hits = job.hits.min(index);
+                    job.blocks.extend(outcome.buffers);
+                }
                 Err(error) => return Err(error).context(format!("cannot get block {id}")),
             }
-            job.blocks.extend(outcome.buffers);
         }
+        job.blocks.extend(contents::check(read, read_ids).await?);
         Ok(job)
     }
 
@@ -177,10 +177,7 @@ impl Player {
         if ids.is_empty() {
             return Ok(());
         }
-        let mut values = job.blocks.split_off(job.hits);
-        for (&id, value) in ids.iter().zip(&mut values) {
-            Pattern::new(id).fill(value)?;
-        }
+        let values = contents::fill(job.blocks.split_off(job.hits), ids.to_vec()).await?;
         let submitted = Instant::now();
         let outcomes = self
             .client
@@ -192,7 +189,7 @@ impl Player {
             match outcome.result {
                 Ok(Stored::Written { protocol, .. }) => {
                     tally.written_blocks += 1;
-                    tally.protocols.insert(protocol);
+                    tally.put_protocols.insert(protocol);
                 }
                 Ok(_) => {}
                 Err(Error::NoSpace) => tally.refused_blocks += 1,
@@ -214,6 +211,7 @@ impl Tally {
         self.refused_blocks += other.refused_blocks;
         self.get_latencies.merge(&other.get_latencies);
         self.put_latencies.merge(&other.put_latencies);
-        self.protocols.extend(other.protocols);
+        self.get_protocols.extend(other.get_protocols);
+        self.put_protocols.extend(other.put_protocols);
     }
 }

@@ -5,6 +5,7 @@ use std::{
 
 use anyhow::Result;
 use serde::Serialize;
+use transfer_engine::MemoryLocation;
 
 use super::{Args, player::Tally};
 use crate::{latency::Percentiles, units};
@@ -12,7 +13,12 @@ use crate::{latency::Percentiles, units};
 /// Rates are over the whole run, which includes making and checking the bytes.
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
+    /// Where the blocks were put from and got into: `host`, or a GPU such as `cuda:0`.
+    memory: String,
+    /// Of gets and puts together.
     transport: String,
+    get_transport: String,
+    put_transport: String,
     block_size: usize,
     concurrency: u16,
     requests: u64,
@@ -36,7 +42,13 @@ impl Report {
         let seconds = elapsed.as_secs_f64();
         let rate = |blocks: u64| blocks as f64 * args.block_size as f64 / seconds / 1e9;
         Self {
-            transport: units::transports(&tally.protocols),
+            memory: match args.gpu {
+                Some(gpu) => MemoryLocation::Cuda(gpu).to_string(),
+                None => "host".to_owned(),
+            },
+            transport: units::transports(&(&tally.get_protocols | &tally.put_protocols)),
+            get_transport: units::transports(&tally.get_protocols),
+            put_transport: units::transports(&tally.put_protocols),
             block_size: args.block_size,
             concurrency: args.concurrency,
             requests: tally.requests,
@@ -66,7 +78,10 @@ impl Report {
             ..
         } = self;
         let (get, put) = (self.get_gb_per_second, self.put_gb_per_second);
-        writeln!(out, "transport    {}", self.transport)?;
+        let [gets, puts] = [&self.get_transport, &self.put_transport]
+            .map(|names| if names.is_empty() { "none" } else { names });
+        writeln!(out, "memory       {}", self.memory)?;
+        writeln!(out, "transport    get {gets}, put {puts}")?;
         writeln!(
             out,
             "requests     {} in {:.2} s",

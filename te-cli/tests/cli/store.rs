@@ -33,7 +33,10 @@ fn a_replay_hits_exactly_the_leading_runs() {
         (&report["hit_blocks"], &report["total_blocks"]),
         (&6.into(), &13.into())
     );
-    assert_eq!(report["transport"], "tcp");
+    assert_eq!(report["memory"], "host");
+    for field in ["transport", "get_transport", "put_transport"] {
+        assert_eq!(report[field], "tcp", "{field}");
+    }
 }
 
 #[test]
