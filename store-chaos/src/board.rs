@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 use memmap2::MmapRaw;
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::cluster::{CLIENTS, DONORS};
+use crate::cluster::{CLIENTS, DONORS, WRITERS};
 use crate::disks::SoleCopy;
 use crate::history::History;
 use crate::load::LANES;
@@ -26,8 +26,13 @@ pub(crate) struct Board {
     pub(crate) lanes: [[Counter; LANES]; CLIENTS],
     /// The new copies that were seen on each donor.
     pub(crate) donors: [Counter; DONORS],
+    /// The puts of a long value that each writer has begun.
+    pub(crate) long_puts: [Counter; WRITERS],
     pub(crate) puts: Counter,
     pub(crate) upserts: Counter,
+    /// Puts and upserts together, by the transport of their first copy.
+    pub(crate) local_puts: Counter,
+    pub(crate) tcp_puts: Counter,
     pub(crate) removes: Counter,
     pub(crate) hits: Counter,
     pub(crate) misses: Counter,

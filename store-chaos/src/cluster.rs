@@ -17,15 +17,17 @@ use crate::schedule::Kind;
 
 pub(crate) const MASTERS: usize = 3;
 pub(crate) const DONORS: usize = 4;
-pub(crate) const WRITERS: usize = 2;
+pub(crate) const WRITERS: usize = 3;
 pub(crate) const CLIENTS: usize = WRITERS + 2;
+/// Of each client. Each transport has a writer that gets killed, and a client that survives.
+pub(crate) const PROTOCOLS: [&str; CLIENTS] = ["local,tcp", "local,tcp", "tcp", "tcp", "local,tcp"];
 pub(crate) const LEADER_LEASE: Duration = Duration::from_secs(1);
 
 /// Short timers, so that short faults outlast them.
 const MASTER_FLAGS: &str = "master --default_kv_lease_ttl=100ms --read_guard=500ms \
     --put_start_discard_timeout_sec=1s --client_ttl=3s";
-/// Together, about a third of what the keys and their copies would take.
-const DONOR_FLAGS: &str = "node --protocol=tcp --capacity=16MiB --hand-over-timeout=2s";
+/// Together, about a quarter of what the keys and their copies would take.
+const DONOR_FLAGS: &str = "node --protocol=local,tcp --capacity=16MiB --hand-over-timeout=2s";
 /// Small enough to fill, so that objects are still evicted.
 const DISK_FLAG: &str = "--disk-capacity=8MiB";
 const LEADER_KEY: &str = "mooncake/masters/chaos/leader";

@@ -7,12 +7,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail, ensure};
 use fastrand::Rng;
 use futures::future::try_join_all;
-use store_client::transfer_engine::{Access, Buffer, Engine, EngineConfig};
+use store_client::transfer_engine::{Access, Buffer, Engine, EngineConfig, Protocol};
 use store_client::{Buffers, Client, Config, Error, PutOptions, RemoveOptions, Source, Stored};
 use tokio::time::sleep;
 
 use crate::board::{Board, Counter};
-use crate::cluster::WRITERS;
+use crate::cluster::{PROTOCOLS, WRITERS};
 use crate::member::{FINDING, READY};
 use crate::value::{self, KEYS};
 
@@ -40,7 +40,7 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let board = Board::open(&args.board)?;
     let mut config = EngineConfig::default();
-    config.protocols = "tcp".parse()?;
+    config.protocols = PROTOCOLS[args.client].parse()?;
     config.timeout = DEADLINE;
     let engine = Engine::start(config).await?;
     let mut config = Config::default();
@@ -133,15 +133,20 @@ impl Lane<'_> {
         let replicas = self.rng.u32(1..=3);
         let options = PutOptions::default().replicas(replicas);
         let (names, options) = (names(keys), options.replace(replace));
+        if keys.iter().copied().any(value::is_long) {
+            board.long_puts[self.number / LANES].add(1);
+        }
         let call = self.client.batch_put(&names, values, &options);
         let outcomes = self.watch("put", call).await?;
 
         let (mut written, mut lent) = (Vec::new(), Vec::new());
         for ((&key, version), outcome) in keys.iter().zip(versions).zip(outcomes) {
             match outcome.result {
-                Ok(Stored::Written { .. }) => {
+                Ok(Stored::Written { protocol, .. }) => {
                     board.keys[key].acknowledge(version);
                     [&board.puts, &board.upserts][usize::from(replace)].add(1);
+                    board.local_puts.add((protocol == Protocol::Local).into());
+                    board.tcp_puts.add((protocol == Protocol::Tcp).into());
                     self.progress.add(1);
                     written.push((key, version));
                 }

@@ -137,6 +137,7 @@ fn summarize(cluster: &Cluster, schedule: &Schedule, elapsed: Duration) {
     println!("{elapsed:>5.0?}: {}", describe(cluster.board));
     let longest = Duration::from_millis(cluster.board.longest_call_millis.get());
     println!("longest call: {longest:.1?}");
+    println!("faults at the start of a long put: {}", schedule.aimed);
     println!("disks: {}", describe_disks(cluster.board));
     for member in cluster.members.iter().filter(|it| it.is_survivor()) {
         let faults = schedule.dealt.iter().filter(|it| it.0.0 == member.kind);
@@ -154,6 +155,8 @@ fn describe(board: &Board) -> String {
         (board.misses.get(), "misses"),
         (board.puts.get(), "puts"),
         (board.upserts.get(), "upserts"),
+        (board.local_puts.get(), "written over local"),
+        (board.tcp_puts.get(), "written over tcp"),
         (board.removes.get(), "removes"),
         (board.evictions.get(), "evictions"),
         (board.failures.get(), "errors"),

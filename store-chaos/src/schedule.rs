@@ -1,11 +1,13 @@
 //! The faults of a run: rounds that each hold every fault once, in an order that the seed decides.
 
 use std::collections::BTreeMap;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use fastrand::Rng;
 
+use crate::board::Counter;
 use crate::cluster::{Cluster, LEADER_LEASE};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -42,6 +44,8 @@ pub(crate) struct Schedule {
     round: Vec<(Kind, Blow)>,
     due: Instant,
     pub(crate) dealt: BTreeMap<(Kind, Blow), u64>,
+    /// How many faults came just after a put of a long value had begun.
+    pub(crate) aimed: u64,
 }
 
 impl Schedule {
@@ -51,6 +55,7 @@ impl Schedule {
             round: Vec::new(),
             due: Instant::now(),
             dealt: ROUND.map(|fault| (fault, 0)).into(),
+            aimed: 0,
         }
     }
 
@@ -70,6 +75,7 @@ impl Schedule {
             self.rng.shuffle(&mut self.round);
         }
         let (kind, mut blow) = self.round[0];
+        let long_puts = &cluster.board.long_puts;
         let mut victims = cluster.targets(kind);
         victims.retain(|it| blow == Blow::Freeze || kind == Kind::Master || !it.is_survivor());
         if victims.is_empty() {
@@ -86,6 +92,11 @@ impl Schedule {
         }
         *self.dealt.entry((kind, blow)).or_default() += 1;
         self.due = Instant::now() + Duration::from_millis(self.rng.u64(..3000));
+        match kind {
+            Kind::Writer => self.aim_at(&long_puts[victim.index..=victim.index]),
+            Kind::Donor => self.aim_at(long_puts),
+            Kind::Master | Kind::Reader => {}
+        }
         victim.strike(blow, length)?;
         if (kind, blow) == (Kind::Donor, Blow::Kill) {
             let donor = victim.index;
@@ -94,5 +105,23 @@ impl Schedule {
         let flipped = cluster.disks.flip_bits(&mut self.rng)?;
         cluster.board.flipped_bits.add(flipped);
         Ok(())
+    }
+
+    /// Waits until one of `long_puts` is under way. Writers spend most of their time on making
+    /// values, so a fault at a random moment would seldom meet a copy.
+    fn aim_at(&mut self, long_puts: &[Counter]) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        const POLL: Duration = Duration::from_micros(200);
+        // About as long as the reservation and the copy take.
+        let lag = Duration::from_micros(self.rng.u64(..3000));
+        let begun = || long_puts.iter().map(Counter::get).sum::<u64>();
+        let (start, before) = (Instant::now(), begun());
+        while start.elapsed() < PATIENCE {
+            thread::sleep(POLL);
+            if begun() > before {
+                self.aimed += 1;
+                return thread::sleep(lag);
+            }
+        }
     }
 }

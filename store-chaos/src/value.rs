@@ -4,16 +4,26 @@ use anyhow::{Context, Result, ensure};
 use te_testkit::{check_pattern, pattern};
 
 pub(crate) const KEYS: usize = 1024;
-pub(crate) const LONGEST: usize = 1 << 20;
+pub(crate) const LONGEST: usize = 3 * TURN;
+/// The most that a write on one host copies at once.
+const TURN: usize = 1 << 20;
 const HEADER: usize = size_of::<u64>();
 
 pub(crate) fn name(key: usize) -> String {
     format!("key-{key}")
 }
 
-/// The most that a value of `key` takes: a power of two from 32 bytes up.
+/// Whether every value of `key` takes several turns, so that a fault can fall between them.
+pub(crate) fn is_long(key: usize) -> bool {
+    key.is_multiple_of(64)
+}
+
+/// The most that a value of `key` takes: unless it is long, a power of two from 32 bytes up.
 pub(crate) fn room(key: usize) -> usize {
-    LONGEST >> (key % 16)
+    match is_long(key) {
+        true => LONGEST,
+        false => TURN >> (key % 16),
+    }
 }
 
 pub(crate) fn len(key: usize, version: u64) -> usize {
