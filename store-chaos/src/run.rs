@@ -110,6 +110,8 @@ fn check_work(board: &Board, schedule: &Schedule, length: Duration) -> Result<()
         ("hits", board.hits.get(), 20 * seconds),
         ("puts", board.puts.get(), 5 * seconds),
         ("upserts", board.upserts.get(), 5 * seconds),
+        ("puts over local", board.local_puts.get(), 1),
+        ("puts over tcp", board.tcp_puts.get(), 1),
         ("removes", board.removes.get(), seconds / 2),
         ("evictions", board.evictions.get(), seconds),
         (
