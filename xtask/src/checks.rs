@@ -44,6 +44,8 @@ enum Step {
     Ruff,
     /// The types of the Python package
     Mypy,
+    /// NVIDIA's assembler accepts the copy kernel
+    Ptx,
     /// Lints, with warnings as errors
     Clippy,
     /// The command builds without RDMA and etcd
@@ -100,11 +102,10 @@ impl Step {
             Self::Chaos => [packages::BUILD, packages::REDIS].concat(),
             Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
             Self::Mooncake => crate::mooncake::packages(),
-            Self::Ruff | Self::Mypy => packages::PYTHON.to_vec(),
+            Self::Ruff | Self::Mypy | Self::Ptx => packages::PYTHON.to_vec(),
             Self::Python => [
                 packages::BUILD,
                 packages::PYTHON,
-                packages::REDIS,
                 packages::REDIS,
                 &lab.packages(),
             ]
@@ -134,6 +135,7 @@ impl Step {
             Self::Mooncake => crate::mooncake::check(TEST, lab),
             Self::Ruff => crate::python::lint(),
             Self::Mypy => crate::python::check_types(),
+            Self::Ptx => crate::ptx::check(),
             Self::Python => crate::python::test(lab),
             Self::Standalone => standalone::check(),
         }

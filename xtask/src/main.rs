@@ -12,6 +12,7 @@ mod lab;
 mod mooncake;
 mod packages;
 mod perf;
+mod ptx;
 mod python;
 mod sglang;
 mod standalone;

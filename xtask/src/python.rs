@@ -98,7 +98,7 @@ impl Venv {
     }
 
     /// A tool with its space-separated arguments, at the root of the checkout.
-    fn command(&self, words: &str) -> Result<Command> {
+    pub(crate) fn command(&self, words: &str) -> Result<Command> {
         let (tool, args) = words.split_once(' ').unwrap_or((words, ""));
         let (bin, path) = (self.0.join("bin"), env::var_os("PATH").unwrap_or_default());
         let mut command = Command::new(bin.join(tool));

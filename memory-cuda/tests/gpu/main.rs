@@ -83,7 +83,9 @@ fn assert_succeeds(mut process: Process) -> String {
 }
 
 fn log_warnings() {
-    tracing_subscriber::fmt().with_env_filter("warn").init();
+    tracing_subscriber::fmt()
+        .with_env_filter("warn,store_master=off")
+        .init();
 }
 
 #[track_caller]

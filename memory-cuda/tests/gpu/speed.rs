@@ -22,8 +22,7 @@ const PINNING_PAUSE: Duration = Duration::from_secs(1);
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "a measurement; run `cargo xtask perf gpu`"]
 async fn speed() {
-    let (pinned, mut forced) = (PinnedCopy::new(), RemoveOptions::default());
-    forced.force = true;
+    let (pinned, forced) = (PinnedCopy::new(), RemoveOptions::default().force(true));
     for shape in [Shape::LONG_PIECES, Shape::SHORT_PIECES] {
         let store = Store::start(shape.len() * 5 / 4, true).await;
         let engine = store.client.engine();

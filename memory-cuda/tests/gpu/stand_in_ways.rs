@@ -133,7 +133,7 @@ async fn pinning_client(args: &[String]) {
         keys: 64,
         ..Shape::LONG_PIECES
     };
-    let mut store = Store::start(64 * GIB, args[0] == "true").await;
+    let mut store = Store::start(2 * GIB, args[0] == "true").await;
     let mut source = store.cache(Host, shape, Some(1)).await;
     let mut target = store.cache(Gpu(0), shape, None).await;
     store.put("key", &mut source).await;

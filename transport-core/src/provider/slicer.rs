@@ -86,6 +86,17 @@ impl Slicer {
         };
     }
 
+    /// Passes over the requests that go the other way, and returns whether any bytes are left.
+    pub(super) fn seek_operation(&mut self, batch: &InFlight, operation: Operation) -> bool {
+        while let Some(slice) = self.peek(batch) {
+            if slice.operation == operation {
+                return true;
+            }
+            self.skip_request();
+        }
+        false
+    }
+
     /// Moves to the buffer that holds byte `offset` of `request`, and returns where in it that is.
     fn seek(&mut self, request: &Request, offset: usize) -> usize {
         let buffers = request.buffers();

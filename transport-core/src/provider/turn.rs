@@ -32,7 +32,7 @@ impl Backlog {
         Some(Arc::new(Turns {
             _place: place,
             batch,
-            next: Mutex::new(Some(Slicer::default())),
+            next: Mutex::new(Some((Operation::Read, Slicer::default()))),
         }))
     }
 }
@@ -48,7 +48,8 @@ impl Default for Backlog {
 pub struct Turns {
     _place: OwnedSemaphorePermit,
     batch: InFlight,
-    next: Mutex<Option<Slicer>>,
+    /// The reads go first and then the writes, so that turns are long however the two are mixed.
+    next: Mutex<Option<(Operation, Slicer)>>,
 }
 
 impl Turns {
@@ -67,24 +68,17 @@ impl Turns {
 
     /// Whether [`next`](Self::next) would give nothing.
     pub fn is_spent(&self) -> bool {
-        let mut next = self.next.lock();
-        self.batch.is_cancelled()
-            || next
-                .as_mut()
-                .is_none_or(|it| it.peek(&self.batch).is_none())
+        self.seek(&mut self.next.lock()).is_none()
     }
 
     /// Cuts off up to `max_len` bytes that go the same way, unless the batch is cancelled.
     pub fn next(&self, max_len: usize) -> Option<Turn> {
         let (batch, mut next) = (&self.batch, self.next.lock());
-        let slicer = next.as_mut().filter(|_| !batch.is_cancelled())?;
-        let operation = slicer.peek(batch)?.operation;
+        let (operation, slicer) = self.seek(&mut next)?;
         let (mut runs, mut len, mut slices) = (SmallVec::new(), 0, 0);
         while len < max_len
             && slices < Turn::MAX_RUNS
-            && slicer
-                .peek(batch)
-                .is_some_and(|it| it.operation == operation)
+            && slicer.seek_operation(batch, operation)
             && let Some(run) = slicer.next_run(batch, max_len - len)
         {
             runs.push((len, run));
@@ -102,6 +96,17 @@ impl Turns {
     pub fn abort(&self, error: Error) {
         self.next.lock().take();
         self.batch.fail_rest(error);
+    }
+
+    fn seek<'a>(
+        &self,
+        next: &'a mut Option<(Operation, Slicer)>,
+    ) -> Option<(Operation, &'a mut Slicer)> {
+        let (operation, slicer) = next.as_mut().filter(|_| !self.batch.is_cancelled())?;
+        if *operation == Operation::Read && !slicer.seek_operation(&self.batch, Operation::Read) {
+            (*operation, *slicer) = (Operation::Write, Slicer::default());
+        }
+        (slicer.seek_operation(&self.batch, *operation)).then_some((*operation, slicer))
     }
 }
 

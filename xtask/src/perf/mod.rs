@@ -7,6 +7,7 @@ mod cpu;
 mod disk;
 mod engine;
 mod figures;
+mod gpu;
 mod html;
 mod idle;
 mod null_device;
@@ -46,7 +47,7 @@ pub(crate) struct Args {
     /// A FAST '25 trace for the store to replay [default: a generated one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The transports of every part but same-host and disk: tcp, rdma, auto, or a list
+    /// The transports of every part but same-host, gpu and disk: tcp, rdma, auto, or a list
     #[arg(long, default_value = "rdma,tcp")]
     protocol: String,
     /// The rounds of which a comparison takes the median [default: 3 with --vs or --lab, else 1]
@@ -79,8 +80,10 @@ enum Part {
     Hits,
     /// Gets in flight together
     Prefetch,
-    /// Gets through shared memory, against memcpy
+    /// Puts and gets through shared memory, against memcpy
     SameHost,
+    /// A paged cache on a GPU, against one pinned copy; also leaves a program for other hosts
+    Gpu,
     /// Gets from the SSD tier, against direct reads
     Disk,
     /// What an unused store costs
@@ -97,6 +100,7 @@ enum Part {
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Plan {
     programs: Programs,
+    gpu_check: Option<PathBuf>,
     trace: Option<PathBuf>,
     protocol: String,
     rounds: u8,
@@ -112,8 +116,12 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
         );
     }
     let has_rival = args.vs.is_some();
+    let out = args
+        .out
+        .map_or_else(|| Ok(cargo::target_dir()?.join("perf")), anyhow::Ok)?;
     let plan = Plan {
         programs: Programs::build(installer, has_rival)?,
+        gpu_check: (parts.contains(&Part::Gpu).then(|| gpu::build(&out))).transpose()?,
         trace: args.trace.as_ref().map(std::path::absolute).transpose()?,
         protocol: if has_rival {
             "tcp".into()
@@ -173,9 +181,6 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
         report.sections.push(section);
     }
 
-    let out = args
-        .out
-        .map_or_else(|| Ok(cargo::target_dir()?.join("perf")), anyhow::Ok)?;
     let write = |name, contents: String| {
         let written = fs::create_dir_all(&out).and_then(|()| fs::write(out.join(name), contents));
         written.with_context(|| format!("cannot write {}", out.join(name).display()))
@@ -196,6 +201,7 @@ pub(crate) fn measure(order: &str) -> Result<()> {
         Part::Hits => replay::measure_hits(&plan),
         Part::Prefetch => prefetch::measure(&plan),
         Part::SameHost => same_host::measure(&plan),
+        Part::Gpu => gpu::measure(&plan.gpu_check.context("its program was not built")?),
         Part::Disk => disk::measure(&plan),
         Part::Idle => idle::measure(&plan),
         Part::NullDevice => null_device::measure(&plan),

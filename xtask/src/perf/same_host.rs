@@ -1,51 +1,59 @@
-//! Gets through shared memory, against the copy that they cannot do without.
+//! Puts and gets through shared memory, against the copy that they cannot do without.
 
-use std::collections::BTreeMap;
+use std::collections::HashMap;
 use std::process::Command;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use serde::Deserialize;
 
 use super::Plan;
 use super::figures::{Comparison, Figure, Section};
 use super::service::{Service, report_of};
 
-const GOAL: f64 = 0.8;
+/// The names that the program gives, with their goals. Work with none is copied on one thread.
+const WORK: [(&str, Option<f64>); 5] = [
+    ("get 128 x 1.25 MiB", Some(0.8)),
+    ("get 16 x 1.25 MiB", Some(0.8)),
+    ("get 1 x 1.25 MiB", None),
+    ("get 512 x 80 x 8 KiB", Some(0.7)),
+    ("put 128 x 1.25 MiB", Some(0.4)),
+];
 
-/// In GB/s, for each round.
 #[derive(Deserialize)]
-struct Rates {
-    /// By the objects in one call.
-    gets: BTreeMap<u32, Vec<f64>>,
+struct Measured {
     threads: u32,
-    memcpy_on_one: Vec<f64>,
-    memcpy_on_all: Vec<f64>,
+    /// In GB/s, for each round.
+    rates: HashMap<String, Vec<f64>>,
 }
 
 pub(super) fn measure(plan: &Plan) -> Result<Section> {
     let (_master, master) = Service::master(plan)?;
-    let mut node = plan.programs.kvferry("node --capacity=512MiB");
+    let mut node = plan.programs.kvferry("node --capacity=1GiB");
     node.args(["--master", &master]);
     let _node = Service::listening(node)?;
-    let rates: Rates = report_of(Command::new(&plan.programs.same_host).arg(&master))?;
+    let Measured { threads, rates } =
+        report_of(Command::new(&plan.programs.same_host).arg(&master))?;
+    let figure = |work: &str| {
+        let rounds = rates
+            .get(work)
+            .map(|it| it.iter().copied().collect::<Figure>());
+        rounds.with_context(|| format!("no figure for {work}"))
+    };
 
-    let method = "One call at a time gets 256 objects from a node's process, in turns with memcpy \
-                  of as many, on as many threads as copy for the call. The bytes are checked.";
+    let method = "One call at a time moves 320 MiB to or from a node's process, in turns with \
+                  memcpy of as much in pieces of 1.25 MiB, on as many threads as copy for the \
+                  call. The bytes are checked.";
     let mut section = Section::new("Same host", method);
-    for (batch, gets) in rates.gets.into_iter().rev() {
-        let (against, memcpy) = match batch {
-            1 => ("memcpy, 1 thread".to_owned(), &rates.memcpy_on_one),
-            _ => (
-                format!("memcpy, {} threads", rates.threads),
-                &rates.memcpy_on_all,
+    for (work, goal) in WORK {
+        let (against, memcpy) = match goal {
+            None => ("memcpy, 1 thread".to_owned(), figure("memcpy on one")?),
+            Some(_) => (
+                format!("memcpy, {threads} threads"),
+                figure("memcpy on all")?,
             ),
         };
-        section.comparisons.push(Comparison::new(
-            (&format!("get {batch} x 1.25 MiB"), "GB/s"),
-            &Figure::from_iter(gets),
-            (&against, &memcpy.iter().copied().collect()),
-            (batch > 1).then_some(GOAL),
-        ));
+        let comparison = Comparison::new((work, "GB/s"), &figure(work)?, (&against, &memcpy), goal);
+        section.comparisons.push(comparison);
     }
     Ok(section)
 }
