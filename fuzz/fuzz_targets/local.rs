@@ -14,8 +14,10 @@ use transport_local::fuzzing;
 const REGION_LEN: usize = 4 << 10;
 const WISH_OPENING: &[u8] = b"\x89kvlocl1";
 
-/// Only the first may be handed over.
-static REGIONS: LazyLock<[Region; 3]> = LazyLock::new(|| {
+static REGIONS: LazyLock<[Region; 3]> =
+    LazyLock::new(|| BUFFERS.each_ref().map(|it| it.region().clone()));
+/// Only the first may be handed over, and only the last written.
+static BUFFERS: LazyLock<[Buffer; 3]> = LazyLock::new(|| {
     let kinds = [
         (true, Access::ReadOnly),
         (true, Access::Local),
@@ -26,7 +28,7 @@ static REGIONS: LazyLock<[Region; 3]> = LazyLock::new(|| {
         if is_shared {
             memory.share().unwrap();
         }
-        Buffer::new(memory, access).region().clone()
+        Buffer::new(memory, access)
     })
 });
 
@@ -37,25 +39,28 @@ enum Input<'a> {
         pieces: Vec<Piece<'a>>,
     },
     Verdict(&'a [u8]),
+    Orders(Vec<Piece<'a>>),
 }
 
-/// A part of what a reader sends. It cannot guess addresses, so they are relative.
+/// A part of what an initiator sends. It cannot guess addresses, so they are relative.
 #[derive(Arbitrary, Debug)]
 enum Piece<'a> {
     Opening,
     Address { region: u8, offset: Number },
+    Number(Number),
     Bytes(&'a [u8]),
 }
 
 fuzz_target!(|input: Input<'_>| match input {
     Input::Wish { has_secret, pieces } => wish(has_secret, &pieces),
+    Input::Orders(pieces) => orders(&pieces),
     // No files come with it.
     Input::Verdict(bytes) => with_pair(bytes, async |ours, _theirs| {
         assert!(!fuzzing::is_granted(ours).await);
     }),
 });
 
-fn wish(has_secret: bool, pieces: &[Piece<'_>]) {
+fn encode(pieces: &[Piece<'_>]) -> Vec<u8> {
     let mut input = Vec::new();
     for piece in pieces {
         match *piece {
@@ -64,9 +69,25 @@ fn wish(has_secret: bool, pieces: &[Piece<'_>]) {
                 let base = REGIONS[usize::from(region) % REGIONS.len()].addr();
                 input.extend(base.wrapping_add(offset.get()).to_le_bytes());
             }
+            Piece::Number(number) => input.extend(number.get().to_le_bytes()),
             Piece::Bytes(bytes) => input.extend(bytes),
         }
     }
+    input
+}
+
+fn orders(pieces: &[Piece<'_>]) {
+    with_pair(&encode(pieces), async |ours, mut theirs| {
+        let drain = async { tokio::io::copy(&mut theirs, &mut tokio::io::sink()).await };
+        let _ = tokio::join!(fuzzing::serve_channel(ours, &*REGIONS), drain);
+    });
+    for unwritable in &BUFFERS[..2] {
+        assert!(unwritable.bytes().unwrap() == [0; REGION_LEN]);
+    }
+}
+
+fn wish(has_secret: bool, pieces: &[Piece<'_>]) {
+    let input = encode(pieces);
     let secret = has_secret.then(|| Secret::new("what the fuzzer cannot guess").unwrap());
     let is_granted = with_pair(&input, async |ours, theirs| {
         fuzzing::answer(ours, &*REGIONS, secret).await;

@@ -90,9 +90,8 @@ unsafe impl Device for Gpu {
         Ok((Memory::on_device(memory)?, handle))
     }
 
-    unsafe fn import(&'static self, handle: IpcHandle, len: usize) -> Result<Memory> {
-        // SAFETY: the caller vouches for the length.
-        Memory::on_device(unsafe { GpuMemory::import(self, handle, len) }?)
+    fn import(&'static self, handle: IpcHandle, len: usize) -> Result<Memory> {
+        Memory::on_device(GpuMemory::import(self, handle, len)?)
     }
 }
 

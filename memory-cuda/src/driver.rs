@@ -139,6 +139,7 @@ driver! {
     export = c"cuIpcGetMemHandle"(*mut IpcHandle, u64);
     import = c"cuIpcOpenMemHandle_v2"(*mut u64, IpcHandle, c_uint);
     close_import = c"cuIpcCloseMemHandle"(u64);
+    address_range = c"cuMemGetAddressRange_v2"(*mut u64, *mut usize, u64);
     attribute = c"cuDeviceGetAttribute"(*mut c_int, c_uint, c_int);
     pointer_attributes = c"cuPointerGetAttributes"(c_uint, *mut c_uint, *mut *mut c_void, u64);
     set_pointer_attribute = c"cuPointerSetAttribute"(*const c_void, c_uint, u64);

@@ -59,6 +59,7 @@ impl GpuMemory {
     ///
     /// The range must be memory of `gpu` that outlives the value.
     pub(crate) unsafe fn foreign(gpu: &'static Gpu, addr: u64, len: usize) -> Result<Self> {
+        gpu.warm_up();
         gpu.call("use memory", |driver| {
             // With this, the owner's blocking copies have landed by the time a NIC can be told to
             // read them. Memory mapped with `cuMemMap` lacks the attribute, and is still usable.
@@ -77,21 +78,25 @@ impl GpuMemory {
         })
     }
 
-    /// # Safety
-    ///
-    /// The allocation that `handle` names must hold `len` bytes.
-    pub(crate) unsafe fn import(gpu: &'static Gpu, handle: IpcHandle, len: usize) -> Result<Self> {
+    pub(crate) fn import(gpu: &'static Gpu, handle: IpcHandle, len: usize) -> Result<Self> {
         let mut addr = 0;
         // SAFETY: `addr` is valid for the call.
         gpu.call("map a peer's memory", |driver| unsafe {
             (driver.import)(&mut addr, handle, IPC_LAZY_PEER_ACCESS)
         })?;
-        Ok(Self {
+        let memory = Self {
             gpu,
             addr,
             len,
             owner: Owner::Peer,
-        })
+        };
+        let mut found = 0;
+        // SAFETY: both places are valid for the call.
+        gpu.call("measure a peer's memory", |driver| unsafe {
+            (driver.address_range)(&mut addr, &mut found, memory.addr)
+        })?;
+        let short = || Error::Invalid(format!("a peer's memory has {found} bytes, not {len}"));
+        (found >= len).then_some(memory).ok_or_else(short)
     }
 
     /// The handle is for the whole allocation.

@@ -1,6 +1,6 @@
 //! Copying a list of pieces on a stream of the library's own, in the fastest way that works.
 
-use std::{num::NonZero, ptr::NonNull, sync::OnceLock};
+use std::{num::NonZero, ptr::NonNull, sync::OnceLock, thread};
 
 use parking_lot::Mutex;
 use tracing::warn;
@@ -27,6 +27,7 @@ const MAX_BATCH_PIECES: usize = 8192;
 pub(crate) struct Streams {
     /// As many as threads have copied at once.
     idle: Mutex<Vec<Stream>>,
+    warmed_up: OnceLock<()>,
     kernel: OnceLock<Result<Kernel>>,
     batch_refusal: OnceLock<Error>,
 }
@@ -75,7 +76,16 @@ impl Gpu {
         })
     }
 
-    /// The kernel, which is loaded and checked at first use.
+    /// Has the kernel loaded in the background. That compiles it and may wait for the whole GPU,
+    /// which is better done while the application starts than in its first transfer.
+    pub(crate) fn warm_up(&'static self) {
+        self.streams.warmed_up.get_or_init(|| {
+            let loader = thread::Builder::new().name("kvferry-ptx".into());
+            drop(loader.spawn(|| self.kernel()));
+        });
+    }
+
+    /// The kernel, which is loaded and checked once.
     pub(crate) fn kernel(&self) -> Result<Kernel> {
         let tell = |error: &Error| warn!("the copy engine takes short pieces too: {error}");
         let load = || Kernel::load(self).inspect_err(tell);

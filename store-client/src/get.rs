@@ -15,7 +15,8 @@ use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
 
 use crate::client::{Batch, Shared};
-use crate::hot_cache::{self, Value};
+use crate::hot_cache::Value;
+use crate::local_copies::{self, Fill};
 use crate::ranges::Ranges;
 use crate::routes::Distance;
 use crate::session::Ticket;
@@ -162,9 +163,7 @@ impl Get {
             guard
                 .hold_during(transfers.finish(&self.client.0.routes, land))
                 .await;
-            for entry in &mut self.entries {
-                entry.copy_if_cached().await;
-            }
+            self.copy_from_hot_cache().await;
             let were_open = mem::replace(
                 &mut open,
                 self.entries.iter().filter(|it| !it.is_done()).count(),
@@ -191,16 +190,34 @@ impl Get {
         self
     }
 
+    async fn copy_from_hot_cache(&mut self) {
+        let fills: Vec<_> = self.entries.iter_mut().filter_map(Entry::fill).collect();
+        if fills.is_empty() {
+            return;
+        }
+        let copied = local_copies::scatter(fills).await.map_err(Error::from);
+        for entry in &mut self.entries {
+            if let Progress::Cached(_) = entry.progress {
+                let found = entry.found(Source::HotCache);
+                entry.progress = Progress::Done(copied.clone().map(|()| found));
+            }
+        }
+    }
+
     async fn offer_to_hot_cache(&mut self) {
         let Some(hot_cache) = &self.client.0.hot_cache else {
             return;
         };
-        for entry in self.entries.iter_mut().filter(|it| it.ranges.is_none()) {
-            if let Progress::Done(Ok(found)) = entry.progress
-                && found.source != Source::HotCache
-            {
-                (hot_cache.offer(entry.version, &mut entry.buffers, found.len)).await;
-            }
+        let wanted = self.entries.iter_mut().filter(|entry| {
+            let is_read = matches!(entry.progress, Progress::Done(Ok(found)) if found.source != Source::HotCache);
+            is_read && entry.ranges.is_none() && hot_cache.wants(entry.version, entry.len)
+        });
+        let (versions, objects): (Vec<_>, _) = wanted
+            .map(|it| (it.version, (&mut it.buffers, it.len)))
+            .unzip();
+        let values = local_copies::gather(objects).await.unwrap_or_default();
+        for (version, bytes) in versions.into_iter().zip(values) {
+            hot_cache.insert(version, bytes);
         }
     }
 
@@ -357,13 +374,16 @@ impl Entry {
         true
     }
 
-    async fn copy_if_cached(&mut self) {
-        if let Progress::Cached(value) = &self.progress {
-            let offsets = self.ranges.as_ref().map(|ranges| &ranges.offsets[..]);
-            let copied = hot_cache::fill(&mut self.buffers, value.clone(), offsets).await;
-            let found = copied.map(|()| self.found(Source::HotCache));
-            self.progress = Progress::Done(found.map_err(Error::from));
-        }
+    /// What is to be copied from the hot cache, if anything.
+    fn fill(&mut self) -> Option<Fill<'_>> {
+        let Progress::Cached(value) = &self.progress else {
+            return None;
+        };
+        Some(Fill {
+            buffers: &mut self.buffers,
+            value: value.clone(),
+            offsets: self.ranges.as_ref().map(|ranges| &ranges.offsets[..]),
+        })
     }
 
     /// How many bytes of `object` the buffers get, or why they get none.

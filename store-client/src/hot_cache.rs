@@ -1,15 +1,13 @@
 //! Local copies of the values that this client gets most.
 
-use std::mem;
 use std::sync::Arc;
 
 use parking_lot::Mutex;
 use quick_cache::Weighter;
 use quick_cache::unsync::Cache;
 use store_protocol::Id;
-use transport_core::{Error, Result};
 
-use crate::{Buffers, Config};
+use crate::Config;
 
 /// How many values' recent gets are counted.
 const CANDIDATES: usize = 1 << 16;
@@ -54,14 +52,12 @@ impl HotCache {
         self.values.lock().get(&version).cloned()
     }
 
-    /// Counts a get from a donor, and keeps a copy of its `len` bytes if it has had enough of them.
-    pub(crate) async fn offer(&self, version: Id, buffers: &mut Buffers, len: usize) {
-        if len > self.budget / 2 || !self.is_frequent(version) {
-            return;
-        }
-        let Ok(bytes) = copy(buffers, move |buffers| buffers.gather(len)).await else {
-            return;
-        };
+    /// Counts a get from a donor, and says whether the value has had enough of them to be kept.
+    pub(crate) fn wants(&self, version: Id, len: usize) -> bool {
+        len <= self.budget / 2 && self.is_frequent(version)
+    }
+
+    pub(crate) fn insert(&self, version: Id, bytes: Vec<u8>) {
         let mut values = self.values.lock();
         if !values.contains_key(&version) {
             let without_eviction = values.len() + 1;
@@ -78,36 +74,4 @@ impl HotCache {
         }
         count >= self.admit_after
     }
-}
-
-/// Fills each buffer from its offset in `value` on, or with no `offsets`, one after another.
-pub(crate) async fn fill(
-    buffers: &mut Buffers,
-    value: Value,
-    offsets: Option<&[usize]>,
-) -> Result<()> {
-    let mut end = 0;
-    let ranges = buffers.iter().enumerate().map(|(nth, buffer)| {
-        let start = offsets.map_or(end, |offsets| offsets[nth]);
-        end = value.len().min(start + buffer.len());
-        start..end
-    });
-    let ranges: Vec<_> = ranges.collect();
-    let scatter = move |it: &mut Buffers| it.scatter(ranges.into_iter().map(|range| &value[range]));
-    copy(buffers, scatter).await
-}
-
-/// Runs `work` here, or on a thread that may block if it has to wait for a device.
-async fn copy<T: Send + 'static>(
-    buffers: &mut Buffers,
-    work: impl FnOnce(&mut Buffers) -> Result<T> + Send + 'static,
-) -> Result<T> {
-    if !buffers.is_on_device() {
-        return work(buffers);
-    }
-    let mut taken = mem::take(buffers);
-    let copied = tokio::task::spawn_blocking(move || (work(&mut taken), taken));
-    let result;
-    (result, *buffers) = copied.await.or(Err(Error::Closed))?;
-    result
 }

@@ -31,6 +31,7 @@ mod context;
 mod error;
 mod get;
 mod hot_cache;
+mod local_copies;
 mod master;
 mod options;
 mod outcome;

@@ -183,7 +183,7 @@ async fn watch(
 pub(crate) fn is_local_fault(error: &Error) -> bool {
     matches!(
         error.reason(),
-        Error::NotRegistered { .. } | Error::OutOfBounds { .. } | Error::Closed
+        Error::NotRegistered { .. } | Error::OutOfBounds { .. } | Error::Io { .. } | Error::Closed
     )
 }
 

@@ -99,55 +99,19 @@ pub(crate) fn enqueue(stream: Stream, mut pieces: Vec<Piece>) {
 
 /// A pageable source is read at once. The driver may return before a pageable target is written,
 /// so this always does.
-///
-/// # Safety
-///
-/// An end on the host must be valid for as long as the driver would need it.
-unsafe fn copy_one(
-    to: usize,
-    from: usize,
-    len: usize,
-    stream: usize,
-    is_as_named: fn(&Piece) -> bool,
-) -> Result<(), Status> {
-    let stream = Stream::non_blocking(stream)?;
-    // SAFETY: the caller vouches for both ends, but for a pageable source, which is staged below.
-    let mut piece = unsafe { Piece::new(&memory::space(), to, from, len) }?;
-    require(is_as_named(&piece), INVALID_VALUE)?;
-    if let End::Pageable(_) = piece.from {
-        // SAFETY: the source is valid during the call.
-        let source = unsafe { slice::from_raw_parts(piece.from.pointer(), len) };
-        piece.from = End::Staged(source.to_vec());
-    }
-    counts::SINGLE_COPIES.add(1);
-    enqueue(stream, vec![piece]);
-    Ok(())
-}
-
 #[unsafe(no_mangle)]
 unsafe extern "C" fn cuMemcpyAsync(to: usize, from: usize, len: usize, stream: usize) -> Status {
-    // SAFETY: the caller keeps the driver's contract.
-    call(|| unsafe { copy_one(to, from, len, stream, |_| true) })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyHtoDAsync_v2(
-    to: usize,
-    from: usize,
-    len: usize,
-    stream: usize,
-) -> Status {
-    // SAFETY: the caller keeps the driver's contract.
-    call(|| unsafe { copy_one(to, from, len, stream, |it| it.from.device().is_none()) })
-}
-
-#[unsafe(no_mangle)]
-unsafe extern "C" fn cuMemcpyDtoHAsync_v2(
-    to: usize,
-    from: usize,
-    len: usize,
-    stream: usize,
-) -> Status {
-    // SAFETY: the caller keeps the driver's contract.
-    call(|| unsafe { copy_one(to, from, len, stream, |it| it.to.device().is_none()) })
+    call(|| {
+        let stream = Stream::non_blocking(stream)?;
+        // SAFETY: the caller vouches for both ends, but for a pageable source, which is staged below.
+        let mut piece = unsafe { Piece::new(&memory::space(), to, from, len) }?;
+        if let End::Pageable(_) = piece.from {
+            // SAFETY: the source is valid during the call.
+            let source = unsafe { slice::from_raw_parts(piece.from.pointer(), len) };
+            piece.from = End::Staged(source.to_vec());
+        }
+        counts::SINGLE_COPIES.add(1);
+        enqueue(stream, vec![piece]);
+        Ok(())
+    })
 }

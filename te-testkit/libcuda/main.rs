@@ -31,7 +31,7 @@ use std::env;
 
 use crate::status::*;
 
-/// Runs the body of a call, which like all of them needs `cuInit` first and is not for callbacks.
+/// Runs the body of a call, which like all of them needs `cuInit` first and is not for host functions.
 fn call(body: impl FnOnce() -> Result<(), Status>) -> Status {
     counts::CALLS.add(1);
     let result = require(!device::all().is_empty(), NOT_INITIALIZED)

@@ -142,14 +142,11 @@ unsafe extern "C" fn cuPointerGetAttributes(
 ) -> Status {
     const MEMORY_TYPE: u32 = 2;
     const DEVICE_ORDINAL: u32 = 9;
-    const RANGE_START_ADDR: u32 = 11;
-    const RANGE_SIZE: u32 = 12;
     call(|| {
         let space = space();
         let block = space.find(addr, 1)?;
         let memory_type = block.map_or(0, |it| if it.pages().is_some() { 2 } else { 1 });
         let ordinal = block.map_or(-2, |it| it.context.unwrap_or(0) as c_int);
-        let (start, len) = block.map_or((0, 0), |it| (it.addr, it.len));
         for index in 0..count as usize {
             // SAFETY: both arrays hold `count` entries, and each value has its attribute's type.
             unsafe {
@@ -157,8 +154,6 @@ unsafe extern "C" fn cuPointerGetAttributes(
                 match *attributes.add(index) {
                     MEMORY_TYPE => *value = memory_type,
                     DEVICE_ORDINAL => *value = ordinal,
-                    RANGE_START_ADDR => *value.cast() = start,
-                    RANGE_SIZE => *value.cast() = len,
                     _ => return Err(INVALID_VALUE),
                 }
             }

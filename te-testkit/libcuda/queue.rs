@@ -20,7 +20,7 @@ const DELAY: Duration = Duration::from_micros(200);
 pub(crate) const LEGACY_LANE: usize = 0;
 
 thread_local! {
-    /// Whether this is a thread that runs callbacks or host functions.
+    /// Whether this is a thread that runs host functions.
     pub(crate) static IS_WORKER: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -28,7 +28,6 @@ pub(crate) enum Job {
     /// A copy, a batch or a kernel.
     Copy(Box<dyn FnOnce() -> Result<(), Status> + Send>),
     Fill(Box<dyn FnOnce() + Send>),
-    Callback(Box<dyn FnOnce(Status) + Send>),
     /// It may block, so it gets a thread of its own.
     HostFunction(Box<dyn FnOnce() + Send>),
 }
@@ -137,11 +136,6 @@ impl Queue {
                 fill();
                 self.finish(lane, Ok(()));
             }
-            Job::Callback(callback) => {
-                let outcome = self.lock().lanes[lane].report_finished();
-                callback(outcome.err().unwrap_or(SUCCESS));
-                self.finish(lane, Ok(()));
-            }
             Job::HostFunction(function) => {
                 thread::spawn(move || {
                     IS_WORKER.set(true);
@@ -197,10 +191,6 @@ impl Lane {
         let failure = self.failures.iter().find(|(job, _)| jobs.contains(job));
         failure.map_or(Ok(()), |&(_, status)| Err(status))
     }
-
-    fn report_finished(&mut self) -> Result<(), Status> {
-        self.report(&(self.reported..self.finished))
-    }
 }
 
 impl Job {
@@ -210,14 +200,14 @@ impl Job {
 }
 
 /// Not part of CUDA: has a device keep its copies waiting, or fail them. Returns how many copies,
-/// batches, launches and callbacks are waiting.
+/// batches and launches are waiting.
 #[unsafe(no_mangle)]
 extern "C" fn standInControl(device: c_int, is_held: bool, is_failing: bool) -> usize {
     let queue = &device::under_test(device).queue;
     let mut state = queue.lock();
     (state.is_held, state.is_failing) = (is_held, is_failing);
     queue.runnable.notify_one();
-    let is_counted = |job: &&Job| matches!(job, Job::Copy(_) | Job::Callback(_));
+    let is_counted = |job: &&Job| matches!(job, Job::Copy(_));
     let waiting = state.lanes.iter().flat_map(|lane| &lane.waiting);
     waiting.filter(is_counted).count()
 }

@@ -56,11 +56,6 @@ fn create(flags: u32) -> Result<usize, Status> {
     STREAMS.add(Stream { queue, lane })
 }
 
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamCreate(handle: &mut usize, flags: u32) -> Status {
-    call(|| create(flags).map(|stream| *handle = stream))
-}
-
 /// Any priority will do, since the driver clamps it. It is only a hint, and promises no order.
 #[unsafe(no_mangle)]
 extern "C" fn cuStreamCreateWithPriority(handle: &mut usize, flags: u32, _: c_int) -> Status {
@@ -86,21 +81,6 @@ extern "C" fn cuStreamSynchronize(stream: usize) -> Status {
         capture::require_relaxed_mode()?;
         let stream = Stream::any(stream)?;
         stream.queue.wait(&stream.mark())
-    })
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuStreamAddCallback(
-    stream: usize,
-    callback: extern "C" fn(usize, Status, usize),
-    data: usize,
-    flags: u32,
-) -> Status {
-    call(|| {
-        require(flags == 0, INVALID_VALUE)?;
-        let callback = move |status| callback(stream, status, data);
-        Stream::non_blocking(stream)?.push(Job::Callback(Box::new(callback)));
-        Ok(())
     })
 }
 

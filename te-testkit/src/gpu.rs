@@ -99,8 +99,8 @@ pub enum Copies {
     Fail,
 }
 
-/// Sets what the stand-in `gpu` does from now on, and returns how many copies, batches, launches
-/// and stream callbacks it has waiting.
+/// Sets what the stand-in `gpu` does from now on, and returns how many copies, batches and
+/// launches it has waiting.
 pub fn set_copies(gpu: u32, copies: Copies) -> usize {
     type Control = extern "C" fn(c_int, bool, bool) -> usize;
     // SAFETY: the stand-in defines the function with this type.

@@ -46,18 +46,15 @@ impl Buffers {
         list.wait()
     }
 
-    /// A copy of the first `len` bytes, or of all if there are fewer. It blocks likewise.
-    pub fn gather(&self, len: usize) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; len.min(self.total_len())];
-        let (mut list, mut done) = (CopyList::default(), 0);
-        let start = Place::at(bytes.as_mut_ptr());
-        for buffer in self.iter() {
-            let len = buffer.len().min(len - done);
-            // SAFETY: the range is inside `bytes`, which is not used until the copies have ended.
-            unsafe { list.push(buffer.place(0, len)?, start.add(done as u64), len) };
-            done += len;
+    /// Fills each of `targets` from the front of the buffer in its position. It blocks likewise.
+    pub fn gather<'a>(&self, targets: impl IntoIterator<Item = &'a mut [u8]>) -> Result<()> {
+        let mut list = CopyList::default();
+        for (buffer, target) in self.iter().zip(targets) {
+            let from = buffer.place(0, target.len())?;
+            // SAFETY: both are borrowed until the copies have ended, and nothing uses `target`.
+            unsafe { list.push(from, Place::at(target.as_mut_ptr()), target.len()) };
         }
-        list.wait().map(|()| bytes)
+        list.wait()
     }
 }
 

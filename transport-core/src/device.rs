@@ -80,12 +80,8 @@ pub unsafe trait Device: fmt::Debug + Send + Sync {
     /// Allocates zeroed memory on the device, which whoever has the handle can read and write.
     fn allocate_exported(&'static self, len: usize) -> Result<(Memory, IpcHandle)>;
 
-    /// Maps what another process has exported, as if it were memory of this device.
-    ///
-    /// # Safety
-    ///
-    /// That memory must hold `len` bytes.
-    unsafe fn import(&'static self, handle: IpcHandle, len: usize) -> Result<Memory>;
+    /// Maps the first `len` bytes of what another process has exported, as memory of this device.
+    fn import(&'static self, handle: IpcHandle, len: usize) -> Result<Memory>;
 }
 
 /// What a device copies its own memory to or from.

@@ -136,6 +136,8 @@ impl Memory {
     pub(crate) fn allocate_pinnable(len: usize) -> Result<Self> {
         let mut memory = Self::allocate(len)?;
         if let Backing::Mapped(mapping) = &memory.backing {
+            // Before Linux 5.9, a write after a fork would leave the device with the old page.
+            (mapping.advise(Advice::DontFork)).map_err(|why| Error::io("allocate a stage", why))?;
             memory.pins = Some(Pins::new(memory.addr, len, mapping.clone()));
         }
         Ok(memory)

@@ -1,28 +1,59 @@
 //! The private parsers, for the targets in `fuzz/`.
 
+use std::{os::fd::OwnedFd, sync::LazyLock};
+
 use te_auth::Secret;
 use tokio::net::UnixStream;
-use transport_core::{Identity, Region};
+use transport_core::{Access, Buffer, Identity, Memory, Region};
 
 use crate::{
     LocalConfig,
-    target::Target,
-    wire::{Address, Verdict},
+    target::{Target, channel},
+    wire::{
+        Address, Verdict,
+        channel::{Hello, STAGE_LEN, Stage},
+        this_process,
+    },
 };
 
 /// Answers the wish on `stream` from `regions`.
 pub async fn answer(mut stream: UnixStream, regions: &[Region], secret: Option<Secret>) {
-    let address = Address::of(Identity::new("target").incarnation);
-    let config = LocalConfig {
-        secret,
-        ..LocalConfig::default()
+    let _ = target(regions, secret).serve(&mut stream).await;
+}
+
+/// Carries out the orders on `stream`, from a stage that is full of ones.
+pub async fn serve_channel(mut stream: UnixStream, regions: &[Region]) {
+    let hello = Hello {
+        token: None,
+        process: this_process().unwrap(),
+        stage: Stage::Host(stage()),
     };
-    let target = Target::new(address, &config).unwrap();
-    target.offers.add(regions).unwrap();
-    let _ = target.serve(&mut stream).await;
+    let _ = channel::serve(&target(regions, None), &mut stream, hello).await;
 }
 
 /// Reads a verdict, and says whether it hands a region over.
 pub async fn is_granted(stream: UnixStream) -> bool {
     matches!(Verdict::receive(&stream).await, Ok(Verdict::Granted(_)))
+}
+
+fn target(regions: &[Region], secret: Option<Secret>) -> Target {
+    let config = LocalConfig {
+        secret,
+        ..LocalConfig::default()
+    };
+    let target = Target::new(Address::of(Identity::new("target").incarnation), &config).unwrap();
+    target.offers.add(regions).unwrap();
+    target
+}
+
+fn stage() -> OwnedFd {
+    static STAGE: LazyLock<Buffer> = LazyLock::new(|| {
+        let mut memory = Memory::allocate(STAGE_LEN).unwrap();
+        memory.share().unwrap();
+        let mut stage = Buffer::new(memory, Access::Local);
+        stage.bytes_mut().unwrap().fill(0xFF);
+        stage
+    });
+    let file = STAGE.region().shared_file().unwrap();
+    file.try_clone_to_owned().unwrap()
 }

@@ -119,7 +119,7 @@ async fn the_pieces_of_an_object_travel_as_one_frame() {
             .await
             .blocks
             .remove(0);
-        let bytes = object.gather(shape.len()).unwrap();
+        let bytes: Vec<_> = object.iter().flat_map(|it| it.to_vec().unwrap()).collect();
         let link = tcp.open(Remote::new(descriptor.clone())).unwrap();
         let _write = link.transfer(vec![Request::write(object, 0x1000)]);
 

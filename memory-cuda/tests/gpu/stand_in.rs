@@ -175,6 +175,11 @@ fn a_copy_waits_for_a_capture_that_bars_the_default_stream_and_does_not_spoil_it
 }
 
 #[test]
+fn a_forked_child_is_told_that_it_cannot_copy() {
+    assert_succeeds(Process::role(forker, [""]));
+}
+
+#[test]
 fn the_driver_is_found_on_the_library_path_and_only_when_asked_for() {
     for (count, expected) in [("3", "3 GPUs"), ("0", "the driver sees no GPU")] {
         Process::role(loader, [count]).wait_for_line(expected);
@@ -214,6 +219,24 @@ fn capturer(_: &[String]) {
     thread::sleep(WHILE);
     assert!(!copy.is_finished() && !gpu::set_capturing(0, false));
     assert_eq!(copy.join().unwrap().unwrap(), b"page");
+}
+
+te_testkit::role!(forker);
+fn forker(_: &[String]) {
+    let (tensor, mut status) = (Gpu(0).allocate(4, Access::Local), -1);
+    tensor.to_vec().unwrap();
+    // SAFETY: the child takes no lock but the allocator's, which survives a fork.
+    unsafe {
+        let child = libc::fork();
+        if child == 0 {
+            let is_told = tensor
+                .to_vec()
+                .is_err_and(|it| it.to_string().contains("forked"));
+            libc::_exit((!is_told).into());
+        }
+        libc::waitpid(child, &mut status, 0);
+    }
+    assert_eq!(status, 0);
 }
 
 te_testkit::role!(loader);

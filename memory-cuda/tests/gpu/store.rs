@@ -42,3 +42,26 @@ async fn values_pass_between_host_and_device_buffers_through_donors_and_the_hot_
         }
     }
 }
+
+#[test]
+fn stand_in_a_failure_of_the_callers_gpu_is_not_held_against_the_donor() {
+    assert_succeeds(Process::role(broken_client, [""; 0]));
+}
+
+te_testkit::role!(broken_client);
+#[tokio::main]
+async fn broken_client(_: &[String]) {
+    let store = paged::Store::start(8 * LEN, false).await;
+    let value = Gpu(0)
+        .filled(store.client.engine(), 1, LEN, Access::Local)
+        .await;
+    gpu::set_copies(0, gpu::Copies::Fail);
+    let before = gpu::counts().single_copies;
+    let error = store.client.put("key", value).await.result.unwrap_err();
+    assert!(error.to_string().contains("GPU 0"), "{error}");
+    assert_eq!(
+        gpu::counts().single_copies - before,
+        1,
+        "it was tried again"
+    );
+}

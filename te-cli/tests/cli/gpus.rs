@@ -65,3 +65,48 @@ fn a_replay_says_why_it_cannot_use_a_gpu() {
         );
     }
 }
+
+#[test]
+fn the_doctor_says_which_way_each_gpu_takes_and_why() {
+    let ways = |refused: &str| {
+        let (report, _) = report(&format!(
+            "{}=1 {}={refused} doctor",
+            gpu::COUNT,
+            gpu::REFUSE
+        ));
+        let is_warned = report["findings"].to_string().contains("slower way");
+        (
+            report["gpus"][0]["ways"].as_array().unwrap().clone(),
+            is_warned,
+        )
+    };
+    let (best, is_warned) = ways("");
+    assert_eq!(best.len(), 5);
+    if gpu::is_real() {
+        return;
+    }
+    assert!(
+        !is_warned && best.iter().all(|way| way["reason"].is_null()),
+        "{best:?}"
+    );
+
+    let (worse, is_warned) = ways("batch,read-only-pin,ipc-export");
+    let taken: Vec<_> = worse
+        .iter()
+        .map(|way| way["takes"].as_str().unwrap())
+        .collect();
+    let expected = [
+        "the copy kernel",
+        "the copy kernel",
+        "copied in place, once pinned",
+        "through pinned buffers",
+        "through host memory",
+    ];
+    assert_eq!((taken, is_warned), (expected.to_vec(), true));
+    assert!(
+        worse[0]["reason"]
+            .as_str()
+            .unwrap()
+            .contains("NOT_SUPPORTED")
+    );
+}

@@ -83,7 +83,8 @@ pub async fn the_buffers_of_an_object_are_one_request(pair: &Pair) {
     let read = Request::with_spans(Operation::Read, targets, spans);
     let outcome = link.transfer(vec![read]).await.remove(0);
     outcome.result().unwrap();
-    assert!(outcome.into_buffers().gather(LEN).unwrap() == bytes);
+    let pieces = outcome.into_buffers().into_iter();
+    assert!(pieces.flat_map(|it| it.to_vec().unwrap()).eq(bytes));
 }
 
 /// A batch of reads and writes that is longer than any queue.

@@ -114,7 +114,7 @@ impl Direction {
     pub(super) fn host_end(self, piece: &Piece) -> u64 {
         match self {
             Self::Out => piece.to,
-            Self::In | Self::Within => piece.from,
+            _ => piece.from,
         }
     }
 }

@@ -116,9 +116,9 @@ impl CopyList {
                 return part.copy();
             };
             let (sender, ended) = mpsc::channel();
-            let copy = move |passed: Result<()>| {
-                let copy = move || drop(sender.send(passed.and_then(|()| part.copy())));
-                queue.copies().0.spawn(copy);
+            let copy = move |passed: Result<()>| match passed {
+                Ok(()) => (queue.copies().0).spawn(move || drop(sender.send(part.copy()))),
+                Err(error) => drop(sender.send(Err(error))),
             };
             queue.after_default_stream(|| false, copy);
             ended.recv().unwrap_or(Err(Error::Closed))

@@ -84,7 +84,11 @@ impl Stage {
     /// # Panics
     ///
     /// If they do not fit the stage or the region, or if that is not on a device.
-    pub fn push(&mut self, region: &Region, addr: u64, len: usize) {
+    ///
+    /// # Safety
+    ///
+    /// The range must stay allocated until the `hold` of [`copy`](Self::copy) is dropped.
+    pub unsafe fn push(&mut self, region: &Region, addr: u64, len: usize) {
         assert!(len <= self.buffer.len() - self.len);
         assert!(region.device().is_some() && region.contains(addr, len as u64));
         self.ranges.push((region.clone(), addr, len));
@@ -104,8 +108,8 @@ impl Stage {
                 Place::new(region, *addr),
             );
             let (from, to) = operation.ends(here, there);
-            // SAFETY: the copy holds `self`, and so both regions and the stage's only buffer. No
-            // reference to a device's memory exists.
+            // SAFETY: the copy holds the stage's only buffer, and the caller of `push` vouches for
+            // the range. No reference to a device's memory exists.
             unsafe { list.push(from, to, *len) };
             at += *len as u64;
         }

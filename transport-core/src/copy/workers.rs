@@ -1,7 +1,9 @@
 use std::{
+    cell::Cell,
     collections::VecDeque,
     fmt,
     panic::{self, AssertUnwindSafe},
+    ptr,
     sync::Arc,
     thread,
     time::Duration,
@@ -13,6 +15,11 @@ use crate::Device;
 
 /// How long a thread stays when it has nothing to do.
 const LINGER: Duration = Duration::from_secs(10);
+
+thread_local! {
+    /// The workers that this thread is one of, until its job has spawned another.
+    static FREE_FOR: Cell<*const Shared> = const { Cell::new(ptr::null()) };
+}
 
 type Job = Box<dyn FnOnce() + Send>;
 
@@ -51,39 +58,48 @@ impl Workers {
         }))
     }
 
+    /// A job may spawn its successor as its last act. Its thread then takes the next, and none is
+    /// woken.
     pub(super) fn spawn(&self, job: impl FnOnce() + Send + 'static) {
         let mut state = self.0.state.lock();
+        if FREE_FOR.replace(ptr::null()) == Arc::as_ptr(&self.0) {
+            return state.jobs.push_back(Box::new(job));
+        }
         if state.jobs.len() >= state.idle && state.threads < self.0.limit {
             let (shared, name) = (self.0.clone(), self.0.name.to_owned());
-            let started = thread::Builder::new().name(name).spawn(|| shared.work());
+            let started = thread::Builder::new().name(name).spawn(|| shared.start());
             state.threads += usize::from(started.is_ok());
         }
+        state.jobs.push_back(Box::new(job));
         if state.threads == 0 {
             // The process is out of threads. Blocking the caller is better than never finishing.
-            drop(state);
-            return job();
+            state.threads += 1;
+            return self.0.work(state, Duration::ZERO);
         }
-        state.jobs.push_back(Box::new(job));
         drop(state);
         self.0.has_work.notify_one();
     }
 }
 
 impl Shared {
-    fn work(self: Arc<Self>) {
+    fn start(self: Arc<Self>) {
         if let Some(device) = self.device {
             device.adopt_thread();
         }
-        let mut state = self.state.lock();
+        self.work(self.state.lock(), LINGER);
+    }
+
+    fn work(&self, mut state: MutexGuard<'_, State>, linger: Duration) {
         loop {
             state.idle += 1;
             let has_to_wait = |state: &mut State| state.jobs.is_empty() && !state.is_closed;
-            (self.has_work).wait_while_for(&mut state, has_to_wait, LINGER);
+            (self.has_work).wait_while_for(&mut state, has_to_wait, linger);
             state.idle -= 1;
             let Some(job) = state.jobs.pop_front() else {
                 state.threads -= 1;
-                return;
+                return FREE_FOR.set(ptr::null());
             };
+            FREE_FOR.set(self);
             // Whoever waits for a job that panics sees it dropped.
             let _ = MutexGuard::unlocked(&mut state, || panic::catch_unwind(AssertUnwindSafe(job)));
         }

@@ -19,8 +19,13 @@ impl<L: Link> Link for Ordered<L> {
         };
         let (link, completion) = (Self(self.0.clone()), batch.completion.clone());
         let go_on = move |passed: Result<()>| {
-            batch.screen(|_| passed.clone());
-            link.submit(batch);
+            let Err(error) = passed else {
+                return link.submit(batch);
+            };
+            // Requests that had failed before may yet be tried again.
+            batch.unordered.push(queue);
+            batch.screen(|_| Err(error.clone()));
+            link.0.submit(batch);
         };
         queue.after_default_stream(move || completion.is_cancelled(), go_on);
     }

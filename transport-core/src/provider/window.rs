@@ -1,4 +1,7 @@
-use std::time::Instant;
+use std::{
+    sync::atomic::{AtomicUsize, Ordering::Relaxed},
+    time::Instant,
+};
 
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SemaphorePermit};
@@ -10,6 +13,7 @@ use crate::Error;
 #[derive(Debug)]
 pub struct Window {
     places: Semaphore,
+    width: AtomicUsize,
     last_failure: Mutex<Option<(Instant, Error)>>,
 }
 
@@ -18,6 +22,7 @@ impl Window {
     pub fn new(turns: usize) -> Self {
         Self {
             places: Semaphore::new(turns),
+            width: AtomicUsize::new(turns),
             last_failure: Mutex::default(),
         }
     }
@@ -37,6 +42,13 @@ impl Window {
             turns.abort(error.clone());
         }
         (!turns.is_spent()).then_some(place)
+    }
+
+    /// Gives `place` up for good and returns `true`, unless it is the only one.
+    pub fn narrow(&self, place: SemaphorePermit<'_>) -> bool {
+        let narrower = |width| (width > 1).then(|| width - 1);
+        let has_another = self.width.fetch_update(Relaxed, Relaxed, narrower).is_ok();
+        has_another.then(|| place.forget()).is_some()
     }
 
     /// Fails the rest of `turns`, and the batches that are waiting: else each would wait out a

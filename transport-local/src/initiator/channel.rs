@@ -15,7 +15,12 @@ use rustix::{
     io::retry_on_intr,
     net::{Shutdown, shutdown},
 };
-use tokio::{io::AsyncWriteExt, net::UnixStream, sync::OwnedSemaphorePermit, task};
+use tokio::{
+    io::{AsyncWriteExt, unix::AsyncFd},
+    net::UnixStream,
+    sync::OwnedSemaphorePermit,
+    task,
+};
 use transport_core::{
     Access, Buffer, Error, Memory, Operation, Region, Result,
     copy::DeviceQueue,
@@ -23,14 +28,33 @@ use transport_core::{
 };
 
 use super::Peer;
-use crate::wire::channel::{Fate, Order, STAGE_LEN, Stage};
+use crate::{
+    lease::watch,
+    wire::channel::{Fate, Order, STAGE_LEN, Stage},
+};
 
 #[derive(Debug)]
 pub(super) struct Channel {
-    stream: UnixStream,
+    connection: Connection,
+    /// Tells of a death that the socket would not, as a child of the target keeps that open.
+    target: AsyncFd<OwnedFd>,
     stage: Buffer,
     last_batch: Weak<Turns>,
-    _export: Option<Export>,
+}
+
+#[derive(Debug)]
+struct Connection {
+    stream: UnixStream,
+    export: Option<Export>,
+}
+
+/// A stage on a device. The driver does not allow freeing it while the target has it mapped.
+#[derive(Debug)]
+struct Export {
+    _stage: Region,
+    _permit: OwnedSemaphorePermit,
+    /// Any of these tells that the target has let go: the socket, and its process once known.
+    signs: Vec<OwnedFd>,
 }
 
 impl Channel {
@@ -38,14 +62,14 @@ impl Channel {
     pub(super) async fn open(peer: &Peer) -> Result<Self> {
         let mut memory = Memory::allocate(STAGE_LEN)?;
         memory.share()?;
-        let stage = Buffer::new(memory, Access::Local);
-        let file = stage.region().shared_file().expect("it was shared");
-        let mut stream = peer.dialer.connect().await?;
-        (peer
-            .dialer
-            .greet(&mut stream, peer.token, Stage::Host(file)))
-        .await?;
-        Ok(Self::new(stream, stage, None))
+        let (stage, mut stream) = (
+            Buffer::new(memory, Access::Local),
+            peer.dialer.connect().await?,
+        );
+        let file = Stage::Host(stage.region().shared_file().expect("it was shared"));
+        let target = peer.dialer.greet(&mut stream, peer.token, file).await?;
+        let export = None;
+        Self::new(Connection { stream, export }, target, stage).map_err(cannot_open)
     }
 
     /// A channel whose stage is on the device of `queue`, for the peer's that has `near`.
@@ -57,27 +81,34 @@ impl Channel {
     ) -> Result<Self> {
         let stream = peer.dialer.connect().await?;
         peer.dialer.check_trust(&stream)?;
-        let socket = stream.as_fd().try_clone_to_owned();
-        let socket = socket.map_err(|cause| Error::io("open a channel", cause))?;
-        let allocate = || queue.device().allocate_exported(STAGE_LEN);
-        let (memory, handle) = task::spawn_blocking(allocate)
-            .await
-            .or(Err(Error::Closed))??;
+        let socket = stream.as_fd().try_clone_to_owned().map_err(cannot_open)?;
+        let allocated = task::spawn_blocking(|| queue.device().allocate_exported(STAGE_LEN));
+        let (memory, handle) = allocated.await.or(Err(Error::Closed))??;
         let stage = Buffer::new(memory, Access::Local);
-        let export = Export(Some((socket, stage.region().clone(), permit)));
-        let mut channel = Self::new(stream, stage, Some(export));
-        let stage = Stage::Device { near, handle };
-        (peer.dialer.greet(&mut channel.stream, peer.token, stage)).await?;
-        Ok(channel)
+        let export = Some(Export {
+            _stage: stage.region().clone(),
+            _permit: permit,
+            signs: vec![socket],
+        });
+        let (mut connection, hello) = (
+            Connection { stream, export },
+            Stage::Device { near, handle },
+        );
+        let greeted = peer.dialer.greet(&mut connection.stream, peer.token, hello);
+        let target = greeted.await?;
+        Self::new(connection, target, stage).map_err(cannot_open)
     }
 
-    fn new(stream: UnixStream, stage: Buffer, _export: Option<Export>) -> Self {
-        Self {
-            stream,
+    fn new(mut connection: Connection, target: OwnedFd, stage: Buffer) -> io::Result<Self> {
+        if let Some(export) = &mut connection.export {
+            export.signs.push(target.try_clone()?);
+        }
+        Ok(Self {
+            connection,
+            target: watch(target)?,
             stage,
             last_batch: Weak::new(),
-            _export,
-        }
+        })
     }
 
     /// Carries the next of `turns`. An error is the peer's or a cancel, and ends the channel.
@@ -109,8 +140,13 @@ impl Channel {
         self.last_batch = Arc::downgrade(turns);
         turn.set_at_large(true);
         let fates = peer.within_deadline(turns, async {
-            self.stream.write_all(&order.encode()).await?;
-            Fate::receive(&mut self.stream, order.ranges.len()).await
+            let stream = &mut self.connection.stream;
+            stream.write_all(&order.encode()).await?;
+            tokio::select! {
+                biased;
+                fates = Fate::receive(stream, order.ranges.len()) => fates,
+                _ = self.target.readable() => Err(io::ErrorKind::ConnectionReset.into()),
+            }
         });
         let fates = fates.await?;
         turn.set_at_large(fates.as_ref().is_err_and(|cause| !is_closed(cause)));
@@ -138,23 +174,26 @@ fn is_closed(cause: &io::Error) -> bool {
     matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
 }
 
-/// Keeps a stage on a device until the target has closed the channel: the driver does not allow
-/// freeing memory that a peer has mapped.
-#[derive(Debug)]
-struct Export(Option<(OwnedFd, Region, OwnedSemaphorePermit)>);
+fn cannot_open(cause: io::Error) -> Error {
+    Error::io("open a channel", cause)
+}
 
-impl Drop for Export {
+impl Drop for Connection {
     fn drop(&mut self) {
-        let Some((socket, stage, permit)) = self.0.take() else {
-            return;
-        };
-        let _ = shutdown(&socket, Shutdown::Write);
-        // A runtime would wait for this at its end, and a frozen target may keep it for long.
-        let _ = thread::Builder::new()
-            .name("kvferry-ipc".into())
-            .spawn(move || {
-                let _ = retry_on_intr(|| poll(&mut [PollFd::new(&socket, PollFlags::RDHUP)], None));
-                drop((stage, permit));
-            });
+        // Closing would not do, since a forked child may hold the socket too.
+        let _ = shutdown(&self.stream, Shutdown::Write);
+        if let Some(export) = self.export.take() {
+            // A runtime would wait for this at its end, and a frozen target may keep it for long.
+            let waiter = thread::Builder::new().name("kvferry-ipc".into());
+            drop(waiter.spawn(|| export.end()));
+        }
+    }
+}
+
+impl Export {
+    fn end(self) {
+        let signs = self.signs.iter().zip([PollFlags::RDHUP, PollFlags::IN]);
+        let mut signs: Vec<_> = signs.map(|(sign, flag)| PollFd::new(sign, flag)).collect();
+        let _ = retry_on_intr(|| poll(&mut signs, None));
     }
 }

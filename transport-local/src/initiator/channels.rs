@@ -1,6 +1,9 @@
 //! A link's channels of one kind, which its batches share a turn at a time.
 
-use std::sync::{Arc, OnceLock};
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, Ordering::Relaxed},
+};
 
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -32,7 +35,7 @@ pub(super) struct DeviceChannels {
     queue: &'static DeviceQueue,
     /// The stages that may exist, counting those that a frozen peer has yet to let go of.
     stages: Arc<Semaphore>,
-    refusal: OnceLock<Error>,
+    is_refused: AtomicBool,
 }
 
 impl Channels {
@@ -51,11 +54,16 @@ impl Channels {
         turns: &Arc<Turns>,
         open: impl Fn() -> F,
     ) -> Result<()> {
-        while let Some(_place) = self.window.enter(turns).await {
+        while let Some(place) = self.window.enter(turns).await {
             let idle = self.idle.lock().pop();
             let channel = match idle {
                 Some(channel) => Ok(channel),
                 None => match peer.within_deadline(turns, open()).await {
+                    // Memory or descriptors have run short, so the channels that exist must do.
+                    Ok(Err(error @ Error::Io { .. })) => match self.window.narrow(place) {
+                        true => continue,
+                        false => return Err(error),
+                    },
                     Ok(opened) => Ok(opened?),
                     Err(error) => Err(peer.rest_after(error)),
                 },
@@ -76,13 +84,13 @@ impl DeviceChannels {
             channels: Channels::new(DEVICE_CHANNELS),
             queue,
             stages: Arc::new(Semaphore::new(2 * DEVICE_CHANNELS)),
-            refusal: OnceLock::new(),
+            is_refused: AtomicBool::new(false),
         }
     }
 
     /// Whether either end has turned out to be unable to share a stage.
     pub(super) fn is_refused(&self) -> bool {
-        self.refusal.get().is_some()
+        self.is_refused.load(Relaxed)
     }
 
     /// As [`Channels::carry`]. `near` is an address on the peer's device.
@@ -93,9 +101,7 @@ impl DeviceChannels {
         };
         let carried = self.channels.carry(peer, turns, open).await;
         carried.inspect_err(|error| {
-            if !matches!(error, Error::Unreachable { .. })
-                && self.refusal.set(error.clone()).is_ok()
-            {
+            if !matches!(error, Error::Unreachable { .. }) && !self.is_refused.swap(true, Relaxed) {
                 warn!(
                     peer = peer.dialer.peer(),
                     "GPUs copy through the host instead: {error}"

@@ -1,7 +1,7 @@
 use std::{
     fmt::Display,
     ops::Range,
-    os::fd::{AsFd, BorrowedFd},
+    os::fd::{AsFd, BorrowedFd, OwnedFd},
     time::Duration,
 };
 
@@ -79,13 +79,13 @@ impl Dialer {
         }
     }
 
-    /// Makes `stream` a channel.
+    /// Makes `stream` a channel, and returns a handle to the peer's process.
     pub(super) async fn greet(
         &self,
         stream: &mut UnixStream,
         token: Option<LinkToken>,
         stage: Stage<BorrowedFd<'_>>,
-    ) -> Result<()> {
+    ) -> Result<OwnedFd> {
         let process = this_process().map_err(|cause| Error::io("open a channel", cause))?;
         let hello = Hello {
             token,
@@ -98,7 +98,7 @@ impl Dialer {
             let _ = stream.shutdown().await;
         }
         match Answer::receive(stream).await {
-            Ok(Answer::Welcome) => Ok(()),
+            Ok(Answer::Welcome(process)) => Ok(process),
             Ok(Answer::Unmapped) => Err(lack(format!("{} cannot map it; see its log", self.peer))),
             Ok(Answer::Denied) => Err(self.denied(Denial::Missing)),
             Err(cause) => Err(self.unreachable(sent.err().unwrap_or(cause))),

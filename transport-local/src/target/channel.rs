@@ -7,6 +7,7 @@ use std::{
     sync::Arc,
 };
 
+use rustix::net::{Shutdown, shutdown};
 use tokio::{
     io::{AsyncWriteExt, BufReader},
     net::UnixStream,
@@ -14,8 +15,8 @@ use tokio::{
 };
 use tracing::warn;
 use transport_core::{
-    Access, Buffer, Error, IpcHandle, LinkToken, MemoryLocation, Operation, Region, Result,
-    copy::{CopyList, Place, after_default_streams},
+    Access, Buffer, IpcHandle, LinkToken, MemoryLocation, Operation, Region, Result,
+    copy::{CopyList, DeviceQueue, Place, after_default_streams},
     provider::SharedView,
 };
 
@@ -40,35 +41,55 @@ struct Channel<'a> {
 /// What each copy holds.
 struct Attachment {
     stage: Region,
-    /// It closes last. The initiator learns from that that nothing more lands, and that its stage
-    /// is no longer mapped.
-    _socket: OwnedFd,
+    _hangup: Arc<Hangup>,
+}
+
+/// Ends the channel when it is dropped, from which the initiator learns that nothing more lands
+/// and that its stage is no longer mapped.
+struct Hangup(OwnedFd);
+
+impl Drop for Hangup {
+    fn drop(&mut self) {
+        // Closing would not do, since a forked child may hold the socket too.
+        let _ = shutdown(&self.0, Shutdown::Both);
+    }
 }
 
 /// Serves orders until the initiator leaves or dies.
-pub(super) async fn serve(
+pub(crate) async fn serve(
     target: &Target,
     stream: &mut UnixStream,
     hello: Hello<OwnedFd>,
 ) -> io::Result<()> {
-    let (process, _socket) = (watch(hello.process)?, stream.as_fd().try_clone_to_owned()?);
-    let stage = match hello.stage {
-        Stage::Host(file) => SharedView::map(file.as_fd(), STAGE_LEN)?.region().clone(),
-        Stage::Device { near, handle } => match import(target, stream, near, handle).await {
-            Ok(stage) => stage,
-            Err(error) => {
-                warn!("turned a peer's GPU memory away: {error}");
-                return stream.write_u8(Answer::Unmapped as u8).await;
-            }
+    let process = watch(hello.process)?;
+    let hangup = Arc::new(Hangup(stream.as_fd().try_clone_to_owned()?));
+    let attachment = match hello.stage {
+        Stage::Host(file) => Attachment {
+            stage: SharedView::map(file.as_fd(), STAGE_LEN)?.region().clone(),
+            _hangup: hangup.clone(),
         },
+        Stage::Device { near, handle } => {
+            let queue = target.offers.queue_at(near);
+            let queue = queue.ok_or_else(|| io::Error::other("it names no GPU memory"))?;
+            let trust = check_trust(stream, target.secret.as_ref());
+            let hangup = hangup.clone();
+            let import = move || trust.and_then(|()| Attachment::import(queue, handle, hangup));
+            match task::spawn_blocking(import).await? {
+                Ok(attachment) => attachment,
+                Err(error) => {
+                    warn!("turned a peer's GPU memory away: {error}");
+                    return Answer::Unmapped.send(stream);
+                }
+            }
+        }
     };
     let mut channel = Channel {
         target,
         token: hello.token,
-        attachment: Arc::new(SlowToDrop::new(Attachment { stage, _socket })),
+        attachment: Arc::new(SlowToDrop::new(attachment)),
         waited: Vec::new(),
     };
-    stream.write_u8(Answer::Welcome as u8).await?;
+    Answer::Welcome(target.process.as_fd()).send(stream)?;
     tokio::select! {
         biased;
         _ = process.readable() => Ok(()),
@@ -76,24 +97,15 @@ pub(super) async fn serve(
     }
 }
 
-/// Maps a stage on the device that has the offered address `near`.
-async fn import(
-    target: &Target,
-    stream: &UnixStream,
-    near: u64,
-    handle: IpcHandle,
-) -> Result<Region> {
-    check_trust(stream, target.secret.as_ref())?;
-    let offered = (target.offers).admit(None, Operation::Read, [(near, 1)].into_iter());
-    let queue = offered.and_then(|permit| permit.regions().next()??.queue());
-    let queue = queue.ok_or(Error::OutOfRange { addr: near, len: 1 })?;
-    // SAFETY: every stage has this length, and the peer could as well trace this process or has
-    // the secret.
-    let import = move || unsafe { queue.device().import(handle, STAGE_LEN) };
-    let memory = task::spawn_blocking(import)
-        .await
-        .or(Err(Error::Closed))??;
-    Ok(Buffer::new(memory, Access::Local).region().clone())
+impl Attachment {
+    /// It blocks.
+    fn import(queue: &'static DeviceQueue, handle: IpcHandle, hangup: Arc<Hangup>) -> Result<Self> {
+        let memory = queue.device().import(handle, STAGE_LEN)?;
+        Ok(Self {
+            stage: Buffer::new(memory, Access::Local).region().clone(),
+            _hangup: hangup,
+        })
+    }
 }
 
 impl Channel<'_> {

@@ -1,7 +1,7 @@
 //! The end whose memory is read and written. It hands regions over, and serves channels.
 
 #[allow(unsafe_code)]
-mod channel;
+pub(crate) mod channel;
 mod offers;
 
 use std::{

@@ -6,6 +6,7 @@ use parking_lot::Mutex;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 use transport_core::{
     BufferDescriptor, Error, Fence, LinkToken, Operation, Region, Result,
+    copy::DeviceQueue,
     provider::{FencedTokens, RegionTable},
 };
 
@@ -50,8 +51,8 @@ impl Offers {
     /// Once this has returned nothing lands in `regions`, and no read that ends later succeeds.
     pub(crate) async fn withdraw(&self, regions: &[Region]) -> Result<()> {
         let offers = self.0.lock().regions.remove(regions)?;
-        let withdraw = |Offer { grant, copies }| {
-            grant.map(Grant::withdraw);
+        let withdraw = |Offer { grant, copies }: Offer| {
+            grant.into_iter().for_each(Grant::withdraw);
             copies
         };
         wait_for(offers.into_iter().map(withdraw).collect()).await;
@@ -98,6 +99,15 @@ impl Offers {
         hand_over(found.and_then(|(region, offer)| {
             Some([region.shared_file()?, offer.grant.as_ref()?.readers_end()])
         }))
+    }
+
+    /// The queue of the device that has the offered address `addr`.
+    pub(super) fn queue_at(&self, addr: u64) -> Option<&'static DeviceQueue> {
+        let state = self.0.lock();
+        let (region, _) = state.regions.containing(addr, 1)?;
+        region
+            .queue()
+            .filter(|_| region.access().allows(Operation::Read))
     }
 
     /// `None` if `token` is fenced.

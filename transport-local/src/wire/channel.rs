@@ -81,22 +81,34 @@ impl Hello<OwnedFd> {
     }
 }
 
-/// One byte.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[repr(u8)]
-pub(crate) enum Answer {
-    Welcome = b'W',
+/// One byte, with a handle to the target's process if it is welcome.
+#[derive(Debug)]
+pub(crate) enum Answer<File> {
+    Welcome(File),
     /// The target cannot, or will not, map the stage.
-    Unmapped = b'U',
-    Denied = DENIED,
+    Unmapped,
+    Denied,
 }
 
-impl Answer {
-    pub(crate) async fn receive(stream: &mut UnixStream) -> io::Result<Self> {
-        let byte = stream.read_u8().await?;
-        let mut answers = [Self::Welcome, Self::Unmapped, Self::Denied].into_iter();
-        let answer = answers.find(|answer| *answer as u8 == byte);
-        answer.ok_or_else(|| io::Error::other("it gave no answer"))
+impl Answer<BorrowedFd<'_>> {
+    pub(crate) fn send(&self, stream: &UnixStream) -> io::Result<()> {
+        match *self {
+            Self::Welcome(process) => send_files(stream, b'W', &[process]),
+            Self::Unmapped => send_files(stream, b'U', &[]),
+            Self::Denied => send_files(stream, DENIED, &[]),
+        }
+    }
+}
+
+impl Answer<OwnedFd> {
+    pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
+        let (byte, mut files) = receive_files(stream).await?;
+        match (byte, files.pop()) {
+            (b'W', Some(process)) => Ok(Self::Welcome(process)),
+            (b'U', _) => Ok(Self::Unmapped),
+            (DENIED, _) => Ok(Self::Denied),
+            _ => Err(io::Error::other("it gave no answer")),
+        }
     }
 }
 

@@ -6,6 +6,7 @@ mod offers;
 mod replies;
 mod roster;
 mod session;
+#[allow(unsafe_code)]
 mod staged;
 
 use std::{io, sync::Arc, time::Duration};

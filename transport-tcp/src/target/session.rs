@@ -262,7 +262,8 @@ impl<'a> Session<'a> {
 
     fn holds_revoked(&self) -> bool {
         let write = self.write.iter().map(|(extent, _)| extent);
-        (self.replies.extents().chain(write)).any(|extent| extent.offer.is_revoked())
+        let mut extents = self.replies.extents().chain(write);
+        self.staged.holds_revoked() || extents.any(|extent| extent.offer.is_revoked())
     }
 }
 

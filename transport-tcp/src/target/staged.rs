@@ -49,6 +49,10 @@ impl Staged {
         matches!(self.state, State::Idle)
     }
 
+    pub(super) fn holds_revoked(&self) -> bool {
+        self.offers.iter().any(|offer| offer.is_revoked())
+    }
+
     /// The room that is left in the stage, which is taken from `queue` if there is none yet.
     pub(super) fn spare(&mut self, queue: &'static DeviceQueue) -> io::Result<&mut [u8]> {
         if self.is_idle() {
@@ -65,7 +69,8 @@ impl Staged {
         let State::Filling(stage) = &mut self.state else {
             unreachable!("there was no spare room");
         };
-        stage.push(&offer.region, addr, len);
+        // SAFETY: the copy holds the offer, for which unregistering waits.
+        unsafe { stage.push(&offer.region, addr, len) };
         self.offers.push(offer.clone());
         if stage.spare().is_empty() {
             self.flush();
@@ -76,7 +81,7 @@ impl Staged {
     pub(super) fn flush(&mut self) {
         self.state = match mem::replace(&mut self.state, State::Idle) {
             State::Filling(stage) => {
-                let hold = (mem::take(&mut self.offers), self.seat.clone());
+                let hold = (self.offers.clone(), self.seat.clone());
                 State::Copying(Box::pin(stage.copy(self.operation, hold)))
             }
             other => other,
@@ -90,6 +95,7 @@ impl Staged {
         };
         let copied = ready!(copying.as_mut().poll(cx));
         self.state = State::Idle;
+        self.offers.clear();
         Poll::Ready(copied.map(Some).map_err(failed))
     }
 }
