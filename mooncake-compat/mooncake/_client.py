@@ -33,7 +33,7 @@ def node_flags(args: Sequence[str]) -> list[str]:
     flag("port", "50052", "the port for setup_dummy, on 127.0.0.1 too")
     flag("global_segment_size", "4 GB", "the memory to lend")
     flag("master_server_address", None, "the master, if not 127.0.0.1:50051")
-    flag("protocol", "tcp", "tcp or rdma, for all but reads from this host")
+    flag("protocol", "tcp", "tcp or rdma, for peers on other hosts")
     flag("device_names", None, "the RDMA devices, if not all")
     flag("enable_offload", None, "use the disk that MOONCAKE_OFFLOAD_* describe", nargs="?")
     flag("enable_http_server", None, "serve /metrics", nargs="?")

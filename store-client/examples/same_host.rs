@@ -105,7 +105,10 @@ impl Pool {
             let values: Vec<_> = self.values.drain(..batch).collect();
             for outcome in client.batch_put(keys, values, &PutOptions::default()).await {
                 match outcome.result? {
-                    Stored::Written { protocol, .. } if protocol == Protocol::Local => {}
+                    Stored::Written {
+                        protocol: Protocol::Local,
+                        ..
+                    } => {}
                     other => return Err(format!("a put was not local: {other:?}").into()),
                 }
                 self.values.push(outcome.buffers);

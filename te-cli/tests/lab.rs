@@ -22,11 +22,11 @@ fn between_the_sides(variables: &str, flags: &str) -> serde_json::Value {
 
 #[test]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
-fn auto_takes_rdma_and_every_cable_whether_or_not_dead_paths_report_errors() {
-    // Both sides are on one host, where `auto` reads through shared memory.
+fn a_run_takes_every_cable_whether_or_not_dead_paths_report_errors() {
+    // Both sides are on one host, where `auto` would use shared memory.
     for (retries, work) in [
         (6, "--operation=read --protocol=rdma,tcp"),
-        (7, "--operation=write"),
+        (7, "--operation=write --protocol=rdma,tcp"),
     ] {
         let report = between_the_sides(
             &format!("KVFERRY_RDMA_RETRY_COUNT={retries}"),
@@ -58,7 +58,11 @@ fn with_every_nic_failed_a_run_goes_on_over_tcp() {
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 fn every_gpu_is_reached_over_rdma() {
     let on = |devices: Vec<String>| {
-        format!("{}=1 MC_TE_FILTERS={}", gpu::HOST_ACCESS, devices.join(","))
+        let devices = devices.join(",");
+        format!(
+            "{}=1 MC_FORCE_HCA=1 MC_TE_FILTERS={devices}",
+            gpu::HOST_ACCESS
+        )
     };
     let (report, _) = across_every_gpu(&on(lab::side_b()), &on(lab::side_a()));
     assert_eq!(report["transport"], "rdma");

@@ -12,7 +12,7 @@ TARGET_SEED = 7
 
 def start_engine(name="127.0.0.1", metadata="P2PHANDSHAKE", devices=""):
     engine = TransferEngine()
-    assert engine.initialize(name, metadata, "rdma" if devices else "tcp", devices) == 0
+    assert engine.initialize(name, metadata, "rdma,tcp" if devices else "tcp", devices) == 0
     return engine
 
 

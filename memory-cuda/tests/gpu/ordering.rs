@@ -66,6 +66,8 @@ fn a_busy_default_stream_holds_up_neither_the_runtime_nor_a_cancel() {
 te_testkit::role!(busy_application);
 #[tokio::main(flavor = "current_thread")]
 async fn busy_application(_: &[String]) {
+    // A real driver may wait for the whole GPU to load the kernel.
+    cuda().ways(0).unwrap();
     let engine = engine_with("local,tcp").await;
     let offered = Lent.filled(&engine, 1, LEN, Access::ReadOnly).await;
     let peer = engine.open(engine.name()).await.unwrap();

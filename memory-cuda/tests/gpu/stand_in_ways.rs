@@ -70,7 +70,7 @@ fn where_the_driver_refuses_one_way_the_next_takes_over_with_one_line() {
         (
             "13",
             "pin,pinned-alloc",
-            &[BOUNCED, BOUNCED, "pageable memory"],
+            &[BOUNCED, BOUNCED, BY_ENGINE, "pageable memory"],
             "a call each",
         ),
     ] {

@@ -8,11 +8,11 @@ use crate::{
 const SMALL: &str = "--threads=2 --batch_size=8 --block_size=70001 --buffer_size=1MiB";
 
 #[test]
-fn by_default_only_its_reads_go_through_shared_memory() {
-    for (operation, is_local) in [("read", true), ("write", false)] {
+fn by_default_it_goes_through_shared_memory() {
+    for operation in ["read", "write"] {
         let line = format!("bench {SMALL} -duration=100ms -operation {operation} -verify");
         let (report, _) = report(&line);
-        assert_eq!(report["transport"] == "local", is_local, "{report}");
+        assert_eq!(report["transport"], "local", "{report}");
     }
 }
 

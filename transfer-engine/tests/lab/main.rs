@@ -15,6 +15,8 @@ use te_testkit::{PATIENCE, eventually, lab};
 use transfer_engine::{Access, Buffer, Error, Protocol, Request, TransferError};
 
 const PAGE: usize = 8 << 10;
+/// What `auto` comes to for a peer on another host.
+const BETWEEN_HOSTS: &str = "rdma,tcp";
 
 common::scenarios!(
     #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
@@ -24,7 +26,7 @@ common::scenarios!(
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn auto_takes_rdma_and_notices_a_restart() {
-    let (initiator, mut target, peer) = rig("auto", "auto", Protocol::Rdma).connect().await;
+    let (initiator, mut target, peer) = rig(BETWEEN_HOSTS, "auto", Protocol::Rdma).connect().await;
     assert_eq!(peer.protocol(), Protocol::Rdma);
     initiator.assert_reads(&peer, UNTOUCHED, POOL).await;
     assert_eq!(initiator.engine.queue_pairs(), 1);
@@ -62,7 +64,7 @@ async fn auto_takes_tcp_when_either_end_lacks_rdma() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn auto_takes_tcp_when_no_rdma_path_works() {
-    let mut unwired = rig("auto", "auto", Protocol::Tcp);
+    let mut unwired = rig(BETWEEN_HOSTS, "auto", Protocol::Tcp);
     // Only the guest is known to have two devices with no cable between them. Elsewhere a target
     // that accepts no queue pair stands in.
     match lab::is_guest() {
@@ -89,7 +91,7 @@ async fn auto_takes_tcp_when_no_rdma_path_works() {
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn auto_leaves_rdma_while_the_cable_is_out_and_then_returns() {
-    let (over_rdma, mut target, peer) = rig("auto", "auto", Protocol::Rdma).connect().await;
+    let (over_rdma, mut target, peer) = rig(BETWEEN_HOSTS, "auto", Protocol::Rdma).connect().await;
     over_rdma.assert_writes(&peer, 1, POOL).await;
 
     // A host's own cables are left alone, so there the same data stays on RDMA.

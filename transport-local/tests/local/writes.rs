@@ -132,7 +132,9 @@ async fn a_writer_that_is_frozen_or_killed_in_a_copy_is_fenced_without_a_wait() 
         target.transport.fence(Fence::Token(TOKEN)).await.unwrap();
         assert_pattern(2, 0, &offered.to_vec().unwrap());
         assert_shut(&mut offered, || {
-            (!is_killed).then(|| writer.thaw()).unwrap_or(())
+            if !is_killed {
+                writer.thaw();
+            }
         })
         .await;
         assert!(is_killed || writer.wait_for_line("ended: ").contains("has fenced"));
