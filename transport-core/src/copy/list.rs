@@ -5,6 +5,9 @@ use smallvec::SmallVec;
 use super::{DeviceQueue, device_queue::Direction};
 use crate::{Error, Region, RegionId, Result};
 
+/// On AMD's CPUs glibc copies an eighth more slowly from the size of the L2 cache on.
+const MAX_MEMCPY_LEN: u64 = 256 << 10;
+
 /// Copies that may be made in any order, and have one result.
 #[derive(Debug, Default)]
 pub struct CopyList {
@@ -207,9 +210,11 @@ impl Piece {
     ///
     /// Both ranges must be host memory that is as [`CopyList::push`] demands.
     pub(super) unsafe fn copy_in_host(&self) {
-        let from = ptr::with_exposed_provenance::<u8>(self.from as usize);
-        let to = ptr::with_exposed_provenance_mut(self.to as usize);
-        // SAFETY: the caller vouches for the ranges, which may overlap.
-        unsafe { ptr::copy(from, to, self.len as usize) };
+        for bite in self.cut(|_| MAX_MEMCPY_LEN) {
+            let from = ptr::with_exposed_provenance::<u8>(bite.from as usize);
+            let to = ptr::with_exposed_provenance_mut(bite.to as usize);
+            // SAFETY: the caller vouches for the ranges, which may overlap.
+            unsafe { ptr::copy(from, to, bite.len as usize) };
+        }
     }
 }

@@ -118,3 +118,31 @@ impl fmt::Debug for Workers {
         write!(f, "Workers({} of {})", self.0.limit, self.0.name)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::{
+        collections::HashSet,
+        sync::{Barrier, mpsc},
+    };
+
+    use super::*;
+
+    #[test]
+    fn jobs_get_threads_up_to_the_limit_and_outlast_a_panic_and_their_workers() {
+        let (workers, together) = (Workers::new("test", 3, None), Arc::new(Barrier::new(3)));
+        let (sender, ran_on) = mpsc::channel();
+        workers.spawn(|| panic!("a job's own fault"));
+        for _ in 0..30 {
+            let (together, sender) = (together.clone(), sender.clone());
+            workers.spawn(move || {
+                together.wait();
+                sender.send(thread::current().id()).unwrap();
+            });
+        }
+        drop((workers, sender));
+        let ran_on: Vec<_> = ran_on.iter().collect();
+        let threads: HashSet<_> = ran_on.iter().collect();
+        assert_eq!((ran_on.len(), threads.len()), (30, 3));
+    }
+}
