@@ -1,6 +1,6 @@
 use std::ops::{Deref, DerefMut};
 
-use smallvec::{SmallVec, smallvec};
+use smallvec::SmallVec;
 
 use crate::{
     Buffer, Result,
@@ -16,14 +16,16 @@ pub struct Buffers(SmallVec<[Buffer; 1]>);
 
 impl Buffers {
     /// The length of the buffers together.
+    #[inline]
     pub fn total_len(&self) -> usize {
         self.iter().map(Buffer::len).sum()
     }
 
     /// The only buffer, if there is exactly one.
+    #[inline]
     pub fn into_single(mut self) -> Result<Buffer, Self> {
         match self.len() {
-            1 => Ok(self.0.remove(0)),
+            1 => self.0.pop().ok_or(self),
             _ => Err(self),
         }
     }
@@ -59,8 +61,9 @@ impl Buffers {
 }
 
 impl From<Buffer> for Buffers {
+    #[inline]
     fn from(buffer: Buffer) -> Self {
-        Self(smallvec![buffer])
+        Self(SmallVec::from_buf([buffer]))
     }
 }
 
@@ -94,6 +97,7 @@ impl IntoIterator for Buffers {
 impl Deref for Buffers {
     type Target = [Buffer];
 
+    #[inline]
     fn deref(&self) -> &[Buffer] {
         &self.0
     }

@@ -18,8 +18,13 @@ pub struct Request {
     len: usize,
     /// It was made from page lists of different lengths.
     is_lopsided: bool,
+    /// The transport that last had it.
+    pub(crate) protocol: Option<Protocol>,
     pub(crate) progress: Progress,
 }
+
+// A batch of 1,024 then stays below the size at which glibc maps and unmaps each allocation.
+const _: () = assert!(size_of::<Request>() < 128);
 
 impl Request {
     /// Fills all of `buffers` from the peer's memory at `remote`.
@@ -42,6 +47,7 @@ impl Request {
             len,
             buffers,
             is_lopsided: false,
+            protocol: None,
             progress: Progress::default(),
         }
     }
@@ -62,6 +68,7 @@ impl Request {
                 .fold(0, usize::saturating_add),
             spans,
             is_lopsided: false,
+            protocol: None,
             progress: Progress::default(),
         }
     }
@@ -96,6 +103,7 @@ impl Request {
             len: page_len.saturating_mul(local_pages.len()),
             spans: spans.into(),
             is_lopsided: local_pages.len() != remote_pages.len(),
+            protocol: None,
             progress: Progress::default(),
         }
     }
@@ -145,6 +153,7 @@ impl Request {
         self.len == 0
     }
 
+    #[inline]
     pub(crate) fn span(&self, index: usize) -> Option<Span> {
         self.spans.get(index).copied()
     }
@@ -174,7 +183,6 @@ impl Request {
 #[derive(Debug, Default)]
 pub(crate) struct Progress {
     pub(crate) landed: AtomicUsize,
-    pub(crate) protocol: Option<Protocol>,
     /// Boxed, since errors are rare and batches are long.
     pub(crate) result: Option<Result<(), Box<Error>>>,
 }
@@ -264,7 +272,7 @@ impl Outcome {
 
     /// The transport that last had the request, if it needed one and got that far.
     pub fn protocol(&self) -> Option<Protocol> {
-        self.0.progress.protocol
+        self.0.protocol
     }
 
     /// Gives the buffers back, whatever the result.

@@ -44,11 +44,11 @@ impl DeviceQueue {
         regions: impl IntoIterator<Item = &'a Region>,
     ) -> SmallVec<[&'static Self; 1]> {
         let mut queues = SmallVec::new();
-        for queue in regions.into_iter().filter_map(Region::queue) {
+        (regions.into_iter().filter_map(Region::queue)).for_each(|queue| {
             if !queues.contains(&queue) {
                 queues.push(queue);
             }
-        }
+        });
         queues
     }
 }

@@ -30,6 +30,7 @@ impl Batch {
                 Ok(()) => request.is_empty().then_some(Ok(())),
                 Err(error) => Some(Err(Box::new(error))),
             };
+            request.protocol = None;
             request.progress = Progress {
                 result,
                 ..Progress::default()
@@ -143,10 +144,7 @@ impl Batch {
                 && select(request, error)
                 && request.validate().is_ok()
             {
-                request.progress = Progress {
-                    protocol: request.progress.protocol,
-                    ..Progress::default()
-                };
+                request.progress = Progress::default();
                 any = true;
             }
         }

@@ -81,6 +81,7 @@ impl InFlight {
     /// # Panics
     ///
     /// If the batch has no such request.
+    #[inline]
     pub fn request(&self, index: usize) -> &Request {
         &self.requests()[index]
     }
@@ -134,6 +135,7 @@ impl InFlight {
         (self.0.batch.as_ref()).map_or(Error::Closed, Batch::interruption)
     }
 
+    #[inline]
     pub(super) fn requests(&self) -> &[Request] {
         self.0.batch.as_ref().map_or(&[], |batch| &batch.requests)
     }
@@ -151,7 +153,7 @@ impl Drop for Attempt {
             if request.is_pending() {
                 let error = failures.take(index, request, &interruption);
                 tallies[request.operation() as usize].add(request, error.is_none());
-                request.progress.protocol = Some(self.protocol);
+                request.protocol = Some(self.protocol);
                 request.progress.result = Some(error.map_or(Ok(()), |error| Err(Box::new(error))));
             }
         }

@@ -4,7 +4,7 @@ use super::InFlight;
 use crate::{Error, Operation, Region, Request};
 
 /// The most buffers that one run crosses.
-const MAX_RUN_SLICES: usize = 256;
+const MAX_RUN_SLICES: u16 = 256;
 
 /// A position in the pending bytes of a batch, which moves forward as slices are cut off.
 ///
@@ -22,6 +22,7 @@ pub struct Slicer {
 
 impl Slicer {
     /// Cuts off the next slice, of at most `max_len` bytes.
+    #[inline]
     pub fn next(&mut self, batch: &InFlight, max_len: usize) -> Option<Slice> {
         let mut slice = self.peek(batch)?;
         slice.len = slice.len.min(max_len);
@@ -30,12 +31,12 @@ impl Slicer {
     }
 
     /// Cuts off the next run, of at most `max_len` bytes.
+    #[inline]
     pub fn next_run(&mut self, batch: &InFlight, max_len: usize) -> Option<Run> {
-        let first = self.peek(batch)?;
-        let start = *self;
-        let (request, span) = (batch.request(self.request), self.span);
-        let wanted = max_len.min(request.span(span)?.len - self.offset);
-        let (mut len, mut slices) = (0, 0);
+        let first = self.next(batch, max_len)?;
+        let rest_of_span = batch.request(self.request).span(self.span)?.len - self.offset;
+        let wanted = max_len.min(first.len + rest_of_span);
+        let (mut len, mut slices) = (first.len, 1);
         while len < wanted && slices < MAX_RUN_SLICES {
             len += self.next(batch, wanted - len)?.len;
             slices += 1;
@@ -46,11 +47,13 @@ impl Slicer {
             remote: first.remote,
             len,
             slices,
-            start,
+            buffer: first.buffer,
+            local: first.local,
         })
     }
 
     /// All that is left of the current span in one buffer, without cutting it off. Never empty.
+    #[inline]
     pub fn peek(&mut self, batch: &InFlight) -> Option<Slice> {
         loop {
             let request = batch.requests().get(self.request)?;
@@ -98,6 +101,7 @@ impl Slicer {
     }
 
     /// Moves to the buffer that holds byte `offset` of `request`, and returns where in it that is.
+    #[inline]
     fn seek(&mut self, request: &Request, offset: usize) -> usize {
         let buffers = request.buffers();
         while offset < self.buffer_start {
@@ -135,6 +139,7 @@ pub struct Slice {
 
 impl Slice {
     /// The region of the local side, in the `batch` that this was cut from.
+    #[inline]
     pub fn region<'a>(&self, batch: &'a InFlight) -> &'a Region {
         batch.request(self.request).buffers()[self.buffer].region()
     }
@@ -159,17 +164,34 @@ pub struct Run {
     pub remote: u64,
     /// The length in bytes.
     pub len: usize,
-    pub(super) slices: usize,
-    start: Slicer,
+    pub(super) slices: u16,
+    /// Where the first slice is.
+    buffer: usize,
+    local: u64,
 }
 
 impl Run {
     /// The slices in order, from the `batch` that this was cut from.
-    pub fn slices(&self, batch: &InFlight) -> impl Iterator<Item = Slice> {
-        let (mut slicer, mut left) = (self.start, self.len);
+    #[inline]
+    pub fn slices(self, batch: &InFlight) -> impl Iterator<Item = Slice> {
+        let buffers = batch.request(self.request).buffers();
+        let (mut buffer, mut start, mut done) = (self.buffer, Some(self.local), 0);
         iter::from_fn(move || {
-            let slice = (left > 0).then(|| slicer.next(batch, left))??;
-            left -= slice.len;
+            (done < self.len).then_some(())?;
+            while buffers[buffer].is_empty() {
+                buffer += 1;
+            }
+            let (addr, len) = (buffers[buffer].addr(), buffers[buffer].len());
+            let local = start.take().unwrap_or(addr);
+            let slice = Slice {
+                request: self.request,
+                buffer,
+                operation: self.operation,
+                local,
+                remote: self.remote + done as u64,
+                len: (self.len - done).min(len - (local - addr) as usize),
+            };
+            (buffer, done) = (buffer + 1, done + slice.len);
             Some(slice)
         })
     }

@@ -82,7 +82,7 @@ impl Turns {
             && let Some(run) = slicer.next_run(batch, max_len - len)
         {
             runs.push((len, run));
-            (len, slices) = (len + run.len, slices + run.slices);
+            (len, slices) = (len + run.len, slices + usize::from(run.slices));
         }
         Some(Turn {
             batch: batch.clone(),
