@@ -227,10 +227,8 @@ fn turn_back(
     requests: Vec<Request>,
     error: &Error,
 ) -> impl Iterator<Item = Landed> {
-    let mut buffers = requests.into_iter().map(Request::into_buffers);
-    let land =
-        move |cargo: Cargo| cargo.land(buffers.next().unwrap_or_default(), Err(error.clone()));
-    cargo.into_iter().map(land)
+    let objects = cargo.into_iter().zip(requests);
+    objects.map(|(cargo, request)| cargo.land(request.into_buffers(), Err(error.clone())))
 }
 
 impl Cargo {

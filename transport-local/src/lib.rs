@@ -15,6 +15,7 @@
 //! ```
 
 mod config;
+mod errors;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod initiator;

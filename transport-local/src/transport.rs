@@ -9,6 +9,7 @@ use transport_core::{
 
 use crate::{
     LocalConfig,
+    errors::unsupported,
     initiator::{LocalLink, Peer},
     target::Target,
     wire::Address,
@@ -28,9 +29,10 @@ impl LocalTransport {
     /// before Linux 5.3, refuses what that takes.
     pub async fn bind(identity: &Identity, config: LocalConfig) -> Result<Self> {
         let target = Target::start(Address::of(identity.incarnation), &config);
-        let target = target.map_err(|cause| Error::Unsupported {
-            protocol: Protocol::Local,
-            reason: format!("this process gets no Unix socket or no pidfd: {cause}"),
+        let target = target.map_err(|cause| {
+            unsupported(format!(
+                "this process gets no Unix socket or no pidfd: {cause}"
+            ))
         })?;
         Ok(Self { config, target })
     }

@@ -4,6 +4,7 @@ use std::fmt;
 
 use memory_cuda::Cuda;
 use serde::Serialize;
+use transfer_engine::MemoryLocation;
 
 use super::findings::Findings;
 
@@ -63,7 +64,7 @@ impl Gpu {
         };
         let or_singly = |works: &Result<_, _>, way| if works.is_ok() { way } else { SINGLY };
         Some(Self {
-            location: format!("cuda:{gpu}"),
+            location: MemoryLocation::Cuda(gpu).to_string(),
             ways: vec![
                 way(
                     "long pieces",

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use tokio::task::spawn_blocking;
-use transfer_engine::{Buffer, MemoryLocation};
+use transfer_engine::Buffer;
 
 use super::pool::join_neighbours;
 use crate::pattern::Pattern;
@@ -66,7 +66,7 @@ async fn for_each_run(
         return Ok(blocks);
     };
     let block_size = first.len();
-    if !matches!(first.region().location(), MemoryLocation::Cuda(_)) {
+    if first.region().device().is_none() {
         for block in &mut blocks {
             visit(block, block_size)?;
         }

@@ -3,7 +3,7 @@
 use std::{fmt, iter, sync::Arc};
 
 use super::{Backlog, Batch, InFlight, Run, Turn, Turns, Window};
-use crate::{Buffer, Error, Operation, Outcome, Protocol, Request, Result, copy::DeviceQueue};
+use crate::{Buffer, Error, Outcome, Protocol, Request, Result, copy::DeviceQueue};
 
 /// The most stages that one link holds: enough to keep 8 connections busy while as many are copied.
 const STAGES: usize = 16;
@@ -54,14 +54,9 @@ impl Relay {
     async fn take_turn(&self, turns: &Turns, queue: &'static DeviceQueue) -> Result<()> {
         let mut stage = queue.take_stage()?;
         if let Some(mut turn) = turns.next(stage.len()) {
-            if turn.operation() == Operation::Write {
-                (turn, stage) = turn.stage(stage, queue.copies()).await?;
-            }
+            (turn, stage) = turn.load(stage, queue.copies()).await?;
             stage = self.exchange(turns, &mut turn, stage).await;
-            if turn.operation() == Operation::Read {
-                (turn, stage) = turn.stage(stage, queue.copies()).await?;
-            }
-            turn.settle(Ok(()));
+            stage = turn.unload(stage, queue.copies()).await?;
         }
         queue.return_stage(stage);
         Ok(())

@@ -180,11 +180,28 @@ impl Turn {
         unsafe { self.list(|_, run| there(run)) }
     }
 
-    /// Makes the turn's copies with its runs laid end to end in `stage`: out of the buffers for a
-    /// write, and into them for a read. If that fails, so do the runs.
+    /// Readies `stage` for the peer: a write's runs are copied there, end to end. If that fails, so
+    /// do the runs.
     ///
     /// If this future is dropped, both are held until the copies have ended.
-    pub async fn stage(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
+    pub async fn load(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
+        match self.operation {
+            Operation::Write => self.copy(stage, queue).await,
+            Operation::Read => Ok((self, stage)),
+        }
+    }
+
+    /// Settles the turn once the peer is done with `stage`. A read's runs are first copied from
+    /// there, as [`load`](Self::load) copies a write's.
+    pub async fn unload(mut self, mut stage: Buffer, queue: &CopyQueue) -> Result<Buffer> {
+        if self.operation == Operation::Read {
+            (self, stage) = self.copy(stage, queue).await?;
+        }
+        self.settle(Ok(()));
+        Ok(stage)
+    }
+
+    async fn copy(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
         let place = |offset: usize, run: &Run| {
             assert!(offset + run.len <= stage.len());
             Place::new(stage.region(), stage.addr() + offset as u64)

@@ -22,13 +22,14 @@ use tokio::{
     task,
 };
 use transport_core::{
-    Access, Buffer, Error, Memory, Operation, Region, Result,
+    Access, Buffer, Error, Memory, Region, Result,
     copy::DeviceQueue,
     provider::{Run, Turn, Turns},
 };
 
 use super::Peer;
 use crate::{
+    errors::cannot_open,
     lease::watch,
     wire::channel::{Fate, Order, STAGE_LEN, Stage},
 };
@@ -116,17 +117,12 @@ impl Channel {
         let Some(mut turn) = turns.next(turns.usual_len()) else {
             return Ok(self);
         };
-        if turn.operation() == Operation::Write {
-            (turn, self.stage) = turn.stage(self.stage, &peer.queue).await?;
-        }
+        (turn, self.stage) = turn.load(self.stage, &peer.queue).await?;
         if turn.runs().len() > 0 {
             let exchanged = self.exchange(peer, turns, &mut turn).await;
             exchanged.inspect_err(|error| turn.settle(Err(error.clone())))?;
         }
-        if turn.operation() == Operation::Read {
-            (turn, self.stage) = turn.stage(self.stage, &peer.queue).await?;
-        }
-        turn.settle(Ok(()));
+        self.stage = turn.unload(self.stage, &peer.queue).await?;
         Ok(self)
     }
 
@@ -172,10 +168,6 @@ impl Channel {
 fn is_closed(cause: &io::Error) -> bool {
     use io::ErrorKind::{BrokenPipe, ConnectionReset, UnexpectedEof};
     matches!(cause.kind(), BrokenPipe | ConnectionReset | UnexpectedEof)
-}
-
-fn cannot_open(cause: io::Error) -> Error {
-    Error::io("open a channel", cause)
 }
 
 impl Drop for Connection {

@@ -10,10 +10,13 @@ use tokio::{io::AsyncWriteExt, net::UnixStream};
 use transport_core::{Error, LinkToken, Protocol, Remote, Result};
 
 use super::mapping::Mapping;
-use crate::wire::{
-    Address, Verdict, Wish,
-    channel::{Answer, Hello, Stage},
-    check_trust, this_process,
+use crate::{
+    errors::{cannot_open, unsupported},
+    wire::{
+        Address, Verdict, Wish,
+        channel::{Answer, Hello, Stage},
+        check_trust, this_process,
+    },
 };
 
 /// Opens connections to one peer, and words the errors.
@@ -31,9 +34,9 @@ impl Dialer {
         let incarnation = remote.descriptor.incarnation;
         let incarnation = incarnation.filter(|_| remote.descriptor.offers(Protocol::Local));
         let address = incarnation.map(Address::of);
-        let address = address.ok_or_else(|| lack(format!("{peer} does not offer it")))?;
+        let address = address.ok_or_else(|| unsupported(format!("{peer} does not offer it")))?;
         address.connect().map_err(|cause| {
-            lack(format!(
+            unsupported(format!(
                 "{peer} is on another host or in another network namespace: {cause}"
             ))
         })?;
@@ -86,7 +89,7 @@ impl Dialer {
         token: Option<LinkToken>,
         stage: Stage<BorrowedFd<'_>>,
     ) -> Result<OwnedFd> {
-        let process = this_process().map_err(|cause| Error::io("open a channel", cause))?;
+        let process = this_process().map_err(cannot_open)?;
         let hello = Hello {
             token,
             process: process.as_fd(),
@@ -99,7 +102,10 @@ impl Dialer {
         }
         match Answer::receive(stream).await {
             Ok(Answer::Welcome(process)) => Ok(process),
-            Ok(Answer::Unmapped) => Err(lack(format!("{} cannot map it; see its log", self.peer))),
+            Ok(Answer::Unmapped) => Err(unsupported(format!(
+                "{} cannot map it; see its log",
+                self.peer
+            ))),
             Ok(Answer::Denied) => Err(self.denied(Denial::Missing)),
             Err(cause) => Err(self.unreachable(sent.err().unwrap_or(cause))),
         }
@@ -127,12 +133,5 @@ impl Dialer {
     fn denied(&self, denial: Denial) -> Error {
         let (peer, reason) = (self.peer.clone(), denial.to_string());
         Error::Denied { peer, reason }
-    }
-}
-
-pub(super) fn lack(reason: impl Display) -> Error {
-    Error::Unsupported {
-        protocol: Protocol::Local,
-        reason: reason.to_string(),
     }
 }

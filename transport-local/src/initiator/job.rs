@@ -108,6 +108,7 @@ impl Job {
     fn settle(&self, (mut turn, ..): Hold, result: Result<()>) {
         if let Reach::Mapped(sources) = &self.reach {
             let mappings = sources.iter().flat_map(|(_, mapping)| mapping);
+            // Not `any`: the screen goes by each lease's last check, so all must have one now.
             if mappings.filter(|it| it.lease().check().is_err()).count() > 0 {
                 turn.screen(|run| mapping_for(sources, run).map(drop));
             }

@@ -26,12 +26,12 @@ use transport_core::{
 use self::{
     channel::Channel,
     channels::{Channels, DEVICE_CHANNELS, DeviceChannels, HOST_CHANNELS},
-    dial::{Dialer, lack},
+    dial::Dialer,
     job::{Job, Reach},
     layout::{Layout, Regions},
     mapping::Mappings,
 };
-use crate::{LocalConfig, target::Target, tasks::Tasks};
+use crate::{LocalConfig, errors::unsupported, target::Target, tasks::Tasks};
 
 /// How long a link leaves batches to other transports after it has failed to connect.
 const REST: Duration = Duration::from_secs(10);
@@ -51,7 +51,7 @@ impl Link for LocalLink {
             (_, Some(carrier)) if self.peer.is_resting() => carrier.submit(batch),
             (Some(way), _) => self.peer.carry(start(batch), way),
             (None, Some(carrier)) => carrier.submit(batch),
-            (None, None) => start(batch).fail_rest(lack(
+            (None, None) => start(batch).fail_rest(unsupported(
                 "a batch must only write, or only read shared memory or between two GPUs",
             )),
         }
@@ -270,7 +270,7 @@ impl Peer {
 /// A stage that cannot be made is no reason to fail a request that another transport can carry.
 fn for_fallback(error: Error) -> Error {
     match error {
-        Error::Io { .. } => lack(error),
+        Error::Io { .. } => unsupported(error),
         _ => error,
     }
 }

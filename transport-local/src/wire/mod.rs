@@ -24,7 +24,9 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt, Interest},
     net::{UnixListener, UnixStream},
 };
-use transport_core::{Error, Incarnation, Protocol};
+use transport_core::{Error, Incarnation};
+
+use crate::errors::unsupported;
 
 /// Every user that a namespace does not know looks like this one.
 const NOBODY: u32 = 65_534;
@@ -142,10 +144,9 @@ pub(crate) fn check_trust(stream: &UnixStream, secret: Option<&Secret>) -> Resul
     let is_same_user = user != NOBODY && stream.peer_cred().is_ok_and(|it| it.uid() == user);
     match is_same_user || secret.is_some() {
         true => Ok(()),
-        false => Err(Error::Unsupported {
-            protocol: Protocol::Local,
-            reason: "GPU memory is shared only within one user, or under a cluster secret".into(),
-        }),
+        false => Err(unsupported(
+            "GPU memory is shared only within one user, or under a cluster secret",
+        )),
     }
 }
 
