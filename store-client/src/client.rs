@@ -1,7 +1,7 @@
 use std::fmt;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Call, Exists, Heartbeat, Keys, Object, Report, Site, Status, Sweep};
+use store_protocol::{Call, Caller, Exists, Heartbeat, Keys, Object, Report, Site, Status, Sweep};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -37,8 +37,13 @@ impl Client {
     /// `host:port`, or [names an election](transfer_engine::metadata::MasterAddress) whose leader
     /// is then followed. The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
+        let caller = Caller::new(
+            &config.tenant,
+            config.home.as_ref().unwrap_or(engine.address()),
+        );
+        let secret = engine.secret().cloned();
         let shared = Arc::new(Shared {
-            master: Master::connect(master, engine.secret().cloned(), config.timeout).await?,
+            master: Master::connect(master, secret, caller, config.timeout).await?,
             routes: Routes::new(engine),
             hot_cache: HotCache::new(&config),
             runtime: Handle::current(),
@@ -199,14 +204,14 @@ impl Client {
     /// Removes the objects whose key has a match of the regular expression `pattern`, anywhere in
     /// it, and returns how many that were. Otherwise like [`remove_all`](Self::remove_all).
     ///
-    /// The syntax is that of the `regex` crate. The matching is done here, so every key in the
-    /// store is sent to this client.
+    /// The syntax is that of the `regex` crate. The matching is done here, so every key of the
+    /// tenant is sent to this client.
     pub async fn remove_matching(&self, pattern: &str, options: &RemoveOptions) -> Result<u64> {
         let _in_flight = InFlight::begin();
         sweep::remove_matching(self, pattern, options.force).await
     }
 
-    /// Removes every object, leased ones only if forced, and returns how many that were.
+    /// Removes every object of the tenant, leased ones only if forced, and returns how many that were.
     ///
     /// It goes through the index in short steps, between which the master serves others, so objects
     /// that are put meanwhile may stay. An error, or dropping this future, stops it partway.

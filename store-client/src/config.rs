@@ -1,5 +1,8 @@
 use std::time::Duration;
 
+use store_protocol::Tenant;
+use transfer_engine::PeerAddress;
+
 /// A client's settings. Start from [`Config::default`] and change fields.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -11,6 +14,10 @@ pub struct Config {
     pub hot_cache_bytes: usize,
     /// The number of recent gets of a value at which it enters the hot cache. Default: 2.
     pub hot_cache_admit_after: u32,
+    /// Whose keys it uses. No call reaches another tenant's. Default: `default`.
+    pub tenant: Tenant,
+    /// The address of the node whose memory its new prompts go to first. Default: its own engine's.
+    pub home: Option<PeerAddress>,
 }
 
 impl Default for Config {
@@ -19,6 +26,8 @@ impl Default for Config {
             timeout: Duration::from_secs(10),
             hot_cache_bytes: 0,
             hot_cache_admit_after: 2,
+            tenant: Tenant::default(),
+            home: None,
         }
     }
 }

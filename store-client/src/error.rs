@@ -23,9 +23,17 @@ pub enum Error {
 
     /// No donor can make room for the value.
     #[error(
-        "no donor has room: there is none, all are too small, or their objects are leased or pinned"
+        "no donor has room: there is none, all are too small, their objects are leased or pinned, \
+         or the master's settings keep them"
     )]
     NoSpace,
+
+    /// The master has quotas, and the value does not fit the tenant's.
+    #[error(
+        "the tenant has no quota, or the value does not fit it beside leased and pinned objects; \
+         set or raise the quota at the master"
+    )]
+    OverQuota,
 
     /// The master holds as many objects as it may.
     #[error("the master's index is full; remove objects, or raise its limit")]
@@ -149,6 +157,7 @@ impl Error {
         match status {
             Status::NotFound => Self::NotFound,
             Status::NoSpace => Self::NoSpace,
+            Status::OverQuota => Self::OverQuota,
             Status::Leased => Self::Leased,
             Status::InvalidKey => Self::InvalidKey,
             Status::EmptyValue => Self::EmptyValue,

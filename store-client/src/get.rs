@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 use std::{fmt, mem};
 
 use store_protocol::limits::MAX_REPLICAS;
-use store_protocol::{Call, Id, Keys, Object, Placement, Site, Status};
+use store_protocol::{Call, Id, Keys, Lookup, Object, Placement, Site, Status};
 use te_metrics::store::InFlight;
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
@@ -48,6 +48,8 @@ pub(crate) struct Get {
     round: Option<Round>,
     /// Whether the last lookup found keys that are on their way from disk.
     awaits_disk: bool,
+    /// Whether its keys have been looked up, by an earlier round or by their read session.
+    is_repeat: bool,
     started: Instant,
     _in_flight: InFlight,
 }
@@ -134,6 +136,7 @@ impl Get {
             entries: batch.buffers.into_iter().map(Entry::new).collect(),
             round: None,
             awaits_disk: false,
+            is_repeat: !ranges.is_empty(),
             started: Instant::now(),
             _in_flight: InFlight::begin(),
         };
@@ -234,11 +237,11 @@ impl Get {
         } else {
             Call::Lookup
         };
-        let (located, guard) = match client
-            .master
-            .lookup(verb, self.keys.select(&positions))
-            .await
-        {
+        let lookup = Lookup {
+            keys: self.keys.select(&positions),
+            is_repeat: mem::replace(&mut self.is_repeat, true),
+        };
+        let (located, guard) = match client.master.lookup(verb, lookup).await {
             Ok(answer) => answer,
             Err(error) => return self.fail_the_rest(&error),
         };

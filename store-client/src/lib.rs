@@ -50,7 +50,10 @@ pub use get::BatchGetState;
 pub use options::{Pin, PutOptions, RemoveOptions};
 pub use outcome::{Found, Outcome, Source, Stat, Stored, Usage};
 pub use ranges::ReadSession;
-pub use store_protocol::{ClientReport, DonorReport, Report, Traffic};
+pub use store_protocol::{
+    Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
+    Traffic,
+};
 pub use sweep::Listing;
 /// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
 pub use transfer_engine;

@@ -6,8 +6,9 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd, PutStart,
-    Remove, Reply, Report, ReportQuery, Site, Status, Sweep, Swept, ToMaster, Usage, UsageQuery,
+    Call, Caller, Exists, Heartbeat, Id, Keys, Located, Lookup, Object, Placement, PutEnd,
+    PutStart, Remove, Reply, Report, ReportQuery, Site, Status, Sweep, Swept, ToMaster, Usage,
+    UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::time::{sleep, timeout};
@@ -47,6 +48,7 @@ impl Walk {
 pub(crate) struct Master {
     address: MasterAddress,
     secret: Option<Secret>,
+    caller: Caller,
     timeout: Duration,
     runtime: Handle,
     /// The latest connection, or why the latest attempt at one failed.
@@ -59,11 +61,13 @@ impl Master {
     pub(crate) async fn connect(
         address: &str,
         secret: Option<Secret>,
+        caller: Caller,
         deadline: Duration,
     ) -> Result<Self> {
         let master = Self {
             address: address.parse().map_err(Error::InvalidAddress)?,
             secret,
+            caller,
             timeout: deadline,
             runtime: Handle::current(),
             link: Mutex::new(Err("it did not answer".into())),
@@ -101,7 +105,7 @@ impl Master {
         let asked = keys.len();
         let answer = async {
             let count = count(&keys)?;
-            described(self.call(Call::Stat(Lookup { keys })).await?.0, count)
+            described(self.call(Call::Stat(Lookup::of(keys))).await?.0, count)
         };
         let Located { objects, sites, .. } = match answer.await {
             Ok(located) => located,
@@ -149,10 +153,10 @@ impl Master {
     pub(crate) async fn lookup(
         &self,
         verb: fn(Lookup) -> Call,
-        keys: Keys,
+        lookup: Lookup,
     ) -> Result<(Located, Ticket)> {
-        let count = count(&keys)?;
-        let (reply, guard) = self.call(verb(Lookup { keys })).await?;
+        let count = count(&lookup.keys)?;
+        let (reply, guard) = self.call(verb(lookup)).await?;
         Ok((located(reply, count)?, guard))
     }
 
@@ -254,7 +258,8 @@ impl Master {
         if let Some(session) = self.open_session() {
             return Ok(session);
         }
-        let dialled = Session::dial(&self.address, self.secret.as_ref(), &self.runtime).await;
+        let (secret, caller) = (self.secret.as_ref(), self.caller.clone());
+        let dialled = Session::dial(&self.address, secret, caller, &self.runtime).await;
         let dialled = dialled.map(Arc::new);
         *self.link.lock() = dialled.as_ref().cloned().map_err(ToString::to_string);
         dialled

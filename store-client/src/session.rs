@@ -7,8 +7,8 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, ConnectionError, FromMaster, Heartbeat, Hold, Reason, Receiver, Reply, Sender, ToMaster,
-    UsageQuery,
+    Call, Caller, ConnectionError, FromMaster, Heartbeat, Hold, Reason, Receiver, Reply, Sender,
+    ToMaster, UsageQuery,
 };
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, oneshot};
@@ -90,6 +90,7 @@ impl Session {
     pub(crate) async fn dial(
         master: &MasterAddress,
         secret: Option<&Secret>,
+        caller: Caller,
         runtime: &Handle,
     ) -> Result<Self, DialError> {
         let leader = master.resolve().await?;
@@ -98,7 +99,7 @@ impl Session {
             async move { master.superseded(&leader).await }
         });
         let (sender, receiver, welcome) = tokio::select! {
-            connection = store_protocol::dial(&leader, secret) => connection?,
+            connection = store_protocol::dial(&leader, secret, caller) => connection?,
             () = &mut superseded => return Err(DialError::Superseded),
         };
         let calls = Arc::<Mutex<Calls>>::default();

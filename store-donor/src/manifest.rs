@@ -59,8 +59,7 @@ impl Manifest {
             if page.copies.len() == PAGE_COPIES || bytes >= PAGE_BYTES {
                 return page;
             }
-            let group = copy.ties.as_ref().map_or(0, |ties| ties.group.len());
-            bytes += copy.key.len() + group + copy.extents.len() * size_of::<Extent>();
+            bytes += copy.name_bytes() + copy.extents.len() * size_of::<Extent>();
             let mut copy = copy.clone();
             if let Some(end) = soft_pin_of(&mut copy) {
                 *end = end.saturating_sub(micros(now));

@@ -7,8 +7,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave, Left,
-    Orders, Receiver, Reply, Sender, ToMaster, Welcome, micros,
+    Call, Caller, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave,
+    Left, Orders, Receiver, Reply, Sender, ToMaster, Welcome, micros,
 };
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, sleep_until};
@@ -148,7 +148,7 @@ impl Service {
         let (sender, receiver, welcome) = tokio::select! {
             () = self.time_to_go() => return Ok(None),
             () = &mut superseded => return Err(Breach::Superseded),
-            connection = store_protocol::dial(&leader, self.engine.secret()) => connection?,
+            connection = store_protocol::dial(&leader, self.engine.secret(), Caller::default()) => connection?,
         };
         let left = self.serve(sender, receiver, welcome, superseded).await?;
         Ok(Some(left))

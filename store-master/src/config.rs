@@ -1,8 +1,10 @@
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::time::Duration;
 
 use metadata::MasterAddress;
-use store_protocol::limits::MAX_SOFT_PIN;
+use store_protocol::Tenant;
+use store_protocol::limits::{MAX_SOFT_PIN, MAX_TENANTS};
 
 use crate::{Error, Secret};
 
@@ -33,6 +35,17 @@ pub struct Config {
     pub index_budget: u64,
     /// Evicts ahead of need. Default: none, so a full store uses all its memory.
     pub watermark: Option<Watermark>,
+    /// Whether an object that no disk takes is evicted from memory. If false, objects leave memory
+    /// only for a disk, any donor's, and a put that finds no room is refused. Default: true.
+    pub evict_from_memory: bool,
+    /// Whether a full disk evicts its oldest objects. Default: true.
+    pub evict_from_disk: bool,
+    /// Whether puts stay on their writer's host unless it is full while another has free room.
+    /// Default: false, so they follow their prompt and move on to where eviction costs least.
+    pub local_first: bool,
+    /// The memory that each tenant may fill. One that is left out cannot write. Default: no quotas,
+    /// so tenants have their own keys and share all the memory.
+    pub quotas: Option<Quotas>,
     /// How long a soft pin lasts if its put does not say. At most 24 h. Default: 30 min.
     pub soft_pin_ttl: Duration,
     /// Whether soft-pinned objects are evicted once no others can be. Default: true.
@@ -50,6 +63,9 @@ pub struct Config {
     /// The cluster secret, which clients and donors must share. Default: none.
     pub secret: Option<Secret>,
 }
+
+/// Each tenant's quota, in bytes of memory.
+pub type Quotas = BTreeMap<Tenant, u64>;
 
 /// How full a store gets before it evicts ahead of need.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -77,6 +93,10 @@ impl Default for Config {
             repair_bytes_per_second: 256 << 20,
             index_budget: 16 << 30,
             watermark: None,
+            evict_from_memory: true,
+            evict_from_disk: true,
+            local_first: false,
+            quotas: None,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             evict_soft_pinned: true,
             election: None,
@@ -138,10 +158,19 @@ impl Config {
         });
         let expected = "a share above 0 and at most 1, with a ratio between 0 and that";
         check(is_valid, "watermark", expected)?;
+        self.quotas.iter().try_for_each(validate_quotas)?;
         check(
             self.index_budget >= 1 << 10,
             "index_budget",
             "at least 1 KiB",
         )
     }
+}
+
+pub(crate) fn validate_quotas(quotas: &Quotas) -> Result<(), Error> {
+    let is_valid = quotas.len() < MAX_TENANTS && quotas.values().all(|&bytes| bytes > 0);
+    is_valid.then_some(()).ok_or(Error::Config {
+        setting: "quotas",
+        expected: "for fewer than 4,096 tenants, and each at least a byte",
+    })
 }

@@ -28,10 +28,13 @@ mod roster_file;
 mod roster_format;
 mod server;
 
-pub use config::{Config, Watermark};
-pub use master::{Master, Segment, Stat};
+pub use config::{Config, Quotas, Watermark};
+pub use master::{Master, Namespace, Segment, Stat};
 pub use metadata::MasterAddress;
-pub use store_protocol::{ClientReport, DonorReport, Report, Traffic};
+pub use store_protocol::{
+    Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
+    Traffic,
+};
 pub use te_auth::Secret;
 
 /// The master's decisions without its I/O, for the project's simulation. Not a stable interface.

@@ -2,16 +2,18 @@ use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use metadata::{Election, MasterAddress};
-use store_protocol::{Call, Reply, Report, Sweep};
+use parking_lot::Mutex;
+use store_protocol::{Call, Reply, Report, Sweep, Tenant};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use transport_core::PeerAddress;
 
-use crate::core::{Core, Records};
+use crate::config::validate_quotas;
+use crate::core::{Core, Event, Records};
 use crate::office::Office;
 use crate::roster_file::RosterFile;
 use crate::server::Server;
-use crate::{Config, Error};
+use crate::{Config, Error, Quotas};
 
 /// A running master. Dropping it stops it, as [`shutdown`](Self::shutdown) does, without waiting.
 ///
@@ -23,6 +25,7 @@ pub struct Master {
     /// Weak, so that the index goes with its term. Closed once the master has stopped.
     server: watch::Receiver<Weak<Server>>,
     stop: watch::Sender<()>,
+    quotas: Arc<Mutex<Option<Quotas>>>,
 }
 
 impl Master {
@@ -43,12 +46,14 @@ impl Master {
             advertised_address: None,
             server: server.subscribe(),
             stop,
+            quotas: Arc::new(Mutex::new(config.quotas.clone())),
         };
         let office = Office {
             config: config.clone(),
             listener,
             stop: master.stop.subscribe(),
             server,
+            quotas: master.quotas.clone(),
         };
         if let Some(venue) = &config.election {
             let election = master.enter(venue, &config).await?;
@@ -116,43 +121,48 @@ impl Master {
         self.inspect(Core::report)
     }
 
-    /// Up to `limit` of the keys that have a value, in no order. It leases nothing and lets other
-    /// calls go between its steps, but its own time grows with `limit`.
+    /// The keys of one tenant.
+    pub fn tenant(&self, tenant: Tenant) -> Namespace<'_> {
+        Namespace {
+            master: self,
+            tenant,
+        }
+    }
+
+    /// [`Namespace::keys`] of the default tenant.
     pub fn keys(&self, limit: usize) -> Vec<Vec<u8>> {
-        let (mut keys, mut next) = (Vec::new(), Some(0));
-        while keys.len() < limit
-            && let Some(listed) = next.and_then(|from| self.inspect(|core| core.list(from)))
-        {
-            let wanted = listed.keys.iter().take(limit - keys.len());
-            keys.extend(wanted.map(Vec::from));
-            next = listed.next;
-        }
-        keys
+        self.tenant(Tenant::default()).keys(limit)
     }
 
-    /// Describes the value of `key`, if it has one. It leases nothing.
+    /// [`Namespace::stat`] of the default tenant.
     pub fn stat(&self, key: impl AsRef<[u8]>) -> Option<Stat> {
-        self.inspect(|core| core.describe(key.as_ref()))?
+        self.tenant(Tenant::default()).stat(key)
     }
 
-    /// Removes every object that is not leased, or with `force` every one, and returns how many
-    /// that were. Other calls go between its steps. Dropping this future stops it partway.
+    /// [`Namespace::remove_all`] of the default tenant.
     pub async fn remove_all(&self, force: bool) -> u64 {
-        let (mut removed, mut next) = (0, Some(0));
-        while let Some(from) = next
-            && let Some(Reply::Swept(swept)) = self
-                .call(Call::Sweep(Sweep {
-                    from,
-                    remove: true,
-                    force,
-                    ..Sweep::default()
-                }))
-                .await
-        {
-            (removed, next) = (removed + swept.removed, swept.next);
-            tokio::task::yield_now().await;
+        self.tenant(Tenant::default()).remove_all(force).await
+    }
+
+    /// Its [quotas](Config::quotas), if it has any.
+    pub fn quotas(&self) -> Option<Quotas> {
+        self.quotas.lock().clone()
+    }
+
+    /// Replaces all its [quotas](Config::quotas), for this term and later ones. It fails if the
+    /// master was started with none. A tenant that is now over its quota is evicted down to it.
+    pub fn set_quotas(&self, quotas: Quotas) -> Result<(), Error> {
+        validate_quotas(&quotas)?;
+        let mut current = self.quotas.lock();
+        let current = current.as_mut().ok_or(Error::Config {
+            setting: "quotas",
+            expected: "set at its start, if only to an empty map, to be changed later",
+        })?;
+        if let Some(server) = self.server() {
+            server.handle(Event::Quotas(quotas.clone()));
         }
-        removed
+        *current = quotas;
+        Ok(())
     }
 
     /// Closes the listener and every connection, and resigns. The next master rebuilds the index.
@@ -175,10 +185,57 @@ impl Master {
     fn inspect<T>(&self, look: impl FnOnce(&Core) -> T) -> Option<T> {
         Some(self.server()?.inspect(look))
     }
+}
 
-    async fn call(&self, call: Call) -> Option<Reply> {
-        let answer = self.server()?.call(call);
-        answer.await.ok()
+/// One tenant's keys, in the master's own process. See [`Master::tenant`].
+#[derive(Debug)]
+pub struct Namespace<'a> {
+    master: &'a Master,
+    tenant: Tenant,
+}
+
+impl Namespace<'_> {
+    /// Up to `limit` of the keys that have a value, in no order. It leases nothing and lets other
+    /// calls go between its steps, but its own time grows with the index.
+    pub fn keys(&self, limit: usize) -> Vec<Vec<u8>> {
+        let list = |from| self.master.inspect(|core| core.list_of(&self.tenant, from));
+        let (mut keys, mut next) = (Vec::new(), Some(0));
+        while keys.len() < limit
+            && let Some(listed) = next.and_then(list)
+        {
+            let wanted = listed.keys.iter().take(limit - keys.len());
+            keys.extend(wanted.map(Vec::from));
+            next = listed.next;
+        }
+        keys
+    }
+
+    /// Describes the value of `key`, if it has one. It leases nothing.
+    pub fn stat(&self, key: impl AsRef<[u8]>) -> Option<Stat> {
+        self.master
+            .inspect(|core| core.describe(&self.tenant, key.as_ref()))?
+    }
+
+    /// Removes every object that is not leased, or with `force` every one, and returns how many
+    /// that were. Other calls go between its steps. Dropping this future stops it partway.
+    pub async fn remove_all(&self, force: bool) -> u64 {
+        let Some(session) = self.master.server().and_then(|it| it.visit(&self.tenant)) else {
+            return 0;
+        };
+        let sweep = Sweep {
+            remove: true,
+            force,
+            ..Sweep::default()
+        };
+        let (mut removed, mut next) = (0, Some(0));
+        while let Some(from) = next
+            && let Ok(Reply::Swept(swept)) =
+                session.call(Call::Sweep(Sweep { from, ..sweep })).await
+        {
+            (removed, next) = (removed + swept.removed, swept.next);
+            tokio::task::yield_now().await;
+        }
+        removed
     }
 }
 

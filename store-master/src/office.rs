@@ -7,6 +7,7 @@ use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant};
 
 use metadata::{Election, Term};
+use parking_lot::Mutex;
 use store_protocol::{Reason, Refusal};
 use tokio::net::TcpListener;
 use tokio::sync::watch;
@@ -15,13 +16,15 @@ use tokio::task::JoinSet;
 use crate::core::{Event, Records, Roster};
 use crate::roster_file::RosterFile;
 use crate::server::{Ending, Server, accept};
-use crate::{Config, Secret, roster_format};
+use crate::{Config, Quotas, Secret, roster_format};
 
 /// The pause before a roster that could not be saved is tried again.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
 
 pub(crate) struct Office {
     pub(crate) config: Config,
+    /// Those of the settings, or what has replaced them since.
+    pub(crate) quotas: Arc<Mutex<Option<Quotas>>>,
     pub(crate) listener: TcpListener,
     pub(crate) stop: watch::Receiver<()>,
     /// Shows the server of the present term. Dropped last, to say that the port is free.
@@ -73,7 +76,13 @@ impl Office {
     }
 
     fn open(&self, records: Records, leads_until: Option<Instant>) -> Arc<Server> {
-        let server = Arc::new(Server::new(self.config.clone(), records, leads_until));
+        // Held until the server shows, lest a change reach neither it nor its settings.
+        let quotas = self.quotas.lock();
+        let config = Config {
+            quotas: quotas.clone(),
+            ..self.config.clone()
+        };
+        let server = Arc::new(Server::new(config, records, leads_until));
         self.server.send_replace(Arc::downgrade(&server));
         server
     }

@@ -3,14 +3,15 @@
 use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, Instant, SystemTime};
 
 use hashbrown::HashMap;
 use parking_lot::Mutex;
-use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::{
-    Call, ConnectionError, FromMaster, Reason, Reply, Sender, ToMaster, Welcome, micros,
+    Call, Caller, ConnectionError, FromMaster, Reason, Refusal, Reply, Sender, Tenant, ToMaster,
+    Welcome, micros,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot};
@@ -26,13 +27,10 @@ const MAX_CONNECTIONS: usize = 1 << 16;
 /// The pause after a failed accept, which usually means that descriptors have run out.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
-/// The calls of the master's own process come under this, and connections under those after it.
-const OWN_SESSION: SessionId = SessionId(0);
-
 pub(crate) struct Server {
     started: Instant,
     tick: Duration,
-    welcome: Welcome,
+    sessions: AtomicU64,
     secret: Option<Secret>,
     has_chores: Notify,
     has_roster: Notify,
@@ -46,8 +44,36 @@ struct State {
     leads_until: Duration,
     unsaved: Option<Roster>,
     senders: HashMap<SessionId, Sender<FromMaster>>,
-    /// The unanswered calls of [`OWN_SESSION`], each under its position plus one.
-    own_calls: Slab<oneshot::Sender<Reply>>,
+    /// The unanswered call of each [`Visit`].
+    own_calls: HashMap<SessionId, oneshot::Sender<Reply>>,
+}
+
+/// A session of the master's own process, which makes one call at a time.
+pub(crate) struct Visit {
+    server: Arc<Server>,
+    session: SessionId,
+}
+
+impl Visit {
+    /// Makes a call as a client would. No answer comes once the term is over.
+    pub(crate) fn call(&self, call: Call) -> oneshot::Receiver<Reply> {
+        let (answer, answered) = oneshot::channel();
+        let mut state = self.server.state.lock();
+        if !state.leads_until.is_zero() {
+            state.own_calls.insert(self.session, answer);
+        }
+        drop(state);
+        let message = ToMaster::new(1, call);
+        self.server.handle(Event::Received(self.session, message));
+        answered
+    }
+}
+
+impl Drop for Visit {
+    fn drop(&mut self) {
+        self.server.state.lock().own_calls.remove(&self.session);
+        self.server.handle(Event::Closed(self.session));
+    }
 }
 
 /// Why a server ended.
@@ -67,7 +93,7 @@ impl Server {
         Self {
             started,
             tick: core.tick(),
-            welcome: core.welcome(),
+            sessions: AtomicU64::new(0),
             secret,
             has_chores: Notify::new(),
             has_roster: Notify::new(),
@@ -77,7 +103,7 @@ impl Server {
                 leads_until,
                 unsaved: None,
                 senders: HashMap::new(),
-                own_calls: Slab::new(),
+                own_calls: HashMap::new(),
             }),
         }
     }
@@ -92,7 +118,6 @@ impl Server {
         let mut ticks = tokio::time::interval(self.tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
-        let mut session = OWN_SESSION;
         te_metrics::store::record_leadership(true);
         te_metrics::store::record_queue_pairs([]);
         let ending = loop {
@@ -113,8 +138,7 @@ impl Server {
                     }
                 }
                 (stream, peer) = accept(listener, open) => {
-                    session.0 += 1;
-                    connections.spawn(self.clone().serve(session, stream, peer));
+                    connections.spawn(self.clone().serve(stream, peer));
                 }
             }
         };
@@ -148,12 +172,21 @@ impl Server {
         look(&self.state.lock().core)
     }
 
-    /// Makes a call as a client would.
-    pub(crate) fn call(&self, call: Call) -> oneshot::Receiver<Reply> {
-        let (answer, answered) = oneshot::channel();
-        let id = self.state.lock().own_calls.insert(answer) as u64 + 1;
-        self.handle(Event::Received(OWN_SESSION, ToMaster::new(id, call)));
-        answered
+    pub(crate) fn visit(self: Arc<Self>, tenant: &Tenant) -> Option<Visit> {
+        let session = self.next_session();
+        self.open(session, &Caller::new(tenant, "")).ok()?;
+        Some(Visit {
+            server: self,
+            session,
+        })
+    }
+
+    fn next_session(&self) -> SessionId {
+        SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
+    }
+
+    fn open(&self, session: SessionId, caller: &Caller) -> Result<Welcome, Refusal> {
+        self.state.lock().core.open(session, caller)
     }
 
     fn tick(&self) {
@@ -188,8 +221,10 @@ impl Server {
         te_metrics::store::record_disk_usage(0, 0);
     }
 
-    async fn serve(self: Arc<Self>, session: SessionId, stream: TcpStream, peer: SocketAddr) {
-        let accepted = store_protocol::accept(stream, self.secret.as_ref(), self.welcome);
+    async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
+        let session = self.next_session();
+        let admit = |caller| self.open(session, &caller);
+        let accepted = store_protocol::accept(stream, self.secret.as_ref(), admit);
         let (sender, mut receiver) = match accepted.await {
             Ok(halves) => halves,
             // Port probes connect and hang up.
@@ -232,17 +267,15 @@ impl Server {
         }
         for output in outputs {
             match output {
-                Output::Send(OWN_SESSION, FromMaster { id, reply }) => {
-                    if let Some((answer, reply)) = own_calls.try_remove(id as usize - 1).zip(reply)
-                    {
-                        // The caller may have stopped waiting.
-                        let _ = answer.send(reply);
-                    }
-                }
                 Output::Send(session, message) => {
                     if let Some(sender) = senders.get(&session) {
                         queue(sender, &message);
                         queued.push(sender.clone());
+                    } else if let Some((answer, reply)) =
+                        own_calls.remove(&session).zip(message.reply)
+                    {
+                        // The caller may have stopped waiting.
+                        let _ = answer.send(reply);
                     }
                 }
                 Output::Close(session) => senders.get(&session).into_iter().for_each(Sender::close),
@@ -301,9 +334,14 @@ mod tests {
     fn a_renewal_that_comes_after_the_end_of_the_lease_revives_nothing() {
         let later = Instant::now() + Duration::from_secs(3600);
         for (lease_end, leads) in [(later, true), (Instant::now(), false)] {
-            let server = Server::new(Config::default(), Records::Blank, Some(lease_end));
+            let server = Arc::new(Server::new(
+                Config::default(),
+                Records::Blank,
+                Some(lease_end),
+            ));
             server.extend_lease(later);
-            let answer = server.call(Call::Usage(UsageQuery {})).try_recv();
+            let visit = server.clone().visit(&Tenant::default()).unwrap();
+            let answer = visit.call(Call::Usage(UsageQuery {})).try_recv();
             assert_eq!((server.leads(), answer.is_ok()), (leads, leads));
         }
     }

@@ -18,6 +18,20 @@ pub struct Lookup {
     /// The keys, in the order of their prefix.
     #[prost(message, required, tag = "1")]
     pub keys: Keys,
+    /// Whether it reads again, or a further range of, what the caller has looked up before. That
+    /// is no further hit.
+    #[prost(bool, tag = "2")]
+    pub is_repeat: bool,
+}
+
+impl Lookup {
+    /// The first lookup of `keys`.
+    pub fn of(keys: Keys) -> Self {
+        Self {
+            keys,
+            is_repeat: false,
+        }
+    }
 }
 
 /// Reserves space for new objects. Answered with [`Located`].

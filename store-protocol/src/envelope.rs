@@ -137,10 +137,7 @@ pub enum Reply {
 impl Reply {
     /// Refuses a whole call.
     pub fn refusal(reason: Reason, detail: impl Into<String>) -> Self {
-        Self::Refusal(Refusal {
-            reason: reason.into(),
-            detail: detail.into(),
-        })
+        Self::Refusal(Refusal::new(reason, detail))
     }
 }
 
@@ -154,6 +151,16 @@ pub struct Refusal {
     /// For people.
     #[prost(string, tag = "2")]
     pub detail: String,
+}
+
+impl Refusal {
+    /// A refusal for `reason`.
+    pub fn new(reason: Reason, detail: impl Into<String>) -> Self {
+        Self {
+            reason: reason.into(),
+            detail: detail.into(),
+        }
+    }
 }
 
 /// The kinds of [`Refusal`].

@@ -11,7 +11,8 @@ use tokio::time::timeout;
 use crate::connection::split;
 use crate::limits::{HANDSHAKE_TIMEOUT, MAX_HELLO_BYTES};
 use crate::{
-    Call, ConnectionError, FromMaster, Reason, Receiver, Refusal, Reply, Sender, ToMaster, mooncake,
+    Call, ConnectionError, FromMaster, Reason, Receiver, Refusal, Reply, Sender, Tenant, ToMaster,
+    mooncake,
 };
 
 const MAGIC: [u8; 8] = *b"\x89kvstore";
@@ -19,8 +20,11 @@ const MAGIC: [u8; 8] = *b"\x89kvstore";
 /// What proofs of the cluster secret are for on this port. They come before the magic bytes.
 const PURPOSE: &str = "store";
 
-/// Changes only when new fields and new calls cannot express a change.
-const VERSION: u32 = 1;
+/// Rises only when new fields and new calls cannot express a change.
+const VERSION: u32 = 2;
+
+/// Its masters ignore a [`Caller`], and so would mix a tenant's keys with everybody's.
+const VERSION_WITHOUT_TENANTS: u32 = 1;
 
 /// Shaped as HTTP so that curl and browsers show it too.
 const FOREIGN_REFUSAL: &[u8] = b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n\
@@ -28,7 +32,7 @@ const FOREIGN_REFUSAL: &[u8] = b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/
     not HTTP and not Mooncake's store.\n";
 
 /// The first call on a connection.
-#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Hello {
     /// The oldest protocol version that the caller speaks.
     #[prost(uint32, tag = "1")]
@@ -36,6 +40,33 @@ pub struct Hello {
     /// The newest.
     #[prost(uint32, tag = "2")]
     pub newest: u32,
+    /// Who is calling.
+    #[prost(message, required, tag = "3")]
+    pub caller: Caller,
+}
+
+/// What holds for all the calls of a client's connection. A donor leaves it empty.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct Caller {
+    /// The name of the [`Tenant`] whose keys it uses. Empty for the default one.
+    #[prost(string, tag = "1")]
+    pub tenant: String,
+    /// The `host:port` of the engine whose memory, or else whose host's, is its own.
+    #[prost(string, tag = "2")]
+    pub home: String,
+}
+
+impl Caller {
+    /// A client of `tenant`.
+    pub fn new(tenant: &Tenant, home: impl ToString) -> Self {
+        Self {
+            tenant: match tenant.is_default() {
+                true => String::new(),
+                false => tenant.to_string(),
+            },
+            home: home.to_string(),
+        }
+    }
 }
 
 /// The answer to [`Hello`], with the master's timers.
@@ -70,6 +101,7 @@ impl Welcome {
 pub async fn dial(
     address: &str,
     secret: Option<&Secret>,
+    caller: Caller,
 ) -> Result<(Sender<ToMaster>, Receiver<FromMaster>, Welcome), ConnectionError> {
     within_handshake_time(async {
         let mut stream = te_net::connect(address).await?;
@@ -91,8 +123,12 @@ pub async fn dial(
 
         let (sender, mut receiver) = split::<_, FromMaster>(stream);
         sender.send(&ToMaster::one_way(Call::Hello(Hello {
-            oldest: VERSION,
+            oldest: match caller.tenant.is_empty() {
+                true => VERSION_WITHOUT_TENANTS,
+                false => VERSION,
+            },
             newest: VERSION,
+            caller,
         })))?;
         match receiver.next().await?.reply {
             Some(Reply::Welcome(welcome)) => Ok((sender, receiver, welcome)),
@@ -107,51 +143,38 @@ pub async fn dial(
 }
 
 /// Does the master's side of the handshake, and tells a caller that is turned down why.
+///
+/// `admit` is asked once the caller has proved the secret and agreed on a version.
 pub async fn accept(
-    stream: TcpStream,
-    secret: Option<&Secret>,
-    welcome: Welcome,
-) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
-    answer_hello(stream, secret, Ok(welcome)).await
-}
-
-/// Does the handshake only to turn the caller down.
-pub async fn refuse(stream: TcpStream, secret: Option<Secret>, refusal: Refusal) {
-    // It ends in an error whether or not the caller stays to hear it.
-    let _ = answer_hello(stream, secret.as_ref(), Err(refusal)).await;
-}
-
-async fn answer_hello(
     mut stream: TcpStream,
     secret: Option<&Secret>,
-    mut answer: Result<Welcome, Refusal>,
+    admit: impl FnOnce(Caller) -> Result<Welcome, Refusal>,
 ) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
     within_handshake_time(async {
         stream.set_nodelay(true)?;
-        match expect_one_of(&mut stream, &[OPENING, MAGIC]).await {
+        let proof = match expect_one_of(&mut stream, &[OPENING, MAGIC]).await {
             Ok(OPENING) => {
                 te_auth::answer(&mut stream, secret, PURPOSE).await?;
                 expect_one_of(&mut stream, &[MAGIC]).await?;
+                Ok(())
             }
-            Ok(_) if secret.is_none() => {}
-            Ok(_) => {
-                answer = Err(Refusal {
-                    reason: Reason::Denied.into(),
-                    detail: Denial::Missing.to_string(),
-                });
-            }
+            Ok(_) if secret.is_none() => Ok(()),
+            Ok(_) => Err(Refusal::new(Reason::Denied, Denial::Missing.to_string())),
             Err(error) => {
                 // Whether the stranger hears the refusal changes nothing here.
                 let _ = timeout(HANDSHAKE_TIMEOUT / 5, refuse_foreign(stream)).await;
                 return Err(error);
             }
-        }
+        };
         stream.write_all(&MAGIC).await?;
 
         let (sender, mut receiver) = split::<_, ToMaster>(stream);
         let hello = receiver.next_within(MAX_HELLO_BYTES).await?;
-        let with_version = |version| answer.map(|welcome| Welcome { version, ..welcome });
-        let (reply, outcome) = match check_version(hello.call).and_then(with_version) {
+        let answer = check_version(hello.call).and_then(|(version, caller)| {
+            let welcome = proof.and_then(|()| admit(caller))?;
+            Ok(Welcome { version, ..welcome })
+        });
+        let (reply, outcome) = match answer {
             Ok(welcome) => (Reply::Welcome(welcome), Ok(())),
             Err(refusal) => (Reply::Refusal(refusal.clone()), Err(refusal)),
         };
@@ -160,6 +183,12 @@ async fn answer_hello(
         Ok((sender, receiver))
     })
     .await
+}
+
+/// Does the handshake only to turn the caller down.
+pub async fn refuse(stream: TcpStream, secret: Option<Secret>, refusal: Refusal) {
+    // It ends in an error whether or not the caller stays to hear it.
+    let _ = accept(stream, secret.as_ref(), |_| Err(refusal)).await;
 }
 
 async fn within_handshake_time<T>(
@@ -199,22 +228,25 @@ async fn refuse_foreign(mut stream: TcpStream) -> io::Result<()> {
     te_net::close_gently(&mut stream).await
 }
 
-fn check_version(first_call: Option<Call>) -> Result<u32, Refusal> {
-    let (reason, detail) = match first_call {
-        Some(Call::Hello(Hello { oldest, newest })) if (oldest..=newest).contains(&VERSION) => {
-            return Ok(VERSION);
-        }
-        Some(Call::Hello(Hello { oldest, newest })) => (
-            Reason::Incompatible,
-            format!(
-                "the master speaks store protocol {VERSION} and the caller {oldest} to {newest}; \
-                 upgrade the older one"
-            ),
-        ),
-        _ => (Reason::Malformed, "the first call must be a hello".into()),
+fn check_version(first_call: Option<Call>) -> Result<(u32, Caller), Refusal> {
+    let Some(Call::Hello(Hello {
+        oldest,
+        newest,
+        caller,
+    })) = first_call
+    else {
+        return Err(Refusal::new(
+            Reason::Malformed,
+            "the first call must be a hello",
+        ));
     };
-    Err(Refusal {
-        reason: reason.into(),
-        detail,
-    })
+    let version = newest.min(VERSION);
+    if version < oldest.max(VERSION_WITHOUT_TENANTS) {
+        let detail = format!(
+            "the master speaks store protocol {VERSION_WITHOUT_TENANTS} to {VERSION} and the \
+             caller {oldest} to {newest}; upgrade the older one"
+        );
+        return Err(Refusal::new(Reason::Incompatible, detail));
+    }
+    Ok((version, caller))
 }

@@ -1,8 +1,8 @@
 //! The messages of the KV cache store, and the connection that carries them.
 //!
 //! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. What stays
-//! stable here is the wire: the Rust types gain a field whenever a message does. Only [`Report`]
-//! and its parts are passed on to programs.
+//! stable here is the wire: the Rust types gain a field whenever a message does. Only [`Tenant`],
+//! [`Report`] and their parts are passed on to programs.
 //!
 //! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
 //! from each side. Then come [`Hello`] and its answer. After
@@ -25,6 +25,7 @@ mod mooncake;
 mod objects;
 mod orders;
 mod report;
+mod tenant;
 
 pub use calls::{
     Exists, Heartbeat, Hold, Located, Lookup, Pinning, PutEnd, PutStart, Remove, Statuses, Sweep,
@@ -32,14 +33,18 @@ pub use calls::{
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
-pub use handshake::{Hello, Welcome, accept, dial, refuse};
+pub use handshake::{Caller, Hello, Welcome, accept, dial, refuse};
 pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{
-    Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Load, Orders, Page, Spill, Ties,
+    Ack, Commit, Fetch, Fetched, Join, Joined, Leave, Left, Load, Orders, Page, Spill, TenantKey,
+    Ties,
 };
-pub use report::{ClientReport, DonorReport, Report, ReportQuery, Traffic};
+pub use report::{
+    Blocks, ClientReport, DonorReport, Estimate, Miss, Report, ReportQuery, TenantReport, Traffic,
+};
+pub use tenant::{InvalidTenant, Tenant};
 
 use std::time::Duration;
 

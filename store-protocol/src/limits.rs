@@ -26,6 +26,12 @@ pub const MAX_SOFT_PIN: Duration = Duration::from_secs(24 * 60 * 60);
 /// Bytes in the name of an engine, and so of a segment.
 pub const MAX_NAME_BYTES: usize = 1024;
 
+/// Bytes in the name of a tenant.
+pub const MAX_TENANT_BYTES: usize = 256;
+
+/// Tenants that have an object, a connection or a quota at once.
+pub const MAX_TENANTS: usize = 1 << 12;
+
 /// Bytes of memory, and of disk, that one donor may lend. All together then fit in 64 bits.
 pub const MAX_LENT_BYTES: u64 = 1 << 49;
 

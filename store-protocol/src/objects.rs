@@ -44,6 +44,8 @@ pub enum Status {
     /// The value is on a disk, and on its way into memory. Ask again, with
     /// [`AwaitLookup`](crate::Call::AwaitLookup).
     Loading = 11,
+    /// The tenant has no quota, or none of its own objects can make room within it.
+    OverQuota = 12,
 }
 
 impl Status {

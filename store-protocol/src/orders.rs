@@ -180,7 +180,7 @@ pub struct Commit {
     /// Names the copy.
     #[prost(message, required, tag = "1")]
     pub placement: Id,
-    /// The object's key.
+    /// The object's key, if it is the default tenant's.
     #[prost(bytes = "bytes", tag = "2")]
     pub key: Bytes,
     /// The object's version.
@@ -201,6 +201,37 @@ pub struct Commit {
     /// Whether the extents are the disk's.
     #[prost(bool, tag = "8")]
     pub is_on_disk: bool,
+    /// The key of any other tenant. It has a field of its own, so that a release that knows no
+    /// tenants finds no key here, and not one that it takes for everybody's.
+    #[prost(message, optional, boxed, tag = "9")]
+    pub tenant_key: Option<Box<TenantKey>>,
+}
+
+/// A key, and whose it is.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct TenantKey {
+    /// The tenant's name.
+    #[prost(string, tag = "1")]
+    pub tenant: String,
+    /// The key.
+    #[prost(bytes = "vec", tag = "2")]
+    pub key: Vec<u8>,
+}
+
+impl Commit {
+    /// The name of the object's tenant, which is empty for the default one, and its key.
+    pub fn name(&self) -> (&str, &[u8]) {
+        match &self.tenant_key {
+            Some(it) => (&it.tenant, &it.key),
+            None => ("", &self.key),
+        }
+    }
+
+    /// The bytes of its tenant's name, its key and its group's id.
+    pub fn name_bytes(&self) -> usize {
+        let (tenant, key) = self.name();
+        tenant.len() + key.len() + self.ties.as_ref().map_or(0, |ties| ties.group.len())
+    }
 }
 
 /// An object's pin and group.

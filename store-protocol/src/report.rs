@@ -31,6 +31,17 @@ pub struct Report {
     /// The engines that have a client or a donor connected, in the order of their names.
     #[prost(message, repeated, tag = "7")]
     pub clients: Vec<ClientReport>,
+    /// The tenants that have had an object or a block counted, or have a quota, by name.
+    #[prost(message, repeated, tag = "8")]
+    pub tenants: Vec<TenantReport>,
+    /// What it has served in the last hour, in stretches of half a minute, oldest first. The last
+    /// one is still going on.
+    #[prost(message, repeated, tag = "9")]
+    pub history: Vec<Traffic>,
+    /// The hit rate of that hour at half, once, twice and four times the capacity. Empty until
+    /// the master has seen enough.
+    #[prost(message, repeated, tag = "10")]
+    pub capacity_curve: Vec<Estimate>,
 }
 
 impl Report {
@@ -73,6 +84,9 @@ pub struct Traffic {
     /// The lengths of the values stored, however many copies each has.
     #[prost(uint64, tag = "7")]
     pub put_bytes: u64,
+    /// The blocks that were served, and those that were computed again.
+    #[prost(message, required, tag = "8")]
+    pub blocks: Blocks,
 }
 
 impl Traffic {
@@ -114,12 +128,157 @@ impl Traffic {
         ] {
             *count = count.wrapping_sub(before);
         }
+        self.blocks = self.blocks.since(&earlier.blocks);
         self
     }
 
     fn per_second(&self, count: u64) -> f64 {
         count as f64 * 1e6 / self.micros.max(1) as f64
     }
+}
+
+/// What became of the blocks that requests needed: the true hit rate, and why the rest missed.
+///
+/// Unlike the counts of exists and gets, these do not depend on how often a framework asks.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct Blocks {
+    /// Those that were got. The ranks of one server that get the same keys count once.
+    #[prost(uint64, tag = "1")]
+    pub served: u64,
+    #[prost(uint64, tag = "2")]
+    never_stored: u64,
+    #[prost(uint64, tag = "3")]
+    evicted: u64,
+    #[prost(uint64, tag = "4")]
+    lost: u64,
+    #[prost(uint64, tag = "5")]
+    removed: u64,
+    #[prost(uint64, tag = "6")]
+    behind_miss: u64,
+}
+
+/// Why a block was computed instead of served.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Miss {
+    /// The master does not remember having had it.
+    NeverStored,
+    /// It gave way to others.
+    Evicted,
+    /// Its donor is gone or absent, or its disk failed.
+    Lost,
+    /// A client removed it.
+    Removed,
+    /// It was there, but a block before it in its prompt was not.
+    BehindMiss,
+}
+
+impl Miss {
+    /// Every cause.
+    pub const ALL: [Self; 5] = [
+        Self::NeverStored,
+        Self::Evicted,
+        Self::Lost,
+        Self::Removed,
+        Self::BehindMiss,
+    ];
+}
+
+impl Blocks {
+    /// Those that missed for `cause`.
+    pub fn missed(mut self, cause: Miss) -> u64 {
+        *self.count_of(cause)
+    }
+
+    /// Counts `blocks` more that missed for `cause`.
+    pub fn add_missed(&mut self, cause: Miss, blocks: u64) {
+        *self.count_of(cause) += blocks;
+    }
+
+    /// Those that were served and those that missed.
+    pub fn needed(self) -> u64 {
+        let missed = Miss::ALL.into_iter().map(|cause| self.missed(cause));
+        missed.fold(self.served, u64::saturating_add)
+    }
+
+    /// The share of those that were served, if any were needed.
+    pub fn hit_rate(self) -> Option<f64> {
+        (self.needed() > 0).then(|| self.served as f64 / self.needed() as f64)
+    }
+
+    /// What was counted between two totals of one master.
+    pub fn since(mut self, earlier: &Self) -> Self {
+        self.served = self.served.wrapping_sub(earlier.served);
+        for cause in Miss::ALL {
+            *self.count_of(cause) = self.missed(cause).wrapping_sub(earlier.missed(cause));
+        }
+        self
+    }
+
+    fn count_of(&mut self, cause: Miss) -> &mut u64 {
+        match cause {
+            Miss::NeverStored => &mut self.never_stored,
+            Miss::Evicted => &mut self.evicted,
+            Miss::Lost => &mut self.lost,
+            Miss::Removed => &mut self.removed,
+            Miss::BehindMiss => &mut self.behind_miss,
+        }
+    }
+}
+
+/// The hit rate that the same calls would have had in a store of another size.
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct Estimate {
+    /// That size as a share of the present one: 50, 100, 200 or 400.
+    #[prost(uint32, tag = "1")]
+    pub percent_of_capacity: u32,
+    /// The same in bytes, of memory and disks together.
+    #[prost(uint64, tag = "2")]
+    pub capacity_bytes: u64,
+    /// The blocks that would have been served.
+    #[prost(uint64, tag = "3")]
+    pub served: u64,
+    /// The blocks that were needed.
+    #[prost(uint64, tag = "4")]
+    pub needed: u64,
+}
+
+impl Estimate {
+    /// The share of the blocks that would have been served.
+    pub fn hit_rate(&self) -> f64 {
+        self.served as f64 / self.needed.max(1) as f64
+    }
+}
+
+/// One tenant in a [`Report`].
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct TenantReport {
+    /// Its name.
+    #[prost(string, tag = "1")]
+    pub name: String,
+    /// Its keys that have a value or an unfinished put.
+    #[prost(uint64, tag = "2")]
+    pub keys: u64,
+    /// The lengths of its copies in memory, unfinished ones too.
+    #[prost(uint64, tag = "3")]
+    pub charged_bytes: u64,
+    /// Its quota, if the master has quotas and it has one.
+    #[prost(uint64, optional, tag = "4")]
+    pub requested_quota_bytes: Option<u64>,
+    /// That quota, scaled down with all others while they add up to more than the memory.
+    #[prost(uint64, tag = "5")]
+    pub effective_quota_bytes: u64,
+    /// The keys whose puts were refused for its quota, or for want of one.
+    #[prost(uint64, tag = "6")]
+    pub refused_keys: u64,
+    /// The lengths of its objects that left memory to keep it within its quota.
+    #[prost(uint64, tag = "7")]
+    pub quota_evicted_bytes: u64,
+    /// Its part of the master's total.
+    #[prost(message, required, tag = "8")]
+    pub blocks: Blocks,
 }
 
 /// One donor in a [`Report`].

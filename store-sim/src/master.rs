@@ -130,10 +130,11 @@ impl World {
         let session = SessionId(connection as u64);
         match self.receive(Node::Master(at), connection) {
             Some(Frame::Call(ToMaster {
-                call: Some(Call::Hello(_)),
+                call: Some(Call::Hello(hello)),
                 ..
             })) => {
-                let welcome = Reply::Welcome(self.reign(at).core.welcome());
+                let welcome = self.reign(at).core.open(session, &hello.caller);
+                let welcome = welcome.map_or_else(Reply::Refusal, Reply::Welcome);
                 self.reply(connection, FromMaster::new(0, welcome));
                 Ok(())
             }

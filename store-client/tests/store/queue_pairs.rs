@@ -56,7 +56,10 @@ impl Watched {
 
     /// Reports for as long as the task lives, or once.
     async fn report(&self, heartbeat: Heartbeat, beats: usize) -> tokio::task::JoinHandle<()> {
-        let (sender, receiver, welcome) = store_protocol::dial(&self.address, None).await.unwrap();
+        let (sender, receiver, welcome) =
+            store_protocol::dial(&self.address, None, Default::default())
+                .await
+                .unwrap();
         let message = ToMaster::one_way(Call::Heartbeat(heartbeat));
         tokio::spawn(async move {
             let _open = receiver;

@@ -268,7 +268,7 @@ async fn a_sweep_starts_again_at_the_master_that_follows_a_deposed_one() {
         let (mut cursors, mut connections) = (Vec::new(), Vec::new());
         for script in scripts {
             let (stream, _) = listener.accept().await.unwrap();
-            let greeting = store_protocol::accept(stream, None, Welcome::default());
+            let greeting = store_protocol::accept(stream, None, |_| Ok(Welcome::default()));
             let (sender, mut receiver) = greeting.await.unwrap();
             let mut replies = script.into_iter().peekable();
             while replies.peek().is_some() {

@@ -68,7 +68,7 @@ impl Core {
             all.retain(|it| !lost.contains(&(it.donor, it.id)))
         });
         // A dormant donor is still on the roster, so it must be known to owe these.
-        let key_hash = catalog.index.hash(&catalog.index[slot].key);
+        let key_hash = catalog.index.hash_of(slot);
         for &(donor, copy) in &lost {
             catalog.donors.forget(donor, copy, key_hash);
         }

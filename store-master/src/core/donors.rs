@@ -143,6 +143,14 @@ impl Donors {
         self.known.len()
     }
 
+    /// The memory of those that are here or expected back.
+    pub(super) fn capacity(&self) -> u64 {
+        let present = self
+            .iter()
+            .filter(|(_, it)| !it.is_dormant() && !it.is_expelled());
+        present.map(|(_, it)| it.capacity()).sum()
+    }
+
     pub(super) fn connected(&self) -> usize {
         self.by_session.len()
     }

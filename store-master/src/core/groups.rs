@@ -6,8 +6,23 @@ use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::index::Slot;
+use super::tenants::TenantId;
 
-pub(super) type GroupId = Arc<[u8]>;
+/// A group's name within its tenant. Members share one copy.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct GroupId {
+    tenant: usize,
+    pub(super) name: Arc<[u8]>,
+}
+
+impl GroupId {
+    pub(super) fn new(tenant: TenantId, name: &[u8]) -> Self {
+        Self {
+            tenant: tenant.position(),
+            name: name.into(),
+        }
+    }
+}
 
 /// A group lasts as long as it has a member.
 #[derive(Default)]
@@ -22,7 +37,7 @@ impl Groups {
         self.seats.get(&slot).map(|(group, _)| group)
     }
 
-    pub(super) fn members(&self, group: &[u8]) -> &[Slot] {
+    pub(super) fn members(&self, group: &GroupId) -> &[Slot] {
         self.members.get(group).map_or(&[], |members| members)
     }
 

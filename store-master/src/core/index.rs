@@ -1,6 +1,5 @@
 //! Objects, by key and by slot.
 
-use std::hash::BuildHasher;
 use std::num::NonZero;
 use std::ops;
 
@@ -13,6 +12,7 @@ use super::allocator::Extents;
 use super::disk::Turn;
 use super::donors::DonorId;
 use super::pins::Pin;
+use super::tenants::{Key, TenantId};
 
 /// Every object that has a key or still has space.
 ///
@@ -45,6 +45,7 @@ struct Entry {
 
 pub(super) struct Object {
     pub(super) key: Box<[u8]>,
+    pub(super) tenant: TenantId,
     pub(super) version: Id,
     pub(super) len: u64,
     pub(super) replicas: Replicas,
@@ -106,17 +107,17 @@ impl Index {
         self.objects.contains(slot.0 as usize)
     }
 
-    pub(super) fn find(&self, key: &[u8], phase: Phase) -> Option<Slot> {
+    pub(super) fn find(&self, key: Key<'_>, phase: Phase) -> Option<Slot> {
         let hash = self.hash(key) as u32;
         let matches = |entry: &Entry| {
-            entry.hash == hash && self[entry.slot].phase == phase && *self[entry.slot].key == *key
+            entry.hash == hash && self[entry.slot].phase == phase && self[entry.slot].key() == key
         };
         Some(self.by_key.find(widen(hash), matches)?.slot)
     }
 
     /// Adds an object whose key has no other in its phase.
     pub(super) fn insert(&mut self, object: Object) -> Slot {
-        let hash = self.hash(&object.key) as u32;
+        let hash = self.hash(object.key()) as u32;
         self.bytes += object.cost();
         let slot = Slot(self.objects.insert(object) as u32);
         self.by_key
@@ -126,7 +127,7 @@ impl Index {
 
     /// Frees the object's key for another, and returns the key's [`hash`](Self::hash).
     pub(super) fn unlist(&mut self, slot: Slot) -> u64 {
-        let hash = self.hash(&self[slot].key);
+        let hash = self.hash_of(slot);
         let listed = |entry: &Entry| entry.slot == slot;
         if let Ok(entry) = self.by_key.find_entry(widen(hash as u32), listed) {
             entry.remove();
@@ -149,12 +150,28 @@ impl Index {
         (slots.collect(), (next < end).then_some(next))
     }
 
-    pub(super) fn hash(&self, key: &[u8]) -> u64 {
-        self.hasher.hash_one(key)
+    pub(super) fn hash(&self, key: Key<'_>) -> u64 {
+        key.hash_with(&self.hasher)
+    }
+
+    pub(super) fn hash_of(&self, slot: Slot) -> u64 {
+        self.hash(self[slot].key())
     }
 }
 
 impl Object {
+    pub(super) fn key(&self) -> Key<'_> {
+        self.tenant.key(&self.key)
+    }
+
+    /// What its tenant is charged for it.
+    pub(super) fn charge(&self) -> u64 {
+        match self.phase {
+            Phase::Retired => 0,
+            _ => self.len * self.memory_replicas().count() as u64,
+        }
+    }
+
     pub(super) fn memory_replicas(&self) -> impl Iterator<Item = &Replica> + Clone {
         self.replicas.iter().filter(|it| !it.is_on_disk())
     }
@@ -190,4 +207,4 @@ impl ops::IndexMut<Slot> for Index {
 }
 
 // The index is most of a master's memory, so an object does not grow unnoticed.
-const _: () = assert!(size_of::<Object>() <= 112);
+const _: () = assert!(size_of::<Object>() <= 120);

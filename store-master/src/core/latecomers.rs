@@ -6,6 +6,7 @@ use std::time::Duration;
 use hashbrown::HashSet;
 
 use super::roster::Records;
+use super::tenants::TenantId;
 
 /// The keys that are remembered for latecomers. Past that they lose everything.
 const MAX_WRITTEN: usize = 1 << 20;
@@ -15,6 +16,8 @@ pub(super) struct Latecomers {
     expected: Option<BTreeSet<u64>>,
     /// The hashes of the keys that this master has put or removed, until it stops keeping track.
     written: Option<HashSet<u64>>,
+    /// The salts of the tenants that have lost keys which this master cannot list.
+    swept: HashSet<u32>,
     first_write_at: Option<Duration>,
 }
 
@@ -27,6 +30,7 @@ impl Latecomers {
         Self {
             expected,
             written: Some(HashSet::new()),
+            swept: HashSet::new(),
             first_write_at: None,
         }
     }
@@ -49,9 +53,16 @@ impl Latecomers {
     }
 
     /// Whether a reported copy of the key with this hash may have been removed or replaced.
-    pub(super) fn is_outdated(&self, key_hash: u64) -> bool {
+    pub(super) fn is_outdated(&self, tenant: TenantId, key_hash: u64) -> bool {
         let written = self.written.as_ref();
-        written.is_none_or(|it| it.contains(&key_hash))
+        written.is_none_or(|it| it.contains(&key_hash)) || self.swept.contains(&tenant.salt())
+    }
+
+    /// From now on, whatever a donor reports of this tenant is outdated.
+    pub(super) fn note_sweep(&mut self, tenant: TenantId) {
+        if self.written.is_some() {
+            self.swept.insert(tenant.salt());
+        }
     }
 
     pub(super) fn note_keys(&mut self, key_hashes: impl Iterator<Item = u64>) {

@@ -15,7 +15,7 @@ use super::donors::{Donor, DonorId};
 use super::index::{Phase, Replica, Slot};
 use super::reads::Patience;
 use super::stream::{Debt, ID_BYTES};
-use super::{CallId, Core};
+use super::{CallId, Core, SessionId};
 
 /// The loads under way on one donor, and their bytes. They keep a fast disk busy between lookups.
 const MAX_LOADS: usize = 1024;
@@ -90,6 +90,13 @@ impl Loads {
 
     pub(super) fn stop_waiting(&mut self, call: CallId) {
         self.take_waiter(call);
+    }
+
+    pub(super) fn forget(&mut self, session: SessionId) {
+        let first = CallId { session, id: 0 };
+        while let Some((&call, _)) = self.waiters.range(first..=first.sibling(u64::MAX)).next() {
+            self.stop_waiting(call);
+        }
     }
 
     fn take_waiter(&mut self, call: CallId) -> Option<Waiter> {

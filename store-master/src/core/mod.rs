@@ -10,6 +10,7 @@ mod barriers;
 mod catalog;
 mod census;
 mod chores;
+mod clients;
 mod disk;
 mod donors;
 mod groups;
@@ -34,17 +35,20 @@ mod reports;
 mod roster;
 mod spills;
 mod stream;
+mod tenants;
 #[cfg(test)]
 mod tests;
 
 use std::time::Duration;
 
-use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster, Welcome, micros};
+use hashbrown::HashMap;
+use store_protocol::{Call, FromMaster, Keys, Reason, Reply, ToMaster};
 use te_metrics::store::{MasterCall, Tally};
 
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
 use self::census::Census;
+use self::clients::Client;
 use self::donors::DonorId;
 use self::holds::Holds;
 use self::ids::Ids;
@@ -58,7 +62,7 @@ use self::recovery::Recovery;
 use self::repair::Repairs;
 use self::roster::Registrar;
 pub use self::roster::{Records, Roster};
-use crate::Config;
+use crate::{Config, Quotas};
 
 /// The whole state of a master.
 pub struct Core {
@@ -67,6 +71,7 @@ pub struct Core {
     now: Duration,
     ids: Ids,
     catalog: Catalog,
+    clients: HashMap<SessionId, Client>,
     guards: Holds<Vec<Slot>>,
     puts: Puts,
     loads: Loads,
@@ -112,6 +117,8 @@ pub enum Event {
     },
     /// The roster of the last [`Output::Save`] is durable.
     RosterSaved,
+    /// These replace the quotas of a master that has quotas.
+    Quotas(Quotas),
 }
 
 /// Something to do, in the order given.
@@ -160,6 +167,7 @@ impl Core {
             now: Duration::ZERO,
             ids: Ids::new(clock_micros, predecessor),
             catalog: Catalog::new(&config),
+            clients: HashMap::new(),
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
             loads: Loads::default(),
@@ -184,17 +192,6 @@ impl Core {
     /// How often it needs an [`Event::Tick`].
     pub fn tick(&self) -> Duration {
         self.config.tick()
-    }
-
-    /// What to tell those who connect.
-    pub fn welcome(&self) -> Welcome {
-        Welcome {
-            guard_micros: micros(self.config.guard),
-            renew_micros: micros(self.config.renewal()),
-            silence_micros: micros(self.config.donor_timeout),
-            knows_terms: true,
-            ..Welcome::default()
-        }
     }
 
     /// Takes an event. `now` counts from the master's start and never goes back.
@@ -228,6 +225,7 @@ impl Core {
                 self.resume_puts();
             }
             Event::Leads { .. } => {}
+            Event::Quotas(quotas) => self.catalog.tenants.set_quotas(&quotas),
             Event::RosterSaved => {
                 let due = self.registrar.end_save();
                 due.into_iter().for_each(|sequel| self.run(sequel));
@@ -264,7 +262,9 @@ impl Core {
         }
         // Its guards stay: a reader that lost the master may still be reading.
         self.revoke_puts_of(session);
+        self.loads.forget(session);
         self.census.forget(session);
+        self.forget_client(session);
         if let Some(donor) = self.catalog.donors.of_session(session) {
             self.disconnect(donor, "its connection closed");
         }

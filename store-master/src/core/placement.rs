@@ -13,6 +13,7 @@ use super::groups::GroupId;
 use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
 use super::pins::Pin;
+use super::tenants::Key;
 
 /// What a put wants for all its keys.
 pub(super) struct Wishes<'a> {
@@ -28,7 +29,7 @@ pub(super) struct Wishes<'a> {
 
 /// One key of a put.
 pub(super) struct Value<'a> {
-    pub(super) key: &'a [u8],
+    pub(super) key: Key<'a>,
     pub(super) len: u64,
     /// The key's live object.
     pub(super) replaces: Option<Slot>,
@@ -49,7 +50,7 @@ impl Catalog {
         value: &Value<'_>,
         wishes: &mut Wishes<'_>,
     ) -> Item {
-        if value.replaces.is_none() && !self.has_budget_for(value.key) {
+        if value.replaces.is_none() && !self.has_budget_for(value.key.bytes) {
             return Err(Status::IndexFull);
         }
         // Before room is made, which the old object may not outlive.
@@ -83,7 +84,8 @@ impl Catalog {
             Some(Replica::in_memory(ids.issue(), donor, extents))
         });
         let object = Object {
-            key: value.key.into(),
+            key: value.key.bytes.into(),
+            tenant: value.key.tenant,
             version,
             len: value.len,
             replicas: replicas.collect(),
@@ -171,13 +173,14 @@ impl Catalog {
 
     fn group_for(&self, value: &Value<'_>) -> Result<Option<GroupId>, Status> {
         let inherited = value.replaces.and_then(|old| self.groups.of(old));
-        match value.group {
-            None => Ok(inherited.cloned()),
-            Some([]) => Ok(None),
-            Some(id) if inherited.is_some_and(|it| **it == *id) => Ok(inherited.cloned()),
-            Some(id) if self.groups.members(id).len() < MAX_GROUP_MEMBERS => Ok(Some(id.into())),
-            Some(_) => Err(Status::GroupFull),
-        }
+        let named = match value.group {
+            None => return Ok(inherited.cloned()),
+            Some([]) => return Ok(None),
+            Some(name) => GroupId::new(value.key.tenant, name),
+        };
+        let has_seat =
+            inherited == Some(&named) || self.groups.members(&named).len() < MAX_GROUP_MEMBERS;
+        has_seat.then_some(Some(named)).ok_or(Status::GroupFull)
     }
 
     /// Retires `old` for a replacement that has no room beside it, if that is sure to make room.

@@ -14,6 +14,7 @@ use super::donors::DonorId;
 use super::holds::Holds;
 use super::index::Phase;
 use super::placement::{Value, Wishes};
+use super::tenants::TenantId;
 use super::{CallId, Core, SessionId};
 
 /// Puts that wait for room at once.
@@ -77,7 +78,7 @@ impl Core {
         }
 
         self.catalog.expire_leases_and_pins(self.now);
-        let items = self.reserve_batch(&start);
+        let items = self.reserve_batch(self.tenant_of(put.session), &start);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             if self.puts.waiting.len() == MAX_WAITING {
                 return self.refuse(put, Reason::OverLimit, "too many puts are waiting for room");
@@ -129,9 +130,12 @@ impl Core {
         }
     }
 
-    fn reserve_batch(&mut self, start: &PutStart) -> Vec<Item> {
+    fn reserve_batch(&mut self, tenant: TenantId, start: &PutStart) -> Vec<Item> {
         // The keys that are there count as used first, or their own batch could evict them.
-        let found = start.keys.iter().map(|key| self.catalog.find_visible(key));
+        let found = start
+            .keys
+            .iter()
+            .map(|key| self.catalog.find_visible(tenant.key(key)));
         let found: Vec<_> = found.flatten().collect();
         self.catalog.policy.used(&found);
 
@@ -152,6 +156,7 @@ impl Core {
         let awaits_donors = self.awaits_donors();
         let catalog = &mut self.catalog;
         let reserve = |(key, &len)| {
+            let key = tenant.key(key);
             // A value that readers cannot see stands in no put's way, and goes when that ends.
             let old = catalog.index.find(key, Phase::Live);
             let value = Value {
@@ -160,7 +165,7 @@ impl Core {
                 replaces: old.filter(|&old| terms.replace || catalog.is_visible(old)),
                 group: groups.as_mut().and_then(Iterator::next),
             };
-            if !Keys::is_valid(key) {
+            if !Keys::is_valid(key.bytes) {
                 Err(Status::InvalidKey)
             } else if len == 0 {
                 Err(Status::EmptyValue)
@@ -235,7 +240,7 @@ impl Core {
             self.repair_later(slot);
         }
         let index = &self.catalog.index;
-        let keys = stored.iter().map(|&slot| &*index[slot].key);
+        let keys = stored.iter().map(|&slot| index[slot].key());
         self.latecomers
             .note_keys(keys.clone().map(|key| index.hash(key)));
         let owing = self.catalog.owing_forgets_of(keys);

@@ -20,22 +20,20 @@ pub(super) enum Patience {
 
 impl Core {
     pub(super) fn exists(&mut self, call: CallId, keys: &Keys) {
-        let (items, _) = self.find_and_lease(keys);
+        let (items, _) = self.find_and_lease(call, keys);
         self.tell_existence(call, &items);
     }
 
     pub(super) fn probe(&mut self, call: CallId, keys: &Keys) {
-        let items: Vec<_> = keys
-            .iter()
-            .map(|key| self.catalog.find_visible(key))
-            .collect();
+        let items = self.find(call, keys);
         self.tell_existence(call, &items);
     }
 
     pub(super) fn leading_hits(&mut self, call: CallId, keys: &Keys) {
+        let tenant = self.tenant_of(call.session);
         let hits = keys
             .iter()
-            .map_while(|key| self.catalog.find_visible(key).ok());
+            .map_while(|key| self.catalog.find_visible(tenant.key(key)).ok());
         let hits: Vec<_> = hits.collect();
         self.catalog.lease_all(&hits, self.now);
         self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
@@ -47,7 +45,7 @@ impl Core {
     }
 
     pub(super) fn stat(&mut self, call: CallId, keys: &Keys) {
-        let (items, _) = self.find_and_lease(keys);
+        let (items, _) = self.find_and_lease(call, keys);
         self.tell_locations(call, &items);
     }
 
@@ -56,7 +54,7 @@ impl Core {
             let detail = "too many reads are open, or this call's id is in use";
             return self.refuse(call, Reason::OverLimit, detail);
         }
-        let (mut items, mut hits) = self.find_and_lease(keys);
+        let (mut items, mut hits) = self.find_and_lease(call, keys);
         let is_cold = |slot: &mut Slot| self.catalog.has_disks && !self.catalog.is_in_memory(*slot);
         let cold: Vec<_> = hits.extract_if(.., is_cold).collect();
         if !hits.is_empty() {
@@ -109,11 +107,14 @@ impl Core {
         }
     }
 
-    fn find_and_lease(&mut self, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
-        let items: Vec<_> = keys
-            .iter()
-            .map(|key| self.catalog.find_visible(key))
-            .collect();
+    fn find(&self, call: CallId, keys: &Keys) -> Vec<Item> {
+        let tenant = self.tenant_of(call.session);
+        let keys = keys.iter().map(|key| tenant.key(key));
+        keys.map(|key| self.catalog.find_visible(key)).collect()
+    }
+
+    fn find_and_lease(&mut self, call: CallId, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
+        let items = self.find(call, keys);
         let hits: Vec<_> = items.iter().flatten().copied().collect();
         self.catalog.lease_all(&hits, self.now);
         (items, hits)

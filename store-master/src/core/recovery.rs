@@ -3,14 +3,16 @@
 use std::time::Duration;
 
 use prost::Message as _;
-use store_protocol::limits::{MAX_GROUP_MEMBERS, MAX_KEY_BYTES, MAX_REPLICAS, MAX_SOFT_PIN};
+use store_protocol::limits::{MAX_GROUP_MEMBERS, MAX_REPLICAS, MAX_SOFT_PIN};
 use store_protocol::{Call, Commit, Extent, Keys, Page, Pinning, Reason, ToMaster};
 
 use super::allocator::{Allocator, footprint};
 use super::catalog::Catalog;
 use super::donors::{Claims, Donor, DonorId, Stage};
+use super::groups::GroupId;
 use super::index::{Object, Phase, Replica, Replicas, Slot};
 use super::pins::Pin;
+use super::tenants::Key;
 use super::{CallId, Core, SessionId, disk};
 
 /// The memory of the calls that wait.
@@ -109,17 +111,18 @@ impl Core {
             if !self.catalog.donors[donor].has_room_for(&copy) {
                 return self.expel(donor, "its manifest lists more than its memory");
             }
-            let (placement, key_hash) = (copy.placement, self.catalog.index.hash(&copy.key));
-            let is_kept = match is_heir {
+            let key = self.catalog.key_of(&copy);
+            let key_hash = key.map_or(0, |key| self.catalog.index.hash(key));
+            let is_kept = key.is_some_and(|key| match is_heir {
                 _ if !self.catalog.donors[donor].is_sound(&copy) => false,
-                true => self.catalog.bequeath(donor, &copy),
+                true => self.catalog.bequeath(donor, key, &copy),
                 false => {
-                    !self.latecomers.is_outdated(key_hash)
-                        && self.catalog.adopt(donor, copy, self.now)
+                    !self.latecomers.is_outdated(key.tenant, key_hash)
+                        && self.catalog.adopt(donor, key, &copy, self.now)
                 }
-            };
+            });
             if !is_kept {
-                self.catalog.donors.forget(donor, placement, key_hash);
+                self.catalog.donors.forget(donor, copy.placement, key_hash);
             }
         }
         if !page.is_last {
@@ -153,10 +156,10 @@ impl Core {
 
 impl Catalog {
     /// Passes a copy on disk from a dormant donor to its `heir`, if the index still has that copy.
-    fn bequeath(&mut self, heir: DonorId, copy: &Commit) -> bool {
+    fn bequeath(&mut self, heir: DonorId, key: Key<'_>, copy: &Commit) -> bool {
         let Some(slot) = self
             .index
-            .find(&copy.key, Phase::Live)
+            .find(key, Phase::Live)
             .filter(|_| copy.is_on_disk)
         else {
             return false;
@@ -195,10 +198,10 @@ impl Catalog {
     }
 
     /// Takes a reported copy into the index, unless its key has a later value.
-    fn adopt(&mut self, donor: DonorId, copy: Commit, now: Duration) -> bool {
-        let rival = self.index.find(&copy.key, Phase::Live);
+    fn adopt(&mut self, donor: DonorId, key: Key<'_>, copy: &Commit, now: Duration) -> bool {
+        let rival = self.index.find(key, Phase::Live);
         let is_wanted = match rival.map(|slot| &self.index[slot]) {
-            None => self.has_budget_for(&copy.key),
+            None => self.has_budget_for(key.bytes),
             Some(object) if object.version == copy.version => {
                 // A handover adds a copy for a while, and each may be on a disk too.
                 object.replicas.len() < 4 * MAX_REPLICAS as usize
@@ -215,26 +218,27 @@ impl Catalog {
         }
         match rival {
             Some(slot) if self.index[slot].version == copy.version => {
-                let replica = self.claim(donor, slot, &copy);
+                let replica = self.claim(donor, slot, copy);
                 self.edit_replicas(slot, |replicas| replicas.push(replica));
             }
-            _ => self.adopt_object(donor, copy, now),
+            _ => self.adopt_object(donor, key, copy, now),
         }
         true
     }
 
-    fn adopt_object(&mut self, donor: DonorId, mut copy: Commit, now: Duration) {
-        let ties = copy.ties.take().map(|ties| *ties).unwrap_or_default();
+    fn adopt_object(&mut self, donor: DonorId, key: Key<'_>, copy: &Commit, now: Duration) {
+        let ties = copy.ties.as_deref().cloned().unwrap_or_default();
         let soft_pin = Duration::from_micros(ties.soft_pin_micros).min(MAX_SOFT_PIN);
         let (pin, pin_end) = match ties.pinning() {
             Pinning::Hard => (Pin::Hard, None),
             Pinning::Soft if !soft_pin.is_zero() => (Pin::Soft, Some(now + soft_pin)),
             _ => (Pin::None, None),
         };
-        let is_grouped = (1..=MAX_KEY_BYTES).contains(&ties.group.len())
-            && self.groups.members(&ties.group).len() < MAX_GROUP_MEMBERS;
+        let group = Keys::is_valid(&ties.group).then(|| GroupId::new(key.tenant, &ties.group));
+        let group = group.filter(|it| self.groups.members(it).len() < MAX_GROUP_MEMBERS);
         let object = Object {
-            key: copy.key[..].into(),
+            key: key.bytes.into(),
+            tenant: key.tenant,
             version: copy.version,
             len: copy.len,
             replicas: Replicas::new(),
@@ -243,11 +247,11 @@ impl Catalog {
             leased_until: None,
             guards: 0,
             pin,
-            is_grouped,
+            is_grouped: group.is_some(),
         };
-        let slot = self.insert(object, pin_end, is_grouped.then(|| ties.group.into()));
-        let replica = self.claim(donor, slot, &copy);
-        self.index[slot].replicas.push(replica);
+        let slot = self.insert(object, pin_end, group);
+        let replica = self.claim(donor, slot, copy);
+        self.edit_replicas(slot, |replicas| replicas.push(replica));
         let _ = self.conclude(slot, now);
     }
 }
@@ -276,7 +280,7 @@ impl Donor {
 
     fn is_sound(&self, copy: &Commit) -> bool {
         let add = |sum: u64, it: &Extent| sum.checked_add(it.len).filter(|_| it.len > 0);
-        Keys::is_valid(&copy.key)
+        Keys::is_valid(copy.name().1)
             && copy.len > 0
             && copy.extents.iter().try_fold(0, add) == Some(footprint_of(copy))
             && (!copy.is_on_disk || copy.extents.iter().all(|it| self.disk.may_have_given(it)))

@@ -1,10 +1,11 @@
 //! Removing objects, by key or in a sweep of the index.
 
-use store_protocol::{Keys, Remove, Reply, Status, Sweep, Swept};
+use store_protocol::{Keys, Remove, Reply, Status, Sweep, Swept, Tenant};
 use te_metrics::store::MasterCall;
 
 use super::catalog::{Item, status_of};
 use super::index::{Phase, Slot};
+use super::tenants::TenantId;
 use super::{CallId, Core};
 
 /// One step of a sweep ends after this many slots, or this many bytes of keys.
@@ -13,25 +14,28 @@ const STRETCH_KEY_BYTES: usize = 256 << 10;
 
 impl Core {
     pub(super) fn remove(&mut self, call: CallId, Remove { keys, force }: &Remove) {
+        let tenant = self.tenant_of(call.session);
+        let keys = || keys.iter().map(|key| tenant.key(key));
         let remove = |key| self.remove_object(self.catalog.find_live(key)?, *force);
-        let items: Vec<_> = keys.iter().map(remove).collect();
+        let items: Vec<_> = keys().map(remove).collect();
         self.count(MasterCall::Remove, &items, &[]);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
 
-        let (index, outcomes) = (&self.catalog.index, keys.iter().zip(&items));
+        let (index, outcomes) = (&self.catalog.index, keys().zip(&items));
         let gone = outcomes.filter(|(_, item)| **item != Err(Status::Leased));
         self.latecomers
             .note_keys(gone.map(|(key, _)| index.hash(key)));
         // This includes the copies that were evicted or removed just before.
-        let owing = self.catalog.owing_forgets_of(keys.iter());
+        let owing = self.catalog.owing_forgets_of(keys());
         self.confirm_write(call, reply, owing);
     }
 
     pub(super) fn sweep(&mut self, call: CallId, sweep: Sweep) {
+        let tenant = self.tenant_of(call.session);
         if !sweep.remove && !sweep.prepares_removal {
-            return self.reply(call, Reply::Swept(self.list(sweep.from)));
+            return self.reply(call, Reply::Swept(self.list(tenant, sweep.from)));
         }
-        let (slots, next) = self.stretch(sweep.from);
+        let (slots, next) = self.stretch(tenant, sweep.from);
         let mut swept = Swept {
             next,
             ..Swept::default()
@@ -45,14 +49,19 @@ impl Core {
             swept.keys = self.keys_of(slots.into_iter());
         }
         // Any key that is not in the index may be meant too.
-        self.latecomers.give_up();
+        self.latecomers.note_sweep(tenant);
         let owing = self.catalog.donors.matching(|it| it.stream.owes_forgets());
         self.confirm_write(call, Reply::Swept(swept), owing);
     }
 
-    /// The keys that readers see in one stretch of the index.
-    pub(crate) fn list(&self, from: u32) -> Swept {
-        let (slots, next) = self.stretch(from);
+    pub(crate) fn list_of(&self, tenant: &Tenant, from: u32) -> Swept {
+        let tenant = self.catalog.tenants.find(tenant);
+        tenant.map_or_else(Swept::default, |tenant| self.list(tenant, from))
+    }
+
+    /// The keys that a tenant's readers see in one stretch of the index.
+    fn list(&self, tenant: TenantId, from: u32) -> Swept {
+        let (slots, next) = self.stretch(tenant, from);
         let visible = slots.into_iter().filter(|&it| self.catalog.is_visible(it));
         Swept {
             keys: self.keys_of(visible),
@@ -65,11 +74,11 @@ impl Core {
         slots.map(|slot| &self.catalog.index[slot].key).collect()
     }
 
-    /// The live objects of one step, and where the next starts unless there is none.
-    fn stretch(&self, from: u32) -> (Vec<Slot>, Option<u32>) {
+    /// A tenant's live objects of one step, and where the next starts unless there is none.
+    fn stretch(&self, tenant: TenantId, from: u32) -> (Vec<Slot>, Option<u32>) {
         let index = &self.catalog.index;
         let (mut slots, next) = index.slots(from, STRETCH_SLOTS);
-        slots.retain(|&slot| index[slot].phase == Phase::Live);
+        slots.retain(|&slot| index[slot].phase == Phase::Live && index[slot].tenant == tenant);
         let mut bytes = 0;
         let cut = slots.iter().position(|&slot| {
             let is_full = bytes >= STRETCH_KEY_BYTES;

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use store_protocol::{ClientReport, DonorReport, Report, Status, Usage};
+use store_protocol::{ClientReport, DonorReport, Report, Status, Tenant, Usage};
 use te_metrics::store::{MasterCall, Tally};
 
 use super::Core;
@@ -55,6 +55,7 @@ impl Core {
             entry.is_donor = lenders.contains(&heartbeat.incarnation);
             report.clients.push(entry);
         }
+        report.tenants = self.catalog.tenants.report(self.catalog.donors.capacity());
         report.donors.sort_by(|a, b| a.name.cmp(&b.name));
         report.clients.sort_by(|a, b| a.name.cmp(&b.name));
         report
@@ -73,7 +74,8 @@ impl Core {
         by_name.into_values().collect()
     }
 
-    pub(crate) fn describe(&self, key: &[u8]) -> Option<Stat> {
+    pub(crate) fn describe(&self, tenant: &Tenant, key: &[u8]) -> Option<Stat> {
+        let key = self.catalog.tenants.find(tenant)?.key(key);
         let slot = self.catalog.find_visible(key).ok()?;
         let replicas = self.catalog.best_replicas(slot);
         let donors = replicas.map(|it| &self.catalog.donors[it.donor]);

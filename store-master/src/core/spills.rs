@@ -94,7 +94,8 @@ impl Catalog {
 
     /// Takes a donor's word that `copy` is not on its disk after all.
     pub(super) fn drop_unwritten(&mut self, donor: DonorId, copy: &Commit) {
-        if let Some(slot) = self.index.find(&copy.key, Phase::Live) {
+        let key = self.key_of(copy);
+        if let Some(slot) = key.and_then(|key| self.index.find(key, Phase::Live)) {
             self.evict(slot, |it| {
                 (it.id, it.donor) == (copy.placement, donor) && it.is_on_disk()
             });

@@ -170,6 +170,5 @@ impl Stream {
 
 /// About what `copy` takes in a message.
 fn bytes_of(copy: &Commit) -> usize {
-    let group = copy.ties.as_ref().map_or(0, |ties| ties.group.len());
-    copy.key.len() + group + (4 + copy.extents.len()) * ID_BYTES
+    copy.name_bytes() + (4 + copy.extents.len()) * ID_BYTES
 }

@@ -31,7 +31,11 @@ async fn greet(master: &Master, oldest: u32, newest: u32) -> (TcpStream, FromMas
     let mut stream = TcpStream::connect(master.address()).await.unwrap();
     stream.write_all(MAGIC).await.unwrap();
     stream.read_exact(&mut [0; MAGIC.len()]).await.unwrap();
-    let hello = ToMaster::one_way(Call::Hello(Hello { oldest, newest }));
+    let hello = ToMaster::one_way(Call::Hello(Hello {
+        oldest,
+        newest,
+        ..Hello::default()
+    }));
     let answer = exchange(&mut stream, &hello.encode_to_vec()).await;
     (stream, answer)
 }
@@ -61,14 +65,14 @@ async fn a_stranger_is_told_what_the_port_is() {
 
 #[tokio::test]
 async fn a_caller_with_no_version_in_common_is_refused_by_name() {
-    let (_, answer) = greet(&start().await, 2, 3).await;
+    let (_, answer) = greet(&start().await, 3, 4).await;
     assert_eq!(reason(answer), Reason::Incompatible);
 }
 
 #[tokio::test]
 async fn a_caller_from_a_later_release_gets_the_version_in_common() {
     let (_, welcome) = greet(&start().await, 1, 9).await;
-    assert!(matches!(welcome.reply, Some(Reply::Welcome(it)) if it.version == 1));
+    assert!(matches!(welcome.reply, Some(Reply::Welcome(it)) if it.version == 2));
 }
 
 #[tokio::test]
@@ -88,7 +92,9 @@ async fn an_absurd_or_garbled_frame_ends_only_its_own_connection() {
 async fn calls_that_overflow_the_socket_arrive_whole_and_in_order() {
     let master = start().await;
     let address = master.address().to_string();
-    let (sender, mut receiver, _) = store_protocol::dial(&address, None).await.unwrap();
+    let (sender, mut receiver, _) = store_protocol::dial(&address, None, Default::default())
+        .await
+        .unwrap();
     let keys: store_protocol::Keys = vec![[b'k'; 200]; MAX_BATCH_KEYS / 8].iter().collect();
     for id in 1..=4 {
         let exists = Call::Exists(Exists { keys: keys.clone() });

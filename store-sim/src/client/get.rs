@@ -77,8 +77,8 @@ impl World {
         let keys = keys::pack(get.open.iter().map(|it| it.key));
         self.tally[Seen::LookupAwaited] += u64::from(get.awaits_disk);
         match get.awaits_disk {
-            true => self.ask(task, Call::AwaitLookup(Lookup { keys })),
-            false => self.ask(task, Call::Lookup(Lookup { keys })),
+            true => self.ask(task, Call::AwaitLookup(Lookup::of(keys))),
+            false => self.ask(task, Call::Lookup(Lookup::of(keys))),
         }
     }
 

@@ -114,7 +114,9 @@ fn absurd_lengths_and_garbage_are_refused_on_every_port_and_others_are_served() 
 #[tokio::test]
 async fn a_batch_or_a_key_past_its_limit_is_refused_and_the_connection_goes_on() {
     let (_master, master) = serve_capped("master --rpc_port=0 --metrics_port=0 --recovery_wait=0");
-    let (sender, mut receiver, _) = store_protocol::dial(&master, None).await.unwrap();
+    let (sender, mut receiver, _) = store_protocol::dial(&master, None, Default::default())
+        .await
+        .unwrap();
     let mut ask = async |keys: Keys| {
         sender
             .send(&ToMaster::new(1, Call::Exists(Exists { keys })))

@@ -62,7 +62,9 @@ async fn standbys_take_over(name: &str, url: &str) {
     store.churn().await;
 
     let mut third = Master::start(&flags);
-    let (sender, mut receiver, _) = dial(&second.address, None).await.unwrap();
+    let (sender, mut receiver, _) = dial(&second.address, None, Default::default())
+        .await
+        .unwrap();
     let [lookup, remove, join] = tempting_calls(store.live().end - 1);
     sender.send(&lookup).unwrap();
     let answer = receiver.next().await.unwrap().reply;
@@ -100,14 +102,17 @@ fn tempting_calls(key: usize) -> [ToMaster; 3] {
         ..Join::default()
     };
     [
-        ToMaster::new(1, Call::Lookup(Lookup { keys: keys() })),
+        ToMaster::new(1, Call::Lookup(Lookup::of(keys()))),
         ToMaster::new(2, Call::Remove(remove)),
         ToMaster::new(3, Call::Join(join)),
     ]
 }
 
 async fn assert_turns_callers_away(master: &Master) {
-    let error = dial(&master.address, None).await.map(drop).unwrap_err();
+    let error = dial(&master.address, None, Default::default())
+        .await
+        .map(drop)
+        .unwrap_err();
     assert!(
         matches!(&error, ConnectionError::Refused(it) if it.reason() == Reason::NotLeader),
         "{error}"

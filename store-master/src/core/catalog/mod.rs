@@ -9,7 +9,7 @@ use bytes::Bytes;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 use store_protocol::{
-    self as wire, Commit, Id, Keys, Located, Pinning, Placement, Status, Ties, micros,
+    self as wire, Commit, Id, Keys, Located, Pinning, Placement, Status, TenantKey, Ties, micros,
 };
 
 pub(super) use self::standing::Standing;
@@ -19,6 +19,7 @@ use super::index::{Index, Object, Phase, Replica, Replicas, Slot};
 use super::list::List;
 use super::pins::{Pin, SoftPins};
 use super::policy::Policy;
+use super::tenants::{Key, TenantId, Tenants};
 use crate::Config;
 
 /// One key of a batch: its object, or why it has none.
@@ -28,6 +29,7 @@ pub(super) type Item = Result<Slot, Status>;
 pub(super) struct Catalog {
     pub(super) index: Index,
     pub(super) donors: Donors,
+    pub(super) tenants: Tenants,
     pub(super) policy: Policy,
     pub(super) evicted: Evicted,
     /// What it has ordered written to disks, until that is counted.
@@ -60,6 +62,7 @@ impl Catalog {
         Self {
             index: Index::default(),
             donors: Donors::default(),
+            tenants: Tenants::new(config.quotas.as_ref()),
             policy: Policy::default(),
             evicted: Evicted::default(),
             spilled_bytes: 0,
@@ -76,7 +79,7 @@ impl Catalog {
     }
 
     /// The object that readers see under `key`.
-    pub(super) fn find_visible(&self, key: &[u8]) -> Item {
+    pub(super) fn find_visible(&self, key: Key<'_>) -> Item {
         let slot = self.find_live(key)?;
         self.is_visible(slot)
             .then_some(slot)
@@ -84,8 +87,8 @@ impl Catalog {
     }
 
     /// The value of `key`, even if all its donors are absent.
-    pub(super) fn find_live(&self, key: &[u8]) -> Item {
-        if !Keys::is_valid(key) {
+    pub(super) fn find_live(&self, key: Key<'_>) -> Item {
+        if !Keys::is_valid(key.bytes) {
             return Err(Status::InvalidKey);
         }
         self.index.find(key, Phase::Live).ok_or(Status::NotFound)
@@ -123,6 +126,9 @@ impl Catalog {
         group: Option<GroupId>,
     ) -> Slot {
         self.has_replicated |= object.wanted_replicas > 1;
+        let account = &mut self.tenants[object.tenant];
+        account.keys += 1;
+        account.charged_bytes += object.charge();
         let slot = self.index.insert(object);
         self.policy.reset(slot);
         if let Some(end) = pin_end {
@@ -137,17 +143,12 @@ impl Catalog {
     /// Takes from an unfinished object the copies that `is_lost` picks. Their space is free at
     /// once if no writer was told of it, and otherwise when that writer's token is fenced.
     pub(super) fn give_up(&mut self, slot: Slot, writer: Option<Id>, is_lost: impl Fn(Id) -> bool) {
-        self.index[slot].replicas.retain(|replica| {
-            if !is_lost(replica.id) {
-                return true;
-            }
-            let extents = std::mem::take(&mut replica.extents);
+        for Replica { donor, extents, .. } in self.take_replicas(slot, |it| is_lost(it.id)) {
             match writer {
-                Some(token) => self.donors.fence_then_free(replica.donor, token, extents),
-                None => self.donors[replica.donor].free(&extents),
+                Some(token) => self.donors.fence_then_free(donor, token, extents),
+                None => self.donors[donor].free(&extents),
             }
-            false
-        });
+        }
     }
 
     /// Ends an object's put: if it has a copy left it becomes its key's value, and otherwise it goes.
@@ -156,7 +157,7 @@ impl Catalog {
             self.retire(slot);
             return Err(Status::Again);
         }
-        if let Some(old) = self.index.find(&self.index[slot].key, Phase::Live) {
+        if let Some(old) = self.index.find(self.index[slot].key(), Phase::Live) {
             // Whoever saw that the key exists may still mean to get it.
             if self.is_leased(old, now) {
                 self.lease(slot, now);
@@ -173,7 +174,7 @@ impl Catalog {
         let groups = grouped.filter_map(|&slot| self.groups.of(slot));
         // Members share one copy of their group's id, which may be too long to compare for each hit.
         let mut seen = HashSet::new();
-        let groups = groups.filter(|it| seen.insert(it.as_ptr()));
+        let groups = groups.filter(|it| seen.insert(it.name.as_ptr()));
         let members = groups.flat_map(|it| self.groups.members(it));
         let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
         let members: Vec<_> = members.copied().filter(is_live).collect();
@@ -228,6 +229,9 @@ impl Catalog {
 
     /// Takes an object's key from it, and has its donors forget it.
     pub(super) fn retire(&mut self, slot: Slot) {
+        let account = &mut self.tenants[self.index[slot].tenant];
+        account.keys -= 1;
+        account.charged_bytes -= self.index[slot].charge();
         self.update(slot, |object| object.phase = Phase::Retired);
         self.leases.remove(slot);
         if self.index[slot].pin == Pin::Soft {
@@ -246,11 +250,9 @@ impl Catalog {
     /// Takes from an unfinished object its copy on a donor that has lost its connection. The space
     /// is free at once, since the donor fences every writer before it takes another put.
     pub(super) fn drop_unfinished_copy(&mut self, slot: Slot, donor: DonorId) {
-        let replicas = &mut self.index[slot].replicas;
-        if let Some(at) = replicas.iter().position(|it| it.donor == donor) {
-            let replica = replicas.remove(at);
+        for replica in self.take_replicas(slot, |it| it.donor == donor) {
             // Its commit may have arrived.
-            let key_hash = self.index.hash(&self.index[slot].key);
+            let key_hash = self.index.hash_of(slot);
             self.donors.forget(donor, replica.id, key_hash);
             self.donors[donor].free(&replica.extents);
         }
@@ -267,16 +269,22 @@ impl Catalog {
             self.retire(slot);
             return true;
         }
-        let mut dropped = Replicas::new();
-        self.edit_replicas(slot, |all| {
-            (dropped, *all) = all.drain(..).partition(&is_dropped);
-        });
-        let key_hash = self.index.hash(&self.index[slot].key);
-        for copy in dropped {
+        let key_hash = self.index.hash_of(slot);
+        for copy in self.take_replicas(slot, is_dropped) {
             self.donors.forget(copy.donor, copy.id, key_hash);
             self.donors[copy.donor].release(slot, &copy);
         }
         false
+    }
+
+    fn take_replicas(&mut self, slot: Slot, is_taken: impl Fn(&Replica) -> bool) -> Replicas {
+        let mut taken = Replicas::new();
+        if self.index[slot].replicas.iter().any(&is_taken) {
+            self.edit_replicas(slot, |all| {
+                (taken, *all) = all.drain(..).partition(is_taken)
+            });
+        }
+        taken
     }
 
     /// What a donor's manifest is to say of one copy of an object.
@@ -292,12 +300,24 @@ impl Catalog {
             Box::new(Ties {
                 pinning: pinning.into(),
                 soft_pin_micros: micros(pin_end.saturating_sub(now)),
-                group: self.groups.of(slot).map_or(Vec::new(), |it| it.to_vec()),
+                group: self
+                    .groups
+                    .of(slot)
+                    .map_or(Vec::new(), |it| it.name.to_vec()),
             })
+        };
+        let (key, tenant_key) = match object.tenant == TenantId::default() {
+            true => (Bytes::copy_from_slice(&object.key), None),
+            false => {
+                let tenant = self.tenants[object.tenant].name.to_string();
+                let key = object.key.to_vec();
+                (Bytes::new(), Some(Box::new(TenantKey { tenant, key })))
+            }
         };
         Commit {
             placement: copy.id,
-            key: Bytes::copy_from_slice(&object.key),
+            key,
+            tenant_key,
             version: object.version,
             len: object.len,
             extents: copy.extents.to_vec(),
@@ -305,6 +325,15 @@ impl Catalog {
             ties: (object.pin != Pin::None || object.is_grouped).then(ties),
             is_on_disk: copy.is_on_disk(),
         }
+    }
+
+    /// The key of a copy that a donor reports, unless its tenant cannot be had.
+    pub(super) fn key_of<'a>(&mut self, copy: &'a Commit) -> Option<Key<'a>> {
+        let tenant = match copy.name() {
+            ("", _) => TenantId::default(),
+            (name, _) => self.tenants.enter(&name.parse().ok()?)?,
+        };
+        Some(tenant.key(copy.name().1))
     }
 
     /// The donors of the copies of `items`, with repeats.
@@ -315,10 +344,7 @@ impl Catalog {
     }
 
     /// The donors whose manifests may still list a retired copy under one of `keys`.
-    pub(super) fn owing_forgets_of<'a>(
-        &self,
-        keys: impl Iterator<Item = &'a [u8]>,
-    ) -> Vec<DonorId> {
+    pub(super) fn owing_forgets_of<'a>(&self, keys: impl Iterator<Item = Key<'a>>) -> Vec<DonorId> {
         let mut owing = self.donors.matching(|donor| donor.stream.owes_forgets());
         if !owing.is_empty() {
             let hashes: Vec<_> = keys.map(|key| self.index.hash(key)).collect();

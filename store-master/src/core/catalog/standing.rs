@@ -25,11 +25,15 @@ impl Catalog {
         Standing::of(&self.index[slot], self.evict_soft_pinned)
     }
 
-    /// Every change to the copies of a finished object goes through here.
+    /// Every change to the copies of an object goes through here.
     pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
         let before = self.standing(slot);
         self.recount(slot, before, Standing::Busy);
-        edit(&mut self.index[slot].replicas);
+        let object = &mut self.index[slot];
+        let account = &mut self.tenants[object.tenant];
+        account.charged_bytes -= object.charge();
+        edit(&mut object.replicas);
+        account.charged_bytes += object.charge();
         let after = self.standing(slot);
         self.recount(slot, Standing::Busy, after);
         self.relist(slot, before, after);

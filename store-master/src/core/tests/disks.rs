@@ -26,7 +26,7 @@ pub(super) fn take_loads(rig: &mut Rig) -> Vec<Id> {
 
 fn await_lookup(rig: &mut Rig, keys: &[&str]) -> CallId {
     let keys = keys.iter().collect();
-    rig.send(CLIENT, Call::AwaitLookup(Lookup { keys }))
+    rig.send(CLIENT, Call::AwaitLookup(Lookup::of(keys)))
 }
 
 /// Starts the donor's second life, whose manifest has `copies`.

@@ -299,7 +299,7 @@ impl Rig {
 
     fn lookup(&mut self, keys: &[impl AsRef<[u8]>]) -> (Located, CallId) {
         let keys = keys.iter().collect();
-        let guard = self.send(CLIENT, Call::Lookup(Lookup { keys }));
+        let guard = self.send(CLIENT, Call::Lookup(Lookup::of(keys)));
         (self.located(guard), guard)
     }
 
@@ -338,7 +338,7 @@ impl Rig {
 
     fn version_of(&mut self, key: &str) -> Id {
         let keys = [key].iter().collect();
-        let stat = self.send(CLIENT, Call::Stat(Lookup { keys }));
+        let stat = self.send(CLIENT, Call::Stat(Lookup::of(keys)));
         self.located(stat).objects[0].version
     }
 

@@ -7,6 +7,8 @@ use store_protocol::Sweep;
 use super::disks::take_loads;
 use super::repair::tell_fetched;
 use super::*;
+use crate::core::groups::GroupId;
+use crate::core::tenants::TenantId;
 
 const PAGES: u64 = 8;
 const DONORS: [SessionId; 2] = [DONOR, OTHER_DONOR];
@@ -263,7 +265,10 @@ proptest! {
         prop_assert_eq!(rig.core.catalog.index.slots(0, u32::MAX).0, []);
         prop_assert_eq!(rig.core.soft_pins(), 0);
         let groups = &rig.core.catalog.groups;
-        prop_assert!(groups.members(b"p").is_empty() && groups.members(b"q").is_empty());
+        let members = |name| groups.members(&GroupId::new(TenantId::default(), name));
+        prop_assert!(members(b"p").is_empty() && members(b"q").is_empty());
+        let account = &rig.core.catalog.tenants[TenantId::default()];
+        prop_assert_eq!((account.keys, account.charged_bytes), (0, 0));
         for (_, donor) in rig.core.catalog.donors.iter() {
             prop_assert_eq!((donor.evictable_bytes, donor.kept_bytes), (0, 0));
             prop_assert_eq!((donor.kept_for_readers_bytes, donor.load_bytes), (0, 0));

@@ -8,7 +8,7 @@ fn calls_to_a_new_master_wait_for_the_manifests() {
 
     rig.restart();
     let keys = ["a", "removed"].iter().collect();
-    let lookup = rig.send(CLIENT, Call::Lookup(Lookup { keys }));
+    let lookup = rig.send(CLIENT, Call::Lookup(Lookup::of(keys)));
     rig.rejoin(DONOR, 3);
     assert_eq!(rig.answer(lookup), None, "more donors may come");
     rig.wait(Duration::from_millis(500));
@@ -104,7 +104,7 @@ fn a_master_whose_lease_has_run_out_does_nothing_even_if_it_is_renewed() {
     let obeyed = rig.obeyed.len();
     rig.now = lease;
     let keys = ["a"].iter().collect();
-    let lookup = rig.send(CLIENT, Call::Lookup(Lookup { keys }));
+    let lookup = rig.send(CLIENT, Call::Lookup(Lookup::of(keys)));
     rig.event(Event::Leads { until: 10 * lease });
     rig.wait(lease);
     assert!(rig.is_deposed);

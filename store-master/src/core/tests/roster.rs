@@ -27,7 +27,7 @@ fn a_new_master_waits_for_a_donor_that_has_reported_and_must_connect_again() {
     rig.event(Event::Closed(first));
     rig.rejoin(OTHER_DONOR, 2);
     let keys = ["a"].iter().collect();
-    let lookup = rig.send(CLIENT, Call::Lookup(Lookup { keys }));
+    let lookup = rig.send(CLIENT, Call::Lookup(Lookup::of(keys)));
     assert_eq!(rig.answer(lookup), None);
     let again = Join {
         seen_epoch: rig.core.ids.epoch(),

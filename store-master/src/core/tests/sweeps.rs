@@ -46,6 +46,6 @@ fn a_step_is_answered_once_the_donors_have_forgotten() {
 fn a_listing_of_long_keys_stays_small() {
     let mut rig = Rig::new(no_lease(), 8);
     rig.store(&numbered(&"k".repeat(200 << 10), 8));
-    let listed = rig.core.list(0);
+    let listed = rig.core.list_of(&Default::default(), 0);
     assert_eq!((listed.keys.len(), listed.next), (2, Some(2)));
 }

@@ -1,0 +1,45 @@
+//! What the master knows of each client's connection.
+
+use store_protocol::limits::MAX_TENANTS;
+use store_protocol::{Caller, InvalidTenant, Reason, Refusal, Welcome, micros};
+
+use super::tenants::TenantId;
+use super::{Core, SessionId};
+
+#[derive(Default)]
+pub(super) struct Client {
+    pub(super) tenant: TenantId,
+}
+
+impl Core {
+    /// Takes a new connection, and gives what to tell its caller. It ends with an
+    /// [`Event::Closed`](super::Event::Closed).
+    pub fn open(&mut self, session: SessionId, caller: &Caller) -> Result<Welcome, Refusal> {
+        let invalid = |error: InvalidTenant| Refusal::new(Reason::Malformed, error.to_string());
+        let name = caller.tenant.parse().map_err(invalid)?;
+        let tenant = self.catalog.tenants.enter(&name).ok_or_else(|| {
+            let detail = format!("{MAX_TENANTS} other tenants have objects, connections or quotas");
+            Refusal::new(Reason::OverLimit, detail)
+        })?;
+        self.catalog.tenants[tenant].sessions += 1;
+        self.clients.insert(session, Client { tenant });
+        Ok(Welcome {
+            guard_micros: micros(self.config.guard),
+            renew_micros: micros(self.config.renewal()),
+            silence_micros: micros(self.config.donor_timeout),
+            knows_terms: true,
+            ..Welcome::default()
+        })
+    }
+
+    pub(super) fn forget_client(&mut self, session: SessionId) {
+        if let Some(client) = self.clients.remove(&session) {
+            self.catalog.tenants[client.tenant].sessions -= 1;
+        }
+    }
+
+    pub(super) fn tenant_of(&self, session: SessionId) -> TenantId {
+        let client = self.clients.get(&session);
+        client.map_or_else(TenantId::default, |it| it.tenant)
+    }
+}

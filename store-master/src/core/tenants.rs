@@ -1,0 +1,206 @@
+//! The tenants that the master knows, their quotas, and what each has stored and been served.
+
+use std::hash::BuildHasher;
+use std::ops;
+
+use foldhash::quality::FixedState;
+use hashbrown::HashMap;
+use store_protocol::limits::MAX_TENANTS;
+use store_protocol::{Blocks, Tenant, TenantReport};
+
+use crate::Quotas;
+
+pub(super) struct Tenants {
+    /// The default tenant's is the first.
+    accounts: Vec<Account>,
+    by_name: HashMap<Tenant, TenantId>,
+    /// The sum of the quotas, if the master has quotas.
+    promised_bytes: Option<u128>,
+}
+
+/// A tenant's place among the [`Tenants`], reused once nothing refers to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct TenantId {
+    at: u16,
+    /// From its name. Hashes of its keys take this and not its place, since they may outlast that.
+    salt: u32,
+}
+
+/// A key, and whose it is.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct Key<'a> {
+    pub(super) tenant: TenantId,
+    pub(super) bytes: &'a [u8],
+}
+
+#[derive(Default)]
+pub(super) struct Account {
+    pub(super) name: Tenant,
+    pub(super) sessions: usize,
+    pub(super) keys: u64,
+    pub(super) charged_bytes: u64,
+    pub(super) quota: Option<u64>,
+    pub(super) refused_keys: u64,
+    pub(super) quota_evicted_bytes: u64,
+    pub(super) blocks: Blocks,
+}
+
+impl TenantId {
+    pub(super) fn key(self, bytes: &[u8]) -> Key<'_> {
+        Key {
+            tenant: self,
+            bytes,
+        }
+    }
+
+    /// Equal for the ids that one name has had, and seldom for others.
+    pub(super) fn salt(self) -> u32 {
+        self.salt
+    }
+
+    pub(super) fn position(self) -> usize {
+        self.at.into()
+    }
+}
+
+impl Key<'_> {
+    pub(super) fn hash_with(self, hasher: &impl BuildHasher) -> u64 {
+        hasher.hash_one((self.tenant.salt, self.bytes))
+    }
+
+    /// The same in every run, as a hash must be that decisions depend on.
+    pub(super) fn digest(self) -> u64 {
+        self.hash_with(&FixedState::default())
+    }
+}
+
+impl Tenants {
+    pub(super) fn new(quotas: Option<&Quotas>) -> Self {
+        let mut tenants = Self {
+            accounts: vec![Account::default()],
+            by_name: [(Tenant::default(), TenantId::default())]
+                .into_iter()
+                .collect(),
+            promised_bytes: quotas.map(|_| 0),
+        };
+        quotas.into_iter().for_each(|it| tenants.set_quotas(it));
+        tenants
+    }
+
+    pub(super) fn find(&self, name: &Tenant) -> Option<TenantId> {
+        self.by_name.get(name).copied()
+    }
+
+    /// Finds or makes a tenant's account, unless there are too many in use.
+    pub(super) fn enter(&mut self, name: &Tenant) -> Option<TenantId> {
+        if let Some(known) = self.find(name) {
+            return Some(known);
+        }
+        let account = Account {
+            name: name.clone(),
+            ..Account::default()
+        };
+        let mut at = self.accounts.len();
+        if at < MAX_TENANTS {
+            self.accounts.push(account);
+        } else {
+            at = self.accounts.iter().position(Account::is_unused)?;
+            let unused = std::mem::replace(&mut self.accounts[at], account);
+            self.by_name.remove(&unused.name);
+        }
+        let id = TenantId {
+            at: at as u16,
+            salt: FixedState::default().hash_one(name.name()) as u32,
+        };
+        self.by_name.insert(name.clone(), id);
+        Some(id)
+    }
+
+    pub(super) fn has_quotas(&self) -> bool {
+        self.promised_bytes.is_some()
+    }
+
+    /// Replaces all the quotas.
+    pub(super) fn set_quotas(&mut self, quotas: &Quotas) {
+        for account in &mut self.accounts {
+            account.quota = quotas.get(&account.name).copied();
+        }
+        for (name, &bytes) in quotas {
+            match self.enter(name) {
+                Some(id) => self[id].quota = Some(bytes),
+                None => {
+                    tracing::error!(tenant = ?name.name(), "too many tenants for this one's quota")
+                }
+            }
+        }
+        self.promised_bytes = Some(quotas.values().map(|&it| u128::from(it)).sum());
+    }
+
+    /// What `tenant` may be charged in a store with `capacity` bytes of memory.
+    pub(super) fn effective_quota(&self, tenant: TenantId, capacity: u64) -> u64 {
+        self[tenant].share_of(capacity, self.promised_bytes.unwrap_or(0))
+    }
+
+    /// Those that are charged more than the quota that they were given.
+    pub(super) fn overdrawn(&self) -> Vec<TenantId> {
+        let is_over = |it: &Account| it.quota.is_some_and(|quota| it.charged_bytes > quota);
+        let ids = self.accounts.iter().filter(|it| is_over(it));
+        ids.filter_map(|it| self.find(&it.name)).collect()
+    }
+
+    pub(super) fn report(&self, capacity: u64) -> Vec<TenantReport> {
+        let has_news = |it: &&Account| {
+            it.keys + it.refused_keys + it.blocks.needed() > 0 || it.quota.is_some()
+        };
+        let describe = |account: &Account| {
+            let mut entry = TenantReport::default();
+            entry.name = account.name.to_string();
+            entry.keys = account.keys;
+            entry.charged_bytes = account.charged_bytes;
+            entry.requested_quota_bytes = account.quota;
+            entry.effective_quota_bytes =
+                account.share_of(capacity, self.promised_bytes.unwrap_or(0));
+            entry.refused_keys = account.refused_keys;
+            entry.quota_evicted_bytes = account.quota_evicted_bytes;
+            entry.blocks = account.blocks;
+            entry
+        };
+        let mut entries: Vec<_> = self
+            .accounts
+            .iter()
+            .filter(has_news)
+            .map(describe)
+            .collect();
+        entries.sort_by(|a, b| a.name.cmp(&b.name));
+        entries
+    }
+}
+
+impl Account {
+    fn is_unused(&self) -> bool {
+        !self.name.is_default() && self.sessions == 0 && self.keys == 0 && self.quota.is_none()
+    }
+
+    /// Quotas that promise more than there is shrink alike, so that no tenant evicts another.
+    fn share_of(&self, capacity: u64, promised: u128) -> u64 {
+        let quota = self.quota.unwrap_or(0);
+        match promised > capacity.into() {
+            true => (u128::from(quota) * u128::from(capacity) / promised) as u64,
+            false => quota,
+        }
+    }
+}
+
+impl ops::Index<TenantId> for Tenants {
+    type Output = Account;
+
+    fn index(&self, id: TenantId) -> &Account {
+        &self.accounts[id.position()]
+    }
+}
+
+impl ops::IndexMut<TenantId> for Tenants {
+    fn index_mut(&mut self, id: TenantId) -> &mut Account {
+        &mut self.accounts[id.position()]
+    }
+}
