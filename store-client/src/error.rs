@@ -163,11 +163,14 @@ impl Error {
             Status::EmptyValue => Self::EmptyValue,
             Status::IndexFull => Self::IndexFull,
             Status::GroupFull => Self::GroupFull,
-            Status::Unknown | Status::Done | Status::Exists | Status::Again | Status::Loading => {
-                Self::Refused {
-                    reason: format!("it gave the status {status:?}; this client may be too old"),
-                }
-            }
+            Status::Unknown
+            | Status::Done
+            | Status::Exists
+            | Status::Again
+            | Status::Loading
+            | Status::Declined => Self::Refused {
+                reason: format!("it gave the status {status:?}; this client may be too old"),
+            },
         }
     }
 

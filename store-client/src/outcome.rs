@@ -71,6 +71,10 @@ pub enum Stored {
     },
     /// The key had a value already, which stays.
     Duplicate,
+    /// The value was evicted as it arrived, and so was not written. That happens only to the tail
+    /// of a long prompt which a lookup has just missed, and which is known to return later than all
+    /// that would have to give way to it.
+    Evicted,
 }
 
 /// What the master knows of a value.

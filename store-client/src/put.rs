@@ -116,6 +116,7 @@ impl Put<'_> {
             replicas: self.options.replicas,
             terms: self.options.terms_for(open),
             avoid: self.client.routes.suspects(),
+            may_decline: true,
         };
         let (located, reservation) = master.start_put(start).await?;
 
@@ -127,6 +128,7 @@ impl Put<'_> {
                 Status::Done => return Err(Error::misfit_answer()),
                 Status::Again => {}
                 Status::Exists => entry.result = Some(Ok(Stored::Duplicate)),
+                Status::Declined => entry.result = Some(Ok(Stored::Evicted)),
                 status => entry.result = Some(Err(Error::from_status(status))),
             }
         }

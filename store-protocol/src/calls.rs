@@ -55,6 +55,9 @@ pub struct PutStart {
     /// Absent for a plain put.
     #[prost(message, optional, boxed, tag = "5")]
     pub terms: Option<Box<Terms>>,
+    /// Whether the writer understands [`Status::Declined`].
+    #[prost(bool, tag = "6")]
+    pub may_decline: bool,
 }
 
 /// What a put asks beyond its copies. Sent only to a master that
@@ -70,7 +73,7 @@ pub struct Terms {
     /// The length of a soft pin, if not the master's.
     #[prost(uint64, optional, tag = "3")]
     pub soft_pin_micros: Option<u64>,
-    /// The segments to use if they have room, best first.
+    /// The segments to use, best first.
     #[prost(string, repeated, tag = "4")]
     pub prefer: Vec<String>,
     /// Each key's group, or an empty id for none. If absent, a replaced value's group is kept.

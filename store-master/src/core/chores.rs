@@ -1,8 +1,9 @@
 //! Work that grows with the index, done in short steps between calls.
 
-use store_protocol::{Left, Reply};
+use store_protocol::{Left, Miss, Reply};
 
 use super::index::{Phase, Replica, Slot};
+use super::tenants::TenantId;
 use super::{CallId, Core};
 
 /// The slots that one step looks at.
@@ -14,7 +15,11 @@ const STEP_EVICTIONS: usize = 256;
 impl Core {
     /// Whether an [`Event::Chore`](super::Event::Chore) would find something to do.
     pub fn has_chores(&self) -> bool {
-        !self.is_deposed && (self.purged_to.is_some() || self.is_trimming || self.may_repair())
+        !self.is_deposed
+            && (self.purged_to.is_some()
+                || self.is_trimming
+                || !self.overdrawn.is_empty()
+                || self.may_repair())
     }
 
     pub(super) fn do_chore(&mut self) {
@@ -24,6 +29,8 @@ impl Core {
             self.repair();
         } else if self.is_trimming {
             self.trim();
+        } else if let Some(tenant) = self.overdrawn.pop() {
+            self.trim_tenant(tenant);
         }
     }
 
@@ -43,7 +50,7 @@ impl Core {
                     self.bid_farewell(farewell.call, farewell.lost_objects);
                 }
                 if self.catalog.donors[donor].is_expelled() {
-                    self.catalog.donors.remove(donor);
+                    self.catalog.remove_donor(donor);
                 }
             }
             self.repairs.schedule(self.now);
@@ -74,7 +81,7 @@ impl Core {
         }
         let object = &catalog.index[slot];
         if object.replicas.is_empty() && object.phase == Phase::Live {
-            catalog.retire(slot);
+            catalog.discard(slot, Miss::Lost);
             for (donor, _) in lost {
                 if let Some(farewell) = &mut catalog.donors[donor].farewell {
                     farewell.lost_objects += 1;
@@ -92,7 +99,8 @@ impl Core {
         self.reply(leave, Reply::Left(left));
     }
 
-    pub(super) fn watch_the_watermark(&mut self) {
+    pub(super) fn watch_the_limits(&mut self) {
+        self.overdrawn = self.catalog.tenants.overdrawn();
         if let Some(watermark) = self.config.watermark {
             self.is_trimming |= self.is_fuller_than(watermark.high);
         }
@@ -100,8 +108,18 @@ impl Core {
 
     fn trim(&mut self) {
         let low = self.config.watermark.map_or(1.0, |it| it.high - it.ratio);
-        self.is_trimming = (0..STEP_EVICTIONS)
-            .all(|_| self.is_fuller_than(low) && self.catalog.evict_next(self.now, &mut self.ids));
+        self.is_trimming = (0..STEP_EVICTIONS).all(|_| {
+            self.is_fuller_than(low) && self.catalog.shed_cheapest(self.now, &mut self.ids)
+        });
+    }
+
+    fn trim_tenant(&mut self, tenant: TenantId) {
+        let (catalog, ids) = (&mut self.catalog, &mut self.ids);
+        let step =
+            |_| catalog.tenants[tenant].is_overdrawn() && catalog.shed_from(self.now, ids, tenant);
+        if (0..STEP_EVICTIONS).all(step) {
+            self.overdrawn.push(tenant);
+        }
     }
 
     fn is_fuller_than(&self, share: f64) -> bool {

@@ -3,12 +3,17 @@
 use store_protocol::limits::MAX_TENANTS;
 use store_protocol::{Caller, InvalidTenant, Reason, Refusal, Welcome, micros};
 
+use super::hosts::HostId;
+use super::requests::Trail;
 use super::tenants::TenantId;
 use super::{Core, SessionId};
 
-#[derive(Default)]
 pub(super) struct Client {
     pub(super) tenant: TenantId,
+    /// The address of the donor that is its own, if there is one, and the host of that.
+    pub(super) home: Box<str>,
+    pub(super) host: Option<HostId>,
+    pub(super) trail: Trail,
 }
 
 impl Core {
@@ -22,7 +27,14 @@ impl Core {
             Refusal::new(Reason::OverLimit, detail)
         })?;
         self.catalog.tenants[tenant].sessions += 1;
-        self.clients.insert(session, Client { tenant });
+        let home = Some(&*caller.home).filter(|it| !it.is_empty());
+        let client = Client {
+            tenant,
+            home: home.unwrap_or_default().into(),
+            host: home.map(|it| self.catalog.hosts.add_client(it)),
+            trail: Trail::default(),
+        };
+        self.clients.insert(session, client);
         Ok(Welcome {
             guard_micros: micros(self.config.guard),
             renew_micros: micros(self.config.renewal()),
@@ -35,6 +47,10 @@ impl Core {
     pub(super) fn forget_client(&mut self, session: SessionId) {
         if let Some(client) = self.clients.remove(&session) {
             self.catalog.tenants[client.tenant].sessions -= 1;
+            client
+                .host
+                .into_iter()
+                .for_each(|it| self.catalog.hosts.remove_client(it));
         }
     }
 

@@ -5,11 +5,13 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use slab::Slab;
+use smallvec::SmallVec;
 use store_protocol::{Extent, Id, Join, Orders, Site, micros};
 
 use super::allocator::{Allocator, Extents};
 use super::barriers::BarrierId;
 use super::disk::Disk;
+use super::hosts::{HostId, Hosts, host_of};
 use super::index::{Replica, Slot};
 use super::movable::Movable;
 use super::stream::{Debt, Due, ID_BYTES, Stream};
@@ -21,11 +23,21 @@ pub(super) struct Donors {
     by_session: HashMap<SessionId, DonorId>,
     /// Those that may have unsent orders.
     ordered: Vec<DonorId>,
+    /// Those that may owe forgets.
+    owing: Vec<DonorId>,
+    /// Under each name by which a put may prefer them.
+    by_name: HashMap<String, SmallVec<[DonorId; 1]>>,
 }
 
 /// A donor's place among the [`Donors`], reused once nothing refers to it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct DonorId(u32);
+
+impl DonorId {
+    pub(super) fn position(self) -> usize {
+        self.0 as usize
+    }
+}
 
 pub(super) struct Donor {
     pub(super) stage: Stage,
@@ -34,6 +46,7 @@ pub(super) struct Donor {
     /// The life and the attempt of that join.
     pub(super) attempt: (u64, u64),
     pub(super) site: Site,
+    pub(super) host: HostId,
     pub(super) memory: Extent,
     pub(super) space: Allocator,
     pub(super) disk: Disk,
@@ -103,8 +116,21 @@ pub(super) struct Farewell {
 }
 
 impl Donors {
-    pub(super) fn insert(&mut self, call: CallId, join: Join, now: Duration) -> DonorId {
-        DonorId(self.known.insert(Donor::new(call, join, now)) as u32)
+    pub(super) fn insert(
+        &mut self,
+        call: CallId,
+        join: Join,
+        hosts: &mut Hosts,
+        now: Duration,
+    ) -> DonorId {
+        let id = DonorId(self.known.vacant_key() as u32);
+        let host = hosts.add_donor(&join.address, id);
+        let donor = Donor::new(call, join, host, now);
+        for name in donor.names() {
+            self.by_name.entry_ref(name).or_default().push(id);
+        }
+        self.known.insert(donor);
+        id
     }
 
     /// Starts the donor's stream on the connection of `join`, with a fence below `floor`.
@@ -131,8 +157,34 @@ impl Donors {
     }
 
     /// Takes out a donor that no copy refers to.
-    pub(super) fn remove(&mut self, id: DonorId) -> Donor {
-        self.known.remove(id.0 as usize)
+    pub(super) fn remove(&mut self, id: DonorId, hosts: &mut Hosts) {
+        let donor = self.known.remove(id.position());
+        hosts.remove_donor(donor.host, id);
+        self.owing.retain(|it| *it != id);
+        for name in donor.names() {
+            let namesakes = self.by_name.get_mut(name).expect("it was listed");
+            namesakes.retain(|it| *it != id);
+            if namesakes.is_empty() {
+                self.by_name.remove(name);
+            }
+        }
+    }
+
+    /// The donor that has this place now. It may not be the one that had it before.
+    pub(super) fn get(&self, id: DonorId) -> Option<&Donor> {
+        self.known.get(id.position())
+    }
+
+    /// Those whose segment has this name or address, or either of those with a port added.
+    pub(super) fn named(&self, name: &str) -> &[DonorId] {
+        self.by_name.get(name).map_or(&[], |it| it)
+    }
+
+    /// Those whose manifests may list a copy that the index has retired.
+    pub(super) fn owing_forgets(&mut self) -> Vec<DonorId> {
+        self.owing
+            .retain(|it| self.known[it.position()].stream.owes_forgets());
+        self.owing.clone()
     }
 
     pub(super) fn of_session(&self, session: SessionId) -> Option<DonorId> {
@@ -141,14 +193,6 @@ impl Donors {
 
     pub(super) fn len(&self) -> usize {
         self.known.len()
-    }
-
-    /// The memory of those that are here or expected back.
-    pub(super) fn capacity(&self) -> u64 {
-        let present = self
-            .iter()
-            .filter(|(_, it)| !it.is_dormant() && !it.is_expelled());
-        present.map(|(_, it)| it.capacity()).sum()
     }
 
     pub(super) fn connected(&self) -> usize {
@@ -192,6 +236,9 @@ impl Donors {
             placement,
             key_hash,
         };
+        if !self[id].stream.owes_forgets() && !self.owing.contains(&id) {
+            self.owing.push(id);
+        }
         self.charge(id, debt);
     }
 
@@ -223,7 +270,7 @@ impl Donors {
 }
 
 impl Donor {
-    fn new(call: CallId, join: Join, now: Duration) -> Self {
+    fn new(call: CallId, join: Join, host: HostId, now: Duration) -> Self {
         Self {
             stage: Stage::Reporting(Box::default()),
             join: call,
@@ -238,6 +285,7 @@ impl Donor {
                 incarnation: join.incarnation,
                 guard_micros: 0,
             },
+            host,
             memory: join.memory,
             space: Allocator::default(),
             disk: Disk::new(join.disk_bytes),
@@ -264,15 +312,12 @@ impl Donor {
         self.capacity() - self.space.free_bytes()
     }
 
-    /// The space that is free, or would be after evictions.
-    pub(super) fn obtainable_bytes(&self) -> u64 {
-        self.space.free_bytes() + self.evictable_bytes
-    }
-
-    /// The host part of its address.
-    pub(super) fn host(&self) -> &str {
-        let address = &self.site.address;
-        address.rsplit_once(':').map_or(address, |(host, _)| host)
+    fn names(&self) -> SmallVec<[&str; 4]> {
+        let Site { name, address, .. } = &self.site;
+        let mut names = SmallVec::from([name, address, host_of(name), host_of(address)]);
+        names.sort_unstable();
+        names.dedup();
+        names
     }
 
     pub(super) fn is_connected(&self) -> bool {
@@ -309,14 +354,6 @@ impl Donor {
     pub(super) fn may_reuse_space(&self, now: Duration) -> bool {
         matches!(self.stage, Stage::Serving)
             && (self.quarantined_until..self.vouched_until).contains(&now)
-    }
-
-    /// The room that a put may hope for here if it waits.
-    pub(super) fn prospect_bytes(&self) -> u64 {
-        match self.is_connected() && self.farewell.is_none() {
-            true => self.unkept_bytes(),
-            false => 0,
-        }
     }
 
     /// The memory that can be had once its readers and writers are done.

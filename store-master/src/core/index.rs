@@ -1,14 +1,16 @@
 //! Objects, by key and by slot.
 
+use std::hash::BuildHasher;
 use std::num::NonZero;
 use std::ops;
 
-use hashbrown::{DefaultHashBuilder, HashTable};
+use foldhash::quality::FixedState;
+use hashbrown::HashTable;
 use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::Id;
 
-use super::allocator::Extents;
+use super::allocator::{Extents, footprint};
 use super::disk::Turn;
 use super::donors::DonorId;
 use super::pins::Pin;
@@ -17,25 +19,31 @@ use super::tenants::{Key, TenantId};
 /// Every object that has a key or still has space.
 ///
 /// A key has at most one live object and one unfinished one, which is to replace it.
-#[derive(Default)]
 pub(super) struct Index {
     objects: Slab<Object>,
     by_key: HashTable<Entry>,
-    hasher: DefaultHashBuilder,
+    hasher: FixedState,
     bytes: u64,
 }
 
 /// What an object with one copy takes of the master's memory, beside its key.
-const OBJECT_BYTES: usize = 200;
+const OBJECT_BYTES: usize = 216;
 
-/// Slots are 32 bits wide, with room to spare for the heads of lists.
-const MAX_OBJECTS: usize = 1 << 31;
+/// Slots are 32 bits wide, with room to spare for the other nodes of lists.
+const MAX_OBJECTS: usize = 1 << 30;
 
 pub(super) type Replicas = SmallVec<[Replica; 1]>;
 
 /// An object's place in the [`Index`], reused once the object is gone.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Slot(pub(super) u32);
+
+/// A key with its hash, which serves the index, the policy and the prompts alike.
+#[derive(Clone, Copy)]
+pub(super) struct Hashed<'a> {
+    pub(super) key: Key<'a>,
+    pub(super) hash: u64,
+}
 
 /// Keeps its hash, so that growing the table does not visit every object.
 struct Entry {
@@ -93,6 +101,16 @@ pub(super) enum Phase {
 }
 
 impl Index {
+    /// Decisions depend on hashes, so their `seed` is given and not drawn.
+    pub(super) fn new(seed: u64) -> Self {
+        Self {
+            objects: Slab::new(),
+            by_key: HashTable::new(),
+            hasher: FixedState::with_seed(seed),
+            bytes: 0,
+        }
+    }
+
     /// How many objects have a key.
     pub(super) fn keys(&self) -> usize {
         self.by_key.len()
@@ -108,7 +126,15 @@ impl Index {
     }
 
     pub(super) fn find(&self, key: Key<'_>, phase: Phase) -> Option<Slot> {
-        let hash = self.hash(key) as u32;
+        self.find_hashed(self.hashed(key), phase)
+    }
+
+    pub(super) fn find_hashed(
+        &self,
+        Hashed { key, hash }: Hashed<'_>,
+        phase: Phase,
+    ) -> Option<Slot> {
+        let hash = hash as u32;
         let matches = |entry: &Entry| {
             entry.hash == hash && self[entry.slot].phase == phase && self[entry.slot].key() == key
         };
@@ -123,6 +149,12 @@ impl Index {
         self.by_key
             .insert_unique(widen(hash), Entry { slot, hash }, |entry| widen(entry.hash));
         slot
+    }
+
+    pub(super) fn set_wanted_replicas(&mut self, slot: Slot, wanted: u8) {
+        self.bytes -= self[slot].cost();
+        self[slot].wanted_replicas = wanted;
+        self.bytes += self[slot].cost();
     }
 
     /// Frees the object's key for another, and returns the key's [`hash`](Self::hash).
@@ -151,7 +183,12 @@ impl Index {
     }
 
     pub(super) fn hash(&self, key: Key<'_>) -> u64 {
-        key.hash_with(&self.hasher)
+        self.hasher.hash_one((key.tenant.salt(), key.bytes))
+    }
+
+    pub(super) fn hashed<'a>(&self, key: Key<'a>) -> Hashed<'a> {
+        let hash = self.hash(key);
+        Hashed { key, hash }
     }
 
     pub(super) fn hash_of(&self, slot: Slot) -> u64 {
@@ -162,6 +199,11 @@ impl Index {
 impl Object {
     pub(super) fn key(&self) -> Key<'_> {
         self.tenant.key(&self.key)
+    }
+
+    /// The space that all the copies that it wants take.
+    pub(super) fn wanted_bytes(&self) -> u64 {
+        footprint(self.len) * u64::from(self.wanted_replicas)
     }
 
     /// What its tenant is charged for it.

@@ -1,10 +1,9 @@
 use super::index::Slot;
 
-/// Queues of slots from which any can be taken out, all in constant time and 8 bytes a slot. A slot
-/// is in at most one of them.
-pub(super) struct List<const QUEUES: u32 = 1> {
-    /// Queue `n` is a ring through node `n`. The slots' nodes follow, and point at themselves when
-    /// not queued.
+/// A queue of slots from which any can be taken out, all in constant time and 8 bytes a slot.
+pub(super) struct List {
+    /// A ring through the first node. The slots' nodes follow, and point at themselves when not
+    /// queued.
     nodes: Vec<Node>,
 }
 
@@ -23,43 +22,36 @@ impl Node {
     }
 }
 
-impl<const QUEUES: u32> Default for List<QUEUES> {
+impl Default for List {
     fn default() -> Self {
         Self {
-            nodes: (0..QUEUES).map(Node::alone).collect(),
+            nodes: vec![Node::alone(0)],
         }
     }
 }
 
-impl<const QUEUES: u32> List<QUEUES> {
-    pub(super) fn first_of(&self, queue: u32) -> Option<Slot> {
-        let head = self.nodes[queue as usize];
-        head.next.checked_sub(QUEUES).map(Slot)
+impl List {
+    pub(super) fn first(&self) -> Option<Slot> {
+        self.nodes[0].next.checked_sub(1).map(Slot)
     }
 
-    /// Puts `slot` last in `queue`, wherever it was.
-    pub(super) fn push_back(&mut self, queue: u32, slot: Slot) {
+    /// Puts `slot` last, wherever it was.
+    pub(super) fn push_back(&mut self, slot: Slot) {
         self.remove(slot);
-        let at = slot.0 + QUEUES;
+        let at = slot.0 + 1;
         let known = self.nodes.len() as u32;
         self.nodes.extend((known..=at).map(Node::alone));
-        let previous = std::mem::replace(&mut self.nodes[queue as usize].previous, at);
+        let previous = std::mem::replace(&mut self.nodes[0].previous, at);
         self.nodes[previous as usize].next = at;
-        self.nodes[at as usize] = Node {
-            previous,
-            next: queue,
-        };
+        self.nodes[at as usize] = Node { previous, next: 0 };
     }
 
-    /// Takes `slot` out, and says whether it was queued.
-    pub(super) fn remove(&mut self, slot: Slot) -> bool {
-        let at = slot.0 + QUEUES;
-        let Some(node) = self.nodes.get_mut(at as usize) else {
-            return false;
-        };
-        let Node { previous, next } = std::mem::replace(node, Node::alone(at));
-        self.nodes[previous as usize].next = next;
-        self.nodes[next as usize].previous = previous;
-        next != at
+    pub(super) fn remove(&mut self, slot: Slot) {
+        let at = slot.0 + 1;
+        if let Some(node) = self.nodes.get_mut(at as usize) {
+            let Node { previous, next } = std::mem::replace(node, Node::alone(at));
+            self.nodes[previous as usize].next = next;
+            self.nodes[next as usize].previous = previous;
+        }
     }
 }

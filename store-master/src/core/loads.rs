@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use smallvec::SmallVec;
-use store_protocol::{Id, Keys, Load, Status};
+use store_protocol::{Id, Keys, Load, Lookup, Miss, Status};
 
 use super::allocator::Extents;
 use super::donors::{Donor, DonorId};
@@ -222,7 +222,11 @@ impl Core {
     fn retry_lookups(&mut self, calls: Vec<CallId>, patience: fn(Duration) -> Patience) {
         for call in calls {
             if let Some(Waiter { keys, since, .. }) = self.loads.take_waiter(call) {
-                self.lookup(call, &keys, patience(since));
+                let lookup = Lookup {
+                    keys,
+                    is_repeat: true,
+                };
+                self.lookup(call, &lookup, patience(since));
             }
         }
     }
@@ -255,7 +259,7 @@ impl Core {
         } else {
             catalog.donors[copy.donor].free(&copy.extents);
             if stands && ending == Ending::Unreadable {
-                catalog.evict(slot, |it| it.id == source);
+                catalog.evict(slot, Miss::Lost, |it| it.id == source);
                 self.tally.count_disk_failures(1);
             }
         }

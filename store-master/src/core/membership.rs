@@ -47,10 +47,10 @@ impl Core {
         self.clear_the_way_for(&join);
         tracing::info!(address = ?join.address, bytes = join.memory.len, "a donor is joining");
         self.catalog.has_disks |= join.disk_bytes > 0;
-        let (donors, is_doubtful) = (&mut self.catalog.donors, join.is_doubtful);
-        let donor = resumed.unwrap_or_else(|| donors.insert(call, join, self.now));
+        let is_doubtful = join.is_doubtful;
+        let donor = resumed.unwrap_or_else(|| self.catalog.add_donor(call, join, self.now));
         // Any token so far may belong to a put that had space at these addresses.
-        donors.connect(donor, call, self.ids.issue());
+        self.catalog.donors.connect(donor, call, self.ids.issue());
         self.puts.retire_tokens();
         if resumed.is_some() {
             self.catalog.donors[donor].stage = Stage::Resuming;
@@ -114,6 +114,7 @@ impl Core {
     pub(super) fn admit(&mut self, join: CallId) {
         if let Some(donor) = self.catalog.donors.of_session(join.session) {
             self.catalog.donors[donor].stage = Stage::Serving;
+            self.catalog.welcome_donor(donor);
             self.reply(join, Reply::Joined(Joined {}));
             self.repairs.schedule(self.now);
         }

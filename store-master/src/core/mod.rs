@@ -13,8 +13,10 @@ mod chores;
 mod clients;
 mod disk;
 mod donors;
+mod eviction;
 mod groups;
 mod holds;
+mod hosts;
 mod ids;
 mod index;
 mod latecomers;
@@ -23,15 +25,20 @@ mod loads;
 mod membership;
 mod meter;
 mod movable;
+mod offload;
 mod pins;
 mod placement;
 mod policy;
+mod pool;
+mod prompts;
 mod puts;
+mod ranks;
 mod reads;
 mod recovery;
 mod removes;
 mod repair;
 mod reports;
+mod requests;
 mod roster;
 mod spills;
 mod stream;
@@ -56,12 +63,15 @@ use self::index::Slot;
 use self::latecomers::Latecomers;
 use self::loads::Loads;
 use self::meter::Meter;
+use self::prompts::Prompts;
 use self::puts::Puts;
+use self::ranks::Echoes;
 use self::reads::Patience;
 use self::recovery::Recovery;
 use self::repair::Repairs;
 use self::roster::Registrar;
 pub use self::roster::{Records, Roster};
+use self::tenants::TenantId;
 use crate::{Config, Quotas};
 
 /// The whole state of a master.
@@ -72,6 +82,8 @@ pub struct Core {
     ids: Ids,
     catalog: Catalog,
     clients: HashMap<SessionId, Client>,
+    prompts: Prompts,
+    echoes: Echoes,
     guards: Holds<Vec<Slot>>,
     puts: Puts,
     loads: Loads,
@@ -90,8 +102,10 @@ pub struct Core {
     repairs: Repairs,
     /// How far the index has been cleared of expelled donors, if there are any.
     purged_to: Option<u32>,
-    /// Whether it is evicting down from the watermark.
+    /// Whether it is evicting down from the watermark, and the tenants that it is bringing down to
+    /// their quotas.
     is_trimming: bool,
+    overdrawn: Vec<TenantId>,
     outputs: Vec<Output>,
 }
 
@@ -166,8 +180,10 @@ impl Core {
         Self {
             now: Duration::ZERO,
             ids: Ids::new(clock_micros, predecessor),
-            catalog: Catalog::new(&config),
+            catalog: Catalog::new(&config, clock_micros),
             clients: HashMap::new(),
+            prompts: Prompts::default(),
+            echoes: Echoes::default(),
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
             loads: Loads::default(),
@@ -184,6 +200,7 @@ impl Core {
             repairs: Repairs::default(),
             purged_to: None,
             is_trimming: false,
+            overdrawn: Vec::new(),
             outputs: Vec::new(),
             config,
         }
@@ -279,10 +296,12 @@ impl Core {
         self.call_the_roll();
         self.give_up_on_latecomers_if_due();
         self.earn_repair_credit();
-        self.watch_the_watermark();
+        self.watch_the_limits();
         let oldest = self.now.saturating_sub(self.config.donor_timeout);
         self.census.forget_older_than(oldest);
-        self.meter.sample_if_due(self.now);
+        self.catalog.measure();
+        self.meter
+            .sample_if_due(self.now, self.catalog.policy.shadow_misses());
         self.dismiss_waiters();
         self.resume_all_puts();
     }
@@ -302,9 +321,9 @@ impl Core {
         // The arms that return cannot have made room for a waiting put.
         match body {
             Some(Call::Exists(exists)) => return self.exists(call, &exists.keys),
-            Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup.keys, Patience::None),
+            Some(Call::Lookup(lookup)) => return self.lookup(call, &lookup, Patience::None),
             Some(Call::AwaitLookup(lookup)) => {
-                return self.lookup(call, &lookup.keys, Patience::Since(self.now));
+                return self.lookup(call, &lookup, Patience::Since(self.now));
             }
             Some(Call::Probe(probe)) => return self.probe(call, &probe.keys),
             Some(Call::LeadingHits(run)) => return self.leading_hits(call, &run.keys),

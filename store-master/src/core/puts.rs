@@ -12,9 +12,7 @@ use super::barriers::Sequel;
 use super::catalog::{Item, status_of};
 use super::donors::DonorId;
 use super::holds::Holds;
-use super::index::Phase;
-use super::placement::{Value, Wishes};
-use super::tenants::TenantId;
+use super::policy::Demand;
 use super::{CallId, Core, SessionId};
 
 /// Puts that wait for room at once.
@@ -78,7 +76,8 @@ impl Core {
         }
 
         self.catalog.expire_leases_and_pins(self.now);
-        let items = self.reserve_batch(self.tenant_of(put.session), &start);
+        let items = self.reserve_batch(put.session, &start);
+        self.offload_for(&items);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             if self.puts.waiting.len() == MAX_WAITING {
                 return self.refuse(put, Reason::OverLimit, "too many puts are waiting for room");
@@ -88,7 +87,7 @@ impl Core {
         self.count(
             MasterCall::PutStart,
             &items,
-            &[Status::Exists, Status::Again],
+            &[Status::Exists, Status::Again, Status::Declined],
         );
         let refused = items.iter().filter(|&&it| it == Err(Status::NoSpace));
         self.tally.count_shortages(0, refused.count() as u64);
@@ -128,56 +127,6 @@ impl Core {
         for put in in_vain.into_iter().rev() {
             self.puts.waiting.push_front(put);
         }
-    }
-
-    fn reserve_batch(&mut self, tenant: TenantId, start: &PutStart) -> Vec<Item> {
-        // The keys that are there count as used first, or their own batch could evict them.
-        let found = start
-            .keys
-            .iter()
-            .map(|key| self.catalog.find_visible(tenant.key(key)));
-        let found: Vec<_> = found.flatten().collect();
-        self.catalog.policy.used(&found);
-
-        let plain = Terms::default();
-        let terms = start.terms.as_deref().unwrap_or(&plain);
-        let named = |name: &String| self.catalog.donors.matching(|it| it.site.name == *name);
-        let prefer: Vec<_> = terms.prefer.iter().flat_map(named).collect();
-        let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
-        let mut wishes = Wishes {
-            replicas: start.replicas as usize,
-            avoid: &start.avoid,
-            prefer: &prefer,
-            pinning: terms.pinning(),
-            soft_pin_end: self.now + soft_pin.unwrap_or(self.config.soft_pin_ttl),
-            has_displaced: false,
-        };
-        let mut groups = terms.groups.as_ref().map(Keys::iter);
-        let awaits_donors = self.awaits_donors();
-        let catalog = &mut self.catalog;
-        let reserve = |(key, &len)| {
-            let key = tenant.key(key);
-            // A value that readers cannot see stands in no put's way, and goes when that ends.
-            let old = catalog.index.find(key, Phase::Live);
-            let value = Value {
-                key,
-                len,
-                replaces: old.filter(|&old| terms.replace || catalog.is_visible(old)),
-                group: groups.as_mut().and_then(Iterator::next),
-            };
-            if !Keys::is_valid(key.bytes) {
-                Err(Status::InvalidKey)
-            } else if len == 0 {
-                Err(Status::EmptyValue)
-            } else if value.replaces.is_some() && !terms.replace {
-                Err(Status::Exists)
-            } else if awaits_donors || catalog.index.find(key, Phase::Writing).is_some() {
-                Err(Status::Again)
-            } else {
-                catalog.reserve(self.now, &mut self.ids, &value, &mut wishes)
-            }
-        };
-        start.keys.iter().zip(&start.lens).map(reserve).collect()
     }
 
     pub(super) fn announce_put(&mut self, put: CallId) {
@@ -230,20 +179,25 @@ impl Core {
         let conclude = |item: &Item| item.and_then(|slot| self.catalog.conclude(slot, self.now));
         let items: Vec<_> = items.iter().map(conclude).collect();
         let stored: Vec<_> = items.iter().flatten().copied().collect();
-        self.catalog.note_stored(&stored);
         self.tally
             .count(MasterCall::PutEnd, reserved, reserved - stored.len() as u64);
         for &slot in &stored {
             let len = self.catalog.index[slot].len;
             self.tally.count_value(len);
             self.meter.count_put(len);
+            if let Demand::Missed(cause) =
+                std::mem::take(&mut self.catalog.policy.mark(slot).demand)
+            {
+                self.count_missed(self.catalog.index[slot].tenant, cause, 1);
+            }
             self.repair_later(slot);
         }
-        let index = &self.catalog.index;
-        let keys = stored.iter().map(|&slot| index[slot].key());
-        self.latecomers
-            .note_keys(keys.clone().map(|key| index.hash(key)));
-        let owing = self.catalog.owing_forgets_of(keys);
+        let hashes: Vec<_> = stored
+            .iter()
+            .map(|&slot| self.catalog.index.hash_of(slot))
+            .collect();
+        self.latecomers.note_keys(hashes.iter().copied());
+        let owing = self.catalog.owing_forgets_of(&hashes);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
         self.confirm_write(call, reply, owing);
     }

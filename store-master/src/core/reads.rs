@@ -1,12 +1,14 @@
 //! The calls that ask about keys, and the guards that lookups take.
 
+use std::iter;
 use std::time::Duration;
 
-use store_protocol::{Keys, Reason, Reply, Status};
+use store_protocol::{Keys, Lookup, Reason, Reply, Status};
 use te_metrics::store::MasterCall;
 
 use super::catalog::{Item, status_of};
 use super::index::Slot;
+use super::requests::{Sighting, Verb};
 use super::{CallId, Core};
 
 /// Whether a lookup waits while all its objects are on their way from disk.
@@ -20,41 +22,45 @@ pub(super) enum Patience {
 
 impl Core {
     pub(super) fn exists(&mut self, call: CallId, keys: &Keys) {
-        let (items, _) = self.find_and_lease(call, keys);
-        self.tell_existence(call, &items);
+        let seen = self.ask(call, keys, Verb::Ask, false);
+        self.tell_existence(call, &seen.items);
     }
 
     pub(super) fn probe(&mut self, call: CallId, keys: &Keys) {
-        let items = self.find(call, keys);
-        self.tell_existence(call, &items);
+        let seen = self.sight(call.session, keys, false);
+        self.tell_existence(call, &seen.items);
     }
 
     pub(super) fn leading_hits(&mut self, call: CallId, keys: &Keys) {
-        let tenant = self.tenant_of(call.session);
-        let hits = keys
-            .iter()
-            .map_while(|key| self.catalog.find_visible(tenant.key(key)).ok());
-        let hits: Vec<_> = hits.collect();
-        self.catalog.lease_all(&hits, self.now);
+        let hits = self.ask(call, keys, Verb::Ask, true).leading();
         self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
-        self.meter.count_exists(keys.len(), hits.len());
+        self.meter.count_exists(keys.len(), hits);
         self.reply(
             call,
-            Reply::Statuses(hits.iter().map(|_| Status::Done).collect()),
+            Reply::Statuses(iter::repeat_n(Status::Done, hits).collect()),
         );
     }
 
     pub(super) fn stat(&mut self, call: CallId, keys: &Keys) {
-        let (items, _) = self.find_and_lease(call, keys);
-        self.tell_locations(call, &items);
+        let seen = self.ask(call, keys, Verb::Stat, false);
+        self.tell_locations(call, &seen.items);
     }
 
-    pub(super) fn lookup(&mut self, call: CallId, keys: &Keys, patience: Patience) {
+    pub(super) fn lookup(
+        &mut self,
+        call: CallId,
+        Lookup { keys, is_repeat }: &Lookup,
+        patience: Patience,
+    ) {
         if !self.guards.admits(call) {
             let detail = "too many reads are open, or this call's id is in use";
             return self.refuse(call, Reason::OverLimit, detail);
         }
-        let (mut items, mut hits) = self.find_and_lease(call, keys);
+        let seen = self.sight(call.session, keys, false);
+        let mut hits = seen.hits();
+        self.observe_get(&seen, *is_repeat || patience != Patience::None);
+        self.catalog.lease_all(&hits, self.now);
+        let mut items = seen.items;
         let is_cold = |slot: &mut Slot| self.catalog.has_disks && !self.catalog.is_in_memory(*slot);
         let cold: Vec<_> = hits.extract_if(.., is_cold).collect();
         if !hits.is_empty() {
@@ -95,8 +101,7 @@ impl Core {
     }
 
     pub(super) fn release_guard(&mut self, call: CallId) {
-        // Back to front, which is the order in which they are best evicted.
-        for slot in self.guards.remove(call).into_iter().flatten().rev() {
+        for slot in self.guards.remove(call).into_iter().flatten() {
             self.catalog.unguard(slot);
         }
     }
@@ -107,17 +112,11 @@ impl Core {
         }
     }
 
-    fn find(&self, call: CallId, keys: &Keys) -> Vec<Item> {
-        let tenant = self.tenant_of(call.session);
-        let keys = keys.iter().map(|key| tenant.key(key));
-        keys.map(|key| self.catalog.find_visible(key)).collect()
-    }
-
-    fn find_and_lease(&mut self, call: CallId, keys: &Keys) -> (Vec<Item>, Vec<Slot>) {
-        let items = self.find(call, keys);
-        let hits: Vec<_> = items.iter().flatten().copied().collect();
-        self.catalog.lease_all(&hits, self.now);
-        (items, hits)
+    fn ask(&mut self, call: CallId, keys: &Keys, verb: Verb, stops_at_miss: bool) -> Sighting {
+        let seen = self.sight(call.session, keys, stops_at_miss);
+        self.observe(&seen, verb);
+        self.catalog.lease_all(&seen.hits(), self.now);
+        seen
     }
 
     fn tell_existence(&mut self, call: CallId, items: &[Item]) {

@@ -1,6 +1,6 @@
 //! Removing objects, by key or in a sweep of the index.
 
-use store_protocol::{Keys, Remove, Reply, Status, Sweep, Swept, Tenant};
+use store_protocol::{Keys, Miss, Remove, Reply, Status, Sweep, Swept, Tenant};
 use te_metrics::store::MasterCall;
 
 use super::catalog::{Item, status_of};
@@ -15,18 +15,23 @@ const STRETCH_KEY_BYTES: usize = 256 << 10;
 impl Core {
     pub(super) fn remove(&mut self, call: CallId, Remove { keys, force }: &Remove) {
         let tenant = self.tenant_of(call.session);
-        let keys = || keys.iter().map(|key| tenant.key(key));
-        let remove = |key| self.remove_object(self.catalog.find_live(key)?, *force);
-        let items: Vec<_> = keys().map(remove).collect();
+        let remove = |key| {
+            let key = self.catalog.index.hashed(tenant.key(key));
+            let found = self.catalog.find_live(key);
+            (
+                found.and_then(|slot| self.remove_object(slot, *force)),
+                key.hash,
+            )
+        };
+        let (items, hashes): (Vec<_>, Vec<_>) = keys.iter().map(remove).unzip();
         self.count(MasterCall::Remove, &items, &[]);
         let reply = Reply::Statuses(items.iter().map(status_of).collect());
 
-        let (index, outcomes) = (&self.catalog.index, keys().zip(&items));
+        let outcomes = hashes.iter().zip(&items);
         let gone = outcomes.filter(|(_, item)| **item != Err(Status::Leased));
-        self.latecomers
-            .note_keys(gone.map(|(key, _)| index.hash(key)));
+        self.latecomers.note_keys(gone.map(|(&hash, _)| hash));
         // This includes the copies that were evicted or removed just before.
-        let owing = self.catalog.owing_forgets_of(keys());
+        let owing = self.catalog.owing_forgets_of(&hashes);
         self.confirm_write(call, reply, owing);
     }
 
@@ -50,7 +55,7 @@ impl Core {
         }
         // Any key that is not in the index may be meant too.
         self.latecomers.note_sweep(tenant);
-        let owing = self.catalog.donors.matching(|it| it.stream.owes_forgets());
+        let owing = self.catalog.donors.owing_forgets();
         self.confirm_write(call, Reply::Swept(swept), owing);
     }
 
@@ -94,7 +99,7 @@ impl Core {
         if !force && self.catalog.is_leased(slot, self.now) {
             return Err(Status::Leased);
         }
-        self.catalog.retire(slot);
+        self.catalog.discard(slot, Miss::Removed);
         Ok(slot)
     }
 }

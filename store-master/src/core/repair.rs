@@ -3,7 +3,7 @@
 //! A pass walks the index and has donors fetch what is missing. Passes follow one another for as
 //! long as one of them leaves something undone.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use store_protocol::{Fetch, Fetched, Id, Status};
@@ -14,11 +14,15 @@ use super::chores::STEP_SLOTS;
 use super::donors::{Donor, DonorId};
 use super::index::{Phase, Replica, Slot};
 use super::stream::{Debt, ID_BYTES};
+use super::tenants::TenantId;
 use super::{Core, SessionId};
 
 /// The fetches under way at once, and their bytes.
 const MAX_FETCHES: usize = 1024;
 const MAX_FETCH_BYTES: u64 = 256 << 20;
+
+/// The blocks of shared prefixes that may wait for their further copies.
+const MAX_SHARED: usize = 1 << 16;
 
 /// What a fetch counts for at least, since a tiny object costs the master as much as a large one.
 const MIN_CHARGE: u64 = 4096;
@@ -40,6 +44,8 @@ pub(super) struct Repairs {
     /// The bytes that the rate still allows.
     credit: i64,
     is_handing_over: bool,
+    /// The blocks of widely shared prefixes that are to get a further copy, ahead of any pass.
+    shared: VecDeque<Slot>,
 }
 
 /// A fetch under way. It holds a guard on its object.
@@ -47,6 +53,8 @@ struct Repair {
     slot: Slot,
     source: Id,
     copy: Replica,
+    /// Whether the new copy is to take the place of its source.
+    is_move: bool,
 }
 
 impl Repairs {
@@ -73,10 +81,12 @@ impl Repairs {
         }
     }
 
+    pub(super) fn may_fetch(&self) -> bool {
+        self.fetches.len() < MAX_FETCHES && self.fetched_bytes < MAX_FETCH_BYTES
+    }
+
     fn has_room(&self) -> bool {
-        self.fetches.len() < MAX_FETCHES
-            && self.fetched_bytes < MAX_FETCH_BYTES
-            && (self.is_handing_over || self.credit > 0)
+        self.may_fetch() && (self.is_handing_over || self.credit > 0)
     }
 }
 
@@ -89,13 +99,22 @@ impl Core {
 
     pub(super) fn may_repair(&self) -> bool {
         let repairs = &self.repairs;
-        let is_due =
-            repairs.cursor.is_some() || repairs.next_pass_at.is_some_and(|it| it <= self.now);
+        let is_due = !repairs.shared.is_empty()
+            || repairs.cursor.is_some()
+            || repairs.next_pass_at.is_some_and(|it| it <= self.now);
         // Until recovery ends, a copy that seems lost is more likely yet to be reported.
         is_due && repairs.has_room() && self.recovery.is_none()
     }
 
     pub(super) fn repair(&mut self) {
+        if !self.repairs.shared.is_empty() {
+            while self.repairs.has_room()
+                && let Some(slot) = self.repairs.shared.pop_front()
+            {
+                self.repair_if_lacking(slot);
+            }
+            return;
+        }
         if self.repairs.cursor.is_none() {
             self.repairs.next_pass_at = None;
             if !self.repairs.is_handing_over && !self.catalog.has_replicated {
@@ -110,9 +129,39 @@ impl Core {
                 self.repairs.cursor = Some(slot.0);
                 break;
             }
-            // Making room for one object may have evicted another.
-            if self.catalog.index.contains(slot) && self.lacks_copy(slot) {
-                self.start_fetch(slot);
+            self.repair_if_lacking(slot);
+        }
+    }
+
+    fn repair_if_lacking(&mut self, slot: Slot) {
+        // Making room for one object may have evicted another.
+        if !self.catalog.index.contains(slot) || !self.lacks_copy(slot) {
+            return;
+        }
+        match self.start_fetch(slot, false) {
+            // A leaving donor waits only for room that is sure to come.
+            Err(status) if status == Status::Again || !self.repairs.is_handing_over => {
+                self.repair_later(slot)
+            }
+            _ => {}
+        }
+    }
+
+    /// Whether an object has one copy, and could be given a second.
+    pub(super) fn wants_further_copy(&self, slot: Slot) -> bool {
+        self.catalog.index[slot].wanted_replicas == 1
+            && self.catalog.donors.connected() > 1
+            && self.catalog.evict_from_memory
+            && self.config.repair_bytes_per_second > 0
+    }
+
+    /// Gives the blocks of a prefix a second copy, since many prompts would be lost with it.
+    pub(super) fn copy_shared_prefix(&mut self, prefix: &[Slot], tenant: TenantId) {
+        for &slot in prefix.iter().take(MAX_SHARED - self.repairs.shared.len()) {
+            if self.catalog.is_live(slot, tenant) && self.wants_further_copy(slot) {
+                self.catalog.index.set_wanted_replicas(slot, 2);
+                self.catalog.has_replicated = true;
+                self.repairs.shared.push_back(slot);
             }
         }
     }
@@ -171,24 +220,16 @@ impl Core {
             }
     }
 
-    fn start_fetch(&mut self, slot: Slot) {
+    pub(super) fn start_fetch(&mut self, slot: Slot, is_move: bool) -> Result<(), Status> {
         if self.repairs.fetched_slots.contains(&slot) {
-            return;
+            return Ok(());
         }
         let catalog = &mut self.catalog;
         // Guarded first, lest it be evicted to make room for itself.
         catalog.guard(slot);
-        let (donor, extents) = match catalog.reserve_copy(self.now, &mut self.ids, slot) {
-            Ok(space) => space,
-            Err(status) => {
-                catalog.unguard(slot);
-                // A leaving donor waits only for room that is sure to come.
-                if status == Status::Again || !self.repairs.is_handing_over {
-                    self.repair_later(slot);
-                }
-                return;
-            }
-        };
+        let suits = |donor: &Donor| !is_move || donor.disk.capacity() > 0;
+        let space = catalog.reserve_copy(self.now, &mut self.ids, slot, suits);
+        let (donor, extents) = space.inspect_err(|_| catalog.unguard(slot))?;
         let (id, object) = (self.ids.issue(), &catalog.index[slot]);
         let is_readable = |it: &&Replica| catalog.donors[it.donor].is_readable();
         let sources = object.memory_replicas().filter(is_readable);
@@ -203,11 +244,20 @@ impl Core {
             into: extents.to_vec(),
         };
         let repairs = &mut self.repairs;
-        repairs.credit -= object.len.max(MIN_CHARGE) as i64 * i64::from(!repairs.is_handing_over);
+        repairs.credit -=
+            object.len.max(MIN_CHARGE) as i64 * i64::from(!repairs.is_handing_over && !is_move);
         repairs.fetched_bytes += footprint(object.len);
         repairs.fetched_slots.insert(slot);
         let (source, copy) = (source.id, Replica::in_memory(id, donor, extents));
-        repairs.fetches.insert(id, Repair { slot, source, copy });
+        repairs.fetches.insert(
+            id,
+            Repair {
+                slot,
+                source,
+                copy,
+                is_move,
+            },
+        );
         let bytes = (8 + fetch.from.len() + fetch.into.len()) * ID_BYTES;
         catalog
             .donors
@@ -215,6 +265,7 @@ impl Core {
             .orders(bytes)
             .fetches
             .push(fetch);
+        Ok(())
     }
 
     pub(super) fn fetched(&mut self, session: SessionId, fetched: Fetched) {
@@ -247,7 +298,13 @@ impl Core {
     }
 
     fn end_fetch(&mut self, id: Id, has_landed: bool) {
-        let Some(Repair { slot, source, copy }) = self.repairs.fetches.remove(&id) else {
+        let Some(Repair {
+            slot,
+            source,
+            copy,
+            is_move,
+        }) = self.repairs.fetches.remove(&id)
+        else {
             return;
         };
         let catalog = &mut self.catalog;
@@ -257,9 +314,11 @@ impl Core {
 
         // The same check as a reader's: no other master can have reused the source's space.
         let source = object.replicas.iter().find(|it| it.id == source);
-        let source = source.map(|it| &catalog.donors[it.donor]);
+        let origin = source.map(|it| it.donor);
+        let source = origin.map(|it| &catalog.donors[it]);
         let has_stood = source.is_some_and(|it| it.is_readable() && self.now < it.vouched_until);
-        if has_landed && has_stood && object.phase == Phase::Live {
+        let is_kept = has_landed && has_stood && object.phase == Phase::Live;
+        if is_kept {
             let commit = catalog.commit_of(slot, &copy, self.now);
             catalog
                 .donors
@@ -273,6 +332,11 @@ impl Core {
         if self.lacks_copy(slot) {
             self.repairs.retry(self.now);
         }
+        let is_read = self.catalog.index[slot].guards > 1;
         self.catalog.unguard(slot);
+        if let Some(origin) = origin.filter(|_| is_move && is_kept && !is_read) {
+            self.catalog.drop_spare(slot, origin);
+            self.catalog.move_to_disk(self.now, &mut self.ids, slot);
+        }
     }
 }

@@ -55,7 +55,11 @@ impl Core {
             entry.is_donor = lenders.contains(&heartbeat.incarnation);
             report.clients.push(entry);
         }
-        report.tenants = self.catalog.tenants.report(self.catalog.donors.capacity());
+        report.tenants = self.catalog.tenants.report();
+        report.history = self.meter.history(self.now);
+        let (misses, usage) = (self.catalog.policy.shadow_misses(), self.usage());
+        let capacity = usage.capacity_bytes + usage.disk_capacity_bytes;
+        report.capacity_curve = self.meter.capacity_curve(misses, capacity);
         report.donors.sort_by(|a, b| a.name.cmp(&b.name));
         report.clients.sort_by(|a, b| a.name.cmp(&b.name));
         report
@@ -76,6 +80,7 @@ impl Core {
 
     pub(crate) fn describe(&self, tenant: &Tenant, key: &[u8]) -> Option<Stat> {
         let key = self.catalog.tenants.find(tenant)?.key(key);
+        let key = self.catalog.index.hashed(key);
         let slot = self.catalog.find_visible(key).ok()?;
         let replicas = self.catalog.best_replicas(slot);
         let donors = replicas.map(|it| &self.catalog.donors[it.donor]);

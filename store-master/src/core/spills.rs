@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use smallvec::SmallVec;
-use store_protocol::{Commit, Id, Spill};
+use store_protocol::{Commit, Id, Miss, Spill};
 
 use super::catalog::Catalog;
 use super::disk::footprint;
@@ -35,7 +35,7 @@ impl Catalog {
         }
         let is_on_disk = self.readable_replicas(slot).any(Replica::is_on_disk);
         if is_on_disk {
-            self.drop_replicas(slot, |it| !it.is_on_disk());
+            self.drop_replicas(slot, Miss::Evicted, |it| !it.is_on_disk());
         }
         is_on_disk
     }
@@ -62,7 +62,7 @@ impl Catalog {
         is_wanted: impl Fn(DonorId, &Donor) -> bool,
     ) -> Option<DonorId> {
         let wanted = || self.donors.iter().filter(|&(id, it)| is_wanted(id, it));
-        if wanted().any(|(_, it)| it.obtainable_bytes() >= bytes) {
+        if wanted().any(|(_, it)| self.obtainable_bytes(it) >= bytes) {
             return None;
         }
         let fit = wanted().filter(|(_, it)| it.disk.capacity() > 0 && it.capacity() >= bytes);
@@ -96,7 +96,7 @@ impl Catalog {
     pub(super) fn drop_unwritten(&mut self, donor: DonorId, copy: &Commit) {
         let key = self.key_of(copy);
         if let Some(slot) = key.and_then(|key| self.index.find(key, Phase::Live)) {
-            self.evict(slot, |it| {
+            self.evict(slot, Miss::Lost, |it| {
                 (it.id, it.donor) == (copy.placement, donor) && it.is_on_disk()
             });
         }
@@ -107,7 +107,9 @@ impl Catalog {
         if !self.donors[donor].is_readable() || self.donors[donor].disk.capacity() < bytes {
             return;
         }
-        self.make_room_on_disk(donor, bytes);
+        if self.evict_from_disk {
+            self.make_room_on_disk(donor, bytes);
+        }
         let disk = &mut self.donors[donor].disk;
         let Some(extents) = disk.space.allocate(bytes) else {
             return;
@@ -137,7 +139,9 @@ impl Catalog {
                 self.requeue_on_disk(slot, donor);
                 may_pass -= 1;
             } else {
-                self.evict(slot, |it| it.donor == donor && it.is_on_disk());
+                self.evict(slot, Miss::Evicted, |it| {
+                    it.donor == donor && it.is_on_disk()
+                });
             }
         }
     }

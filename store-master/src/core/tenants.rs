@@ -16,6 +16,8 @@ pub(super) struct Tenants {
     by_name: HashMap<Tenant, TenantId>,
     /// The sum of the quotas, if the master has quotas.
     promised_bytes: Option<u128>,
+    /// The memory that there is to share.
+    pub(super) capacity: u64,
 }
 
 /// A tenant's place among the [`Tenants`], reused once nothing refers to it.
@@ -39,10 +41,16 @@ pub(super) struct Account {
     pub(super) sessions: usize,
     pub(super) keys: u64,
     pub(super) charged_bytes: u64,
+    /// The parts of that which could be evicted now, and which leases and pins keep.
+    pub(super) evictable_bytes: u64,
+    pub(super) kept_bytes: u64,
     pub(super) quota: Option<u64>,
     pub(super) refused_keys: u64,
     pub(super) quota_evicted_bytes: u64,
     pub(super) blocks: Blocks,
+    /// The blocks that were found behind a miss, less those that were got all the same, since the
+    /// last were counted.
+    pub(super) stranded: i64,
 }
 
 impl TenantId {
@@ -63,17 +71,6 @@ impl TenantId {
     }
 }
 
-impl Key<'_> {
-    pub(super) fn hash_with(self, hasher: &impl BuildHasher) -> u64 {
-        hasher.hash_one((self.tenant.salt, self.bytes))
-    }
-
-    /// The same in every run, as a hash must be that decisions depend on.
-    pub(super) fn digest(self) -> u64 {
-        self.hash_with(&FixedState::default())
-    }
-}
-
 impl Tenants {
     pub(super) fn new(quotas: Option<&Quotas>) -> Self {
         let mut tenants = Self {
@@ -82,6 +79,7 @@ impl Tenants {
                 .into_iter()
                 .collect(),
             promised_bytes: quotas.map(|_| 0),
+            capacity: 0,
         };
         quotas.into_iter().for_each(|it| tenants.set_quotas(it));
         tenants
@@ -136,19 +134,17 @@ impl Tenants {
         self.promised_bytes = Some(quotas.values().map(|&it| u128::from(it)).sum());
     }
 
-    /// What `tenant` may be charged in a store with `capacity` bytes of memory.
-    pub(super) fn effective_quota(&self, tenant: TenantId, capacity: u64) -> u64 {
-        self[tenant].share_of(capacity, self.promised_bytes.unwrap_or(0))
+    /// What `tenant` may be charged.
+    pub(super) fn effective_quota(&self, tenant: TenantId) -> u64 {
+        self.share_of(&self[tenant])
     }
 
-    /// Those that are charged more than the quota that they were given.
     pub(super) fn overdrawn(&self) -> Vec<TenantId> {
-        let is_over = |it: &Account| it.quota.is_some_and(|quota| it.charged_bytes > quota);
-        let ids = self.accounts.iter().filter(|it| is_over(it));
+        let ids = self.accounts.iter().filter(|it| it.is_overdrawn());
         ids.filter_map(|it| self.find(&it.name)).collect()
     }
 
-    pub(super) fn report(&self, capacity: u64) -> Vec<TenantReport> {
+    pub(super) fn report(&self) -> Vec<TenantReport> {
         let has_news = |it: &&Account| {
             it.keys + it.refused_keys + it.blocks.needed() > 0 || it.quota.is_some()
         };
@@ -158,8 +154,7 @@ impl Tenants {
             entry.keys = account.keys;
             entry.charged_bytes = account.charged_bytes;
             entry.requested_quota_bytes = account.quota;
-            entry.effective_quota_bytes =
-                account.share_of(capacity, self.promised_bytes.unwrap_or(0));
+            entry.effective_quota_bytes = self.share_of(account);
             entry.refused_keys = account.refused_keys;
             entry.quota_evicted_bytes = account.quota_evicted_bytes;
             entry.blocks = account.blocks;
@@ -174,20 +169,31 @@ impl Tenants {
         entries.sort_by(|a, b| a.name.cmp(&b.name));
         entries
     }
+
+    /// Quotas that promise more than there is shrink alike, so that no tenant evicts another.
+    fn share_of(&self, account: &Account) -> u64 {
+        let (quota, capacity) = (account.quota.unwrap_or(0), u128::from(self.capacity));
+        match self.promised_bytes.filter(|&it| it > capacity) {
+            Some(promised) => (u128::from(quota) * capacity / promised) as u64,
+            None => quota,
+        }
+    }
 }
 
 impl Account {
-    fn is_unused(&self) -> bool {
-        !self.name.is_default() && self.sessions == 0 && self.keys == 0 && self.quota.is_none()
+    /// Its charge, less what writers and readers hold for a moment.
+    pub(super) fn finished_bytes(&self) -> u64 {
+        self.evictable_bytes + self.kept_bytes
     }
 
-    /// Quotas that promise more than there is shrink alike, so that no tenant evicts another.
-    fn share_of(&self, capacity: u64, promised: u128) -> u64 {
-        let quota = self.quota.unwrap_or(0);
-        match promised > capacity.into() {
-            true => (u128::from(quota) * u128::from(capacity) / promised) as u64,
-            false => quota,
-        }
+    /// Whether it holds more than the quota that it was given.
+    pub(super) fn is_overdrawn(&self) -> bool {
+        self.quota
+            .is_some_and(|quota| self.finished_bytes() > quota)
+    }
+
+    fn is_unused(&self) -> bool {
+        !self.name.is_default() && self.sessions == 0 && self.keys == 0 && self.quota.is_none()
     }
 }
 

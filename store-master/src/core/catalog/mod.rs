@@ -1,5 +1,6 @@
 //! The life of an object, from its reservation to the freeing of its space.
 
+mod capacity;
 mod standing;
 
 use std::num::NonZero;
@@ -9,16 +10,19 @@ use bytes::Bytes;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 use store_protocol::{
-    self as wire, Commit, Id, Keys, Located, Pinning, Placement, Status, TenantKey, Ties, micros,
+    self as wire, Commit, Id, Keys, Located, Miss, Pinning, Placement, Status, TenantKey, Ties,
+    micros,
 };
 
 pub(super) use self::standing::Standing;
 use super::donors::{DonorId, Donors};
 use super::groups::{GroupId, Groups};
-use super::index::{Index, Object, Phase, Replica, Replicas, Slot};
+use super::hosts::Hosts;
+use super::index::{Hashed, Index, Object, Phase, Replica, Replicas, Slot};
 use super::list::List;
 use super::pins::{Pin, SoftPins};
 use super::policy::Policy;
+use super::pool::Pool;
 use super::tenants::{Key, TenantId, Tenants};
 use crate::Config;
 
@@ -29,6 +33,8 @@ pub(super) type Item = Result<Slot, Status>;
 pub(super) struct Catalog {
     pub(super) index: Index,
     pub(super) donors: Donors,
+    pub(super) pool: Pool,
+    pub(super) hosts: Hosts,
     pub(super) tenants: Tenants,
     pub(super) policy: Policy,
     pub(super) evicted: Evicted,
@@ -47,6 +53,9 @@ pub(super) struct Catalog {
     leases: List,
     lease: Duration,
     evict_soft_pinned: bool,
+    pub(super) evict_from_memory: bool,
+    pub(super) evict_from_disk: bool,
+    pub(super) local_first: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
@@ -58,17 +67,22 @@ pub(super) struct Evicted {
 }
 
 impl Catalog {
-    pub(super) fn new(config: &Config) -> Self {
+    pub(super) fn new(config: &Config, seed: u64) -> Self {
         Self {
-            index: Index::default(),
+            index: Index::new(seed),
             donors: Donors::default(),
             tenants: Tenants::new(config.quotas.as_ref()),
-            policy: Policy::default(),
+            pool: Pool::default(),
+            hosts: Hosts::default(),
+            policy: Policy::new(config.quotas.is_some()),
             evicted: Evicted::default(),
             spilled_bytes: 0,
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
             evict_soft_pinned: config.evict_soft_pinned,
+            evict_from_memory: config.evict_from_memory,
+            evict_from_disk: config.evict_from_disk,
+            local_first: config.local_first,
             leases: List::default(),
             lease: config.lease,
             has_replicated: false,
@@ -79,7 +93,7 @@ impl Catalog {
     }
 
     /// The object that readers see under `key`.
-    pub(super) fn find_visible(&self, key: Key<'_>) -> Item {
+    pub(super) fn find_visible(&self, key: Hashed<'_>) -> Item {
         let slot = self.find_live(key)?;
         self.is_visible(slot)
             .then_some(slot)
@@ -87,11 +101,19 @@ impl Catalog {
     }
 
     /// The value of `key`, even if all its donors are absent.
-    pub(super) fn find_live(&self, key: Key<'_>) -> Item {
-        if !Keys::is_valid(key.bytes) {
+    pub(super) fn find_live(&self, key: Hashed<'_>) -> Item {
+        if !Keys::is_valid(key.key.bytes) {
             return Err(Status::InvalidKey);
         }
-        self.index.find(key, Phase::Live).ok_or(Status::NotFound)
+        self.index
+            .find_hashed(key, Phase::Live)
+            .ok_or(Status::NotFound)
+    }
+
+    /// Whether a slot that was noted earlier still has, or again has, a value of this tenant.
+    pub(super) fn is_live(&self, slot: Slot, tenant: TenantId) -> bool {
+        self.index.contains(slot)
+            && (self.index[slot].phase, self.index[slot].tenant) == (Phase::Live, tenant)
     }
 
     pub(super) fn is_visible(&self, slot: Slot) -> bool {
@@ -178,25 +200,43 @@ impl Catalog {
         let members = groups.flat_map(|it| self.groups.members(it));
         let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
         let members: Vec<_> = members.copied().filter(is_live).collect();
-        for slots in [&members, hits] {
-            // Leases end, and so return to the policy, in this order.
-            slots.iter().rev().for_each(|&slot| self.lease(slot, now));
-            self.policy.used(slots);
+        hits.iter().for_each(|&slot| self.lease(slot, now));
+        for (depth, slot) in members.into_iter().enumerate() {
+            self.lease(slot, now);
+            self.note_use(slot, self.index.hash_of(slot), depth);
         }
     }
 
-    /// Tells the policy of the objects that one put has stored.
-    pub(super) fn note_stored(&mut self, batch: &[Slot]) {
-        let batch = batch.iter().map(|&slot| (slot, &*self.index[slot].key));
+    /// A request names this many keys.
+    pub(super) fn advance_clock(&mut self, keys: usize) {
         self.policy
-            .stored(batch, self.index.keys() - self.only_on_disk);
+            .advance(keys, self.index.keys() - self.only_on_disk);
+    }
+
+    /// A request found this object at `depth`. Says whether that is a new use.
+    pub(super) fn note_use(&mut self, slot: Slot, hash: u64, depth: usize) -> bool {
+        let is_new = self.policy.note_use(slot, depth);
+        if is_new {
+            self.policy
+                .shadow_use(slot, hash, || self.index[slot].wanted_bytes());
+            self.requeue(slot);
+        }
+        is_new
+    }
+
+    /// The object that was in `slot` was taken for the last of its prompt, which then went on.
+    pub(super) fn note_sequel(&mut self, slot: Slot) {
+        if self.index.contains(slot) {
+            self.policy.note_sequel(slot);
+            self.requeue(slot);
+        }
     }
 
     pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
         if !self.lease.is_zero() {
             let until = NonZero::new(micros(now + self.lease));
             self.update(slot, |object| object.leased_until = until);
-            self.leases.push_back(0, slot);
+            self.leases.push_back(slot);
         }
     }
 
@@ -210,7 +250,7 @@ impl Catalog {
         }
         while let Some(slot) = self
             .leases
-            .first_of(0)
+            .first()
             .filter(|&slot| !self.is_leased(slot, now))
         {
             self.leases.remove(slot);
@@ -227,8 +267,14 @@ impl Catalog {
         self.free_if_unused(slot);
     }
 
-    /// Takes an object's key from it, and has its donors forget it.
-    pub(super) fn retire(&mut self, slot: Slot) {
+    /// Retires a value that nothing replaces, and remembers what became of it.
+    pub(super) fn discard(&mut self, slot: Slot, fate: Miss) {
+        let key_hash = self.retire(slot);
+        self.policy.departed(slot, key_hash, fate);
+    }
+
+    /// Takes an object's key from it, has its donors forget it, and returns the key's hash.
+    pub(super) fn retire(&mut self, slot: Slot) -> u64 {
         let account = &mut self.tenants[self.index[slot].tenant];
         account.keys -= 1;
         account.charged_bytes -= self.index[slot].charge();
@@ -245,6 +291,7 @@ impl Catalog {
             self.donors.forget(replica.donor, replica.id, key_hash);
         }
         self.free_if_unused(slot);
+        key_hash
     }
 
     /// Takes from an unfinished object its copy on a donor that has lost its connection. The space
@@ -263,10 +310,11 @@ impl Catalog {
     pub(super) fn drop_replicas(
         &mut self,
         slot: Slot,
+        fate: Miss,
         is_dropped: impl Fn(&Replica) -> bool,
     ) -> bool {
         if self.index[slot].replicas.iter().all(&is_dropped) {
-            self.retire(slot);
+            self.discard(slot, fate);
             return true;
         }
         let key_hash = self.index.hash_of(slot);
@@ -343,14 +391,11 @@ impl Catalog {
         replicas.map(|replica| replica.donor).collect()
     }
 
-    /// The donors whose manifests may still list a retired copy under one of `keys`.
-    pub(super) fn owing_forgets_of<'a>(&self, keys: impl Iterator<Item = Key<'a>>) -> Vec<DonorId> {
-        let mut owing = self.donors.matching(|donor| donor.stream.owes_forgets());
-        if !owing.is_empty() {
-            let hashes: Vec<_> = keys.map(|key| self.index.hash(key)).collect();
-            let owes = |id: DonorId, hash| self.donors[id].stream.owes_forget_of(hash);
-            owing.retain(|&id| hashes.iter().any(|&hash| owes(id, hash)));
-        }
+    /// The donors whose manifests may still list a retired copy under a key with one of `hashes`.
+    pub(super) fn owing_forgets_of(&mut self, hashes: &[u64]) -> Vec<DonorId> {
+        let mut owing = self.donors.owing_forgets();
+        let owes = |id: DonorId, hash| self.donors[id].stream.owes_forget_of(hash);
+        owing.retain(|&id| hashes.iter().any(|&hash| owes(id, hash)));
         owing
     }
 

@@ -4,12 +4,13 @@ use super::Catalog;
 use crate::core::allocator::footprint;
 use crate::core::index::{Object, Phase, Replicas, Slot};
 use crate::core::pins::Pin;
-use crate::core::policy::Tier;
 
 /// What a put that needs room can expect of an object's space.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(in crate::core) enum Standing {
-    Evictable(Tier),
+    Evictable {
+        is_soft_pinned: bool,
+    },
     /// Leased or pinned, and so not worth waiting for.
     Kept {
         is_movable: bool,
@@ -29,6 +30,7 @@ impl Catalog {
     pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
         let before = self.standing(slot);
         self.recount(slot, before, Standing::Busy);
+        self.relist(slot, before, Standing::Busy);
         let object = &mut self.index[slot];
         let account = &mut self.tenants[object.tenant];
         account.charged_bytes -= object.charge();
@@ -36,7 +38,13 @@ impl Catalog {
         account.charged_bytes += object.charge();
         let after = self.standing(slot);
         self.recount(slot, Standing::Busy, after);
-        self.relist(slot, before, after);
+        self.relist(slot, Standing::Busy, after);
+    }
+
+    /// Gives an object that can be evicted the place in its donors' orders that its mark calls for.
+    pub(super) fn requeue(&mut self, slot: Slot) {
+        let standing = self.standing(slot);
+        self.relist(slot, standing, standing);
     }
 
     /// Every change that can alter an object's [`Standing`] goes through here.
@@ -53,19 +61,23 @@ impl Catalog {
 
     fn relist(&mut self, slot: Slot, before: Standing, after: Standing) {
         match before {
-            _ if before == after => return,
-            Standing::Evictable(_) => self.policy.withhold(slot),
+            Standing::Evictable { .. } => self.policy.withhold(slot),
             Standing::OnDisk => self.only_on_disk -= 1,
             Standing::Kept { .. } | Standing::Busy => {}
         }
         match after {
-            Standing::Evictable(tier) => self.policy.offer(slot, tier),
+            Standing::Evictable { is_soft_pinned } => {
+                let object = &self.index[slot];
+                let donors = object.memory_replicas().map(|it| it.donor.position());
+                self.policy
+                    .offer(slot, is_soft_pinned, donors, object.tenant.position());
+            }
             Standing::OnDisk => self.only_on_disk += 1,
             Standing::Kept { .. } | Standing::Busy => {}
         }
     }
 
-    /// Moves an object's memory from one of its donors' accounts to another.
+    /// Moves an object's memory from one of its donors' and its tenant's accounts to another.
     fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
         let object = &self.index[slot];
         let bytes = footprint(object.len);
@@ -75,10 +87,15 @@ impl Catalog {
         };
         for replica in object.memory_replicas() {
             let donor = &mut self.donors[replica.donor];
+            let account = &mut self.tenants[object.tenant];
             match before {
-                Standing::Evictable(_) => donor.evictable_bytes -= bytes,
+                Standing::Evictable { .. } => {
+                    donor.evictable_bytes -= bytes;
+                    account.evictable_bytes -= object.len;
+                }
                 Standing::Kept { is_movable } => {
                     donor.kept_bytes -= bytes;
+                    account.kept_bytes -= object.len;
                     donor.kept_for_readers_bytes -= for_readers(is_movable);
                     if is_movable && self.has_disks {
                         donor.movable.remove(slot);
@@ -87,9 +104,13 @@ impl Catalog {
                 Standing::Busy | Standing::OnDisk => {}
             }
             match after {
-                Standing::Evictable(_) => donor.evictable_bytes += bytes,
+                Standing::Evictable { .. } => {
+                    donor.evictable_bytes += bytes;
+                    account.evictable_bytes += object.len;
+                }
                 Standing::Kept { is_movable } => {
                     donor.kept_bytes += bytes;
+                    account.kept_bytes += object.len;
                     donor.kept_for_readers_bytes += for_readers(is_movable);
                     if is_movable && self.has_disks {
                         donor.movable.insert(slot);
@@ -113,8 +134,12 @@ impl Standing {
             Pin::Hard => kept,
             Pin::Soft if !evict_soft_pinned => kept,
             _ if object.guards > 0 => Self::Busy,
-            Pin::Soft => Self::Evictable(Tier::SoftPinned),
-            Pin::None => Self::Evictable(Tier::Plain),
+            Pin::Soft => Self::Evictable {
+                is_soft_pinned: true,
+            },
+            Pin::None => Self::Evictable {
+                is_soft_pinned: false,
+            },
         }
     }
 }

@@ -1,67 +1,89 @@
-//! The keys that were evicted lately, in eight bytes each.
+//! The keys that left the store lately, in eight bytes each.
 
-use std::hash::BuildHasher;
+use store_protocol::Miss;
 
-use foldhash::quality::FixedState;
-
-use super::{CLASSES, Class};
+use super::Rhythm;
 
 /// A small store remembers more than its share, or it could not learn of late reuse.
-const MIN_ROOM: usize = 1 << 17;
+const MIN_ROOM: usize = 1 << 18;
 
 const WAYS: usize = 4;
+
+const FATES: [Miss; 3] = [Miss::Evicted, Miss::Lost, Miss::Removed];
+const FATE_BITS: u32 = 2;
+const FINGERPRINT: u32 = u32::MAX << (Rhythm::BITS + FATE_BITS);
 
 /// A lossy table: a new ghost pushes out the oldest of its set, and a key may pass for another.
 /// Either costs only a poorer guess.
 #[derive(Default)]
 pub(super) struct Ghosts {
-    sets: Vec<[Ghost; WAYS]>,
+    sets: Vec<[Packed; WAYS]>,
 }
 
-/// A fingerprint, the class and the time of the last use; or all zero. Plain integers, so that a
-/// large table is mapped as it fills, and not written out while calls wait.
-type Ghost = [u32; 2];
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Ghost {
+    pub(super) rhythm: Rhythm,
+    pub(super) fate: Miss,
+    /// The low bits of the clock.
+    pub(super) used_at: u32,
+}
+
+/// A fingerprint with the rhythm and the fate, and the time; or all zero. Plain integers, so that
+/// a large table is mapped as it fills, and not written out while calls wait.
+type Packed = [u32; 2];
 
 impl Ghosts {
     pub(super) fn room_for(population: usize) -> usize {
         (2 * population).max(MIN_ROOM)
     }
 
-    /// Starts afresh if the table is far from the size that `population` calls for.
+    /// Starts afresh if the table is far too small for `population`. It never shrinks, since a
+    /// store that has just lost most of its keys needs to remember them.
     pub(super) fn fit(&mut self, population: usize) {
         let sets = Self::room_for(population) / WAYS;
-        if !(sets / 2..2 * sets).contains(&self.sets.len()) {
+        if self.sets.len() < sets / 2 {
             self.sets = vec![[[0; 2]; WAYS]; sets];
         }
     }
 
-    pub(super) fn insert(&mut self, key: &[u8], class: Class, used_at: u32) {
-        if let Some((set, fingerprint)) = self.find(key) {
-            let last = set.iter().position(|it| it[0] == 0).unwrap_or(WAYS - 1);
-            set[..=last].rotate_right(1);
-            set[0] = [fingerprint | class as u32, used_at];
+    pub(super) fn insert(&mut self, hash: u64, ghost: Ghost) {
+        let (set, fingerprint) = self.place_of(hash);
+        let fate = FATES.iter().position(|&it| it == ghost.fate);
+        if let Some((set, fate)) = self.sets.get_mut(set).zip(fate) {
+            let is_spare = |it: &Packed| it[0] == 0 || it[0] & FINGERPRINT == fingerprint;
+            let last = set.iter().position(is_spare).unwrap_or(WAYS - 1);
+            set.copy_within(..last, 1);
+            let tag = fingerprint | u32::from(ghost.rhythm.0) << FATE_BITS | fate as u32;
+            set[0] = [tag, ghost.used_at];
         }
     }
 
-    /// Forgets `key`, and gives its class and the time of its last use.
-    pub(super) fn take(&mut self, key: &[u8]) -> Option<(Class, u32)> {
-        const CLASS_MASK: u32 = CLASSES as u32 - 1;
-        let (set, fingerprint) = self.find(key)?;
-        let ghost = set
-            .iter_mut()
-            .find(|it| it[0] & !CLASS_MASK == fingerprint)?;
-        let [tag, used_at] = std::mem::take(ghost);
-        Some((Class::ALL[(tag & CLASS_MASK) as usize], used_at))
+    pub(super) fn find(&self, hash: u64) -> Option<Ghost> {
+        let (set, way) = self.position(hash)?;
+        let [tag, used_at] = self.sets[set][way];
+        Some(Ghost {
+            rhythm: Rhythm(((tag & !FINGERPRINT) >> FATE_BITS) as u16),
+            fate: FATES[tag as usize % (1 << FATE_BITS)],
+            used_at,
+        })
     }
 
-    /// The set of `key`, and its fingerprint, which is not zero and leaves room for a class.
-    fn find(&mut self, key: &[u8]) -> Option<(&mut [Ghost; WAYS], u32)> {
-        // Not the index's hash, whose random seed would make decisions differ between runs.
-        let hash = FixedState::default().hash_one(key);
+    pub(super) fn remove(&mut self, hash: u64) {
+        if let Some((set, way)) = self.position(hash) {
+            self.sets[set][way] = [0; 2];
+        }
+    }
+
+    fn position(&self, hash: u64) -> Option<(usize, usize)> {
+        let (set, fingerprint) = self.place_of(hash);
+        let mut ways = self.sets.get(set)?.iter();
+        Some((set, ways.position(|it| it[0] & FINGERPRINT == fingerprint)?))
+    }
+
+    /// The set of a key, and its fingerprint, which is not zero.
+    fn place_of(&self, hash: u64) -> (usize, u32) {
         let set = ((hash >> 32) * self.sets.len() as u64) >> 32;
-        let fingerprint = (hash as u32 | 1).wrapping_mul(CLASSES as u32);
-        Some((self.sets.get_mut(set as usize)?, fingerprint))
+        let fingerprint = (hash as u32).max(!FINGERPRINT + 1) & FINGERPRINT;
+        (set as usize, fingerprint)
     }
 }
-
-const _: () = assert!(CLASSES.is_power_of_two());

@@ -10,6 +10,7 @@ mod reads;
 mod recovery;
 mod repair;
 mod roster;
+mod servers;
 mod sweeps;
 mod upserts;
 

@@ -1,0 +1,49 @@
+//! The donors that come and go, and what follows from the memory that they lend.
+
+use std::time::Duration;
+
+use store_protocol::Join;
+
+use super::Catalog;
+use crate::core::CallId;
+use crate::core::donors::DonorId;
+
+impl Catalog {
+    pub(in crate::core) fn add_donor(
+        &mut self,
+        call: CallId,
+        join: Join,
+        now: Duration,
+    ) -> DonorId {
+        let donor = self.donors.insert(call, join, &mut self.hosts, now);
+        self.pool.insert(donor);
+        donor
+    }
+
+    /// The donor takes puts from now on.
+    pub(in crate::core) fn welcome_donor(&mut self, donor: DonorId) {
+        self.pool.suggest(donor);
+        self.hosts[self.donors[donor].host].donors.suggest(donor);
+        self.measure();
+    }
+
+    /// Takes out a donor that no copy refers to.
+    pub(in crate::core) fn remove_donor(&mut self, donor: DonorId) {
+        self.pool.remove(donor);
+        self.donors.remove(donor, &mut self.hosts);
+    }
+
+    /// Tells the quotas and the shadows what the donors lend that are here or expected back.
+    pub(in crate::core) fn measure(&mut self) {
+        let (mut memory, mut disks) = (0, 0);
+        for (_, donor) in self
+            .donors
+            .iter()
+            .filter(|(_, it)| !it.is_dormant() && !it.is_expelled())
+        {
+            (memory, disks) = (memory + donor.capacity(), disks + donor.disk.capacity());
+        }
+        self.tenants.capacity = memory;
+        self.policy.fit(memory + disks, self.index.keys());
+    }
+}

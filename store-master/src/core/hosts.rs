@@ -1,0 +1,88 @@
+//! The hosts that donors and clients run on.
+
+use std::ops;
+
+use hashbrown::HashMap;
+use slab::Slab;
+
+use super::donors::DonorId;
+use super::pool::Pool;
+use super::ranks::{Opening, Precedents};
+
+#[derive(Default)]
+pub(super) struct Hosts {
+    known: Slab<Host>,
+    by_name: HashMap<String, HostId>,
+}
+
+/// A host's place among the [`Hosts`], reused once nothing runs there.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) struct HostId(usize);
+
+#[derive(Default)]
+pub(super) struct Host {
+    name: String,
+    pub(super) donors: Pool,
+    pub(super) clients: usize,
+    pub(super) opening: Opening,
+    pub(super) precedents: Precedents,
+}
+
+/// The host part of a `host:port`, or all of anything else.
+pub(super) fn host_of(address: &str) -> &str {
+    address.rsplit_once(':').map_or(address, |(host, _)| host)
+}
+
+impl Hosts {
+    pub(super) fn add_donor(&mut self, address: &str, donor: DonorId) -> HostId {
+        let id = self.enter(address);
+        self[id].donors.insert(donor);
+        id
+    }
+
+    pub(super) fn remove_donor(&mut self, id: HostId, donor: DonorId) {
+        self[id].donors.remove(donor);
+        self.drop_if_unused(id);
+    }
+
+    pub(super) fn add_client(&mut self, address: &str) -> HostId {
+        let id = self.enter(address);
+        self[id].clients += 1;
+        id
+    }
+
+    pub(super) fn remove_client(&mut self, id: HostId) {
+        self[id].clients -= 1;
+        self.drop_if_unused(id);
+    }
+
+    fn enter(&mut self, address: &str) -> HostId {
+        let name = host_of(address);
+        *self.by_name.entry_ref(name).or_insert_with(|| {
+            HostId(self.known.insert(Host {
+                name: name.into(),
+                ..Host::default()
+            }))
+        })
+    }
+
+    fn drop_if_unused(&mut self, id: HostId) {
+        if self[id].clients == 0 && self[id].donors.members().is_empty() {
+            self.by_name.remove(&self.known.remove(id.0).name);
+        }
+    }
+}
+
+impl ops::Index<HostId> for Hosts {
+    type Output = Host;
+
+    fn index(&self, id: HostId) -> &Host {
+        &self.known[id.0]
+    }
+}
+
+impl ops::IndexMut<HostId> for Hosts {
+    fn index_mut(&mut self, id: HostId) -> &mut Host {
+        &mut self.known[id.0]
+    }
+}

@@ -1,0 +1,44 @@
+//! Moving objects from a donor that has no disk to the disk of another.
+//!
+//! Where objects leave memory only for a disk, such a donor would keep its first ones for good. So
+//! for what a put spills, as much that is worth less moves away from one. A move is a fetch into
+//! the other's memory, and a spill from there. No put waits for it: later ones find the room.
+
+use super::Core;
+use super::allocator::footprint;
+use super::catalog::Item;
+use super::policy::Worth;
+
+impl Core {
+    /// Follows a put that reserved `items`.
+    pub(super) fn offload_for(&mut self, items: &[Item]) {
+        let catalog = &mut self.catalog;
+        if catalog.evict_from_memory || !catalog.has_disks {
+            return;
+        }
+        let reserved = items.iter().flatten().map(|&slot| &catalog.index[slot]);
+        let mut bytes: u64 = reserved.map(|it| footprint(it.len)).sum();
+        let is_full = |id: &_| catalog.donors[*id].space.free_bytes() < bytes;
+        let Some(full) = catalog.donors_of(items).pop().filter(is_full) else {
+            return;
+        };
+        let has_disk = catalog.donors[full].disk.capacity() > 0;
+        let bar = catalog.price_on(full).unwrap_or(Worth::INFINITY);
+        let diskless = catalog
+            .donors
+            .matching(|it| has_disk && it.is_readable() && it.disk.capacity() == 0);
+        let Some(donor) = catalog.cheapest(diskless) else {
+            return;
+        };
+        while bytes > 0
+            && self.repairs.may_fetch()
+            && let Some((victim, worth)) = self.catalog.policy.victim_on(donor.position())
+            && worth <= bar
+        {
+            bytes = bytes.saturating_sub(footprint(self.catalog.index[victim].len));
+            if self.start_fetch(victim, true).is_err() {
+                return;
+            }
+        }
+    }
+}

@@ -1,0 +1,200 @@
+//! Making a new object: where its copies go, and what gives way to them.
+
+mod batch;
+mod route;
+
+use std::time::Duration;
+
+use store_protocol::limits::MAX_GROUP_MEMBERS;
+use store_protocol::{Pinning, Status};
+
+use self::route::{Chosen, Route};
+use super::allocator::{Extents, footprint};
+use super::catalog::{Catalog, Item, Standing};
+use super::donors::{Donor, DonorId};
+use super::groups::GroupId;
+use super::ids::Ids;
+use super::index::{Object, Phase, Replica, Slot};
+use super::pins::Pin;
+use super::policy::Worth;
+use super::tenants::Key;
+
+/// What a put wants for all its keys.
+struct Wishes<'a> {
+    replicas: usize,
+    route: Route<'a>,
+    pinning: Pinning,
+    soft_pin_end: Duration,
+    /// Whether one of its values has had to take the space of the one that it replaces.
+    has_displaced: bool,
+}
+
+/// One key of a put.
+struct Value<'a> {
+    key: Key<'a>,
+    len: u64,
+    /// The key's live object.
+    replaces: Option<Slot>,
+    /// Empty for no group, and `None` for that of the object that it replaces.
+    group: Option<&'a [u8]>,
+    /// The most that a victim may be worth.
+    claim: Worth,
+}
+
+impl Catalog {
+    /// Makes an unfinished object under a key that has none, evicting as needed.
+    ///
+    /// The space may be that of copies whose donors have yet to forget them.
+    fn reserve(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        value: &Value<'_>,
+        wishes: &mut Wishes<'_>,
+    ) -> Item {
+        if value.replaces.is_none() && !self.has_budget_for(value.key.bytes) {
+            return Err(Status::IndexFull);
+        }
+        // Before room is made, which the old object may not outlive.
+        let group = self.group_for(value)?;
+        let (pin, pin_end) = match (wishes.pinning, value.replaces) {
+            (Pinning::Inherited, Some(old)) => (self.index[old].pin, self.soft_pins.end_of(old)),
+            (Pinning::Inherited | Pinning::Unpinned, _) => (Pin::None, None),
+            (Pinning::Soft, _) => (Pin::Soft, Some(wishes.soft_pin_end)),
+            (Pinning::Hard, _) => (Pin::Hard, None),
+        };
+        let is_leased = value.replaces.is_some_and(|old| self.is_leased(old, now));
+
+        if self.tenants.has_quotas() {
+            let copies = wishes.replicas.min(self.donors.len()) as u64;
+            self.make_room_in_quota(now, ids, value.key, value.len.saturating_mul(copies))?;
+        }
+        let (bytes, copies, route) = (footprint(value.len), wishes.replicas, &mut wishes.route);
+        let donors = match self.make_room(now, ids, bytes, copies, value.claim, route) {
+            // Room that may come is worth the wait, unless it is what this same put has just taken.
+            Err(status)
+                if value.replaces.is_some()
+                    && (status == Status::NoSpace || wishes.has_displaced) =>
+            {
+                // The attempt may have pushed it off a disk.
+                let old = self.index.find(value.key, Phase::Live).ok_or(status)?;
+                self.displace(old, now, bytes, status)?;
+                wishes.has_displaced = true;
+                self.make_room(now, ids, bytes, copies, value.claim, route)?
+            }
+            donors => donors?,
+        };
+        let version = ids.issue();
+        let place = |donor| Replica::in_memory(ids.issue(), donor, self.allocate(donor, bytes));
+        let replicas = donors.into_iter().map(place);
+        let object = Object {
+            key: value.key.bytes.into(),
+            tenant: value.key.tenant,
+            version,
+            len: value.len,
+            replicas: replicas.collect(),
+            wanted_replicas: wishes.replicas as u8,
+            phase: Phase::Writing,
+            leased_until: None,
+            guards: 0,
+            pin,
+            is_grouped: group.is_some(),
+        };
+        let slot = self.insert(object, pin_end, group);
+        if is_leased {
+            self.lease(slot, now);
+        }
+        Ok(slot)
+    }
+
+    /// Finds space on a donor that passes `test` for one more copy of an object that cannot be evicted.
+    pub(super) fn reserve_copy(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        slot: Slot,
+        test: impl Fn(&Donor) -> bool,
+    ) -> Result<(DonorId, Extents), Status> {
+        let object = &self.index[slot];
+        let bytes = footprint(object.len);
+        let holders: Chosen = object.replicas.iter().map(|it| it.donor).collect();
+        let donor = self.make_room_beside(now, ids, bytes, &holders, test)?;
+        Ok((donor, self.allocate(donor, bytes)))
+    }
+
+    /// Finds memory on `donor` for an object on its disk that cannot be evicted. Like a put, a load
+    /// waits for readers and writers, and not for leases or pins.
+    pub(super) fn reserve_load(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        slot: Slot,
+        donor: DonorId,
+    ) -> Result<Extents, Status> {
+        let bytes = footprint(self.index[slot].len);
+        if self.donors[donor].capacity() < bytes {
+            return Err(Status::NoSpace);
+        } else if !self.donors[donor].takes_loads(now) {
+            return Err(Status::Again);
+        }
+        self.move_kept(now, ids, bytes, |id, _| id == donor);
+        if self.obtainable_bytes(&self.donors[donor]) >= bytes {
+            self.clear(now, ids, donor, bytes, Worth::INFINITY)?;
+            Ok(self.allocate(donor, bytes))
+        } else if self.donors[donor].unkept_bytes() >= bytes {
+            Err(Status::Again)
+        } else {
+            Err(Status::NoSpace)
+        }
+    }
+
+    fn allocate(&mut self, donor: DonorId, bytes: u64) -> Extents {
+        let extents = self.donors[donor].space.allocate(bytes);
+        extents.expect("room was made for it")
+    }
+
+    fn group_for(&self, value: &Value<'_>) -> Result<Option<GroupId>, Status> {
+        let inherited = value.replaces.and_then(|old| self.groups.of(old));
+        let named = match value.group {
+            None => return Ok(inherited.cloned()),
+            Some([]) => return Ok(None),
+            Some(name) => GroupId::new(value.key.tenant, name),
+        };
+        let has_seat =
+            inherited == Some(&named) || self.groups.members(&named).len() < MAX_GROUP_MEMBERS;
+        has_seat.then_some(Some(named)).ok_or(Status::GroupFull)
+    }
+
+    /// Retires `old` for a replacement that has no room beside it, if that is sure to make room.
+    /// Otherwise it stays, and the put waits or gets its `refusal`.
+    fn displace(
+        &mut self,
+        old: Slot,
+        now: Duration,
+        bytes: u64,
+        refusal: Status,
+    ) -> Result<(), Status> {
+        let object = &self.index[old];
+        let own = footprint(object.len);
+        let (kept, unoffered) = match self.standing(old) {
+            Standing::Kept { .. } => (own, own),
+            Standing::Busy => (0, own),
+            Standing::Evictable { .. } if !self.evict_from_memory => (own, own),
+            Standing::Evictable { .. } | Standing::OnDisk => (0, 0),
+        };
+        let donors = || object.memory_replicas().map(|it| &self.donors[it.donor]);
+        let fits = |donor: &Donor| {
+            donor.takes_puts(now) && self.obtainable_bytes(donor) + unoffered >= bytes
+        };
+        if object.guards == 0 && donors().any(fits) {
+            self.retire(old);
+            Ok(())
+        } else if donors()
+            .any(|donor| donor.is_connected() && self.prospect_bytes(donor) + kept >= bytes)
+        {
+            Err(Status::Again)
+        } else {
+            Err(refusal)
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! Which prompt the keys of a put belong to.
+//!
+//! Nobody names prompts to the store. But a server asks about a prompt's keys before it computes
+//! them, so the keys that one call missed are one prompt, and go on from the last that it found.
+//! The master expects puts of those, by any client and in any number of batches.
+
+use super::SessionId;
+use super::donors::DonorId;
+use super::index::Slot;
+use super::policy::Rhythm;
+
+/// The prompts, and the keys of them, that can await their puts. Newer ones push older ones out,
+/// which then pass for new prompts.
+const MAX_PROMPTS: usize = 1 << 14;
+const MAX_EXPECTED: usize = 1 << 17;
+
+pub(super) struct Prompts {
+    /// A ring, by the low bits of their ids.
+    prompts: Vec<(PromptId, Prompt)>,
+    last_id: PromptId,
+    /// By hash: a fingerprint, the low half of a prompt's id, and a depth. Or zero.
+    expected: Vec<u64>,
+}
+
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct PromptId(u32);
+
+/// The part of a prompt that was missing, between the call that found so and its puts.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Prompt {
+    /// On the policy's clock.
+    pub(super) used_at: u64,
+    /// What its next block gets, if that has no past.
+    pub(super) rhythm: Rhythm,
+    /// Where its latest block lies.
+    pub(super) donor: Option<DonorId>,
+    /// The block that it goes on from, until its first new block has been put.
+    pub(super) anchor: Option<Slot>,
+    /// The depth of its last key, and that key's object once it has one.
+    pub(super) last_depth: usize,
+    pub(super) last: Option<Slot>,
+    /// How often its keys were asked about before a put.
+    pub(super) asks: u8,
+    /// Who put to it first, and whether another has since. Those are ranks of one server.
+    pub(super) writer: Option<SessionId>,
+    pub(super) has_ranks: bool,
+    pub(super) stored_keys: usize,
+    /// The keys that were taken to belong to it though nobody had asked about them.
+    pub(super) guessed_keys: usize,
+}
+
+impl Default for Prompts {
+    fn default() -> Self {
+        Self {
+            prompts: Vec::new(),
+            last_id: PromptId::default(),
+            expected: vec![0; MAX_EXPECTED],
+        }
+    }
+}
+
+impl Prompts {
+    pub(super) fn insert(&mut self, prompt: Prompt) -> PromptId {
+        let id = PromptId(self.last_id.0.wrapping_add(1));
+        let at = id.0 as usize % MAX_PROMPTS;
+        self.prompts
+            .resize(self.prompts.len().max(at + 1), Default::default());
+        (self.prompts[at], self.last_id) = ((id, prompt), id);
+        id
+    }
+
+    pub(super) fn get_mut(&mut self, id: PromptId) -> Option<&mut Prompt> {
+        let (known, prompt) = self.prompts.get_mut(id.0 as usize % MAX_PROMPTS)?;
+        (*known == id).then_some(prompt)
+    }
+
+    /// A lookup has missed these keys of a prompt, each given by its depth and its hash.
+    pub(super) fn ask(&mut self, id: PromptId, misses: impl Iterator<Item = (usize, u64)>) {
+        let mut last_depth = 0;
+        for (depth, hash) in misses {
+            if self
+                .entry(hash)
+                .is_none_or(|it| (it >> 16) as u16 != id.0 as u16)
+            {
+                self.expect(hash, id, depth);
+                last_depth = depth;
+            }
+        }
+        if let Some(prompt) = self.get_mut(id) {
+            prompt.asks = prompt.asks.saturating_add(1);
+            prompt.last_depth = prompt.last_depth.max(last_depth);
+        }
+    }
+
+    /// Notes that the key with this hash lies at `depth` of a prompt.
+    pub(super) fn expect(&mut self, hash: u64, id: PromptId, depth: usize) {
+        let depth = u16::try_from(depth).unwrap_or(u16::MAX);
+        self.expected[place_of(hash)] =
+            hash << 32 | u64::from(id.0 as u16) << 16 | u64::from(depth);
+    }
+
+    /// The prompt that expects the key with this hash, and at what depth.
+    pub(super) fn expecting(&self, hash: u64) -> Option<(PromptId, usize)> {
+        let entry = self.entry(hash)?;
+        let (low, depth) = ((entry >> 16) as u16, entry as u16);
+        let &(id, _) = self.prompts.get(usize::from(low) % MAX_PROMPTS)?;
+        (id.0 as u16 == low).then_some((id, depth.into()))
+    }
+
+    /// Stops expecting the key with this hash, and gives its depth.
+    pub(super) fn take(&mut self, hash: u64) -> Option<usize> {
+        let depth = self.entry(hash)? as u16;
+        self.expected[place_of(hash)] = 0;
+        Some(depth.into())
+    }
+
+    fn entry(&self, hash: u64) -> Option<u64> {
+        Some(self.expected[place_of(hash)]).filter(|it| it >> 32 == hash & u64::from(u32::MAX))
+    }
+}
+
+fn place_of(hash: u64) -> usize {
+    (hash >> 32) as usize % MAX_EXPECTED
+}
