@@ -274,6 +274,7 @@ impl From<Ask> for Call {
                 lens: values.iter().map(|(_, len)| len.get()).collect(),
                 replicas: replicas.into(),
                 avoid: Vec::new(),
+                may_decline: true,
                 terms: terms.map(|(replace, pinning, micros, groups)| {
                     Box::new(Terms {
                         replace,
@@ -290,8 +291,8 @@ impl From<Ask> for Call {
             }),
             Ask::Exists(names) => Self::Exists(Exists { keys: keys(names) }),
             Ask::LeadingHits(names) => Self::LeadingHits(Exists { keys: keys(names) }),
-            Ask::Lookup(names) => Self::Lookup(Lookup { keys: keys(names) }),
-            Ask::AwaitLookup(names) => Self::AwaitLookup(Lookup { keys: keys(names) }),
+            Ask::Lookup(names) => Self::Lookup(Lookup::of(keys(names))),
+            Ask::AwaitLookup(names) => Self::AwaitLookup(Lookup::of(keys(names))),
             Ask::Remove(names, force) => Self::Remove(Remove {
                 keys: keys(names),
                 force,
@@ -319,6 +320,7 @@ impl From<&Held> for Commit {
         Self {
             placement: id(held.placement),
             key: vec![held.key].into(),
+            tenant_key: None,
             version: id(held.version),
             len: held.len.get(),
             extents: held.extents.iter().copied().map(extent).collect(),

@@ -284,7 +284,7 @@ impl World {
             let room = engine.memory.len() - pinned.map(|it| it.1.len()).sum::<usize>();
             let is_jammed = !self.scenario.config.lease.is_zero() && disk.is_full();
             let mut copies = disk.listed.values();
-            copies.any(|it| it.key[..] == [key as u8] && (is_jammed || it.len > room as u64))
+            copies.any(|it| it.name().1 == [key as u8] && (is_jammed || it.len > room as u64))
         })
     }
 

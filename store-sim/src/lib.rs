@@ -74,6 +74,8 @@ pub enum Violation {
     Stale(String),
     #[error("an acknowledged put was lost: {0}")]
     Lost(String),
+    #[error("a call evicted far more than it stored: {0}")]
+    Wasteful(String),
     #[error("a manifest lists space that holds other bytes: {0}")]
     FalseManifest(String),
     #[error("the master broke the protocol: {0}")]

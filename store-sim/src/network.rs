@@ -121,7 +121,15 @@ impl World {
             is_broken: false,
         });
         let id = self.network.connections.len() - 1;
-        self.call(id, 0, Call::Hello(Hello::default()));
+        let caller = self.scenario.caller(node);
+        self.call(
+            id,
+            0,
+            Call::Hello(Hello {
+                caller,
+                ..Hello::default()
+            }),
+        );
         Some(id)
     }
 

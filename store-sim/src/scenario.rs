@@ -3,12 +3,15 @@
 use std::time::Duration;
 
 use fastrand::Rng;
-use store_master::{Config, Watermark};
+use store_master::{Config, Tenant, Watermark};
+use store_protocol::Caller;
 
 use crate::world::{Node, ms};
 
 /// A disk of this many blocks never fills.
 pub(crate) const AMPLE_BLOCKS: u64 = 256;
+
+pub(crate) const LONGEST_VALUE: u64 = 12;
 
 /// The hosts that have donors. The fourth donor shares the first one's.
 const HOSTS: usize = 3;
@@ -16,12 +19,14 @@ const HOSTS: usize = 3;
 #[derive(Debug)]
 pub(crate) struct Scenario {
     pub(crate) config: Config,
+    /// That of all the clients.
+    pub(crate) tenant: Tenant,
     pub(crate) keeping: Keeping,
     pub(crate) weather: Weather,
     pub(crate) donors: usize,
     /// The host of each client. Half of them are on one that has no donor.
     client_hosts: Vec<usize>,
-    /// The most that one donor lends. A value has up to a dozen bytes.
+    /// The most that one donor lends.
     pub(crate) capacity: u64,
     /// The size of each donor's disk. A value takes one block.
     pub(crate) disk_blocks: Vec<u64>,
@@ -63,6 +68,12 @@ impl Scenario {
         config.watermark = (rng.u8(..5) == 0).then(|| Watermark::new(0.8, 0.2));
         config.repair_bytes_per_second = pick(rng, [20_000, 1 << 28]);
         config.disk_grace = config.donor_timeout * pick(rng, [1, 100, 100]);
+        config.evict_from_memory = rng.u8(..5) > 0;
+        config.evict_from_disk = rng.u8(..5) > 0;
+        config.local_first = rng.u8(..5) == 0;
+        let tenant: Tenant = pick(rng, ["", "red"]).parse().expect("a valid name");
+        config.quotas =
+            (rng.u8(..5) == 0).then(|| [(tenant.clone(), pick(rng, [30, 1000]))].into());
         let (donors, has_disks) = (rng.usize(2..=4), rng.bool());
         let blocks = |_| u64::from(has_disks) * pick(rng, [0, 1, 2, 4, AMPLE_BLOCKS]);
         let disk_blocks = (0..donors).map(blocks).collect();
@@ -77,6 +88,7 @@ impl Scenario {
         let client_hosts = (0..clients).map(host).collect();
         Self {
             config,
+            tenant,
             keeping: match rng.u8(..4) {
                 0 => Keeping::Nothing,
                 1 => Keeping::RosterFile,
@@ -104,6 +116,16 @@ impl Scenario {
 
     pub(crate) fn clients(&self) -> usize {
         self.client_hosts.len()
+    }
+
+    /// Who `node` says that it is. A client lends nothing.
+    pub(crate) fn caller(&self, node: Node) -> Caller {
+        match node {
+            Node::Client(at) => {
+                Caller::new(&self.tenant, format!("host{}:99", self.client_hosts[at]))
+            }
+            _ => Caller::default(),
+        }
     }
 
     pub(crate) fn shares_host(&self, node: Node, donor: usize) -> bool {

@@ -148,6 +148,7 @@ impl Catalog {
             .for_each(|it| self.policy.note_eviction_on(it.position()));
         if let Some(donor) = donor.filter(|&it| self.is_spare(victim, it)) {
             self.drop_spare(victim, donor);
+            self.evicted.spares += 1;
             return Ok(());
         }
         let mut fellows = SmallVec::<[Slot; 4]>::new();

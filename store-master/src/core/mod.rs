@@ -144,7 +144,7 @@ pub enum Output {
     Close(SessionId),
     /// Count evictions.
     Evicted {
-        /// How many.
+        /// How many objects have gone. None, if only further copies have.
         objects: u64,
         /// The sum of their lengths.
         bytes: u64,

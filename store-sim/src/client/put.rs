@@ -52,6 +52,7 @@ impl Put {
             replicas: self.replicas,
             avoid: self.avoid.clone(),
             terms,
+            may_decline: true,
         }
     }
 }

@@ -5,7 +5,7 @@ use store_protocol::{Call, Exists, Pinning, Remove, Reply, Sweep, Terms};
 use super::{Cue, Get, Progress, Put, Task, misfit};
 use crate::keys::{self, Key};
 use crate::network::ConnectionId;
-use crate::scenario::pick;
+use crate::scenario::{LONGEST_VALUE, pick};
 use crate::world::World;
 use crate::{Checked, Seen};
 
@@ -57,7 +57,10 @@ impl World {
     fn draw_put(&mut self, keys: Vec<Key>) -> Put {
         use Pinning::{Hard, Inherited, Soft, Unpinned};
         let rng = &mut self.rng;
-        let values = keys.into_iter().map(|key| (key, rng.u64(2..=12))).collect();
+        let values = keys
+            .into_iter()
+            .map(|key| (key, rng.u64(2..=LONGEST_VALUE)))
+            .collect();
         let terms = rng.bool().then(|| Terms {
             replace: rng.u8(..4) > 0,
             pinning: pick(rng, [Inherited, Inherited, Unpinned, Unpinned, Soft, Hard]).into(),

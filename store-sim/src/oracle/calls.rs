@@ -3,6 +3,7 @@
 use store_master::simulation::SessionId;
 use store_protocol::{Call, Object, Pinning, Reply, Status};
 
+use super::evictions::allowance_for;
 use super::{Oracle, Step, Write, WriteId};
 use crate::election::Term;
 use crate::keys::{self, Key};
@@ -16,6 +17,8 @@ pub(super) struct Pending {
     began: Step,
     keys: Vec<Key>,
     verb: Verb,
+    /// The bytes that it may evict.
+    pub(super) allowance: u64,
 }
 
 enum Verb {
@@ -72,7 +75,16 @@ impl Oracle {
             }
             _ => return,
         };
+        let allowance = match call {
+            Call::PutStart(it) => it
+                .lens
+                .iter()
+                .map(|&len| allowance_for(len, it.replicas))
+                .sum(),
+            _ => 0,
+        };
         let call = Pending {
+            allowance,
             term,
             began: self.step,
             keys,

@@ -199,26 +199,37 @@ impl Oracle {
         Ok(())
     }
 
-    pub(super) fn forgotten(&mut self, session: SessionId, placement: Id, evicts: bool) -> Checked {
+    /// Takes a forget, and gives the write that it evicts from memory, if any.
+    pub(super) fn forgotten(
+        &mut self,
+        session: SessionId,
+        placement: Id,
+        evicts: bool,
+    ) -> Checked<Option<WriteId>> {
         let Some((member, &id)) = self.members.get(&session).zip(self.by_id.get(&placement)) else {
-            return Ok(());
+            return Ok(None);
         };
         let write = &self.writes[id];
         let is_named = |copy: &Copy| copy.placement == placement;
         let is_on_disk = write.copies.iter().any(|it| is_named(it) && it.is_on_disk);
         if member.is_leaving && !is_on_disk {
             // What a leaving donor takes with it is judged when it has left.
-            return Ok(());
+            return Ok(None);
         } else if !member.has_joined && self.may_wipe(session, is_on_disk) {
             // Turning a manifest down copy by copy is a wipe too.
             self.lose(is_named);
-            return Ok(());
+            return Ok(None);
         }
-        let has_excuse = evicts && !write.is_hard_pinned && !member.always_has_room()
-            || write.may_seem_to_outlive(placement);
-        match self.discount(is_named).is_empty() || has_excuse {
-            true => Ok(()),
-            false => Err(self.lost(id, "its last copy was ordered forgotten")),
+        let is_evicted = evicts && !write.is_hard_pinned && !member.always_has_room();
+        let (has_excuse, is_joined) = (write.may_seem_to_outlive(placement), member.has_joined);
+        self.writes[id].has_shed_a_copy |= is_evicted;
+        if self.discount(is_named).is_empty() || has_excuse {
+            Ok(None)
+        } else if is_evicted {
+            // What a donor is told as it joins was decided earlier.
+            Ok(Some(id).filter(|_| is_joined && !is_on_disk))
+        } else {
+            Err(self.lost(id, "its last copy was ordered forgotten"))
         }
     }
 
@@ -303,7 +314,8 @@ impl Oracle {
         write.replicas = commit.replicas as usize;
         write.is_listed_as_hard_pinned =
             (commit.ties.as_ref()).is_some_and(|it| it.pinning() == Pinning::Hard);
-        match commit.key[..] == [write.key as u8] && commit.len == write.len as u64 {
+        write.is_grouped = commit.ties.as_ref().is_some_and(|it| !it.group.is_empty());
+        match commit.name().1 == [write.key as u8] && commit.len == write.len as u64 {
             true => Ok(id),
             false => Err(Violation::FalseManifest(format!(
                 "{commit:?} was never put"
@@ -336,13 +348,15 @@ impl Oracle {
     }
 
     /// The length and the donors of each owed value that has fewer copies than its put asked for.
-    /// One that has been on a disk is not promised them.
+    /// One that has been on a disk, or has given one up to make room, is not promised them.
     pub(crate) fn short_of_copies(&self) -> impl Iterator<Item = (Id, usize, Vec<u64>)> {
         let owed = self.current.iter().filter(|&&id| self.is_owed(id));
         owed.filter_map(|&id| {
             let write = &self.writes[id];
             let donors: Vec<_> = write.copies.iter().map(|it| it.donor).collect();
-            let is_short = !write.was_spilled && (1..write.replicas).contains(&donors.len());
+            let is_short = !write.was_spilled
+                && !write.has_shed_a_copy
+                && (1..write.replicas).contains(&donors.len());
             is_short.then_some((write.version, write.len, donors))
         })
     }

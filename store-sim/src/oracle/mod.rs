@@ -6,6 +6,7 @@
 mod calls;
 mod copies;
 mod disks;
+mod evictions;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -30,6 +31,9 @@ pub(crate) struct Oracle {
     now: Duration,
     has_roster: bool,
     donors_are_healthy: bool,
+    /// Whether the master evicts ahead of need, and whether it is free to do so now.
+    trims: bool,
+    may_trim: bool,
     donor_timeout: Duration,
     disk_grace: Duration,
 
@@ -65,6 +69,9 @@ struct Write {
     has_landed: bool,
     has_lost_a_copy: bool,
     was_spilled: bool,
+    /// A further copy has given way, and will not be rebuilt.
+    has_shed_a_copy: bool,
+    is_grouped: bool,
     is_acknowledged: bool,
     /// Whether the store has been given a reason to let go of it.
     is_released: bool,
@@ -85,6 +92,7 @@ impl Oracle {
         Self {
             has_roster: scenario.keeping != Keeping::Nothing,
             donors_are_healthy: scenario.weather == Weather::MasterKills,
+            trims: scenario.config.watermark.is_some() || scenario.config.quotas.is_some(),
             donor_timeout: scenario.config.donor_timeout,
             disk_grace: scenario.config.disk_grace,
             ..Self::default()
@@ -115,6 +123,7 @@ impl Oracle {
 
     /// Takes an event on its way into a core.
     pub(crate) fn heard(&mut self, term: Term, event: &Event) {
+        self.may_trim = self.trims && matches!(event, Event::Chore);
         match event {
             Event::Received(session, ToMaster { id, call }) => match call {
                 Some(call @ (Call::Join(_) | Call::Ack(_) | Call::Fetched(_) | Call::Leave(_))) => {
@@ -134,13 +143,14 @@ impl Oracle {
             .iter()
             .any(|it| matches!(it, Output::Evicted { .. }));
         // A core may decide on answers before the orders and closings that explain them.
-        let mut forgets = Vec::new();
+        let (mut forgets, mut allowance) = (Vec::new(), 0);
         for output in outputs {
             match output {
                 Output::Close(session) => self.closed(*session),
                 Output::Send(session, FromMaster { reply, .. }) => match reply {
                     Some(Reply::Orders(orders)) => {
                         self.ordered(*session, orders)?;
+                        allowance += evictions::allowance_in(orders);
                         forgets.extend(orders.forgets.iter().map(|&it| (*session, it)));
                     }
                     Some(Reply::Left(left)) => self.left(*session, left.lost_objects)?,
@@ -150,9 +160,11 @@ impl Oracle {
             }
         }
         // One donor's forget may rest on another's spill.
+        let mut evicted = Vec::new();
         for (session, placement) in forgets {
-            self.forgotten(session, placement, evicts)?;
+            evicted.extend(self.forgotten(session, placement, evicts)?);
         }
+        self.check_evictions(term, &evicted, allowance)?;
         if evicts {
             self.evicted_unseen(term);
         }

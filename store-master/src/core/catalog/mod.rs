@@ -62,6 +62,8 @@ pub(super) struct Catalog {
 pub(super) struct Evicted {
     pub(super) objects: u64,
     pub(super) bytes: u64,
+    /// The copies that gave way while their objects stayed.
+    pub(super) spares: u64,
     /// The values for which this made room.
     pub(super) rooms: u64,
 }
