@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::client::{Get, Job, Purge, Put};
+use crate::scenario::LONGEST_VALUE;
 use crate::world::{Event, World, ms};
 use crate::{Checked, Violation, keys};
 
@@ -121,7 +122,16 @@ impl World {
             .short_of_copies()
             .find_map(|(version, len, holders)| {
                 let has_room = |&at: &usize| {
-                    !holders.contains(&self.donors[at].id) && self.engines[at].free_bytes() >= len
+                    let keeps_reserve = !self.scenario.config.evict_from_memory
+                        && self.scenario.disk_blocks[at] > 0;
+                    let wanted = len
+                        + if keeps_reserve {
+                            LONGEST_VALUE as usize
+                        } else {
+                            0
+                        };
+                    !holders.contains(&self.donors[at].id)
+                        && self.engines[at].free_bytes() >= wanted
                 };
                 let at = (0..self.donors.len()).find(has_room)?;
                 Some(format!("{version:?} has no copy on Donor({at})"))

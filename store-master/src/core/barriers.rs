@@ -7,6 +7,7 @@ use store_protocol::Reply;
 use super::CallId;
 use super::catalog::Item;
 use super::donors::{DonorId, Donors};
+use super::index::Slot;
 use super::stream::Due;
 
 #[derive(Default)]
@@ -35,6 +36,8 @@ pub(super) enum Sequel {
     Enrol(CallId),
     /// Let it take puts.
     Admit(CallId),
+    /// Take this guarded object out of the memory of this donor, now that another has it.
+    Offload(Slot, DonorId),
     /// Let the donor that asked to leave go.
     Dismiss(CallId),
 }

@@ -16,6 +16,8 @@ pub(super) struct Disk {
     /// Empty if the donor has no disk.
     pub(super) whole: Extent,
     pub(super) space: Allocator,
+    /// The length of the longest value that it has had.
+    pub(super) longest: u64,
     queue: BTreeSet<(Turn, Slot)>,
     next_turn: Turn,
 }
@@ -34,6 +36,7 @@ impl Disk {
                 len: bytes - bytes % DISK_BLOCK_BYTES,
             },
             space: Allocator::default(),
+            longest: 0,
             queue: BTreeSet::new(),
             next_turn: Turn::MIN,
         }

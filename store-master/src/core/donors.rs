@@ -4,6 +4,7 @@ use std::ops;
 use std::time::Duration;
 
 use hashbrown::HashMap;
+use hashlink::LinkedHashSet;
 use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::{Extent, Id, Join, Orders, Site, micros};
@@ -58,6 +59,9 @@ pub(super) struct Donor {
     pub(super) kept_for_readers_bytes: u64,
     /// Kept only in a store that has disks.
     pub(super) movable: Movable,
+    /// The objects that it could take out of its memory at once, since its disk has them too. Kept
+    /// only where objects leave memory for a disk alone.
+    pub(super) twins: LinkedHashSet<Slot>,
     /// The loads from its disk that are under way, and their bytes.
     pub(super) loads: usize,
     pub(super) load_bytes: u64,
@@ -293,6 +297,7 @@ impl Donor {
             kept_bytes: 0,
             kept_for_readers_bytes: 0,
             movable: Movable::default(),
+            twins: LinkedHashSet::new(),
             loads: 0,
             load_bytes: 0,
             silent_ticks: 0,
@@ -354,6 +359,11 @@ impl Donor {
     pub(super) fn may_reuse_space(&self, now: Duration) -> bool {
         matches!(self.stage, Stage::Serving)
             && (self.quarantined_until..self.vouched_until).contains(&now)
+    }
+
+    /// Whether readers or writers hold some of its memory.
+    pub(super) fn is_busy(&self) -> bool {
+        self.used_bytes() + self.kept_for_readers_bytes > self.evictable_bytes + self.kept_bytes
     }
 
     /// The memory that can be had once its readers and writers are done.

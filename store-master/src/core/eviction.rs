@@ -5,7 +5,9 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use store_protocol::{Miss, Status};
 
+use super::allocator::footprint;
 use super::catalog::Catalog;
+use super::disk;
 use super::donors::{Donor, DonorId};
 use super::ids::Ids;
 use super::index::{Phase, Replica, Slot};
@@ -34,8 +36,8 @@ impl Catalog {
         }
     }
 
-    /// Evicts on `donor` alone until it has `bytes` free. It stops at a victim that is worth more
-    /// than `claim`, or that may not be dropped and finds no disk.
+    /// Evicts on `donor` alone until it has room for a new copy of `bytes`. It stops at a victim
+    /// that is worth more than `claim`.
     pub(super) fn clear(
         &mut self,
         now: Duration,
@@ -44,16 +46,70 @@ impl Catalog {
         bytes: u64,
         claim: Worth,
     ) -> Result<(), Status> {
+        self.clear_to(now, ids, donor, claim, |it, donor| {
+            bytes + it.reserve_bytes(donor, bytes)
+        })
+    }
+
+    /// The same for a copy from the donor's own disk, which may take the reserve.
+    pub(super) fn clear_for_load(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        donor: DonorId,
+        bytes: u64,
+    ) -> Result<(), Status> {
+        self.clear_to(now, ids, donor, Worth::INFINITY, |_, _| bytes)
+    }
+
+    /// Whether the donor has room for a new copy of `bytes` with nothing giving way.
+    pub(super) fn has_room(&self, donor: DonorId, bytes: u64) -> bool {
+        let donor = &self.donors[donor];
+        donor.space.free_bytes() >= bytes.saturating_add(self.reserve_bytes(donor, bytes))
+    }
+
+    /// The memory that a new copy of `bytes` must leave free. Where nothing may be dropped, what
+    /// lies on a full disk could otherwise never be read again.
+    fn reserve_bytes(&self, donor: &Donor, bytes: u64) -> u64 {
+        if self.evict_from_memory {
+            return 0;
+        }
+        let reserve = footprint(donor.disk.longest);
+        // A copy that is too long to leave that much may have the memory to itself, if it can spill.
+        let disk_room = if self.evict_from_disk {
+            donor.disk.capacity()
+        } else {
+            donor.disk.space.free_bytes()
+        };
+        match disk::footprint(bytes) <= disk_room {
+            true => reserve.min(donor.capacity().saturating_sub(bytes)),
+            false => reserve,
+        }
+    }
+
+    fn clear_to(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        donor: DonorId,
+        claim: Worth,
+        wanted: impl Fn(&Self, &Donor) -> u64,
+    ) -> Result<(), Status> {
         let evicted_before = self.evicted.objects;
-        while self.donors[donor].space.free_bytes() < bytes {
-            let (victim, worth) = self
-                .policy
-                .victim_on(donor.position())
-                .ok_or(Status::NoSpace)?;
-            if worth > claim {
-                return Err(Status::Declined);
+        while self.donors[donor].space.free_bytes() < wanted(self, &self.donors[donor]) {
+            let has_shed = match self.policy.victim_on(donor.position()) {
+                Some((_, worth)) if worth > claim => return Err(Status::Declined),
+                Some((victim, _)) => self.shed(now, ids, victim, Some(donor)),
+                None => false,
+            };
+            let twin = self.donors[donor].twins.front().copied();
+            if !has_shed && !twin.is_some_and(|it| self.move_to_disk(now, ids, it)) {
+                return Err(if self.donors[donor].is_busy() {
+                    Status::Again
+                } else {
+                    Status::NoSpace
+                });
             }
-            self.shed(now, ids, victim, Some(donor))?;
         }
         self.evicted.rooms += u64::from(self.evicted.objects > evicted_before);
         Ok(())
@@ -102,7 +158,7 @@ impl Catalog {
             return false;
         };
         let charged = self.tenants[tenant].charged_bytes;
-        let has_shed = self.shed(now, ids, victim, None).is_ok();
+        let has_shed = self.shed(now, ids, victim, None);
         let account = &mut self.tenants[tenant];
         account.quota_evicted_bytes += charged - account.charged_bytes;
         has_shed
@@ -117,7 +173,7 @@ impl Catalog {
             return false;
         };
         let victim = self.policy.victim_on(donor.position());
-        victim.is_some_and(|(victim, _)| self.shed(now, ids, victim, Some(donor)).is_ok())
+        victim.is_some_and(|(victim, _)| self.shed(now, ids, victim, Some(donor)))
     }
 
     /// About what room costs on a full donor.
@@ -136,20 +192,14 @@ impl Catalog {
 
     /// Takes `victim` out of the memory of `donor`, or of all donors. With its last copy go the
     /// members of its group that have no more claim to stay. They go to disk where they can.
-    fn shed(
-        &mut self,
-        now: Duration,
-        ids: &mut Ids,
-        victim: Slot,
-        donor: Option<DonorId>,
-    ) -> Result<(), Status> {
+    /// Says whether it has gone, which it has not if it may not be dropped and finds no disk.
+    fn shed(&mut self, now: Duration, ids: &mut Ids, victim: Slot, donor: Option<DonorId>) -> bool {
         donor
             .into_iter()
             .for_each(|it| self.policy.note_eviction_on(it.position()));
         if let Some(donor) = donor.filter(|&it| self.is_spare(victim, it)) {
             self.drop_spare(victim, donor);
-            self.evicted.spares += 1;
-            return Ok(());
+            return true;
         }
         let mut fellows = SmallVec::<[Slot; 4]>::new();
         if self.index[victim].is_grouped
@@ -158,26 +208,26 @@ impl Catalog {
             let is_alike = |&it: &Slot| it != victim && self.standing(it) == self.standing(victim);
             fellows.extend(self.groups.members(group).iter().copied().filter(is_alike));
         }
-        self.shed_whole(now, ids, victim)?;
-        fellows
-            .into_iter()
-            .for_each(|it| _ = self.shed_whole(now, ids, it));
-        Ok(())
+        let has_shed = self.shed_whole(now, ids, victim);
+        for fellow in fellows.into_iter().filter(|_| has_shed) {
+            self.shed_whole(now, ids, fellow);
+        }
+        has_shed
     }
 
-    fn shed_whole(&mut self, now: Duration, ids: &mut Ids, slot: Slot) -> Result<(), Status> {
+    fn shed_whole(&mut self, now: Duration, ids: &mut Ids, slot: Slot) -> bool {
         if self.move_to_disk(now, ids, slot) {
-            return Ok(());
-        } else if !self.evict_from_memory {
-            return Err(Status::NoSpace);
+            return true;
         }
-        // A copy on the disk of an absent donor may yet come back.
-        self.evict(slot, Miss::Evicted, |it| !it.is_on_disk());
-        Ok(())
+        if self.evict_from_memory {
+            // A copy on the disk of an absent donor may yet come back.
+            self.evict(slot, Miss::Evicted, |it| !it.is_on_disk());
+        }
+        self.evict_from_memory
     }
 
     /// Whether the copy on `donor` is one of several, and has no disk to go to.
-    fn is_spare(&self, slot: Slot, donor: DonorId) -> bool {
+    pub(super) fn is_spare(&self, slot: Slot, donor: DonorId) -> bool {
         let is_other = |it: &Replica| {
             it.donor != donor && !it.is_on_disk() && !self.donors[it.donor].is_leaving()
         };
@@ -194,6 +244,7 @@ impl Catalog {
         let object = &self.index[slot];
         let wanted = usize::from(object.wanted_replicas).min(object.replicas.len());
         self.index.set_wanted_replicas(slot, wanted as u8);
+        self.evicted.spares += 1;
     }
 
     /// Drops the copies that `is_evicted` picks, which counts as an eviction if they were the last.

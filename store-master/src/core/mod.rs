@@ -405,6 +405,7 @@ impl Core {
             Sequel::Publish(call, items) => self.publish_put(call, &items),
             Sequel::Enrol(join) => self.enrol(join),
             Sequel::Admit(join) => self.admit(join),
+            Sequel::Offload(slot, origin) => self.end_offload(slot, origin),
             Sequel::Dismiss(leave) => self.dismiss(leave),
         }
     }

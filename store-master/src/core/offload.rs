@@ -7,6 +7,8 @@
 use super::Core;
 use super::allocator::footprint;
 use super::catalog::Item;
+use super::donors::DonorId;
+use super::index::{Phase, Slot};
 use super::policy::Worth;
 
 impl Core {
@@ -18,7 +20,7 @@ impl Core {
         }
         let reserved = items.iter().flatten().map(|&slot| &catalog.index[slot]);
         let mut bytes: u64 = reserved.map(|it| footprint(it.len)).sum();
-        let is_full = |id: &_| catalog.donors[*id].space.free_bytes() < bytes;
+        let is_full = |id: &_| !catalog.has_room(*id, bytes);
         let Some(full) = catalog.donors_of(items).pop().filter(is_full) else {
             return;
         };
@@ -39,6 +41,20 @@ impl Core {
             if self.start_fetch(victim, true).is_err() {
                 return;
             }
+        }
+    }
+
+    /// Ends a move whose new copy is listed, and lets go of its object. If a reader has the old
+    /// copy, that stays until it is a victim again.
+    pub(super) fn end_offload(&mut self, slot: Slot, origin: DonorId) {
+        let catalog = &mut self.catalog;
+        let object = &catalog.index[slot];
+        let has_origin = object.memory_replicas().any(|it| it.donor == origin);
+        let is_free = object.phase == Phase::Live && object.guards == 1 && has_origin;
+        catalog.unguard(slot);
+        if is_free && catalog.is_spare(slot, origin) {
+            catalog.drop_spare(slot, origin);
+            catalog.move_to_disk(self.now, &mut self.ids, slot);
         }
     }
 }

@@ -189,6 +189,9 @@ impl Catalog {
             claims.taken.extend_from_slice(&copy.extents);
             claims.taken_bytes = claims.taken_bytes.saturating_add(footprint_of(copy));
         }
+        if copy.is_on_disk {
+            donor.disk.longest = donor.disk.longest.max(copy.len);
+        }
         Replica {
             id: copy.placement,
             donor: id,

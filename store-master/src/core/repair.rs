@@ -314,7 +314,7 @@ impl Core {
 
         // The same check as a reader's: no other master can have reused the source's space.
         let source = object.replicas.iter().find(|it| it.id == source);
-        let origin = source.map(|it| it.donor);
+        let (origin, target) = (source.map(|it| it.donor), copy.donor);
         let source = origin.map(|it| &catalog.donors[it]);
         let has_stood = source.is_some_and(|it| it.is_readable() && self.now < it.vouched_until);
         let is_kept = has_landed && has_stood && object.phase == Phase::Live;
@@ -332,11 +332,10 @@ impl Core {
         if self.lacks_copy(slot) {
             self.repairs.retry(self.now);
         }
-        let is_read = self.catalog.index[slot].guards > 1;
-        self.catalog.unguard(slot);
-        if let Some(origin) = origin.filter(|_| is_move && is_kept && !is_read) {
-            self.catalog.drop_spare(slot, origin);
-            self.catalog.move_to_disk(self.now, &mut self.ids, slot);
+        match origin.filter(|_| is_move && is_kept) {
+            // The new copy must be in its manifest before the old one goes.
+            Some(origin) => self.after_orders([target], Sequel::Offload(slot, origin)),
+            None => self.catalog.unguard(slot),
         }
     }
 }

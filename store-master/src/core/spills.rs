@@ -114,6 +114,7 @@ impl Catalog {
         let Some(extents) = disk.space.allocate(bytes) else {
             return;
         };
+        disk.longest = disk.longest.max(self.index[slot].len);
         let replica = Replica {
             id: ids.issue(),
             donor,

@@ -88,6 +88,15 @@ impl Catalog {
         for replica in object.memory_replicas() {
             let donor = &mut self.donors[replica.donor];
             let account = &mut self.tenants[object.tenant];
+            if !self.evict_from_memory && object.disk_replicas().any(|it| it.donor == replica.donor)
+            {
+                match after {
+                    Standing::Evictable { .. } | Standing::Kept { is_movable: true } => {
+                        _ = donor.twins.insert(slot)
+                    }
+                    _ => _ = donor.twins.remove(&slot),
+                }
+            }
             match before {
                 Standing::Evictable { .. } => {
                     donor.evictable_bytes -= bytes;

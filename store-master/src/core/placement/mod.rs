@@ -139,7 +139,7 @@ impl Catalog {
         }
         self.move_kept(now, ids, bytes, |id, _| id == donor);
         if self.obtainable_bytes(&self.donors[donor]) >= bytes {
-            self.clear(now, ids, donor, bytes, Worth::INFINITY)?;
+            self.clear_for_load(now, ids, donor, bytes)?;
             Ok(self.allocate(donor, bytes))
         } else if self.donors[donor].unkept_bytes() >= bytes {
             Err(Status::Again)

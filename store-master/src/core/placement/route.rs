@@ -54,7 +54,7 @@ pub(in crate::core) struct Route<'a> {
     pub(in crate::core) current: Chosen,
     /// The bytes that the first of those is to evict before the put looks elsewhere.
     pub(in crate::core) stint_left: u64,
-    /// Those that could not make room after all.
+    /// Those that could not make room for the value in hand after all.
     pub(in crate::core) failed: Chosen,
 }
 
@@ -85,7 +85,7 @@ impl Catalog {
         claim: Worth,
         route: &mut Route<'_>,
     ) -> Result<Chosen, Status> {
-        let mut chosen = Chosen::new();
+        let (mut chosen, mut may_wait) = (Chosen::new(), false);
         while chosen.len() < copies {
             let need = Need {
                 now,
@@ -100,11 +100,19 @@ impl Catalog {
             match self.clear(now, ids, donor, bytes, claim) {
                 Ok(()) => chosen.push(donor),
                 Err(Status::Declined) => return Err(Status::Declined),
-                Err(_) => route.failed.push(donor),
+                Err(status) => {
+                    may_wait |= status == Status::Again;
+                    route.failed.push(donor);
+                }
             }
         }
+        let failed = std::mem::take(&mut route.failed);
         if chosen.is_empty() {
-            return Err(self.refusal(bytes, &route.failed));
+            return Err(if may_wait {
+                Status::Again
+            } else {
+                self.refusal(bytes, &failed)
+            });
         }
         route.bytes_left = route.bytes_left.saturating_sub(bytes);
         route.current.clone_from(&chosen);
@@ -394,10 +402,11 @@ impl Catalog {
         // A store that has yet to evict anything uses every scrap first.
         let is_scrap =
             self.evicted.objects > 0 && free < route.bytes_left.min(capacity / SCRAP_SHARE);
-        let price = (free < need.bytes || is_scrap).then(|| match self.is_long(route) {
-            true => self.policy.victim_on(id.position()).map(|(_, worth)| worth),
-            false => self.price_on(id),
-        });
+        let price =
+            (!self.has_room(id, need.bytes) || is_scrap).then(|| match self.is_long(route) {
+                true => self.policy.victim_on(id.position()).map(|(_, worth)| worth),
+                false => self.price_on(id),
+            });
         price.flatten().unwrap_or(-(free as f64) / capacity as f64)
     }
 
@@ -419,10 +428,6 @@ impl Catalog {
             true => Status::Again,
             false => Status::NoSpace,
         }
-    }
-
-    fn has_room(&self, id: DonorId, bytes: u64) -> bool {
-        self.donors[id].space.free_bytes() >= bytes
     }
 
     fn shares_host(&self, donor: &Donor, others: &[DonorId]) -> bool {
