@@ -42,6 +42,7 @@ mod error;
 mod location;
 mod master_address;
 mod records;
+mod register;
 #[cfg(feature = "http-server")]
 mod server;
 mod store;
@@ -53,6 +54,7 @@ pub use election::{Election, Term};
 pub use error::{Error, Result};
 pub use location::Location;
 pub use master_address::MasterAddress;
+pub use register::Register;
 #[cfg(feature = "http-server")]
 pub use server::{HttpServer, HttpServerLimits};
 pub use store::{Condition, Lease, MemoryStore, MetadataStore, Version};

@@ -8,13 +8,11 @@ use transport_core::PeerAddress;
 
 use crate::{Error, Location, Result, store::Arbiter};
 
-/// As Mooncake's `--cluster_id`.
-const DEFAULT_CLUSTER: &str = "mooncake_cluster";
 const MAX_CLUSTER_BYTES: usize = 255;
 const FORMS: &str = "use HOST:PORT, etcd://HOST:PORT,… or redis://HOST:PORT";
 
 /// The limit on one request to the store.
-const TIMEOUT: Duration = Duration::from_secs(2);
+pub(crate) const TIMEOUT: Duration = Duration::from_secs(2);
 /// How long [`MasterAddress::resolve`] waits for an election to end.
 const VACANCY_WAIT: Duration = Duration::from_secs(1);
 /// The pause before a store that failed is asked again.
@@ -55,9 +53,17 @@ pub(crate) struct Seat {
 }
 
 impl MasterAddress {
+    /// The cluster of an election that names none, as with Mooncake's `--cluster_id`.
+    pub const DEFAULT_CLUSTER: &str = "mooncake_cluster";
+
     /// Whether this names an election, and not one master.
     pub fn is_elected(&self) -> bool {
         self.venue().is_some()
+    }
+
+    /// The cluster whose election this names.
+    pub fn cluster(&self) -> Option<&str> {
+        self.venue().map(Venue::cluster)
     }
 
     /// Names the cluster, unless the address has named one itself. A fixed address has no use for it.
@@ -131,7 +137,9 @@ impl Venue {
     }
 
     fn cluster(&self) -> &str {
-        self.cluster.as_deref().unwrap_or(DEFAULT_CLUSTER)
+        self.cluster
+            .as_deref()
+            .unwrap_or(MasterAddress::DEFAULT_CLUSTER)
     }
 
     fn holder(&self, seat: &[u8]) -> Result<String> {

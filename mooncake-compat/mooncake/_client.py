@@ -8,8 +8,8 @@ from collections.abc import Sequence
 
 from kvferry._store_settings import default_disk
 
-_OFF = (None, "false", "0", "default")
-_WITHOUT_EFFECT = ("threads", "local_buffer_size", "tenant_id")
+_OFF = (None, "false", "0")
+_WITHOUT_EFFECT = ("threads", "local_buffer_size")
 _SWITCHES_WITHOUT_EFFECT = ("start_offload_rpc_server",)
 # Mooncake's daemon shares memory with its host whichever of them it is given.
 _PROTOCOLS = {"tcp": "local,tcp", "rdma": "auto"}
@@ -35,6 +35,7 @@ def node_flags(args: Sequence[str]) -> list[str]:
     flag("master_server_address", None, "the master, if not 127.0.0.1:50051")
     flag("protocol", "tcp", "tcp or rdma, for peers on other hosts")
     flag("device_names", None, "the RDMA devices, if not all")
+    flag("tenant_id", None, "the tenant of those who attach with setup_dummy, if not default")
     flag("enable_offload", None, "use the disk that MOONCAKE_OFFLOAD_* describe", nargs="?")
     flag("enable_http_server", None, "serve /metrics", nargs="?")
     flag("http_port", "9300", "the port for that")
@@ -57,6 +58,7 @@ def node_flags(args: Sequence[str]) -> list[str]:
         "master": given.master_server_address,
         "protocol": _PROTOCOLS.get(given.protocol.strip().lower(), given.protocol),
         "device_name": given.device_names,
+        "tenant": given.tenant_id,
         "metrics_port": None if given.enable_http_server in _OFF else given.http_port,
     }
     if given.enable_offload not in _OFF:

@@ -29,7 +29,7 @@ pub struct Donor {
 impl Donor {
     /// Allocates memory on `engine` and lends it to the master at `master`, which is `host:port` or
     /// names an election whose leader is then followed (see [`MasterAddress`]). Returns
-    /// once the master can place objects there. The memory is a segment with the engine's name.
+    /// once the master can place objects there. The memory is a segment with [a name](Config::name).
     /// If it fails to join, the memory is withdrawn before it returns.
     ///
     /// The engine may serve a client too, but can lend to only one store, whose master then decides
@@ -54,7 +54,16 @@ impl Donor {
         };
         let (report, standing) = watch::channel(Standing::Trying("it did not answer".into()));
         let notice = Notice::default();
-        let service = Service::new(engine, memory, disk, master.clone(), report, notice.clone());
+        let name = config.name.unwrap_or_else(|| engine.name().to_owned());
+        let service = Service::new(
+            engine,
+            name,
+            memory,
+            disk,
+            master.clone(),
+            report,
+            notice.clone(),
+        );
         let mut donor = Self {
             ledger: service.ledger(),
             standing,

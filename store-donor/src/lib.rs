@@ -50,6 +50,8 @@ pub struct Config {
     pub capacity: usize,
     /// How long [`Donor::start`] keeps trying to reach the master. Default: 10 s.
     pub join_timeout: Duration,
+    /// The name of its segment, by which puts prefer it. Default: the engine's.
+    pub name: Option<String>,
     /// Where objects go when the memory is full. Default: nowhere.
     pub disk: Option<DiskConfig>,
 }
@@ -81,6 +83,7 @@ impl Config {
         Self {
             capacity,
             join_timeout: Duration::from_secs(10),
+            name: None,
             disk: None,
         }
     }

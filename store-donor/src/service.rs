@@ -40,6 +40,7 @@ const LEAVE_CALL: u64 = 2;
 
 pub(crate) struct Service {
     engine: Engine,
+    name: String,
     fetcher: Fetcher,
     disk: Option<Disk>,
     master: MasterAddress,
@@ -81,6 +82,7 @@ enum Breach {
 impl Service {
     pub(crate) fn new(
         engine: Engine,
+        name: String,
         memory: Buffer,
         disk: Option<(Disk, Legacy)>,
         master: MasterAddress,
@@ -93,6 +95,7 @@ impl Service {
             fetcher: Fetcher::new(engine.clone(), memory),
             least_epoch: engine.fenced_below().map_or(0, |floor| floor.epoch),
             engine,
+            name,
             master,
             id: legacy.as_ref().map_or_else(crate::random_id, |it| it.donor),
             started: Instant::now(),
@@ -255,7 +258,7 @@ impl Service {
                 addr: self.fetcher.region().addr(),
                 len: self.fetcher.region().len() as u64,
             },
-            name: self.engine.name().into(),
+            name: self.name.clone(),
             disk_bytes: self.disk.as_ref().map_or(0, Disk::capacity),
             ..Join::default()
         };

@@ -7,6 +7,7 @@ mod child;
 mod completions;
 mod disk_flags;
 mod doctor;
+mod draft;
 mod engine_flags;
 mod exit;
 #[cfg(fuzzing)]

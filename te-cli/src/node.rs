@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytesize::ByteSize;
+use store_client::{Invitation, Tenant};
 use store_donor::{Config, Donor};
 use tracing::{info, warn};
 use transfer_engine::{Engine, PeerAddress};
@@ -33,6 +34,9 @@ pub(crate) struct Args {
     /// Also answer on this port of 127.0.0.1, for Python's setup_dummy
     #[arg(long, value_name = "PORT")]
     loopback_port: Option<u16>,
+    /// The tenant of the processes that attach with setup_dummy; the memory serves all tenants
+    #[arg(long, value_name = "NAME", default_value_t)]
+    tenant: Tenant,
     #[command(flatten)]
     engine: EngineFlags,
 }
@@ -47,7 +51,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let mut config = Config::new(args.capacity);
         config.disk = args.disk.config();
         let donor = Donor::start(engine.clone(), &args.master, config).await?;
-        engine.set_note(master_for_clients(engine, &args.master));
+        Invitation::post(
+            engine,
+            master_for_clients(engine, &args.master),
+            &args.tenant,
+        );
         info!("lending {}", ByteSize(args.capacity as u64));
         let signals = service::serve_until_first_signal(engine.address()).await?;
         leave(donor, args.hand_over_timeout, signals).await;

@@ -4,21 +4,25 @@ use std::{convert::Infallible, sync::Arc};
 
 use axum::{
     Json, Router,
-    extract::{Query, State},
-    http::StatusCode,
+    extract::{FromRequestParts, Query, State},
+    http::{StatusCode, request::Parts},
     middleware::from_fn_with_state,
     routing::{get, post},
 };
 use bytesize::ByteSize;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use store_master::{Master, MasterAddress, Secret, Stat};
+use store_master::{Master, MasterAddress, Secret, Stat, Tenant};
 use tokio::net::TcpListener;
 
-use super::{connections, discovery, gate, page, role};
+use super::{
+    connections, discovery, gate, page,
+    quotas::{self, Keeper},
+    reply::{self, Failure, NOT_FOUND},
+    role,
+};
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
-const NOT_FOUND: &str = "OBJECT_NOT_FOUND";
 
 type Store = State<Arc<Master>>;
 type Refusal = (StatusCode, String);
@@ -26,10 +30,12 @@ type Refusal = (StatusCode, String);
 pub(super) async fn serve(
     listener: TcpListener,
     master: Arc<Master>,
+    quotas: Option<Arc<Keeper>>,
     election: Option<MasterAddress>,
     secret: Option<Secret>,
 ) -> Infallible {
-    let routes = open_routes(&master, election).merge(gate::guard(private_routes(&master), secret));
+    let private = gate::guard(private_routes(&master, quotas), secret);
+    let routes = open_routes(&master, election).merge(private);
     connections::serve(listener, routes).await
 }
 
@@ -45,7 +51,7 @@ fn open_routes(master: &Arc<Master>, election: Option<MasterAddress>) -> Router 
         .merge(role::routes(master.clone(), election))
 }
 
-fn private_routes(master: &Arc<Master>) -> Router {
+fn private_routes(master: &Arc<Master>, quotas: Option<Arc<Keeper>>) -> Router {
     Router::new()
         .route("/get_segments_detail", get(segment_details))
         .route("/query_segment", get(query_segment))
@@ -53,6 +59,7 @@ fn private_routes(master: &Arc<Master>) -> Router {
         .route("/query_key", get(query_key))
         .route("/batch_query_keys", get(query_keys))
         .route("/api/v1/remove_all", post(remove_all))
+        .route("/api/v1/tenant_quotas", quotas::routes(quotas))
         .route_layer(from_fn_with_state(master.clone(), role::require_leader))
         .route("/", get(page::show))
         .with_state(master.clone())
@@ -127,8 +134,20 @@ async fn query_segment(
     ))
 }
 
-async fn all_keys(State(master): Store) -> Result<String, Refusal> {
-    let list = move || match master.keys(MAX_LISTED_KEYS + 1) {
+/// The tenant that `?tenant_id=` names, or else the default one.
+struct Whose(Tenant);
+
+impl<S: Sync> FromRequestParts<S> for Whose {
+    type Rejection = Failure;
+
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Failure> {
+        let name = reply::tenant_id(&request.uri)?;
+        Ok(Self(name.unwrap_or_default().parse()?))
+    }
+}
+
+async fn all_keys(State(master): Store, Whose(tenant): Whose) -> Result<String, Refusal> {
+    let list = move || match master.tenant(tenant).keys(MAX_LISTED_KEYS + 1) {
         keys if keys.len() <= MAX_LISTED_KEYS => Ok(lines(keys.iter().map(Vec::as_slice))),
         _ => Err((
             StatusCode::PAYLOAD_TOO_LARGE,
@@ -143,17 +162,16 @@ struct OneKey {
     key: String,
 }
 
-async fn query_key(State(master): Store, Query(asked): Query<OneKey>) -> (StatusCode, Json<Value>) {
-    match master.stat(asked.key) {
-        Some(stat) => (
-            StatusCode::OK,
-            Json(json!({"success": true, "data": copies(&stat)})),
-        ),
-        None => {
-            let absent = json!({"success": false, "error_code": -704, "error_message": NOT_FOUND});
-            (StatusCode::NOT_FOUND, Json(absent))
-        }
-    }
+async fn query_key(
+    State(master): Store,
+    Whose(tenant): Whose,
+    Query(asked): Query<OneKey>,
+) -> Result<Json<Value>, Failure> {
+    let stat = master
+        .tenant(tenant)
+        .stat(asked.key)
+        .ok_or(Failure::NotFound)?;
+    Ok(reply::success(copies(&stat)))
 }
 
 #[derive(Deserialize)]
@@ -161,18 +179,21 @@ struct ManyKeys {
     keys: String,
 }
 
-async fn query_keys(State(master): Store, Query(asked): Query<ManyKeys>) -> Json<Value> {
+async fn query_keys(
+    State(master): Store,
+    Whose(tenant): Whose,
+    Query(asked): Query<ManyKeys>,
+) -> Json<Value> {
+    let keys = master.tenant(tenant);
     let describe = |key: &str| {
-        let values = master.stat(key).as_ref().map(copies);
+        let values = keys.stat(key).as_ref().map(copies);
         let error = values.is_none().then_some(NOT_FOUND);
         (
             key.to_owned(),
             json!({"ok": values.is_some(), "error": error, "values": values}),
         )
     };
-    Json(
-        json!({"success": true, "data": asked.keys.split(',').map(describe).collect::<Map<_, _>>()}),
-    )
+    reply::success(asked.keys.split(',').map(describe).collect::<Map<_, _>>())
 }
 
 #[derive(Deserialize)]
@@ -181,8 +202,13 @@ struct Removal {
     force: bool,
 }
 
-async fn remove_all(State(master): Store, Query(asked): Query<Removal>) -> Json<Value> {
-    Json(json!({"success": true, "removed_count": master.remove_all(asked.force).await}))
+async fn remove_all(
+    State(master): Store,
+    Whose(tenant): Whose,
+    Query(asked): Query<Removal>,
+) -> Json<Value> {
+    let removed = master.tenant(tenant).remove_all(asked.force).await;
+    Json(json!({"success": true, "removed_count": removed}))
 }
 
 fn copies(stat: &Stat) -> Value {

@@ -5,11 +5,11 @@ use tracing::warn;
 
 use crate::gflags;
 
-const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl enable_disk_eviction \
+const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl \
     enable_kv_events enable_metadata_cleanup_on_timeout enable_metric_reporting \
-    enable_multi_tenants enable_offload enable_oplog enable_snapshot enable_snapshot_restore \
+    enable_oplog enable_snapshot enable_snapshot_restore \
     kv_events_emit_legacy_compat kv_events_emit_object_key log_prefix logtostderr \
-    offload_force_evict offload_on_evict promotion_on_hit rpc_enable_tcp_no_delay \
+    promotion_on_hit rpc_enable_tcp_no_delay \
     stop_logging_if_full_disk use_mmap_arena_allocator";
 
 const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
@@ -26,18 +26,18 @@ const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     rpc_thread_num snapshot_child_timeout_seconds snapshot_interval_seconds \
     snapshot_retention_count stderrthreshold v";
 
-const TEXTS: &str = "allocation_strategy cxl_path dynamic_replication_mode \
+const TEXTS: &str = "cxl_path dynamic_replication_mode \
     kv_events_additional_salt \
     kv_events_backend_id kv_events_bind_endpoint kv_events_lora_name kv_events_model_name \
     kv_events_tenant_id log_dir max_kv_soft_pin_ttl memory_allocator mmap_arena_pool_size pod_name \
     pod_namespace root_fs_dir snapshot_backup_dir snapshot_catalog_backend_connstring \
     snapshot_catalog_backend_type snapshot_catalog_store_connstring snapshot_catalog_store_type \
     snapshot_object_store_type snapshot_payload_backend_type snapshot_payload_store_type \
-    tenant_quota_connector_type tenant_quota_connector_uri vmodule";
+    vmodule";
 
 /// How the names of the flags about Mooncake's disk tier begin.
-const ABOUT_DISKS: &str = "enable_disk_eviction enable_offload global_file_segment_size offload \
-    promotion_ quota_bytes root_fs_dir";
+const ABOUT_DISKS: &str = "global_file_segment_size offload promotion_ quota_bytes root_fs_dir";
+pub(super) const DISK_HINT: &str = ", whose master uses the disk of every node that has --disk-dir";
 
 /// Those that were given.
 #[derive(Debug)]
@@ -50,7 +50,7 @@ impl Ignored {
                 .split_whitespace()
                 .any(|it| flag.starts_with(it))
             {
-                true => ", whose master uses the disk of every node that has --disk-dir",
+                true => DISK_HINT,
                 false => "",
             };
             warn!("--{flag} has no effect in kvferry{hint}");

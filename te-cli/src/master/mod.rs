@@ -7,7 +7,10 @@ mod discovery;
 mod gate;
 mod ignored;
 mod page;
+pub(crate) mod quotas;
+mod reply;
 mod role;
+mod room;
 mod succession;
 
 use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
@@ -15,17 +18,20 @@ use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use clap::error::ErrorKind;
-use store_master::{Config, Master, Watermark};
+use store_master::{Config, Master};
 use tokio::net::TcpListener;
 use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
-use self::{ignored::Ignored, succession::Succession};
+use self::{
+    ignored::Ignored,
+    quotas::{Keeper, QuotaFlags},
+    room::Room,
+    succession::Succession,
+};
 use crate::{gflags, metadata_server, secret_flag::SecretFlag, service, units};
 
 const ADMIN_PORT: u16 = 9003;
-/// As Mooncake's.
-const EVICTION_RATIO: f64 = 0.05;
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
@@ -92,12 +98,10 @@ pub(crate) struct Args {
     /// The memory that the index may take, keys included
     #[arg(long, value_name = "SIZE", default_value = "16GiB")]
     index_budget: ByteSize,
-    /// Evict ahead of need once this share of the memory is in use [default: only on demand]
-    #[arg(long, value_name = "SHARE")]
-    eviction_high_watermark_ratio: Option<f64>,
-    /// How far below that watermark to evict [default: 0.05]
-    #[arg(long, value_name = "SHARE")]
-    eviction_ratio: Option<f64>,
+    #[command(flatten)]
+    room: Room,
+    #[command(flatten)]
+    quotas: QuotaFlags,
     #[command(flatten)]
     secret: SecretFlag,
     #[command(flatten)]
@@ -112,11 +116,14 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     args.ignored.warn();
     let address = args.address()?;
-    let config = args.config()?;
+    let mut config = args.config()?;
+    let policy = args.quotas.load(args.succession.cluster(&config)).await?;
+    config.quotas = policy.as_ref().map(|it| it.quotas.clone());
     let (election, secret) = (config.election.clone(), config.secret.clone());
     // Before the first metric is recorded: the first page installs the recorder.
     te_metrics::render()?;
     let master = Arc::new(Master::start(&address.to_string(), config).await?);
+    let quotas = policy.map(|policy| Keeper::start(master.clone(), policy));
 
     let mut metadata = None;
     if args.enable_http_metadata_server {
@@ -133,7 +140,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     te_auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
-        never = admin::serve(admin, master.clone(), election, secret) => match never {},
+        never = admin::serve(admin, master.clone(), quotas, election, secret) => match never {},
         () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
     master.shutdown().await;
@@ -172,18 +179,11 @@ impl Args {
         config.recovery_wait = self.recovery_wait;
         config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();
         config.index_budget = self.index_budget.as_u64();
-        config.watermark = self.watermark();
+        self.room.configure(&mut config)?;
         config.secret = self.secret.read()?;
-        self.succession.configure(&mut config)?;
+        self.succession
+            .configure(&mut config, self.quotas.use_cluster_id())?;
         Ok(config)
-    }
-
-    fn watermark(&self) -> Option<Watermark> {
-        let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
-        if high.is_none() && ratio.is_some() {
-            warn!("--eviction_ratio has no effect without --eviction_high_watermark_ratio");
-        }
-        high.map(|high| Watermark::new(high, ratio.unwrap_or(EVICTION_RATIO.min(high))))
     }
 
     fn address(&self) -> Result<PeerAddress> {

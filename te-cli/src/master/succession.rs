@@ -43,15 +43,21 @@ pub(super) struct Succession {
 }
 
 impl Succession {
-    pub(super) fn configure(&self, config: &mut Config) -> Result<()> {
+    pub(super) fn configure(&self, config: &mut Config, is_cluster_used: bool) -> Result<()> {
         config.election = self.election()?;
         config.advertised_address = given(&self.advertised_address).map(Into::into);
         config.leader_lease = self.leader_lease.unwrap_or(config.leader_lease);
         config.roster_file = given(&self.roster_file).map(Into::into);
         if config.election.is_none() {
-            self.warn_of_idle_flags();
+            self.warn_of_idle_flags(is_cluster_used);
         }
         Ok(())
+    }
+
+    /// The name of the cluster, which the election's URL may have given.
+    pub(super) fn cluster<'a>(&'a self, config: &'a Config) -> &'a str {
+        let elected = config.election.as_ref().and_then(MasterAddress::cluster);
+        (elected.or(given(&self.cluster_id))).unwrap_or(MasterAddress::DEFAULT_CLUSTER)
     }
 
     fn election(&self) -> Result<Option<MasterAddress>> {
@@ -88,9 +94,8 @@ impl Succession {
         }
     }
 
-    fn warn_of_idle_flags(&self) {
+    fn warn_of_idle_flags(&self, is_cluster_used: bool) {
         let texts = [
-            ("cluster_id", &self.cluster_id),
             ("advertised_address", &self.advertised_address),
             ("ha_backend_type", &self.ha_backend_type),
             ("ha_backend_connstring", &self.ha_backend_connstring),
@@ -98,13 +103,15 @@ impl Succession {
         ];
         let texts = texts.map(|(flag, value)| given(value).map(|_| flag));
         let lease = self.leader_lease.map(|_| "leader_lease");
-        for flag in texts.into_iter().flatten().chain(lease) {
+        let cluster =
+            (given(&self.cluster_id).is_some() && !is_cluster_used).then_some("cluster_id");
+        for flag in texts.into_iter().chain([lease, cluster]).flatten() {
             warn!("--{flag} has no effect without --election or --enable_ha");
         }
     }
 }
 
-fn given(flag: &Option<String>) -> Option<&str> {
+pub(super) fn given(flag: &Option<String>) -> Option<&str> {
     flag.as_deref().filter(|value| !value.trim().is_empty())
 }
 

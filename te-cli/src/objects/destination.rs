@@ -1,29 +1,23 @@
 //! Where `get` puts a value.
 
 use std::{
-    fs::{File, Permissions},
+    fs::File,
     io::{self, Write},
     ops::ControlFlow,
-    os::unix::fs::PermissionsExt,
-    path::{self, Path, PathBuf},
+    path::{self, Path},
 };
 
 use anyhow::Result;
-use tempfile::NamedTempFile;
 
 use super::is_dash;
-use crate::output;
+use crate::{draft::Draft, output};
 
 #[derive(Debug)]
 pub(super) enum Destination {
     Stdout,
     /// A device or a named pipe, which must not be replaced.
     Special(File),
-    /// The draft lies beside `path`, takes its place once it is whole, and is deleted otherwise.
-    Regular {
-        draft: NamedTempFile,
-        path: PathBuf,
-    },
+    Regular(Draft),
 }
 
 impl Destination {
@@ -34,33 +28,22 @@ impl Destination {
         // This changes nothing, and refuses a folder or a file that may not be written.
         let existing = match File::options().write(true).open(path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => {
-                return Self::regular(path::absolute(path)?, None);
+                return Draft::beside(path::absolute(path)?, None).map(Self::Regular);
             }
             opened => opened?,
         };
         let metadata = existing.metadata()?;
         match metadata.is_file() {
-            true => Self::regular(path.canonicalize()?, Some(metadata.permissions())),
+            true => {
+                Draft::beside(path.canonicalize()?, Some(metadata.permissions())).map(Self::Regular)
+            }
             false => Ok(Self::Special(existing)),
         }
     }
 
-    fn regular(path: PathBuf, inherited: Option<Permissions>) -> io::Result<Self> {
-        let mode = inherited.as_ref().map_or(0o666, Permissions::mode);
-        let draft = tempfile::Builder::new()
-            .prefix(".kvferry-")
-            .permissions(Permissions::from_mode(mode))
-            .tempfile_in(path.parent().unwrap_or(&path))?;
-        if let Some(permissions) = inherited {
-            // The umask is for new files only.
-            draft.as_file().set_permissions(permissions)?;
-        }
-        Ok(Self::Regular { draft, path })
-    }
-
     /// Whether there is something to clear up if the command is stopped.
     pub(super) fn has_draft(&self) -> bool {
-        matches!(self, Self::Regular { .. })
+        matches!(self, Self::Regular(_))
     }
 
     /// Breaks if nobody reads any more.
@@ -68,16 +51,15 @@ impl Destination {
         match self {
             Self::Stdout => return output::stream(bytes),
             Self::Special(file) => file.write_all(bytes)?,
-            Self::Regular { draft, .. } => draft.as_file_mut().write_all(bytes)?,
+            Self::Regular(draft) => draft.write_all(bytes)?,
         }
         Ok(ControlFlow::Continue(()))
     }
 
     pub(super) fn finish(self) -> io::Result<()> {
-        if let Self::Regular { draft, path } = self {
-            draft.as_file().sync_all()?;
-            draft.persist(path)?;
+        match self {
+            Self::Regular(draft) => draft.finish(),
+            Self::Stdout | Self::Special(_) => Ok(()),
         }
-        Ok(())
     }
 }

@@ -11,7 +11,7 @@ use std::{path::Path, time::Duration};
 
 use anyhow::Result;
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
-use store_client::{Client, Config, Error};
+use store_client::{Client, Config, Error, Tenant};
 use transfer_engine::Engine;
 
 use crate::{exit::Exit, units, visitor::VisitorFlags};
@@ -23,6 +23,9 @@ struct StoreFlags {
     /// The store's master: HOST:PORT, or the etcd:// or redis:// URL where masters are elected
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:50051")]
     master: String,
+    /// Whose keys to use
+    #[arg(long, value_name = "NAME", default_value_t)]
+    tenant: Tenant,
     /// How long to wait for the master, or for room in the store
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
     timeout: Duration,
@@ -40,6 +43,7 @@ impl StoreFlags {
         let engine = Engine::start(engine).await?;
         let mut config = Config::default();
         config.timeout = self.timeout;
+        config.tenant = self.tenant.clone();
         let result = match Client::connect(engine.clone(), &self.master, config).await {
             Ok(client) => work(&client).await,
             Err(error) => Err(error.into()),

@@ -8,7 +8,7 @@ use std::{env, error::Error as _, ffi::OsString, path::Path};
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches, Command, parser::ValueSource};
 
-pub(crate) use self::file::{File, read_text};
+pub(crate) use self::file::{File, read_text, text_of};
 use crate::service::CHILD_VARIABLE;
 
 const CONFIG: &str = "config";

@@ -97,6 +97,7 @@ class Settings(NamedTuple):
     hot_cache_admit_after: int | None
     disk: Disk | None
     metrics_port: int | None
+    tenant_id: str
     node_address: str | None = None
 
 
@@ -133,8 +134,6 @@ def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     except _BadSetting as error:
         _logger.error("setup returns %d: %s", _INVALID_PARAMS, error)
         return _INVALID_PARAMS
-    if _text(given.get("tenant_id")).lower() not in ("", "default"):
-        _warn_once("tenant_id", "all clients of a master share its keys")
     return store.open(settings)
 
 
@@ -172,7 +171,7 @@ def _from_arguments(
 def _from_dict(config: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(config, Mapping):
         raise TypeError("setup takes one dict, or at least seven arguments")
-    given = {name: value for name, value in config.items() if _text(value)}
+    given = {name: value for name, value in config.items() if _text(value) or name == "tenant_id"}
     aliased = {name: given[alias] for alias, name in _DICT_ALIASES.items() if alias in given}
     return _DICT_DEFAULTS | aliased | given
 
@@ -197,6 +196,7 @@ def _settings(given: dict[str, Any]) -> Settings:
         hot_cache_admit_after=_count_variable("MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD"),
         disk=_disk(given),
         metrics_port=_metrics_port(given),
+        tenant_id=_tenant(given.get("tenant_id")),
     )
 
 
@@ -227,6 +227,13 @@ def _metrics_port(given: dict[str, Any]) -> int | None:
     if not (port.isdecimal() and int(port) < 1 << 16):
         raise _BadSetting(f"client_http_port must be a port number, not {port!r}")
     return int(port)
+
+
+def _tenant(name: object) -> str:
+    """It is not trimmed, lest two names become one. A file of settings may give a number."""
+    if not isinstance(name, str | int | None) or isinstance(name, bool):
+        raise _BadSetting(f"tenant_id must be text, not {name!r}")
+    return "" if name is None else str(name)
 
 
 def _switch(name: str, given: dict[str, Any]) -> bool:

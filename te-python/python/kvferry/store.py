@@ -74,14 +74,15 @@ class MooncakeDistributedStore:
         """Connects to the master, and lends it `global_segment_size` bytes. Returns 0 or a code.
 
         Takes the settings as arguments, or as one dict in which sizes may read like ``"16mb"``.
+        Its calls see only the keys of `tenant_id`.
         """
         return _store_settings.setup(self._store, args, kwargs)
 
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
         """Joins the store of the `kvferry node` at `server_address`. Returns 0 or a code.
 
-        It lends nothing, and its puts prefer that node. Gets fill any memory of this process, so
-        no pool of `mem_pool_size` bytes is set aside.
+        It lends nothing, uses the keys of that node's tenant, and puts there first. Gets fill any
+        memory of this process, so no pool of `mem_pool_size` bytes is set aside.
         """
         return _store_settings.setup_dummy(
             self._store, mem_pool_size, local_buffer_size, server_address

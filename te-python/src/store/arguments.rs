@@ -9,7 +9,7 @@ use pyo3::{
 };
 use store_client::{Pin, PutOptions, Result};
 
-use super::{codes::invalid, connection::Call};
+use super::{codes::invalid, connection::Call, segment_name};
 
 /// A batch's keys, packed so that none costs an allocation. Clones share them.
 #[derive(Clone, Debug)]
@@ -113,10 +113,7 @@ impl PutSettings {
 
     /// The options for the keys at `positions` of a batch that passed the [check](Self::check).
     pub(super) fn options(&self, call: &Call, positions: Range<usize>) -> PutOptions {
-        let prefer = match &self.prefer[..] {
-            [] => call.connection.own_segment.as_slice(),
-            named => named,
-        };
+        let prefer = segment_name::resolve(&self.prefer, call.client().engine());
         let mut options = (PutOptions::default().replicas(self.replicas))
             .replace(self.replace)
             .prefer(prefer);

@@ -19,6 +19,7 @@ const LEASE_EXPIRED: i64 = -707;
 const TRANSFER_FAIL: i64 = -800;
 pub(super) const RPC_FAIL: i64 = -900;
 const RPC_TIMEOUT: i64 = -901;
+const TENANT_QUOTA_EXCEEDED: i64 = -1700;
 
 /// How much of a key a log record shows.
 const LOGGED_KEY_BYTES: usize = 200;
@@ -36,6 +37,7 @@ pub(super) fn code(error: &Error) -> i64 {
         Error::NotFound => OBJECT_NOT_FOUND,
         Error::Leased => OBJECT_HAS_LEASE,
         Error::NoSpace | Error::IndexFull => NO_AVAILABLE_HANDLE,
+        Error::OverQuota => TENANT_QUOTA_EXCEEDED,
         Error::InvalidAddress(_)
         | Error::InvalidKey
         | Error::EmptyValue

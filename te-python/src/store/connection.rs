@@ -15,7 +15,7 @@ use std::{
 use futures::{FutureExt, future::BoxFuture};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
-use store_client::{Client, Result};
+use store_client::{Client, Result, Tenant};
 use store_donor::{DiskConfig, Donor};
 use te_metrics::Exporter;
 use tokio::runtime::Handle;
@@ -27,9 +27,9 @@ use transfer_engine::{Access, Buffer, TransferError};
 
 use super::{
     codes::{self, invalid},
-    host_node::HostNode,
-    metrics,
+    host_node, metrics,
     ranged::Sessions,
+    segment_name,
     staging::Staging,
 };
 use crate::{
@@ -59,8 +59,22 @@ pub(super) struct Settings {
     /// The folder and its capacity.
     disk: Option<(PathBuf, u64)>,
     metrics_port: Option<u16>,
-    /// The node that names the master, in place of `master_server_addr`.
+    tenant_id: String,
+    /// The node that names the master and the tenant, in place of those above.
     node_address: Option<String>,
+}
+
+impl Settings {
+    fn tenant(&self) -> Result<Tenant, Refusal> {
+        let name = &self.tenant_id;
+        let refusal = |error| {
+            (
+                codes::INVALID_PARAMS,
+                format!("tenant_id is {name:?}, but {error}"),
+            )
+        };
+        name.parse().map_err(refusal)
+    }
 }
 
 #[derive(Debug)]
@@ -70,8 +84,8 @@ pub(super) struct Connection {
     pub(super) home: &'static Handle,
     pub(super) staging: Staging,
     pub(super) sessions: Sessions,
-    /// The segment of the node that it is attached to.
-    pub(super) own_segment: Option<String>,
+    /// The name of the memory that it lends, or would.
+    pub(super) segment: String,
     donor: Mutex<Option<Donor>>,
     exporter: Mutex<Option<Exporter>>,
     /// The addresses that the caller registered, until the close takes them.
@@ -140,18 +154,28 @@ impl Connection {
         let refusal = |error| (codes::code(&error), error.to_string());
         let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
         let engine = node.engine();
-        let host = match &settings.node_address {
-            Some(address) => Some(HostNode::ask(engine, address).await?),
-            None => None,
+        let mut config = store_client::Config::default();
+        let master = match &settings.node_address {
+            Some(address) => {
+                let invitation = host_node::ask(engine, address).await?;
+                (config.tenant, config.home) = (invitation.tenant, Some(invitation.home));
+                invitation.master
+            }
+            None => {
+                config.tenant = settings.tenant()?;
+                settings.master_server_addr.clone()
+            }
         };
-        let master = (host.as_ref()).map_or(&settings.master_server_addr, |host| &host.master);
+        let segment = match settings.engine {
+            Some(_) => engine.name().to_owned(),
+            None => segment_name::choose(&settings.local_hostname, engine),
+        };
 
         let exporter = match settings.metrics_port {
             Some(port) => Some(metrics::serve(engine, port).await?),
             None => None,
         };
 
-        let mut config = store_client::Config::default();
         config.hot_cache_bytes = settings.hot_cache_bytes.unwrap_or(config.hot_cache_bytes);
         config.hot_cache_admit_after =
             (settings.hot_cache_admit_after).unwrap_or(config.hot_cache_admit_after);
@@ -171,9 +195,10 @@ impl Connection {
         let mut donor = None;
         if settings.global_segment_size > 0 {
             let mut config = store_donor::Config::new(settings.global_segment_size);
+            config.name = Some(segment.clone());
             config.disk =
                 (settings.disk.clone()).map(|(folder, size)| DiskConfig::new(folder, size));
-            let started = Donor::start(engine.clone(), master, config).await;
+            let started = Donor::start(engine.clone(), &master, config).await;
             donor = Some(started.map_err(|error| match &error {
                 store_donor::Error::Memory(cause) => (codes::engine_code(cause), error.to_string()),
                 store_donor::Error::Disk { .. } => (codes::INVALID_PARAMS, error.to_string()),
@@ -185,7 +210,7 @@ impl Connection {
             home,
             staging,
             sessions: Sessions::default(),
-            own_segment: host.map(|host| host.segment),
+            segment,
             donor: Mutex::new(donor),
             exporter: Mutex::new(exporter),
             registered: Mutex::new(Some(HashSet::new())),

@@ -2,6 +2,7 @@
 
 use std::time::{Duration, Instant};
 
+use store_client::Invitation;
 use transfer_engine::{Engine, PeerAddress};
 
 use super::{
@@ -15,40 +16,30 @@ const DEFAULT_PORT: u16 = 50052;
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-#[derive(Debug)]
-pub(super) struct HostNode {
-    pub(super) segment: String,
-    /// As the node was given it, so it may hold a password.
-    pub(super) master: String,
-}
-
-impl HostNode {
-    pub(super) async fn ask(engine: &Engine, address: &str) -> Result<Self, Refusal> {
-        let address = PeerAddress::with_default_port(address, DEFAULT_PORT)
-            .map_err(|error| bad_setting(format!("server_address: {error}")))?;
-        let unanswered = |error: transfer_engine::Error| (codes::RPC_FAIL, error.to_string());
-        let peer = engine.open_at(&address).await.map_err(unanswered)?;
-        let started = Instant::now();
-        let master = loop {
-            match peer.note().await.map_err(unanswered)? {
-                Some(master) => break master,
-                None if started.elapsed() < JOIN_PATIENCE => tokio::time::sleep(RETRY_PAUSE).await,
-                None => {
-                    let reason =
-                        format!("{address} is no `kvferry node`, or has yet to join its master");
-                    return Err((codes::RPC_FAIL, reason));
-                }
+pub(super) async fn ask(engine: &Engine, address: &str) -> Result<Invitation, Refusal> {
+    let address = PeerAddress::with_default_port(address, DEFAULT_PORT)
+        .map_err(|error| bad_setting(format!("server_address: {error}")))?;
+    let unanswered = |error: transfer_engine::Error| (codes::RPC_FAIL, error.to_string());
+    let peer = engine.open_at(&address).await.map_err(unanswered)?;
+    let started = Instant::now();
+    let invitation = loop {
+        match Invitation::ask(&peer).await.map_err(unanswered)? {
+            Some(invitation) => break invitation,
+            None if started.elapsed() < JOIN_PATIENCE => tokio::time::sleep(RETRY_PAUSE).await,
+            None => {
+                let reason =
+                    format!("{address} is no `kvferry node`, or has yet to join its master");
+                return Err((codes::RPC_FAIL, reason));
             }
-        };
-        if master.is_empty() {
-            return Err(bad_setting(format!(
-                "the node at {address} does not name its master, since that address holds a \
-                 password; give the cluster a secret, with KVFERRY_SECRET_FILE"
-            )));
         }
-        let segment = peer.name().to_owned();
-        Ok(Self { segment, master })
+    };
+    if invitation.master.is_empty() {
+        return Err(bad_setting(format!(
+            "the node at {address} does not name its master, since that address holds a \
+                 password; give the cluster a secret, with KVFERRY_SECRET_FILE"
+        )));
     }
+    Ok(invitation)
 }
 
 fn bad_setting(reason: String) -> Refusal {

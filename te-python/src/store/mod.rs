@@ -10,6 +10,7 @@ mod host_memory;
 mod host_node;
 mod metrics;
 mod ranged;
+mod segment_name;
 mod staged;
 #[allow(unsafe_code)]
 mod staging;
@@ -103,7 +104,7 @@ impl Store {
     }
 
     fn name(&self) -> String {
-        let name = |it: Arc<Connection>| it.client.engine().name().to_owned();
+        let name = |it: Arc<Connection>| it.segment.clone();
         self.connection().map(name).unwrap_or_default()
     }
 
