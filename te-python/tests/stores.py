@@ -1,13 +1,16 @@
 """Masters and donors in processes of their own, and stores that use them."""
 
 import sys
+import sysconfig
 import time
+from pathlib import Path
 
 from kvferry.store import MooncakeDistributedStore, ReplicateConfig
 from support import Memory, pattern
 
 PAGE = 256 << 10
 COMMAND = (sys.executable, "-m", "kvferry")
+MOONCAKE_CLIENT = Path(sysconfig.get_path("scripts")) / "mooncake_client"
 CANARY = b"c" * PAGE
 # Long enough that a frozen process is never given up on while a test lasts.
 PATIENT = {"MC_TRANSFER_TIMEOUT": "100"}
@@ -21,7 +24,13 @@ def open_store(master, segment=0, staging=1 << 20, **others):
     return store
 
 
-def start_master(spawn, port=0):
+def attached(address):
+    store = MooncakeDistributedStore()
+    assert store.setup_dummy(1 << 30, 1 << 20, address) == 0
+    return store
+
+
+def start_master(spawn, port=0, *flags):
     return spawn(
         *COMMAND,
         "master",
@@ -30,6 +39,7 @@ def start_master(spawn, port=0):
         "--metrics_port=0",
         "--client_ttl=600",
         "--read_guard=100",
+        *flags,
     )
 
 

@@ -1,15 +1,13 @@
 """`setup_dummy`: the cache lives in a node, and outlives the processes that use it."""
 
-import sysconfig
 from pathlib import Path
 
 import pytest
 
 from kvferry.store import MooncakeDistributedStore
-from stores import PAGE, start_master, value_of
+from stores import MOONCAKE_CLIENT, PAGE, attached, start_master, value_of
 from support import Memory, eventually, free_port
 
-MOONCAKE_CLIENT = Path(sysconfig.get_path("scripts")) / "mooncake_client"
 KEYS = [f"page {number}" for number in range(8)]
 SECRET = "correct horse battery staple"
 
@@ -28,12 +26,6 @@ input()
 @pytest.fixture
 def master(spawn):
     return start_master(spawn).expect("listening on")
-
-
-def attached(address):
-    store = MooncakeDistributedStore()
-    assert store.setup_dummy(1 << 30, 1 << 20, address) == 0
-    return store
 
 
 def shared_memory_of(process):

@@ -107,6 +107,13 @@ impl Cluster {
         cluster
     }
 
+    /// Another client, of the tenant `name`.
+    pub(crate) async fn tenant(&self, name: &str) -> Client {
+        let mut config = client_config();
+        config.tenant = name.parse().unwrap();
+        connect(&self.address, config).await
+    }
+
     pub(crate) async fn add_donor(&mut self, pages: usize) {
         let donor = lend(engine().await, &self.address, pages * PAGE).await;
         self.donors.push(donor);

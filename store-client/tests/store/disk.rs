@@ -245,6 +245,39 @@ async fn a_disk_that_takes_no_write_leaves_a_store_of_memory() {
     assert_eq!(hits(client, 10).await, [8, 9]);
 }
 
+#[tokio::test(flavor = "multi_thread")]
+async fn objects_stay_their_tenant_s_through_restarts_of_the_master_and_the_donor() {
+    let mut tiered = Tiered::start(master_config(), 1).await;
+    let donor = tiered.lend(64).await;
+    let mut tenants = Vec::new();
+    for (seed, name) in (0..).zip(["", "red", "blue"]) {
+        let client = tiered.cluster.tenant(name).await;
+        upsert(&client, "shared", seed, PAGE).await;
+        store(&client, [seed], 1).await;
+        tenants.push(client);
+    }
+    // The last object is in memory alone, and all are on the disk once it has been read.
+    let check = async || {
+        for (seed, client) in (0..).zip(&tenants) {
+            assert_eq!(hits(client, 3).await, [seed]);
+            let shared = client.get("shared", blank(client, PAGE).await).await;
+            assert_found(&shared, seed, PAGE);
+        }
+    };
+    tiered.restart_master().await;
+    tiered.cluster.wait_for_donors(1).await;
+    check().await;
+
+    donor.shutdown().await;
+    let donor = tiered.lend(64).await;
+    check().await;
+
+    donor.shutdown().await;
+    tiered.restart_master().await;
+    let _donor = tiered.lend(64).await;
+    check().await;
+}
+
 /// The files are those of release 0.1. They must open for ever: never edit them.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_disk_of_the_first_format_opens_whole() {
@@ -258,6 +291,8 @@ async fn a_disk_of_the_first_format_opens_whole() {
         fs::write(tiered.file(name), bytes).unwrap();
     }
     let (_donor, client) = (tiered.lend(16).await, &tiered.cluster.client);
+    let red = tiered.cluster.tenant("red").await;
+    assert!(!red.exists("old").await.unwrap());
     let outcome = client.get("old", blank(client, 22).await).await;
     assert_eq!(outcome.result.unwrap().len, 22);
     assert_eq!(bytes_of(&outcome.buffers), b"written by release 0.1");

@@ -17,4 +17,5 @@ mod replicas;
 mod restarts;
 mod stalls;
 mod sweeps;
+mod tenants;
 mod writers;

@@ -12,12 +12,15 @@ mod logs;
 mod master;
 mod monitoring;
 mod objects;
+mod pool;
+mod room;
 mod secret;
 mod settings;
 mod shutdown;
 mod standby;
 mod status;
 mod store;
+mod tenants;
 
 /// The standard error of a command that must exit with `code`.
 fn failure(line: &str, code: i32) -> String {

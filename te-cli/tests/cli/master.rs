@@ -16,9 +16,16 @@ use crate::{
 
 /// The status and the body of the answer to `request`, such as `GET /health`.
 pub(crate) fn ask(port: &Port, request: &str) -> (u16, String) {
+    send(port, request, "")
+}
+
+/// As [`ask`], with a body.
+pub(crate) fn send(port: &Port, request: &str, body: &str) -> (u16, String) {
     let mut stream = TcpStream::connect(port.address()).unwrap();
-    let host = port.address();
-    write!(stream, "{request} HTTP/1.0\r\nHost: {host}\r\n\r\n").unwrap();
+    let (host, len) = (port.address(), body.len());
+    let request =
+        format!("{request} HTTP/1.0\r\nHost: {host}\r\nContent-Length: {len}\r\n\r\n{body}");
+    stream.write_all(request.as_bytes()).unwrap();
     let mut answer = String::new();
     stream.read_to_string(&mut answer).unwrap();
     let (head, body) = answer.split_once("\r\n\r\n").unwrap();

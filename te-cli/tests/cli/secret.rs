@@ -144,6 +144,8 @@ fn only_the_routes_for_monitoring_are_open() {
         (&cluster.admin, "GET /get_segments_detail", 200),
         (&cluster.admin, "GET /query_segment?segment=127.0.0.2", 200),
         (&cluster.admin, "POST /api/v1/remove_all?force=true", 200),
+        (&cluster.admin, "GET /api/v1/tenant_quotas", 409),
+        (&cluster.admin, "PUT /api/v1/tenant_quotas?tenant_id=a", 409),
         (&cluster.metadata, &format!("GET {record}"), 200),
         (&cluster.metadata, "PUT /metadata?key=new", 200),
         (&cluster.metadata, "DELETE /metadata?key=new", 200),

@@ -12,11 +12,12 @@ use store_protocol::{
 use te_testkit::{PATIENCE, Port, Redis, eventually};
 use tokio::time::timeout;
 
-use self::cluster::{Master, Store, timed_keys};
+use self::cluster::{Store, timed_keys};
 use crate::{
     failure,
     kvferry::{report, serve},
     master::{ask, ask_json},
+    pool::Master,
 };
 
 const KEYS: usize = 2000;

@@ -7,10 +7,10 @@ use std::{
 };
 
 use store_client::{Client, PutOptions, RemoveOptions};
-use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually, eventually_async, pattern};
+use te_testkit::{PATIENCE, Process, assert_pattern, eventually_async, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
-use crate::{kvferry::serve, master::ask};
+use crate::kvferry::serve;
 
 const VALUE_BYTES: usize = 512;
 const BATCH: usize = 1000;
@@ -20,38 +20,6 @@ const NODES: u64 = 2;
 pub(super) fn timed_keys() -> Option<usize> {
     let keys = env::var("KVFERRY_RECOVERY_KEYS").ok()?;
     Some(keys.parse().expect("KVFERRY_RECOVERY_KEYS is a number"))
-}
-
-pub(super) struct Master {
-    pub(super) process: Process,
-    pub(super) address: String,
-    pub(super) admin: Port,
-}
-
-impl Master {
-    pub(super) fn start(flags: &str) -> Self {
-        let admin = Port::reserve();
-        let (process, address) = serve(&format!(
-            "master --rpc_port=0 --metrics_port={} {flags}",
-            admin.number()
-        ));
-        Self {
-            process,
-            address,
-            admin,
-        }
-    }
-
-    pub(super) fn start_leader(flags: &str) -> Self {
-        let master = Self::start(flags);
-        master.wait_for_role("leader");
-        master
-    }
-
-    #[track_caller]
-    pub(super) fn wait_for_role(&self, role: &str) {
-        eventually(PATIENCE, || ask(&self.admin, "GET /role").1 == role);
-    }
 }
 
 /// Two nodes and a client. Keys are numbers, of which the lowest have been removed.

@@ -4,8 +4,8 @@ use std::fs;
 
 use te_testkit::{Port, Redis};
 
-use super::cluster::{Master, Store};
-use crate::failure;
+use super::cluster::Store;
+use crate::{failure, pool::Master};
 
 const REMOVED: usize = 10;
 

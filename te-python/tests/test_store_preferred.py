@@ -1,0 +1,62 @@
+"""A segment is preferred by the name that its user gave it."""
+
+import pytest
+
+from kvferry.store import MooncakeDistributedStore, ReplicateConfig
+from stores import MOONCAKE_CLIENT, PAGE, Cluster, value_of
+from support import free_port
+
+
+@pytest.fixture
+def cluster(spawn):
+    return Cluster(spawn, "a")
+
+
+@pytest.fixture
+def metadata(kvferry):
+    address = kvferry("metadata-server", f"--port={free_port()}").expect("listening on")
+    return f"http://{address}/metadata"
+
+
+def lender(cluster, name, metadata):
+    store = MooncakeDistributedStore()
+    assert store.setup(name, metadata, 4 * PAGE, PAGE, "tcp", "", cluster.address) == 0
+    return store
+
+
+def segments_taken(writer, preferred):
+    """By more puts than the preferred segment has room for, while another has plenty."""
+    keys = [f"{preferred} {nth}" for nth in range(10)]
+    config = ReplicateConfig(preferred_segment=preferred)
+    assert [writer.put(key, value_of(key), config) for key in keys] == [0] * len(keys)
+    return {copy.segment for (copy,) in writer.batch_get_replica_desc(keys).values()}
+
+
+@pytest.mark.parametrize("name", ["127.0.0.2", "127.0.0.2:7", "localhost", "localhost:7"])
+def test_without_a_metadata_server(cluster, name):
+    store = lender(cluster, name, "P2PHANDSHAKE")
+    writer = store if name == "localhost" else cluster.store
+    assert segments_taken(writer, name) == {store.get_hostname()}
+
+
+@pytest.mark.parametrize("name", ["127.0.0.2", "127.0.0.2:7", "localhost", "localhost:7"])
+def test_with_one_where_the_engine_is_on_another_host(cluster, metadata, monkeypatch, name):
+    monkeypatch.setenv("MC_TCP_BIND_ADDRESS", "127.0.0.3")
+    store = lender(cluster, name, metadata)
+    writer = store if name == "localhost" else cluster.store
+    assert segments_taken(writer, name) == {store.get_hostname()}
+
+
+def test_the_ranks_of_one_host_are_told_apart_by_get_hostname(cluster):
+    ranks = [lender(cluster, "127.0.0.2", "P2PHANDSHAKE") for _ in range(2)]
+    for name in (rank.get_hostname() for rank in ranks):
+        assert segments_taken(cluster.store, name) == {name}
+
+
+@pytest.mark.parametrize("preferred", ["127.0.0.2", "127.0.0.2:{port}"])
+def test_mooncake_client(spawn, cluster, preferred):
+    port = free_port()
+    flags = f"--host=127.0.0.2 --port={port} --master_server_address={cluster.address}"
+    node = spawn(MOONCAKE_CLIENT, *flags.split(), "--global_segment_size=1mb")
+    address = node.expect("listening on")
+    assert segments_taken(cluster.store, preferred.format(port=port)) == {address}
