@@ -25,11 +25,15 @@ def lender(cluster, name, metadata):
 
 
 def segments_taken(writer, preferred):
-    """By more puts than the preferred segment has room for, while another has plenty."""
-    keys = [f"{preferred} {nth}" for nth in range(10)]
-    config = ReplicateConfig(preferred_segment=preferred)
-    assert [writer.put(key, value_of(key), config) for key in keys] == [0] * len(keys)
-    return {copy.segment for (copy,) in writer.batch_get_replica_desc(keys).values()}
+    """By puts while every segment has room, and again once none has."""
+    config, segments = ReplicateConfig(preferred_segment=preferred), set()
+    assert writer.remove_all(force=True) >= 0
+    for fill in (0, 160):
+        assert not any(writer.put(f"filler {nth}", bytes(PAGE)) for nth in range(fill))
+        for key in (f"{fill} {nth}" for nth in range(2)):
+            assert writer.put(key, value_of(key), config) == 0
+            segments.add(writer.get_replica_desc(key)[0].segment)
+    return segments
 
 
 @pytest.mark.parametrize("name", ["127.0.0.2", "127.0.0.2:7", "localhost", "localhost:7"])
