@@ -182,6 +182,17 @@ impl Miss {
         Self::Removed,
         Self::BehindMiss,
     ];
+
+    /// Its name in metrics and in JSON.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::NeverStored => "never_stored",
+            Self::Evicted => "evicted",
+            Self::Lost => "lost",
+            Self::Removed => "removed",
+            Self::BehindMiss => "behind_miss",
+        }
+    }
 }
 
 impl Blocks {

@@ -12,6 +12,7 @@ mod exit;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gflags;
+mod hits;
 mod latency;
 mod logging;
 mod master;

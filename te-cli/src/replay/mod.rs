@@ -1,5 +1,6 @@
 //! `kvferry replay`.
 
+mod calls;
 mod contents;
 mod lru;
 mod player;
@@ -22,11 +23,17 @@ use tempfile::TempDir;
 use tracing::info;
 use transfer_engine::Engine;
 
-use self::{player::Player, report::Report, trace::Prompt};
+use self::{
+    calls::{Calls, Layout},
+    player::Player,
+    report::{MasterView, Report},
+    trace::Prompt,
+};
 use crate::{
     child::{Child, Launcher},
     disk_flags::{DISK_BLOCK, DiskFlags},
     engine_flags::EngineFlags,
+    exit::Exit,
     gflags,
     service::StopSignals,
     units,
@@ -39,9 +46,15 @@ const DONOR_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
 pub(crate) struct Args {
-    /// A FAST '25 trace: JSON Lines with `hash_ids` [default: generated conversations]
+    /// A FAST '25 trace: JSON Lines with `hash_ids`, which may be compressed with xz [default: generated conversations]
     trace: Option<PathBuf>,
-    /// The bytes stored for each block of a request
+    /// Whose way of calling the store to follow
+    #[arg(long, value_name = "SERVER", default_value = "plain")]
+    calls: Calls,
+    /// How many ranks the server has, each with its own client and keys
+    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=64))]
+    ranks: u8,
+    /// The bytes stored for each block of a request, over all of its keys
     #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = units::size)]
     block_size: usize,
     /// Keep the blocks that are put and got in this GPU's memory [default: in host memory]
@@ -73,6 +86,8 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
+    let layout = Layout::new(args.calls, args.ranks.into(), args.block_size);
+    let layout = layout.map_err(|error| Exit::Usage.because(error))?;
     let limit = args.requests.map(|requests| requests as usize);
     let prompts = match &args.trace {
         Some(path) => trace::read(path, limit.unwrap_or(usize::MAX))?,
@@ -90,7 +105,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
             Some(master) => master.clone(),
             None => start_store(&args, disk, &running.engine, launcher, &mut children).await?,
         };
-        replay(&args, &running.engine, &master, prompts).await
+        replay(&args, layout, &running.engine, &master, prompts).await
     };
     let report = tokio::select! {
         biased;
@@ -168,11 +183,16 @@ async fn start_store(
 
 async fn replay(
     args: &Args,
+    layout: Layout,
     engine: &Engine,
     master: &str,
     prompts: Vec<Prompt>,
 ) -> Result<Report> {
-    let client = Client::connect(engine.clone(), master, Config::default()).await?;
+    let mut clients = Vec::new();
+    for _ in 0..layout.ranks {
+        clients.push(Client::connect(engine.clone(), master, Config::default()).await?);
+    }
+    let client = clients[0].clone();
     let patience = Instant::now() + DONOR_PATIENCE;
     while client.usage().await?.donors == 0 {
         ensure!(
@@ -185,8 +205,11 @@ async fn replay(
     let usage = client.usage().await?;
     let room = (usage.capacity_bytes + usage.disk_capacity_bytes) as usize / args.block_size;
     let lru_hit_rate = lru::hit_rate(&prompts, room);
-    let player = Player::new(client, prompts, args).await?;
+    let player = Player::new(clients, layout, prompts, args).await?;
+    let before = client.report().await?;
     let started = Instant::now();
     let tally = player.play().await?;
-    Ok(Report::new(args, &tally, started.elapsed(), lru_hit_rate))
+    let elapsed = started.elapsed();
+    let master = MasterView::new(&before, client.report().await?, elapsed);
+    Ok(Report::new(args, &tally, elapsed, lru_hit_rate, master))
 }

@@ -1,43 +1,32 @@
-use std::{
-    collections::{BTreeSet, HashMap},
-    sync::Arc,
-    time::Instant,
-    vec,
-};
+use std::{collections::BTreeSet, ops::Range, sync::Arc, time::Instant, vec};
 
 use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use parking_lot::Mutex;
-use store_client::{AsyncGetContext, Client, Error, PutOptions, Source, Stored, Token};
+use store_client::{Client, Error, PutOptions, Source, Stored};
 use tokio::task::JoinSet;
-use transfer_engine::{Buffer, Protocol};
+use transfer_engine::Protocol;
 
-use super::{Args, contents, pool::Pool, trace::Prompt};
+use super::{
+    Args,
+    calls::{Calls, Layout, Piece},
+    contents,
+    pool::Pool,
+    trace::Prompt,
+};
 use crate::latency::Latencies;
 
-/// Treats each request as an inference server does: it gets the leading run of cached blocks, and
-/// puts the rest.
+/// Treats each request as an inference server does: it loads the leading run of cached blocks, and
+/// saves the rest. The ranks take each step in turn.
 #[derive(Debug)]
 pub(super) struct Player {
-    client: Client,
-    context: AsyncGetContext,
+    /// One for each rank, all on one engine.
+    clients: Vec<Client>,
+    layout: Layout,
     concurrency: usize,
     pool: Pool,
-    /// Keeps this run's keys apart from what a long-running store holds of earlier ones.
-    run: u64,
     prompts: Mutex<vec::IntoIter<Prompt>>,
-    fetching: Mutex<HashMap<Token, (Job, Instant)>>,
     progress: ProgressBar,
-}
-
-/// A request in progress.
-#[derive(Debug)]
-struct Job {
-    ids: Prompt,
-    keys: Vec<String>,
-    /// One for each key, except while the store has some.
-    blocks: Vec<Buffer>,
-    hits: usize,
 }
 
 #[derive(Debug, Default)]
@@ -45,9 +34,9 @@ pub(super) struct Tally {
     pub(super) requests: u64,
     pub(super) total_blocks: u64,
     pub(super) hit_blocks: u64,
-    pub(super) read_blocks: u64,
-    pub(super) written_blocks: u64,
-    pub(super) refused_blocks: u64,
+    pub(super) read_bytes: u64,
+    pub(super) written_bytes: u64,
+    pub(super) refused_bytes: u64,
     pub(super) get_latencies: Latencies,
     pub(super) put_latencies: Latencies,
     pub(super) get_protocols: BTreeSet<Protocol>,
@@ -55,19 +44,22 @@ pub(super) struct Tally {
 }
 
 impl Player {
-    pub(super) async fn new(client: Client, prompts: Vec<Prompt>, args: &Args) -> Result<Self> {
-        let (engine, concurrency) = (client.engine(), args.concurrency.into());
-        let longest = prompts.iter().map(Vec::len).max().unwrap_or(0);
+    pub(super) async fn new(
+        clients: Vec<Client>,
+        layout: Layout,
+        prompts: Vec<Prompt>,
+        args: &Args,
+    ) -> Result<Self> {
+        let (engine, concurrency) = (clients[0].engine(), args.concurrency.into());
+        let longest = prompts.iter().map(Vec::len).max().unwrap_or(0) * layout.pieces_per_rank();
         let style = ProgressStyle::with_template("{bar:40} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(prompts.len() as u64).with_style(style);
         Ok(Self {
-            pool: Pool::new(engine, args.gpu, args.block_size, longest, concurrency).await?,
-            context: AsyncGetContext::new(&client, concurrency),
-            client,
+            pool: Pool::new(engine, args.gpu, layout.piece_size, longest, concurrency).await?,
+            clients,
+            layout,
             concurrency,
-            run: fastrand::u64(..),
             prompts: Mutex::new(prompts.into_iter()),
-            fetching: Mutex::default(),
             progress: progress.with_finish(ProgressFinish::AndClear),
         })
     }
@@ -86,117 +78,149 @@ impl Player {
 
     async fn work(self: Arc<Self>) -> Result<Tally> {
         let mut tally = Tally::default();
-        while let Some(mut job) = self.next_job().await? {
-            if job.hits > 0 {
-                self.submit_get(job).await?;
-                // Whichever get ends first, which may be another worker's.
-                job = self.collect_get(&mut tally).await?;
+        while let Some(prompt) = self.next_prompt() {
+            let cached = &prompt[..self.look_up(&prompt).await?];
+            let mut hits = cached.len();
+            for rank in 0..self.layout.ranks {
+                hits = hits.min(self.load(rank, cached, &mut tally).await?);
             }
-            self.put_the_rest(&mut job, &mut tally).await?;
+            for computed in prompt[hits..].chunks(self.layout.calls.save_batch()) {
+                for rank in 0..self.layout.ranks {
+                    self.save(rank, computed, &mut tally).await?;
+                }
+            }
             tally.requests += 1;
-            tally.total_blocks += job.ids.len() as u64;
-            tally.hit_blocks += job.hits as u64;
-            self.pool.give_back(job.blocks);
+            tally.total_blocks += prompt.len() as u64;
+            tally.hit_blocks += hits as u64;
             self.progress.inc(1);
         }
         Ok(tally)
     }
 
-    async fn next_job(&self) -> Result<Option<Job>> {
-        let Some(ids) = self.prompts.lock().next() else {
-            return Ok(None);
-        };
-        let blocks = self.pool.take(ids.len()).await?;
-        let keys: Vec<_> = ids
-            .iter()
-            .map(|id| format!("replay_{:016x}_{id}", self.run))
-            .collect();
-        let mut hits = 0;
-        for exists in self.client.batch_exists(&keys).await {
-            if !exists.context("an exists failed")? {
-                break;
-            }
-            hits += 1;
+    fn next_prompt(&self) -> Option<Prompt> {
+        self.prompts.lock().next()
+    }
+
+    /// How many leading blocks every rank has.
+    async fn look_up(&self, prompt: &[u64]) -> Result<usize> {
+        if self.layout.calls != Calls::Sglang {
+            return self.leading_run(0..self.layout.ranks, prompt).await;
         }
-        Ok(Some(Job {
-            ids,
-            keys,
-            blocks,
-            hits,
-        }))
+        let mut shortest = prompt.len();
+        for rank in 0..self.layout.ranks {
+            shortest = shortest.min(self.leading_run(rank..rank + 1, prompt).await?);
+        }
+        Ok(shortest)
     }
 
-    async fn submit_get(&self, mut job: Job) -> Result<()> {
-        let targets = job.blocks.split_off(job.blocks.len() - job.hits);
-        // A block may still hold these very bytes from an earlier request.
-        let targets = contents::clear(targets).await?;
-        // Locked first, so that whoever collects the get finds its job.
-        let (mut fetching, submitted) = (self.fetching.lock(), Instant::now());
-        let token = self.context.submit(&job.keys[..job.hits], targets)?;
-        fetching.insert(token, (job, submitted));
-        Ok(())
+    /// The first of `ranks` asks for all of them, and stops at the first batch with a miss.
+    async fn leading_run(&self, ranks: Range<usize>, prompt: &[u64]) -> Result<usize> {
+        let mut run = 0;
+        for batch in prompt.chunks(self.layout.calls.read_batch()) {
+            let pieces = self.layout.pieces(batch, ranks.clone());
+            let found = self.exist(ranks.start, &pieces).await?;
+            if let Some(miss) = found.iter().position(|found| !found) {
+                return Ok(run + miss / (pieces.len() / batch.len()));
+            }
+            run += batch.len();
+        }
+        Ok(run)
     }
 
-    async fn collect_get(&self, tally: &mut Tally) -> Result<Job> {
-        let completed = self.context.wait_any(None).await?;
-        let job = self.fetching.lock().remove(&completed.token);
-        let (mut job, submitted) = job.context("a get finished that was never submitted")?;
+    /// Returns how many leading blocks came. One that was evicted since the look-up makes those
+    /// behind it useless too.
+    async fn load(&self, rank: usize, blocks: &[u64], tally: &mut Tally) -> Result<usize> {
+        let mut order = blocks.to_vec();
+        if self.layout.calls == Calls::Vllm && !order.is_empty() {
+            order.rotate_left(rank % blocks.len());
+        }
+        let mut gone = BTreeSet::new();
+        for batch in order.chunks(self.layout.calls.read_batch()) {
+            let pieces = self.layout.pieces(batch, rank..rank + 1);
+            gone.extend(self.get(rank, pieces, tally).await?);
+        }
+        Ok(blocks.iter().take_while(|it| !gone.contains(it)).count())
+    }
+
+    async fn save(&self, rank: usize, blocks: &[u64], tally: &mut Tally) -> Result<()> {
+        let mut pieces = self.layout.pieces(blocks, rank..rank + 1);
+        if self.layout.calls != Calls::Plain {
+            let mut found = self.exist(rank, &pieces).await?.into_iter();
+            pieces.retain(|_| found.next() == Some(false));
+        }
+        match pieces.is_empty() {
+            true => Ok(()),
+            false => self.put(rank, pieces, tally).await,
+        }
+    }
+
+    async fn exist(&self, rank: usize, pieces: &[Piece]) -> Result<Vec<bool>> {
+        let keys = self.layout.keys(pieces);
+        let found = self.clients[rank].batch_exists(&keys).await;
+        let found: Result<_, _> = found.into_iter().collect();
+        found.context("an exists failed")
+    }
+
+    /// Checks the bytes that came, and returns the blocks of the pieces that were not found.
+    async fn get(&self, rank: usize, pieces: Vec<Piece>, tally: &mut Tally) -> Result<Vec<u64>> {
+        // A buffer may still hold these very bytes from an earlier request.
+        let targets = contents::clear(self.pool.take(pieces.len()).await?).await?;
+        let keys = self.layout.keys(&pieces);
+        let submitted = Instant::now();
+        let outcomes = self.clients[rank].batch_get(&keys, targets).await;
         tally.get_latencies.record(submitted.elapsed());
 
-        let (mut read, mut read_ids) = (Vec::new(), Vec::new());
-        for (index, outcome) in completed.outcomes.into_iter().enumerate() {
-            let id = job.ids[index];
+        let (mut read, mut read_pieces) = (Vec::new(), Vec::new());
+        let (mut buffers, mut gone) = (Vec::new(), Vec::new());
+        for (piece, outcome) in pieces.into_iter().zip(outcomes) {
+            let block = piece.block;
             match outcome.result {
                 Ok(found) => {
-                    let (len, expected) = (found.len, outcome.buffers[0].len());
+                    let len = found.len;
                     ensure!(
-                        len == expected,
-                        "the store returned {len} bytes for block {id}"
+                        len == self.layout.piece_size,
+                        "the store returned {len} bytes for block {block}"
                     );
-                    tally.read_blocks += 1;
+                    tally.read_bytes += len as u64;
                     if let Source::Transport(protocol) = found.source {
                         tally.get_protocols.insert(protocol);
                     }
                     read.extend(outcome.buffers);
-                    read_ids.push(id);
+                    read_pieces.push(piece);
                 }
-                // Evicted since the exists, which makes the blocks behind it useless too.
                 Err(Error::NotFound) => {
-                    job.hits = job.hits.min(index);
-                    job.blocks.extend(outcome.buffers);
+                    buffers.extend(outcome.buffers);
+                    gone.push(block);
                 }
-                Err(error) => return Err(error).context(format!("cannot get block {id}")),
+                Err(error) => return Err(error).context(format!("cannot get block {block}")),
             }
         }
-        job.blocks.extend(contents::check(read, read_ids).await?);
-        Ok(job)
+        buffers.extend(contents::check(read, read_pieces).await?);
+        self.pool.give_back(buffers);
+        Ok(gone)
     }
 
-    async fn put_the_rest(&self, job: &mut Job, tally: &mut Tally) -> Result<()> {
-        let (ids, keys) = (&job.ids[job.hits..], &job.keys[job.hits..]);
-        if ids.is_empty() {
-            return Ok(());
-        }
-        let values = contents::fill(job.blocks.split_off(job.hits), ids.to_vec()).await?;
+    async fn put(&self, rank: usize, pieces: Vec<Piece>, tally: &mut Tally) -> Result<()> {
+        let values = contents::fill(self.pool.take(pieces.len()).await?, pieces.clone()).await?;
+        let (keys, options) = (self.layout.keys(&pieces), PutOptions::default());
         let submitted = Instant::now();
-        let outcomes = self
-            .client
-            .batch_put(keys, values, &PutOptions::default())
-            .await;
+        let outcomes = self.clients[rank].batch_put(&keys, values, &options).await;
         tally.put_latencies.record(submitted.elapsed());
 
-        for (id, outcome) in ids.iter().zip(outcomes) {
+        let mut buffers = Vec::with_capacity(pieces.len());
+        for (Piece { block, .. }, outcome) in pieces.into_iter().zip(outcomes) {
             match outcome.result {
                 Ok(Stored::Written { protocol, .. }) => {
-                    tally.written_blocks += 1;
+                    tally.written_bytes += self.layout.piece_size as u64;
                     tally.put_protocols.insert(protocol);
                 }
                 Ok(_) => {}
-                Err(Error::NoSpace) => tally.refused_blocks += 1,
-                Err(error) => return Err(error).context(format!("cannot put block {id}")),
+                Err(Error::NoSpace) => tally.refused_bytes += self.layout.piece_size as u64,
+                Err(error) => return Err(error).context(format!("cannot put block {block}")),
             }
-            job.blocks.extend(outcome.buffers);
+            buffers.extend(outcome.buffers);
         }
+        self.pool.give_back(buffers);
         Ok(())
     }
 }
@@ -206,9 +230,9 @@ impl Tally {
         self.requests += other.requests;
         self.total_blocks += other.total_blocks;
         self.hit_blocks += other.hit_blocks;
-        self.read_blocks += other.read_blocks;
-        self.written_blocks += other.written_blocks;
-        self.refused_blocks += other.refused_blocks;
+        self.read_bytes += other.read_bytes;
+        self.written_bytes += other.written_bytes;
+        self.refused_bytes += other.refused_bytes;
         self.get_latencies.merge(&other.get_latencies);
         self.put_latencies.merge(&other.put_latencies);
         self.get_protocols.extend(other.get_protocols);

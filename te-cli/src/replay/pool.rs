@@ -6,14 +6,14 @@ use parking_lot::Mutex;
 use tokio::{sync::Semaphore, task::spawn_blocking};
 use transfer_engine::{Access, Buffer, Engine, Memory};
 
-/// Requests wait for blocks rather than grow the pool past this, unless one alone needs more.
+/// Calls wait for buffers rather than grow the pool past this, unless one alone needs more.
 const MAX_BYTES: usize = 1 << 30;
 
-/// Registered blocks, as an inference server has in host memory or on a GPU.
+/// Registered buffers of one size, as an inference server has in host memory or on a GPU.
 #[derive(Debug)]
 pub(super) struct Pool {
-    block_size: usize,
-    /// Runs of blocks, by address.
+    piece_size: usize,
+    /// Runs of buffers, by address.
     free: Mutex<Vec<Buffer>>,
     available: Semaphore,
 }
@@ -22,15 +22,15 @@ impl Pool {
     pub(super) async fn new(
         engine: &Engine,
         gpu: Option<u32>,
-        block_size: usize,
+        piece_size: usize,
         longest: usize,
         concurrency: usize,
     ) -> Result<Self> {
-        let blocks = (longest * concurrency)
-            .min(MAX_BYTES / block_size)
+        let buffers = (longest * concurrency)
+            .min(MAX_BYTES / piece_size)
             .max(longest);
-        let len = blocks
-            .checked_mul(block_size)
+        let len = buffers
+            .checked_mul(piece_size)
             .context("--block-size is too large")?;
         let memory = match gpu {
             Some(gpu) => spawn_blocking(move || Cuda::load()?.allocate(gpu, len))
@@ -40,39 +40,39 @@ impl Pool {
         };
         let whole = Buffer::new(memory, Access::Local);
         engine.register(slice::from_ref(whole.region())).await?;
-        Ok(Self::of(whole, block_size))
+        Ok(Self::of(whole, piece_size))
     }
 
-    fn of(whole: Buffer, block_size: usize) -> Self {
+    fn of(whole: Buffer, piece_size: usize) -> Self {
         Self {
-            block_size,
-            available: Semaphore::new(whole.len() / block_size),
+            piece_size,
+            available: Semaphore::new(whole.len() / piece_size),
             free: Mutex::new(vec![whole]),
         }
     }
 
-    /// The blocks are neighbours if the pool has such a run, so that one copy can cover them.
+    /// The buffers are neighbours if the pool has such a run, so that one copy can cover them.
     pub(super) async fn take(&self, count: usize) -> Result<Vec<Buffer>> {
         self.available
             .acquire_many(count.try_into()?)
             .await?
             .forget();
-        let (mut free, mut blocks) = (self.free.lock(), Vec::with_capacity(count));
-        while blocks.len() < count {
-            let wanted = (count - blocks.len()) * self.block_size;
+        let (mut free, mut buffers) = (self.free.lock(), Vec::with_capacity(count));
+        while buffers.len() < count {
+            let wanted = (count - buffers.len()) * self.piece_size;
             let at = free.iter().position(|run| run.len() >= wanted).unwrap_or(0);
             let run = match free[at].len() > wanted {
                 true => free[at].split_to(wanted),
                 false => free.remove(at),
             };
-            blocks.extend(run.into_chunks(self.block_size));
+            buffers.extend(run.into_chunks(self.piece_size));
         }
-        Ok(blocks)
+        Ok(buffers)
     }
 
-    pub(super) fn give_back(&self, blocks: Vec<Buffer>) {
-        let count = blocks.len();
-        let runs = join_neighbours(blocks, usize::MAX);
+    pub(super) fn give_back(&self, buffers: Vec<Buffer>) {
+        let count = buffers.len();
+        let runs = join_neighbours(buffers, usize::MAX);
         let mut free = self.free.lock();
         free.extend(runs);
         free.sort_by_key(Buffer::addr);
@@ -99,10 +99,10 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_request_gets_one_run_if_there_is_one_and_else_the_scraps() {
+    async fn a_call_gets_one_run_if_there_is_one_and_else_the_scraps() {
         let whole = Buffer::allocate(6, Access::Local).unwrap();
         let (base, pool) = (whole.addr(), Pool::of(whole, 1));
-        let places = |blocks: &[Buffer]| Vec::from_iter(blocks.iter().map(|it| it.addr() - base));
+        let places = |buffers: &[Buffer]| Vec::from_iter(buffers.iter().map(|it| it.addr() - base));
         let first = pool.take(1).await.unwrap();
         let second = pool.take(2).await.unwrap();
         pool.give_back(first);
@@ -112,8 +112,8 @@ mod tests {
         let scraps = pool.take(2).await.unwrap();
         assert_eq!(places(&scraps), [0, 5]);
 
-        for blocks in [scraps, run, second] {
-            pool.give_back(blocks);
+        for buffers in [scraps, run, second] {
+            pool.give_back(buffers);
         }
         let runs = join_neighbours(pool.take(6).await.unwrap(), 4);
         assert_eq!(Vec::from_iter(runs.iter().map(Buffer::len)), [4, 2]);

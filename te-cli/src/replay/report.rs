@@ -4,11 +4,12 @@ use std::{
 };
 
 use anyhow::Result;
-use serde::Serialize;
+use serde::{Serialize, Serializer};
+use store_client::{Blocks, Estimate};
 use transfer_engine::MemoryLocation;
 
-use super::{Args, player::Tally};
-use crate::{latency::Percentiles, units};
+use super::{Args, calls::Calls, player::Tally};
+use crate::{hits, latency::Percentiles, units};
 
 /// Rates are over the whole run, which includes making and checking the bytes.
 #[derive(Debug, Serialize)]
@@ -19,6 +20,8 @@ pub(super) struct Report {
     transport: String,
     get_transport: String,
     put_transport: String,
+    calls: Calls,
+    ranks: u8,
     block_size: usize,
     concurrency: u16,
     requests: u64,
@@ -27,7 +30,8 @@ pub(super) struct Report {
     hit_rate: f64,
     /// Simulated, one request at a time, for a store of the same size.
     lru_hit_rate: f64,
-    /// Puts that found no room.
+    master: MasterView,
+    /// Puts that found no room, in whole blocks.
     refused_blocks: u64,
     seconds: f64,
     gb_per_second: f64,
@@ -37,10 +41,49 @@ pub(super) struct Report {
     put_latency_us: Percentiles,
 }
 
+/// What the master made of the run.
+#[derive(Debug)]
+pub(super) struct MasterView {
+    blocks: Blocks,
+    capacity_curve: Vec<Estimate>,
+}
+
+impl MasterView {
+    pub(super) fn new(
+        before: &store_client::Report,
+        after: store_client::Report,
+        run: Duration,
+    ) -> Self {
+        // A master that took over during the run began its counts at zero.
+        let blocks = match after.total.duration() < run {
+            true => after.total.blocks,
+            false => after.total.blocks.since(&before.total.blocks),
+        };
+        Self {
+            blocks,
+            capacity_curve: after.capacity_curve,
+        }
+    }
+}
+
+impl Serialize for MasterView {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut view = hits::blocks_json(self.blocks);
+        view["capacity_curve"] = hits::curve_json(&self.capacity_curve);
+        view.serialize(serializer)
+    }
+}
+
 impl Report {
-    pub(super) fn new(args: &Args, tally: &Tally, elapsed: Duration, lru_hit_rate: f64) -> Self {
+    pub(super) fn new(
+        args: &Args,
+        tally: &Tally,
+        elapsed: Duration,
+        lru_hit_rate: f64,
+        master: MasterView,
+    ) -> Self {
         let seconds = elapsed.as_secs_f64();
-        let rate = |blocks: u64| blocks as f64 * args.block_size as f64 / seconds / 1e9;
+        let rate = |bytes: u64| bytes as f64 / seconds / 1e9;
         Self {
             memory: match args.gpu {
                 Some(gpu) => MemoryLocation::Cuda(gpu).to_string(),
@@ -49,6 +92,8 @@ impl Report {
             transport: units::transports(&(&tally.get_protocols | &tally.put_protocols)),
             get_transport: units::transports(&tally.get_protocols),
             put_transport: units::transports(&tally.put_protocols),
+            calls: args.calls,
+            ranks: args.ranks,
             block_size: args.block_size,
             concurrency: args.concurrency,
             requests: tally.requests,
@@ -56,11 +101,12 @@ impl Report {
             hit_blocks: tally.hit_blocks,
             hit_rate: tally.hit_blocks as f64 / tally.total_blocks as f64,
             lru_hit_rate,
-            refused_blocks: tally.refused_blocks,
+            master,
+            refused_blocks: tally.refused_bytes.div_ceil(args.block_size as u64),
             seconds,
-            gb_per_second: rate(tally.read_blocks + tally.written_blocks),
-            get_gb_per_second: rate(tally.read_blocks),
-            put_gb_per_second: rate(tally.written_blocks),
+            gb_per_second: rate(tally.read_bytes + tally.written_bytes),
+            get_gb_per_second: rate(tally.read_bytes),
+            put_gb_per_second: rate(tally.written_bytes),
             get_latency_us: tally.get_latencies.percentiles(),
             put_latency_us: tally.put_latencies.percentiles(),
         }
@@ -97,6 +143,13 @@ impl Report {
             "under LRU    {:.1}%, simulated",
             100.0 * self.lru_hit_rate
         )?;
+        let MasterView {
+            blocks,
+            capacity_curve,
+        } = &self.master;
+        writeln!(out, "master says  {}", hits::hit_rate(*blocks))?;
+        writeln!(out, "its misses   {}", hits::misses(*blocks))?;
+        writeln!(out, "its curve    {}", hits::curve(capacity_curve))?;
         writeln!(
             out,
             "throughput   {:.2} GB/s (get {get:.2}, put {put:.2})",

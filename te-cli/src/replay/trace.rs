@@ -7,6 +7,7 @@ use std::{
 };
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
+use lzma_rust2::XzReader;
 use serde_json::Value;
 
 /// The blocks of one request. Equal ids mean equal prefixes.
@@ -14,13 +15,24 @@ pub(super) type Prompt = Vec<u64>;
 
 const MAX_LINE_BYTES: u64 = 4 << 20;
 const MAX_BLOCKS: usize = 1 << 16;
+const XZ_MAGIC: &[u8] = b"\xfd7zXZ\0";
+/// A header may ask for a dictionary of 4 GiB, where `xz -9` uses 64 MiB.
+const MAX_XZ_KIB: u32 = 1 << 20;
 
-/// The first `limit` requests of the file.
+/// The first `limit` requests of the file, which may be compressed with xz.
 pub(super) fn read(path: &Path, limit: usize) -> Result<Vec<Prompt>> {
     let prompts = File::open(path)
         .map_err(Into::into)
-        .and_then(|file| parse(BufReader::new(file), limit));
+        .and_then(|file| unpack(BufReader::new(file), limit));
     prompts.with_context(|| format!("cannot read the trace {}", path.display()))
+}
+
+fn unpack(mut file: impl BufRead, limit: usize) -> Result<Vec<Prompt>> {
+    if !file.fill_buf()?.starts_with(XZ_MAGIC) {
+        return parse(file, limit);
+    }
+    let text = XzReader::new_mem_limit(file, true, MAX_XZ_KIB);
+    parse(BufReader::new(text), limit)
 }
 
 pub(crate) fn parse(mut reader: impl BufRead, limit: usize) -> Result<Vec<Prompt>> {
@@ -89,6 +101,16 @@ mod tests {
             [vec![1, 2], vec![], vec![3]]
         );
         assert_eq!(parse(text.as_bytes(), 1).unwrap(), [[1, 2]]);
+    }
+
+    #[test]
+    fn joined_xz_files_are_read_and_a_cut_one_is_refused() {
+        let xz = b"\xfd7zXZ\0\0\x01i\x22\xde6\x02\0!\x01\x16\0\0\0t/\xe5\xa3\x01\0\x14{\x22h\
+            ash_ids\x22:\x20[1,\x202]}\x0a\0\0\0\0v\xb6\xfeE\0\x01)\x15+\xce\x1d\x09\x90\
+            B\x99\x0d\x01\0\0\0\0\x01YZ";
+        let prompts = unpack(&xz.repeat(2)[..], usize::MAX).unwrap();
+        assert_eq!(prompts, [[1, 2], [1, 2]]);
+        assert!(unpack(&xz[..xz.len() - 20], usize::MAX).is_err());
     }
 
     #[test]

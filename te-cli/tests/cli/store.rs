@@ -40,6 +40,37 @@ fn a_replay_hits_exactly_the_leading_runs() {
 }
 
 #[test]
+fn each_server_hits_the_same_runs_also_across_its_batches_and_on_a_gpu() {
+    let request = |ids| format!("{{\"hash_ids\": {:?}}}\n", Vec::from_iter(ids));
+    let trace = trace(&(TRACE.to_owned() + &request(100..400) + &request(100..500)));
+    for flags in [
+        "--calls vllm",
+        "--calls vllm --ranks 4 --gpu 0",
+        "--calls sglang --ranks 2",
+    ] {
+        let path = trace.path().display();
+        let (report, _) = report(&format!("replay {path} --capacity 8MiB {flags}"));
+        assert_eq!(
+            (&report["hit_blocks"], &report["total_blocks"]),
+            (&306.into(), &713.into()),
+            "{flags}"
+        );
+    }
+}
+
+#[test]
+fn ranks_that_cannot_share_a_block_are_refused() {
+    for (flags, reason) in [
+        ("--ranks 2", "--ranks needs --calls"),
+        ("--calls vllm --ranks 3", "a multiple of 3"),
+        ("--calls sglang --ranks 2 --block-size 6", "a multiple of 4"),
+    ] {
+        let log = failure(&format!("replay {flags}"), 2);
+        assert!(log.contains(reason), "{log}");
+    }
+}
+
+#[test]
 fn a_store_that_reuses_its_space_all_the_time_returns_right_bytes() {
     let replay = |capacity| {
         let line = format!("replay --requests 1500 --concurrency 16 --capacity {capacity}");
