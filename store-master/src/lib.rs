@@ -24,6 +24,7 @@ mod core;
 pub mod fuzzing;
 mod master;
 mod office;
+mod publisher;
 mod roster_file;
 mod roster_format;
 mod server;

@@ -19,6 +19,7 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
 use crate::core::{Core, Event, Output, Records, Roster, SessionId};
+use crate::publisher::Publisher;
 use crate::{Config, Secret};
 
 /// Clients and donors connected at once. Further connections are closed as they arrive.
@@ -118,14 +119,13 @@ impl Server {
         let mut ticks = tokio::time::interval(self.tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
-        te_metrics::store::record_leadership(true);
-        te_metrics::store::record_queue_pairs([]);
+        let mut publisher = Publisher::begin_term();
         let ending = loop {
             let open = connections.len();
             tokio::select! {
                 ending = &mut end => break ending,
                 () = self.is_deposed.notified() => break Ending::Deposed,
-                _ = ticks.tick() => self.tick(),
+                _ = ticks.tick() => self.tick(&mut publisher),
                 () = self.has_chores.notified() => {
                     self.handle(Event::Chore);
                     tokio::task::yield_now().await;
@@ -144,7 +144,7 @@ impl Server {
         };
         self.state.lock().leads_until = Duration::ZERO;
         connections.shutdown().await;
-        self.wind_up();
+        self.wind_up(publisher);
         ending
     }
 
@@ -189,36 +189,17 @@ impl Server {
         self.state.lock().core.open(session, caller)
     }
 
-    fn tick(&self) {
+    fn tick(&self, publisher: &mut Publisher) {
         self.handle(Event::Tick);
-        let mut state = self.state.lock();
-        let core = &mut state.core;
-        let (usage, segments, soft_pins) = (core.usage(), core.segments(), core.soft_pins());
-        let (tally, queue_pairs) = (core.take_tally(), core.take_queue_pairs());
-        drop(state);
-
-        tally.publish();
-        let segments = segments.into_iter();
-        te_metrics::store::record_segments(segments.map(|it| (it.name, it.used, it.capacity)));
-        te_metrics::store::record_soft_pins(soft_pins);
-        te_metrics::store::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
-        te_metrics::store::record_disk_usage(usage.disk_used_bytes, usage.disk_capacity_bytes);
-        if let Some(by_client) = queue_pairs {
-            te_metrics::store::record_queue_pairs(by_client);
-        }
+        let reading = publisher.read(&mut self.state.lock().core);
+        publisher.publish(reading);
     }
 
-    fn wind_up(&self) {
+    fn wind_up(&self, publisher: Publisher) {
         let mut state = self.state.lock();
         state.senders.clear();
         state.own_calls.clear();
-        state.core.take_tally().publish();
-        te_metrics::store::record_leadership(false);
-        te_metrics::store::record_queue_pairs([]);
-        te_metrics::store::record_segments([]);
-        te_metrics::store::record_soft_pins(0);
-        te_metrics::store::record_usage(0, 0, 0);
-        te_metrics::store::record_disk_usage(0, 0);
+        publisher.end_term(&mut state.core);
     }
 
     async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {

@@ -14,6 +14,7 @@ mod metric;
 pub mod rdma;
 #[cfg(feature = "exporter")]
 mod recorder;
+mod roll;
 pub mod store;
 
 pub use endpoint::scrape_address;

@@ -1,14 +1,18 @@
 //! The store's metrics. Those of the master have Mooncake's names where it has any, for existing dashboards.
 
+mod hits;
 mod tally;
+mod tenants;
 
 use std::time::Duration;
 
 use metrics::Unit;
-use parking_lot::Mutex;
 
+pub use self::hits::{BlockCounts, record_blocks, record_capacity_curve};
 pub use self::tally::{MasterCall, Tally};
+pub use self::tenants::{TenantFigures, record_tenants};
 use crate::metric::{Counter, Gauge, Histogram, Metric};
+use crate::roll::Roll;
 
 static HITS: Metric<Counter> = Metric::new(
     "store_hits_total",
@@ -120,10 +124,21 @@ static CLUSTER_QUEUE_PAIRS: Metric<Gauge> = Metric::new(
     [],
     "RDMA queue pairs that all clients and donors hold.",
 );
-/// Kept away from the recorder, which cannot forget a series.
-static CLIENT_QUEUE_PAIRS: Mutex<Vec<(String, u64)>> = Mutex::new(Vec::new());
-/// Likewise: each segment's name, allocated bytes and capacity.
-static SEGMENTS: Mutex<Vec<(String, u64, u64)>> = Mutex::new(Vec::new());
+static CLIENT_QUEUE_PAIRS: Roll = Roll::gauge(
+    "master_client_queue_pairs",
+    ["client"],
+    "RDMA queue pairs that one client or donor holds.",
+);
+static SEGMENT_ALLOCATED: Roll = Roll::gauge(
+    "segment_allocated_bytes",
+    ["segment"],
+    "Bytes of one segment that are in use.",
+);
+static SEGMENT_CAPACITY: Roll = Roll::gauge(
+    "segment_total_capacity_bytes",
+    ["segment"],
+    "Bytes that one segment has.",
+);
 
 /// Records a finished batch of gets. `hot_cache_hits` are among the `hits`.
 pub fn record_get(hits: u64, hot_cache_hits: u64, misses: u64, bytes: u64, latency: Duration) {
@@ -177,61 +192,35 @@ pub fn record_soft_pins(keys: u64) {
 /// Records the name, allocated bytes and capacity of every segment that the master has now, by
 /// names that are distinct. The series of the others go away.
 pub fn record_segments(segments: impl IntoIterator<Item = (String, u64, u64)>) {
-    *SEGMENTS.lock() = segments.into_iter().collect();
+    let segments = Vec::from_iter(segments);
+    SEGMENT_ALLOCATED.set(
+        segments
+            .iter()
+            .map(|(name, used, _)| ([name], *used as f64)),
+    );
+    SEGMENT_CAPACITY.set(segments.iter().map(|(name, _, all)| ([name], *all as f64)));
 }
 
 /// Records the queue pairs of every client that the master has now, by names that are distinct.
 /// The series of the others go away.
 pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
-    let mut clients = CLIENT_QUEUE_PAIRS.lock();
-    *clients = by_client.into_iter().collect();
+    let clients = Vec::from_iter(by_client);
+    CLIENT_QUEUE_PAIRS.set(clients.iter().map(|(name, count)| ([name], *count as f64)));
     let total: u64 = clients.iter().map(|(_, count)| count).sum();
     CLUSTER_QUEUE_PAIRS.with([]).set(total as f64);
     CLIENTS.with([]).set(clients.len() as f64);
 }
 
-/// Adds to a page in Prometheus's text format what the recorder cannot keep: the series of each
-/// client and of each segment, and the sizes of the values stored.
+/// Adds to a page in Prometheus's text format what the recorder cannot keep: the series that come
+/// and go, and the sizes of the values stored.
 #[cfg(feature = "exporter")]
 pub(crate) fn render_unrecorded_series(page: &mut String) {
-    let clients = CLIENT_QUEUE_PAIRS.lock().clone();
-    let segments = SEGMENTS.lock().clone();
-    render_gauge(
-        page,
-        ["master_client_queue_pairs", "client"],
-        "RDMA queue pairs that one client or donor holds.",
-        clients.iter().map(|(name, count)| (name, count)),
-    );
-    render_gauge(
-        page,
-        ["segment_allocated_bytes", "segment"],
-        "Bytes of one segment that are in use.",
-        segments.iter().map(|(name, used, _)| (name, used)),
-    );
-    render_gauge(
-        page,
-        ["segment_total_capacity_bytes", "segment"],
-        "Bytes that one segment has.",
-        segments.iter().map(|(name, _, capacity)| (name, capacity)),
-    );
+    for roll in [&CLIENT_QUEUE_PAIRS, &SEGMENT_ALLOCATED, &SEGMENT_CAPACITY] {
+        roll.render(page);
+    }
+    hits::render(page);
+    tenants::render(page);
     tally::render_value_sizes(page);
-}
-
-#[cfg(feature = "exporter")]
-fn render_gauge<'a>(
-    page: &mut String,
-    [name, label]: [&str; 2],
-    help: &str,
-    series: impl ExactSizeIterator<Item = (&'a String, &'a u64)>,
-) {
-    if series.len() > 0 {
-        *page += &format!("# HELP {name} {help}\n# TYPE {name} gauge\n");
-    }
-    for (owner, level) in series {
-        // The exporter's own escaping takes a backslash for an escape, and so merges some names.
-        let owner = (owner.replace('\\', r"\\").replace('"', r#"\""#)).replace('\n', r"\n");
-        *page += &format!("{name}{{{label}=\"{owner}\"}} {level}\n");
-    }
 }
 
 /// Counts one operation as in flight for as long as it lives.

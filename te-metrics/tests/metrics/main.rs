@@ -2,6 +2,7 @@
 
 mod exporter;
 mod recording;
+mod tenants;
 
 /// The value of `series`, spelled as on the page.
 fn value(page: &str, series: &str) -> Option<f64> {
