@@ -4,6 +4,7 @@ use serde_json::{Value, json};
 use store_client::{Report, Traffic};
 
 use super::summary::{Summary, disk_bytes};
+use crate::hits;
 
 pub(super) fn text(master: &str, report: &Report) -> String {
     let Summary { facts, tables } = Summary::new(master, report);
@@ -41,6 +42,19 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
             "is_donor": client.is_donor,
         })
     });
+    let tenants = report.tenants.iter().map(|tenant| {
+        let quota = tenant.requested_quota_bytes;
+        json!({
+            "name": tenant.name,
+            "keys": tenant.keys,
+            "charged_bytes": tenant.charged_bytes,
+            "requested_quota_bytes": quota,
+            "effective_quota_bytes": quota.and(Some(tenant.effective_quota_bytes)),
+            "refused_keys": tenant.refused_keys,
+            "quota_evicted_bytes": tenant.quota_evicted_bytes,
+            "blocks": hits::blocks_json(tenant.blocks),
+        })
+    });
     let (disk_used_bytes, disk_capacity_bytes) = disk_bytes(report);
     json!({
         "master": master,
@@ -53,6 +67,8 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
         "evictions": report.evictions,
         "total": traffic(&report.total),
         "recent": traffic(&report.recent),
+        "capacity_curve": hits::curve_json(&report.capacity_curve),
+        "tenants": tenants.collect::<Value>(),
         "donors": donors.collect::<Value>(),
         "clients": clients.collect::<Value>(),
     })
@@ -61,6 +77,7 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
 fn traffic(traffic: &Traffic) -> Value {
     json!({
         "seconds": traffic.duration().as_secs_f64(),
+        "blocks": hits::blocks_json(traffic.blocks),
         "exists_keys": traffic.exists_keys,
         "exists_hits": traffic.exists_hits,
         "exists_hit_rate": traffic.exists_hit_rate(),
@@ -95,4 +112,54 @@ fn columns<'a>(rows: impl Iterator<Item = Vec<&'a str>>) -> String {
 /// Spells out what a terminal would obey instead of show.
 fn inert(text: &str) -> String {
     text.escape_debug().to_string()
+}
+
+#[cfg(test)]
+mod tests {
+    use store_client::{Blocks, Estimate, Miss, TenantReport};
+
+    use super::*;
+
+    #[test]
+    fn the_hit_rate_its_causes_the_curve_and_the_tenants_are_shown() {
+        let mut blocks = Blocks::default();
+        blocks.served = 5;
+        blocks.add_missed(Miss::NeverStored, 3);
+        blocks.add_missed(Miss::Lost, 2);
+        let estimate = |(percent, served)| {
+            let mut estimate = Estimate::default();
+            estimate.percent_of_capacity = percent;
+            estimate.capacity_bytes = (1 << 30) * u64::from(percent) / 100;
+            (estimate.served, estimate.needed) = (served, 10);
+            estimate
+        };
+        let mut tenant = TenantReport::default();
+        (tenant.name, tenant.blocks) = ("team\u{202e}".to_owned(), blocks);
+        (tenant.requested_quota_bytes, tenant.effective_quota_bytes) = (Some(2048), 1024);
+        let mut report = Report::default();
+        report.total.blocks = blocks;
+        report.capacity_curve = [(50, 4), (100, 5), (200, 7)].map(estimate).into();
+        report.tenants.push(tenant);
+
+        let shown = text("master", &report);
+        let words = Vec::from_iter(shown.split_whitespace()).join(" ");
+        for part in [
+            "Hit rate, in all 50.0% of 10 blocks",
+            "Misses, in all 30.0% never stored, 20.0% lost with a donor",
+            "Hit rate, last 10 s - Misses",
+            "512.0 MiB (0.5x) 40.0% -10.0 points 1.0 GiB (1x) 50.0% - 2.0 GiB (2x) 70.0% +20.0 points",
+            r"team\u{202e} 0 0 B 1.0 KiB (asked 2.0 KiB) 0 50.0% of 10 blocks",
+        ] {
+            assert!(words.contains(part), "{part}\n{shown}");
+        }
+        let shown = json("master", &report);
+        for (pointer, expected) in [
+            ("/total/blocks/hit_rate", json!(0.5)),
+            ("/recent/blocks/hit_rate", Value::Null),
+            ("/capacity_curve/2/hit_rate", json!(0.7)),
+            ("/tenants/0/blocks/missed/lost", json!(2)),
+        ] {
+            assert_eq!(shown.pointer(pointer), Some(&expected), "{pointer}");
+        }
+    }
 }

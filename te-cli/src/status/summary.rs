@@ -3,12 +3,14 @@
 use std::time::Duration;
 
 use bytesize::ByteSize;
-use store_client::{Report, Traffic};
+use store_client::{Report, TenantReport, Traffic};
+
+use crate::hits;
 
 /// What is said of a store, with names as their owners gave them.
 pub(crate) struct Summary {
     pub(crate) facts: Vec<(&'static str, String)>,
-    pub(crate) tables: [Table; 2],
+    pub(crate) tables: [Table; 4],
 }
 
 pub(crate) struct Table {
@@ -29,7 +31,7 @@ impl Summary {
         );
         let memory = fullness(report.used_bytes(), report.capacity_bytes());
         let (disk_used, disk_capacity) = disk_bytes(report);
-        let facts = vec![
+        let mut facts = vec![
             (
                 "Master",
                 format!("{master}, version {version}, leading for {term}"),
@@ -46,11 +48,17 @@ impl Summary {
                 "Keys",
                 format!("{} held, {} evicted", report.keys, report.evictions),
             ),
-            ("Hit rate, in all", hit_rates(&report.total)),
-            ("Hit rate, last 10 s", hit_rates(recent)),
+            ("Hit rate, in all", hits::hit_rate(report.total.blocks)),
+            ("Misses, in all", hits::misses(report.total.blocks)),
+            ("Hit rate, last 10 s", hits::hit_rate(recent.blocks)),
+            ("Misses, last 10 s", hits::misses(recent.blocks)),
             ("Throughput, last 10 s", throughput),
+            ("Keys found, in all", keys_found(&report.total)),
         ];
-        let tables = [donors(report), clients(report)];
+        if report.capacity_curve.is_empty() {
+            facts.push(("With more memory", hits::NO_ESTIMATE.to_owned()));
+        }
+        let tables = [curve, tenants, donors, clients].map(|table| table(report));
         Self { facts, tables }
     }
 }
@@ -63,6 +71,59 @@ pub(super) fn disk_bytes(report: &Report) -> (u64, u64) {
             capacity.saturating_add(it.disk_capacity_bytes),
         )
     })
+}
+
+fn curve(report: &Report) -> Table {
+    let curve = &report.capacity_curve;
+    let present = curve.iter().find(|it| it.percent_of_capacity == 100);
+    let rows = curve.iter().map(|estimate| {
+        let gain = present.filter(|&it| it != estimate).map(|present| {
+            let points = 100.0 * (estimate.hit_rate() - present.hit_rate());
+            format!("{points:+.1} points")
+        });
+        vec![
+            format!(
+                "{} ({})",
+                ByteSize(estimate.capacity_bytes),
+                hits::multiple(estimate)
+            ),
+            hits::percent(estimate.hit_rate()),
+            gain.unwrap_or_else(|| "-".to_owned()),
+        ]
+    });
+    Table {
+        heading: vec!["With a capacity of", "Hit rate, last hour", "Would buy"],
+        rows: rows.collect(),
+    }
+}
+
+fn tenants(report: &Report) -> Table {
+    let rows = report.tenants.iter().map(|tenant| {
+        vec![
+            tenant.name.clone(),
+            tenant.keys.to_string(),
+            ByteSize(tenant.charged_bytes).to_string(),
+            quota(tenant),
+            tenant.refused_keys.to_string(),
+            hits::hit_rate(tenant.blocks),
+            hits::misses(tenant.blocks),
+        ]
+    });
+    Table {
+        heading: vec![
+            "Tenant", "Keys", "Memory", "Quota", "Refused", "Hit rate", "Misses",
+        ],
+        rows: rows.collect(),
+    }
+}
+
+fn quota(tenant: &TenantReport) -> String {
+    let effective = ByteSize(tenant.effective_quota_bytes);
+    match tenant.requested_quota_bytes.map(ByteSize) {
+        None => "-".to_owned(),
+        Some(requested) if requested == effective => requested.to_string(),
+        Some(requested) => format!("{effective} (asked {requested})"),
+    }
 }
 
 fn donors(report: &Report) -> Table {
@@ -99,9 +160,10 @@ fn fullness(used: u64, capacity: u64) -> Option<String> {
     Some(format!("{used} of {capacity} ({percent:.1}%)"))
 }
 
-fn hit_rates(traffic: &Traffic) -> String {
+/// These depend on how a server asks, and so are no hit rate.
+fn keys_found(traffic: &Traffic) -> String {
     let share = |rate: Option<f64>, keys| match rate {
-        Some(rate) => format!("{:.1}% of {keys}", 100.0 * rate),
+        Some(rate) => format!("{} of {keys}", hits::percent(rate)),
         None => "-".to_owned(),
     };
     format!(

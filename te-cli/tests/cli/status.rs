@@ -25,7 +25,7 @@ struct Store {
 
 impl Store {
     /// Leaves 4 KiB under `key`, after one exists that missed and two gets of which one hit.
-    async fn start(name: &str, key: &str) -> Self {
+    async fn start(name: &str, tenant: &str, key: &str) -> Self {
         let admin = Port::reserve();
         let (master, address) = serve(&format!("master -port=0 -metrics_port={}", admin.number()));
         let mut config = EngineConfig::default();
@@ -35,8 +35,9 @@ impl Store {
         let donor = Donor::start(engine.clone(), &address, store_donor::Config::new(1 << 20));
         let donor = donor.await.unwrap();
         let value = engine.allocate(4096, Access::Local).await.unwrap();
-        let client = Client::connect(engine, &address, Default::default());
-        let client = client.await.unwrap();
+        let mut config = store_client::Config::default();
+        config.tenant = tenant.parse().unwrap();
+        let client = Client::connect(engine, &address, config).await.unwrap();
 
         assert!(!client.exists(key).await.unwrap());
         let put = client.put(key, value).await;
@@ -60,7 +61,7 @@ impl Store {
 #[tokio::test(flavor = "multi_thread")]
 async fn status_counts_what_was_served_and_keeps_a_name_from_driving_the_terminal() {
     let name = "red\x1b[31m\n\u{9b}2J";
-    let store = Store::start(name, "key").await;
+    let store = Store::start(name, "", "key").await;
     let line = format!("status --master {}", store.address);
     let (status, _) = report(&line);
     let address = store.client.engine().address().to_string();
@@ -80,6 +81,8 @@ async fn status_counts_what_was_served_and_keeps_a_name_from_driving_the_termina
         ("/clients", json!([client])),
         ("/total/exists_hit_rate", json!(0.0)),
         ("/total/get_hit_rate", json!(0.5)),
+        ("/tenants/0/name", json!("default")),
+        ("/tenants/0/charged_bytes", json!(4096)),
         ("/total/get_bytes", json!(4096)),
         ("/total/put_bytes", json!(4096)),
     ] {
@@ -121,27 +124,34 @@ fn the_exit_status_tells_an_absent_master_from_an_empty_store_and_a_watch_outlas
 }
 
 #[tokio::test(flavor = "multi_thread")]
-async fn in_a_browser_a_key_and_a_segment_made_of_markup_stay_text() {
-    let (name, key) = (format!("segment{MARKUP}"), format!("key{MARKUP}"));
-    let mut store = Store::start(&name, &key).await;
+async fn in_a_browser_a_key_a_tenant_and_a_segment_made_of_markup_stay_text() {
+    let [name, tenant, key] = ["segment", "tenant", "key"].map(|it| format!("{it}{MARKUP}"));
+    let mut store = Store::start(&name, &tenant, &key).await;
     let mut browser = Browser::open(&format!("http://{}/", store.admin.address()));
     let cells = browser.evaluate("[...document.querySelectorAll('td')].map(it => it.textContent)");
     let cells = cells.as_array().unwrap();
     assert_eq!(cells.iter().filter(|&cell| *cell == name).count(), 2);
+    assert!(cells.contains(&json!(tenant)), "{cells:?}");
     assert!(cells.contains(&json!("1 held, 0 evicted")), "{cells:?}");
 
-    browser.submit("#key", "absent");
-    assert_eq!(
-        browser.evaluate("finding.textContent"),
-        "absent has no value"
-    );
     browser.submit("#key", &key);
-    let found = format!("{key} has a value of 4.0 KiB on {name}");
+    let finding = browser.evaluate("finding.textContent");
+    assert_eq!(finding, format!("{key} has no value"));
+    browser.submit("#tenant", "_reserved");
+    let finding = browser.evaluate("finding.textContent").to_string();
+    assert!(finding.contains("no such tenant"), "{finding}");
+    browser.submit("#tenant", &tenant);
+    let found = format!("{key} of {tenant} has a value of 4.0 KiB on {name}");
     let inject = "document.body.append(Object.assign(document.createElement('script'), \
         {text: 'document.title = 1'})), document.title";
     for (expression, expected) in [
         ("finding.textContent", json!(found)),
         ("key.value", json!(key)),
+        ("tenant.value", json!(tenant)),
+        (
+            "document.querySelectorAll('figure > .plot, .bars').length >= 3",
+            json!(true),
+        ),
         ("document.querySelectorAll('script, img').length", json!(0)),
         ("performance.getEntriesByType('resource').length", json!(0)),
         // The policy lets the page's own style through, and no script.

@@ -1,5 +1,8 @@
 //! The status page.
 
+mod charts;
+mod plot;
+
 use std::sync::Arc;
 
 use axum::{
@@ -10,7 +13,7 @@ use axum::{
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Deserialize;
-use store_master::{Master, Report};
+use store_master::{Master, Report, Tenant};
 
 use crate::status::Summary;
 
@@ -22,6 +25,8 @@ const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; form-action
 pub(super) struct Search {
     #[serde(default)]
     key: String,
+    #[serde(default)]
+    tenant: String,
 }
 
 pub(super) async fn show(
@@ -35,12 +40,12 @@ pub(super) async fn show(
                 meta charset="utf-8";
                 meta name="viewport" content="width=device-width, initial-scale=1";
                 title { "kvferry master" }
-                style { (PreEscaped(include_str!("page.css"))) }
+                style { (PreEscaped(include_str!("style.css"))) }
             }
             body {
                 h1 { "kvferry master" }
                 @if let Some(report) = master.report() {
-                    (store(&master, &report, &search.key))
+                    (store(&master, &report, &search))
                 } @else {
                     p { "This master is a standby. " a href="leader" { "/leader" } " names the one to ask." }
                 }
@@ -55,7 +60,7 @@ pub(super) async fn show(
     (headers, Html(page.into_string()))
 }
 
-fn store(master: &Master, report: &Report, key: &str) -> Markup {
+fn store(master: &Master, report: &Report, search: &Search) -> Markup {
     let listened_on = master.address().to_string();
     let address = master.advertised_address().unwrap_or(&listened_on);
     let Summary { facts, tables } = Summary::new(address, report);
@@ -64,29 +69,35 @@ fn store(master: &Master, report: &Report, key: &str) -> Markup {
             @for (name, value) in facts { tr { th scope="row" { (name) } td { (value) } } }
         }
         form {
-            label for="key" { "Key" }
-            input #key name="key" value=(key) required;
+            label { "Key" input #key name="key" value=(search.key) required; }
+            label { "Tenant" input #tenant name="tenant" value=(search.tenant) placeholder="default"; }
             button { "Look up" }
         }
-        @if !key.is_empty() { (finding(master, key)) }
+        @if !search.key.is_empty() { p #finding { (finding(master, search)) } }
+        (charts::all(report))
         @for table in tables.iter().filter(|table| !table.rows.is_empty()) {
-            table {
-                tr { @for name in &table.heading { th scope="col" { (name) } } }
-                @for row in &table.rows { tr { @for cell in row { td { (cell) } } } }
+            div.wide {
+                table {
+                    tr { @for name in &table.heading { th scope="col" { (name) } } }
+                    @for row in &table.rows { tr { @for cell in row { td { (cell) } } } }
+                }
             }
         }
     }
 }
 
-fn finding(master: &Master, key: &str) -> Markup {
+fn finding(master: &Master, Search { key, tenant }: &Search) -> Markup {
+    let tenant = match tenant.parse::<Tenant>() {
+        Ok(tenant) => tenant,
+        Err(rule) => return html! { "There is no such tenant: " (rule) "." },
+    };
     html! {
-        p #finding {
-            code { (key) }
-            @if let Some(stat) = master.stat(key) {
-                " has a value of " (ByteSize(stat.len)) " on " (stat.segments.join(", "))
-            } @else {
-                " has no value"
-            }
+        code { (key) }
+        @if !tenant.is_default() { " of " code { (tenant) } }
+        @if let Some(stat) = master.tenant(tenant).stat(key) {
+            " has a value of " (ByteSize(stat.len)) " on " (stat.segments.join(", "))
+        } @else {
+            " has no value"
         }
     }
 }
