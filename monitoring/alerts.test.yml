@@ -13,6 +13,10 @@ tests:
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x20}
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="standby"}', values: 0x20}
       - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 7x20}
+      - {series: 'mooncake_tenant_quota_reject_total{job="kvferry"}', values: 7x20}
+      - {series: 'master_blocks_served_total{job="kvferry"}', values: 0+100x20}
+      - {series: 'master_blocks_missed_total{job="kvferry", cause="never_stored"}', values: 0+20000x20}
+      - {series: 'master_blocks_missed_total{job="kvferry", cause="lost"}', values: 0+100x20}
       - {series: 'master_disk_failures_total{job="kvferry"}', values: 0x10 1x10}
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+1x20}
@@ -28,6 +32,10 @@ tests:
       - {series: 'master_is_leader{job="kvferry", instance="leader"}', values: 1x20}
       - {series: 'master_total_capacity_bytes{job="kvferry", instance="leader"}', values: 100x5 0x15}
       - {series: 'master_put_start_alloc_failures_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'mooncake_tenant_quota_reject_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'master_blocks_served_total{job="kvferry"}', values: 50x20}
+      - {series: 'master_blocks_missed_total{job="kvferry", cause="never_stored"}', values: 0+900x20}
+      - {series: 'master_blocks_missed_total{job="kvferry", cause="lost"}', values: 0+100x20}
       - {series: 'master_disk_failures_total{job="kvferry"}', values: 0+1x20}
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+20x20}
@@ -40,6 +48,9 @@ tests:
           - {labels: '{alertname="KvferryCapacityLost"}', value: 1}
           - {labels: '{alertname="KvferryTargetDown"}', value: 1}
           - {labels: '{alertname="KvferryPutsRefused"}', value: 1}
+          - {labels: '{alertname="KvferryTenantRefused"}', value: 1}
+          - {labels: '{alertname="KvferryBlocksLost"}', value: 1}
+          - {labels: '{alertname="KvferryNothingServed"}', value: 1}
           - {labels: '{alertname="KvferryDiskFailing"}', value: 1}
           - {labels: '{alertname="KvferryTransfersFailing"}', value: 1}
           - {labels: '{alertname="KvferryRdmaPathsFailing"}', value: 1}

@@ -48,6 +48,36 @@ groups:
           summary: Puts find no room, since what the store holds is leased or pinned.
           description: Add memory, or shorten --default_kv_lease_ttl.
 
+      - alert: KvferryTenantRefused
+        expr: rate(mooncake_tenant_quota_reject_total[5m]) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "Puts of the tenant {{ $labels.tenant_id }} are refused for its quota."
+          description: Give it a quota, or raise the one that its leased and pinned objects fill.
+
+      - alert: KvferryBlocksLost
+        expr: |
+          sum by (job) (rate(master_blocks_missed_total{cause="lost"}[5m])) > 0.05 * (
+            sum by (job) (rate(master_blocks_served_total[5m]))
+              + sum by (job) (rate(master_blocks_missed_total[5m])))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Over 5% of all blocks are computed again because their donor or its disk is gone.
+          description: Find out why nodes stop, or store more than one copy.
+
+      - alert: KvferryNothingServed
+        # A new store misses too, but only what it never had.
+        expr: |
+          sum by (job) (rate(master_blocks_served_total[5m]))
+            < 0.01 * sum by (job) (rate(master_blocks_missed_total{cause!="never_stored"}[5m]))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Requests come back for blocks that were stored, and under 1% of those are served.
+          description: "`kvferry status` gives the causes, and what more memory would buy."
+
       - alert: KvferryDiskFailing
         # One damaged object is over before this fires.
         expr: rate(master_disk_failures_total[5m]) > 0

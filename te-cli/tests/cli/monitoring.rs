@@ -36,7 +36,7 @@ fn dashboard_queries() -> Vec<String> {
 fn metrics_in(text: &str) -> impl Iterator<Item = &str> {
     let words = text.split(|it: char| !it.is_ascii_alphanumeric() && it != '_');
     words.filter(|word| {
-        ["te_", "master_", "store_"]
+        ["te_", "master_", "store_", "mooncake_"]
             .iter()
             .any(|it| word.starts_with(it))
     })
