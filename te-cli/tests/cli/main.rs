@@ -6,6 +6,7 @@ mod bench;
 mod disk;
 mod doctor;
 mod gpus;
+mod hit_rate;
 mod kvferry;
 mod limits;
 mod logs;
