@@ -5,6 +5,7 @@ use std::{fs, net::TcpListener, path::Path, time::Duration};
 use serde_json::Value;
 use store_client::{Buffers, Client};
 use te_testkit::{PATIENCE, Port, Process, Prometheus, eventually};
+use tokio::time::MissedTickBehavior;
 use transfer_engine::{Access, Engine, EngineConfig};
 
 use crate::{
@@ -15,6 +16,7 @@ use crate::{
 
 const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../monitoring");
 const RDMA_METRICS: &str = include_str!("../../../te-metrics/src/rdma.rs");
+const POLICY: &str = "version: 1\ntenants:\n  - name: default\n    quota: 1MB\n";
 
 fn shipped(name: &str) -> String {
     fs::read_to_string(Path::new(FOLDER).join(name)).unwrap()
@@ -65,10 +67,15 @@ fn busy_client(args: &[String]) {
             .unwrap();
         let _exporter = te_metrics::serve(([127, 0, 0, 1], 0)).unwrap();
         let mut pace = tokio::time::interval(Duration::from_millis(20));
-        for key in (0..u64::MAX).map(u64::to_be_bytes) {
+        pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
+        for turn in 0..u64::MAX {
+            let key = turn.to_be_bytes();
             page = client.put(key, page).await.buffers;
             page = client.get(key, page).await.buffers;
-            pace.tick().await;
+            // The master makes no estimate before it has seen some thousand blocks.
+            if turn > 4096 {
+                pace.tick().await;
+            }
         }
     });
 }
@@ -78,9 +85,13 @@ fn one_scrape_job_finds_a_live_cluster_and_fills_the_dashboard() {
     let admin = Port::reserve();
     let config = shipped("prometheus.yml").replace("15s", "500ms");
     let config = config.replace("127.0.0.1:9003", &admin.address().to_string());
+    let policy = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&policy, POLICY).unwrap();
     let (_master, address) = serve(&format!(
-        "master -port=0 -metrics_port={} -default_kv_lease_ttl=0",
-        admin.number()
+        "master -port=0 -metrics_port={} -default_kv_lease_ttl=0 -enable_multi_tenants \
+         -tenant_quota_connector_uri={}",
+        admin.number(),
+        policy.path().display()
     ));
     let disk = tempfile::tempdir().unwrap();
     let _node = serve(&format!(
