@@ -42,6 +42,11 @@ struct Timeline<'a> {
 impl<'a> Timeline<'a> {
     fn new(history: &'a [Traffic]) -> Self {
         let seconds = |it: &Traffic| it.duration().as_secs_f64();
+        // The rates of a stretch that has only just begun are noise, and would set the scale.
+        let history = match history {
+            [earlier @ .., last] if !earlier.is_empty() && seconds(last) < 1.0 => earlier,
+            _ => history,
+        };
         let mut age: f64 = history.iter().map(seconds).sum();
         let [shorter @ .., longest] = SPANS_IN_MINUTES;
         let minutes = shorter.into_iter().find(|&it| age <= 60.0 * it as f64);
@@ -174,7 +179,8 @@ mod tests {
 
     #[test]
     fn an_idle_stretch_is_a_gap_in_the_hit_rate_and_a_zero_in_the_throughput() {
-        let history = [Some(1), Some(2), None, Some(3)].map(stretch);
+        let mut history = [Some(1), Some(2), None, Some(3), Some(4)].map(stretch);
+        history[4].micros = 1000;
         let timeline = Timeline::new(&history);
         let chart = timeline.hit_rate().unwrap().into_string();
         for part in [r#""12.50,75.00 37.50,50.00""#, r#"cx="87.50%" cy="25.00%""#] {
