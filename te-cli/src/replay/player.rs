@@ -215,7 +215,9 @@ impl Player {
                     tally.put_protocols.insert(protocol);
                 }
                 Ok(_) => {}
-                Err(Error::NoSpace) => tally.refused_bytes += self.layout.piece_size as u64,
+                Err(Error::NoSpace | Error::OverQuota) => {
+                    tally.refused_bytes += self.layout.piece_size as u64
+                }
                 Err(error) => return Err(error).context(format!("cannot put block {block}")),
             }
             buffers.extend(outcome.buffers);

@@ -160,6 +160,8 @@ async fn in_a_browser_a_key_a_tenant_and_a_segment_made_of_markup_stay_text() {
     ] {
         assert_eq!(browser.evaluate(expression), expected, "{expression}");
     }
+    let (_, page) = ask(&store.admin, "GET /?key=k&tenant=a%E2%80%AEb");
+    assert!(page.contains(r"<code>a\xe2\x80\xaeb</code>"), "{page}");
     assert!(store.master.terminate().success());
 }
 

@@ -15,7 +15,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Deserialize;
 use store_master::{Master, Report, Tenant};
 
-use crate::status::Summary;
+use crate::{output::escaped, status::Summary};
 
 /// Nothing runs and nothing is fetched, even if a name got past the escaping.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; \
@@ -79,7 +79,7 @@ fn store(master: &Master, report: &Report, search: &Search) -> Markup {
             div.wide {
                 table {
                     tr { @for name in &table.heading { th scope="col" { (name) } } }
-                    @for row in &table.rows { tr { @for cell in row { td { (cell) } } } }
+                    @for row in &table.rows { tr { @for cell in row { td { (escaped(cell)) } } } }
                 }
             }
         }
@@ -92,10 +92,10 @@ fn finding(master: &Master, Search { key, tenant }: &Search) -> Markup {
         Err(rule) => return html! { "There is no such tenant: " (rule) "." },
     };
     html! {
-        code { (key) }
-        @if !tenant.is_default() { " of " code { (tenant) } }
+        code { (escaped(key)) }
+        @if !tenant.is_default() { " of " code { (escaped(tenant.name())) } }
         @if let Some(stat) = master.tenant(tenant).stat(key) {
-            " has a value of " (ByteSize(stat.len)) " on " (stat.segments.join(", "))
+            " has a value of " (ByteSize(stat.len)) " on " (escaped(stat.segments.join(", ")))
         } @else {
             " has no value"
         }
