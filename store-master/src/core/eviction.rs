@@ -76,10 +76,9 @@ impl Catalog {
         }
         let reserve = footprint(donor.disk.longest);
         // A copy that is too long to leave that much may have the memory to itself, if it can spill.
-        let disk_room = if self.evict_from_disk {
-            donor.disk.capacity()
-        } else {
-            donor.disk.space.free_bytes()
+        let disk_room = match self.evict_from_disk {
+            true => donor.disk.capacity() - disk::footprint(donor.disk.longest),
+            false => donor.disk.space.free_bytes(),
         };
         match disk::footprint(bytes) <= disk_room {
             true => reserve.min(donor.capacity().saturating_sub(bytes)),

@@ -30,7 +30,11 @@ pub(super) struct Host {
 
 /// The host part of a `host:port`, or all of anything else.
 pub(super) fn host_of(address: &str) -> &str {
-    address.rsplit_once(':').map_or(address, |(host, _)| host)
+    match address.rsplit_once(':') {
+        Some((host, _)) if host.ends_with(']') => host.trim_matches(['[', ']']),
+        Some((host, _)) if !host.contains(':') => host,
+        _ => address,
+    }
 }
 
 impl Hosts {

@@ -376,6 +376,7 @@ impl Core {
                 .into_iter()
                 .for_each(|slot| self.catalog.note_sequel(slot));
             (prompt.donor, prompt.stored_keys) = (previous.donor, previous.stored_keys);
+            prompt.has_ranks = previous.has_ranks;
             (prompt.rhythm, prompt.asks) = (previous.rhythm, previous.asks);
         }
         prompt

@@ -97,6 +97,9 @@ impl Oracle {
     pub(super) fn abandon_calls(&mut self, test: impl Fn(CallId, &Pending) -> bool) {
         let calls = self.pending.extract_if(.., |&id, call| test(id, call));
         for (_, call) in calls.collect::<Vec<_>>() {
+            self.held_allowances
+                .entry(call.term)
+                .and_modify(|it| *it += call.allowance);
             self.end_call(&call, &[]);
         }
     }

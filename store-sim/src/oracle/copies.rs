@@ -209,6 +209,7 @@ impl Oracle {
         let Some((member, &id)) = self.members.get(&session).zip(self.by_id.get(&placement)) else {
             return Ok(None);
         };
+        self.writes[id].has_shed_a_copy |= evicts;
         let write = &self.writes[id];
         let is_named = |copy: &Copy| copy.placement == placement;
         let is_on_disk = write.copies.iter().any(|it| is_named(it) && it.is_on_disk);
@@ -222,7 +223,6 @@ impl Oracle {
         }
         let is_evicted = evicts && !write.is_hard_pinned && !member.always_has_room();
         let (has_excuse, is_joined) = (write.may_seem_to_outlive(placement), member.has_joined);
-        self.writes[id].has_shed_a_copy |= is_evicted;
         if self.discount(is_named).is_empty() || has_excuse {
             Ok(None)
         } else if is_evicted {

@@ -24,13 +24,17 @@ impl Oracle {
     /// Judges one event that `evicted` some writes from memory, and ordered copies with an
     /// `allowance`. A put that is unanswered may have been given its room in any event.
     pub(super) fn check_evictions(
-        &self,
+        &mut self,
         term: Term,
         evicted: &[WriteId],
         allowance: u64,
     ) -> Checked {
         let puts = self.pending.values().filter(|it| it.term == term);
         let allowance = allowance + puts.map(|it| it.allowance).sum::<u64>();
+        if evicted.is_empty() {
+            return Ok(());
+        }
+        let allowance = allowance + self.held_allowances.remove(&term).unwrap_or(0);
         // A group goes together, however little room is wanted.
         let writes = evicted
             .iter()

@@ -34,6 +34,8 @@ pub(crate) struct Oracle {
     /// Whether the master evicts ahead of need, and whether it is free to do so now.
     trims: bool,
     may_trim: bool,
+    /// Those of puts that were given up, which a master that holds its calls is yet to see.
+    held_allowances: BTreeMap<Term, u64>,
     donor_timeout: Duration,
     disk_grace: Duration,
 
@@ -105,6 +107,7 @@ impl Oracle {
     }
 
     pub(crate) fn reign_began(&mut self, term: Term, records: &Records) {
+        self.held_allowances.insert(term, 0);
         if let Records::Kept(roster) = records {
             self.rosters.insert(term, roster.donors.clone());
         }

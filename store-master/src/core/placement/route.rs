@@ -97,6 +97,10 @@ impl Catalog {
             let Some(donor) = choice.or_else(|| self.last_resort(need, ids, route)) else {
                 break;
             };
+            if chosen.is_empty() && self.would_stray(donor, bytes, route) {
+                may_wait = true;
+                break;
+            }
             match self.clear(now, ids, donor, bytes, claim) {
                 Ok(()) => chosen.push(donor),
                 Err(Status::Declined) => return Err(Status::Declined),
@@ -163,6 +167,21 @@ impl Catalog {
         let donor = self.choose_first(need, claim, route)?;
         route.stint_left = self.donors[donor].capacity() / STINT_SHARE;
         Some(donor)
+    }
+
+    /// Whether a put that has itself filled the donors that it is bound to would now evict on
+    /// another. It is better to wait a round, and take the place of its own first values.
+    fn would_stray(&self, donor: DonorId, bytes: u64, route: &Route<'_>) -> bool {
+        let is_bound = |id: DonorId| match route.prefer {
+            [] => self.local_first && Some(self.donors[id].host) == route.host,
+            preferred => preferred.contains(&id),
+        };
+        route
+            .current
+            .first()
+            .is_some_and(|&it| is_bound(it) && self.donors[it].capacity() >= bytes)
+            && !is_bound(donor)
+            && !self.has_room(donor, bytes)
     }
 
     /// A preferred donor that is full is passed over only while another has free room.

@@ -87,3 +87,38 @@ impl Ghosts {
         (set as usize, fingerprint)
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_key_has_one_ghost_and_the_oldest_are_forgotten() {
+        let (mut ghosts, mut rng) = (Ghosts::default(), fastrand::Rng::with_seed(1));
+        ghosts.fit(1);
+        let ghost = |fate, used_at| Ghost {
+            rhythm: Rhythm::of_new(9).after(700).with_last(true),
+            fate,
+            used_at,
+        };
+        let hashes: Vec<_> = (0..4 * MIN_ROOM).map(|_| rng.u64(..)).collect();
+        hashes
+            .iter()
+            .for_each(|&hash| ghosts.insert(hash, ghost(Miss::Evicted, 1)));
+        assert!(
+            hashes[..1000]
+                .iter()
+                .filter_map(|&it| ghosts.find(it))
+                .count()
+                < 10
+        );
+
+        let last = hashes[hashes.len() - 1];
+        for fate in FATES {
+            ghosts.insert(last, ghost(fate, 2));
+            assert_eq!(ghosts.find(last), Some(ghost(fate, 2)));
+        }
+        ghosts.remove(last);
+        assert_eq!(ghosts.find(last), None);
+    }
+}

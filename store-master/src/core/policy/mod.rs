@@ -12,8 +12,6 @@ mod lanes;
 mod odds;
 mod rhythm;
 pub(super) mod shadows;
-#[cfg(test)]
-mod tests;
 
 use std::iter;
 

@@ -3,7 +3,11 @@
 mod disks;
 mod donors;
 mod groups;
+mod hits;
+mod keeping;
 mod pins;
+mod placement;
+mod policy;
 mod puts;
 mod random;
 mod reads;
@@ -12,7 +16,9 @@ mod repair;
 mod roster;
 mod servers;
 mod sweeps;
+mod tenants;
 mod upserts;
+mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;

@@ -20,6 +20,8 @@ pub(super) enum Way {
 pub(super) struct Cluster {
     pub(super) core: Core,
     pub(super) now: Duration,
+    /// The copies that donors have been told to make.
+    pub(super) fetches: u64,
     last_call: u64,
     last_client: u64,
 }
@@ -31,15 +33,12 @@ pub(super) struct Server {
 
 impl Cluster {
     /// Donors with so many pages each, the `n`th on the host `host{n}`.
-    pub(super) fn new(config: Config, donors: &[u64]) -> Self {
-        Self::seeded(config, donors, EPOCH)
-    }
-
-    pub(super) fn seeded(mut config: Config, donors: &[u64], seed: u64) -> Self {
+    pub(super) fn new(mut config: Config, donors: &[u64]) -> Self {
         config.recovery_wait = Duration::ZERO;
         let mut cluster = Self {
-            core: Core::new(config, seed, Records::None, Duration::MAX),
+            core: Core::new(config, EPOCH, Records::None, Duration::MAX),
             now: Duration::ZERO,
+            fetches: 0,
             last_call: 0,
             last_client: 1 << 20,
         };
@@ -88,6 +87,7 @@ impl Cluster {
                 };
                 match message.reply.unwrap() {
                     Reply::Orders(orders) => {
+                        self.fetches += orders.fetches.len() as u64;
                         let calls =
                             obey(orders).map(|it| Event::Received(session, ToMaster::one_way(it)));
                         events.extend(calls);
@@ -111,6 +111,27 @@ impl Cluster {
         self.last_call += 1;
         let event = Event::Received(session, ToMaster::new(self.last_call, call));
         self.event(event).expect("no call has to wait")
+    }
+
+    pub(super) fn kill(&mut self, donor: u64) {
+        self.event(Event::Closed(SessionId(donor)));
+    }
+
+    /// How many of `keys` the default tenant has.
+    pub(super) fn count(&self, keys: &[String]) -> usize {
+        let tenant = Default::default();
+        keys.iter()
+            .filter_map(|key| self.core.describe(&tenant, key.as_bytes()))
+            .count()
+    }
+
+    /// Puts a page under each of so many new keys, one at a time, and gives the keys.
+    pub(super) fn fill(&mut self, session: SessionId, prefix: &str, count: usize) -> Vec<String> {
+        let keys = numbered(prefix, count);
+        for key in keys.chunks(1) {
+            assert_eq!(self.put(session, key), [Status::Done]);
+        }
+        keys
     }
 
     pub(super) fn report(&self) -> Report {
