@@ -75,12 +75,19 @@ impl Prompts {
     }
 
     /// A lookup has missed these keys of a prompt, each given by its depth and its hash.
-    pub(super) fn ask(&mut self, id: PromptId, misses: impl Iterator<Item = (usize, u64)>) {
+    /// Of a prompt that `is_known`, those that an earlier lookup has placed stay as they are.
+    pub(super) fn ask(
+        &mut self,
+        id: PromptId,
+        misses: impl Iterator<Item = (usize, u64)>,
+        is_known: bool,
+    ) {
         let mut last_depth = 0;
         for (depth, hash) in misses {
-            if self
-                .entry(hash)
-                .is_none_or(|it| (it >> 16) as u16 != id.0 as u16)
+            if !is_known
+                || self
+                    .entry(hash)
+                    .is_none_or(|it| (it >> 16) as u16 != id.0 as u16)
             {
                 self.expect(hash, id, depth);
                 last_depth = depth;

@@ -57,9 +57,10 @@ impl Core {
             return self.refuse(call, Reason::OverLimit, detail);
         }
         let seen = self.sight(call.session, keys, false);
-        let mut hits = seen.hits();
+        self.catalog.lease_all(seen.hits(), self.now);
         self.observe_get(&seen, *is_repeat || patience != Patience::None);
-        self.catalog.lease_all(&hits, self.now);
+        let mut hits = Vec::with_capacity(seen.items.len());
+        hits.extend(seen.hits());
         let mut items = seen.items;
         let is_cold = |slot: &mut Slot| self.catalog.has_disks && !self.catalog.is_in_memory(*slot);
         let cold: Vec<_> = hits.extract_if(.., is_cold).collect();
@@ -114,8 +115,8 @@ impl Core {
 
     fn ask(&mut self, call: CallId, keys: &Keys, verb: Verb, stops_at_miss: bool) -> Sighting {
         let seen = self.sight(call.session, keys, stops_at_miss);
+        self.catalog.lease_all(seen.hits(), self.now);
         self.observe(&seen, verb);
-        self.catalog.lease_all(&seen.hits(), self.now);
         seen
     }
 

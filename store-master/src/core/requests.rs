@@ -4,6 +4,7 @@
 //! One request is several calls: a lookup, a get by each rank, and for each chunk that was computed
 //! a second lookup and a put. Only the first is a use of its keys. `docs/hit-rate.md` has the rules.
 
+use smallvec::SmallVec;
 use store_protocol::{Keys, Miss, Status};
 
 use super::catalog::Item;
@@ -32,7 +33,7 @@ pub(super) struct Sighting {
     pub(super) session: SessionId,
     pub(super) tenant: TenantId,
     pub(super) items: Vec<Item>,
-    pub(super) hashes: Vec<u64>,
+    pub(super) hashes: SmallVec<[u64; 64]>,
 }
 
 /// What a client did last.
@@ -124,8 +125,8 @@ pub(super) enum Verb {
 }
 
 impl Sighting {
-    pub(super) fn hits(&self) -> Vec<Slot> {
-        self.items.iter().flatten().copied().collect()
+    pub(super) fn hits(&self) -> impl Iterator<Item = Slot> + Clone {
+        self.items.iter().flatten().copied()
     }
 
     /// How many keys come before the first that is missing.
@@ -178,7 +179,7 @@ impl Core {
         let id = first_miss.map(|_| known.unwrap_or_else(|| self.begin_prompt(seen, verb, step)));
         if let Some(id) = id.filter(|_| verb != Verb::Put) {
             let misses = seen.misses().map(|(at, hash)| (step.depth + at, hash));
-            self.prompts.ask(id, misses);
+            self.prompts.ask(id, misses, known.is_some());
         }
         if let Some(client) = self.clients.get_mut(&seen.session) {
             client.trail.extend(seen, verb, step);
@@ -264,6 +265,12 @@ impl Core {
             Role::Opening | Role::Further => seen.leading(),
             Role::SecondLook | Role::BehindMiss => 0,
         };
+        // In a loop of their own, so that their cache misses overlap.
+        let demands = seen
+            .items
+            .iter()
+            .map(|it| it.map_or(Demand::Met, |it| catalog.policy.mark(it).demand));
+        let demands: SmallVec<[_; 128]> = demands.collect();
         for (at, (&item, &hash)) in seen.items.iter().zip(&seen.hashes).enumerate() {
             let Ok(slot) = item else {
                 if verb == Verb::Get {
@@ -271,7 +278,7 @@ impl Core {
                 }
                 continue;
             };
-            let before = catalog.policy.mark(slot).demand;
+            let before = demands[at];
             let is_noted = match verb {
                 Verb::Get => before != Demand::Met,
                 _ => step.role == Role::SecondLook && before != Demand::Met,

@@ -193,18 +193,23 @@ impl Catalog {
     }
 
     /// Leases the objects that one call found, and the rest of their groups.
-    pub(super) fn lease_all(&mut self, hits: &[Slot], now: Duration) {
-        let grouped = hits.iter().filter(|&&slot| self.index[slot].is_grouped);
-        let groups = grouped.filter_map(|&slot| self.groups.of(slot));
+    pub(super) fn lease_all(&mut self, hits: impl Iterator<Item = Slot> + Clone, now: Duration) {
+        hits.clone().for_each(|slot| self.lease(slot, now));
+        let grouped = hits.clone().filter(|&slot| self.index[slot].is_grouped);
+        let groups = grouped.filter_map(|slot| self.groups.of(slot));
         // Members share one copy of their group's id, which may be too long to compare for each hit.
         let mut seen = HashSet::new();
         let groups = groups.filter(|it| seen.insert(it.name.as_ptr()));
         let members = groups.flat_map(|it| self.groups.members(it));
         let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
-        let members: Vec<_> = members.copied().filter(is_live).collect();
-        hits.iter().for_each(|&slot| self.lease(slot, now));
-        for (depth, slot) in members.into_iter().enumerate() {
+        let mut members: Vec<_> = members.copied().filter(is_live).collect();
+        if !members.is_empty() {
+            let hits: HashSet<_> = hits.collect();
+            members.retain(|it| !hits.contains(it));
+        }
+        for slot in members {
             self.lease(slot, now);
+            let depth = self.policy.mark(slot).depth();
             self.note_use(slot, self.index.hash_of(slot), depth);
         }
     }
