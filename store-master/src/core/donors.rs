@@ -53,6 +53,8 @@ pub(super) struct Donor {
     pub(super) disk: Disk,
     /// The memory of its copies that could be evicted now.
     pub(super) evictable_bytes: u64,
+    /// The part of that which goes only when nothing else can.
+    pub(super) soft_pinned_bytes: u64,
     /// The memory of its copies that a lease or a pin keeps from eviction.
     pub(super) kept_bytes: u64,
     /// The part of that which only readers keep from going to a disk.
@@ -294,6 +296,7 @@ impl Donor {
             space: Allocator::default(),
             disk: Disk::new(join.disk_bytes),
             evictable_bytes: 0,
+            soft_pinned_bytes: 0,
             kept_bytes: 0,
             kept_for_readers_bytes: 0,
             movable: Movable::default(),

@@ -1,4 +1,4 @@
-//! Making room in memory: on one donor, within one tenant's quota, or down to the watermark.
+//! Making room in memory: on one donor, or down to the watermark.
 
 use std::time::Duration;
 
@@ -10,9 +10,8 @@ use super::catalog::Catalog;
 use super::disk;
 use super::donors::{Donor, DonorId};
 use super::ids::Ids;
-use super::index::{Phase, Replica, Slot};
+use super::index::{Replica, Slot};
 use super::policy::Worth;
-use super::tenants::{Key, TenantId};
 
 impl Catalog {
     /// The donor's memory that is free, or would be after evictions.
@@ -28,9 +27,13 @@ impl Catalog {
         }
     }
 
-    /// What nothing holds, but may leave memory only for a disk that the donor does not have.
+    /// What nothing holds, but may leave memory only for a disk, of which the donor has no more.
     fn stuck_bytes(&self, donor: &Donor) -> u64 {
-        match self.evict_from_memory || donor.disk.capacity() > 0 {
+        let can_spill = || {
+            self.disk_room(donor) >= disk::footprint(donor.disk.longest.max(1))
+                || !donor.twins.is_empty()
+        };
+        match self.evict_from_memory || can_spill() {
             true => 0,
             false => donor.evictable_bytes,
         }
@@ -70,19 +73,24 @@ impl Catalog {
 
     /// The memory that a new copy of `bytes` must leave free. Where nothing may be dropped, what
     /// lies on a full disk could otherwise never be read again.
-    fn reserve_bytes(&self, donor: &Donor, bytes: u64) -> u64 {
+    pub(super) fn reserve_bytes(&self, donor: &Donor, bytes: u64) -> u64 {
         if self.evict_from_memory {
             return 0;
         }
         let reserve = footprint(donor.disk.longest);
         // A copy that is too long to leave that much may have the memory to itself, if it can spill.
-        let disk_room = match self.evict_from_disk {
-            true => donor.disk.capacity() - disk::footprint(donor.disk.longest),
-            false => donor.disk.space.free_bytes(),
-        };
-        match disk::footprint(bytes) <= disk_room {
+        let being_read = disk::footprint(donor.disk.longest) * u64::from(self.evict_from_disk);
+        match disk::footprint(bytes) <= self.disk_room(donor) - being_read {
             true => reserve.min(donor.capacity().saturating_sub(bytes)),
             false => reserve,
+        }
+    }
+
+    /// The room that the donor's disk has, or may make.
+    fn disk_room(&self, donor: &Donor) -> u64 {
+        match self.evict_from_disk {
+            true => donor.disk.capacity(),
+            false => donor.disk.space.free_bytes(),
         }
     }
 
@@ -114,60 +122,11 @@ impl Catalog {
         Ok(())
     }
 
-    /// Evicts the tenant's own objects until its quota has room for `bytes` more under `key`. Of a
-    /// tenant that is over its quota already it evicts only as much as that.
-    pub(super) fn make_room_in_quota(
-        &mut self,
-        now: Duration,
-        ids: &mut Ids,
-        key: Key<'_>,
-        bytes: u64,
-    ) -> Result<(), Status> {
-        let (tenant, account) = (key.tenant, &self.tenants[key.tenant]);
-        let (quota, finished) = (
-            self.tenants.effective_quota(tenant),
-            account.finished_bytes(),
-        );
-        let limit = quota.max(finished);
-        loop {
-            let account = &self.tenants[tenant];
-            let old = self.index.find(key, Phase::Live);
-            let replaced = old.map_or(0, |old| self.index[old].charge());
-            let after = (account.charged_bytes - replaced).saturating_add(bytes);
-            if bytes > quota {
-                return Err(Status::OverQuota);
-            } else if after <= limit {
-                return Ok(());
-            } else if after.saturating_sub(account.evictable_bytes) > limit {
-                let may_wait = account.kept_bytes.saturating_sub(replaced) + bytes <= limit;
-                return Err(if may_wait {
-                    Status::Again
-                } else {
-                    Status::OverQuota
-                });
-            } else if !self.shed_from(now, ids, tenant) {
-                return Err(Status::OverQuota);
-            }
-        }
-    }
-
-    /// Evicts the tenant's cheapest object, and says whether it could.
-    pub(super) fn shed_from(&mut self, now: Duration, ids: &mut Ids, tenant: TenantId) -> bool {
-        let Some((victim, _)) = self.policy.victim_of(tenant.position()) else {
-            return false;
-        };
-        let charged = self.tenants[tenant].charged_bytes;
-        let has_shed = self.shed(now, ids, victim, None);
-        let account = &mut self.tenants[tenant];
-        account.quota_evicted_bytes += charged - account.charged_bytes;
-        has_shed
-    }
-
     /// Evicts the cheapest object of all, and says whether it could.
     pub(super) fn shed_cheapest(&mut self, now: Duration, ids: &mut Ids) -> bool {
         let donors = self
             .donors
-            .matching(|it| it.is_readable() && self.stuck_bytes(it) == 0);
+            .matching(|it| it.is_readable() && it.evictable_bytes > self.stuck_bytes(it));
         let Some(donor) = self.cheapest(donors) else {
             return false;
         };
@@ -192,7 +151,13 @@ impl Catalog {
     /// Takes `victim` out of the memory of `donor`, or of all donors. With its last copy go the
     /// members of its group that have no more claim to stay. They go to disk where they can.
     /// Says whether it has gone, which it has not if it may not be dropped and finds no disk.
-    fn shed(&mut self, now: Duration, ids: &mut Ids, victim: Slot, donor: Option<DonorId>) -> bool {
+    pub(super) fn shed(
+        &mut self,
+        now: Duration,
+        ids: &mut Ids,
+        victim: Slot,
+        donor: Option<DonorId>,
+    ) -> bool {
         donor
             .into_iter()
             .for_each(|it| self.policy.note_eviction_on(it.position()));

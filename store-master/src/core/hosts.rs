@@ -7,7 +7,7 @@ use slab::Slab;
 
 use super::donors::DonorId;
 use super::pool::Pool;
-use super::ranks::{Opening, Precedents};
+use super::ranks::{Echoes, Opening, Precedents};
 
 #[derive(Default)]
 pub(super) struct Hosts {
@@ -25,6 +25,7 @@ pub(super) struct Host {
     pub(super) donors: Pool,
     pub(super) clients: usize,
     pub(super) opening: Opening,
+    pub(super) echoes: Echoes,
     pub(super) precedents: Precedents,
 }
 

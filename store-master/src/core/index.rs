@@ -21,13 +21,15 @@ use super::tenants::{Key, TenantId};
 /// A key has at most one live object and one unfinished one, which is to replace it.
 pub(super) struct Index {
     objects: Slab<Object>,
+    /// By slot, as far as any is not the default tenant.
+    tenants: Vec<TenantId>,
     by_key: HashTable<Entry>,
     hasher: FixedState,
     bytes: u64,
 }
 
 /// What an object with one copy takes of the master's memory, beside its key.
-const OBJECT_BYTES: usize = 216;
+const OBJECT_BYTES: usize = 208;
 
 /// Slots are 32 bits wide, with room to spare for the other nodes of lists.
 const MAX_OBJECTS: usize = 1 << 30;
@@ -53,7 +55,6 @@ struct Entry {
 
 pub(super) struct Object {
     pub(super) key: Box<[u8]>,
-    pub(super) tenant: TenantId,
     pub(super) version: Id,
     pub(super) len: u64,
     pub(super) replicas: Replicas,
@@ -105,6 +106,7 @@ impl Index {
     pub(super) fn new(seed: u64) -> Self {
         Self {
             objects: Slab::new(),
+            tenants: Vec::new(),
             by_key: HashTable::new(),
             hasher: FixedState::with_seed(seed),
             bytes: 0,
@@ -136,16 +138,22 @@ impl Index {
     ) -> Option<Slot> {
         let hash = hash as u32;
         let matches = |entry: &Entry| {
-            entry.hash == hash && self[entry.slot].phase == phase && self[entry.slot].key() == key
+            entry.hash == hash && self[entry.slot].phase == phase && self.key_of(entry.slot) == key
         };
         Some(self.by_key.find(widen(hash), matches)?.slot)
     }
 
     /// Adds an object whose key has no other in its phase.
-    pub(super) fn insert(&mut self, object: Object) -> Slot {
-        let hash = self.hash(object.key()) as u32;
+    pub(super) fn insert(&mut self, tenant: TenantId, object: Object) -> Slot {
+        let hash = self.hash(tenant.key(&object.key)) as u32;
         self.bytes += object.cost();
         let slot = Slot(self.objects.insert(object) as u32);
+        let at = slot.0 as usize;
+        if at < self.tenants.len() || tenant != TenantId::default() {
+            self.tenants
+                .resize(self.tenants.len().max(at + 1), TenantId::default());
+            self.tenants[at] = tenant;
+        }
         self.by_key
             .insert_unique(widen(hash), Entry { slot, hash }, |entry| widen(entry.hash));
         slot
@@ -192,15 +200,22 @@ impl Index {
     }
 
     pub(super) fn hash_of(&self, slot: Slot) -> u64 {
-        self.hash(self[slot].key())
+        self.hash(self.key_of(slot))
+    }
+
+    pub(super) fn key_of(&self, slot: Slot) -> Key<'_> {
+        self.tenant_of(slot).key(&self[slot].key)
+    }
+
+    pub(super) fn tenant_of(&self, slot: Slot) -> TenantId {
+        self.tenants
+            .get(slot.0 as usize)
+            .copied()
+            .unwrap_or_default()
     }
 }
 
 impl Object {
-    pub(super) fn key(&self) -> Key<'_> {
-        self.tenant.key(&self.key)
-    }
-
     /// The space that all the copies that it wants take.
     pub(super) fn wanted_bytes(&self) -> u64 {
         footprint(self.len) * u64::from(self.wanted_replicas)
@@ -249,4 +264,4 @@ impl ops::IndexMut<Slot> for Index {
 }
 
 // The index is most of a master's memory, so an object does not grow unnoticed.
-const _: () = assert!(size_of::<Object>() <= 120);
+const _: () = assert!(size_of::<Object>() <= 112);

@@ -30,8 +30,8 @@ mod pins;
 mod placement;
 mod policy;
 mod pool;
-mod prompts;
 mod puts;
+mod quotas;
 mod ranks;
 mod reads;
 mod recovery;
@@ -63,12 +63,11 @@ use self::index::Slot;
 use self::latecomers::Latecomers;
 use self::loads::Loads;
 use self::meter::Meter;
-use self::prompts::Prompts;
 use self::puts::Puts;
-use self::ranks::Echoes;
 use self::reads::Patience;
 use self::recovery::Recovery;
 use self::repair::Repairs;
+use self::requests::Prompts;
 use self::roster::Registrar;
 pub use self::roster::{Records, Roster};
 use self::tenants::TenantId;
@@ -83,7 +82,6 @@ pub struct Core {
     catalog: Catalog,
     clients: HashMap<SessionId, Client>,
     prompts: Prompts,
-    echoes: Echoes,
     guards: Holds<Vec<Slot>>,
     puts: Puts,
     loads: Loads,
@@ -183,7 +181,6 @@ impl Core {
             catalog: Catalog::new(&config, clock_micros),
             clients: HashMap::new(),
             prompts: Prompts::default(),
-            echoes: Echoes::default(),
             guards: Holds::new(config.guard),
             puts: Puts::new(config.reservation),
             loads: Loads::default(),
@@ -328,7 +325,7 @@ impl Core {
             Some(Call::Probe(probe)) => return self.probe(call, &probe.keys),
             Some(Call::LeadingHits(run)) => return self.leading_hits(call, &run.keys),
             Some(Call::Stat(stat)) => return self.stat(call, &stat.keys),
-            Some(Call::PutStart(start)) => return self.start_put(call, start),
+            Some(Call::PutStart(start)) => return self.start_put(call, start, false),
             Some(Call::Usage(_)) => return self.reply(call, Reply::Usage(self.usage())),
             Some(Call::Report(_)) => return self.reply(call, Reply::Report(self.report().into())),
             Some(Call::Heartbeat(it)) => {

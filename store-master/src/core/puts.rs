@@ -65,7 +65,7 @@ impl Puts {
 }
 
 impl Core {
-    pub(super) fn start_put(&mut self, put: CallId, start: PutStart) {
+    pub(super) fn start_put(&mut self, put: CallId, start: PutStart, has_waited: bool) {
         if !is_well_formed(&start) {
             let detail = "a put needs a length for each key, and options within their limits";
             return self.refuse(put, Reason::Malformed, detail);
@@ -76,7 +76,7 @@ impl Core {
         }
 
         self.catalog.expire_leases_and_pins(self.now);
-        let items = self.reserve_batch(put.session, &start);
+        let items = self.reserve_batch(put.session, &start, has_waited);
         self.offload_for(&items);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             if self.puts.waiting.len() == MAX_WAITING {
@@ -121,7 +121,7 @@ impl Core {
         while self.puts.waiting.len() < max_in_vain
             && let Some((put, start)) = untried.pop_front()
         {
-            self.start_put(put, start);
+            self.start_put(put, start, true);
         }
         let in_vain = std::mem::replace(&mut self.puts.waiting, untried);
         for put in in_vain.into_iter().rev() {
@@ -188,7 +188,7 @@ impl Core {
             if let Demand::Missed(cause) =
                 std::mem::take(&mut self.catalog.policy.mark(slot).demand)
             {
-                self.count_missed(self.catalog.index[slot].tenant, cause, 1);
+                self.count_missed(self.catalog.index.tenant_of(slot), cause, 1);
             }
             self.repair_later(slot);
         }

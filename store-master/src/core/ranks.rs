@@ -9,9 +9,9 @@ use super::donors::DonorId;
 /// How far one rank may lag behind another.
 const MAX_LAG: Duration = Duration::from_secs(2);
 
-/// The puts of one host, and the gets of all, that further ranks may yet repeat.
+/// The puts and the gets of one host that further ranks may yet repeat.
 const MAX_PRECEDENTS: usize = 64;
-const MAX_ECHOES: usize = 1 << 12;
+const MAX_ECHOES: usize = 256;
 
 /// Where the latest puts of one host went, so that the same put of each further rank goes there too.
 /// A prompt needs the keys of all its ranks, so it would be lost with any of their donors.
@@ -100,31 +100,30 @@ fn bit_of(session: SessionId) -> u64 {
     1 << (session.0 % u64::from(u64::BITS))
 }
 
-/// The latest gets that followed a lookup. The ranks of a model with one cache for all its heads
-/// each get the same keys, which serves those once.
-pub(super) struct Echoes(Vec<Option<(u64, SessionId, Duration)>>);
-
-impl Default for Echoes {
-    fn default() -> Self {
-        Self(vec![None; MAX_ECHOES])
-    }
-}
+/// The latest gets of one host that followed a lookup. The ranks of a model with one cache for all
+/// its heads each get the same keys, which serves those once.
+#[derive(Default)]
+pub(super) struct Echoes(VecDeque<(u64, SessionId, Duration)>);
 
 impl Echoes {
-    /// Whether another session has just got the `batch` with this hash, for the same lookup.
+    /// Whether another session has just got the keys with these hashes, for the same lookup.
     pub(super) fn is_echo(
         &mut self,
-        batch: u64,
+        hashes: &[u64],
         session: SessionId,
         follows_lookup: bool,
         now: Duration,
     ) -> bool {
-        let latest = &mut self.0[batch as usize % MAX_ECHOES];
+        // Ranks may list them in any order.
+        let batch = hashes.iter().fold(0, |sum: u64, &it| sum.wrapping_add(it));
         if follows_lookup {
-            *latest = Some((batch, session, now));
+            self.0.truncate(MAX_ECHOES - 1);
+            self.0.push_front((batch, session, now));
+            return false;
         }
-        latest.is_some_and(|(known, first, at)| {
-            known == batch && first != session && now <= at + MAX_LAG
-        })
+        let mut lately = self.0.iter().take_while(|&&(_, _, at)| now <= at + MAX_LAG);
+        lately
+            .find(|it| it.0 == batch)
+            .is_some_and(|&(_, first, _)| first != session)
     }
 }

@@ -32,7 +32,7 @@ impl Core {
     }
 
     pub(super) fn leading_hits(&mut self, call: CallId, keys: &Keys) {
-        let hits = self.ask(call, keys, Verb::Ask, true).leading();
+        let hits = self.ask(call, keys, Verb::Ask, true).leading;
         self.tally.count(MasterCall::Exists, keys.len() as u64, 0);
         self.meter.count_exists(keys.len(), hits);
         self.reply(

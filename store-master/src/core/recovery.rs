@@ -241,7 +241,6 @@ impl Catalog {
         let group = group.filter(|it| self.groups.members(it).len() < MAX_GROUP_MEMBERS);
         let object = Object {
             key: key.bytes.into(),
-            tenant: key.tenant,
             version: copy.version,
             len: copy.len,
             replicas: Replicas::new(),
@@ -252,7 +251,8 @@ impl Catalog {
             pin,
             is_grouped: group.is_some(),
         };
-        let slot = self.insert(object, pin_end, group);
+        let slot = self.insert(key.tenant, object, pin_end, group);
+        self.policy.adopt(slot);
         let replica = self.claim(donor, slot, copy);
         self.edit_replicas(slot, |replicas| replicas.push(replica));
         let _ = self.conclude(slot, now);

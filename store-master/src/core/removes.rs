@@ -83,7 +83,7 @@ impl Core {
     fn stretch(&self, tenant: TenantId, from: u32) -> (Vec<Slot>, Option<u32>) {
         let index = &self.catalog.index;
         let (mut slots, next) = index.slots(from, STRETCH_SLOTS);
-        slots.retain(|&slot| index[slot].phase == Phase::Live && index[slot].tenant == tenant);
+        slots.retain(|&slot| index[slot].phase == Phase::Live && index.tenant_of(slot) == tenant);
         let mut bytes = 0;
         let cut = slots.iter().position(|&slot| {
             let is_full = bytes >= STRETCH_KEY_BYTES;

@@ -13,6 +13,7 @@ use super::barriers::Sequel;
 use super::chores::STEP_SLOTS;
 use super::donors::{Donor, DonorId};
 use super::index::{Phase, Replica, Slot};
+use super::pins::Pin;
 use super::stream::{Debt, ID_BYTES};
 use super::tenants::TenantId;
 use super::{Core, SessionId};
@@ -23,6 +24,9 @@ const MAX_FETCH_BYTES: u64 = 256 << 20;
 
 /// The blocks of shared prefixes that may wait for their further copies.
 const MAX_SHARED: usize = 1 << 16;
+
+/// A prefix that takes more than this share of its tenant's memory is too dear to hold twice.
+const MAX_PREFIX_SHARE: u64 = 8;
 
 /// What a fetch counts for at least, since a tiny object costs the master as much as a large one.
 const MIN_CHARGE: u64 = 4096;
@@ -149,7 +153,8 @@ impl Core {
 
     /// Whether an object has one copy, and could be given a second.
     pub(super) fn wants_further_copy(&self, slot: Slot) -> bool {
-        self.catalog.index[slot].wanted_replicas == 1
+        let object = &self.catalog.index[slot];
+        (object.wanted_replicas, object.pin) == (1, Pin::None)
             && self.catalog.donors.connected() > 1
             && self.catalog.evict_from_memory
             && self.config.repair_bytes_per_second > 0
@@ -157,12 +162,27 @@ impl Core {
 
     /// Gives the blocks of a prefix a second copy, since many prompts would be lost with it.
     pub(super) fn copy_shared_prefix(&mut self, prefix: &[Slot], tenant: TenantId) {
-        for &slot in prefix.iter().take(MAX_SHARED - self.repairs.shared.len()) {
-            if self.catalog.is_live(slot, tenant) && self.wants_further_copy(slot) {
-                self.catalog.index.set_wanted_replicas(slot, 2);
-                self.catalog.has_replicated = true;
-                self.repairs.shared.push_back(slot);
-            }
+        let catalog = &self.catalog;
+        let prefix = prefix
+            .iter()
+            .copied()
+            .filter(|&it| catalog.is_live(it, tenant));
+        let bytes = prefix
+            .clone()
+            .map(|it| catalog.index[it].len)
+            .fold(0, u64::saturating_add);
+        let share = match catalog.tenants.has_quotas() {
+            true => catalog.tenants.effective_quota(tenant),
+            false => catalog.tenants.capacity,
+        };
+        if bytes > share / MAX_PREFIX_SHARE {
+            return;
+        }
+        let wanting = prefix.filter(|&it| self.wants_further_copy(it));
+        for slot in Vec::from_iter(wanting.take(MAX_SHARED - self.repairs.shared.len())) {
+            self.catalog.index.set_wanted_replicas(slot, 2);
+            self.catalog.has_replicated = true;
+            self.repairs.shared.push_back(slot);
         }
     }
 

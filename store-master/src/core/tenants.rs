@@ -10,6 +10,9 @@ use store_protocol::{Blocks, Tenant, TenantReport};
 
 use crate::Quotas;
 
+/// The gets in a row that it takes to change what a tenant is known for.
+const MAX_HABIT: i8 = 16;
+
 pub(super) struct Tenants {
     /// The default tenant's is the first.
     accounts: Vec<Account>,
@@ -51,6 +54,8 @@ pub(super) struct Account {
     /// The blocks that were found behind a miss, less those that were got all the same, since the
     /// last were counted.
     pub(super) stranded: i64,
+    /// Rises with each get that follows a lookup of its keys, and falls with any other.
+    habit: i8,
 }
 
 impl TenantId {
@@ -181,6 +186,16 @@ impl Tenants {
 }
 
 impl Account {
+    pub(super) fn note_get(&mut self, follows_lookup: bool) {
+        let step = if follows_lookup { 1 } else { -1 };
+        self.habit = (self.habit + step).clamp(-MAX_HABIT, MAX_HABIT);
+    }
+
+    /// Whether its clients ask before they get, and so never count on a put to have lasted.
+    pub(super) fn asks_first(&self) -> bool {
+        self.habit > 0
+    }
+
     /// Its charge, less what writers and readers hold for a moment.
     pub(super) fn finished_bytes(&self) -> u64 {
         self.evictable_bytes + self.kept_bytes

@@ -17,6 +17,7 @@ impl Catalog {
     ) -> DonorId {
         let donor = self.donors.insert(call, join, &mut self.hosts, now);
         self.pool.insert(donor);
+        self.measure();
         donor
     }
 
@@ -24,7 +25,6 @@ impl Catalog {
     pub(in crate::core) fn welcome_donor(&mut self, donor: DonorId) {
         self.pool.suggest(donor);
         self.hosts[self.donors[donor].host].donors.suggest(donor);
-        self.measure();
     }
 
     /// Takes out a donor that no copy refers to.

@@ -115,7 +115,7 @@ impl Catalog {
     /// Whether a slot that was noted earlier still has, or again has, a value of this tenant.
     pub(super) fn is_live(&self, slot: Slot, tenant: TenantId) -> bool {
         self.index.contains(slot)
-            && (self.index[slot].phase, self.index[slot].tenant) == (Phase::Live, tenant)
+            && (self.index[slot].phase, self.index.tenant_of(slot)) == (Phase::Live, tenant)
     }
 
     pub(super) fn is_visible(&self, slot: Slot) -> bool {
@@ -145,15 +145,16 @@ impl Catalog {
     /// Adds an unfinished object, with the end of its soft pin and its group if it has them.
     pub(super) fn insert(
         &mut self,
+        tenant: TenantId,
         object: Object,
         pin_end: Option<Duration>,
         group: Option<GroupId>,
     ) -> Slot {
         self.has_replicated |= object.wanted_replicas > 1;
-        let account = &mut self.tenants[object.tenant];
+        let account = &mut self.tenants[tenant];
         account.keys += 1;
         account.charged_bytes += object.charge();
-        let slot = self.index.insert(object);
+        let slot = self.index.insert(tenant, object);
         self.policy.reset(slot);
         if let Some(end) = pin_end {
             self.soft_pins.insert(slot, end);
@@ -181,7 +182,7 @@ impl Catalog {
             self.retire(slot);
             return Err(Status::Again);
         }
-        if let Some(old) = self.index.find(self.index[slot].key(), Phase::Live) {
+        if let Some(old) = self.index.find(self.index.key_of(slot), Phase::Live) {
             // Whoever saw that the key exists may still mean to get it.
             if self.is_leased(old, now) {
                 self.lease(slot, now);
@@ -282,7 +283,7 @@ impl Catalog {
 
     /// Takes an object's key from it, has its donors forget it, and returns the key's hash.
     pub(super) fn retire(&mut self, slot: Slot) -> u64 {
-        let account = &mut self.tenants[self.index[slot].tenant];
+        let account = &mut self.tenants[self.index.tenant_of(slot)];
         account.keys -= 1;
         account.charged_bytes -= self.index[slot].charge();
         self.update(slot, |object| object.phase = Phase::Retired);
@@ -361,10 +362,11 @@ impl Catalog {
                     .map_or(Vec::new(), |it| it.name.to_vec()),
             })
         };
-        let (key, tenant_key) = match object.tenant == TenantId::default() {
+        let tenant = self.index.tenant_of(slot);
+        let (key, tenant_key) = match tenant == TenantId::default() {
             true => (Bytes::copy_from_slice(&object.key), None),
             false => {
-                let tenant = self.tenants[object.tenant].name.to_string();
+                let tenant = self.tenants[tenant].name.to_string();
                 let key = object.key.to_vec();
                 (Bytes::new(), Some(Box::new(TenantKey { tenant, key })))
             }

@@ -1,5 +1,7 @@
 //! What may become of an object's memory, and the accounts and queues that follow from that.
 
+use smallvec::SmallVec;
+
 use super::Catalog;
 use crate::core::allocator::footprint;
 use crate::core::index::{Object, Phase, Replicas, Slot};
@@ -28,17 +30,21 @@ impl Catalog {
 
     /// Every change to the copies of an object goes through here.
     pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
-        let before = self.standing(slot);
+        let holders =
+            |it: &Object| SmallVec::<[_; 4]>::from_iter(it.memory_replicas().map(|it| it.donor));
+        let (before, held_by) = (self.standing(slot), holders(&self.index[slot]));
         self.recount(slot, before, Standing::Busy);
-        self.relist(slot, before, Standing::Busy);
+        let account = &mut self.tenants[self.index.tenant_of(slot)];
         let object = &mut self.index[slot];
-        let account = &mut self.tenants[object.tenant];
         account.charged_bytes -= object.charge();
         edit(&mut object.replicas);
         account.charged_bytes += object.charge();
         let after = self.standing(slot);
         self.recount(slot, Standing::Busy, after);
-        self.relist(slot, Standing::Busy, after);
+        // A spill leaves it its place in the order of eviction.
+        if before != after || held_by != holders(&self.index[slot]) {
+            self.relist(slot, before, after);
+        }
     }
 
     /// Gives an object that can be evicted the place in its donors' orders that its mark calls for.
@@ -69,8 +75,12 @@ impl Catalog {
             Standing::Evictable { is_soft_pinned } => {
                 let object = &self.index[slot];
                 let donors = object.memory_replicas().map(|it| it.donor.position());
-                self.policy
-                    .offer(slot, is_soft_pinned, donors, object.tenant.position());
+                self.policy.offer(
+                    slot,
+                    is_soft_pinned,
+                    donors,
+                    self.index.tenant_of(slot).position(),
+                );
             }
             Standing::OnDisk => self.only_on_disk += 1,
             Standing::Kept { .. } | Standing::Busy => {}
@@ -87,7 +97,7 @@ impl Catalog {
         };
         for replica in object.memory_replicas() {
             let donor = &mut self.donors[replica.donor];
-            let account = &mut self.tenants[object.tenant];
+            let account = &mut self.tenants[self.index.tenant_of(slot)];
             if !self.evict_from_memory && object.disk_replicas().any(|it| it.donor == replica.donor)
             {
                 match after {
@@ -98,8 +108,9 @@ impl Catalog {
                 }
             }
             match before {
-                Standing::Evictable { .. } => {
+                Standing::Evictable { is_soft_pinned } => {
                     donor.evictable_bytes -= bytes;
+                    donor.soft_pinned_bytes -= bytes * u64::from(is_soft_pinned);
                     account.evictable_bytes -= object.len;
                 }
                 Standing::Kept { is_movable } => {
@@ -113,8 +124,9 @@ impl Catalog {
                 Standing::Busy | Standing::OnDisk => {}
             }
             match after {
-                Standing::Evictable { .. } => {
+                Standing::Evictable { is_soft_pinned } => {
                     donor.evictable_bytes += bytes;
+                    donor.soft_pinned_bytes += bytes * u64::from(is_soft_pinned);
                     account.evictable_bytes += object.len;
                 }
                 Standing::Kept { is_movable } => {

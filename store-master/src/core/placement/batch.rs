@@ -12,9 +12,8 @@ use crate::core::catalog::Item;
 use crate::core::donors::DonorId;
 use crate::core::index::{Hashed, Phase};
 use crate::core::policy::{Demand, Worth};
-use crate::core::prompts::{Prompt, PromptId};
 use crate::core::ranks::Shape;
-use crate::core::requests::Verb;
+use crate::core::requests::{Prompt, Verb};
 use crate::core::{Core, SessionId};
 
 /// The head of a prompt is stored whatever it is worth: so many keys, or this share of the store.
@@ -37,19 +36,25 @@ impl Core {
         &mut self,
         session: SessionId,
         start: &PutStart,
+        has_waited: bool,
     ) -> Vec<Item> {
+        let plain = Terms::default();
+        let terms = start.terms.as_deref().unwrap_or(&plain);
         // The keys that are there count as used first, or their own batch could evict them.
         let seen = self.sight(session, &start.keys, false);
-        let id = self.observe(&seen, Verb::Put);
+        let verb = match terms.replace {
+            _ if has_waited => Verb::Retry,
+            true => Verb::Upsert,
+            false => Verb::Put,
+        };
+        let id = self.observe(&seen, verb);
         self.count_stranded(seen.tenant);
-        let prompt = id.map(|id| self.resume_prompt(session, id, seen.items.len()));
+        let prompt = id.map(|id| self.resume_prompt(&seen, id));
         let prompt = prompt.unwrap_or(Prompt {
             used_at: self.catalog.policy.now(),
             ..Prompt::default()
         });
 
-        let plain = Terms::default();
-        let terms = start.terms.as_deref().unwrap_or(&plain);
         let named = |name: &String| self.catalog.donors.named(name).iter().take(MAX_PREFERRED);
         let prefer: Vec<_> = terms.prefer.iter().flat_map(named).copied().collect();
         let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
@@ -58,6 +63,7 @@ impl Core {
             wishes: Wishes {
                 replicas: start.replicas as usize,
                 route: self.route(session, start, &prompt, &prefer),
+                allowance: catalog.allowance_of(seen.tenant),
                 pinning: terms.pinning(),
                 soft_pin_end: self.now + soft_pin.unwrap_or(self.config.soft_pin_ttl),
                 has_displaced: false,
@@ -67,6 +73,7 @@ impl Core {
             // Only a plain fill of the cache, where what gives way to it would be lost.
             may_decline: start.may_decline
                 && prompt.asks > 0
+                && catalog.tenants[seen.tenant].asks_first()
                 && (start.replicas, terms) == (1, &plain)
                 && catalog.evict_from_memory
                 && !catalog.has_disks,
@@ -94,7 +101,8 @@ impl Core {
             item
         };
         let items = keys.map(reserve).collect();
-        self.save_prompt(id, batch.prompt);
+        id.into_iter()
+            .for_each(|id| self.prompts.update(id, |it| *it = batch.prompt));
         items
     }
 
@@ -223,11 +231,5 @@ impl Core {
             *branches = branches.saturating_add(1);
         }
         item
-    }
-
-    fn save_prompt(&mut self, id: Option<PromptId>, prompt: Prompt) {
-        if let Some(known) = id.and_then(|id| self.prompts.get_mut(id)) {
-            *known = prompt;
-        }
     }
 }

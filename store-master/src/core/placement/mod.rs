@@ -17,12 +17,14 @@ use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
 use super::pins::Pin;
 use super::policy::Worth;
+use super::quotas::Allowance;
 use super::tenants::Key;
 
 /// What a put wants for all its keys.
 struct Wishes<'a> {
     replicas: usize,
     route: Route<'a>,
+    allowance: Option<Allowance>,
     pinning: Pinning,
     soft_pin_end: Duration,
     /// Whether one of its values has had to take the space of the one that it replaces.
@@ -65,10 +67,13 @@ impl Catalog {
         };
         let is_leased = value.replaces.is_some_and(|old| self.is_leased(old, now));
 
-        if self.tenants.has_quotas() {
-            let copies = wishes.replicas.min(self.donors.len()) as u64;
-            self.make_room_in_quota(now, ids, value.key, value.len.saturating_mul(copies))?;
-        }
+        let charge = value
+            .len
+            .saturating_mul(wishes.replicas.min(self.donors.len()) as u64);
+        let replaced_bytes = match &wishes.allowance {
+            Some(allowance) => self.make_room_in_quota(now, ids, value.key, charge, allowance)?,
+            None => 0,
+        };
         let (bytes, copies, route) = (footprint(value.len), wishes.replicas, &mut wishes.route);
         let donors = match self.make_room(now, ids, bytes, copies, value.claim, route) {
             // Room that may come is worth the wait, unless it is what this same put has just taken.
@@ -79,7 +84,7 @@ impl Catalog {
                 // The attempt may have pushed it off a disk.
                 let old = self.index.find(value.key, Phase::Live).ok_or(status)?;
                 self.displace(old, now, bytes, status)?;
-                wishes.has_displaced = true;
+                (wishes.has_displaced, route.refused) = (true, None);
                 self.make_room(now, ids, bytes, copies, value.claim, route)?
             }
             donors => donors?,
@@ -89,7 +94,6 @@ impl Catalog {
         let replicas = donors.into_iter().map(place);
         let object = Object {
             key: value.key.bytes.into(),
-            tenant: value.key.tenant,
             version,
             len: value.len,
             replicas: replicas.collect(),
@@ -100,7 +104,12 @@ impl Catalog {
             pin,
             is_grouped: group.is_some(),
         };
-        let slot = self.insert(object, pin_end, group);
+        if let Some(allowance) = &mut wishes.allowance
+            && self.index.find(value.key, Phase::Live).is_some()
+        {
+            allowance.replaced_bytes += replaced_bytes;
+        }
+        let slot = self.insert(value.key.tenant, object, pin_end, group);
         if is_leased {
             self.lease(slot, now);
         }
@@ -179,19 +188,25 @@ impl Catalog {
         let (kept, unoffered) = match self.standing(old) {
             Standing::Kept { .. } => (own, own),
             Standing::Busy => (0, own),
-            Standing::Evictable { .. } if !self.evict_from_memory => (own, own),
             Standing::Evictable { .. } | Standing::OnDisk => (0, 0),
         };
-        let donors = || object.memory_replicas().map(|it| &self.donors[it.donor]);
-        let fits = |donor: &Donor| {
-            donor.takes_puts(now) && self.obtainable_bytes(donor) + unoffered >= bytes
+        let fits = |donor: &Donor| match self.evict_from_memory {
+            true => self.obtainable_bytes(donor) + unoffered >= bytes,
+            // No disk is sure to take anything else.
+            false => {
+                (donor.space.free_bytes() + own).saturating_sub(self.reserve_bytes(donor, bytes))
+                    >= bytes
+            }
         };
-        if object.guards == 0 && donors().any(fits) {
+        let may_fit = |donor: &Donor| match self.evict_from_memory {
+            true => self.prospect_bytes(donor) + kept >= bytes,
+            false => fits(donor),
+        };
+        let donors = || object.memory_replicas().map(|it| &self.donors[it.donor]);
+        if object.guards == 0 && donors().any(|it| it.takes_puts(now) && fits(it)) {
             self.retire(old);
             Ok(())
-        } else if donors()
-            .any(|donor| donor.is_connected() && self.prospect_bytes(donor) + kept >= bytes)
-        {
+        } else if donors().any(|it| it.is_connected() && may_fit(it)) {
             Err(Status::Again)
         } else {
             Err(refusal)

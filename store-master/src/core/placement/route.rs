@@ -31,31 +31,33 @@ const SCRAP_SHARE: u64 = 64;
 const EMPTY_SHARE: u64 = 8;
 const MAX_STREAK: u32 = 2;
 
-pub(in crate::core) type Chosen = SmallVec<[DonorId; 4]>;
+pub(super) type Chosen = SmallVec<[DonorId; 4]>;
 
 /// The donors of one put: what draws it, and where it is writing.
 #[derive(Default)]
-pub(in crate::core) struct Route<'a> {
+pub(super) struct Route<'a> {
     /// To be used only if no other will do.
-    pub(in crate::core) avoid: &'a [u64],
+    pub(super) avoid: &'a [u64],
     /// Best first.
-    pub(in crate::core) prefer: &'a [DonorId],
+    pub(super) prefer: &'a [DonorId],
     /// The donor of its prompt, and the writer's own.
-    pub(in crate::core) prompt: Option<DonorId>,
-    pub(in crate::core) own: Option<DonorId>,
-    pub(in crate::core) host: Option<HostId>,
+    pub(super) prompt: Option<DonorId>,
+    pub(super) own: Option<DonorId>,
+    pub(super) host: Option<HostId>,
     /// Present until the put has its first donor, if other ranks may make the same put.
-    pub(in crate::core) rank: Option<(SessionId, Shape)>,
+    pub(super) rank: Option<(SessionId, Shape)>,
     /// The length of its prompt.
-    pub(in crate::core) prompt_keys: usize,
+    pub(super) prompt_keys: usize,
     /// The bytes of its values that have no place yet.
-    pub(in crate::core) bytes_left: u64,
+    pub(super) bytes_left: u64,
     /// The donor of each copy of the latest value.
-    pub(in crate::core) current: Chosen,
+    pub(super) current: Chosen,
     /// The bytes that the first of those is to evict before the put looks elsewhere.
-    pub(in crate::core) stint_left: u64,
+    pub(super) stint_left: u64,
     /// Those that could not make room for the value in hand after all.
-    pub(in crate::core) failed: Chosen,
+    pub(super) failed: Chosen,
+    /// The least that it has been refused. Nothing as long is worth another search.
+    pub(super) refused: Option<(u64, Status)>,
 }
 
 /// What room costs on a donor. Free room costs less than nothing, the less the more there is.
@@ -70,7 +72,15 @@ struct Need<'a> {
     bytes: u64,
     /// The donors of the object's other copies.
     beside: &'a [DonorId],
-    takes_avoided: bool,
+    resort: Resort,
+}
+
+/// What a copy accepts, once it has found no place without.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Resort {
+    First,
+    EvictSoftPinned,
+    UseAvoided,
 }
 
 impl Catalog {
@@ -85,16 +95,19 @@ impl Catalog {
         claim: Worth,
         route: &mut Route<'_>,
     ) -> Result<Chosen, Status> {
+        if let Some((_, status)) = route.refused.filter(|&(least, _)| bytes >= least) {
+            return Err(status);
+        }
         let (mut chosen, mut may_wait) = (Chosen::new(), false);
         while chosen.len() < copies {
             let need = Need {
                 now,
                 bytes,
                 beside: &chosen,
-                takes_avoided: false,
+                resort: Resort::First,
             };
             let choice = self.choose(need, claim, route);
-            let Some(donor) = choice.or_else(|| self.last_resort(need, ids, route)) else {
+            let Some(donor) = choice.or_else(|| self.fall_back(need, claim, ids, route)) else {
                 break;
             };
             if chosen.is_empty() && self.would_stray(donor, bytes, route) {
@@ -112,11 +125,13 @@ impl Catalog {
         }
         let failed = std::mem::take(&mut route.failed);
         if chosen.is_empty() {
-            return Err(if may_wait {
+            let status = if may_wait {
                 Status::Again
             } else {
                 self.refusal(bytes, &failed)
-            });
+            };
+            route.refused = Some((bytes, status));
+            return Err(status);
         }
         route.bytes_left = route.bytes_left.saturating_sub(bytes);
         route.current.clone_from(&chosen);
@@ -136,10 +151,17 @@ impl Catalog {
             now,
             bytes,
             beside: holders,
-            takes_avoided: false,
+            resort: Resort::First,
         };
         let mut route = Route::default();
-        while let Some(donor) = self.search(need, &route, &test) {
+        let last = Need {
+            resort: Resort::EvictSoftPinned,
+            ..need
+        };
+        while let Some(donor) = [need, last]
+            .into_iter()
+            .find_map(|it| self.search(it, &route, &test))
+        {
             match self.clear(now, ids, donor, bytes, Worth::INFINITY) {
                 Ok(()) => return Ok(donor),
                 Err(_) => route.failed.push(donor),
@@ -165,7 +187,11 @@ impl Catalog {
             return self.search(need, route, |_| true);
         }
         let donor = self.choose_first(need, claim, route)?;
-        route.stint_left = self.donors[donor].capacity() / STINT_SHARE;
+        // A put that has free room looks elsewhere when that runs out.
+        route.stint_left = match self.has_room(donor, need.bytes) {
+            true => 0,
+            false => self.donors[donor].capacity() / STINT_SHARE,
+        };
         Some(donor)
     }
 
@@ -198,10 +224,10 @@ impl Catalog {
             .find(|&it| self.has_room(it, need.bytes))
             .or_else(|| {
                 let elsewhere = self.survey(None, need, route, |_| true);
-                (!elsewhere
+                elsewhere
                     .iter()
-                    .any(|&(it, _)| self.has_room(it, need.bytes)))
-                .then_some(first)
+                    .all(|&(_, cost)| cost > 0.0)
+                    .then_some(first)
             })
     }
 
@@ -214,8 +240,6 @@ impl Catalog {
         route: &mut Route<'_>,
     ) -> bool {
         if self.has_room(donor, need.bytes) {
-            // It looks elsewhere when the room runs out.
-            route.stint_left = 0;
             return true;
         }
         let victim = self.policy.victim_on(donor.position());
@@ -311,17 +335,23 @@ impl Catalog {
         let stays_local =
             |&(_, cost): &(_, Cost)| cost <= limit || self.local_first && cheapest > 0.0;
         match local.first().is_some_and(stays_local) {
-            true => self.take_turn(host, &local),
-            false => self.take_turn(None, &all),
+            true => self.take_turn(host, &local, route),
+            false => self.take_turn(None, &all, route),
         }
     }
 
     /// The first of `ranked`, unless it is an empty donor that would become a hot spot.
-    fn take_turn(&mut self, host: Option<HostId>, ranked: &Ranked) -> Option<DonorId> {
+    fn take_turn(
+        &mut self,
+        host: Option<HostId>,
+        ranked: &Ranked,
+        route: &Route<'_>,
+    ) -> Option<DonorId> {
         let (&(mut chosen, _), others) = ranked.split_first()?;
         let donor = &self.donors[chosen];
         let theirs: u64 = others.iter().map(|it| self.donors[it.0].capacity()).sum();
         let stands_out = donor.space.free_bytes() > donor.capacity() / EMPTY_SHARE
+            && route.prefer.is_empty()
             && others.len() > 1
             && theirs > donor.capacity();
         let pool = self.pool(host);
@@ -332,27 +362,30 @@ impl Catalog {
         Some(chosen)
     }
 
-    /// Looks at every donor, and then at what can be moved to disks.
-    fn last_resort(&mut self, need: Need<'_>, ids: &mut Ids, route: &Route<'_>) -> Option<DonorId> {
-        if !need.beside.is_empty() {
-            return None;
+    /// Looks at every donor, then at soft pins, and then at what can be moved to disks and at the
+    /// donors that the writer would avoid. A further copy goes only as far as the pins.
+    fn fall_back(
+        &mut self,
+        need: Need<'_>,
+        claim: Worth,
+        ids: &mut Ids,
+        route: &mut Route<'_>,
+    ) -> Option<DonorId> {
+        let [pinned, avoided] =
+            [Resort::EvictSoftPinned, Resort::UseAvoided].map(|resort| Need { resort, ..need });
+        let found = self.search(need, route, |_| true);
+        let found = found.or_else(|| self.choose(pinned, claim, route));
+        if found.is_some() || !need.beside.is_empty() {
+            return found;
         }
         if self.has_disks {
             self.move_kept(need.now, ids, need.bytes, |_, donor| {
                 donor.takes_puts(need.now)
             });
         }
-        let found = self.search(need, route, |_| true);
-        found.or_else(|| {
-            self.search(
-                Need {
-                    takes_avoided: true,
-                    ..need
-                },
-                route,
-                |_| true,
-            )
-        })
+        [pinned, avoided]
+            .into_iter()
+            .find_map(|it| self.search(it, route, |_| true))
     }
 
     /// The cheapest able donor that passes `test`, on a host with no other copy if there is one.
@@ -431,19 +464,27 @@ impl Catalog {
 
     /// Whether the donor can have the bytes free right now.
     fn is_able(&self, id: DonorId, need: Need<'_>, route: &Route<'_>) -> bool {
+        let withheld = |donor: &Donor| {
+            let pinned = donor.soft_pinned_bytes * u64::from(need.resort == Resort::First);
+            pinned + self.reserve_bytes(donor, need.bytes)
+        };
         self.donors.get(id).is_some_and(|donor| {
             donor.takes_puts(need.now)
-                && self.obtainable_bytes(donor) >= need.bytes
+                && self.obtainable_bytes(donor).saturating_sub(withheld(donor)) >= need.bytes
                 && !need.beside.contains(&id)
                 && !route.failed.contains(&id)
-                && (need.takes_avoided || !route.avoid.contains(&donor.site.donor))
+                && (need.resort == Resort::UseAvoided || !route.avoid.contains(&donor.site.donor))
         })
     }
 
     /// What to tell a put for which no donor is able.
     fn refusal(&self, bytes: u64, except: &[DonorId]) -> Status {
         let mut others = self.donors.iter().filter(|(id, _)| !except.contains(id));
-        match others.any(|(_, donor)| self.prospect_bytes(donor) >= bytes) {
+        match others.any(|(_, donor)| {
+            self.prospect_bytes(donor)
+                .saturating_sub(self.reserve_bytes(donor, bytes))
+                >= bytes
+        }) {
             true => Status::Again,
             false => Status::NoSpace,
         }

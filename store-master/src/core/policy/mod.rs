@@ -88,6 +88,8 @@ pub(super) enum Demand {
     Found,
     /// The same, but behind a key that was missing.
     Stranded,
+    /// It was computed again though it was there, by all appearances.
+    Skipped,
     /// It was missing, and its put is unfinished.
     Missed(Miss),
 }
@@ -190,6 +192,13 @@ impl Policy {
 
     pub(super) fn mark(&mut self, slot: Slot) -> &mut Mark {
         &mut self.marks[slot.0 as usize]
+    }
+
+    /// The slot has an object from an earlier master. Each has a tick of its own, or they would
+    /// all be one run.
+    pub(super) fn adopt(&mut self, slot: Slot) {
+        self.clock += 1;
+        self.mark(slot).used_at = self.clock;
     }
 
     /// The slot has a new object, of which nothing is known.

@@ -125,6 +125,9 @@ impl Shadows {
         let room = u128::from(self.capacity / self.stride) * u128::from(SIZES[size]) / 100;
         let (bytes, claim) = (self.samples[at].bytes, by.claim(self.marks[at].rhythm));
         self.shadows[size].misses += self.stride;
+        if u128::from(bytes) > room {
+            return false;
+        }
         while u128::from(self.shadows[size].used_bytes) + u128::from(bytes) > room {
             let by = Appraiser {
                 marks: &self.marks,

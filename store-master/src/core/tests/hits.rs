@@ -140,3 +140,47 @@ fn the_estimates_are_close_to_what_stores_of_those_sizes_serve() {
         }
     }
 }
+
+#[test]
+fn an_upsert_and_a_survey_of_many_prompts_strand_nothing() {
+    let mut cluster = Cluster::new(no_lease(), &[1000]);
+    let (server, client) = (
+        cluster.server(Way::Vllm, &["server:1"]),
+        cluster.client("", "other:1"),
+    );
+    let prompts: Vec<Vec<_>> = (0..10).map(|n| (n * 10..).take(10).collect()).collect();
+    server.hit_rate(&mut cluster, &prompts);
+    let keys = server.all_keys(&prompts.concat());
+    let remove = Remove {
+        keys: keys[30..40].iter().collect(),
+        force: true,
+    };
+    cluster.call(client, Call::Remove(remove));
+    let requests = |cluster: &mut Cluster| {
+        cluster.ask(client, Call::Exists, &keys);
+        server.hit_rate(cluster, &prompts);
+    };
+    assert_eq!(counted(&mut cluster, requests), (90, [0, 0, 0, 10, 0]));
+
+    let upsert = put_on(&[&["new".to_owned()], &keys[1..]].concat(), |terms| {
+        terms.replace = true
+    });
+    assert_eq!(
+        counted(&mut cluster, |it| _ = it.put_as(client, upsert)),
+        (0, [1, 0, 0, 0, 0])
+    );
+}
+
+#[test]
+fn servers_on_other_hosts_that_get_the_same_keys_each_count() {
+    let mut cluster = Cluster::new(Config::default(), &[10]);
+    let servers = ["a:1", "b:1", "c:1"].map(|home| cluster.client("", home));
+    let keys = cluster.fill(servers[0], "key", 5);
+    servers
+        .into_iter()
+        .for_each(|it| _ = cluster.ask(it, Call::Exists, &keys));
+    servers
+        .into_iter()
+        .for_each(|it| _ = cluster.get(it, &keys));
+    assert_eq!(cluster.report().total.blocks.served, 15);
+}

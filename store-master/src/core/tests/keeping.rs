@@ -53,3 +53,21 @@ fn all_that_a_full_disk_and_a_full_memory_took_can_be_read() {
         assert_eq!(cluster.put(client, &keys[29..]), [Status::NoSpace]);
     }
 }
+
+#[test]
+fn an_upsert_that_is_refused_keeps_the_old_value() {
+    let mut cluster = Cluster::new(keeping(false), &[]);
+    cluster.join(0, "disk:1", 8, 16);
+    let client = cluster.client("", "server:1");
+    let keys = cluster.fill(client, "key", 23);
+    let longer = PutStart {
+        lens: vec![2 * PAGE],
+        ..upsert_of(&["key22"])
+    };
+    assert_eq!(cluster.put_as(client, longer), [Status::NoSpace]);
+    assert_eq!(
+        cluster.put_as(client, upsert_of(&["key22"])),
+        [Status::Done]
+    );
+    assert_eq!(cluster.get(client, &keys), 23);
+}

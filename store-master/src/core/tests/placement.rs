@@ -264,6 +264,42 @@ fn local_first_keeps_a_full_store_local_and_a_prompt_does_not_draw_it_away() {
     }
 }
 
+#[test]
+fn a_put_that_runs_out_of_room_takes_anothers_before_it_evicts() {
+    let mut cluster = Cluster::new(Config::default(), &[1000, 1000]);
+    let client = cluster.client("", "host0:1");
+    cluster.put(client, &numbered("old", 999));
+    cluster.put(client, &numbered("new", 100));
+    assert_eq!(cluster.core.usage().evictions, 0);
+}
+
+#[test]
+fn a_scrap_of_free_room_does_not_defeat_a_preferred_segment() {
+    let mut cluster = Cluster::new(Config::default(), &[1000; 3]);
+    let client = cluster.client("", "server:1");
+    let old = cluster.fill(client, "old", 3003);
+    let keys = old[1500..1501].iter().collect();
+    cluster.call(client, Call::Remove(Remove { keys, force: true }));
+    for segment in ["host0:1", "host1:1", "host2:1"] {
+        let keys = numbered(segment, 32);
+        cluster.put_as(client, preferring(&keys, segment));
+        assert_eq!(cluster.segments_of(&keys), [segment.to_owned()].into());
+    }
+}
+
+#[test]
+fn soft_pins_outlast_the_plain_objects_of_every_donor() {
+    let mut cluster = Cluster::new(Config::default(), &[8, 8]);
+    let (client, pinned) = (cluster.client("", "host0:1"), numbered("pinned", 8));
+    cluster.put_as(
+        client,
+        put_on(&pinned, |terms| terms.set_pinning(Pinning::Soft)),
+    );
+    cluster.fill(client, "plain", 8);
+    cluster.put_as(client, preferring(&numbered("new", 4), "host0"));
+    assert_eq!(cluster.count(&pinned), 8);
+}
+
 proptest! {
     #![proptest_config(ProptestConfig::with_cases(48))]
 

@@ -115,3 +115,15 @@ fn only_the_tail_of_a_slow_prompt_that_was_looked_up_gives_way_as_it_arrives() {
     server.serve(&mut cluster, &new);
     assert_eq!(server.usable(&mut cluster, &new), 150);
 }
+
+#[test]
+fn a_caller_that_reads_back_what_it_puts_always_finds_it() {
+    let (mut cluster, mut rng) = (Cluster::new(no_lease(), &[500]), Rng::with_seed(4));
+    let client = cluster.client("", "server:1");
+    for _ in 0..200 {
+        let keys = numbered(&format!("{}_", 10_f64.powf(rng.f64()) as u64), 200);
+        cluster.ask(client, Call::Exists, &keys);
+        cluster.put(client, &keys);
+        assert_eq!(cluster.get(client, &keys), 200);
+    }
+}

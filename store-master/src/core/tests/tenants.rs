@@ -146,3 +146,56 @@ fn past_the_limit_a_new_tenant_takes_the_place_of_one_that_has_nothing() {
         (vec![false], 1)
     );
 }
+
+#[test]
+fn a_tenant_whose_share_has_shrunk_evicts_only_what_it_stores() {
+    let mut cluster = with_quotas(&[("default", 64)]);
+    let client = cluster.client("", "server:1");
+    cluster.fill(client, "old", 64);
+    cluster.event(Event::Quotas(quotas(&[("default", 64), ("blue", 64)])));
+    assert_eq!(cluster.put(client, &numbered("new", 8)), [Status::Done; 8]);
+    assert_eq!(cluster.core.usage().evictions, 8);
+}
+
+#[test]
+fn upserts_at_a_quota_need_room_only_for_what_they_add() {
+    let mut cluster = with_quotas(&[("default", 16)]);
+    let client = cluster.client("", "server:1");
+    let keys = cluster.fill(client, "key", 16);
+    let upsert = put_on(&keys[8..], |terms| terms.replace = true);
+    assert_eq!(cluster.put_as(client, upsert), [Status::Done; 8]);
+    assert_eq!(cluster.count(&keys), 16);
+
+    cluster.ask(client, Call::Exists, &keys[1..]);
+    let longer = PutStart {
+        lens: vec![2 * PAGE],
+        ..upsert_of(&["key0"])
+    };
+    assert_eq!(cluster.put_as(client, longer), [Status::OverQuota]);
+    assert_eq!(cluster.count(&keys), 16);
+}
+
+#[test]
+fn a_put_within_a_quota_waits_for_the_first_donor() {
+    let quotas = Some(quotas(&[("default", 4)]));
+    let mut rig = Rig::without_donors(Config {
+        quotas,
+        ..no_lease()
+    });
+    let put = rig.start_put(CLIENT, &["key"], PAGE);
+    rig.join(offer(DONOR, 4 * PAGE));
+    assert_eq!(statuses_of(&rig.located(put)), [Status::Done]);
+}
+
+#[test]
+fn a_shared_prefix_is_not_copied_at_the_cost_of_a_quota() {
+    let mut cluster = with_quotas(&[("default", 32)]);
+    let client = cluster.client("", "server:1");
+    let prefix = cluster.fill(client, "prefix", 20);
+    for key in numbered("key", 12) {
+        cluster.get(client, &prefix);
+        assert_eq!(cluster.put(client, &[key]), [Status::Done]);
+        cluster.wait(cluster.core.tick());
+    }
+    assert_eq!(account(&cluster, "default").keys, 32);
+}

@@ -4,17 +4,17 @@
 //! them, so the keys that one call missed are one prompt, and go on from the last that it found.
 //! The master expects puts of those, by any client and in any number of batches.
 
-use super::SessionId;
-use super::donors::DonorId;
-use super::index::Slot;
-use super::policy::Rhythm;
+use crate::core::SessionId;
+use crate::core::donors::DonorId;
+use crate::core::index::Slot;
+use crate::core::policy::Rhythm;
 
 /// The prompts, and the keys of them, that can await their puts. Newer ones push older ones out,
 /// which then pass for new prompts.
 const MAX_PROMPTS: usize = 1 << 14;
 const MAX_EXPECTED: usize = 1 << 17;
 
-pub(super) struct Prompts {
+pub(in crate::core) struct Prompts {
     /// A ring, by the low bits of their ids.
     prompts: Vec<(PromptId, Prompt)>,
     last_id: PromptId,
@@ -23,30 +23,30 @@ pub(super) struct Prompts {
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct PromptId(u32);
+pub(in crate::core) struct PromptId(u32);
 
 /// The part of a prompt that was missing, between the call that found so and its puts.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Prompt {
+pub(in crate::core) struct Prompt {
     /// On the policy's clock.
-    pub(super) used_at: u64,
+    pub(in crate::core) used_at: u64,
     /// What its next block gets, if that has no past.
-    pub(super) rhythm: Rhythm,
+    pub(in crate::core) rhythm: Rhythm,
     /// Where its latest block lies.
-    pub(super) donor: Option<DonorId>,
+    pub(in crate::core) donor: Option<DonorId>,
     /// The block that it goes on from, until its first new block has been put.
-    pub(super) anchor: Option<Slot>,
+    pub(in crate::core) anchor: Option<Slot>,
     /// The depth of its last key, and that key's object once it has one.
-    pub(super) last_depth: usize,
-    pub(super) last: Option<Slot>,
+    pub(in crate::core) last_depth: usize,
+    pub(in crate::core) last: Option<Slot>,
     /// How often its keys were asked about before a put.
-    pub(super) asks: u8,
+    pub(in crate::core) asks: u8,
     /// Who put to it first, and whether another has since. Those are ranks of one server.
-    pub(super) writer: Option<SessionId>,
-    pub(super) has_ranks: bool,
-    pub(super) stored_keys: usize,
+    pub(in crate::core) writer: Option<SessionId>,
+    pub(in crate::core) has_ranks: bool,
+    pub(in crate::core) stored_keys: usize,
     /// The keys that were taken to belong to it though nobody had asked about them.
-    pub(super) guessed_keys: usize,
+    pub(in crate::core) guessed_keys: usize,
 }
 
 impl Default for Prompts {
@@ -60,7 +60,7 @@ impl Default for Prompts {
 }
 
 impl Prompts {
-    pub(super) fn insert(&mut self, prompt: Prompt) -> PromptId {
+    pub(in crate::core) fn insert(&mut self, prompt: Prompt) -> PromptId {
         let id = PromptId(self.last_id.0.wrapping_add(1));
         let at = id.0 as usize % MAX_PROMPTS;
         self.prompts
@@ -69,14 +69,21 @@ impl Prompts {
         id
     }
 
-    pub(super) fn get_mut(&mut self, id: PromptId) -> Option<&mut Prompt> {
-        let (known, prompt) = self.prompts.get_mut(id.0 as usize % MAX_PROMPTS)?;
+    pub(in crate::core) fn get(&self, id: PromptId) -> Option<&Prompt> {
+        let (known, prompt) = self.prompts.get(id.0 as usize % MAX_PROMPTS)?;
         (*known == id).then_some(prompt)
+    }
+
+    /// Changes a prompt, unless newer ones have pushed it out.
+    pub(in crate::core) fn update(&mut self, id: PromptId, change: impl FnOnce(&mut Prompt)) {
+        if self.get(id).is_some() {
+            change(&mut self.prompts[id.0 as usize % MAX_PROMPTS].1);
+        }
     }
 
     /// A lookup has missed these keys of a prompt, each given by its depth and its hash.
     /// Of a prompt that `is_known`, those that an earlier lookup has placed stay as they are.
-    pub(super) fn ask(
+    pub(in crate::core) fn ask(
         &mut self,
         id: PromptId,
         misses: impl Iterator<Item = (usize, u64)>,
@@ -93,21 +100,21 @@ impl Prompts {
                 last_depth = depth;
             }
         }
-        if let Some(prompt) = self.get_mut(id) {
+        self.update(id, |prompt| {
             prompt.asks = prompt.asks.saturating_add(1);
             prompt.last_depth = prompt.last_depth.max(last_depth);
-        }
+        });
     }
 
     /// Notes that the key with this hash lies at `depth` of a prompt.
-    pub(super) fn expect(&mut self, hash: u64, id: PromptId, depth: usize) {
+    pub(in crate::core) fn expect(&mut self, hash: u64, id: PromptId, depth: usize) {
         let depth = u16::try_from(depth).unwrap_or(u16::MAX);
         self.expected[place_of(hash)] =
             hash << 32 | u64::from(id.0 as u16) << 16 | u64::from(depth);
     }
 
     /// The prompt that expects the key with this hash, and at what depth.
-    pub(super) fn expecting(&self, hash: u64) -> Option<(PromptId, usize)> {
+    pub(in crate::core) fn expecting(&self, hash: u64) -> Option<(PromptId, usize)> {
         let entry = self.entry(hash)?;
         let (low, depth) = ((entry >> 16) as u16, entry as u16);
         let &(id, _) = self.prompts.get(usize::from(low) % MAX_PROMPTS)?;
@@ -115,7 +122,7 @@ impl Prompts {
     }
 
     /// Stops expecting the key with this hash, and gives its depth.
-    pub(super) fn take(&mut self, hash: u64) -> Option<usize> {
+    pub(in crate::core) fn take(&mut self, hash: u64) -> Option<usize> {
         let depth = self.entry(hash)? as u16;
         self.expected[place_of(hash)] = 0;
         Some(depth.into())
