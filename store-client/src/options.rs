@@ -69,7 +69,7 @@ impl PutOptions {
     }
 
     /// Names up to 64 segments to place copies on, best first. A segment has the name of its
-    /// donor's engine. One that is unknown or has no room is passed over.
+    /// donor's engine. One that is unknown, or is full while another has free room, is passed over.
     #[must_use]
     pub fn prefer(mut self, segments: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let names = segments.into_iter().map(|name| name.as_ref().to_owned());

@@ -73,7 +73,7 @@ pub enum Stored {
     Duplicate,
     /// The value was evicted as it arrived, and so was not written. That happens only to the tail
     /// of a long prompt which a lookup has just missed, and which is known to return later than all
-    /// that would have to give way to it.
+    /// that would have to give way to it. It never happens to a tenant that gets without asking first.
     Evicted,
 }
 
