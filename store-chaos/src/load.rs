@@ -151,7 +151,9 @@ impl Lane<'_> {
                     written.push((key, version));
                 }
                 // Not always the older value: a put that is sent again may meet its own.
-                Ok(Stored::Duplicate | Stored::Evicted) if !replace => board.keys[key].settle(version),
+                Ok(Stored::Duplicate | Stored::Evicted) if !replace => {
+                    board.keys[key].settle(version)
+                }
                 Ok(other) => bail!("a put of key {key} ended as {other:?}"),
                 Err(error) => self.tolerate(error)?,
             }

@@ -131,6 +131,8 @@ impl Core {
             return;
         };
         let donor = &mut self.catalog.donors[id];
+        // Its disk's grace runs from its last word.
+        donor.silent_ticks = 0;
         donor.farewell = Some(Farewell {
             call,
             deadline: self.now + Duration::from_micros(hand_over_micros),

@@ -226,8 +226,8 @@ impl Oracle {
         if self.discount(is_named).is_empty() || has_excuse {
             Ok(None)
         } else if is_evicted {
-            // What a donor is told as it joins was decided earlier.
-            Ok(Some(id).filter(|_| is_joined && !is_on_disk))
+            // What a donor is told as it joins was decided earlier, and a disk has its own order.
+            Ok(Some(id).filter(|_| is_joined && !self.writes[id].was_spilled))
         } else {
             Err(self.lost(id, "its last copy was ordered forgotten"))
         }

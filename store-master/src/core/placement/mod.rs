@@ -1,6 +1,8 @@
 //! Making a new object: where its copies go, and what gives way to them.
 
 mod batch;
+mod choice;
+mod costs;
 mod route;
 
 use std::time::Duration;
