@@ -22,8 +22,10 @@ const SOFT_PINNED: usize = CLASSES + 1;
 const QUEUES: usize = CLASSES + 2;
 const _: () = assert!(QUEUES <= u64::BITS as usize);
 
-/// The objects that one look at a lane moves on from [`RECENT`].
-const MAX_PROMOTED: usize = 4096;
+/// The most objects that move on from [`RECENT`] at once. Offers keep up with themselves, so that
+/// the first eviction in a large store finds no backlog.
+const PROMOTED_PER_OFFER: usize = 2;
+const PROMOTED_PER_LOOK: usize = 4096;
 
 /// A slot, one of [`Lanes::further`], or a queue itself, which closes its ring.
 type Node = u32;
@@ -99,6 +101,7 @@ impl Lanes {
                 _ => self.add_further(slot),
             };
             self.push(lane, queue, node, mark);
+            self.promote(lane, PROMOTED_PER_OFFER, by);
         }
     }
 
@@ -179,7 +182,7 @@ impl Lanes {
 
     /// The ends of a lane at which victims may lie, and the node at each.
     fn ends(&mut self, lane: usize, by: Appraiser<'_>) -> SmallVec<[(Source, Node); 32]> {
-        self.promote(lane, by);
+        self.promote(lane, PROMOTED_PER_LOOK, by);
         let (mut left, mut ends) = (self.lanes[lane].occupied, SmallVec::new());
         while left != 0 {
             let queue = left.trailing_zeros() as usize;
@@ -208,8 +211,8 @@ impl Lanes {
     }
 
     /// Moves the objects that are no longer recent to the queues of their classes.
-    fn promote(&mut self, lane: usize, by: Appraiser<'_>) {
-        for _ in 0..MAX_PROMOTED {
+    fn promote(&mut self, lane: usize, most: usize, by: Appraiser<'_>) {
+        for _ in 0..most {
             let Some(node) = self.walk(lane, RECENT, OLDEST).next() else {
                 return;
             };

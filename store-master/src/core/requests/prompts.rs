@@ -86,18 +86,19 @@ impl Prompts {
     pub(in crate::core) fn ask(
         &mut self,
         id: PromptId,
-        misses: impl Iterator<Item = (usize, u64)>,
+        misses: impl DoubleEndedIterator<Item = (usize, u64)>,
         is_known: bool,
     ) {
         let mut last_depth = 0;
-        for (depth, hash) in misses {
+        // A put is known by its first key, so that must not be pushed out by those behind it.
+        for (depth, hash) in misses.rev() {
             if !is_known
                 || self
                     .entry(hash)
                     .is_none_or(|it| (it >> 16) as u16 != id.0 as u16)
             {
                 self.expect(hash, id, depth);
-                last_depth = depth;
+                last_depth = last_depth.max(depth);
             }
         }
         self.update(id, |prompt| {
