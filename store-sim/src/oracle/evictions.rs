@@ -35,6 +35,8 @@ impl Oracle {
             return Ok(());
         }
         let allowance = allowance + self.held_allowances.remove(&term).unwrap_or(0);
+        // Room within a quota may come free on another donor than the one that the put is given.
+        let allowance = allowance * (1 + u64::from(self.has_quotas));
         // A group goes together, however little room is wanted.
         let writes = evicted
             .iter()

@@ -34,6 +34,7 @@ pub(crate) struct Oracle {
     /// Whether the master evicts ahead of need, and whether it is free to do so now.
     trims: bool,
     may_trim: bool,
+    has_quotas: bool,
     /// Those of puts that were given up, which a master that holds its calls is yet to see.
     held_allowances: BTreeMap<Term, u64>,
     donor_timeout: Duration,
@@ -95,6 +96,7 @@ impl Oracle {
             has_roster: scenario.keeping != Keeping::Nothing,
             donors_are_healthy: scenario.weather == Weather::MasterKills,
             trims: scenario.config.watermark.is_some() || scenario.config.quotas.is_some(),
+            has_quotas: scenario.config.quotas.is_some(),
             donor_timeout: scenario.config.donor_timeout,
             disk_grace: scenario.config.disk_grace,
             ..Self::default()
