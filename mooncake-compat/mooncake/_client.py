@@ -6,7 +6,7 @@ import re
 import sys
 from collections.abc import Sequence
 
-from kvferry._store_settings import default_disk
+from kvferry.store._settings import default_disk
 
 _OFF = (None, "false", "0")
 _WITHOUT_EFFECT = ("threads", "local_buffer_size")

@@ -6,7 +6,7 @@ from typing import Final, TypeAlias, final
 
 from typing_extensions import Buffer
 
-from kvferry._store_settings import PutSettings, Settings
+from kvferry.store._settings import PutSettings, Settings
 
 _Keys: TypeAlias = Sequence[str | bytes]
 _Ints: TypeAlias = Sequence[int]

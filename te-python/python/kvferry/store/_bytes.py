@@ -1,37 +1,17 @@
-"""The KV cache store, with the interface of ``mooncake.store``.
-
-Calls report failure with negative codes, and log the cause of each to the logger ``kvferry``.
-Addresses are plain integers, and must stay valid until the call that was given them has ended.
-"""
+"""Setting up, and the calls on bytes and addresses that all others are built on."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
-from kvferry import _native, _store_asyncio, _store_settings
-from kvferry._native import (
-    AsyncGetContext,
-    BufferHandle,
-    MooncakeHostMemAllocator,
-    bind_to_numa_node,
-)
-from kvferry._store_settings import ObjectDataType, ReplicateConfig, SoftPinAction, put_options
+from kvferry import _native
+from kvferry._native import AsyncGetContext, BufferHandle
+from kvferry.store import _asyncio, _settings
+from kvferry.store._settings import ReplicateConfig, put_options
 
 if TYPE_CHECKING:
     from typing_extensions import Buffer
-
-__all__ = [
-    "AsyncGetContext",
-    "BufferHandle",
-    "MooncakeDistributedStore",
-    "MooncakeHostMemAllocator",
-    "ObjectDataType",
-    "ReplicaDescriptor",
-    "ReplicateConfig",
-    "SoftPinAction",
-    "bind_to_numa_node",
-]
 
 Key = str | bytes
 _Keys = Sequence[Key]
@@ -39,13 +19,7 @@ _Ints = Sequence[int]
 _Config = ReplicateConfig | None
 
 
-class MooncakeDistributedStore:
-    """A client of a store, which may also lend memory to it.
-
-    Threads may share it. Calls release the GIL while they wait, and Ctrl-C stops them. Dropping
-    the last reference to it, and to its async contexts, does what `close` does.
-    """
-
+class ByteStore:
     def __init__(self) -> None:
         self._store = _native.Store()
 
@@ -76,7 +50,7 @@ class MooncakeDistributedStore:
         Takes the settings as arguments, or as one dict in which sizes may read like ``"16mb"``.
         Its calls see only the keys of `tenant_id`.
         """
-        return _store_settings.setup(self._store, args, kwargs)
+        return _settings.setup(self._store, args, kwargs)
 
     def setup_dummy(self, mem_pool_size: int, local_buffer_size: int, server_address: str) -> int:
         """Joins the store of the `kvferry node` at `server_address`. Returns 0 or a code.
@@ -84,9 +58,7 @@ class MooncakeDistributedStore:
         It lends nothing, uses the keys of that node's tenant, and puts there first. Gets fill any
         memory of this process, so no pool of `mem_pool_size` bytes is set aside.
         """
-        return _store_settings.setup_dummy(
-            self._store, mem_pool_size, local_buffer_size, server_address
-        )
+        return _settings.setup_dummy(self._store, mem_pool_size, local_buffer_size, server_address)
 
     def close(self, hand_over_timeout: float | None = None) -> int:
         """Stops the work in flight, waits until it has let go of its memory, and leaves.
@@ -98,7 +70,7 @@ class MooncakeDistributedStore:
         if hand_over_timeout is None:
             self._store.close(None)
         else:
-            self._store.close(_store_settings.hand_over_time(hand_over_timeout))
+            self._store.close(_settings.hand_over_time(hand_over_timeout))
         return 0
 
     def health_check(self) -> int:
@@ -223,7 +195,7 @@ class MooncakeDistributedStore:
 
         Its transfers have stopped when it raises CancelledError, or when its loop has been closed.
         """
-        return await _store_asyncio.get_into(self._store, keys, buffer_ptrs, sizes)
+        return await _asyncio.get_into(self._store, keys, buffer_ptrs, sizes)
 
     def create_async_context(self, max_concurrency: int) -> AsyncGetContext:
         """A context that runs up to `max_concurrency` batch gets in the background.
