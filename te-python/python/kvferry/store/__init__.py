@@ -10,7 +10,7 @@ from kvferry._native import (
     MooncakeHostMemAllocator,
     bind_to_numa_node,
 )
-from kvferry.store._bytes import ByteStore, ReplicaDescriptor
+from kvferry.store._replicas import ReplicaDescriptor, ReplicaStore
 from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 ]
 
 
-class MooncakeDistributedStore(ByteStore):
+class MooncakeDistributedStore(ReplicaStore):
     """A client of a store, which may also lend memory to it.
 
     Threads may share it. Calls release the GIL while they wait, and Ctrl-C stops them. Dropping
