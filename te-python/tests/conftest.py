@@ -1,10 +1,11 @@
-"""Fixtures. The tests run against the installed package, and only on loopback."""
+"""Fixtures. The tests run against the installed package, on loopback or in namespaces."""
 
 import os
 import sys
 
 import pytest
 
+from hosts import Network
 from support import Process
 
 
@@ -43,3 +44,9 @@ def python(spawn):
 def kvferry(spawn):
     """`kvferry(*args, **variables)` runs the command as such a process."""
     return lambda *args, **variables: spawn(sys.executable, "-m", "kvferry", *args, **variables)
+
+
+@pytest.fixture
+def hosts(spawn, tmp_path_factory):
+    """`hosts.add()` gives a `Host` on a network of the test's own."""
+    return Network(spawn, tmp_path_factory.mktemp("hosts"))
