@@ -3,7 +3,7 @@
 import sys
 
 from kvferry.__main__ import main
-from mooncake._client import node_flags
+from kvferry_mooncake._client import node_flags
 
 
 def master() -> int:

@@ -1,0 +1,1 @@
+"""The package `mooncake` where Mooncake is not installed."""

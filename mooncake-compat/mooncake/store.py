@@ -1,3 +1,0 @@
-"""`kvferry.store` under Mooncake's name."""
-
-from kvferry.store import *  # noqa: F403
