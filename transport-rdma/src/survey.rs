@@ -2,11 +2,14 @@
 
 use std::io;
 
-use transport_core::{PortStatus, Result};
+use transport_core::{Error, PortStatus, Result};
 
 use crate::{
     RdmaConfig,
-    device::{Device, verbs::VerbsDevice},
+    device::{
+        Device,
+        verbs::{self, VerbsDevice},
+    },
     gid::{self, GidEntry},
     transport::{present, select},
 };
@@ -17,9 +20,10 @@ impl RdmaConfig {
     ///
     /// # Errors
     ///
-    /// [`Unsupported`](transport_core::Error::Unsupported) if the devices cannot be listed, or a
-    /// named one is not among them.
+    /// [`Error::Io`] if libibverbs cannot be loaded. [`Error::Unsupported`] if the devices cannot
+    /// be listed, or a named one is not among them.
     pub fn survey(&self) -> Result<Vec<PortStatus>> {
+        verbs::load().map_err(|error| Error::io("load libibverbs", error))?;
         let present = present()?;
         if present.is_empty() {
             return Ok(Vec::new());

@@ -56,7 +56,8 @@ impl RdmaTransport {
     ///
     /// # Errors
     ///
-    /// [`Error::Unsupported`] if no device is usable, or a named one does not exist.
+    /// [`Error::Unsupported`] if libibverbs is missing, no device is usable, or a named one does not
+    /// exist.
     /// [`Error::Invalid`] if a setting is out of range, or a fault names a device not in use.
     pub fn new(identity: Identity, config: RdmaConfig) -> Result<Self> {
         config.validate()?;
@@ -334,6 +335,10 @@ fn admit_faults(faults: &Faults, nics: &[Nic]) -> Result<()> {
 }
 
 pub(crate) fn present() -> Result<Vec<String>> {
+    verbs::load().map_err(|error| {
+        let advice = "for RDMA, install the packages libibverbs1 and ibverbs-providers";
+        unsupported(format!("libibverbs cannot be loaded ({error}); {advice}"))
+    })?;
     verbs::device_names().map_err(|error| unsupported(format!("cannot list the devices: {error}")))
 }
 

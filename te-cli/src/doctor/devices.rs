@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::Serialize;
 use transfer_engine::EngineConfig;
-use transport_core::{GidStatus, PortStatus, Topology};
+use transport_core::{Error, GidStatus, PortStatus, Topology};
 
 use super::findings::Findings;
 
@@ -54,6 +54,7 @@ impl Devices {
                 devices.ports = ports.collect();
                 devices.judge(findings);
             }
+            Err(error @ Error::Io { .. }) => advise_installing(&error, &topology.nics(), findings),
             Err(error) => findings.problem(
                 error,
                 "Name only devices that ibv_devices lists, in --device_name, MC_TE_FILTERS or the matrix.",
@@ -105,6 +106,16 @@ impl Devices {
             ),
             _ => {}
         }
+    }
+}
+
+fn advise_installing(error: &Error, in_kernel: &[String], findings: &mut Findings) {
+    const INSTALL: &str = "For RDMA, install libibverbs1 and ibverbs-providers (Debian, Ubuntu) \
+                           or libibverbs (Red Hat).";
+    let what = format!("{error}; there is no RDMA, so transfers use TCP");
+    match in_kernel {
+        [] => findings.note(what, INSTALL),
+        nics => findings.warning(format!("{what} and not {}", nics.join(", ")), INSTALL),
     }
 }
 

@@ -9,6 +9,8 @@ mod faults;
 mod gpus;
 mod hit_rate;
 mod kvferry;
+#[cfg(feature = "rdma")]
+mod libibverbs;
 mod limits;
 mod logs;
 mod master;

@@ -10,10 +10,10 @@ use std::{
     time::Duration,
 };
 
-use ibverbs_sys::{self as ffi, ibv_wc_status as status};
+use ibverbs::{ibv_wc, ibv_wc_status as status};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::{Domain, check, created, queue_pair::VerbsQueuePair, released};
+use super::{Domain, check, created, ffi, queue_pair::VerbsQueuePair, released};
 use crate::device::{Completion, CompletionQueue, Fault, QueuePair};
 
 const COMPLETIONS_PER_POLL: usize = 16;
@@ -75,7 +75,7 @@ impl CompletionQueue for VerbsCompletionQueue {
 
     fn poll(&self, completions: &mut Vec<Completion>) {
         let poll = self.ops.poll_cq.expect("every provider can poll");
-        let mut entries = MaybeUninit::<[ffi::ibv_wc; COMPLETIONS_PER_POLL]>::zeroed();
+        let mut entries = MaybeUninit::<[ibv_wc; COMPLETIONS_PER_POLL]>::zeroed();
         loop {
             // SAFETY: the queue is live, and the call is told how many entries fit. An entry is
             // all integers, so one that the provider fills only in part is valid too.

@@ -2,9 +2,7 @@
 
 use std::{ffi::CStr, io, mem::MaybeUninit, os::fd::BorrowedFd};
 
-use ibverbs_sys as ffi;
-
-use super::Context;
+use super::{Context, ffi};
 
 impl Context {
     /// Makes [`take_events`](Self::take_events) return when there are no more.

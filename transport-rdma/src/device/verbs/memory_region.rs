@@ -7,10 +7,10 @@ use std::{
     sync::Arc,
 };
 
-use ibverbs_sys as ffi;
+use ibverbs::ibv_access_flags as Flags;
 use transport_core::{Operation, Region};
 
-use super::{Domain, created, released};
+use super::{Domain, created, ffi, released};
 use crate::device::{Keys, MemoryRegion};
 
 #[derive(Debug)]
@@ -69,8 +69,6 @@ impl VerbsRegion {
         chunk: &Range<u64>,
         register: impl FnOnce(usize, c_uint) -> *mut ffi::ibv_mr,
     ) -> io::Result<Self> {
-        use ffi::ibv_access_flags as Flags;
-
         let len = chunk.end - chunk.start;
         assert!(region.contains(chunk.start, len));
         let mut access = Flags::IBV_ACCESS_LOCAL_WRITE;

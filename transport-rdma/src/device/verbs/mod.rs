@@ -6,6 +6,7 @@
 
 mod completion_queue;
 mod events;
+mod ffi;
 mod memory_region;
 mod queue_pair;
 
@@ -18,9 +19,9 @@ use std::{
     sync::{Arc, Once},
 };
 
-use ibverbs_sys as ffi;
 use transport_core::Region;
 
+pub(crate) use self::ffi::load;
 use self::{completion_queue::VerbsCompletionQueue, memory_region::VerbsRegion};
 use super::{CompletionQueue, Device, Limits, MemoryRegion, Port};
 use crate::{
@@ -30,13 +31,12 @@ use crate::{
 
 /// The names of this host's devices, sorted.
 pub(crate) fn device_names() -> io::Result<Vec<String>> {
-    let devices = match ibverbs::devices() {
+    let devices = match DeviceList::new() {
         // A kernel without RDMA support.
         Err(error) if error.kind() == io::ErrorKind::Unsupported => return Ok(Vec::new()),
         devices => devices?,
     };
-    let names = devices.iter().filter_map(|device| device.name());
-    let mut names: Vec<_> = names.map(|name| name.to_string_lossy().into()).collect();
+    let mut names: Vec<_> = devices.iter().map(|(name, _)| name).collect();
     names.sort();
     Ok(names)
 }
@@ -49,8 +49,9 @@ pub(crate) struct VerbsDevice {
 
 impl VerbsDevice {
     pub(crate) fn open(name: &str, config: &RdmaConfig) -> io::Result<Self> {
+        let devices = DeviceList::new()?;
         guard_against_fork();
-        let context = Context::open(name)?;
+        let context = devices.open(name)?;
         context.unblock_events()?;
         let mut attributes = ffi::ibv_device_attr::default();
         // SAFETY: the context is open, and `attributes` is the type that the call fills.
@@ -92,22 +93,20 @@ impl VerbsDevice {
         };
         check("ibv_query_gid_table", filled.min(0) as c_int)?;
         table.truncate(filled.unsigned_abs());
-        let entries = table.into_iter().map(ibverbs::GidEntry::from);
-        Ok(entries.filter_map(|entry| self.gid_entry(&entry)).collect())
+        Ok(table.iter().filter_map(|it| self.gid_entry(it)).collect())
     }
 
-    fn gid_entry(&self, entry: &ibverbs::GidEntry) -> Option<GidEntry> {
+    fn gid_entry(&self, entry: &ffi::ibv_gid_entry) -> Option<GidEntry> {
         let (name, port) = (&self.name, self.domain.config.port);
         if entry.port_num != u32::from(port) {
             return None;
         }
         let index = u8::try_from(entry.gid_index).ok()?;
         let netdev = format!("/sys/class/infiniband/{name}/ports/{port}/gid_attrs/ndevs/{index}");
-        let gid =
-            u128::from(entry.gid.subnet_prefix()) << 64 | u128::from(entry.gid.interface_id());
         Some(GidEntry {
             index,
-            gid: Gid(gid.to_be_bytes()),
+            // SAFETY: each variant of the union is 16 plain bytes.
+            gid: Gid(unsafe { entry.gid.raw }),
             kind: match entry.gid_type {
                 ffi::IBV_GID_TYPE_ROCE_V1 => GidKind::RoceV1,
                 ffi::IBV_GID_TYPE_ROCE_V2 => GidKind::RoceV2,
@@ -204,33 +203,54 @@ impl Drop for Domain {
     }
 }
 
-/// An open device. `ibverbs::Context` keeps its pointer private, so it cannot serve.
+struct DeviceList {
+    raw: NonNull<*mut ffi::ibv_device>,
+    len: usize,
+}
+
+impl DeviceList {
+    /// Every other object comes from a list, so this is where the library is loaded.
+    fn new() -> io::Result<Self> {
+        load()?;
+        let mut count = 0;
+        // SAFETY: `count` is a valid place for the list's length.
+        let raw = created("ibv_get_device_list", unsafe {
+            ffi::ibv_get_device_list(&raw mut count)
+        })?;
+        let len = count as usize;
+        Ok(Self { raw, len })
+    }
+
+    fn iter(&self) -> impl Iterator<Item = (String, *mut ffi::ibv_device)> {
+        // SAFETY: the list holds `len` devices, each with a terminated name, until it is freed.
+        (0..self.len).map(|index| unsafe {
+            let device = self.raw.add(index).read();
+            let name = CStr::from_ptr(ffi::ibv_get_device_name(device));
+            (name.to_string_lossy().into_owned(), device)
+        })
+    }
+
+    fn open(&self, name: &str) -> io::Result<Context> {
+        let Some((_, device)) = self.iter().find(|(found, _)| found == name) else {
+            return Err(io::Error::new(io::ErrorKind::NotFound, "no such device"));
+        };
+        // SAFETY: the device is of this list. One that was opened outlives the list.
+        created("ibv_open_device", unsafe { ffi::ibv_open_device(device) }).map(Context)
+    }
+}
+
+impl Drop for DeviceList {
+    fn drop(&mut self) {
+        // SAFETY: this is the list's only owner.
+        unsafe { ffi::ibv_free_device_list(self.raw.as_ptr()) }
+    }
+}
+
+/// An open device.
 #[derive(Debug)]
 struct Context(NonNull<ffi::ibv_context>);
 
 impl Context {
-    fn open(name: &str) -> io::Result<Self> {
-        let mut count = 0;
-        // SAFETY: `count` is a valid place for the list's length.
-        let list = created("ibv_get_device_list", unsafe {
-            ffi::ibv_get_device_list(&raw mut count)
-        })?;
-        // SAFETY: the list holds `count` devices, each with a terminated name, until it is freed.
-        // A device that was opened outlives the list.
-        unsafe {
-            let devices = std::slice::from_raw_parts(list.as_ptr(), count as usize);
-            let device = devices.iter().find(|&&device| {
-                CStr::from_ptr(ffi::ibv_get_device_name(device)).to_bytes() == name.as_bytes()
-            });
-            let context = match device {
-                Some(&device) => created("ibv_open_device", ffi::ibv_open_device(device)),
-                None => Err(io::Error::new(io::ErrorKind::NotFound, "no such device")),
-            };
-            ffi::ibv_free_device_list(list.as_ptr());
-            context.map(Self)
-        }
-    }
-
     /// The provider's entry points, which C reaches through inline functions.
     fn ops(&self) -> ffi::ibv_context_ops {
         // SAFETY: the context is open, and its table does not change after opening.

@@ -7,10 +7,16 @@ use std::{
     sync::Arc,
 };
 
-use ibverbs_sys::{self as ffi, ibv_qp_attr_mask as Mask, ibv_qp_state as state};
+use ibverbs::{ibv_access_flags as Flags, ibv_qp_type};
 use transport_core::Operation;
 
-use super::{check, completion_queue::VerbsCompletionQueue, created, released};
+use super::{
+    check,
+    completion_queue::VerbsCompletionQueue,
+    created,
+    ffi::{self, ibv_qp_attr_mask as Mask, ibv_qp_state as state},
+    released,
+};
 use crate::device::{QueuePair, Route, WorkRequest};
 
 /// Reads outstanding in each direction. Mooncake assumes this many without asking.
@@ -56,7 +62,7 @@ impl VerbsQueuePair {
                 max_recv_sge: 1,
                 max_inline_data: 0,
             },
-            qp_type: ffi::ibv_qp_type::IBV_QPT_RC,
+            qp_type: ibv_qp_type::IBV_QPT_RC,
             ..Default::default()
         };
         // SAFETY: the domain and the completion queue are live, and the result holds both.
@@ -80,8 +86,6 @@ impl VerbsQueuePair {
     }
 
     fn attributes(&self, route: &Route) -> ffi::ibv_qp_attr {
-        use ffi::ibv_access_flags as Flags;
-
         let (device, config) = (&self.queue.domain.attributes, &self.queue.domain.config);
         let reads = match device.vendor_id {
             SOFT_ROCE_VENDOR => SOFT_READS_IN_FLIGHT,
