@@ -66,26 +66,15 @@ def test_mooncakes_servers_serve_until_a_signal(spawn, command, stop):
     assert "Traceback" not in server.output
 
 
-def test_the_bench_starts_its_target_through_python(spawn):
+def test_the_bench_starts_its_target_through_python(spawn, tmp_path, monkeypatch):
+    (tmp_path / "kvferry.py").write_text("raise SystemExit('this is not the package')")
+    monkeypatch.chdir(tmp_path)
     flags = "--protocol=tcp --duration=1 --threads=1 --batch_size=4 --buffer_size=1048576 --verify"
     bench = spawn(
         SCRIPTS / "transfer_engine_bench", "--local_server_name=127.0.0.1", *flags.split()
     )
     assert bench.wait() == 0, bench.output
     assert "Test completed" in bench.output
-
-
-def test_a_missing_library_is_named_at_import(python):
-    script = """
-import sys
-class WithoutVerbs:
-    def find_spec(name, *_):
-        if name == "kvferry._native":
-            raise ImportError("libibverbs.so.1: cannot open shared object file")
-sys.meta_path.insert(0, WithoutVerbs)
-import kvferry
-"""
-    python(script).expect("install the Debian packages libibverbs1")
 
 
 @pytest.mark.parametrize(

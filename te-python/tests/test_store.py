@@ -37,6 +37,9 @@ def test_any_contiguous_buffer_is_a_value(store):
     keys = ["text \0 \u00e9", b"\xff bytes", "k" * 70_000, "ctypes"]
     assert store.put_batch(keys, values) == 0
     assert store.get_batch(keys) == [bytes(value) for value in values]
+    values[1].extend(b"no export is left")
+    assert store.put("grid", memoryview(b"abcdef").cast("B", (2, 3))) == 0
+    assert store.get("grid") == b"abcdef"
     for wrong in ("text", 7, memoryview(b"abcd")[::2]):
         with pytest.raises(TypeError):
             store.put("wrong", wrong)

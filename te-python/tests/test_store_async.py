@@ -159,7 +159,7 @@ def test_a_cancelled_get_has_stopped_when_its_task_hears_of_it(cluster, store):
     async def main():
         memory = Memory(PAGE)
         cluster.donors["slow"].freeze()
-        with pytest.raises(TimeoutError):
+        with pytest.raises(asyncio.TimeoutError):
             await asyncio.wait_for(store.batch_get_into_async(*one("slow", memory)), MOMENT)
         cluster.check_untouched("slow", memory)
         assert await store.batch_get_into_async(*one("slow", memory)) == [PAGE]

@@ -1,7 +1,7 @@
 from collections.abc import Sequence
-from typing import ClassVar, Self, final
+from typing import ClassVar, final
 
-from typing_extensions import disjoint_base
+from typing_extensions import Self, disjoint_base
 
 __all__ = [
     "SUPPORT_CUDA",

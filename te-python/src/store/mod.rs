@@ -32,7 +32,7 @@ use self::{
     arguments::{Keys, PutSettings, Ranges},
     codes::{PerKey, invalid},
     connection::{Call, Connection, Settings},
-    values::{BufferHandle, Part},
+    values::{Part, Value},
 };
 use crate::{logging, process::ProcessBound, runtime};
 
@@ -41,7 +41,8 @@ const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
-    module.add_class::<BufferHandle>()?;
+    module.add_class::<Value>()?;
+    module.add("Exporter", values::exporter(module.py())?)?;
     module.add_class::<context::AsyncGetContext>()?;
     module.add_class::<context::GetQueue>()?;
     module.add_class::<host_memory::MooncakeHostMemAllocator>()?;
@@ -178,7 +179,7 @@ impl Store {
         codes::convert(py, "get", &keys, values, show)
     }
 
-    fn get_handles(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<Option<BufferHandle>>> {
+    fn get_handles(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<Option<Value>>> {
         let values = self.run_staged(py, |call| staged::get(call, keys.clone()))?;
         codes::convert(py, "get", &keys, values, |value| value.ok().map(Into::into))
     }

@@ -6,10 +6,10 @@ Addresses are plain integers, and must stay valid until the call that was given 
 
 from kvferry._native import (
     AsyncGetContext,
-    BufferHandle,
     MooncakeHostMemAllocator,
     bind_to_numa_node,
 )
+from kvferry.store._handle import BufferHandle
 from kvferry.store._replicas import ReplicaDescriptor, ReplicaStore
 from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
 

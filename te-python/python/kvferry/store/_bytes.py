@@ -6,8 +6,9 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from kvferry import _native
-from kvferry._native import AsyncGetContext, BufferHandle
+from kvferry._native import AsyncGetContext
 from kvferry.store import _asyncio, _settings
+from kvferry.store._handle import BufferHandle
 from kvferry.store._settings import ReplicateConfig, put_options
 
 if TYPE_CHECKING:
@@ -164,11 +165,12 @@ class ByteStore:
 
     def get_buffer(self, key: Key, /) -> BufferHandle | None:
         """The value as writable memory of the caller's own, or None on any failure."""
-        return self._store.get_handles([key])[0]
+        return self.batch_get_buffer([key])[0]
 
     def batch_get_buffer(self, keys: _Keys, /) -> list[BufferHandle | None]:
         """`get_buffer` for each key."""
-        return self._store.get_handles(keys)
+        values = self._store.get_handles(keys)
+        return [None if value is None else BufferHandle(value) for value in values]
 
     def get_into(self, key: Key, buffer_ptr: int, size: int) -> int:
         """Reads the value into the front of the buffer. Returns its length or a code."""
