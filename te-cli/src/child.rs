@@ -55,6 +55,11 @@ impl Launcher {
         Ok(command)
     }
 
+    /// The Python program that this one runs inside, if any.
+    pub(crate) fn host(&self) -> Option<Command> {
+        self.words.first().and_then(|_| self.program().ok())
+    }
+
     fn program(&self) -> Result<Command> {
         let mut command = match self.words.first() {
             Some(program) => Command::new(program),

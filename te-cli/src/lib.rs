@@ -15,6 +15,7 @@ mod exit;
 pub mod fuzzing;
 mod gflags;
 mod hits;
+mod http;
 mod latency;
 mod logging;
 mod master;
@@ -36,10 +37,13 @@ use std::{ffi::OsString, process::ExitCode};
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
 
-// For the Python package, whose log has the same limits. Not a stable interface.
-#[doc(hidden)]
-pub use crate::logging::{Suppressed, Throttle, one_line};
 use crate::{child::Launcher, logging::LogFlags};
+// For the Python package, whose log and HTTP port have the same limits. Not a stable interface.
+#[doc(hidden)]
+pub use crate::{
+    http::relay::{Exchange, relay},
+    logging::{Suppressed, Throttle, one_line},
+};
 
 /// Moves and stores LLM KV cache across an inference cluster
 #[derive(Debug, Parser)]
@@ -180,7 +184,7 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
             Command::MetadataServer(args) => metadata_server::run(args).await,
             Command::Bench(args) => bench::run(args, launcher).await,
             Command::Replay(args) => replay::run(args, launcher).await,
-            Command::Doctor(args) => doctor::run(args).await,
+            Command::Doctor(args) => doctor::run(args, launcher).await,
             Command::Put(args) => objects::put::run(args).await,
             Command::Get(args) => objects::get::run(args).await,
             Command::Ls(args) => objects::ls::run(args).await,

@@ -2,6 +2,7 @@
 //! addresses and buffers, blocking calls and futures, codes and errors.
 
 mod engine;
+mod http;
 mod logging;
 #[allow(unsafe_code)]
 mod memory;
@@ -22,6 +23,8 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add("__version__", env!("CARGO_PKG_VERSION"))?;
     module.add_function(wrap_pyfunction!(run_command, module)?)?;
     module.add_function(wrap_pyfunction!(shut_down, module)?)?;
+    module.add_class::<http::HttpPort>()?;
+    module.add_class::<http::Exchange>()?;
     engine::register(module)?;
     store::register(module)?;
     Ok(())

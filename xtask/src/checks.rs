@@ -56,7 +56,7 @@ enum Step {
     Host,
     /// A short chaos run
     Chaos,
-    /// The Python package, as pip installs it
+    /// The Python package, as pip installs it, alone and beside Mooncake
     Python,
     /// The tests that need RDMA devices
     Lab,
@@ -107,6 +107,9 @@ impl Step {
                 packages::BUILD,
                 packages::PYTHON,
                 packages::REDIS,
+                packages::MOONCAKE,
+                packages::TORCH,
+                isolation::NAMESPACE,
                 &lab.packages(),
             ]
             .concat(),

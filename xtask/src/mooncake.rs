@@ -11,7 +11,7 @@ use crate::lab::Lab;
 use crate::lab::isolation::{self, on_loopback};
 use crate::{cargo, downloads, packages};
 
-const WHEEL: &str = "mooncake-transfer-engine-non-cuda==0.3.13.post1";
+pub(crate) const WHEEL: &str = "mooncake-transfer-engine-non-cuda==0.3.13.post1";
 
 /// The start of the names of the tests that need the guest.
 const RDMA_TESTS: &str = "rdma::";
@@ -50,7 +50,7 @@ pub(crate) fn check(test: &str, lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// Mooncake gets an environment to itself, since `mooncake-compat` claims the same names.
+/// Mooncake gets an environment to itself, where no import hook serves its names.
 pub(crate) fn install() -> Result<PathBuf> {
     downloads::installed("mooncake", &[WHEEL], |venv| {
         Command::new("python3")

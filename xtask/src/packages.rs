@@ -32,9 +32,10 @@ pub(crate) const GUEST: &[&str] = &["kmod", "qemu-system-x86"];
 /// What installs Mooncake's wheel, and the libraries that it does not bundle.
 pub(crate) const MOONCAKE: &[&str] = &["libcurl4", "libibverbs1", "libnuma1", "python3-venv"];
 pub(crate) const PYTHON: &[&str] = &["python3", "python3-venv"];
+pub(crate) const TORCH: &[&str] = &["python3-numpy", "python3-torch"];
 pub(crate) const GIT: &[&str] = &["git"];
 pub(crate) const ALL: &[&[&str]] = &[
-    BUILD, SERVERS, BROWSER, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, GIT, PERFTEST,
+    BUILD, SERVERS, BROWSER, RDMA_TOOLS, GUEST, MOONCAKE, PYTHON, TORCH, GIT, PERFTEST,
 ];
 
 pub(crate) struct Installer {

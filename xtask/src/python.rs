@@ -9,13 +9,16 @@ use anyhow::{Result, ensure};
 
 use crate::cargo::{self, cargo};
 use crate::command::CommandExt;
-use crate::downloads;
 use crate::lab::Lab;
+use crate::lab::isolation::on_loopback;
 use crate::packages::{self, Installer};
+use crate::{downloads, mooncake};
 
 const TOOLS: &str = "te-python/tests/requirements.txt";
 /// pytest does not find this file by itself, as its name does not begin with `test_`.
 const LAB_TESTS: &str = "te-python/tests/lab.py";
+/// The tests that need Mooncake's wheel in the same environment.
+const BESIDE_TESTS: &str = "te-python/tests/beside";
 const DISTRIBUTIONS: [&str; 2] = [".", "./mooncake-compat"];
 
 #[derive(clap::Args)]
@@ -57,10 +60,20 @@ pub(crate) fn check_types() -> Result<()> {
 /// Tests what pip installs. The build is a debug one, so that it shares the other steps' work.
 pub(crate) fn test(lab: &Lab) -> Result<()> {
     let venv = Venv::with_tools()?;
-    let mut pip = venv.build("install --force-reinstall", "--profile dev")?;
-    pip.run()?;
+    let wheels = tempfile::tempdir_in(cargo::target_dir()?)?;
+    let mut pip = venv.build("wheel", "--profile dev")?;
+    pip.arg("--wheel-dir").arg(wheels.path()).run()?;
+
+    venv.install(wheels.path())?;
     venv.command("stubtest kvferry.engine")?.run()?;
     venv.command("pytest -p no:cacheprovider")?.run()?;
+
+    let beside = Venv::with_mooncake()?;
+    beside.install(wheels.path())?;
+    on_loopback(beside.0.join("bin/python"))
+        .args(["-m", "pytest", "-p", "no:cacheprovider", BESIDE_TESTS])
+        .current_dir(cargo::root())
+        .run()?;
 
     let tests = cargo::root().join(LAB_TESTS);
     let status = lab.run(&[venv.0.join("bin/pytest"), tests].map(OsString::from))?;
@@ -68,7 +81,7 @@ pub(crate) fn test(lab: &Lab) -> Result<()> {
     Ok(())
 }
 
-/// The virtual environment under the target folder that holds the pinned tools.
+/// A virtual environment under the target folder.
 pub(crate) struct Venv(PathBuf);
 
 impl Venv {
@@ -81,6 +94,28 @@ impl Venv {
             pip.arg(TOOLS).run()
         };
         downloads::installed("python", &[&tools], install).map(Self)
+    }
+
+    /// One of Debian's own Python, for its torch: PyPI's brings gigabytes of CUDA.
+    fn with_mooncake() -> Result<Self> {
+        let list = cargo::root().join(BESIDE_TESTS).join("requirements.txt");
+        let install = |folder: &Path| {
+            let mut python = Command::new("/usr/bin/python3");
+            python.args(["-m", "venv", "--system-site-packages"]);
+            python.arg(folder).run()?;
+            let mut pip = Self(folder.to_owned()).command("pip install --quiet --no-compile")?;
+            pip.args([mooncake::WHEEL, "--requirement"])
+                .arg(&list)
+                .run()
+        };
+        let contents = [mooncake::WHEEL, &std::fs::read_to_string(&list)?];
+        downloads::installed("beside", &contents, install).map(Self)
+    }
+
+    fn install(&self, wheels: &Path) -> Result<()> {
+        let mut pip = self.command("pip install --quiet --no-deps --force-reinstall --no-index")?;
+        let wheels = std::fs::read_dir(wheels)?.flatten();
+        pip.args(wheels.map(|wheel| wheel.path())).run()
     }
 
     /// A pip command that builds both distributions, with `build_args` for maturin.

@@ -4,6 +4,7 @@ mod devices;
 mod findings;
 mod gpus;
 mod memory;
+mod mooncake;
 mod paths;
 mod peer;
 mod report;
@@ -20,12 +21,13 @@ use self::{
     findings::Findings,
     gpus::Gpus,
     memory::Memory,
+    mooncake::Names,
     peer::Reach,
     report::Report,
     services::{Master, Metadata},
     topology::Layout,
 };
-use crate::{exit::Exit, gflags, output, units, visitor::VisitorFlags};
+use crate::{child::Launcher, exit::Exit, gflags, output, units, visitor::VisitorFlags};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
@@ -45,7 +47,7 @@ pub(crate) struct Args {
     engine: VisitorFlags,
 }
 
-pub(crate) async fn run(args: Args) -> Result<()> {
+pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     ensure!(
         !args.timeout.is_zero(),
         Exit::Usage.because("--timeout must be above zero")
@@ -53,7 +55,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let (mut config, _metrics) = args.engine.prepare().await?;
     (config.timeout, config.directory.timeout) = (args.timeout, args.timeout);
 
-    let report = examine(&args, config).await;
+    let report = examine(&args, config, launcher).await;
     output::report(&report, args.json)?;
     ensure!(
         !report.findings.has_problem(),
@@ -62,7 +64,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-async fn examine(args: &Args, mut config: EngineConfig) -> Report {
+async fn examine(args: &Args, mut config: EngineConfig, launcher: &Launcher) -> Report {
     let mut findings = Findings::default();
     let rdma = Devices::examine(&config, &mut findings);
     let nics = rdma.selected();
@@ -70,12 +72,14 @@ async fn examine(args: &Args, mut config: EngineConfig) -> Report {
     let topology = Layout::examine(&config, &nics, &mut findings);
     let gpus = Gpus::examine(&mut findings);
     let metadata = Metadata::examine(&config, &mut findings).await;
+    let mooncake = Names::examine(launcher, &mut findings).await;
     let mut report = Report {
         rdma,
         memory,
         topology,
         gpus,
         metadata,
+        mooncake,
         transports: Vec::new(),
         master: None,
         peer: None,

@@ -2,7 +2,7 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Devices, Findings, Gpus, Layout, Master, Memory, Metadata, Reach};
+use super::{Devices, Findings, Gpus, Layout, Master, Memory, Metadata, Names, Reach};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
@@ -11,6 +11,7 @@ pub(super) struct Report {
     pub(super) topology: Layout,
     pub(super) gpus: Gpus,
     pub(super) metadata: Option<Metadata>,
+    pub(super) mooncake: Option<Names>,
     /// Those that a node with these settings runs, best first.
     pub(super) transports: Vec<&'static str>,
     pub(super) master: Option<Master>,
@@ -29,6 +30,9 @@ impl fmt::Display for Report {
         match &self.metadata {
             Some(metadata) => writeln!(f, "Metadata store: {metadata}")?,
             None => writeln!(f, "Metadata store: none (P2PHANDSHAKE)")?,
+        }
+        if let Some(names) = &self.mooncake {
+            write!(f, "{names}")?;
         }
         if let Some(master) = &self.master {
             writeln!(f, "Master: {master}")?;

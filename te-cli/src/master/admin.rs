@@ -16,11 +16,12 @@ use store_master::{Master, MasterAddress, Secret, Stat, Tenant};
 use tokio::net::TcpListener;
 
 use super::{
-    connections, discovery, gate, page,
+    discovery, page,
     quotas::{self, Keeper},
     reply::{self, Failure, NOT_FOUND},
     role,
 };
+use crate::http::{connections, gate};
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 

@@ -2,9 +2,7 @@
 
 mod admin;
 pub(crate) mod config_file;
-mod connections;
 mod discovery;
-mod gate;
 mod ignored;
 mod page;
 pub(crate) mod quotas;

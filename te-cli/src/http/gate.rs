@@ -1,4 +1,4 @@
-//! Asks the callers of the admin port's private routes for the cluster secret, and keeps other
+//! Asks the callers of private routes for the cluster secret, and keeps other
 //! sites' pages from acting through an operator's browser.
 
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use te_auth::{
     http::{ADVICE, Gate},
 };
 
-pub(super) fn guard(routes: Router, secret: Option<Secret>) -> Router {
+pub(crate) fn guard(routes: Router, secret: Option<Secret>) -> Router {
     let routes = routes.route_layer(from_fn(refuse_changes_from_pages));
     match secret.map(Gate::new) {
         Some(gate) => routes.route_layer(from_fn_with_state(Arc::new(gate), admit)),

@@ -1,4 +1,4 @@
-//! The admin port's connections, limited so that silent, slow or garbled ones harm no other.
+//! A port's connections, limited so that silent, slow or garbled ones harm no other.
 
 use std::{
     convert::Infallible,
@@ -34,7 +34,7 @@ const CONNECTION_DEADLINE: Duration = Duration::from_secs(60);
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// Dropping this future closes the port and every connection.
-pub(super) async fn serve(listener: TcpListener, routes: Router) -> Infallible {
+pub(crate) async fn serve(listener: TcpListener, routes: Router) -> Infallible {
     let mut open: Vec<Connection> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {

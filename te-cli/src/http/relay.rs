@@ -1,0 +1,82 @@
+//! An HTTP port whose requests the embedding program answers.
+
+use std::{convert::Infallible, sync::Arc};
+
+use axum::{
+    Router,
+    body::{self, Bytes},
+    extract::{Request, State},
+    http::{StatusCode, header},
+    response::{IntoResponse, Response},
+    routing::any,
+};
+use te_auth::Secret;
+use tokio::{
+    net::TcpListener,
+    sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+};
+
+use super::{connections, gate};
+
+/// Others wait their turn before their bodies are read.
+const MAX_EXCHANGES: usize = 16;
+const MAX_BODY_BYTES: usize = 100 << 20;
+
+/// A request that was let in. Dropping it answers with status 500.
+#[derive(Debug)]
+pub struct Exchange {
+    /// In capitals.
+    pub method: String,
+    /// Still percent-encoded.
+    pub path: String,
+    /// The whole body.
+    pub body: Bytes,
+    response: oneshot::Sender<Response>,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl Exchange {
+    /// Answers the request, unless its client has gone.
+    pub fn respond(self, status: u16, content_type: &str, body: Vec<u8>) {
+        let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let response = (status, [(header::CONTENT_TYPE, content_type)], body);
+        let _ = self.response.send(response.into_response());
+    }
+}
+
+#[derive(Clone)]
+struct Relay {
+    turns: Arc<Semaphore>,
+    exchanges: mpsc::UnboundedSender<Exchange>,
+}
+
+/// Sends each request that proves `secret` to `exchanges`, until this future is dropped.
+pub async fn relay(
+    listener: TcpListener,
+    secret: Option<Secret>,
+    exchanges: mpsc::UnboundedSender<Exchange>,
+) -> Infallible {
+    if let Ok(address) = listener.local_addr() {
+        te_auth::warn_if_exposed(address, secret.as_ref());
+    }
+    let turns = Arc::new(Semaphore::new(MAX_EXCHANGES));
+    let routes = Router::new()
+        .route("/{*path}", any(pass_on))
+        .with_state(Relay { turns, exchanges });
+    connections::serve(listener, gate::guard(routes, secret)).await
+}
+
+async fn pass_on(State(relay): State<Relay>, request: Request) -> Result<Response, StatusCode> {
+    let turn = relay.turns.acquire_owned().await;
+    let (head, body) = request.into_parts();
+    let body = body::to_bytes(body, MAX_BODY_BYTES).await;
+    let (response, answered) = oneshot::channel();
+    let _ = relay.exchanges.send(Exchange {
+        method: head.method.to_string(),
+        path: head.uri.path().to_owned(),
+        body: body.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?,
+        response,
+        _turn: turn.expect("the semaphore is never closed"),
+    });
+    (answered.await).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
+}
