@@ -1,4 +1,5 @@
 use std::fmt;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use store_protocol::{Call, Caller, Exists, Heartbeat, Keys, Object, Report, Site, Status, Sweep};
@@ -30,6 +31,7 @@ pub(crate) struct Shared {
     pub(crate) master: Master,
     pub(crate) routes: Routes,
     pub(crate) hot_cache: Option<HotCache>,
+    pub(crate) disk_reads: AtomicU64,
     pub(crate) runtime: Handle,
 }
 
@@ -47,6 +49,7 @@ impl Client {
             master: Master::connect(master, secret, caller, &config).await?,
             routes: Routes::new(engine),
             hot_cache: HotCache::new(&config),
+            disk_reads: AtomicU64::new(0),
             runtime: Handle::current(),
             config,
         });
@@ -63,6 +66,12 @@ impl Client {
     /// hears this number every second.
     pub fn queue_pairs(&self) -> usize {
         self.engine().queue_pairs()
+    }
+
+    /// How many values its gets have read after waiting for a donor's disk, or for an upsert that
+    /// took the old value's space.
+    pub fn disk_reads(&self) -> u64 {
+        self.0.disk_reads.load(Ordering::Relaxed)
     }
 
     /// [`batch_put`](Self::batch_put) for one key, with one copy.

@@ -1,6 +1,7 @@
 //! Runs a [`core::Get`] against the master, the donors and the hot cache.
 
 use std::collections::BTreeMap;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fmt, mem};
 
@@ -206,6 +207,8 @@ impl Get {
     }
 
     fn conclude(self) -> Vec<Outcome<Found>> {
+        let loaded = self.core.loaded_keys() as u64;
+        (self.driver.client.0.disk_reads).fetch_add(loaded, Ordering::Relaxed);
         let (mut hits, mut hot_hits, mut misses, mut bytes) = (0, 0, 0, 0);
         let results = self.core.into_results().zip(self.targets).enumerate();
         let outcomes = results.map(|(key, (result, buffers))| {

@@ -1,6 +1,6 @@
-//! Reading objects in ranges, over several calls that stay on one version.
+//! Reading objects in ranges: in one call, or over several that stay on one version.
 
-use std::fmt;
+use std::{fmt, mem};
 
 use hashbrown::HashMap;
 use store_protocol::{Id, Keys};
@@ -10,6 +10,85 @@ use crate::client::Batch;
 use crate::core::Target;
 use crate::get::Get;
 use crate::{Buffers, Client, Error, Found, Outcome, Result};
+
+impl Client {
+    /// Reads ranges of values in one batch, and leases the values. A range is a key, an offset in
+    /// its value and the buffer to fill from there, and has its own outcome.
+    ///
+    /// The ranges of a key all come from one value. One that ends past it fails alone, as
+    /// [`Error::InvalidRange`]. Dropping this future cancels the get and frees its guards and buffers.
+    pub async fn get_ranges<K: AsRef<[u8]>>(
+        &self,
+        ranges: impl IntoIterator<Item = (K, usize, Buffer)>,
+    ) -> Vec<Outcome<()>> {
+        let (mut reads, mut outcomes) = Read::by_key(ranges);
+        // Only a lookup tells a value's length. A key goes again without the ranges past that.
+        while !reads.is_empty() {
+            let keys: Vec<_> = reads.iter().map(|it| it.key.clone()).collect();
+            let (targets, ranges): (Vec<_>, _) =
+                reads.iter().map(|it| it.lend(&mut outcomes)).unzip();
+            let got = Get::run_ranged(self.clone(), Batch::new(&keys, targets), ranges).await;
+            let settle = |(read, got): (Read, _)| read.settle(got, &mut outcomes);
+            reads = reads.into_iter().zip(got).filter_map(settle).collect();
+        }
+        outcomes
+    }
+}
+
+/// The ranges of one key in [`Client::get_ranges`].
+struct Read {
+    key: Box<[u8]>,
+    /// The position of each in the call, and its offset in the value.
+    ranges: Vec<(usize, usize)>,
+}
+
+impl Read {
+    /// Also gives the outcomes, which hold the buffers between gets.
+    fn by_key<K: AsRef<[u8]>>(
+        ranges: impl IntoIterator<Item = (K, usize, Buffer)>,
+    ) -> (Vec<Self>, Vec<Outcome<()>>) {
+        let (mut reads, mut outcomes) = (Vec::new(), Vec::new());
+        let mut positions = HashMap::<Vec<u8>, _>::new();
+        for (at, (key, offset, buffer)) in ranges.into_iter().enumerate() {
+            let nth = *positions.entry_ref(key.as_ref()).or_insert(reads.len());
+            if nth == reads.len() {
+                let (key, ranges) = (key.as_ref().into(), Vec::new());
+                reads.push(Self { key, ranges });
+            }
+            reads[nth].ranges.push((at, offset));
+            let (result, buffers) = (Ok(()), buffer.into());
+            outcomes.push(Outcome { result, buffers });
+        }
+        (reads, outcomes)
+    }
+
+    fn lend(&self, outcomes: &mut [Outcome<()>]) -> (Buffers, Result<Ranges>) {
+        let take = |&(at, _): &(usize, _)| mem::take(&mut outcomes[at].buffers);
+        let ranges = Ranges {
+            version: None,
+            offsets: self.ranges.iter().map(|&(_, offset)| offset).collect(),
+        };
+        (self.ranges.iter().flat_map(take).collect(), Ok(ranges))
+    }
+
+    /// Gives each range its buffer and its result, and returns those that have yet to be read.
+    fn settle(mut self, got: Outcome<Found>, outcomes: &mut [Outcome<()>]) -> Option<Self> {
+        let mut buffers = got.buffers.into_iter();
+        self.ranges.retain(|&(at, offset)| {
+            let buffers: Buffers = buffers.next().into_iter().collect();
+            let len = buffers.total_len();
+            let fits = matches!(got.result, Err(Error::InvalidRange { object_len })
+                if offset.saturating_add(len) as u64 <= object_len);
+            let result = match &got.result {
+                Err(error) if !fits => Err(error.clone()),
+                _ => Ok(()),
+            };
+            outcomes[at] = Outcome { result, buffers };
+            fits && len > 0
+        });
+        (!self.ranges.is_empty()).then_some(self)
+    }
+}
 
 /// The values that some keys had at [`Client::begin_reads`], to be read in ranges.
 ///
@@ -72,6 +151,7 @@ impl ReadSession {
         let ranges = keys.iter().zip(offsets).map(|(key, offsets)| {
             batch.validity.clone()?;
             let &version = self.versions.get(key.as_ref()).ok_or(Error::NotInSession)?;
+            let version = Some(version);
             Ok(Ranges { version, offsets })
         });
         let ranges = ranges.collect();
@@ -87,9 +167,10 @@ impl fmt::Debug for ReadSession {
     }
 }
 
-/// The parts of one version that a key's buffers are to get.
+/// The parts of one value that a key's buffers are to get.
 pub(crate) struct Ranges {
-    version: Id,
+    /// Absent if any value will do.
+    version: Option<Id>,
     /// One for each buffer.
     pub(crate) offsets: Vec<usize>,
 }

@@ -104,6 +104,13 @@ impl Node {
         loan.cut_unregistered(addr, len)
     }
 
+    /// The bytes from `addr` to the end of the registered region that it lies in.
+    pub(crate) fn registered_bytes(&self, addr: u64) -> Option<usize> {
+        let regions = self.regions.read();
+        let (region, ()) = regions.containing(addr, 1)?;
+        Some(region.len() - (addr - region.addr()) as usize)
+    }
+
     /// Registers the caller's `(address, length)` ranges: all, or none.
     pub(crate) fn register(
         &self,

@@ -65,15 +65,16 @@ def test_a_bad_setting_is_named_and_leaves_the_store_usable(cluster, caplog, mon
 def test_a_setting_with_no_effect_gets_one_warning(python, cluster):
     script = """
 import sys
+import kvferry.store
 from stores import *
 for _ in range(2):
     store = open_store(sys.argv[1], enable_ssd_offload=True)
-    assert store.put("k", b"x", ReplicateConfig(prefer_alloc_in_same_node=True)) == 0
+    assert store.put("k", b"x", ReplicateConfig(data_type=kvferry.store.TENSOR)) == 0
 """
     run = python(script, cluster.address)
     assert run.wait() == 0
     warned = sorted(line.partition(" has no effect")[0] for line in run.output.splitlines())
-    assert warned == ["enable_ssd_offload", "prefer_alloc_in_same_node"]
+    assert warned == ["data_type", "enable_ssd_offload"]
 
 
 def test_a_disk_holds_what_the_memory_cannot_and_outlives_the_store(spawn, tmp_path, monkeypatch):

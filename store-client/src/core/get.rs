@@ -50,8 +50,8 @@ pub enum Target {
     Whole(usize),
     /// Parts of one value.
     Ranges {
-        /// The value.
-        version: Id,
+        /// The value, or `None` for whichever the key has.
+        version: Option<Id>,
         /// The length of the parts together.
         len: usize,
         /// Where the part that reaches furthest ends.
@@ -91,7 +91,7 @@ impl Get {
     ) -> Self {
         let entries: Vec<_> = targets.into_iter().map(Entry::new).collect();
         let open = (0..entries.len()).filter(|&key| !entries[key].is_done());
-        let is_ranged = |it: &Entry| matches!(it.target, Target::Ranges { .. });
+        let is_in_session = |it: &Entry| it.target.version().is_some();
         Self {
             keys,
             timeout,
@@ -100,7 +100,7 @@ impl Get {
             open: open.collect(),
             round: Round::default(),
             awaits_disk: false,
-            is_repeat: entries.iter().any(is_ranged),
+            is_repeat: entries.iter().any(is_in_session),
             reads: 0,
             read_at: None,
             entries,
@@ -205,6 +205,13 @@ impl Get {
         }
     }
 
+    /// How many keys were read after a wait for their value to come into memory.
+    pub fn loaded_keys(&self) -> usize {
+        let is_read = |it: &&Entry| matches!(it.progress, Progress::Done(Ok(_)));
+        let read = self.entries.iter().filter(is_read);
+        read.filter(|it| it.was_loading).count()
+    }
+
     /// The result of each key.
     pub fn into_results(self) -> impl Iterator<Item = Result<Found>> {
         self.entries.into_iter().map(|entry| match entry.progress {
@@ -279,6 +286,7 @@ struct Entry {
     /// What was last read, or is being read.
     replica: Replica,
     len: usize,
+    was_loading: bool,
     /// The placements that could not be read, each with its donor's engine. A successor has the
     /// same placements.
     failed: Vec<(Id, u64)>,
@@ -306,6 +314,7 @@ impl Entry {
             progress,
             replica: Replica::default(),
             len: 0,
+            was_loading: false,
             failed: Vec::new(),
             stalled: Vec::new(),
         }
@@ -341,6 +350,7 @@ impl Entry {
         }
 
         if object.status == Status::Loading {
+            self.was_loading = true;
             self.progress = Progress::Unread(Error::TimedOut { after: timeout });
             return true;
         }
@@ -416,21 +426,32 @@ impl Entry {
 }
 
 impl Target {
+    fn version(self) -> Option<Id> {
+        match self {
+            Self::Whole(_) => None,
+            Self::Ranges { version, .. } => version,
+        }
+    }
+
     /// How many bytes of `object` the buffers get, or why they get none.
     fn fit(self, object: &Object) -> Result<usize> {
         let needed = object.len;
         match (self, object.status) {
+            (_, Status::Done | Status::NotFound)
+                if self.version().is_some_and(|it| it != object.version) =>
+            {
+                Err(Error::VersionGone)
+            }
             (Self::Whole(given), Status::Done) => match needed <= given as u64 {
                 true => Ok(needed as usize),
                 false => Err(Error::TargetTooSmall { needed, given }),
             },
-            (Self::Ranges { version, len, end }, Status::Done) if version == object.version => {
+            (Self::Ranges { len, end, .. }, Status::Done) => {
                 let object_len = object.len;
                 let fits = len > 0 && end <= object_len;
                 fits.then_some(len)
                     .ok_or(Error::InvalidRange { object_len })
             }
-            (Self::Ranges { .. }, Status::Done | Status::NotFound) => Err(Error::VersionGone),
             (_, status) => Err(Error::from_status(status)),
         }
     }

@@ -43,14 +43,14 @@ class TransferNotify:
 class TransferEngine:
     def __new__(cls) -> Self: ...
     def initialize(
-        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str, /
+        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str | None, /
     ) -> int: ...
     def initialize_ext(
         self,
         local_hostname: str,
         metadata_server: str,
         protocol: str,
-        device_name: str,
+        device_name: str | None,
         metadata_type: str,
         /,
     ) -> int: ...

@@ -103,7 +103,7 @@ impl TransferEngine {
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
-        device_name: &str,
+        device_name: Option<&str>,
     ) -> PyResult<i32> {
         let refuse = || logging::failed(py, "initialize", -1, "the engine is initialized already");
         if self.0.get().is_some() {
@@ -115,7 +115,7 @@ impl TransferEngine {
             local_hostname,
             metadata_server,
             protocol,
-            device_name,
+            device_name.unwrap_or_default(),
         )? {
             Ok(node) => match self.0.set(ProcessBound::new(State::new(node))) {
                 Ok(()) => Ok(0),
@@ -133,7 +133,7 @@ impl TransferEngine {
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
-        device_name: &str,
+        device_name: Option<&str>,
         metadata_type: &str,
     ) -> PyResult<i32> {
         let (server, scheme) = (metadata_server.trim(), metadata_type.trim());

@@ -103,17 +103,27 @@ pub(super) struct PutSettings {
     soft_pin: Option<bool>,
     soft_pin_ms: Option<u64>,
     prefer: Vec<String>,
+    /// Whether the writer's own segment and host come after those.
+    same_node: bool,
     groups: Option<Keys>,
+    /// Why no put can be made like this.
+    refusal: Option<String>,
 }
 
 impl PutSettings {
     pub(super) fn check(&self, keys: usize) -> Result<()> {
-        check_count(keys, self.groups.as_ref().map(Keys::len))
+        match &self.refusal {
+            Some(reason) => Err(invalid(reason)),
+            None => check_count(keys, self.groups.as_ref().map(Keys::len)),
+        }
     }
 
     /// The options for the keys at `positions` of a batch that passed the [check](Self::check).
     pub(super) fn options(&self, call: &Call, positions: Range<usize>) -> PutOptions {
-        let prefer = segment_name::resolve(&self.prefer, call.client().engine());
+        let engine = call.client().engine();
+        let own = [&call.connection.segment, engine.address().host()];
+        let own = own.into_iter().filter(|_| self.same_node);
+        let prefer = segment_name::resolve(&self.prefer, engine).chain(own);
         let mut options = (PutOptions::default().replicas(self.replicas))
             .replace(self.replace)
             .prefer(prefer);

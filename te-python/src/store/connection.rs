@@ -100,7 +100,7 @@ pub(super) struct Connection {
     registered: Mutex<Option<HashSet<u64>>>,
     closing: CancellationToken,
     calls: TaskTracker,
-    node: Arc<Node>,
+    pub(super) node: Arc<Node>,
 }
 
 /// What one call works with.

@@ -5,7 +5,7 @@ use std::{cell::Cell, collections::BTreeMap};
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use tracing::Level;
-use transfer_engine::{Access, Buffer, Memory};
+use transfer_engine::{Access, Buffer, Memory, TransferError};
 use transport_core::Topology;
 
 use crate::{logging, process::PerProcess};
@@ -32,17 +32,7 @@ impl MooncakeHostMemAllocator {
     /// The address of `size` new bytes, or 0. They last until `free`, even if the allocator does not.
     #[pyo3(signature = (size, /))]
     fn alloc(&self, py: Python<'_>, size: usize) -> PyResult<u64> {
-        let memory = match BOUND_NODE.get() {
-            Some(node) => Memory::allocate_on(size, node),
-            None => Memory::allocate(size),
-        };
-        let buffer = match memory {
-            Ok(memory) => Buffer::new(memory, Access::Local),
-            Err(error) => return logging::failed(py, "alloc", 0, error),
-        };
-        let addr = buffer.addr();
-        allocations().lock().insert(addr, buffer);
-        Ok(addr)
+        allocate(size).or_else(|error| logging::failed(py, "alloc", 0, error))
     }
 
     /// Frees what `alloc` gave, which must not be registered or in use. Returns 0 or -1.
@@ -55,6 +45,35 @@ impl MooncakeHostMemAllocator {
         py.detach(|| drop(buffer));
         Ok(0)
     }
+}
+
+/// The address of the allocator's `alloc` as a C function, `void *(size_t)`.
+#[pyfunction]
+pub(super) fn get_alloc_func_addr() -> usize {
+    extern "C" fn alloc(size: usize) -> usize {
+        allocate(size).unwrap_or(0) as usize
+    }
+    (alloc as *const ()).expose_provenance()
+}
+
+/// The address of the allocator's `free` as a C function, `void (void *)`.
+#[pyfunction]
+pub(super) fn get_free_func_addr() -> usize {
+    extern "C" fn free(addr: usize) {
+        let _buffer = allocations().lock().remove(&(addr as u64));
+    }
+    (free as *const ()).expose_provenance()
+}
+
+fn allocate(size: usize) -> Result<u64, TransferError> {
+    let memory = match BOUND_NODE.get() {
+        Some(node) => Memory::allocate_on(size, node),
+        None => Memory::allocate(size),
+    };
+    let buffer = Buffer::new(memory?, Access::Local);
+    let addr = buffer.addr();
+    allocations().lock().insert(addr, buffer);
+    Ok(addr)
 }
 
 fn allocations() -> &'static Mutex<BTreeMap<u64, Buffer>> {

@@ -1,5 +1,6 @@
 //! `kvferry.store`. The class with Mooncake's signatures is in Python, over the few calls here.
 
+mod allocation;
 mod arguments;
 mod background;
 mod codes;
@@ -29,6 +30,7 @@ use tokio::runtime::Handle;
 
 pub(crate) use self::connection::close_all;
 use self::{
+    allocation::Allocation,
     arguments::{Keys, PutSettings, Ranges},
     codes::{PerKey, invalid},
     connection::{Call, Connection, Settings},
@@ -41,11 +43,14 @@ const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
+    module.add_class::<Allocation>()?;
     module.add_class::<Value>()?;
     module.add("Exporter", values::exporter(module.py())?)?;
     module.add_class::<context::AsyncGetContext>()?;
     module.add_class::<context::GetQueue>()?;
     module.add_class::<host_memory::MooncakeHostMemAllocator>()?;
+    module.add_function(wrap_pyfunction!(host_memory::get_alloc_func_addr, module)?)?;
+    module.add_function(wrap_pyfunction!(host_memory::get_free_func_addr, module)?)?;
     module.add_function(wrap_pyfunction!(host_memory::bind_to_numa_node, module)?)
 }
 
@@ -129,6 +134,20 @@ impl Store {
         }
     }
 
+    /// How many bytes are registered from `addr` on, in one region.
+    fn registered_bytes(&self, addr: u64) -> Option<usize> {
+        self.connection().ok()?.node.registered_bytes(addr)
+    }
+
+    /// `local_buffer_size`, while the store is set up.
+    fn staging_bytes(&self) -> Option<usize> {
+        Some(self.connection().ok()?.staging.capacity())
+    }
+
+    fn disk_reads(&self) -> u64 {
+        self.connection().map_or(0, |it| it.client.disk_reads())
+    }
+
     /// Zero, or the code of the first key that failed.
     fn put_values(
         &self,
@@ -204,6 +223,17 @@ impl Store {
     ) -> PyResult<Vec<i64>> {
         let get = |call, keys| direct::get(call, keys, Ranges::Many(addrs, sizes));
         self.batch(py, "get", keys, get)
+    }
+
+    /// Each of `ranges` is an address, a size, and an offset in the value of the key beside it.
+    fn get_ranges(
+        &self,
+        py: Python<'_>,
+        keys: Keys,
+        ranges: Vec<(u64, usize, usize)>,
+    ) -> PyResult<Vec<i64>> {
+        let get = |call, keys| ranged::get(call, keys, ranges);
+        self.batch(py, "a ranged get", keys, get)
     }
 
     fn begin_reads(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<i64>> {

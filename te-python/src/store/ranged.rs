@@ -1,4 +1,4 @@
-//! Ranged reads. Mooncake starts and ends them by key, so this notes each key's session.
+//! Ranged reads. Mooncake starts and ends their sessions by key, so this notes each key's session.
 
 use std::{collections::HashMap, sync::Arc};
 
@@ -45,6 +45,24 @@ impl Sessions {
         let session = self.0.lock().get(key).cloned();
         session.ok_or_else(|| invalid("the key is in no session; call batch_get_session_start"))
     }
+}
+
+/// The size of each range that was read. A key is named once for each of its ranges.
+pub(super) async fn get(call: Call, keys: Keys, ranges: Vec<(u64, usize, usize)>) -> PerKey<i64> {
+    check_count(keys.len(), [ranges.len()])?;
+    let (mut results, mut reads) = (Vec::new(), Vec::new());
+    for (at, (addr, len, offset)) in ranges.into_iter().enumerate() {
+        let buffer = call.buffer(addr, len);
+        let read = buffer.map(|buffer| reads.push((keys.get(at), offset, buffer)));
+        results.push(read.map(|()| len as i64));
+    }
+    let outcomes = call.client().get_ranges(reads).await;
+    for (result, outcome) in results.iter_mut().filter(|it| it.is_ok()).zip(outcomes) {
+        if let Err(error) = outcome.result {
+            *result = Err(error);
+        }
+    }
+    Ok(results)
 }
 
 /// Zero for each key that has a value.

@@ -45,6 +45,10 @@ impl Staging {
         self.region.as_ref()
     }
 
+    pub(super) fn capacity(&self) -> usize {
+        self.capacity
+    }
+
     /// The bytes that one batch should take at a time.
     pub(super) fn share(&self) -> usize {
         self.capacity / SHARES

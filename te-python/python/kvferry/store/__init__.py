@@ -8,25 +8,62 @@ from kvferry._native import (
     AsyncGetContext,
     MooncakeHostMemAllocator,
     bind_to_numa_node,
+    get_alloc_func_addr,
+    get_free_func_addr,
 )
 from kvferry.store._handle import BufferHandle
+from kvferry.store._pool import BufferLease, BufferLeaseView, BufferPool
+from kvferry.store._ranges import RangeStore
 from kvferry.store._replicas import ReplicaDescriptor, ReplicaStore
 from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
 
 __all__ = [
+    "ACTIVATION",
+    "GENERAL",
+    "GRADIENT",
+    "KVCACHE",
+    "METADATA",
+    "OPTIMIZER_STATE",
+    "SAMPLE",
+    "TENSOR",
+    "UNKNOWN",
+    "WEIGHT",
     "AsyncGetContext",
     "BufferHandle",
+    "BufferLease",
+    "BufferLeaseView",
+    "BufferPool",
     "MooncakeDistributedStore",
     "MooncakeHostMemAllocator",
     "ObjectDataType",
+    "RegisteredBufferLease",
+    "RegisteredBufferLeaseView",
+    "RegisteredBufferPool",
     "ReplicaDescriptor",
     "ReplicateConfig",
     "SoftPinAction",
     "bind_to_numa_node",
+    "get_alloc_func_addr",
+    "get_free_func_addr",
 ]
 
+RegisteredBufferLease = BufferLease
+RegisteredBufferLeaseView = BufferLeaseView
+RegisteredBufferPool = BufferPool
 
-class MooncakeDistributedStore(ReplicaStore):
+UNKNOWN = ObjectDataType.UNKNOWN
+KVCACHE = ObjectDataType.KVCACHE
+TENSOR = ObjectDataType.TENSOR
+WEIGHT = ObjectDataType.WEIGHT
+SAMPLE = ObjectDataType.SAMPLE
+ACTIVATION = ObjectDataType.ACTIVATION
+GRADIENT = ObjectDataType.GRADIENT
+OPTIMIZER_STATE = ObjectDataType.OPTIMIZER_STATE
+METADATA = ObjectDataType.METADATA
+GENERAL = ObjectDataType.GENERAL
+
+
+class MooncakeDistributedStore(RangeStore, ReplicaStore):
     """A client of a store, which may also lend memory to it.
 
     Threads may share it. Calls release the GIL while they wait, and Ctrl-C stops them. Dropping

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, overload
 
 from kvferry import _native
-from kvferry._native import AsyncGetContext
+from kvferry._native import AsyncGetContext, MooncakeHostMemAllocator
 from kvferry.store import _asyncio, _settings
 from kvferry.store._handle import BufferHandle
 from kvferry.store._settings import ReplicateConfig, put_options
@@ -61,6 +61,13 @@ class ByteStore:
         """
         return _settings.setup_dummy(self._store, mem_pool_size, local_buffer_size, server_address)
 
+    def init_all(self, protocol: str, device_name: str, mount_segment_size: int, /) -> int:
+        """`setup` as ``localhost:12345``, with 1 GiB of staging and the master of this host."""
+        place = ("localhost:12345", "P2PHANDSHAKE")
+        return self.setup(
+            *place, mount_segment_size, 1 << 30, protocol, device_name, "127.0.0.1:50051"
+        )
+
     def close(self, hand_over_timeout: float | None = None) -> int:
         """Stops the work in flight, waits until it has let go of its memory, and leaves.
 
@@ -85,6 +92,18 @@ class ByteStore:
     def get_total_qp_num(self) -> int:
         """How many RDMA queue pairs this client's engine holds."""
         return self._store.queue_pairs()
+
+    def get_offload_rpc_read_count(self) -> int:
+        """How many values its gets have had loaded from a donor's disk since `setup`."""
+        return self._store.disk_reads()
+
+    def _get_pyclient_capsule(self) -> _native.Store | None:
+        """Mooncake's modules ask this whether the store can have a `BufferPool`."""
+        return None if self._store.staging_bytes() is None else self._store
+
+    def alloc_from_mem_pool(self, size: int, /) -> int:
+        """What `MooncakeHostMemAllocator.alloc` gives: the address of new host memory, or 0."""
+        return MooncakeHostMemAllocator().alloc(size)
 
     def register_buffer(self, buffer_ptr: int, size: int) -> int:
         """Lets RDMA reach host or GPU memory. Peers get no access to it."""
@@ -111,6 +130,19 @@ class ByteStore:
     def put_from(self, key: Key, buffer_ptr: int, size: int, config: _Config = None) -> int:
         """Stores the `size` bytes at `buffer_ptr`, without a copy."""
         return self._store.put_from([key], [buffer_ptr], [size], put_options(config))[0]
+
+    def put_from_with_metadata(
+        self,
+        key: Key,
+        buffer_ptr: int,
+        metadata_buffer_ptr: int,
+        size: int,
+        metadata_size: int,
+        config: _Config = None,
+    ) -> int:
+        """Stores the metadata and then the `size` bytes at `buffer_ptr`, as one value."""
+        addrs, sizes = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
+        return self.batch_put_from_multi_buffers([key], [addrs], [sizes], config)[0]
 
     def batch_put_from(
         self, keys: _Keys, buffer_ptrs: _Ints, sizes: _Ints, config: _Config = None

@@ -5,9 +5,10 @@ from __future__ import annotations
 import dataclasses
 import enum
 import logging
+import operator
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -70,7 +71,7 @@ class SoftPinAction(enum.IntEnum):
 
 @dataclasses.dataclass(slots=True, kw_only=True)
 class ReplicateConfig:
-    """How a put places and keeps its objects."""
+    """How a put places and keeps its objects. A value of the wrong type raises TypeError."""
 
     replica_num: int = 1
     preferred_segment: str = ""
@@ -81,6 +82,58 @@ class ReplicateConfig:
     soft_pin_ttl_ms: int | None = None
     data_type: ObjectDataType = ObjectDataType.UNKNOWN
     prefer_alloc_in_same_node: bool = False
+    dfs_replica_num: int = 0
+    nof_replica_num: int = 0
+    preferred_nof_segments: list[str] = dataclasses.field(default_factory=list)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        try:
+            object.__setattr__(self, name, _FIELDS[name](value) if name in _FIELDS else value)
+        except TypeError as error:
+            raise TypeError(f"{name} cannot be {value!r}: {error}") from None
+
+
+def whole_number(value: Any) -> int:
+    if (number := operator.index(value)) < 0:
+        raise TypeError(f"{number} is negative")
+    return number
+
+
+def _flag(value: object) -> bool:
+    if not hasattr(value, "__bool__"):
+        raise TypeError("it takes True or False")
+    return bool(value)
+
+
+def _instance(*kinds: type) -> Callable[[object], object]:
+    def check(value: object) -> object:
+        if not isinstance(value, kinds):
+            raise TypeError(f"it takes a {kinds[0].__name__}")
+        return value
+
+    return check
+
+
+def _names(value: Any) -> list[object]:
+    if isinstance(value, str | bytes):
+        raise TypeError("it takes a list")
+    return list(map(_instance(str, bytes), value))
+
+
+_FIELDS: dict[str, Callable[[Any], object]] = {
+    "replica_num": whole_number,
+    "preferred_segment": _instance(str),
+    "preferred_segments": _names,
+    "group_ids": lambda ids: None if ids is None else _names(ids),
+    "with_hard_pin": _flag,
+    "soft_pin_action": _instance(SoftPinAction),
+    "soft_pin_ttl_ms": lambda ms: None if ms is None else whole_number(ms),
+    "data_type": _instance(ObjectDataType),
+    "prefer_alloc_in_same_node": _flag,
+    "dfs_replica_num": whole_number,
+    "nof_replica_num": whole_number,
+    "preferred_nof_segments": _names,
+}
 
 
 class PutSettings(NamedTuple):
@@ -90,7 +143,9 @@ class PutSettings(NamedTuple):
     soft_pin: bool | None = None
     soft_pin_ms: int | None = None
     prefer: Sequence[str] = ()
+    same_node: bool = False
     groups: Sequence[str] | None = None
+    refusal: str | None = None
 
 
 class Disk(NamedTuple):
@@ -126,22 +181,31 @@ class _BadSetting(ValueError):
 def put_options(config: ReplicateConfig | None, replace: bool = False) -> PutSettings:
     if config is None:
         return PutSettings(replace)
-    action = SoftPinAction(config.soft_pin_action)
+    action = config.soft_pin_action
     if config.data_type != ObjectDataType.UNKNOWN:
         _warn_once("data_type", "all objects are stored alike")
-    if config.prefer_alloc_in_same_node:
-        _warn_once("prefer_alloc_in_same_node", "name a preferred_segment instead")
-    if config.soft_pin_ttl_ms is not None and action != SoftPinAction.ENABLE:
-        _warn_once("soft_pin_ttl_ms", "soft_pin_action is not ENABLE")
     return PutSettings(
         replace,
         replicas=config.replica_num,
-        hard_pin=bool(config.with_hard_pin),
+        hard_pin=config.with_hard_pin,
         soft_pin=None if action == SoftPinAction.PRESERVE else action == SoftPinAction.ENABLE,
         soft_pin_ms=config.soft_pin_ttl_ms,
         prefer=[name for name in (config.preferred_segment, *config.preferred_segments) if name],
+        same_node=config.prefer_alloc_in_same_node,
         groups=config.group_ids,
+        refusal=_refusal(config),
     )
+
+
+def _refusal(config: ReplicateConfig) -> str | None:
+    if config.soft_pin_ttl_ms is not None and config.soft_pin_action != SoftPinAction.ENABLE:
+        return "soft_pin_ttl_ms needs a soft_pin_action of ENABLE"
+    if config.dfs_replica_num or config.nof_replica_num:
+        return (
+            "dfs_replica_num and nof_replica_num must be 0, since there are no such copies; "
+            "raise replica_num, or give the donors a disk"
+        )
+    return None
 
 
 def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -> int:
