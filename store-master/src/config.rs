@@ -7,7 +7,7 @@ use metadata::MasterAddress;
 use store_protocol::Tenant;
 use store_protocol::limits::{MAX_SOFT_PIN, MAX_TENANTS};
 
-use crate::{Error, Secret};
+use crate::{Error, KvEvents, Secret};
 
 /// A master's settings. Start from [`Config::default`] and change fields.
 #[derive(Clone, Debug)]
@@ -68,6 +68,8 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     /// The cluster secret, which clients and donors must share. Default: none.
     pub secret: Option<Secret>,
+    /// Tells cache-aware routers which keys the store holds. Default: none.
+    pub kv_events: Option<KvEvents>,
 }
 
 /// Each tenant's quota, in bytes of memory.
@@ -111,6 +113,7 @@ impl Default for Config {
             roster_file: None,
             state_dir: state_home().map(|it| it.join("kvferry")),
             secret: None,
+            kv_events: None,
         }
     }
 }
@@ -165,6 +168,19 @@ impl Config {
         });
         let expected = "a share above 0 and at most 1, with a ratio between 0 and that";
         check(is_valid, "watermark", expected)?;
+        if let Some(events) = &self.kv_events {
+            let expected = "true beside a secret, which subscribers cannot prove";
+            check(
+                events.is_public || self.secret.is_none(),
+                "kv_events.is_public",
+                expected,
+            )?;
+            check(
+                events.queue_capacity > 0,
+                "kv_events.queue_capacity",
+                "at least 1",
+            )?;
+        }
         self.quotas.iter().try_for_each(validate_quotas)?;
         check(
             self.index_budget >= 1 << 10,

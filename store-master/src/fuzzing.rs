@@ -1,6 +1,7 @@
 //! The private parsers, for the targets in `fuzz/`.
 
 use crate::core::Records;
+use crate::events::zmtp;
 use crate::roster_format::{decode, encode};
 
 /// Checks that a roster that can be read lists the same donors once it is saved again.
@@ -8,5 +9,13 @@ pub fn read_roster_back(bytes: &[u8]) {
     if let Ok(Records::Kept(roster)) = decode(bytes) {
         let again = decode(&encode(&roster.whole()));
         assert!(matches!(again, Ok(Records::Kept(it)) if it.members == roster.members));
+    }
+}
+
+/// Checks that a subscriber's bytes mean the same however they arrive, after a greeting or as one.
+pub fn decode_subscriber(bytes: &[u8]) {
+    for bytes in [bytes, &[&zmtp::greeting(), bytes].concat()] {
+        let whole = zmtp::decode_in_pieces(bytes, usize::MAX);
+        assert_eq!(zmtp::decode_in_pieces(bytes, 1), whole);
     }
 }

@@ -20,6 +20,7 @@
 
 mod config;
 mod core;
+mod events;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod master;
@@ -32,6 +33,7 @@ mod roster_format;
 mod server;
 
 pub use config::{Config, Quotas, Watermark};
+pub use events::{KvEventCounts, KvEvents};
 pub use master::{Master, Namespace, Segment, Stat, UnfinishedRemoval};
 pub use metadata::MasterAddress;
 pub use store_protocol::{

@@ -11,10 +11,11 @@ use transport_core::PeerAddress;
 
 use crate::config::validate_quotas;
 use crate::core::{Core, Event};
+use crate::events;
 use crate::office::Office;
 use crate::roster_file::RosterFile;
 use crate::server::Server;
-use crate::{Config, Error, Quotas};
+use crate::{Config, Error, KvEventCounts, Quotas};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
@@ -29,6 +30,7 @@ pub struct Master {
     server: watch::Receiver<Weak<Server>>,
     stop: watch::Sender<()>,
     quotas: Arc<Mutex<Option<Quotas>>>,
+    events: Option<Arc<events::Shared>>,
 }
 
 impl Master {
@@ -47,6 +49,7 @@ impl Master {
             .is_some_and(|it| it.parse() == Ok(0_u16));
         let address = listener.local_addr().map_err(cannot_listen)?;
         te_auth::warn_if_exposed(address, config.secret.as_ref());
+        let events = events::Port::bind(&config).await?;
         let (stop, server) = (watch::Sender::new(()), watch::Sender::new(Weak::new()));
         let mut master = Self {
             address,
@@ -54,10 +57,12 @@ impl Master {
             server: server.subscribe(),
             stop,
             quotas: Arc::new(Mutex::new(config.quotas.clone())),
+            events: events.as_ref().map(|it| it.shared.clone()),
         };
         let office = Office {
             config: config.clone(),
             listener,
+            events,
             stop: master.stop.subscribe(),
             server,
             quotas: master.quotas.clone(),
@@ -121,6 +126,19 @@ impl Master {
     /// Where it listens.
     pub fn address(&self) -> SocketAddr {
         self.address
+    }
+
+    /// Where subscribers to its [KV events](Config::kv_events) connect, if it has those.
+    pub fn kv_events_address(&self) -> Option<SocketAddr> {
+        self.events.as_ref().map(|it| it.address)
+    }
+
+    /// What it has sent them.
+    pub fn kv_event_counts(&self) -> KvEventCounts {
+        self.events
+            .as_ref()
+            .map(|it| *it.counts.lock())
+            .unwrap_or_default()
     }
 
     /// The memory that donors lend, in the order of its names.

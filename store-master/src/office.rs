@@ -16,7 +16,7 @@ use tokio::task::JoinSet;
 use crate::core::{Core, Event, Records};
 use crate::roster_file::RosterFile;
 use crate::server::{Ending, Server, accept};
-use crate::{Config, Quotas, Secret, roster_format};
+use crate::{Config, Quotas, Secret, events, roster_format};
 
 /// The pause before a roster that could not be saved is tried again.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
@@ -26,6 +26,7 @@ pub(crate) struct Office {
     /// Those of the settings, or what has replaced them since.
     pub(crate) quotas: Arc<Mutex<Option<Quotas>>>,
     pub(crate) listener: TcpListener,
+    pub(crate) events: Option<events::Port>,
     pub(crate) stop: watch::Receiver<()>,
     /// Shows the server of the present term. Dropped last, to say that the port is free.
     pub(crate) server: watch::Sender<Weak<Server>>,
@@ -64,6 +65,7 @@ impl Office {
                 _ = self.stop.changed() => return,
                 term = election.campaign() => term,
                 never = turn_callers_away(&self.listener, &self.config.secret) => match never {},
+                never = events::serve(self.events.as_ref(), None) => match never {},
             };
             tracing::info!("elected: this master leads");
             let server = self.open(inheritance(&term), Some(term.until()));
@@ -96,6 +98,7 @@ impl Office {
             tokio::select! {
                 _ = self.stop.changed() => Ending::Stopped,
                 () = duties => Ending::Deposed,
+                never = events::serve(self.events.as_ref(), Some(server)) => match never {},
             }
         };
         server.run(&self.listener, end).await

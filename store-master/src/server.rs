@@ -15,7 +15,7 @@ use store_protocol::{
     Tenant, ToMaster, Welcome, micros,
 };
 use tokio::net::{TcpListener, TcpStream};
-use tokio::sync::{Notify, oneshot};
+use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
@@ -39,6 +39,7 @@ pub(crate) struct Server {
     has_roster: Notify,
     has_probes: Notify,
     is_deposed: Notify,
+    has_changes: watch::Sender<()>,
     pulse: Pulse,
     state: Mutex<State>,
 }
@@ -51,6 +52,8 @@ struct State {
     withheld: Vec<Output>,
     unsaved: Option<Amendment>,
     unprobed: Vec<Identity>,
+    /// The core's changes for which subscribers have been woken.
+    signalled_changes: u64,
     senders: HashMap<SessionId, Sender<FromMaster>>,
     /// The unanswered call of each [`Visit`].
     own_calls: HashMap<SessionId, oneshot::Sender<Reply>>,
@@ -107,6 +110,7 @@ impl Server {
             has_roster: Notify::new(),
             has_probes: Notify::new(),
             is_deposed: Notify::new(),
+            has_changes: watch::Sender::new(()),
             pulse: Pulse::start(),
             state: Mutex::new(State {
                 core,
@@ -114,6 +118,7 @@ impl Server {
                 withheld: Vec::new(),
                 unsaved: None,
                 unprobed: Vec::new(),
+                signalled_changes: 0,
                 senders: HashMap::new(),
                 own_calls: HashMap::new(),
             }),
@@ -199,6 +204,10 @@ impl Server {
         look(&self.state.lock().core)
     }
 
+    pub(crate) fn watch_changes(&self) -> watch::Receiver<()> {
+        self.has_changes.subscribe()
+    }
+
     pub(crate) fn visit(self: Arc<Self>, tenant: &Tenant) -> Option<Visit> {
         let session = self.next_session();
         self.open(session, &Caller::new(tenant, "")).ok()?;
@@ -275,6 +284,7 @@ impl Server {
             withheld,
             unsaved,
             unprobed,
+            signalled_changes,
             senders,
             own_calls,
         } = &mut *state;
@@ -318,8 +328,12 @@ impl Server {
         if core.has_chores() {
             self.has_chores.notify_one();
         }
+        let has_changes = std::mem::replace(signalled_changes, core.changes()) < core.changes();
         drop(state);
         queued.iter().for_each(Sender::flush);
+        if has_changes {
+            self.has_changes.send_replace(());
+        }
     }
 }
 

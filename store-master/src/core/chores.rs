@@ -17,6 +17,7 @@ impl Core {
     pub fn has_chores(&self) -> bool {
         !self.is_deposed
             && (self.purged_to.is_some()
+                || self.catalog.needs_review()
                 || self.is_trimming
                 || !self.overdrawn.is_empty()
                 || self.may_hand_over()
@@ -26,6 +27,8 @@ impl Core {
     pub(super) fn do_chore(&mut self) {
         if let Some(from) = self.purged_to {
             self.purge(from);
+        } else if self.catalog.needs_review() {
+            self.catalog.review_some();
         } else if self.may_hand_over() {
             self.hand_over();
         } else if self.may_repair() {

@@ -29,6 +29,8 @@ pub(super) struct Donors {
     owing: Vec<DonorId>,
     /// The keys that expelled donors may still hold.
     pub(super) left_behind: Filter,
+    /// Whether one has become readable or stopped being so, since the feed last cleared this.
+    pub(super) has_readability_changed: bool,
     /// Under each name by which a put may prefer them.
     by_name: HashMap<String, SmallVec<[DonorId; 1]>>,
 }
@@ -61,6 +63,13 @@ impl Donors {
         id
     }
 
+    /// Every change of stage goes through here.
+    pub(super) fn set_stage(&mut self, id: DonorId, stage: Stage) {
+        let was_readable = self[id].is_readable();
+        self[id].stage = stage;
+        self.has_readability_changed |= self[id].is_readable() != was_readable;
+    }
+
     /// Starts the donor's stream on the connection of `join`, with a fence below `floor`.
     pub(super) fn connect(&mut self, id: DonorId, join: CallId, floor: Id, now: Duration) {
         self.by_id.insert(self[id].site.donor, id);
@@ -80,15 +89,15 @@ impl Donors {
         self.by_id.remove(&donor);
         self.by_session.remove(&session);
         self.ordered.retain(|&other| other != id);
+        self.set_stage(id, Stage::Absent);
         let donor = &mut self[id];
-        donor.stage = Stage::Absent;
         let due = donor.stream.interrupt();
         donor.settle(due)
     }
 
     /// Gives up the stream of a donor that has no connection.
     pub(super) fn expel(&mut self, id: DonorId) {
-        self[id].stage = Stage::Expelled;
+        self.set_stage(id, Stage::Expelled);
         for key_hash in std::mem::take(&mut self[id].stream).owed_keys() {
             self.left_behind.insert(key_hash);
         }

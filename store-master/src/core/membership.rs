@@ -62,7 +62,7 @@ impl Core {
         self.puts.retire_tokens();
         self.registrar.note_turnover();
         if resumed.is_some() {
-            self.catalog.donors[donor].stage = resuming;
+            self.catalog.donors.set_stage(donor, resuming);
             self.enrol_once_caught_up(donor);
         }
         self.settle_succession();
@@ -114,8 +114,8 @@ impl Core {
         let Some(donor) = self.catalog.donors.of_session(join.session) else {
             return;
         };
-        let donor = &mut self.catalog.donors[donor];
-        donor.stage = Stage::Enrolling;
+        self.catalog.donors.set_stage(donor, Stage::Enrolling);
+        let donor = &self.catalog.donors[donor];
         let round = (self.registrar.members).enrol(donor.identity(), donor.has_disk());
         self.after_round(round, false, Sequel::Introduce(join, round));
     }
@@ -130,7 +130,7 @@ impl Core {
 
     pub(super) fn admit(&mut self, join: CallId, round: u64) {
         if let Some(donor) = self.catalog.donors.of_session(join.session) {
-            self.catalog.donors[donor].stage = Stage::Serving;
+            self.catalog.donors.set_stage(donor, Stage::Serving);
             self.catalog.welcome_donor(donor);
             self.registrar.succession.note_admission();
             let revision = Id {

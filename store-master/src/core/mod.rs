@@ -9,6 +9,7 @@ mod allocator;
 mod barriers;
 mod catalog;
 mod census;
+mod changes;
 mod chores;
 mod clients;
 mod contests;
@@ -48,6 +49,7 @@ mod resize;
 mod roster;
 mod spills;
 mod stream;
+mod subscription;
 mod successors;
 mod tenants;
 #[cfg(test)]
@@ -63,6 +65,7 @@ use te_metrics::store::{MasterCall, Tally};
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
 use self::census::Census;
+pub(crate) use self::changes::{Change, Medium};
 use self::clients::Client;
 use self::donors::DonorId;
 use self::fetches::Fetches;
@@ -79,6 +82,7 @@ use self::repair::Repairs;
 use self::requests::Prompts;
 pub use self::roster::Records;
 use self::roster::Registrar;
+pub(crate) use self::subscription::{Cursor, Page};
 use self::tenants::TenantId;
 use crate::{Config, Quotas};
 
@@ -265,6 +269,7 @@ impl Core {
         self.end_recovery_if_due();
         self.end_handovers_if_due();
         self.advance_roster();
+        self.catalog.announce();
 
         self.catalog
             .donors

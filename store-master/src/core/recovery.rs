@@ -141,6 +141,7 @@ impl Core {
         if !page.is_last {
             self.catalog.donors.stream(donor).orders(0).report = true;
         } else if self.catalog.donors[donor].end_report() {
+            self.catalog.donors.set_stage(donor, Stage::Enrolling);
             self.registrar.succession.note_report(id);
             self.enrol_once_caught_up(donor);
         } else {
@@ -241,7 +242,7 @@ impl Donor {
         copy.is_on_disk || footprint(copy.len) <= self.capacity() - report.memory.taken_bytes
     }
 
-    /// Works out the free space and makes the copies readable, unless their space is impossible.
+    /// Works out the free space, unless that of the copies is impossible.
     fn end_report(&mut self) -> bool {
         let Stage::Reporting(report) = &mut self.stage else {
             return false;
@@ -251,7 +252,6 @@ impl Donor {
             return false;
         };
         (self.space, self.disk.space) = spaces;
-        self.stage = Stage::Enrolling;
         true
     }
 

@@ -16,7 +16,7 @@ use store_master::{Master, MasterAddress, Secret, Stat, Tenant};
 use tokio::net::TcpListener;
 
 use super::{
-    discovery, page,
+    discovery, events, page,
     quotas::{self, Keeper},
     reply::{self, Failure, NOT_FOUND},
     role,
@@ -47,6 +47,7 @@ fn open_routes(master: &Arc<Master>, election: Option<MasterAddress>) -> Router 
         .route_layer(from_fn_with_state(master.clone(), role::require_leader))
         .route("/metrics", get(metrics))
         .route("/metrics/summary", get(summary))
+        .route("/kv_events/status", get(events::status))
         .route("/service_discovery", get(discovery::targets))
         .with_state(master.clone())
         .merge(role::routes(master.clone(), election))

@@ -6,16 +6,16 @@ use tracing::warn;
 use crate::gflags;
 
 const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl \
-    enable_kv_events enable_metadata_cleanup_on_timeout enable_metric_reporting \
+    enable_metadata_cleanup_on_timeout enable_metric_reporting \
     enable_oplog enable_snapshot enable_snapshot_restore \
-    kv_events_emit_legacy_compat kv_events_emit_object_key log_prefix logtostderr \
+    log_prefix logtostderr \
     promotion_on_hit rpc_enable_tcp_no_delay \
     stop_logging_if_full_disk use_mmap_arena_allocator";
 
 const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     dynamic_replication_admission_qps_threshold dynamic_replication_heat_window_seconds \
     dynamic_replication_max_memory_replicas \
-    global_file_segment_size kv_events_block_size kv_events_dp_rank kv_events_queue_capacity \
+    global_file_segment_size \
     logbuflevel logbufsecs max_log_size max_retry_attempts max_threads max_total_finished_tasks \
     max_total_pending_tasks max_total_processing_tasks minloglevel \
     nof_eviction_high_watermark_ratio nof_eviction_ratio nof_heartbeat_failures_threshold \
@@ -27,9 +27,7 @@ const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     snapshot_retention_count stderrthreshold v";
 
 const TEXTS: &str = "cxl_path dynamic_replication_mode \
-    kv_events_additional_salt \
-    kv_events_backend_id kv_events_bind_endpoint kv_events_lora_name kv_events_model_name \
-    kv_events_tenant_id log_dir max_kv_soft_pin_ttl memory_allocator mmap_arena_pool_size pod_name \
+    log_dir max_kv_soft_pin_ttl memory_allocator mmap_arena_pool_size pod_name \
     pod_namespace root_fs_dir snapshot_backup_dir snapshot_catalog_backend_connstring \
     snapshot_catalog_backend_type snapshot_catalog_store_connstring snapshot_catalog_store_type \
     snapshot_object_store_type snapshot_payload_backend_type snapshot_payload_store_type \

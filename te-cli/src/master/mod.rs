@@ -3,6 +3,7 @@
 mod admin;
 pub(crate) mod config_file;
 mod discovery;
+mod events;
 mod ignored;
 mod page;
 pub(crate) mod quotas;
@@ -22,6 +23,7 @@ use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
 use self::{
+    events::EventFlags,
     ignored::Ignored,
     quotas::{Keeper, QuotaFlags},
     room::Room,
@@ -101,6 +103,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     quotas: QuotaFlags,
     #[command(flatten)]
+    events: EventFlags,
+    #[command(flatten)]
     secret: SecretFlag,
     #[command(flatten)]
     succession: Succession,
@@ -121,6 +125,9 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     // Before the first metric is recorded: the first page installs the recorder.
     te_metrics::render()?;
     let master = Arc::new(Master::start(&address.to_string(), config).await?);
+    if let Some(address) = master.kv_events_address() {
+        info!("KV events at tcp://{address}");
+    }
     let quotas = policy.map(|policy| Keeper::start(master.clone(), policy));
 
     let mut metadata = None;
@@ -179,6 +186,7 @@ impl Args {
         config.index_budget = self.index_budget.as_u64();
         self.room.configure(&mut config)?;
         config.secret = self.secret.read()?;
+        self.events.configure(&mut config)?;
         self.succession
             .configure(&mut config, self.quotas.use_cluster_id())?;
         Ok(config)

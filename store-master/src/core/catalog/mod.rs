@@ -1,6 +1,7 @@
 //! The life of an object, from its reservation to the freeing of its space.
 
 mod capacity;
+mod feed;
 mod standing;
 
 use std::num::NonZero;
@@ -14,6 +15,7 @@ use store_protocol::{
     micros,
 };
 
+use self::feed::Feed;
 pub(super) use self::standing::Standing;
 use super::contests::Contests;
 use super::donors::{DonorId, Donors};
@@ -44,6 +46,7 @@ pub(super) struct Catalog {
     pub(super) soft_pins: SoftPins,
     pub(super) groups: Groups,
     pub(super) contests: Contests,
+    pub(super) feed: Feed,
     /// Whether any object has ever wanted a second copy.
     pub(super) has_replicated: bool,
     /// Whether any donor has ever had a disk.
@@ -84,6 +87,7 @@ impl Catalog {
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
             contests: Contests::new(config),
+            feed: Feed::new(config),
             evict_soft_pinned: config.evict_soft_pinned,
             evict_from_memory: config.evict_from_memory,
             evict_from_disk: config.evict_from_disk,
@@ -193,6 +197,7 @@ impl Catalog {
             self.retire(old);
         }
         self.update(slot, |object| object.phase = Phase::Live);
+        self.feed.touch(slot);
         Ok(slot)
     }
 
@@ -286,6 +291,7 @@ impl Catalog {
 
     /// Takes an object's key from it, has its donors forget it, and returns the key's hash.
     pub(super) fn retire(&mut self, slot: Slot) -> u64 {
+        self.note_retirement(slot);
         let account = &mut self.tenants[self.index.tenant_of(slot)];
         account.keys -= 1;
         account.charged_bytes -= self.index[slot].charge();

@@ -39,6 +39,7 @@ impl Catalog {
         account.charged_bytes -= object.charge();
         edit(&mut object.replicas);
         account.charged_bytes += object.charge();
+        self.feed.touch(slot);
         let after = self.standing(slot);
         self.recount(slot, Standing::Busy, after);
         // A spill leaves it its place in the order of eviction.

@@ -3,7 +3,7 @@ use store_protocol::{DiskOffer, Fetched, Leave};
 use super::repair::tell_fetched;
 use super::*;
 
-fn with_disk(pages: u64, disk_pages: u64) -> Join {
+pub(super) fn with_disk(pages: u64, disk_pages: u64) -> Join {
     Join {
         disk_bytes: disk_pages * PAGE,
         life: 1,

@@ -2,6 +2,7 @@
 
 mod disks;
 mod donors;
+mod events;
 mod groups;
 mod handover;
 mod hits;

@@ -5,6 +5,7 @@ use proptest::sample::Index;
 use store_protocol::Sweep;
 
 use super::disks::take_loads;
+use super::events::{Router, with_events};
 use super::repair::tell_fetched;
 use super::*;
 use crate::core::groups::GroupId;
@@ -27,6 +28,7 @@ enum Step {
     Thaw(usize),
     Rejoin(usize),
     Wait(u64),
+    ReadChanges(usize),
 }
 
 /// Its groups are for three keys.
@@ -62,6 +64,7 @@ fn step() -> impl Strategy<Value = Step> {
         3 => (0..2_usize).prop_map(Step::Thaw),
         1 => (0..2_usize).prop_map(Step::Rejoin),
         2 => (1..2500_u64).prop_map(Step::Wait),
+        6 => (1..4_usize).prop_map(Step::ReadChanges),
     ]
 }
 
@@ -82,6 +85,9 @@ struct World {
     granted: Vec<Granted>,
     /// Each lookup, with the placements that it named and when it stops trusting them.
     reads: Vec<(CallId, Vec<(Id, Duration)>)>,
+    /// One reads all the changes after each step, and the other a few now and then.
+    prompt: Router,
+    laggard: Router,
 }
 
 impl World {
@@ -150,9 +156,11 @@ impl World {
                     self.check_new_grants();
                 }
             }
+            Step::ReadChanges(limit) => _ = self.laggard.read(&rig.core, limit),
             _ => {}
         }
         self.check_new_grants();
+        self.prompt.catch_up(&self.rig.core);
     }
 
     fn offer(&self, donor: usize) -> Join {
@@ -237,21 +245,25 @@ proptest! {
         steps in prop::collection::vec(step(), 0..100),
         lease_millis in prop_oneof![Just(0), Just(1000)],
         evict_soft_pinned: bool,
+        queue_capacity in prop_oneof![1..10_usize, Just(1000)],
         disk_pages in prop::array::uniform2(prop_oneof![Just(0), 1..2 * PAGES]),
     ) {
         let lease = Duration::from_millis(lease_millis);
         let config = Config { lease, evict_soft_pinned, ..Config::default() };
         let mut world = World {
-            rig: Rig::without_donors(config),
+            rig: Rig::without_donors(with_events(queue_capacity, config)),
             disk_pages,
             sessions: DONORS,
             unannounced: Vec::new(),
             writing: Vec::new(),
             granted: Vec::new(),
             reads: Vec::new(),
+            prompt: Router::default(),
+            laggard: Router::default(),
         };
         (0..DONORS.len()).for_each(|donor| world.rig.join(world.offer(donor)));
         steps.into_iter().for_each(|step| world.take(step));
+        world.laggard.catch_up(&world.rig.core);
 
         world.rig.event(Event::Closed(CLIENT));
         (0..DONORS.len()).for_each(|donor| world.rejoin(donor));

@@ -1,0 +1,143 @@
+//! KV events: tells cache-aware routers which keys the store holds, in Mooncake's format.
+
+mod format;
+mod subscriber;
+pub(crate) mod zmtp;
+
+use std::convert::Infallible;
+use std::future::pending;
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use parking_lot::Mutex;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+use crate::server::{Server, accept};
+use crate::{Config, Error};
+
+/// Further connections are closed as they arrive.
+const MAX_SUBSCRIBERS: usize = 256;
+
+/// The settings of a master's [KV events](Config::kv_events).
+///
+/// Each ZeroMQ SUB socket that connects is told of every readable key, and then of each change.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KvEvents {
+    /// The `host:port` to listen on, where port 0 picks a free one.
+    pub address: String,
+    /// The name of this store in every event.
+    pub backend_id: String,
+    /// Whether events name their key. If false, only keys that are numbers are told. Default: true.
+    pub emit_object_key: bool,
+    /// Whether events also have the fields of vLLM's and SGLang's. Default: true.
+    pub emit_legacy_compat: bool,
+    /// The changes by which a subscriber may lag before it is told everything anew. They take at
+    /// most 256 MiB. Default: 65,536.
+    pub queue_capacity: usize,
+    /// Must be true beside a [secret](Config::secret). Routers cannot prove that, so whoever
+    /// reaches the address learns the keys of all tenants. Default: false.
+    pub is_public: bool,
+    /// Repeated in every event. Default: none.
+    pub model_name: Option<String>,
+    /// The same.
+    pub block_size: Option<u32>,
+    /// The same.
+    pub additional_salt: Option<String>,
+    /// The same.
+    pub lora_name: Option<String>,
+    /// The same.
+    pub dp_rank: Option<u32>,
+}
+
+impl KvEvents {
+    /// The default settings, with the two that have no default.
+    pub fn new(address: impl Into<String>, backend_id: impl Into<String>) -> Self {
+        Self {
+            address: address.into(),
+            backend_id: backend_id.into(),
+            emit_object_key: true,
+            emit_legacy_compat: true,
+            queue_capacity: 1 << 16,
+            is_public: false,
+            model_name: None,
+            block_size: None,
+            additional_salt: None,
+            lora_name: None,
+            dp_rank: None,
+        }
+    }
+}
+
+/// What a master has published since it started, summed over its subscribers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KvEventCounts {
+    /// The connections that are open now.
+    pub subscribers: usize,
+    /// The messages, including those with no event.
+    pub published_batches: u64,
+    /// The events in them.
+    pub published_events: u64,
+    /// The changes that subscribers lagged too far to get. They were told everything anew instead.
+    pub dropped_events: u64,
+    /// The events that were left out because no field could name their key.
+    pub skipped_events: u64,
+}
+
+/// What the port, its connections and the master's handle share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) address: SocketAddr,
+    pub(crate) counts: Mutex<KvEventCounts>,
+    settings: KvEvents,
+}
+
+pub(crate) struct Port {
+    listener: TcpListener,
+    pub(crate) shared: Arc<Shared>,
+}
+
+impl Port {
+    pub(crate) async fn bind(config: &Config) -> Result<Option<Self>, Error> {
+        let Some(settings) = config.kv_events.clone() else {
+            return Ok(None);
+        };
+        let cannot_listen = |cause| Error::Listen {
+            address: settings.address.clone(),
+            cause,
+        };
+        let listener = (TcpListener::bind(&settings.address).await).map_err(cannot_listen)?;
+        let address = listener.local_addr().map_err(cannot_listen)?;
+        if !settings.is_public && !address.ip().to_canonical().is_loopback() {
+            tracing::warn!(%address, "whoever can reach the KV events learns every tenant's keys");
+        }
+        let shared = Arc::new(Shared {
+            address,
+            counts: Mutex::default(),
+            settings,
+        });
+        Ok(Some(Self { listener, shared }))
+    }
+}
+
+/// Serves the subscribers of one term, if there is a port. Dropping this future disconnects them.
+///
+/// A standby, which has no `server`, hangs up on them, so that they try again and find the leader.
+pub(crate) async fn serve(port: Option<&Port>, server: Option<&Arc<Server>>) -> Infallible {
+    let Some(Port { listener, shared }) = port else {
+        return pending().await;
+    };
+    let mut subscribers = JoinSet::new();
+    loop {
+        let (stream, peer) = accept(listener, 0).await;
+        while subscribers.try_join_next().is_some() {}
+        if subscribers.len() >= MAX_SUBSCRIBERS {
+            tracing::warn!(%peer, "refused: too many subscribers to KV events");
+        } else if let Some(server) = server {
+            let server = Arc::downgrade(server);
+            subscribers.spawn(subscriber::serve(stream, peer, server, shared.clone()));
+        }
+    }
+}

@@ -1,0 +1,179 @@
+//! One subscriber's connection, which has a sequence of its own and goes at its own pace.
+
+use std::convert::Infallible;
+use std::io;
+use std::net::SocketAddr;
+use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant, SystemTime};
+
+use bytes::BytesMut;
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::TcpStream;
+use tokio::time::{sleep, timeout};
+
+use super::Shared;
+use super::format::Encoder;
+use super::zmtp::{self, Decoder, Request};
+use crate::core::{Cursor, Page};
+use crate::server::Server;
+
+/// For the handshake and the subscription together.
+const SUBSCRIBE_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// For a subscriber to take one page.
+const WRITE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// The silence after which a message with no event is sent, so both ends notice a vanished host.
+const IDLE: Duration = Duration::from_secs(10);
+
+/// How long changes gather, so that a busy master does not wake its subscribers for each call.
+const GATHER: Duration = Duration::from_millis(2);
+
+/// The changes that are copied in one hold of the core's lock.
+const PAGE_CHANGES: usize = 512;
+
+#[derive(Debug, thiserror::Error)]
+enum Ending {
+    #[error("it hung up")]
+    Closed,
+    #[error("this master leads no more")]
+    Deposed,
+    #[error("it did not subscribe to the empty topic within {SUBSCRIBE_TIMEOUT:?}")]
+    Unsubscribed,
+    #[error("it has left its messages unread for {WRITE_TIMEOUT:?}")]
+    Stalled,
+    #[error(transparent)]
+    Protocol(#[from] zmtp::Error),
+    #[error(transparent)]
+    Io(#[from] io::Error),
+}
+
+struct Subscriber {
+    stream: TcpStream,
+    peer: SocketAddr,
+    decoder: Decoder,
+    received: BytesMut,
+    encoder: Encoder,
+    /// Weak, so that the index goes with its term.
+    server: Weak<Server>,
+    shared: Arc<Shared>,
+}
+
+pub(super) async fn serve(
+    stream: TcpStream,
+    peer: SocketAddr,
+    server: Weak<Server>,
+    shared: Arc<Shared>,
+) {
+    shared.counts.lock().subscribers += 1;
+    let mut subscriber = Subscriber {
+        stream,
+        peer,
+        decoder: Decoder::default(),
+        received: BytesMut::new(),
+        encoder: Encoder::default(),
+        server,
+        shared,
+    };
+    let Err(ending) = subscriber.run().await;
+    match ending {
+        Ending::Closed | Ending::Deposed | Ending::Io(_) => {
+            tracing::debug!(%peer, "a subscriber to KV events is gone: {ending}");
+        }
+        _ => tracing::warn!(%peer, "hung up on a subscriber to KV events: {ending}"),
+    }
+}
+
+impl Subscriber {
+    async fn run(&mut self) -> Result<Infallible, Ending> {
+        self.stream.set_nodelay(true)?;
+        self.write(&zmtp::greeting()).await?;
+        loop {
+            let subscribed = timeout(SUBSCRIBE_TIMEOUT, self.await_subscription()).await;
+            subscribed.map_err(|_| Ending::Unsubscribed)??;
+            self.publish_until_cancelled().await?;
+        }
+    }
+
+    async fn await_subscription(&mut self) -> Result<(), Ending> {
+        loop {
+            match self.receive().await? {
+                Request::Reply(bytes) => self.write(&bytes).await?,
+                Request::Subscribe => return Ok(()),
+                Request::Cancel => {}
+            }
+        }
+    }
+
+    async fn publish_until_cancelled(&mut self) -> Result<(), Ending> {
+        let mut changes = self.leader()?.watch_changes();
+        let (mut cursor, mut sent_at) = (Cursor::default(), Instant::now());
+        loop {
+            changes.mark_unchanged();
+            let page = (self.leader()?).inspect(|it| it.read_changes(&mut cursor, PAGE_CHANGES));
+            if self.send(&page, sent_at.elapsed() >= IDLE).await? {
+                sent_at = Instant::now();
+            }
+            let next_page = async {
+                if page.has_more {
+                    return tokio::task::yield_now().await;
+                }
+                sleep(GATHER).await;
+                let _ = timeout(IDLE.saturating_sub(sent_at.elapsed()), changes.changed()).await;
+            };
+            tokio::select! {
+                () = next_page => {}
+                request = self.receive() => match request? {
+                    Request::Reply(bytes) => self.write(&bytes).await?,
+                    Request::Subscribe => {}
+                    Request::Cancel => return Ok(()),
+                }
+            }
+        }
+    }
+
+    /// Says whether the page came to any message.
+    async fn send(&mut self, page: &Page, is_idle: bool) -> Result<bool, Ending> {
+        if page.missed > 0 {
+            let (peer, missed) = (self.peer, page.missed);
+            tracing::warn!(%peer, missed, "a subscriber to KV events lags, and starts over");
+        }
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let encoded = (self.encoder).encode(&self.shared.settings, page, now, is_idle);
+        self.write(&encoded.bytes).await?;
+        let mut counts = self.shared.counts.lock();
+        counts.published_batches += encoded.messages;
+        counts.published_events += encoded.events;
+        counts.dropped_events += page.missed;
+        counts.skipped_events += page.changes.len() as u64 - encoded.events;
+        Ok(encoded.messages > 0)
+    }
+
+    fn leader(&self) -> Result<Arc<Server>, Ending> {
+        let server = self.server.upgrade();
+        server.filter(|it| it.leads()).ok_or(Ending::Deposed)
+    }
+
+    /// Dropping this future loses nothing.
+    async fn receive(&mut self) -> Result<Request, Ending> {
+        loop {
+            if let Some(request) = self.decoder.decode(&mut self.received)? {
+                return Ok(request);
+            }
+            if self.stream.read_buf(&mut self.received).await? == 0 {
+                return Err(Ending::Closed);
+            }
+        }
+    }
+
+    async fn write(&mut self, bytes: &[u8]) -> Result<(), Ending> {
+        let written = timeout(WRITE_TIMEOUT, self.stream.write_all(bytes)).await;
+        Ok(written.map_err(|_| Ending::Stalled)??)
+    }
+}
+
+impl Drop for Subscriber {
+    fn drop(&mut self) {
+        self.shared.counts.lock().subscribers -= 1;
+    }
+}
