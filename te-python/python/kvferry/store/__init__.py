@@ -11,11 +11,22 @@ from kvferry._native import (
     get_alloc_func_addr,
     get_free_func_addr,
 )
+from kvferry.store._engram import EngramStore, EngramStoreConfig
 from kvferry.store._handle import BufferHandle
 from kvferry.store._pool import BufferLease, BufferLeaseView, BufferPool
 from kvferry.store._ranges import RangeStore
 from kvferry.store._replicas import ReplicaDescriptor, ReplicaStore
 from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
+from kvferry.store._tensors import (
+    ParallelAxis,
+    ParallelStore,
+    ReadTarget,
+    TensorParallelism,
+    TpStore,
+    _deserialize_tensor,
+    _serialize_tensor,
+    _tensor_metadata_size,
+)
 
 __all__ = [
     "ACTIVATION",
@@ -33,15 +44,23 @@ __all__ = [
     "BufferLease",
     "BufferLeaseView",
     "BufferPool",
+    "EngramStore",
+    "EngramStoreConfig",
     "MooncakeDistributedStore",
     "MooncakeHostMemAllocator",
     "ObjectDataType",
+    "ParallelAxis",
+    "ReadTarget",
     "RegisteredBufferLease",
     "RegisteredBufferLeaseView",
     "RegisteredBufferPool",
     "ReplicaDescriptor",
     "ReplicateConfig",
     "SoftPinAction",
+    "TensorParallelism",
+    "_deserialize_tensor",
+    "_serialize_tensor",
+    "_tensor_metadata_size",
     "bind_to_numa_node",
     "get_alloc_func_addr",
     "get_free_func_addr",
@@ -63,7 +82,7 @@ METADATA = ObjectDataType.METADATA
 GENERAL = ObjectDataType.GENERAL
 
 
-class MooncakeDistributedStore(RangeStore, ReplicaStore):
+class MooncakeDistributedStore(ParallelStore, RangeStore, ReplicaStore, TpStore):
     """A client of a store, which may also lend memory to it.
 
     Threads may share it. Calls release the GIL while they wait, and Ctrl-C stops them. Dropping

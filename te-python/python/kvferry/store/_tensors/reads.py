@@ -1,0 +1,95 @@
+"""Reads stored tensors straight into the memory in which they stay."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING
+
+from kvferry import _native
+from kvferry.store._bytes import Key
+from kvferry.store._registration import registered
+from kvferry.store._tensors import codec
+from kvferry.store._tensors.header import HEADER_SIZE, Header
+from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, refusing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+# How often a get makes room for a value that upserts keep lengthening.
+_TRIES = 4
+
+
+def fetch(
+    store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = _TRIES
+) -> list[Tensor | None]:
+    """Each key's tensor, in new memory. With a `tp_size`, a shard must be one of that many."""
+    sizes = {at: size for at, (size, *_) in enumerate(store.stat(keys)) if size > 0}
+    rooms = [codec.allocate(max(size - HEADER_SIZE, 0)) for size in sizes.values()]
+    with registered(store, map(codec.span, rooms)):
+        results = read(store, [keys[at] for at in sizes], rooms)
+
+    tensors: list[Tensor | None] = [None] * len(keys)
+    for at, room, (front, size) in zip(sizes, rooms, results, strict=True):
+        if size == INVALID_PARAMS and tries > 1:
+            (tensors[at],) = fetch(store, [keys[at]], tp_size, tries - 1)
+        elif size > 0:
+            with refusing(keys[at]):
+                header = Header.decode(front[:size], size)
+                _check_cut(header, tp_size)
+                tensors[at] = codec.shaped(room[: header.nbytes], header)
+    return tensors
+
+
+def fetch_into(
+    store: _native.Store,
+    keys: Sequence[Key],
+    addrs: Sequence[int],
+    sizes: Sequence[int],
+    tp_size: int | None = None,
+) -> list[Tensor | None]:
+    """`fetch` into the caller's memory, headers included."""
+    tensors: list[Tensor | None] = [None] * len(keys)
+    for at, size in enumerate(store.get_into(keys, addrs, sizes)):
+        if size > 0:
+            with refusing(keys[at]):
+                header = codec.header_at(addrs[at], size)
+                _check_cut(header, tp_size)
+                tensors[at] = codec.view_at(addrs[at], header)
+    return tensors
+
+
+def read(
+    store: _native.Store, keys: Sequence[Key], rooms: Sequence[Tensor]
+) -> list[tuple[bytes, int]]:
+    """Fills contiguous tensors. Gives each value's header, and its length or a code."""
+    with _scratch(store, len(keys), HEADER_SIZE) as fronts:
+        spans = [codec.span(room) for room in rooms]
+        addrs = [[front, addr] for front, (addr, _) in zip(fronts, spans, strict=True)]
+        sizes = store.get_into_pieces(keys, addrs, [[HEADER_SIZE, size] for _, size in spans])
+        return list(zip((ctypes.string_at(it, HEADER_SIZE) for it in fronts), sizes, strict=True))
+
+
+def peek(store: _native.Store, keys: Sequence[Key], size: int) -> list[bytes | None]:
+    """The first `size` bytes of each key's value."""
+    with _scratch(store, len(keys), size) as fronts:
+        results = store.get_ranges(keys, [(front, size, 0) for front in fronts])
+        return [
+            ctypes.string_at(front, size) if result == size else None
+            for front, result in zip(fronts, results, strict=True)
+        ]
+
+
+def _check_cut(header: Header, tp_size: int | None) -> None:
+    if header.tp and tp_size not in (None, header.tp.size):
+        raise Refusal(f"it is one of {header.tp.size} shards, not of {tp_size}")
+
+
+@contextlib.contextmanager
+def _scratch(store: _native.Store, count: int, size: int) -> Iterator[range]:
+    """The addresses of `count` buffers."""
+    block = ctypes.create_string_buffer(count * size)
+    addr = ctypes.addressof(block)
+    with registered(store, [(addr, len(block))]):
+        yield range(addr, addr + len(block), size)

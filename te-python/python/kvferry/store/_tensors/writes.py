@@ -1,0 +1,119 @@
+"""Turns each tensor of a batch into values, and stores them all in one call."""
+
+from __future__ import annotations
+
+import ctypes
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from kvferry import _native
+from kvferry.store._bytes import Key
+from kvferry.store._settings import PutSettings, ReplicateConfig, put_options
+from kvferry.store._tensors import codec
+from kvferry.store._tensors.axes import shard_key, with_tp
+from kvferry.store._tensors.header import Axes, Axis, Header
+from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, check_counts, refusing
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class Value(NamedTuple):
+    """What one key is to hold."""
+
+    key: Key
+    parts: list[ctypes.Array[ctypes.c_char]]
+    owner: Tensor | None = None
+
+    @staticmethod
+    def of_bytes(key: Key, data: bytes) -> Value:
+        return Value(key, [ctypes.create_string_buffer(data, len(data))])
+
+    @staticmethod
+    def of_tensor(key: Key, header: Header, tensor: Tensor) -> Value:
+        owner = codec.packed(tensor)
+        parts = Value.of_bytes(key, header.encode()).parts
+        return Value(key, [*parts, codec.memory(*codec.span(owner))], owner)
+
+
+def whole(key: Key, tensor: Tensor) -> list[Value]:
+    return [Value.of_tensor(key, codec.describe(tensor), tensor)]
+
+
+def cut(tensor: Tensor, axes: Axes) -> tuple[Header, Tensor]:
+    """The shard at `axes` of a whole tensor."""
+    header = dataclasses.replace(codec.describe(tensor), axes=axes)
+    return header, tensor[tuple(slice(span.start, span.stop) for span in header.box)]
+
+
+def every_shard(key: Key, tensor: Tensor, axes: Axes, tp: Axis) -> list[Value]:
+    ranks = (with_tp(axes, rank=rank) for rank in range(tp.size))
+    return [Value.of_tensor(shard_key(key, it), *cut(tensor, it)) for it in ranks]
+
+
+def write(
+    store: _native.Store,
+    values_of: Callable[..., list[Value]],
+    keys: Sequence[Key],
+    *lists: Sequence[Any],
+    config: ReplicateConfig | None = None,
+    replace: bool = False,
+) -> list[int]:
+    """Stores what `values_of` makes of each key and its item of each list.
+
+    Gives each key 0, or the first failure among its values.
+    """
+    codes = [INVALID_PARAMS] * len(keys)
+    with refusing(keys[:1]):
+        how = _options(config, replace)
+        check_counts(keys, *lists, how.groups if len(keys) != 1 else None)
+        values: list[Value] = []
+        origins: list[int] = []
+        for at, items in enumerate(zip(keys, *lists, strict=True)):
+            with refusing(keys[at]):
+                made = values_of(*items)
+                values += made
+                origins += [at] * len(made)
+                codes[at] = 0
+        # A lone tensor may instead have a group for each of its shards.
+        if how.groups is not None and len(how.groups) == len(keys):
+            how = how._replace(groups=[how.groups[at] for at in origins])
+        for at, code in zip(origins, _put(store, values, how), strict=True):
+            codes[at] = codes[at] or code
+    return codes
+
+
+def write_from(
+    store: _native.Store,
+    keys: Sequence[Key],
+    addrs: Sequence[int],
+    sizes: Sequence[int],
+    config: ReplicateConfig | None = None,
+    replace: bool = False,
+) -> list[int]:
+    """Stores values that have their headers, in place. A bad one stops the whole batch."""
+    with refusing(keys[:1]):
+        check_counts(keys, addrs, sizes)
+        for addr, size in zip(addrs, sizes, strict=True):
+            codec.header_at(addr, size)
+        return store.put_from(keys, addrs, sizes, _options(config, replace))
+    return [INVALID_PARAMS] * len(keys)
+
+
+def _options(config: ReplicateConfig | None, replace: bool) -> PutSettings:
+    how = put_options(config, replace)
+    if config and len(config.preferred_segments) not in (0, config.replica_num):
+        raise Refusal("preferred_segments must be empty, or name a segment for each replica")
+    return how
+
+
+def _put(store: _native.Store, values: list[Value], how: PutSettings) -> list[int]:
+    """Staged values can travel over RDMA, but must fit, and have one code for all."""
+    keys, parts = [value.key for value in values], [value.parts for value in values]
+    sizes = [list(map(len, its)) for its in parts]
+    fits = bool(values) and max(map(sum, sizes)) <= (store.staging_bytes() or 0)
+    if fits and store.put_values(keys, parts, how) == 0:
+        return [0] * len(keys)
+    addrs = [list(map(ctypes.addressof, its)) for its in parts]
+    return store.put_from_pieces(keys, addrs, sizes, how)
