@@ -2,7 +2,9 @@ use std::fmt;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Call, Caller, Exists, Heartbeat, Keys, Object, Report, Site, Status, Sweep};
+use store_protocol::{
+    Call, Caller, Exists, Heartbeat, Keys, Object, Placement, Report, Site, Status, Sweep,
+};
 use te_metrics::store::InFlight;
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
@@ -13,7 +15,7 @@ use crate::master::Master;
 use crate::routes::Routes;
 use crate::{
     BatchGetState, Buffers, Config, Error, Found, Listing, Outcome, PutOptions, ReadSession,
-    RemoveOptions, Result, Stat, Stored, Tier, Usage, put, sweep,
+    RemoveOptions, Replica, Result, Stat, Stored, Tier, Usage, put, sweep,
 };
 
 /// A connection to a store. Clones share it, and calls may run at once.
@@ -162,6 +164,11 @@ impl Client {
     pub async fn batch_stat(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<Stat>> {
         let _in_flight = InFlight::begin();
         let describe = |object: &Object, sites: &[Site]| {
+            let site = |copy: &Placement| &sites[copy.site as usize];
+            let replica = |copy: &Placement| Replica {
+                engine_address: site(copy).address.clone(),
+                addr: copy.extents.first().map(|it| it.addr),
+            };
             let copies = object.placements.iter();
             let is_in_memory = copies.clone().any(|it| !it.extents.is_empty());
             Stat {
@@ -171,9 +178,8 @@ impl Client {
                     Tier::Disk
                 },
                 len: object.len as usize,
-                segments: copies
-                    .map(|it| sites[it.site as usize].name.clone())
-                    .collect(),
+                segments: copies.clone().map(|it| site(it).name.clone()).collect(),
+                replicas: copies.map(replica).collect(),
             }
         };
         self.0.master.stat(keys.iter().collect(), describe).await
@@ -319,7 +325,7 @@ async fn send_heartbeats(client: Weak<Shared>) {
     }
 }
 
-fn per_key<T: Clone>(
+pub(crate) fn per_key<T: Clone>(
     keys: usize,
     statuses: Result<Vec<Status>>,
     read: impl Fn(Status) -> Result<T>,

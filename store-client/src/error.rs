@@ -98,6 +98,21 @@ pub enum Error {
         given: usize,
     },
 
+    /// A copy or a move names segments that it cannot use.
+    #[error("cannot copy or move the object: {reason}")]
+    InvalidSegment {
+        /// What is wrong with them.
+        reason: String,
+    },
+
+    /// The task is another tenant's or an earlier master's, or finished too many tasks ago.
+    #[error("the master knows no such task")]
+    NoSuchTask,
+
+    /// The master has as many pending tasks as it may.
+    #[error("too many tasks are pending; try again later, or raise the master's limit")]
+    TooManyTasks,
+
     /// A batch has more keys than buffers, or fewer.
     #[error("the batch has {keys} keys but buffers for {buffers}")]
     BatchMismatch {
@@ -185,6 +200,12 @@ impl Error {
         match refusal.reason() {
             Reason::Revoked => Self::Lapsed,
             Reason::Unconfirmed => Self::Unconfirmed,
+            Reason::NoSuchKey => Self::NotFound,
+            Reason::InvalidSegment => Self::InvalidSegment {
+                reason: refusal.detail.clone(),
+            },
+            Reason::NoSuchTask => Self::NoSuchTask,
+            Reason::TooManyTasks => Self::TooManyTasks,
             _ => Self::Refused {
                 reason: refusal.to_string(),
             },

@@ -42,6 +42,7 @@ mod options;
 mod outcome;
 mod put;
 mod ranges;
+mod replicas;
 mod routes;
 mod session;
 mod sweep;
@@ -54,8 +55,9 @@ pub use error::{Error, Result};
 pub use get::BatchGetState;
 pub use invitation::Invitation;
 pub use options::{Pin, PutOptions, RemoveOptions};
-pub use outcome::{Found, Outcome, Source, Stat, Stored, Tier, Usage};
+pub use outcome::{Found, Outcome, Replica, Source, Stat, Stored, Tier, Usage};
 pub use ranges::ReadSession;
+pub use replicas::{Task, TaskId, TaskStatus};
 pub use store_protocol::{
     Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
     Traffic,

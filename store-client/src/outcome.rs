@@ -87,6 +87,18 @@ pub struct Stat {
     pub segments: Vec<String>,
     /// Where those copies lie. The ones on disk are listed only if none is in memory.
     pub tier: Tier,
+    /// The place of each of those copies, in the same order.
+    pub replicas: Vec<Replica>,
+}
+
+/// The place of one copy. Nothing keeps it there, so only a get can read it safely.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Replica {
+    /// The `host:port` of its donor's engine.
+    pub engine_address: String,
+    /// The address of its first byte, if it is in memory. It may go on elsewhere.
+    pub addr: Option<u64>,
 }
 
 /// Where a donor keeps a copy.

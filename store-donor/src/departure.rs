@@ -1,5 +1,8 @@
 //! When a donor is to leave its store, and how that went.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+
 use tokio::sync::watch;
 use tokio::time::{Duration, Instant, sleep, timeout, timeout_at};
 
@@ -19,15 +22,32 @@ pub struct Departure {
 
 /// The time by which a donor is to have left, once there is one. It only ever comes closer.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Notice(watch::Sender<Option<Instant>>);
+pub(crate) struct Notice {
+    deadline: watch::Sender<Option<Instant>>,
+    lingers: Arc<AtomicBool>,
+}
 
 impl Notice {
     pub(crate) fn give(&self, within: Duration) {
+        self.set(within, false);
+    }
+
+    /// The same for a donor that is not to leave any sooner.
+    pub(crate) fn linger(&self, grace: Duration) {
+        self.set(grace, true);
+    }
+
+    pub(crate) fn lingers(&self) -> bool {
+        self.lingers.load(Ordering::Relaxed)
+    }
+
+    fn set(&self, within: Duration, lingers: bool) {
         let deadline = Instant::now() + within;
-        self.0.send_if_modified(|current| {
+        self.deadline.send_if_modified(|current| {
             let is_closer = current.is_none_or(|current| deadline < current);
             if is_closer {
                 *current = Some(deadline);
+                self.lingers.store(lingers, Ordering::Relaxed);
             }
             is_closer
         });
@@ -35,18 +55,18 @@ impl Notice {
 
     /// Waits for a deadline other than `known`.
     pub(crate) async fn changed_from(&self, known: Option<Instant>) -> Instant {
-        let mut notices = self.0.subscribe();
+        let mut notices = self.deadline.subscribe();
         let changed = notices.wait_for(|&it| it != known).await;
         let deadline = changed.ok().and_then(|it| *it);
         deadline.expect("this holds the sender, and a notice is never taken back")
     }
 
     pub(crate) fn is_given(&self) -> bool {
-        self.0.borrow().is_some()
+        self.deadline.borrow().is_some()
     }
 
     pub(crate) fn has_time_left(&self) -> bool {
-        self.0.borrow().is_some_and(|it| Instant::now() < it)
+        self.deadline.borrow().is_some_and(|it| Instant::now() < it)
     }
 
     /// Waits until the donor is to leave, and has had no master for the length of its `patience`.

@@ -8,16 +8,17 @@ use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 use transfer_engine::metadata::MasterAddress;
-use transfer_engine::{Access, Buffer, Engine, Memory};
+use transfer_engine::{Buffer, Engine};
 
 use crate::adoption::Adopter;
-use crate::departure::{Departure, Notice};
+use crate::backing::set_aside;
+use crate::departure::{Departure, Notice, TAKEOVER_TIME};
 use crate::disk::Disk;
 use crate::ledger::{Ledger, Legacy};
 use crate::manifest::Holdings;
-use crate::service::{Service, Standing};
+use crate::service::{DiskUse, Service, Standing};
 use crate::succession::{Inheritance, Offering};
-use crate::{Config, Error, SuccessorListener};
+use crate::{Backing, Config, Error, SuccessorListener};
 
 const LONGEST_HAND_OVER: Duration = Duration::from_secs(24 * 60 * 60);
 
@@ -30,6 +31,8 @@ pub struct Donor {
     ledger: Arc<Mutex<Ledger>>,
     standing: watch::Receiver<Standing>,
     notice: Notice,
+    has_disk: bool,
+    disk_use: watch::Sender<DiskUse>,
     offering: Option<Arc<Offering>>,
     /// Cancelled once the donors of the subfolders that it adopted have left.
     wards_gone: CancellationToken,
@@ -93,7 +96,7 @@ impl Donor {
         config: Config,
         disk: Option<(Disk, Legacy)>,
     ) -> Result<Self, Error> {
-        let memory = match set_aside(&engine, &config).await {
+        let (memory, file) = match set_aside(&engine, &config).await {
             Ok(memory) => memory,
             Err(error) => {
                 if let Some((disk, _)) = disk {
@@ -106,7 +109,9 @@ impl Donor {
         let folder = config.disk.map(|it| it.folder);
         let (mut donor, mut service) = Self::new(engine, name, memory, disk, master, folder);
         service.leave_patience = config.leave_patience;
-        donor.offering = config.is_replaceable.then(|| service.offering());
+        service.file = file;
+        let is_replaceable = config.is_replaceable && config.backing == Backing::Anonymous;
+        donor.offering = is_replaceable.then(|| service.offering());
         tokio::spawn(service.run());
         Ok(donor)
     }
@@ -149,6 +154,8 @@ impl Donor {
         let service = Service::new(engine, name, memory, disk, master, report, notice.clone());
         let donor = Self {
             ledger: service.ledger(),
+            has_disk: folder.is_some(),
+            disk_use: service.disk_use.clone(),
             standing,
             notice,
             offering: None,
@@ -178,9 +185,39 @@ impl Donor {
         matches!(*self.standing.borrow(), Standing::Joined)
     }
 
+    /// Whether it was started with a disk.
+    pub fn has_disk(&self) -> bool {
+        self.has_disk
+    }
+
     /// What the master has committed here.
     pub fn holdings(&self) -> Holdings {
         self.ledger.lock().holdings()
+    }
+
+    /// Has the master hide the objects on its disk and write no more there, while its memory stays
+    /// in the store. The disk keeps them for its next donor. Says whether a master has answered
+    /// within [`TAKEOVER_TIME`]; if not, the next one is told.
+    pub async fn withdraw_disk(&self) -> bool {
+        self.disk_use
+            .send_modify(|it| *it = DiskUse::Withdrawing.max(*it));
+        let mut answers = self.disk_use.subscribe();
+        let answer = answers.wait_for(|it| *it == DiskUse::Withdrawn);
+        tokio::time::timeout(TAKEOVER_TIME, answer).await.is_ok()
+    }
+
+    /// Takes no more puts, hands its objects over, and leaves at the end of `grace` (at most a day).
+    /// Those that no other donor takes stay readable until then.
+    pub fn leave_after(&self, grace: Duration) {
+        self.notice.linger(grace.min(LONGEST_HAND_OVER));
+    }
+
+    pub(crate) fn is_leaving(&self) -> bool {
+        self.notice.is_given()
+    }
+
+    pub(crate) fn has_left(&self) -> bool {
+        matches!(*self.standing.borrow(), Standing::Gone(_))
     }
 
     /// Leaves the store and withdraws the memory. Objects with no other copy are lost, unless they
@@ -206,27 +243,6 @@ impl Donor {
             _ => Departure::default(),
         }
     }
-}
-
-/// Public, since it never holds anything but objects, and readers' guards outlast their reads.
-async fn set_aside(engine: &Engine, config: &Config) -> transfer_engine::Result<Buffer> {
-    let len = config.capacity;
-    let heritable = config
-        .is_replaceable
-        .then(|| Memory::allocate_heritable(len));
-    let memory = match heritable {
-        Some(Ok(memory)) => memory,
-        refused => {
-            let memory = engine.make_public(Memory::allocate(len)?);
-            if let Some(Err(error)) = refused {
-                tracing::warn!("no other process can take this node over: {error}");
-            }
-            memory
-        }
-    };
-    let buffer = Buffer::new(memory, Access::ReadWrite);
-    engine.register(&[buffer.region().clone()]).await?;
-    Ok(buffer)
 }
 
 impl Drop for Donor {

@@ -17,6 +17,7 @@
 #![forbid(unsafe_code)]
 
 mod adoption;
+mod backing;
 mod departure;
 mod disk;
 mod donor;
@@ -24,6 +25,7 @@ mod fetcher;
 mod ledger;
 mod manifest;
 mod memory;
+mod mounts;
 mod rescue;
 mod service;
 mod succession;
@@ -35,11 +37,13 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
+pub use backing::Backing;
 pub use departure::{Departure, TAKEOVER_TIME};
 #[cfg(fuzzing)]
 pub use disk::fuzzing;
 pub use donor::Donor;
 pub use manifest::Holdings;
+pub use mounts::{MountId, Mounts};
 pub use succession::{Replacement, Successor, SuccessorListener, TakeOverError};
 
 /// The donor's decisions without its I/O, for the project's simulation. Not a stable interface.
@@ -55,6 +59,8 @@ pub mod simulation {
 pub struct Config {
     /// The bytes to lend.
     pub capacity: usize,
+    /// Where they come from. Default: new memory.
+    pub backing: Backing,
     /// How long [`Donor::start`] keeps trying to reach the master. Default: 10 s.
     pub join_timeout: Duration,
     /// How long the master may have been away before [`Donor::hand_over`] stops waiting for it. With
@@ -64,7 +70,7 @@ pub struct Config {
     pub name: Option<String>,
     /// Where objects go when the memory is full. Default: nowhere.
     pub disk: Option<DiskConfig>,
-    /// Whether a [`Successor`] may take it over. Its memory is then
+    /// Whether a [`Successor`] may take it over, if its `backing` is the default. Its memory is then
     /// [heritable](transfer_engine::Memory::allocate_heritable). Default: false.
     pub is_replaceable: bool,
 }
@@ -105,6 +111,7 @@ impl Config {
     pub fn new(capacity: usize) -> Self {
         Self {
             capacity,
+            backing: Backing::default(),
             join_timeout: Duration::from_secs(10),
             leave_patience: None,
             name: None,
@@ -139,6 +146,10 @@ pub enum Error {
         /// What is wrong with it.
         cause: std::io::Error,
     },
+
+    /// There are as many [`Mounts`] as there may be.
+    #[error("at most {} segments can be mounted at once", mounts::MAX_MOUNTS)]
+    TooManyMounts,
 
     /// The master did not answer in time, or turned the donor down.
     #[error("cannot join the master at {address}: {reason}")]

@@ -10,13 +10,14 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_protocol::{
     Call, Caller, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave,
-    Left, Orders, Receiver, Reply, Sender, ToMaster, VERSION, Welcome, micros,
+    Left, Orders, Receiver, Reply, Sender, ToMaster, VERSION, Welcome, WithdrawDisk, micros,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
 use transfer_engine::metadata::{self, MasterAddress};
-use transfer_engine::{Buffer, Engine, LinkToken};
+use transfer_engine::{Buffer, Engine, FileRange, LinkToken};
 
+use crate::backing;
 use crate::departure::{Departure, Notice, TAKEOVER_TIME};
 use crate::disk::Disk;
 use crate::fetcher::Fetcher;
@@ -42,12 +43,16 @@ const DISK_PATIENCE_SHARE: u32 = 8;
 
 const JOIN_CALL: u64 = 1;
 const LEAVE_CALL: u64 = 2;
+const WITHDRAW_CALL: u64 = 3;
 
 pub(crate) struct Service {
     engine: Engine,
     name: String,
     fetcher: Fetcher,
+    /// Where the memory lies, if in a file.
+    pub(crate) file: Option<FileRange>,
     disk: Option<Disk>,
+    pub(crate) disk_use: watch::Sender<DiskUse>,
     syncs: Syncs,
     master: MasterAddress,
     id: u64,
@@ -71,6 +76,14 @@ pub(crate) enum Standing {
     Joining,
     Joined,
     Gone(Departure),
+}
+
+/// How far the withdrawal of a donor's disk has come.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum DiskUse {
+    Lent,
+    Withdrawing,
+    Withdrawn,
 }
 
 /// Why a session ended.
@@ -110,7 +123,9 @@ impl Service {
     ) -> Self {
         let (disk, legacy) = disk.unzip();
         Self {
+            file: None,
             disk,
+            disk_use: watch::Sender::new(DiskUse::Lent),
             syncs: Syncs::default(),
             former_id: 0,
             fetcher: Fetcher::new(engine.clone(), memory),
@@ -138,12 +153,14 @@ impl Service {
         let own = self.disk.as_ref().map(|_| TAKEOVER_TIME);
         let patience = self.leave_patience.into_iter().chain(own).min();
         let forsaken = notice.forsaken(self.standing.subscribe(), patience);
+        let file = self.file.take();
         let left = tokio::select! {
+            never = backing::watch(file.as_ref(), &notice) => match never {},
             left = self.stay_joined() => left,
             () = forsaken => None,
             () = notice.overdue_by(LEAVE_GRACE) => None,
         };
-        self.withdraw(left).await;
+        self.withdraw(left, file).await;
     }
 
     /// Goes on until a master has let the donor go, or it is time to leave and none is there.
@@ -222,6 +239,7 @@ impl Service {
         let (mut silent_waits, mut waiting_since) = (0, Instant::now());
         let (mut next_heartbeat, mut told_deadline) = (Instant::now(), None);
         let mut backlog_since = None;
+        let (mut disk_use, mut has_told_of_disk) = (self.disk_use.subscribe(), false);
         loop {
             // The master's own heartbeats bring this loop round often enough.
             if next_heartbeat <= Instant::now() {
@@ -245,7 +263,13 @@ impl Service {
                     told_deadline = Some(deadline);
                     self.ledger.lock().resign();
                     let hand_over_micros = micros(deadline.duration_since(Instant::now()));
-                    sender.send(&ToMaster::new(LEAVE_CALL, Call::Leave(Leave { hand_over_micros })))?;
+                    let leave = Leave { hand_over_micros, lingers: self.notice.lingers() };
+                    sender.send(&ToMaster::new(LEAVE_CALL, Call::Leave(leave)))?;
+                    continue;
+                }
+                true = async { disk_use.wait_for(|it| *it != DiskUse::Lent).await.is_ok() }, if !has_told_of_disk => {
+                    has_told_of_disk = true;
+                    sender.send(&ToMaster::new(WITHDRAW_CALL, Call::WithdrawDisk(WithdrawDisk {})))?;
                     continue;
                 }
                 Some(pause) = self.pauses.recv(), if is_joined && told_deadline.is_none() => {
@@ -292,6 +316,7 @@ impl Service {
                     self.standing.send_replace(Standing::Joined);
                 }
                 Some(Reply::Left(left)) if told_deadline.is_some() => return Ok(left),
+                Some(Reply::Statuses(_)) => _ = self.disk_use.send_replace(DiskUse::Withdrawn),
                 Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal))?,
                 _ => {}
             }
@@ -396,7 +421,7 @@ impl Service {
 
     /// Gives the memory back. The engine may map something else at the same addresses later, so
     /// first every writer that knows them is fenced, and every reader's guard runs out.
-    async fn withdraw(mut self, left: Option<Left>) {
+    async fn withdraw(mut self, left: Option<Left>, file: Option<FileRange>) {
         self.fetcher.end_all().await;
         let floor = left.map(|left| left.fence_below);
         let (seen_epoch, guarded_for) = {
@@ -430,6 +455,8 @@ impl Service {
         if let Some(disk) = self.disk.take() {
             disk.close().await;
         }
+
+        drop(file);
 
         // `Donor::shutdown` returns here; only the addresses stay taken.
         self.standing

@@ -52,6 +52,8 @@ pub struct Config {
     pub soft_pin_ttl: Duration,
     /// Whether soft-pinned objects are evicted once no others can be. Default: true.
     pub evict_soft_pinned: bool,
+    /// The bounds on copy and move tasks.
+    pub tasks: TaskLimits,
     /// The etcd or redis where masters elect their leader. Default: none, so it leads alone.
     pub election: Option<MasterAddress>,
     /// The `host` or `host:port` that an elected master publishes. Default: where it listens.
@@ -74,6 +76,38 @@ pub struct Config {
 
 /// Each tenant's quota, in bytes of memory.
 pub type Quotas = BTreeMap<Tenant, u64>;
+
+/// The bounds on copy and move tasks, over all tenants. Start from the default and change fields.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TaskLimits {
+    /// How many may wait for their turn before more are refused. Default: 10,000.
+    pub max_pending: usize,
+    /// How many may be under way. Default: 10,000.
+    pub max_processing: usize,
+    /// How many of those that have ended can still be asked about. Default: 10,000.
+    pub max_finished: usize,
+    /// How often one tries again after finding no room or failing to read. Default: 10.
+    pub max_retries: u32,
+    /// How long one may wait for its turn. Default: 5 min.
+    pub pending_timeout: Option<Duration>,
+    /// How long one may take from then. Default: 5 min.
+    pub processing_timeout: Option<Duration>,
+}
+
+impl Default for TaskLimits {
+    fn default() -> Self {
+        let timeout = Some(Duration::from_secs(5 * 60));
+        Self {
+            max_pending: 10_000,
+            max_processing: 10_000,
+            max_finished: 10_000,
+            max_retries: 10,
+            pending_timeout: timeout,
+            processing_timeout: timeout,
+        }
+    }
+}
 
 /// How full a store gets before it evicts ahead of need.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -107,6 +141,7 @@ impl Default for Config {
             quotas: None,
             soft_pin_ttl: Duration::from_secs(30 * 60),
             evict_soft_pinned: true,
+            tasks: TaskLimits::default(),
             election: None,
             advertised_address: None,
             leader_lease: Duration::from_secs(2),

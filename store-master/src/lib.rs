@@ -32,7 +32,7 @@ mod roster_file;
 mod roster_format;
 mod server;
 
-pub use config::{Config, Quotas, Watermark};
+pub use config::{Config, Quotas, TaskLimits, Watermark};
 pub use events::{KvEventCounts, KvEvents};
 pub use master::{Master, Namespace, Segment, Stat, UnfinishedRemoval};
 pub use metadata::MasterAddress;

@@ -1,9 +1,10 @@
 //! The two kinds of frame.
 
 use crate::{
-    Ack, Exists, Fetched, Heartbeat, Hello, Hold, Join, Joined, Leave, Left, Located, Lookup,
-    Orders, Ping, Pong, PutEnd, PutStart, Remove, Report, ReportQuery, Statuses, Sweep, Swept,
-    Synced, Usage, UsageQuery, Welcome,
+    Ack, ClearReplicas, Exists, Fetched, Heartbeat, Hello, Hold, Join, Joined, Leave, Left,
+    Located, Lookup, Orders, Ping, Pong, PutEnd, PutStart, Remove, Report, ReportQuery, StartTask,
+    Statuses, Sweep, Swept, Synced, TaskQuery, TaskReport, Usage, UsageQuery, Welcome,
+    WithdrawDisk,
 };
 
 /// A frame from a client or a donor.
@@ -15,7 +16,7 @@ pub struct ToMaster {
     /// `None` if the call comes from a later release.
     #[prost(
         oneof = "Call",
-        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 24"
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 24, 28, 29, 30, 31"
     )]
     pub call: Option<Call>,
 }
@@ -89,6 +90,14 @@ pub enum Call {
     Ping(Ping),
     #[prost(message, tag = "22")]
     Synced(Synced),
+    #[prost(message, tag = "28")]
+    ClearReplicas(ClearReplicas),
+    #[prost(message, tag = "29")]
+    StartTask(StartTask),
+    #[prost(message, tag = "30")]
+    QueryTask(TaskQuery),
+    #[prost(message, tag = "31")]
+    WithdrawDisk(WithdrawDisk),
 }
 
 /// A frame from the master.
@@ -98,7 +107,7 @@ pub struct FromMaster {
     #[prost(uint64, tag = "1")]
     pub id: u64,
     /// `None` if the reply comes from a later release.
-    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12")]
+    #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 15")]
     pub reply: Option<Reply>,
 }
 
@@ -138,6 +147,8 @@ pub enum Reply {
     Report(Box<Report>),
     #[prost(message, tag = "12")]
     Pong(Pong),
+    #[prost(message, tag = "15")]
+    Task(TaskReport),
 }
 
 impl Reply {
@@ -192,4 +203,12 @@ pub enum Reason {
     /// A remove or a replacement could not be made safe against donors that the master is cut off
     /// from, so it may or may not last. Try again.
     Unconfirmed = 8,
+    /// The key of a task has no value.
+    NoSuchKey = 33,
+    /// A task names segments that it cannot use.
+    InvalidSegment = 34,
+    /// The caller's tenant has no such task, or it finished long ago.
+    NoSuchTask = 35,
+    /// As many tasks are pending as may be.
+    TooManyTasks = 36,
 }

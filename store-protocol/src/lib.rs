@@ -25,6 +25,7 @@ mod mooncake;
 mod objects;
 mod orders;
 mod ping;
+mod replicas;
 mod report;
 mod roster;
 mod tenant;
@@ -41,9 +42,10 @@ pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{
     Ack, Commit, DiskOffer, Fetch, Fetched, Join, Joined, Leave, Left, Load, Orders, Page, Spill,
-    Synced, TenantKey, Ties,
+    Synced, TenantKey, Ties, WithdrawDisk,
 };
 pub use ping::{Ping, Pong, Readiness};
+pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskStage};
 pub use report::{
     Blocks, ClientReport, DonorReport, Estimate, Miss, Report, ReportQuery, TenantReport, Traffic,
 };

@@ -94,7 +94,15 @@ pub struct Leave {
     /// on its own disk.
     #[prost(uint64, tag = "1")]
     pub hand_over_micros: u64,
+    /// Whether its copies stay readable for all of that time, even if they are saved sooner.
+    #[prost(bool, tag = "33")]
+    pub lingers: bool,
 }
+
+/// Hides the copies on the donor's disk, and has no more written there until it leaves. They are
+/// forgotten as usual. Answered with no [`Statuses`](crate::Statuses).
+#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+pub struct WithdrawDisk {}
 
 /// Says that nothing more will be placed on the donor or read from it.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]

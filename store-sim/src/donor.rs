@@ -349,7 +349,14 @@ impl World {
         {
             self.donors[at].ledger.resign();
             let hand_over_micros = micros(left);
-            self.donor_calls(at, LEAVE_CALL, Call::Leave(Leave { hand_over_micros }));
+            self.donor_calls(
+                at,
+                LEAVE_CALL,
+                Call::Leave(Leave {
+                    hand_over_micros,
+                    lingers: false,
+                }),
+            );
         }
     }
 

@@ -163,7 +163,7 @@ def test_ranks_that_share_a_metrics_port_all_start(cluster):
 
 
 def test_names_that_switch_a_framework_s_features_on_are_absent():
-    for name in ("set_request_context", "clear_request_context", "mount_segment"):
+    for name in ("set_request_context", "clear_request_context"):
         assert not hasattr(MooncakeDistributedStore, name)
     assert not hasattr(ReplicateConfig(), "session_ids")
     assert "enable_egm_store_pool" not in MooncakeDistributedStore.setup.__doc__

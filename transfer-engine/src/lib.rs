@@ -39,9 +39,9 @@ pub use peer_port::fuzzing;
 pub use protocols::Protocols;
 pub use te_auth::Secret;
 pub use transport_core::{
-    Access, Buffer, Buffers, Error as TransferError, Faults, Incarnation, InjectedFault, LinkToken,
-    Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress, PriorityMatrix,
-    Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
+    Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, Incarnation, InjectedFault,
+    LinkToken, Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress,
+    PriorityMatrix, Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
 };
 #[cfg(feature = "rdma")]
 pub use transport_rdma::{RdmaConfig, RegistrationMode};

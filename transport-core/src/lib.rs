@@ -22,6 +22,8 @@ mod descriptor;
 mod device;
 mod error;
 mod faults;
+#[allow(unsafe_code)]
+mod file;
 mod future;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -44,6 +46,7 @@ pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
 pub use device::{Device, DeviceMemory, DmaBuf, IpcHandle, OtherEnd};
 pub use error::{Error, Result};
 pub use faults::{Faults, InjectedFault};
+pub use file::FileRange;
 pub use future::TransferFuture;
 pub use identity::{Fence, Identity, Incarnation, LinkToken};
 pub use memory::Memory;

@@ -2,7 +2,7 @@
 
 use slab::Slab;
 use smallvec::SmallVec;
-use store_protocol::Reply;
+use store_protocol::{Id, Reply};
 
 use super::CallId;
 use super::catalog::Item;
@@ -43,6 +43,8 @@ pub(super) enum Sequel {
     Offload(Slot, DonorId),
     /// Tell the handover of the donor that asked to leave that its new copies are listed.
     HandedOver(CallId),
+    /// Go on with this task, whose copy on this donor is listed.
+    Listed(Id, DonorId),
 }
 
 impl Barriers {

@@ -21,7 +21,8 @@ impl Core {
                 || self.is_trimming
                 || !self.overdrawn.is_empty()
                 || self.may_hand_over()
-                || self.may_repair())
+                || self.may_repair()
+                || self.may_run_tasks())
     }
 
     pub(super) fn do_chore(&mut self) {
@@ -37,6 +38,8 @@ impl Core {
             self.trim();
         } else if let Some(tenant) = self.overdrawn.pop() {
             self.trim_tenant(tenant);
+        } else {
+            self.run_tasks();
         }
     }
 

@@ -16,6 +16,7 @@ pub(super) type Turn = NonZero<u32>;
 pub(super) struct Disk {
     /// The most that the donor has offered. Empty if it has no disk.
     pub(super) whole: Extent,
+    pub(super) is_withdrawn: bool,
     offered_bytes: u64,
     max_copies: u64,
     /// What is free below the offer, and past it.
@@ -41,6 +42,7 @@ impl Disk {
         let len = bytes - bytes % DISK_BLOCK_BYTES;
         Self {
             whole: Extent { addr: 0, len },
+            is_withdrawn: false,
             offered_bytes: len,
             max_copies: u64::MAX,
             space: Allocator::default(),

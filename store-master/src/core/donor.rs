@@ -103,6 +103,8 @@ pub(super) struct Claims {
 pub(super) struct Farewell {
     pub(super) call: CallId,
     pub(super) deadline: Duration,
+    /// Whether it stays until then even if its handover is done.
+    pub(super) lingers: bool,
     pub(super) lost_objects: u64,
 }
 
@@ -214,6 +216,16 @@ impl Donor {
     /// Whether readers may be sent to its copies.
     pub(super) fn is_readable(&self) -> bool {
         matches!(self.stage, Stage::Enrolling | Stage::Serving)
+    }
+
+    /// The same for one of them.
+    pub(super) fn serves(&self, copy: &Replica) -> bool {
+        self.is_readable() && !(copy.is_on_disk() && self.hides_disk())
+    }
+
+    /// A disk that was withdrawn still takes what its donor saves when it leaves.
+    pub(super) fn hides_disk(&self) -> bool {
+        self.disk.is_withdrawn && self.farewell.is_none()
     }
 
     /// Whether it is waiting for its sole copies to be moved.

@@ -127,6 +127,21 @@ impl Donors {
         self.by_name.get(name).map_or(&[], |it| it)
     }
 
+    /// Those that make up the segment with just this name or address.
+    pub(super) fn of_segment(&self, name: &str) -> SmallVec<[DonorId; 4]> {
+        let is_part = |it: &Donor| {
+            !it.is_expelled()
+                && [&it.site.name, &it.site.address]
+                    .iter()
+                    .any(|it| *it == name)
+        };
+        self.named(name)
+            .iter()
+            .copied()
+            .filter(|&it| is_part(&self[it]))
+            .collect()
+    }
+
     /// Those whose manifests may list a copy that the index has retired.
     pub(super) fn owing_forgets(&mut self) -> Vec<DonorId> {
         self.owing

@@ -1,4 +1,4 @@
-//! Having one donor copy an object from another, for a repair, a move or a handover.
+//! Having one donor copy an object from another, for a repair, an offload, a handover or a task.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,8 +29,17 @@ struct Fetching {
     slot: Slot,
     source: Id,
     copy: Replica,
-    /// Whether the new copy is to take the place of its source.
-    is_move: bool,
+    purpose: Purpose,
+}
+
+/// What follows a fetch.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Purpose {
+    /// Nothing: the object has one more copy.
+    Copy,
+    /// The new copy takes the place of its source, and goes to disk.
+    Offload,
+    Task(Id),
 }
 
 /// How a fetch ended.
@@ -60,22 +69,22 @@ impl Fetches {
 
 impl Core {
     /// Has the cheapest donor that can take it fetch an object, unless one is at it already.
-    pub(super) fn start_fetch(&mut self, slot: Slot, is_move: bool) -> Result<(), Status> {
+    pub(super) fn start_fetch(&mut self, slot: Slot, purpose: Purpose) -> Result<(), Status> {
         if self.fetches.is_under_way(slot) {
             return Ok(());
         }
         let catalog = &mut self.catalog;
         // Guarded first, lest it be evicted to make room for itself.
         catalog.guard(slot);
-        let suits = |donor: &Donor| !is_move || donor.disk.capacity() > 0;
+        let suits = |donor: &Donor| purpose != Purpose::Offload || donor.disk.capacity() > 0;
         let space = catalog.reserve_copy(self.now, &mut self.ids, slot, suits);
         let (donor, extents) = space.inspect_err(|_| catalog.unguard(slot))?;
-        self.order_fetch(slot, donor, extents, is_move);
+        self.order_fetch(slot, donor, extents, purpose);
         Ok(())
     }
 
     /// Takes over the caller's guard on the object.
-    pub(super) fn order_fetch(&mut self, slot: Slot, to: DonorId, into: Extents, is_move: bool) {
+    pub(super) fn order_fetch(&mut self, slot: Slot, to: DonorId, into: Extents, purpose: Purpose) {
         let catalog = &mut self.catalog;
         let (id, object) = (self.ids.issue(), &catalog.index[slot]);
         let is_readable = |it: &&Replica| catalog.donors[it.donor].is_readable();
@@ -94,7 +103,7 @@ impl Core {
             slot,
             source: source.id,
             copy: Replica::in_memory(id, to, into),
-            is_move,
+            purpose,
         };
         self.fetches.bytes += footprint(object.len);
         self.fetches.slots.insert(slot);
@@ -140,7 +149,7 @@ impl Core {
             slot,
             source,
             copy,
-            is_move,
+            purpose,
         }) = self.fetches.under_way.remove(&id)
         else {
             return;
@@ -172,7 +181,10 @@ impl Core {
         }
         self.repair_after_fetch(slot, ending);
         self.hand_over_after_fetch(slot, target, ending);
-        match origin.filter(|_| is_move && ending == Ending::Kept) {
+        if let Purpose::Task(task) = purpose {
+            self.task_after_fetch(task, target, ending);
+        }
+        match origin.filter(|_| purpose == Purpose::Offload && ending == Ending::Kept) {
             // The new copy must be in its manifest before the old one goes.
             Some(origin) => self.after_orders([target], Sequel::Offload(slot, origin)),
             None => self.catalog.unguard(slot),

@@ -241,6 +241,14 @@ impl Object {
         self.replicas.iter().filter(|it| it.is_on_disk())
     }
 
+    /// How many donors have a copy.
+    pub(super) fn holders(&self) -> usize {
+        let only_on_disk = self
+            .disk_replicas()
+            .filter(|it| !self.is_in_memory_of(it.donor));
+        self.memory_replicas().count() + only_on_disk.count()
+    }
+
     /// Its share of the index's budget.
     fn cost(&self) -> u64 {
         let further = usize::from(self.wanted_replicas - 1) * 2 * size_of::<Replica>();

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use store_protocol::limits::{MAX_LENT_BYTES, MAX_NAME_BYTES};
-use store_protocol::{Ack, Id, Join, Joined, Leave, Reason, Reply, Synced};
+use store_protocol::{Ack, Id, Join, Joined, Leave, Reason, Reply, Statuses, Synced};
 use te_metrics::store::MasterCall;
 
 use super::barriers::Sequel;
@@ -142,7 +142,14 @@ impl Core {
         }
     }
 
-    pub(super) fn leave(&mut self, call: CallId, Leave { hand_over_micros }: Leave) {
+    pub(super) fn leave(
+        &mut self,
+        call: CallId,
+        Leave {
+            hand_over_micros,
+            lingers,
+        }: Leave,
+    ) {
         let donors = &self.catalog.donors;
         let Some(id) = donors.of_session(call.session) else {
             // A donor that is being counted out gets its answer when the count is done.
@@ -153,15 +160,25 @@ impl Core {
             return;
         };
         self.discharge(id);
+        self.catalog.donors.has_readability_changed |= self.catalog.donors[id].hides_disk();
         let donor = &mut self.catalog.donors[id];
         donor.farewell = Some(Farewell {
             call,
             deadline: self.now + Duration::from_micros(hand_over_micros),
+            lingers,
             lost_objects: 0,
         });
         match donor.is_leaving() && hand_over_micros > 0 {
             true => self.start_handover(id, call),
             false => self.dismiss(call),
+        }
+    }
+
+    pub(super) fn withdraw_disk(&mut self, call: CallId) {
+        if let Some(donor) = self.catalog.donors.of_session(call.session) {
+            self.catalog.donors[donor].disk.is_withdrawn = true;
+            self.catalog.donors.has_readability_changed = true;
+            self.reply(call, Reply::Statuses(Statuses::default()));
         }
     }
 

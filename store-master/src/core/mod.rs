@@ -43,6 +43,7 @@ mod reads;
 mod recovery;
 mod removes;
 mod repair;
+mod replicas;
 mod reports;
 mod requests;
 mod resize;
@@ -51,6 +52,7 @@ mod spills;
 mod stream;
 mod subscription;
 mod successors;
+mod tasks;
 mod tenants;
 #[cfg(test)]
 mod tests;
@@ -83,6 +85,7 @@ use self::requests::Prompts;
 pub use self::roster::Records;
 use self::roster::Registrar;
 pub(crate) use self::subscription::{Cursor, Page};
+use self::tasks::Tasks;
 use self::tenants::TenantId;
 use crate::{Config, Quotas};
 
@@ -114,6 +117,7 @@ pub struct Core {
     fetches: Fetches,
     repairs: Repairs,
     handovers: Handovers,
+    tasks: Tasks,
     /// How far the index has been cleared of expelled donors, if there are any.
     purged_to: Option<u32>,
     /// Whether it is evicting down from the watermark, and the tenants that it is bringing down to
@@ -218,6 +222,7 @@ impl Core {
             fetches: Fetches::default(),
             repairs: Repairs::default(),
             handovers: Handovers::default(),
+            tasks: Tasks::new(config.tasks, clock_micros),
             purged_to: None,
             is_trimming: false,
             overdrawn: Vec::new(),
@@ -313,6 +318,7 @@ impl Core {
         self.call_the_roll();
         self.run_roster_timers();
         self.earn_repair_credit();
+        self.tasks.tick(self.now);
         self.watch_the_limits();
         let oldest = self.now.saturating_sub(self.config.donor_timeout);
         self.census.forget_older_than(oldest);
@@ -357,6 +363,9 @@ impl Core {
                 self.guards.renew(call.sibling(hold.call), self.now);
                 return self.puts.renew(call.sibling(hold.call), self.now);
             }
+            Some(Call::StartTask(start)) => return self.start_task(call, start),
+            Some(Call::QueryTask(query)) => return self.report_task(call, query.id),
+            Some(Call::WithdrawDisk(_)) => return self.withdraw_disk(call),
             Some(Call::Release(hold)) => {
                 self.release_guard(call.sibling(hold.call));
                 self.loads.stop_waiting(call.sibling(hold.call));
@@ -364,6 +373,7 @@ impl Core {
             }
             Some(Call::PutEnd(end)) => self.end_put(call, end),
             Some(Call::Remove(remove)) => self.remove(call, &remove),
+            Some(Call::ClearReplicas(clear)) => self.clear_replicas(call, &clear),
             Some(Call::Sweep(sweep)) => self.sweep(call, sweep),
             Some(Call::Join(join)) => self.join(call, join),
             Some(Call::Ack(ack)) => self.acknowledge(call.session, ack),
@@ -417,6 +427,7 @@ impl Core {
             Sequel::Introduce(join, round) => self.introduce(join, round),
             Sequel::Admit(join, round) => self.admit(join, round),
             Sequel::Offload(slot, origin) => self.end_offload(slot, origin),
+            Sequel::Listed(task, target) => self.confirm_target(task, target),
             Sequel::HandedOver(leave) => self.confirm_handover(leave),
         }
     }
@@ -447,6 +458,7 @@ fn keys_of(call: &Call) -> Option<&Keys> {
         Call::Lookup(it) | Call::AwaitLookup(it) | Call::Stat(it) => Some(&it.keys),
         Call::PutStart(start) => Some(&start.keys),
         Call::Remove(remove) => Some(&remove.keys),
+        Call::ClearReplicas(clear) => Some(&clear.keys),
         _ => None,
     }
 }

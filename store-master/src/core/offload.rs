@@ -8,6 +8,7 @@ use super::Core;
 use super::allocator::footprint;
 use super::catalog::Item;
 use super::donors::DonorId;
+use super::fetches::Purpose;
 use super::index::{Phase, Slot};
 use super::policy::Worth;
 
@@ -38,7 +39,7 @@ impl Core {
             && worth <= bar
         {
             bytes = bytes.saturating_sub(footprint(self.catalog.index[victim].len));
-            if self.start_fetch(victim, true).is_err() {
+            if self.start_fetch(victim, Purpose::Offload).is_err() {
                 return;
             }
         }

@@ -36,14 +36,14 @@ impl Recovery {
 impl Core {
     /// Hands a message back, unless its answer depends on a part of the index that may be missing.
     pub(super) fn hold(&mut self, session: SessionId, message: ToMaster) -> Option<ToMaster> {
-        use Call::{Ack, Fetched, Heartbeat, Join, Leave, Ping, Synced, Usage};
+        use Call::{Ack, Fetched, Heartbeat, Join, Leave, Ping, Synced, Usage, WithdrawDisk};
         let Some(recovery) = &mut self.recovery else {
             return Some(message);
         };
         if let None
         | Some(
             Ack(_) | Fetched(_) | Heartbeat(_) | Join(_) | Leave(_) | Ping(_) | Synced(_)
-            | Usage(_),
+            | Usage(_) | WithdrawDisk(_),
         ) = message.call
         {
             return Some(message);

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use super::Core;
 use super::chores::STEP_SLOTS;
-use super::fetches::Ending;
-use super::index::{Phase, Replica, Slot};
+use super::fetches::{Ending, Purpose};
+use super::index::{Phase, Slot};
 use super::pins::Pin;
 use super::tenants::TenantId;
 
@@ -108,7 +108,7 @@ impl Core {
         {
             return;
         }
-        match self.start_fetch(slot, false) {
+        match self.start_fetch(slot, Purpose::Copy) {
             Ok(()) => self.repairs.credit -= self.catalog.index[slot].len.max(MIN_CHARGE) as i64,
             Err(_) => self.repair_later(slot),
         }
@@ -169,11 +169,8 @@ impl Core {
 
     fn lacks_copy(&self, slot: Slot) -> bool {
         let object = &self.catalog.index[slot];
-        let adds_a_holder = |copy: &&Replica| {
-            !copy.is_on_disk() || object.memory_replicas().all(|it| it.donor != copy.donor)
-        };
         object.phase == Phase::Live
             && self.catalog.is_in_memory(slot)
-            && object.replicas.iter().filter(adds_a_holder).count() < object.wanted_replicas.into()
+            && object.holders() < object.wanted_replicas.into()
     }
 }

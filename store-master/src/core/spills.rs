@@ -124,7 +124,8 @@ impl Catalog {
             .find(|it| it.donor == donor);
         let source = source.expect("it is in that donor's memory").id;
         let bytes = footprint(self.index[slot].len);
-        if !self.donors[donor].is_readable() || self.donors[donor].disk.offered_bytes() < bytes {
+        let holder = &self.donors[donor];
+        if !holder.is_readable() || holder.hides_disk() || holder.disk.offered_bytes() < bytes {
             return;
         }
         if self.evict_from_disk {

@@ -37,6 +37,11 @@ impl WrittenKey {
 
 impl Core {
     pub(super) fn confirm_write(&mut self, write: Write) {
+        self.confirm_write_after(Vec::new(), write);
+    }
+
+    /// The same for a write that has given the connected donors `told` other orders too.
+    pub(super) fn confirm_write_after(&mut self, told: Vec<DonorId>, write: Write) {
         let fingerprints = write.keys.iter().map(|it| it.fingerprint);
         (self.registrar.succession).note_writes(fingerprints, write.sweep.as_ref());
 
@@ -65,6 +70,7 @@ impl Core {
             }
         };
         let syncing: Vec<_> = owing.extract_if(.., is_on_disk).collect();
+        owing.extend(told);
         self.after_syncs(owing, syncing, Sequel::Confirm(Box::new(write), round));
     }
 

@@ -16,12 +16,12 @@ const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
     dynamic_replication_admission_qps_threshold dynamic_replication_heat_window_seconds \
     dynamic_replication_max_memory_replicas \
     global_file_segment_size \
-    logbuflevel logbufsecs max_log_size max_retry_attempts max_threads max_total_finished_tasks \
-    max_total_pending_tasks max_total_processing_tasks minloglevel \
+    logbuflevel logbufsecs max_log_size max_threads \
+    minloglevel \
     nof_eviction_high_watermark_ratio nof_eviction_ratio nof_heartbeat_failures_threshold \
     nof_heartbeat_interval_sec nof_heartbeat_probe_timeout_ms offload_cap_ratio \
-    offloading_queue_limit oplog_batch_max_entries oplog_poll_interval_ms pending_task_timeout_sec \
-    processing_task_timeout_sec promotion_admission_threshold promotion_max_per_heartbeat \
+    offloading_queue_limit oplog_batch_max_entries oplog_poll_interval_ms \
+    promotion_admission_threshold promotion_max_per_heartbeat \
     promotion_queue_limit put_start_release_timeout_sec quota_bytes rpc_conn_timeout_seconds \
     rpc_thread_num snapshot_child_timeout_seconds snapshot_interval_seconds \
     snapshot_retention_count stderrthreshold v";

@@ -11,6 +11,7 @@ mod reply;
 mod role;
 mod room;
 mod succession;
+mod tasks;
 
 use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
 
@@ -28,6 +29,7 @@ use self::{
     quotas::{Keeper, QuotaFlags},
     room::Room,
     succession::Succession,
+    tasks::TaskFlags,
 };
 use crate::{gflags, metadata_server, secret_flag::SecretFlag, service, units};
 
@@ -104,6 +106,8 @@ pub(crate) struct Args {
     quotas: QuotaFlags,
     #[command(flatten)]
     events: EventFlags,
+    #[command(flatten)]
+    tasks: TaskFlags,
     #[command(flatten)]
     secret: SecretFlag,
     #[command(flatten)]
@@ -184,6 +188,7 @@ impl Args {
         config.recovery_wait = self.recovery_wait;
         config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();
         config.index_budget = self.index_budget.as_u64();
+        self.tasks.configure(&mut config.tasks);
         self.room.configure(&mut config)?;
         config.secret = self.secret.read()?;
         self.events.configure(&mut config)?;

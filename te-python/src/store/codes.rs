@@ -19,6 +19,8 @@ const LEASE_EXPIRED: i64 = -707;
 const TRANSFER_FAIL: i64 = -800;
 pub(super) const RPC_FAIL: i64 = -900;
 const RPC_TIMEOUT: i64 = -901;
+const TASK_NOT_FOUND: i64 = -1400;
+const TASK_PENDING_LIMIT_EXCEEDED: i64 = -1401;
 const TENANT_QUOTA_EXCEEDED: i64 = -1700;
 
 /// How much of a key a log record shows.
@@ -38,7 +40,10 @@ pub(super) fn code(error: &Error) -> i64 {
         Error::Leased => OBJECT_HAS_LEASE,
         Error::NoSpace | Error::IndexFull => NO_AVAILABLE_HANDLE,
         Error::OverQuota => TENANT_QUOTA_EXCEEDED,
+        Error::NoSuchTask => TASK_NOT_FOUND,
+        Error::TooManyTasks => TASK_PENDING_LIMIT_EXCEEDED,
         Error::InvalidAddress(_)
+        | Error::InvalidSegment { .. }
         | Error::InvalidKey
         | Error::EmptyValue
         | Error::InvalidReplicas

@@ -15,12 +15,12 @@ use std::{
 
 use futures::{
     FutureExt,
-    future::{BoxFuture, join_all},
+    future::{BoxFuture, join, join_all},
 };
 use parking_lot::Mutex;
 use pyo3::prelude::*;
 use store_client::{Client, Result, Tenant};
-use store_donor::{DiskConfig, Donor};
+use store_donor::{DiskConfig, Donor, Mounts};
 use te_metrics::Exporter;
 use tokio::runtime::Handle;
 use tokio_util::{
@@ -94,6 +94,7 @@ pub(super) struct Connection {
     /// The name of the memory that it lends, or would.
     pub(super) segment: String,
     donor: Option<Donor>,
+    pub(super) mounts: Mounts,
     hand_over_timeout: Duration,
     exporter: Mutex<Option<Exporter>>,
     /// The addresses that the caller registered, until the close takes them.
@@ -202,18 +203,19 @@ impl Connection {
             .expect("the lead never shuts down")
             .map_err(refusal)?;
 
+        let mut config = store_donor::Config::new(settings.global_segment_size);
+        config.name = Some(segment.clone());
+        // A server's exit does not wait long for a master that is gone.
+        config.leave_patience = Some(store_donor::TAKEOVER_TIME);
+        let mounts = Mounts::new(engine.clone(), &master, &config);
         let mut donor = None;
         if settings.global_segment_size > 0 {
-            let mut config = store_donor::Config::new(settings.global_segment_size);
-            config.name = Some(segment.clone());
             config.disk = settings.disk.clone().map(|(folder, bytes, objects)| {
                 let mut disk = DiskConfig::fitted(folder);
                 disk.capacity = bytes.unwrap_or(disk.capacity);
                 disk.max_objects = objects.and_then(std::num::NonZero::new);
                 disk
             });
-            // A server's exit does not wait long for a master that is gone.
-            config.leave_patience = Some(store_donor::TAKEOVER_TIME);
             let started = Donor::start(engine.clone(), &master, config).await;
             donor = Some(started.map_err(|error| match &error {
                 store_donor::Error::Memory(cause) => (codes::engine_code(cause), error.to_string()),
@@ -228,6 +230,7 @@ impl Connection {
             sessions: Sessions::default(),
             segment,
             donor,
+            mounts,
             hand_over_timeout: settings.hand_over_timeout,
             exporter: Mutex::new(exporter),
             registered: Mutex::new(Some(HashSet::new())),
@@ -259,10 +262,9 @@ impl Connection {
     }
 
     async fn hand_over(&self, within: Option<Duration>) {
-        let (Some(donor), within) = (&self.donor, within.unwrap_or(self.hand_over_timeout)) else {
-            return;
-        };
-        if let Some(lost @ 1..) = donor.hand_over(within).await.lost_objects {
+        let within = within.unwrap_or(self.hand_over_timeout);
+        let own = async { self.donor.as_ref()?.hand_over(within).await.lost_objects };
+        if let (Some(lost @ 1..), ()) = join(own, self.mounts.hand_over(within)).await {
             tracing::info!("left the store; objects lost with their only copy: {lost}");
         }
     }
@@ -272,12 +274,17 @@ impl Connection {
             if let Some(donor) = &self.donor {
                 donor.hand_over(Duration::ZERO).await;
             }
+            self.mounts.hand_over(Duration::ZERO).await;
         });
         let registered = self.registered.lock().take().into_iter().flatten();
         let staging = self.staging.region().map(|region| region.addr());
         let addrs: Vec<_> = registered.chain(staging).collect();
         // It fails only for memory that a shared engine, or the exit, has withdrawn already.
         let _ = self.node.unregister(py, &addrs);
+    }
+
+    pub(super) fn donor_with_disk(&self) -> Option<&Donor> {
+        self.donor.as_ref().filter(|it| it.has_disk())
     }
 
     /// A call, and the token that stops it. Its future ends only when the caller's memory is free.

@@ -10,7 +10,9 @@ mod direct;
 mod host_memory;
 mod host_node;
 mod metrics;
+mod mounts;
 mod ranged;
+mod replicas;
 mod segment_name;
 mod staged;
 #[allow(unsafe_code)]
@@ -25,7 +27,7 @@ use std::{
 
 use parking_lot::Mutex;
 use pyo3::{prelude::*, types::PyBytes};
-use store_client::{RemoveOptions, Result, Tier};
+use store_client::{RemoveOptions, Result};
 use tokio::runtime::Handle;
 
 pub(crate) use self::connection::close_all;
@@ -44,6 +46,8 @@ const HEALTH_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<Store>()?;
     module.add_class::<Allocation>()?;
+    mounts::register(module)?;
+    replicas::register(module)?;
     module.add_class::<Value>()?;
     module.add("Exporter", values::exporter(module.py())?)?;
     module.add_class::<context::AsyncGetContext>()?;
@@ -276,15 +280,11 @@ impl Store {
         codes::number(py, "count_leading_hits", hits)
     }
 
-    /// Each value's length or a code, the segments that have its copies, and whether on disk.
-    fn stat(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<(i64, Vec<String>, bool)>> {
-        let asked = keys.clone();
-        let stats = self.run(py, |call| async move {
-            Ok(call.client().batch_stat(&asked.to_vec()).await)
-        })?;
-        codes::convert(py, "a lookup", &keys, stats, |stat| match stat {
-            Ok(stat) => (stat.len as i64, stat.segments, stat.tier == Tier::Disk),
-            Err(code) => (code, Vec::new(), false),
+    fn sizes(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<i64>> {
+        self.batch(py, "get_size", keys, |call, keys| async move {
+            each(call.client().batch_stat(&keys.to_vec()).await, |it| {
+                it.len as i64
+            })
         })
     }
 

@@ -30,6 +30,9 @@ impl Catalog {
     /// Takes out a donor that no copy refers to.
     pub(in crate::core) fn remove_donor(&mut self, donor: DonorId) {
         self.pool.remove(donor);
+        for copies in self.still_read.values_mut() {
+            copies.retain(|it| it.donor != donor);
+        }
         self.donors.remove(donor, &mut self.hosts);
     }
 

@@ -4,6 +4,7 @@ mod capacity;
 mod feed;
 mod standing;
 
+use std::collections::BTreeMap;
 use std::num::NonZero;
 use std::time::Duration;
 
@@ -53,6 +54,8 @@ pub(super) struct Catalog {
     pub(super) has_disks: bool,
     /// The live objects that have no copy in memory.
     only_on_disk: usize,
+    /// Copies that have left their objects, and keep their memory until no reader guards those.
+    still_read: BTreeMap<Slot, Vec<Replica>>,
     index_budget: u64,
     /// Leased objects. All leases are equally long, so this is the order in which they end.
     leases: List,
@@ -97,6 +100,7 @@ impl Catalog {
             has_replicated: false,
             has_disks: false,
             only_on_disk: 0,
+            still_read: BTreeMap::new(),
             index_budget: config.index_budget,
         }
     }
@@ -131,7 +135,7 @@ impl Catalog {
 
     pub(super) fn readable_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> + Clone {
         let replicas = self.index[slot].replicas.iter();
-        replicas.filter(|replica| self.donors[replica.donor].is_readable())
+        replicas.filter(|replica| self.donors[replica.donor].serves(replica))
     }
 
     pub(super) fn is_in_memory(&self, slot: Slot) -> bool {
@@ -280,6 +284,11 @@ impl Catalog {
 
     pub(super) fn unguard(&mut self, slot: Slot) {
         self.update(slot, |object| object.guards -= 1);
+        if self.index[slot].guards == 0 {
+            for copy in self.still_read.remove(&slot).into_iter().flatten() {
+                self.donors[copy.donor].free(&copy.extents);
+            }
+        }
         self.free_if_unused(slot);
     }
 
@@ -323,7 +332,7 @@ impl Catalog {
     }
 
     /// Has the donors forget the copies of a live object that `is_dropped` picks, and frees their
-    /// space. The object goes with its last copy, and then this returns true.
+    /// space once no reader needs it. The object goes with its last copy, and then this returns true.
     pub(super) fn drop_replicas(
         &mut self,
         slot: Slot,
@@ -337,7 +346,11 @@ impl Catalog {
         let key_hash = self.index.hash_of(slot);
         for copy in self.take_replicas(slot, is_dropped) {
             self.donors.forget(&copy, key_hash);
-            self.donors[copy.donor].release(slot, &copy);
+            // A load checks for itself that its source has stood.
+            match self.index[slot].guards > 0 && !copy.is_on_disk() {
+                true => self.still_read.entry(slot).or_default().push(copy),
+                false => self.donors[copy.donor].release(slot, &copy),
+            }
         }
         false
     }

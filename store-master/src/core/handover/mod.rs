@@ -20,7 +20,7 @@ use super::barriers::Sequel;
 use super::catalog::Catalog;
 use super::chores::STEP_SLOTS;
 use super::donors::DonorId;
-use super::fetches::{self, Ending};
+use super::fetches::{self, Ending, Purpose};
 use super::index::{Phase, Slot};
 use super::{CallId, Core, SessionId};
 
@@ -175,10 +175,10 @@ impl Core {
             let farewell = leaver
                 .filter(|it| it.is_leaving())
                 .and_then(|it| it.farewell);
-            if farewell.is_none_or(|it| it.call != handover.leave) {
+            let Some(farewell) = farewell.filter(|it| it.call == handover.leave) else {
                 continue;
-            }
-            match self.is_done(&mut handover) {
+            };
+            match self.is_done(&mut handover) && !farewell.lingers {
                 true => self.dismiss(handover.leave),
                 false => self.handovers.running.push_back(handover),
             }
@@ -257,7 +257,7 @@ impl Core {
                 catalog.guard(slot);
                 match catalog.reserve_on(self.now, &mut self.ids, receiver, bytes) {
                     Ok(extents) => {
-                        self.order_fetch(slot, receiver, extents, false);
+                        self.order_fetch(slot, receiver, extents, Purpose::Copy);
                         handover.await_fetch(rank, bytes);
                         true
                     }
@@ -308,6 +308,6 @@ impl Catalog {
 
     fn has_staying_copy(&self, slot: Slot) -> bool {
         let mut replicas = self.index[slot].replicas.iter();
-        replicas.any(|it| self.donors[it.donor].is_staying())
+        replicas.any(|it| self.donors[it.donor].is_staying() && self.donors[it.donor].serves(it))
     }
 }

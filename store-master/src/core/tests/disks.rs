@@ -363,7 +363,13 @@ fn a_donor_that_is_handing_over_still_loads() {
     rig.try_remove(&["c"]);
     rig.join(offer(OTHER_DONOR, PAGE));
     let hand_over_micros = 1_000_000;
-    rig.send(DONOR, Call::Leave(Leave { hand_over_micros }));
+    rig.send(
+        DONOR,
+        Call::Leave(Leave {
+            hand_over_micros,
+            lingers: false,
+        }),
+    );
 
     let lookup = await_lookup(&mut rig, &["cold"]);
     let loads = take_loads(&mut rig);

@@ -24,7 +24,13 @@ fn store_on(donor: Join) -> Rig {
 impl Rig {
     fn leave(&mut self, donor: SessionId) -> CallId {
         let hand_over_micros = store_protocol::micros(DEADLINE);
-        self.send(donor, Call::Leave(Leave { hand_over_micros }))
+        self.send(
+            donor,
+            Call::Leave(Leave {
+                hand_over_micros,
+                lingers: false,
+            }),
+        )
     }
 
     /// Has every fetch and flush succeed, with no time passing, until no more are ordered.

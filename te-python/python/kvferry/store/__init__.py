@@ -13,9 +13,20 @@ from kvferry._native import (
 )
 from kvferry.store._engram import EngramStore, EngramStoreConfig
 from kvferry.store._handle import BufferHandle
+from kvferry.store._mounts import MountStore
 from kvferry.store._pool import BufferLease, BufferLeaseView, BufferPool
 from kvferry.store._ranges import RangeStore
-from kvferry.store._replicas import ReplicaDescriptor, ReplicaStore
+from kvferry.store._replicas import (
+    Descriptor,
+    DiskDescriptor,
+    MemoryDescriptor,
+    QueryTaskResponse,
+    ReplicaDescriptor,
+    ReplicaStatus,
+    ReplicaStore,
+    TaskStatus,
+    TaskType,
+)
 from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
 from kvferry.store._tensors import (
     ParallelAxis,
@@ -30,13 +41,23 @@ from kvferry.store._tensors import (
 
 __all__ = [
     "ACTIVATION",
+    "COMPLETE",
+    "FAILED",
     "GENERAL",
     "GRADIENT",
+    "INITIALIZED",
     "KVCACHE",
     "METADATA",
     "OPTIMIZER_STATE",
+    "PENDING",
+    "PROCESSING",
+    "REMOVED",
+    "REPLICA_COPY",
+    "REPLICA_MOVE",
     "SAMPLE",
+    "SUCCESS",
     "TENSOR",
+    "UNDEFINED",
     "UNKNOWN",
     "WEIGHT",
     "AsyncGetContext",
@@ -44,19 +65,26 @@ __all__ = [
     "BufferLease",
     "BufferLeaseView",
     "BufferPool",
+    "Descriptor",
+    "DiskDescriptor",
     "EngramStore",
     "EngramStoreConfig",
+    "MemoryDescriptor",
     "MooncakeDistributedStore",
     "MooncakeHostMemAllocator",
     "ObjectDataType",
     "ParallelAxis",
+    "QueryTaskResponse",
     "ReadTarget",
     "RegisteredBufferLease",
     "RegisteredBufferLeaseView",
     "RegisteredBufferPool",
     "ReplicaDescriptor",
+    "ReplicaStatus",
     "ReplicateConfig",
     "SoftPinAction",
+    "TaskStatus",
+    "TaskType",
     "TensorParallelism",
     "_deserialize_tensor",
     "_serialize_tensor",
@@ -80,9 +108,19 @@ GRADIENT = ObjectDataType.GRADIENT
 OPTIMIZER_STATE = ObjectDataType.OPTIMIZER_STATE
 METADATA = ObjectDataType.METADATA
 GENERAL = ObjectDataType.GENERAL
+UNDEFINED = ReplicaStatus.UNDEFINED
+INITIALIZED = ReplicaStatus.INITIALIZED
+COMPLETE = ReplicaStatus.COMPLETE
+REMOVED = ReplicaStatus.REMOVED
+PENDING = TaskStatus.PENDING
+PROCESSING = TaskStatus.PROCESSING
+FAILED = TaskStatus.FAILED
+SUCCESS = TaskStatus.SUCCESS
+REPLICA_COPY = TaskType.REPLICA_COPY
+REPLICA_MOVE = TaskType.REPLICA_MOVE
 
 
-class MooncakeDistributedStore(ParallelStore, RangeStore, ReplicaStore, TpStore):
+class MooncakeDistributedStore(MountStore, ParallelStore, RangeStore, ReplicaStore, TpStore):
     """A client of a store, which may also lend memory to it.
 
     Threads may share it. Calls release the GIL while they wait, and Ctrl-C stops them. Dropping

@@ -278,7 +278,7 @@ class ByteStore:
 
     def get_size(self, key: Key, /) -> int:
         """The value's length, or a code."""
-        return self._store.stat([key])[0][0]
+        return self._store.sizes([key])[0]
 
     # Removal. A lease keeps an object unless the call is forced.
 
