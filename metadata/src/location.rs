@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use percent_encoding::percent_decode_str;
-use te_auth::Secret;
+use te_auth::{Secret, Token};
 use url::Url;
 
 use crate::{Error, MemoryStore, MetadataStore, Result, store::Arbiter};
@@ -35,7 +35,7 @@ enum Kind {
     Memory(String, MemoryStore),
     Redis(RedisServer),
     Etcd(Vec<String>),
-    Http(Url, Option<Secret>),
+    Http(Url, Option<Secret>, Option<Token>),
 }
 
 #[derive(Clone)]
@@ -77,7 +77,17 @@ impl Location {
     #[must_use]
     pub fn with_secret(self, secret: Option<Secret>) -> Self {
         match self.0 {
-            Kind::Http(url, _) => Self(Kind::Http(url, secret)),
+            Kind::Http(url, _, token) => Self(Kind::Http(url, secret, token)),
+            _ => self,
+        }
+    }
+
+    /// Replaces the bearer token that an HTTP metadata server asks for. Other kinds of location are
+    /// left as they are.
+    #[must_use]
+    pub fn with_token(self, token: Option<Token>) -> Self {
+        match self.0 {
+            Kind::Http(url, secret, _) => Self(Kind::Http(url, secret, token)),
             _ => self,
         }
     }
@@ -101,11 +111,12 @@ impl Location {
                 Arc::new(EtcdStore::new(endpoints, self.to_string(), timeout))
             }
             #[cfg(feature = "http")]
-            Kind::Http(url, secret) => {
+            Kind::Http(url, secret, token) => {
                 use crate::store::http::HttpStore;
                 Arc::new(HttpStore::new(
                     url.clone(),
                     secret.clone(),
+                    token.clone(),
                     self.to_string(),
                     timeout,
                 )?)
@@ -195,7 +206,7 @@ impl fmt::Display for Location {
             Kind::PeerToPeer => f.write_str(PEER_TO_PEER),
             Kind::Memory(name, _) => write!(f, "memory://{}", name.escape_debug()),
             Kind::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
-            Kind::Http(url, _) => write!(f, "{url}"),
+            Kind::Http(url, ..) => write!(f, "{url}"),
             Kind::Redis(server) => {
                 f.write_str("redis://")?;
                 // `redis://SECRET@host` is how redis-cli takes a password, so a lone user is hidden.
@@ -288,7 +299,7 @@ fn parse_http(text: &str) -> Result<Kind> {
     if url.path() == "/" {
         url.set_path("/metadata");
     }
-    Ok(Kind::Http(url, None))
+    Ok(Kind::Http(url, None, None))
 }
 
 fn non_empty(text: String) -> Option<String> {

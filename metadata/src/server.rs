@@ -17,8 +17,8 @@ use hyper::{
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
 use te_auth::{
-    Secret,
-    http::{ADVICE, Challenge, Gate},
+    Secret, Token,
+    http::{ADVICE, Gate},
 };
 use tokio::{
     net::{TcpListener, TcpStream, ToSocketAddrs},
@@ -59,6 +59,8 @@ pub struct HttpServerLimits {
     pub value_bytes: usize,
     /// A write that would take all keys and values past this gets status 507. Default: 1 GiB.
     pub total_bytes: usize,
+    /// So does a write of one key more than this. Default: as many as fit.
+    pub keys: usize,
     /// Further connections are closed at once. Default: 16,384.
     pub connections: usize,
     /// How long a connection may idle, or take over a request's head or body. Default: 30 s.
@@ -70,6 +72,7 @@ impl Default for HttpServerLimits {
         Self {
             value_bytes: MAX_VALUE_BYTES,
             total_bytes: 1 << 30,
+            keys: usize::MAX,
             connections: 16_384,
             timeout: Duration::from_secs(30),
         }
@@ -88,13 +91,27 @@ impl HttpServer {
         limits: HttpServerLimits,
         secret: Option<Secret>,
     ) -> io::Result<Self> {
+        Self::bind_with_token(address, limits, secret, None).await
+    }
+
+    /// Like [`bind`](Self::bind), but with a secret or a token it serves only those who have one of
+    /// these too.
+    pub async fn bind_with_token(
+        address: impl ToSocketAddrs,
+        limits: HttpServerLimits,
+        secret: Option<Secret>,
+        token: Option<Token>,
+    ) -> io::Result<Self> {
         let listener = TcpListener::bind(address).await?;
         let local_addr = listener.local_addr()?;
-        te_auth::warn_if_exposed(local_addr, secret.as_ref());
+        if token.is_none() {
+            te_auth::warn_if_exposed(local_addr, secret.as_ref());
+        }
         let upload_bytes = limits.value_bytes.saturating_mul(CONCURRENT_UPLOADS);
         let service = Arc::new(Service {
             limits,
             gate: secret.map(Gate::new),
+            token,
             upload_bytes: Semaphore::new(upload_bytes.min(Semaphore::MAX_PERMITS)),
             table: Mutex::default(),
         });
@@ -130,6 +147,7 @@ impl HttpServer {
 struct Service {
     limits: HttpServerLimits,
     gate: Option<Gate>,
+    token: Option<Token>,
     upload_bytes: Semaphore,
     table: Mutex<Table>,
 }
@@ -175,7 +193,7 @@ impl Service {
     ) -> Result<Response<Full<Bytes>>, Infallible> {
         let challenge = self.challenge(&request);
         let routed = match challenge {
-            Some(_) => Err((StatusCode::UNAUTHORIZED, ADVICE)),
+            Some((_, advice)) => Err((StatusCode::UNAUTHORIZED, advice)),
             None => self.route(request).await,
         };
         let (status, content_type, body) = match routed {
@@ -186,20 +204,26 @@ impl Service {
         *response.status_mut() = status;
         let content_type = HeaderValue::from_static(content_type);
         response.headers_mut().insert(CONTENT_TYPE, content_type);
-        if let Some(Ok(header)) = challenge.map(|it| it.header.try_into()) {
+        if let Some(Ok(header)) = challenge.map(|(header, _)| header.try_into()) {
             response.headers_mut().insert(WWW_AUTHENTICATE, header);
         }
         Ok(response)
     }
 
-    fn challenge(&self, request: &Request<Incoming>) -> Option<Challenge> {
+    /// The `WWW-Authenticate` header and the advice for a caller who may not enter.
+    fn challenge(&self, request: &Request<Incoming>) -> Option<(String, &'static str)> {
         let authorization = request.headers().get(AUTHORIZATION);
         let authorization = authorization.and_then(|header| header.to_str().ok());
         let (method, target) = (request.method().as_str(), request.uri().to_string());
-        self.gate
-            .as_ref()?
-            .check(method, &target, authorization)
-            .err()
+        match (&self.gate, &self.token) {
+            (_, Some(token)) if authorization.is_some_and(|it| token.is_shown_by(it)) => None,
+            (Some(gate), _) => Some((
+                gate.check(method, &target, authorization).err()?.header,
+                ADVICE,
+            )),
+            (None, Some(_)) => Some(("Bearer".into(), "show the token as `Authorization: Bearer`")),
+            (None, None) => None,
+        }
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<Bytes, Refusal> {
@@ -216,7 +240,7 @@ impl Service {
             Method::DELETE => self.table.lock().delete(&key)?,
             Method::PUT => {
                 let value = self.receive(body).await?;
-                self.table.lock().put(key, value, self.limits.total_bytes)?;
+                self.table.lock().put(key, value, &self.limits)?;
             }
             _ => return Err((StatusCode::METHOD_NOT_ALLOWED, "use GET, PUT or DELETE")),
         }
@@ -254,7 +278,7 @@ impl Table {
         self.values.get(key).cloned().ok_or(NO_SUCH_KEY)
     }
 
-    fn put(&mut self, key: String, value: Bytes, total_bytes: usize) -> Result<(), Refusal> {
+    fn put(&mut self, key: String, value: Bytes, limits: &HttpServerLimits) -> Result<(), Refusal> {
         let freed = match self.values.get(&key) {
             // Mooncake's nodes rely on this to learn that a name is taken.
             Some(_) if key.contains("rpc_meta") => {
@@ -264,7 +288,8 @@ impl Table {
             None => 0,
         };
         let bytes = self.bytes - freed + cost(&key, &value);
-        if bytes > total_bytes {
+        let keys = self.values.len() + usize::from(freed == 0);
+        if bytes > limits.total_bytes || keys > limits.keys {
             return Err((StatusCode::INSUFFICIENT_STORAGE, "the server is full"));
         }
         self.bytes = bytes;

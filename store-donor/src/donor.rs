@@ -47,9 +47,10 @@ impl Donor {
     ///
     /// The engine may serve a client too, but can lend to only one store, whose master then decides
     /// which link tokens it accepts. Shut the donor down before its engine.
-    pub async fn start(engine: Engine, master: &str, config: Config) -> Result<Self, Error> {
+    pub async fn start(engine: Engine, master: &str, mut config: Config) -> Result<Self, Error> {
         let master: MasterAddress = master.parse().map_err(Error::Address)?;
         let address = master.to_string();
+        config.take_granted_disk(&master, engine.secret()).await?;
         let disk = match &config.disk {
             Some(disk) => Some(
                 Disk::open(disk, &address)
@@ -188,6 +189,12 @@ impl Donor {
     /// Whether it was started with a disk.
     pub fn has_disk(&self) -> bool {
         self.has_disk
+    }
+
+    /// [`is_joined`](Self::is_joined), for a task that cannot borrow the donor.
+    pub fn joined_probe(&self) -> impl Fn() -> bool + Send + Sync + use<> {
+        let standing = self.standing.clone();
+        move || matches!(*standing.borrow(), Standing::Joined)
     }
 
     /// What the master has committed here.

@@ -22,9 +22,11 @@ mod departure;
 mod disk;
 mod donor;
 mod fetcher;
+mod grant;
 mod ledger;
 mod manifest;
 mod memory;
+pub mod mooncake;
 mod mounts;
 mod rescue;
 mod service;
@@ -70,6 +72,9 @@ pub struct Config {
     pub name: Option<String>,
     /// Where objects go when the memory is full. Default: nowhere.
     pub disk: Option<DiskConfig>,
+    /// Whether, with no `disk`, it takes one that the master [gives](store_protocol::DiskGrant).
+    /// Default: true.
+    pub takes_granted_disk: bool,
     /// Whether a [`Successor`] may take it over, if its `backing` is the default. Its memory is then
     /// [heritable](transfer_engine::Memory::allocate_heritable). Default: false.
     pub is_replaceable: bool,
@@ -87,6 +92,10 @@ pub struct DiskConfig {
     pub capacity: u64,
     /// The most objects to keep there. Default: as many as fit.
     pub max_objects: Option<NonZeroU64>,
+    /// Whether the master gave it.
+    pub(crate) is_granted: bool,
+    /// The most that the disks in `folder` and in the folders beside it take together.
+    pub(crate) pool_bytes: Option<u64>,
 }
 
 impl DiskConfig {
@@ -96,6 +105,8 @@ impl DiskConfig {
             folder: folder.into(),
             capacity,
             max_objects: None,
+            is_granted: false,
+            pool_bytes: None,
         }
     }
 
@@ -103,6 +114,12 @@ impl DiskConfig {
     /// when other donors or programs need room there.
     pub fn fitted(folder: impl Into<PathBuf>) -> Self {
         Self::new(folder, store_protocol::limits::MAX_LENT_BYTES)
+    }
+
+    /// The capacity at which a disk that is full of the smallest objects takes at most `file_bytes`,
+    /// with their records.
+    fn capacity_within(file_bytes: u64) -> u64 {
+        file_bytes - file_bytes / 16
     }
 }
 
@@ -116,6 +133,7 @@ impl Config {
             leave_patience: None,
             name: None,
             disk: None,
+            takes_granted_disk: true,
             is_replaceable: false,
         }
     }

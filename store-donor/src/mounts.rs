@@ -49,6 +49,7 @@ impl Mounts {
             master: master.into(),
             config: Config {
                 disk: None,
+                takes_granted_disk: false,
                 is_replaceable: false,
                 ..config.clone()
             },

@@ -26,7 +26,7 @@ use crate::rescue::Rescue;
 use crate::succession::Pause;
 use crate::syncs::Syncs;
 
-const REDIAL_PAUSE: Duration = Duration::from_millis(50);
+pub(crate) const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 
 /// How long past its deadline a leaving donor waits for the master to let it go.
 const LEAVE_GRACE: Duration = Duration::from_secs(2);
@@ -88,7 +88,7 @@ pub(crate) enum DiskUse {
 
 /// Why a session ended.
 #[derive(Debug, thiserror::Error)]
-enum Breach {
+pub(crate) enum Breach {
     #[error(transparent)]
     Election(#[from] metadata::Error),
     #[error(transparent)]
@@ -109,6 +109,18 @@ enum Breach {
     Superseded,
     #[error("a take-over failed at its last step: {0}")]
     Successor(std::io::Error),
+}
+
+impl Breach {
+    /// Whether another attempt would end the same way.
+    pub(crate) fn is_permanent(&self) -> bool {
+        match self {
+            Self::Connection(error) => error.is_permanent(),
+            Self::Election(error) => error.is_permanent(),
+            Self::OldMaster => true,
+            _ => false,
+        }
+    }
 }
 
 impl Service {
@@ -170,11 +182,9 @@ impl Service {
                 Ok(left) => return left,
                 Err(breach) => breach,
             };
-            let standing = match &breach {
-                Breach::Connection(error) if error.is_permanent() => Standing::Refused,
-                Breach::Election(error) if error.is_permanent() => Standing::Refused,
-                Breach::OldMaster => Standing::Refused,
-                _ => Standing::Trying,
+            let standing = match breach.is_permanent() {
+                true => Standing::Refused,
+                false => Standing::Trying,
             };
             let before = self.standing.send_replace(standing(breach.to_string()));
             if before == Standing::Joined {

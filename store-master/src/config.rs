@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use metadata::MasterAddress;
-use store_protocol::Tenant;
 use store_protocol::limits::{MAX_SOFT_PIN, MAX_TENANTS};
+use store_protocol::{DiskGrant, Tenant};
 
 use crate::{Error, KvEvents, Secret};
 
@@ -42,6 +42,8 @@ pub struct Config {
     pub evict_from_memory: bool,
     /// Whether a full disk evicts its oldest objects. Default: true.
     pub evict_from_disk: bool,
+    /// Where donors that have no disk of their own get one. Default: nowhere.
+    pub disk_grant: Option<DiskGrant>,
     /// Whether puts stay on their writer's host unless it is full while another has free room.
     /// Default: false, so they follow their prompt and move on to where eviction costs least.
     pub local_first: bool,
@@ -50,6 +52,8 @@ pub struct Config {
     pub quotas: Option<Quotas>,
     /// How long a soft pin lasts if its put does not say. At most 24 h. Default: 30 min.
     pub soft_pin_ttl: Duration,
+    /// A put's longer soft pin is cut to this. Default: 24 h, the most that a put may ask.
+    pub max_soft_pin_ttl: Duration,
     /// Whether soft-pinned objects are evicted once no others can be. Default: true.
     pub evict_soft_pinned: bool,
     /// The bounds on copy and move tasks.
@@ -137,9 +141,11 @@ impl Default for Config {
             watermark: None,
             evict_from_memory: true,
             evict_from_disk: true,
+            disk_grant: None,
             local_first: false,
             quotas: None,
             soft_pin_ttl: Duration::from_secs(30 * 60),
+            max_soft_pin_ttl: MAX_SOFT_PIN,
             evict_soft_pinned: true,
             tasks: TaskLimits::default(),
             election: None,

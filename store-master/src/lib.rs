@@ -37,8 +37,8 @@ pub use events::{KvEventCounts, KvEvents};
 pub use master::{Master, Namespace, Segment, Stat, UnfinishedRemoval};
 pub use metadata::MasterAddress;
 pub use store_protocol::{
-    Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
-    Traffic,
+    Blocks, ClientReport, DiskGrant, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant,
+    TenantReport, Traffic,
 };
 pub use te_auth::Secret;
 

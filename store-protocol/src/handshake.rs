@@ -67,7 +67,7 @@ impl Caller {
 }
 
 /// The answer to [`Hello`], with the master's timers.
-#[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
+#[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Welcome {
     /// The protocol version chosen. [`accept`] fills it in.
     #[prost(uint32, tag = "1")]
@@ -87,6 +87,34 @@ pub struct Welcome {
     /// Whether calls wait until it has rebuilt its index.
     #[prost(bool, tag = "6")]
     pub is_rebuilding: bool,
+    /// For a donor that has no disk of its own.
+    #[prost(message, optional, tag = "37")]
+    pub disk: Option<DiskGrant>,
+}
+
+/// Where the donors that have no disk of their own get one when they start.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+#[non_exhaustive]
+pub struct DiskGrant {
+    /// A path on each donor's host, under which that host takes a folder.
+    #[prost(string, tag = "1")]
+    pub folder: String,
+    /// The most that the files of one disk take.
+    #[prost(uint64, optional, tag = "2")]
+    pub disk_bytes: Option<u64>,
+    /// The most that all the disks under `folder` take.
+    #[prost(uint64, optional, tag = "3")]
+    pub total_bytes: Option<u64>,
+}
+
+impl DiskGrant {
+    /// Disks under `folder`, which take what their file system can spare.
+    pub fn new(folder: impl Into<String>) -> Self {
+        Self {
+            folder: folder.into(),
+            ..Self::default()
+        }
+    }
 }
 
 impl Welcome {

@@ -36,7 +36,7 @@ pub use calls::{
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
-pub use handshake::{Caller, Hello, VERSION, Welcome, accept, dial, refuse};
+pub use handshake::{Caller, DiskGrant, Hello, VERSION, Welcome, accept, dial, refuse};
 pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};

@@ -22,11 +22,13 @@
 mod handshake;
 pub mod http;
 mod secret;
+mod token;
 
 use std::{net::SocketAddr, sync::Once};
 
 pub use handshake::{Denial, Error, OPENING, answer, introduce};
 pub use secret::{Secret, SecretError};
+pub use token::{Token, UnfitToken};
 
 /// Warns, once in the life of the process, of a listener that other hosts can use without a secret.
 pub fn warn_if_exposed(listener: SocketAddr, secret: Option<&Secret>) {

@@ -4,9 +4,13 @@ use crate::{gflags, master, program, replay, settings, units};
 
 /// Reads a command line. Its values are not parsed, since some name files.
 pub fn respell_flags(line: &str) {
-    let words = ["kvferry"].into_iter().chain(line.split(' '));
-    if let Ok(respelled) = gflags::respell(&mut program(), words.clone().map(Into::into)) {
-        assert_eq!(respelled.len(), words.count());
+    let mut words = line.split(' ');
+    let mut program = program();
+    program.build();
+    if let Some(command) = words.next().and_then(|it| program.find_subcommand_mut(it))
+        && let Ok(respelled) = gflags::respell(command, words.clone().map(Into::into).collect())
+    {
+        assert!(respelled.len() <= words.count());
     }
 }
 
@@ -17,7 +21,7 @@ pub fn read_settings(text: &str) {
 
 /// Reads the file of `--config_path`.
 pub fn read_masters_file(text: &str) {
-    let _ = master::config_file::parse(text);
+    let _ = master::config_file::parse(&program(), text, &mut Default::default());
 }
 
 /// Reads a policy of quotas, which must be the same once it has been saved.

@@ -1,8 +1,12 @@
 //! Mooncake's programs use gflags, and its users' scripts spell flags accordingly.
 
+mod builtins;
+
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command, builder::BoolishValueParser, error::ErrorKind};
+
+use crate::ignored::Remarks;
 
 /// Makes `flag` a gflags boolean: bare it is true, and it takes a value only after `=`.
 pub(crate) fn boolean(flag: Arg) -> Arg {
@@ -24,51 +28,85 @@ pub(crate) fn boolean(flag: Arg) -> Arg {
         .hide_possible_values(true)
 }
 
-/// Rewrites `-flag`, `--noflag`, and `-` for `_` or the reverse, as `program` spells them.
-pub(crate) fn respell(
-    program: &mut Command,
-    args: impl IntoIterator<Item = OsString>,
+/// The meaning of a boolean's value.
+pub(crate) fn truth(text: &str) -> Option<bool> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "on" | "t" | "true" | "y" | "yes" => Some(true),
+        "0" | "off" | "f" | "false" | "n" | "no" => Some(false),
+        _ => None,
+    }
+}
+
+/// The command line `args` as `program` takes it.
+pub(crate) fn translate(
+    mut program: Command,
+    mut args: Vec<OsString>,
+    remarks: &mut Remarks,
 ) -> Result<Vec<OsString>, clap::Error> {
-    let mut args: Vec<_> = args.into_iter().collect();
     program.build();
-    let Some(command) = args
-        .get(1)
-        .and_then(|name| program.find_subcommand_mut(name))
-    else {
-        return Ok(args);
-    };
-
-    let mut words = args[2..].iter_mut().take_while(|word| *word != "--");
-    while let Some(word) = words.next() {
-        let Some(text) = word.to_str() else { continue };
-        let undashed = text.trim_start_matches('-');
-        let (name, value) = undashed.split_at(undashed.find('=').unwrap_or(undashed.len()));
-
-        if undashed == text {
-            let takes_operands = command.get_positionals().next().is_some();
-            if !value.is_empty() && (find(command, name).is_some() || !takes_operands) {
-                let message = format!("`{text}` lacks its dashes; write `--{text}`");
-                return Err(command.error(ErrorKind::UnknownArgument, message));
-            }
-        } else if let Some((long, flag)) = find(command, name) {
-            let value_follows =
-                value.is_empty() && flag.get_action().takes_values() && !is_boolean(flag);
-            *word = format!("--{long}{value}").into();
-            if value_follows {
-                words.next();
-            }
-        } else if let Some((long, flag)) = undashed
-            .strip_prefix("no")
-            .and_then(|name| find(command, name))
-            && is_boolean(flag)
-        {
-            *word = format!("--{long}=false").into();
-        }
+    if let Some(command) = (args.get(1)).and_then(|name| program.find_subcommand_mut(name)) {
+        let words = builtins::expand(command, args.split_off(2), remarks);
+        args.extend(respell(command, words.map_err(crate::usage_error)?)?);
     }
     Ok(args)
 }
 
-fn find<'a>(command: &'a Command, name: &str) -> Option<(&'a str, &'a Arg)> {
+/// Rewrites `-flag`, `--noflag`, and `-` for `_` or the reverse, as `command` spells them.
+pub(crate) fn respell(
+    command: &mut Command,
+    words: Vec<OsString>,
+) -> Result<Vec<OsString>, clap::Error> {
+    let takes_operands = command.get_positionals().next().is_some();
+    let (mut words, mut respelled) = (words.into_iter().peekable(), Vec::new());
+    while let Some(word) = words.next_if(|word| word != "--") {
+        let text = word.to_str().unwrap_or_default();
+        let Some((name, value)) = split(text) else {
+            if let Some((name, _)) = text.split_once('=')
+                && (find(command, name).is_some() || !takes_operands)
+            {
+                let message = format!("`{text}` lacks its dashes; write `--{text}`");
+                return Err(command.error(ErrorKind::UnknownArgument, message));
+            }
+            respelled.push(word);
+            continue;
+        };
+        match (find(command, name), value) {
+            (Some((long, _)), Some(value)) => respelled.push(format!("--{long}={value}").into()),
+            (Some((long, flag)), None) => {
+                respelled.push(format!("--{long}").into());
+                // gflags turns a bare boolean on whatever follows, which suits only `true`.
+                let next = words.peek().and_then(|it| truth(it.to_str()?));
+                match next.filter(|_| is_boolean(flag) && !takes_operands) {
+                    Some(true) => drop(words.next()),
+                    Some(false) => {
+                        let message =
+                            format!("a boolean's value follows `=`; write `--{long}=false`");
+                        return Err(command.error(ErrorKind::NoEquals, message));
+                    }
+                    None => respelled.extend(words.next_if(|_| takes_next_word(flag))),
+                }
+            }
+            (None, _) => respelled.push(match find_negated(command, name) {
+                Some((long, _)) if value.is_none() => format!("--{long}=false").into(),
+                _ => word,
+            }),
+        }
+    }
+    respelled.extend(words);
+    Ok(respelled)
+}
+
+/// The name and the value in `word`, if it is a flag.
+fn split(word: &str) -> Option<(&str, Option<&str>)> {
+    let flag = word.strip_prefix('-')?.trim_start_matches('-');
+    Some(match flag.split_once('=') {
+        Some((name, value)) => (name, Some(value)),
+        None => (flag, None),
+    })
+}
+
+/// The flag of `command` that has `name` in some spelling, with its own spelling.
+pub(crate) fn find<'a>(command: &'a Command, name: &str) -> Option<(&'a str, &'a Arg)> {
     let name = name.replace('_', "-");
     command.get_arguments().find_map(|flag| {
         let long = flag.get_long()?;
@@ -79,21 +117,25 @@ fn find<'a>(command: &'a Command, name: &str) -> Option<(&'a str, &'a Arg)> {
     })
 }
 
+fn find_negated<'a>(command: &'a Command, name: &str) -> Option<(&'a str, &'a Arg)> {
+    find(command, name.strip_prefix("no")?).filter(|(_, flag)| is_boolean(flag))
+}
+
 fn is_boolean(flag: &Arg) -> bool {
     flag.is_require_equals_set()
 }
 
+fn takes_next_word(flag: &Arg) -> bool {
+    flag.get_action().takes_values() && !is_boolean(flag)
+}
+
 #[cfg(test)]
 mod tests {
-    use clap::CommandFactory;
-
     use super::*;
 
     fn respelled(line: &str) -> Result<String, clap::Error> {
-        let words = respell(
-            &mut crate::Cli::command(),
-            line.split(' ').map(OsString::from),
-        )?;
+        let words = line.split(' ').map(OsString::from).collect();
+        let words = translate(crate::program(), words, &mut Remarks::default())?;
         Ok(words.join(" ".as_ref()).into_string().unwrap())
     }
 
@@ -108,6 +150,21 @@ mod tests {
             respelled("k replay a=b.jsonl --block_size=1").unwrap(),
             "k replay a=b.jsonl --block-size=1"
         );
+    }
+
+    #[test]
+    fn a_word_after_a_boolean_may_only_confirm_it() {
+        assert_eq!(respelled("k bench -json true").unwrap(), "k bench --json");
+        let error = respelled("k bench --json false").unwrap_err();
+        assert!(error.to_string().contains("`--json=false`"), "{error}");
+        assert_eq!(respelled("k rm --force no").unwrap(), "k rm --force no");
+    }
+
+    #[test]
+    fn values_and_operands_are_not_taken_for_the_flags_of_gflags() {
+        for line in ["k bench --segment_id --flagfile=x", "k rm -- -helpshort"] {
+            assert_eq!(respelled(line).unwrap(), line);
+        }
     }
 
     #[test]

@@ -16,10 +16,12 @@ pub mod fuzzing;
 mod gflags;
 mod hits;
 mod http;
+mod ignored;
 mod latency;
 mod logging;
 mod master;
 mod metadata_server;
+mod mooncake;
 mod node;
 mod objects;
 mod output;
@@ -32,12 +34,12 @@ mod status;
 mod units;
 mod visitor;
 
-use std::{ffi::OsString, process::ExitCode};
+use std::{ffi::OsString, process::ExitCode, thread};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
 
-use crate::{child::Launcher, logging::LogFlags};
+use crate::{child::Launcher, ignored::Remarks, logging::LogFlags};
 // For the Python package, whose log and HTTP port have the same limits. Not a stable interface.
 #[doc(hidden)]
 pub use crate::{
@@ -47,7 +49,8 @@ pub use crate::{
 
 /// Moves and stores LLM KV cache across an inference cluster
 #[derive(Debug, Parser)]
-#[command(name = "kvferry", version, args_override_self = true, after_help = AFTER_HELP)]
+#[command(name = "kvferry", version, propagate_version = true)]
+#[command(args_override_self = true, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -112,7 +115,8 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 /// such as `python -m kvferry`.
 pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = args.into_iter().collect();
-    let (command, log) = match parse(args.clone()) {
+    let mut remarks = Remarks::default();
+    let (name, command, log) = match parse(args.clone(), &mut remarks) {
         Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
@@ -121,7 +125,8 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
     };
     let launcher = Launcher::new(launcher, args, &log);
     match log
-        .start(command.log_level())
+        .start(name, command.log_level())
+        .map(|()| remarks.log())
         .and_then(|()| execute(command, &launcher))
     {
         Ok(()) => 0,
@@ -138,44 +143,76 @@ fn program() -> clap::Command {
         "completions" => command,
         _ => LogFlags::augment_args(command.next_help_heading("Settings and log"))
             .arg(settings::config_flag())
-            .mut_args(gflags::boolean),
+            .mut_args(gflags::boolean)
+            .mut_args(mooncake::in_cluster),
     })
 }
 
+/// Gives the program's name, its command and its log.
+///
 /// Weaker settings go in front of the command line, since the last use of a flag wins.
-fn parse(args: Vec<OsString>) -> Result<(Command, LogFlags), clap::Error> {
-    let mut args = gflags::respell(&mut program(), args)?;
+fn parse(
+    mut args: Vec<OsString>,
+    remarks: &mut Remarks,
+) -> Result<(&'static str, Command, LogFlags), clap::Error> {
+    let mooncakes_name = mooncake::take_prefix(&mut args)?;
+    let parser = mooncakes_name.map_or_else(program, |_| mooncake::program());
+    let mut args = gflags::translate(parser.clone(), args, remarks)?;
     // A setting may yet supply a flag that is required.
-    let given = program().ignore_errors(true).try_get_matches_from(&args)?;
-    let settings = settings::flags(&program(), &given).map_err(|error| {
-        let message = one_line(&format!("{error:#}")) + "\n";
-        clap::Error::raw(ErrorKind::InvalidValue, message)
-    })?;
-    if !settings.is_empty() {
-        args.splice(2..2, settings);
-    }
+    let given = |args: &[_]| {
+        parser
+            .clone()
+            .ignore_errors(true)
+            .try_get_matches_from(args)
+    };
 
-    let parsed = parse_flags(&args)?;
-    if let (Command::Master(master), _) = &parsed
-        && let Some(flags) = master.flags_from_file()?
+    let [translated, defaults] = match given(&args)?.subcommand_matches("node") {
+        Some(node) if mooncakes_name.is_some() => {
+            mooncake::client::translate(node).map_err(usage_error)?
+        }
+        _ => Default::default(),
+    };
+    prepend(&mut args, translated);
+    let settings = settings::flags(&program(), &given(&args)?).map_err(usage_error)?;
+    prepend(&mut args, settings);
+    prepend(&mut args, defaults);
+
+    let mut matches = parser.clone().try_get_matches_from(&args)?;
+    if let Command::Master(master) = Cli::from_arg_matches(&matches)?.command
+        && let Some(path) = master.file()
     {
-        args.splice(2..2, flags);
-        return parse_flags(&gflags::respell(&mut program(), args)?);
+        let flags = master::config_file::flags(&parser, path, remarks).map_err(usage_error)?;
+        prepend(&mut args, flags);
+        matches = parser.try_get_matches_from(&args)?;
     }
-    Ok(parsed)
-}
-
-fn parse_flags(args: &[OsString]) -> Result<(Command, LogFlags), clap::Error> {
-    let matches = program().try_get_matches_from(args)?;
     let command = Cli::from_arg_matches(&matches)?.command;
     let log = match (&command, matches.subcommand()) {
         (Command::Completions(_), _) | (_, None) => LogFlags::default(),
-        (_, Some((_, flags))) => LogFlags::from_arg_matches(flags)?,
+        (_, Some((_, flags))) => {
+            remarks.judge(flags)?;
+            LogFlags::from_arg_matches(flags)?
+        }
     };
-    Ok((command, log))
+    Ok((mooncakes_name.unwrap_or("kvferry"), command, log))
+}
+
+fn prepend(args: &mut Vec<OsString>, flags: Vec<OsString>) {
+    let after_command = args.len().min(2);
+    args.splice(after_command..after_command, flags);
+}
+
+fn usage_error(error: anyhow::Error) -> clap::Error {
+    let message = one_line(&format!("{error:#}")) + "\n";
+    clap::Error::raw(ErrorKind::InvalidValue, message)
 }
 
 fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
+    let mut runtime = tokio::runtime::Builder::new_multi_thread();
+    if let Command::Master(master) = &command
+        && let Some(threads) = master.threads()
+    {
+        runtime.worker_threads(threads.min(thread::available_parallelism()?).get());
+    }
     let work = async {
         match command {
             Command::Master(args) => master::run(*args).await,
@@ -192,7 +229,7 @@ fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {
             Command::Completions(args) => completions::run(&args),
         }
     };
-    let runtime = tokio::runtime::Runtime::new()?;
+    let runtime = runtime.enable_all().build()?;
     let result = runtime.block_on(logging::counting_suppressed(work));
     // Dropping it would wait for ever for a read from a disk that hangs.
     runtime.shutdown_timeout(std::time::Duration::from_secs(2));

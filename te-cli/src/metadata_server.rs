@@ -1,5 +1,7 @@
 //! `kvferry metadata-server`.
 
+use std::{env, error::Error, num::NonZeroUsize, str::FromStr};
+
 use anyhow::{Context, Result};
 use metadata::{HttpServer, HttpServerLimits, Secret};
 
@@ -24,8 +26,24 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
+/// It obeys the variables of Mooncake's server.
 pub(crate) async fn bind(host: &str, port: u16, secret: Option<Secret>) -> Result<HttpServer> {
-    let server =
-        HttpServer::bind_with_secret((host, port), HttpServerLimits::default(), secret).await;
+    let mut limits = HttpServerLimits::default();
+    for (name, limit) in [
+        ("MC_METADATA_MAX_BODY_BYTES", &mut limits.value_bytes),
+        ("MC_METADATA_MAX_KEYS", &mut limits.keys),
+        ("MC_METADATA_MAX_TOTAL_BYTES", &mut limits.total_bytes),
+    ] {
+        *limit = variable::<NonZeroUsize>(name)?.map_or(*limit, NonZeroUsize::get);
+    }
+    let token = variable("MC_METADATA_HTTP_TOKEN")?;
+    let server = HttpServer::bind_with_token((host, port), limits, secret, token).await;
     server.with_context(|| format!("cannot serve metadata on port {port} of {host}"))
+}
+
+fn variable<T: FromStr<Err: Error + Send + Sync + 'static>>(name: &str) -> Result<Option<T>> {
+    let value = env::var_os(name).unwrap_or_default();
+    let text = value.to_string_lossy();
+    let text = Some(text.trim()).filter(|it| !it.is_empty());
+    (text.map(str::parse).transpose()).with_context(|| format!("{name} has a wrong value"))
 }

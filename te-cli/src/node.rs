@@ -2,7 +2,7 @@
 
 mod take_over;
 
-use std::time::Duration;
+use std::{future, time::Duration};
 
 use anyhow::Result;
 use bytesize::ByteSize;
@@ -91,6 +91,10 @@ async fn start(args: &Args, config: Config) -> Result<(Running, Donor)> {
 
 async fn serve(running: Running, donor: Donor, args: &Args) -> Result<()> {
     info!("lending {}", ByteSize(args.capacity as u64));
+    if let Some(metrics) = &running.metrics {
+        let is_joined = donor.joined_probe();
+        metrics.serve_health(move || future::ready(is_joined()));
+    }
     let replaced = take_over::replaced(&donor, &running);
     tokio::select! {
         signals = service::serve_until_first_signal(running.engine.address().clone()) => {

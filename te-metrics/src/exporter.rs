@@ -1,15 +1,15 @@
 //! The HTTP server that Prometheus scrapes.
 
-use std::future::ready;
 use std::io;
 use std::net::SocketAddr;
+use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 use std::time::Duration;
 
 use hyper::header::CONTENT_TYPE;
 use hyper::server::conn::http1;
 use hyper::service::service_fn;
-use hyper::{Response, StatusCode};
+use hyper::{Request, Response};
 use hyper_util::rt::TokioIo;
 use metrics_exporter_prometheus::PrometheusHandle;
 use tokio::net::{TcpListener, TcpStream};
@@ -18,6 +18,7 @@ use tokio::task::AbortHandle;
 
 use crate::endpoint::EXPORTERS;
 use crate::recorder::{self, Error};
+use crate::routes::Routes;
 
 /// Past this many open connections the oldest is closed, so silent clients cannot block a scrape.
 const MAX_CONNECTIONS: usize = 64;
@@ -56,6 +57,7 @@ pub fn serve_on(listener: std::net::TcpListener) -> Result<Exporter, Error> {
 pub struct Exporter {
     address: SocketAddr,
     listener: std::net::TcpListener,
+    routes: Arc<Routes>,
     running: Option<(oneshot::Sender<()>, JoinHandle<()>)>,
 }
 
@@ -70,6 +72,15 @@ impl Exporter {
         &self.listener
     }
 
+    /// Answers `/health` from now on: 200 while the process `has_master`, and otherwise 503. Only the
+    /// first call counts.
+    pub fn serve_health<F>(&self, has_master: impl Fn() -> F + Send + Sync + 'static)
+    where
+        F: Future<Output = bool> + Send + 'static,
+    {
+        let _ = (self.routes.has_master).set(Box::new(move || Box::pin(has_master())));
+    }
+
     fn start(listener: std::net::TcpListener, metrics: PrometheusHandle) -> io::Result<Self> {
         let address = listener.local_addr()?;
         listener.set_nonblocking(true)?;
@@ -80,7 +91,11 @@ impl Exporter {
             let _context = runtime.enter();
             TcpListener::from_std(listener.try_clone()?)?
         };
-        runtime.spawn(accept(accepting, metrics));
+        let routes = Arc::new(Routes {
+            metrics,
+            has_master: OnceLock::new(),
+        });
+        runtime.spawn(accept(accepting, routes.clone()));
 
         let (stop, stopped) = oneshot::channel();
         let thread = std::thread::Builder::new().name("metrics-http".into());
@@ -89,6 +104,7 @@ impl Exporter {
         Ok(Self {
             address,
             listener,
+            routes,
             running: Some((stop, thread)),
         })
     }
@@ -104,7 +120,7 @@ impl Drop for Exporter {
     }
 }
 
-async fn accept(listener: TcpListener, metrics: PrometheusHandle) {
+async fn accept(listener: TcpListener, routes: Arc<Routes>) {
     let mut open: Vec<AbortHandle> = Vec::new();
     loop {
         let Ok((stream, _)) = listener.accept().await else {
@@ -115,20 +131,16 @@ async fn accept(listener: TcpListener, metrics: PrometheusHandle) {
         if open.len() == MAX_CONNECTIONS {
             open.remove(0).abort();
         }
-        open.push(tokio::spawn(answer(stream, metrics.clone())).abort_handle());
+        open.push(tokio::spawn(answer(stream, routes.clone())).abort_handle());
     }
 }
 
-async fn answer(stream: TcpStream, metrics: PrometheusHandle) {
-    let service = service_fn(|request| {
-        let (status, body) = match request.uri().path() {
-            "/metrics" => (StatusCode::OK, recorder::page(&metrics)),
-            _ => (StatusCode::NOT_FOUND, "Metrics are at /metrics.\n".into()),
-        };
-        let response = Response::builder()
-            .status(status)
-            .header(CONTENT_TYPE, "text/plain; version=0.0.4; charset=utf-8");
-        ready(response.body(body))
+async fn answer(stream: TcpStream, routes: Arc<Routes>) {
+    let routes = &routes;
+    let service = service_fn(|request: Request<_>| async move {
+        let (status, content_type, body) = routes.answer(request.uri().path()).await;
+        let response = Response::builder().status(status);
+        response.header(CONTENT_TYPE, content_type).body(body)
     });
     let connection = http1::Builder::new()
         .keep_alive(false)

@@ -15,6 +15,8 @@ pub mod rdma;
 #[cfg(feature = "exporter")]
 mod recorder;
 mod roll;
+#[cfg(feature = "exporter")]
+mod routes;
 pub mod store;
 
 pub use endpoint::scrape_address;

@@ -93,6 +93,18 @@ static DISK_CAPACITY: Metric<Gauge> = Metric::new(
     [],
     "Bytes of disk that the donors lend.",
 );
+static FILES_ALLOCATED: Metric<Gauge> = Metric::new(
+    "master_allocated_file_size_bytes",
+    Unit::Bytes,
+    [],
+    "Mooncake's name for master_disk_allocated_bytes.",
+);
+static FILES_CAPACITY: Metric<Gauge> = Metric::new(
+    "master_total_file_capacity_bytes",
+    Unit::Bytes,
+    [],
+    "Mooncake's name for master_disk_capacity_bytes.",
+);
 static SOFT_PINNED: Metric<Gauge> = Metric::new(
     "master_soft_pin_key_count",
     Unit::Count,
@@ -182,6 +194,8 @@ pub fn record_usage(keys: u64, allocated_bytes: u64, capacity_bytes: u64) {
 pub fn record_disk_usage(allocated_bytes: u64, capacity_bytes: u64) {
     DISK_ALLOCATED.with([]).set(allocated_bytes as f64);
     DISK_CAPACITY.with([]).set(capacity_bytes as f64);
+    FILES_ALLOCATED.with([]).set(allocated_bytes as f64);
+    FILES_CAPACITY.with([]).set(capacity_bytes as f64);
 }
 
 /// Records how many keys have a soft pin now.

@@ -40,7 +40,7 @@ def test_a_second_process_maps_what_a_killed_one_put(spawn, python, kvferry, mas
     node = spawn(MOONCAKE_CLIENT, *flags.split(), "--global_segment_size", "32 MB")
     assert node.expect("listening on") == f"127.0.0.2:{port}"
     assert "lending 32.0 MiB" in node.output
-    assert "--threads has no effect" in node.output
+    assert "no need for --threads" in node.output
     kvferry("node", "--capacity=64MiB", "--master", master).expect("listening on")
 
     writer = python(WRITER, f"127.0.0.1:{port}", *KEYS)

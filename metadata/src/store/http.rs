@@ -15,7 +15,7 @@ use reqwest::{
     header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
     redirect::Policy,
 };
-use te_auth::{Denial, Secret, http::Pass};
+use te_auth::{Denial, Secret, Token, http::Pass};
 use url::{Position, Url};
 
 use super::{
@@ -34,12 +34,14 @@ pub(crate) struct HttpStore {
     url: Url,
     client: Client,
     pass: Option<Pass>,
+    token: Option<Token>,
 }
 
 impl HttpStore {
     pub(crate) fn new(
         url: Url,
         secret: Option<Secret>,
+        token: Option<Token>,
         name: String,
         timeout: Duration,
     ) -> Result<Self> {
@@ -55,6 +57,7 @@ impl HttpStore {
             url,
             client,
             pass: secret.map(Pass::new),
+            token,
         })
     }
 
@@ -117,6 +120,14 @@ impl HttpStore {
         url.set_query(Some(&format!("key={key}")));
         let response = self.send_once(method.clone(), &url, body).await?;
         let challenge = response.headers().get(WWW_AUTHENTICATE);
+        // Mooncake's server asks for its token with no challenge.
+        let asks_for_secret = challenge.is_some_and(|it| it.as_bytes().starts_with(b"Digest"));
+        if response.status() == StatusCode::UNAUTHORIZED && !asks_for_secret {
+            return Err(Error::AccessDenied {
+                store: self.remote.name.clone(),
+                reason: "it asks for a token; set MC_METADATA_HTTP_TOKEN as on the server".into(),
+            });
+        }
         match self.pass.as_ref().zip(challenge) {
             Some((pass, challenge)) if response.status() == StatusCode::UNAUTHORIZED => {
                 pass.hear(challenge.to_str().unwrap_or_default());
@@ -133,7 +144,8 @@ impl HttpStore {
                 &url[Position::BeforePath..Position::AfterQuery],
             )
         };
-        let authorization = self.pass.as_ref().and_then(authorize);
+        let authorization = (self.pass.as_ref().and_then(authorize))
+            .or_else(|| self.token.as_ref().map(Token::authorization));
         let mut request = self.client.request(method, url.clone());
         if let Some(authorization) = authorization {
             request = request.header(AUTHORIZATION, authorization);

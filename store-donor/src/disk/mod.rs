@@ -48,7 +48,7 @@ pub(crate) use self::parent::Parent;
 use self::ranges::Ranges;
 use self::reader::Readers;
 use self::recorder::{Entry, Recorder};
-use self::space::Space;
+use self::space::{Pool, Space};
 pub(crate) use self::succession::Preview;
 use self::writer::{Job, Writer};
 use crate::DiskConfig;
@@ -67,9 +67,26 @@ const SYNC_INTERVAL: Duration = Duration::from_secs(1);
 /// Enough to write a full buffer at 15 MB/s.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
 
+/// A [`DiskConfig`] without its folder.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Bounds {
+    pub(crate) capacity: u64,
+    pub(crate) max_objects: Option<NonZeroU64>,
+    pub(crate) is_granted: bool,
+    pub(crate) pool_bytes: Option<u64>,
+}
+
+impl Bounds {
+    fn of(capacity: u64) -> Self {
+        Self {
+            capacity,
+            ..Self::default()
+        }
+    }
+}
+
 pub(crate) struct Disk {
-    capacity: u64,
-    max_objects: Option<NonZeroU64>,
+    bounds: Bounds,
     folder: Arc<Folder>,
     shelf: Arc<Shelf>,
     readers: Readers,
@@ -114,11 +131,15 @@ struct Batch {
 impl Disk {
     /// Opens a subfolder of the configured folder, for the store whose master is at `store`.
     pub(crate) async fn open(config: &DiskConfig, store: &str) -> io::Result<(Self, Legacy)> {
-        let (parent, capacity) = (Parent::new(&config.folder, store), config.capacity);
-        let claim = move || parent.claim(capacity);
-        let (mut disk, legacy) = Self::open_with(capacity, Listing::default(), claim).await?;
-        disk.max_objects = config.max_objects;
-        Ok((disk, legacy))
+        let bounds = Bounds {
+            capacity: config.capacity,
+            max_objects: config.max_objects,
+            is_granted: config.is_granted,
+            pool_bytes: config.pool_bytes,
+        };
+        let parent = Parent::new(&config.folder, store);
+        let claim = move || parent.claim(bounds.capacity);
+        Self::open_with(bounds, Listing::default(), claim).await
     }
 
     /// Opens a subfolder that has no donor, at the size that it has. `None` if it is in use.
@@ -127,7 +148,8 @@ impl Disk {
         let adopt = move || {
             let folder = Folder::adopt(&path)?;
             let capacity = folder::data_bytes(&path).clamp(DISK_BLOCK_BYTES, MAX_LENT_BYTES);
-            let open = |folder| Self::open_blocking(folder, capacity, Listing::default());
+            let open =
+                |folder| Self::open_blocking(folder, Bounds::of(capacity), Listing::default());
             folder.map(open).transpose()
         };
         tokio::task::spawn_blocking(adopt).await?
@@ -136,40 +158,42 @@ impl Disk {
     /// Opens one [subfolder](Self::subfolder), and waits up to `patience` for its donor to close it.
     async fn open_subfolder(
         subfolder: &Path,
-        capacity: u64,
+        bounds: Bounds,
         patience: Duration,
         listing: Listing,
     ) -> io::Result<(Self, Legacy)> {
         let path = subfolder.to_owned();
-        Self::open_with(capacity, listing, move || {
+        Self::open_with(bounds, listing, move || {
             Folder::claim_within(&path, patience)
         })
         .await
     }
 
     async fn open_with(
-        capacity: u64,
+        bounds: Bounds,
         listing: Listing,
         claim: impl FnOnce() -> io::Result<Folder> + Send + 'static,
     ) -> io::Result<(Self, Legacy)> {
-        if !(DISK_BLOCK_BYTES..=MAX_LENT_BYTES).contains(&capacity) {
+        if !(DISK_BLOCK_BYTES..=MAX_LENT_BYTES).contains(&bounds.capacity) {
             let advice = "a donor lends 4 KiB to 512 TiB of disk";
             return Err(io::Error::new(io::ErrorKind::InvalidInput, advice));
         }
-        tokio::task::spawn_blocking(move || Self::open_blocking(claim()?, capacity, listing))
-            .await?
+        tokio::task::spawn_blocking(move || Self::open_blocking(claim()?, bounds, listing)).await?
     }
 
     fn open_blocking(
         folder: Folder,
-        capacity: u64,
+        bounds: Bounds,
         listing: Listing,
     ) -> io::Result<(Self, Legacy)> {
         let (journal, data) = folder.open_files()?;
         let data = Arc::new(data);
-        let space = Space::reserve(&journal, &data, capacity)?;
+        let pool = bounds
+            .pool_bytes
+            .and_then(|it| Pool::around(folder.path(), it));
+        let space = Space::reserve(&journal, &data, bounds.capacity, pool)?;
         let (disk, legacy) = Self::start(folder, Arc::new(journal), data, space, listing)?;
-        Ok((Self { capacity, ..disk }, legacy))
+        Ok((Self { bounds, ..disk }, legacy))
     }
 
     fn start(
@@ -216,8 +240,7 @@ impl Disk {
             syncing: None,
         };
         let disk = Self {
-            capacity: bytes,
-            max_objects: None,
+            bounds: Bounds::of(bytes),
             folder,
             jobs: writer.start()?,
             entries,
@@ -233,9 +256,8 @@ impl Disk {
         self.folder.path()
     }
 
-    /// The most that it may grow to.
-    pub(crate) fn capacity(&self) -> u64 {
-        self.capacity
+    pub(crate) fn bounds(&self) -> Bounds {
+        self.bounds
     }
 
     /// The space in which copies may lie. It exceeds the [offer](Self::offer) while the disk shrinks.
@@ -252,7 +274,7 @@ impl Disk {
     pub(crate) fn offer(&self) -> DiskOffer {
         DiskOffer {
             bytes: self.shelf.offered_bytes.load(Ordering::Relaxed),
-            objects: self.max_objects.map(NonZeroU64::get),
+            objects: self.bounds.max_objects.map(NonZeroU64::get),
         }
     }
 

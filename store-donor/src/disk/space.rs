@@ -4,14 +4,17 @@
 //! its file system has to spare, as the queues of a switch do with a shared buffer. Disks that follow
 //! this rule end up with equal shares, without knowing of each other, and yield to other programs.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rustix::fs::{FallocateFlags, fallocate, fstatvfs};
 use rustix::io::Errno;
 use store_protocol::limits::DISK_BLOCK_BYTES;
+
+use super::folder;
 
 const RATIO: u64 = 8;
 
@@ -46,7 +49,12 @@ pub(super) struct Space {
 
 impl Space {
     /// What the data file holds below `capacity` stays [reserved](Self::reserved).
-    pub(super) fn reserve(journal: &File, data: &Arc<File>, capacity: u64) -> io::Result<Self> {
+    pub(super) fn reserve(
+        journal: &File,
+        data: &Arc<File>,
+        capacity: u64,
+        pool: Option<Pool>,
+    ) -> io::Result<Self> {
         let capacity = whole_blocks(capacity);
         let len = data.metadata()?.len();
         if len > capacity {
@@ -54,7 +62,8 @@ impl Space {
         }
         let len = len.min(capacity).next_multiple_of(DISK_BLOCK_BYTES);
         let room = data.room()?;
-        if capacity <= room.available + room.held && data.resize(len, capacity).is_ok() {
+        let fits = pool.is_none() && capacity <= room.available + room.held;
+        if fits && data.resize(len, capacity).is_ok() {
             // Failing that, objects are served all the same, and only lack a record.
             let flags = FallocateFlags::KEEP_SIZE;
             let _ = fallocate(journal, flags, 0, journal_bytes(capacity));
@@ -63,7 +72,11 @@ impl Space {
             return Ok(Self::fixed(capacity));
         }
         let _ = fallocate(data, FallocateFlags::KEEP_SIZE, 0, len);
-        let mut space = Self::shared(Box::new(data.clone()), capacity, len);
+        let volume: Box<dyn Volume> = match pool {
+            Some(pool) => Box::new((data.clone(), pool)),
+            None => Box::new(data.clone()),
+        };
+        let mut space = Self::shared(volume, capacity, len);
         if let Err(error) = space.adjust(0, 0) {
             tracing::warn!(%error, "cannot reserve space for the disk; will try again");
         }
@@ -159,6 +172,44 @@ impl Volume for Arc<File> {
             Err(Errno::OPNOTSUPP) => self.set_len(len),
             Err(error) => self.set_len(from).and(Err(error.into())),
         }
+    }
+}
+
+/// A limit on the disks in the folders of one root, which they share as they would a file system.
+pub(super) struct Pool {
+    root: PathBuf,
+    bytes: u64,
+}
+
+impl Pool {
+    pub(super) fn around(subfolder: &Path, bytes: u64) -> Option<Self> {
+        let root = subfolder.parent()?.parent()?.to_owned();
+        Some(Self { root, bytes })
+    }
+
+    fn taken(&self) -> io::Result<u64> {
+        let folders = fs::read_dir(&self.root)?.flatten();
+        let subfolders = folders
+            .flat_map(|it| fs::read_dir(it.path()))
+            .flatten()
+            .flatten();
+        Ok(subfolders.map(|it| folder::data_bytes(&it.path())).sum())
+    }
+}
+
+impl Volume for (Arc<File>, Pool) {
+    fn room(&self) -> io::Result<Room> {
+        let (data, pool) = self;
+        let in_pool = Room {
+            total: pool.bytes,
+            available: pool.bytes.saturating_sub(pool.taken()?),
+            held: data.metadata()?.len(),
+        };
+        Ok(std::cmp::min_by_key(data.room()?, in_pool, Room::share))
+    }
+
+    fn resize(&self, from: u64, len: u64) -> io::Result<()> {
+        self.0.resize(from, len)
     }
 }
 

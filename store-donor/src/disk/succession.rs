@@ -2,12 +2,11 @@
 
 use std::fs::File;
 use std::io;
-use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use super::Disk;
 use super::listing::Listing;
+use super::{Bounds, Disk};
 
 /// Donors that look for orphans take a free subfolder's lock for a moment.
 const LOCK_PATIENCE: Duration = Duration::from_secs(2);
@@ -16,30 +15,23 @@ const LOCK_PATIENCE: Duration = Duration::from_secs(2);
 pub(crate) struct Preview {
     subfolder: PathBuf,
     donor: u64,
-    capacity: u64,
-    max_objects: Option<NonZeroU64>,
+    bounds: Bounds,
     listing: Listing,
 }
 
 impl Preview {
     /// It changes nothing in the subfolder.
-    pub(crate) async fn read(
-        subfolder: PathBuf,
-        donor: u64,
-        capacity: u64,
-        max_objects: Option<NonZeroU64>,
-    ) -> io::Result<Self> {
+    pub(crate) async fn read(subfolder: PathBuf, donor: u64, bounds: Bounds) -> io::Result<Self> {
         let read = move || {
             // Open for writing, so that a process that may not write fails now.
             let journal =
                 (File::options().read(true).write(true)).open(subfolder.join("journal"))?;
             let mut listing = Listing::default();
-            listing.update(&journal, donor, capacity)?;
+            listing.update(&journal, donor, bounds.capacity)?;
             Ok(Self {
                 subfolder,
                 donor,
-                capacity,
-                max_objects,
+                bounds,
                 listing,
             })
         };
@@ -49,16 +41,13 @@ impl Preview {
     /// Opens the subfolder, which its donor has [closed](Disk::close_for_successor) by now.
     pub(crate) async fn open(self) -> io::Result<Disk> {
         let opening =
-            Disk::open_subfolder(&self.subfolder, self.capacity, LOCK_PATIENCE, self.listing);
+            Disk::open_subfolder(&self.subfolder, self.bounds, LOCK_PATIENCE, self.listing);
         let (disk, legacy) = opening.await?;
         if legacy.donor != self.donor {
             disk.abandon();
             return Err(io::Error::other("its state is damaged"));
         }
-        Ok(Disk {
-            max_objects: self.max_objects,
-            ..disk
-        })
+        Ok(disk)
     }
 }
 

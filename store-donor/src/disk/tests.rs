@@ -422,7 +422,8 @@ async fn an_abandoned_subfolder_starts_under_a_new_id() {
     let (disk, first) = Disk::open(&config, "").await.unwrap();
     let subfolder = disk.subfolder().to_owned();
     disk.abandon();
-    let opened = Disk::open_subfolder(&subfolder, BLOCK, PATIENCE, Listing::default()).await;
+    let opened =
+        Disk::open_subfolder(&subfolder, Bounds::of(BLOCK), PATIENCE, Listing::default()).await;
     let (_, second) = opened.unwrap();
     assert!(second.donor != first.donor && second.life == 1);
 }

@@ -8,7 +8,7 @@ use std::path::PathBuf;
 
 use store_protocol::Extent;
 
-use crate::disk::{Disk, Preview};
+use crate::disk::{Bounds, Disk, Preview};
 use crate::ledger::LedgerState;
 
 /// Raised when a successor would be wrong to pass over what it does not know. A successor should
@@ -49,16 +49,23 @@ pub(crate) struct OfferedDisk {
     pub(crate) capacity: u64,
     #[prost(uint64, optional, tag = "3")]
     pub(crate) max_objects: Option<u64>,
+    #[prost(bool, tag = "4")]
+    pub(crate) is_granted: bool,
+    #[prost(uint64, optional, tag = "5")]
+    pool_bytes: Option<u64>,
 }
 
 impl OfferedDisk {
     pub(crate) fn of(disk: &Disk) -> Self {
         let subfolder = disk.subfolder().canonicalize();
         let subfolder = subfolder.unwrap_or_else(|_| disk.subfolder().to_owned());
+        let bounds = disk.bounds();
         Self {
             subfolder: subfolder.into_os_string().into_vec(),
-            capacity: disk.capacity(),
-            max_objects: disk.offer().objects,
+            capacity: bounds.capacity,
+            max_objects: bounds.max_objects.map(u64::from),
+            is_granted: bounds.is_granted,
+            pool_bytes: bounds.pool_bytes,
         }
     }
 
@@ -67,8 +74,13 @@ impl OfferedDisk {
     }
 
     pub(crate) async fn preview(&self, donor: u64) -> io::Result<Preview> {
-        let max_objects = self.max_objects.and_then(NonZeroU64::new);
-        Preview::read(self.subfolder(), donor, self.capacity, max_objects).await
+        let bounds = Bounds {
+            capacity: self.capacity,
+            max_objects: self.max_objects.and_then(NonZeroU64::new),
+            is_granted: self.is_granted,
+            pool_bytes: self.pool_bytes,
+        };
+        Preview::read(self.subfolder(), donor, bounds).await
     }
 }
 

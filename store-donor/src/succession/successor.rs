@@ -225,6 +225,7 @@ impl Offer {
         }
         match (&self.disk, &config.disk) {
             (None, None) => Ok(()),
+            (Some(disk), None) if disk.is_granted => Ok(()),
             (None, Some(_)) => Err("has no disk".to_owned()),
             (Some(disk), wanted) => {
                 let (folder, capacity) = (disk.subfolder(), disk.capacity);

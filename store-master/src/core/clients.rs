@@ -46,6 +46,7 @@ impl Core {
             silence_micros: micros(self.config.donor_timeout),
             knows_terms: true,
             is_rebuilding: self.recovery.is_some(),
+            disk: self.config.disk_grant.clone(),
             ..Welcome::default()
         })
     }

@@ -58,7 +58,8 @@ impl Core {
         }
         let seen = self.sight(call.session, keys, false);
         self.catalog.lease_all(seen.hits(), self.now);
-        self.observe_get(&seen, *is_repeat || patience != Patience::None);
+        let is_first = !is_repeat && patience == Patience::None;
+        self.observe_get(&seen, !is_first);
         let (mut items, catalog) = (seen.items, &self.catalog);
         catalog
             .contests
@@ -67,6 +68,10 @@ impl Core {
         hits.extend(items.iter().flatten());
         let is_cold = |slot: &mut Slot| self.catalog.has_disks && !self.catalog.is_in_memory(*slot);
         let cold: Vec<_> = hits.extract_if(.., is_cold).collect();
+        if is_first {
+            let len = |&slot: &Slot| self.catalog.index[slot].len;
+            (self.tally).count_get(keys.len(), hits.iter().map(len), cold.iter().map(len));
+        }
         if !hits.is_empty() {
             hits.iter().for_each(|&slot| self.catalog.guard(slot));
             self.guards.insert(call, hits, self.now);

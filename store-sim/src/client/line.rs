@@ -59,7 +59,7 @@ impl Line {
     }
 
     fn id(&self) -> Option<ConnectionId> {
-        self.connection.map(|(id, _)| id)
+        self.connection.as_ref().map(|(id, _)| *id)
     }
 }
 
@@ -119,7 +119,10 @@ impl World {
 
     fn send_call(&mut self, at: usize, pending: &mut Pending) {
         let line = &mut self.clients[at].line;
-        let (connection, welcome) = line.connection.expect("the link admits no call without");
+        let (connection, welcome) = line
+            .connection
+            .clone()
+            .expect("the link admits no call without");
         line.last_call += 1;
         let id = line.last_call;
         pending.is_blocked = false;

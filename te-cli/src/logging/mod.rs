@@ -1,5 +1,6 @@
 //! The log: one line for each event, as text or JSON, at a limited rate.
 
+pub(crate) mod glog;
 mod throttle;
 
 use std::{
@@ -16,11 +17,12 @@ use tracing_subscriber::{
     EnvFilter, Layer,
     field::MakeExt,
     filter::LevelFilter,
-    fmt::{self, format::debug_fn},
+    fmt::{self, format::debug_fn, writer::BoxMakeWriter},
     layer::{Context, SubscriberExt},
     util::SubscriberInitExt,
 };
 
+use self::glog::GlogFlags;
 pub use self::throttle::{Suppressed, Throttle};
 
 /// The target of the lines that no filter hides and no limit holds back.
@@ -43,6 +45,8 @@ pub(crate) struct LogFlags {
         default_value = "text"
     )]
     log_format: Format,
+    #[command(flatten)]
+    glog: GlogFlags,
 }
 
 #[derive(Clone, Copy, Debug, Default, ValueEnum)]
@@ -53,16 +57,20 @@ enum Format {
 }
 
 impl LogFlags {
-    /// Logs to standard error. `KVFERRY_LOG` wins over `--log-level`, and that over `MC_LOG_LEVEL`.
-    pub(crate) fn start(&self, default: LevelFilter) -> Result<()> {
+    /// The level is that of `KVFERRY_LOG`, or else of `--log-level`, glog's flags or `MC_LOG_LEVEL`.
+    pub(crate) fn start(&self, program: &str, default: LevelFilter) -> Result<()> {
         let mooncakes = mooncake_level();
-        let level = (self.log_level).or(mooncakes.as_ref().ok().copied().flatten());
+        let level =
+            (self.log_level.or(self.glog.level())).or(mooncakes.as_ref().ok().copied().flatten());
         let filter = EnvFilter::builder()
             .with_env_var("KVFERRY_LOG")
             .with_default_directive(level.unwrap_or(default).into())
             .from_env_lossy()
             .add_directive(format!("{ALWAYS}=warn").parse()?);
-        let lines = fmt::layer().with_writer(io::stderr);
+        let files = self.glog.writer(program);
+        let (files, opened) = files.map_or_else(|it| (None, Err(it)), |it| (it, Ok(())));
+        let is_terminal = files.is_none() && io::stderr().is_terminal();
+        let lines = fmt::layer().with_writer(files.unwrap_or(BoxMakeWriter::new(io::stderr)));
         let lines = match self.log_format {
             Format::Json => lines.json().flatten_event(true).boxed(),
             Format::Text => {
@@ -75,14 +83,14 @@ impl LogFlags {
                 });
                 (lines.fmt_fields(field.delimited(" ")))
                     .with_target(false)
-                    .with_ansi(io::stderr().is_terminal())
+                    .with_ansi(is_terminal)
                     .boxed()
             }
         };
         // A program that embeds the command may have a subscriber of its own.
         let subscriber = tracing_subscriber::registry().with(lines).with(RateLimit);
         let _ = subscriber.with(filter).try_init();
-        mooncakes.map(drop)
+        mooncakes.and(opened)
     }
 
     /// Makes a child process, which shares our standard error, log in the same format.

@@ -30,6 +30,7 @@ type Refusal = (StatusCode, String);
 
 pub(super) async fn serve(
     listener: TcpListener,
+    on_loopback: Option<TcpListener>,
     master: Arc<Master>,
     quotas: Option<Arc<Keeper>>,
     election: Option<MasterAddress>,
@@ -37,7 +38,11 @@ pub(super) async fn serve(
 ) -> Infallible {
     let private = gate::guard(private_routes(&master, quotas), secret);
     let routes = open_routes(&master, election).merge(private);
-    connections::serve(listener, routes).await
+    let again = on_loopback.map(|it| connections::serve(it, routes.clone()));
+    tokio::select! {
+        never = connections::serve(listener, routes) => never,
+        Some(never) = async { Some(again?.await) } => never,
+    }
 }
 
 /// What Prometheus, health checks and SGLang ask. None tells of a key or changes anything.

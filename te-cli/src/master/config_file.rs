@@ -3,16 +3,23 @@
 use std::{ffi::OsString, path::Path};
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::Command;
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::settings;
+use crate::{gflags, ignored::Remarks, settings};
 
-/// The file's settings as flags. Their parser then refuses a name or a value that is wrong.
-pub(super) fn flags(path: &Path) -> Result<Vec<OsString>> {
-    parse(&settings::read_text(path)?)
+/// The file's settings as flags of `program`'s master, whose parser then refuses a wrong value.
+pub(crate) fn flags(
+    program: &Command,
+    path: &Path,
+    remarks: &mut Remarks,
+) -> Result<Vec<OsString>> {
+    let flags = settings::read_text(path).and_then(|text| parse(program, &text, remarks));
+    flags.with_context(|| format!("cannot use {}", path.display()))
 }
 
-pub(crate) fn parse(text: &str) -> Result<Vec<OsString>> {
+pub(crate) fn parse(program: &Command, text: &str, remarks: &mut Remarks) -> Result<Vec<OsString>> {
+    let master = program.find_subcommand("master").expect("it is a command");
     let documents = YamlLoader::load_from_str(text)?;
     let [Yaml::Hash(settings)] = &documents[..] else {
         bail!("it must hold one mapping of settings, such as `rpc_port: 50051`");
@@ -29,6 +36,16 @@ pub(crate) fn parse(text: &str) -> Result<Vec<OsString>> {
             name.replace('-', "_") != "secret_file",
             "{name} belongs in a flag, a variable or the file of --config"
         );
+        let is_setting = |(long, _): &(&str, _)| !["config", "config_path"].contains(long);
+        let Some((name, _)) = gflags::find(master, &name).filter(is_setting) else {
+            // Mooncake passes over it, and its samples have keys of other releases.
+            let names = master.get_arguments().filter_map(|it| it.get_long());
+            let advice = settings::advice(&name, names.filter(|it| *it != name));
+            remarks.warn(format!(
+                "`{name}` in --config_path is not a setting{advice}"
+            ));
+            continue;
+        };
         let value = match value {
             Yaml::String(text) | Yaml::Real(text) => text.clone(),
             Yaml::Integer(number) => number.to_string(),
@@ -45,10 +62,14 @@ pub(crate) fn parse(text: &str) -> Result<Vec<OsString>> {
 mod tests {
     use super::*;
 
+    fn parse(text: &str) -> Result<Vec<OsString>> {
+        super::parse(&crate::program(), text, &mut Remarks::default())
+    }
+
     #[test]
     fn yaml_and_json_give_the_same_flags_however_they_were_saved() {
         for text in [
-            "rpc_port: 7\nenable_ha: false\nlog_dir: \"a b\"\n",
+            "rpc_port: 7\nenable_ha: false\nlog_dir: \"a b\"\nnovelty: [1]",
             "# master\r\nRPC_Port: 7\r\n\r\nenable_ha: false\r\nlog_dir: a b\r\ncluster_id:\r\n",
             "{\n\t\"rpc_port\": 7,\n\t\"enable_ha\": false,\n\t\"log_dir\": \"a b\"\n}",
         ] {

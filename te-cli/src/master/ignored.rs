@@ -1,93 +1,45 @@
-//! The flags of `mooncake_master` that mean nothing here. Launch scripts pass them all the same.
+//! The flags of `mooncake_master` that `kvferry master` does not act on.
 
-use clap::{Arg, ArgAction, ArgMatches, Command, parser::ValueSource};
-use tracing::warn;
+use crate::ignored::{Ignored, Verdict};
 
-use crate::gflags;
-
-const SWITCHES: &str = "alsologtostderr colorlogtostderr enable_cxl \
-    enable_metadata_cleanup_on_timeout enable_metric_reporting \
-    enable_oplog enable_snapshot enable_snapshot_restore \
-    log_prefix logtostderr \
-    promotion_on_hit rpc_enable_tcp_no_delay \
-    stop_logging_if_full_disk use_mmap_arena_allocator";
-
-const NUMBERS: &str = "batch_oplog_retry_timeout_sec cxl_size \
-    dynamic_replication_admission_qps_threshold dynamic_replication_heat_window_seconds \
-    dynamic_replication_max_memory_replicas \
-    global_file_segment_size \
-    logbuflevel logbufsecs max_log_size max_threads \
-    minloglevel \
-    nof_eviction_high_watermark_ratio nof_eviction_ratio nof_heartbeat_failures_threshold \
-    nof_heartbeat_interval_sec nof_heartbeat_probe_timeout_ms offload_cap_ratio \
-    offloading_queue_limit oplog_batch_max_entries oplog_poll_interval_ms \
-    promotion_admission_threshold promotion_max_per_heartbeat \
-    promotion_queue_limit put_start_release_timeout_sec quota_bytes rpc_conn_timeout_seconds \
-    rpc_thread_num snapshot_child_timeout_seconds snapshot_interval_seconds \
-    snapshot_retention_count stderrthreshold v";
-
-const TEXTS: &str = "cxl_path dynamic_replication_mode \
-    log_dir max_kv_soft_pin_ttl memory_allocator mmap_arena_pool_size pod_name \
-    pod_namespace root_fs_dir snapshot_backup_dir snapshot_catalog_backend_connstring \
-    snapshot_catalog_backend_type snapshot_catalog_store_connstring snapshot_catalog_store_type \
-    snapshot_object_store_type snapshot_payload_backend_type snapshot_payload_store_type \
-    vmodule";
-
-/// How the names of the flags about Mooncake's disk tier begin.
-const ABOUT_DISKS: &str = "global_file_segment_size offload promotion_ quota_bytes root_fs_dir";
-pub(super) const DISK_HINT: &str = ", whose master uses the disk of every node that has --disk-dir";
-
-/// Those that were given.
-#[derive(Debug)]
-pub(super) struct Ignored(Vec<&'static str>);
-
-impl Ignored {
-    pub(super) fn warn(&self) {
-        for flag in &self.0 {
-            let hint = match ABOUT_DISKS
-                .split_whitespace()
-                .any(|it| flag.starts_with(it))
-            {
-                true => DISK_HINT,
-                false => "",
-            };
-            warn!("--{flag} has no effect in kvferry{hint}");
-        }
-    }
-}
-
-impl clap::Args for Ignored {
-    fn augment_args(command: Command) -> Command {
-        let flags = |names: &'static str| {
-            names
-                .split_whitespace()
-                .map(|name| Arg::new(name).long(name).hide(true))
-        };
-        let number = |flag: Arg| {
-            flag.value_parser(clap::value_parser!(f64))
-                .allow_negative_numbers(true)
-        };
-        command
-            .args(flags(SWITCHES).map(|flag| gflags::boolean(flag.action(ArgAction::SetTrue))))
-            .args(flags(NUMBERS).map(number))
-            .args(flags(TEXTS))
-    }
-
-    fn augment_args_for_update(command: Command) -> Command {
-        Self::augment_args(command)
-    }
-}
-
-impl clap::FromArgMatches for Ignored {
-    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let all = [SWITCHES, NUMBERS, TEXTS]
-            .into_iter()
-            .flat_map(str::split_whitespace);
-        let was_given = |name: &&str| matches.value_source(name) == Some(ValueSource::CommandLine);
-        Ok(Self(all.filter(was_given).collect()))
-    }
-
-    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
-        Self::from_arg_matches(matches).map(|given| *self = given)
-    }
-}
+pub(super) const FLAGS: &[Ignored] = &[
+    Ignored {
+        verdict: Verdict::Refused("nodes lend DRAM and disks, and no CXL device; leave it out"),
+        flags: "enable_cxl=false",
+    },
+    Ignored {
+        verdict: Verdict::Needless("a new master rebuilds the index from the donors"),
+        flags: "enable_oplog=false oplog_batch_max_entries=1024 oplog_poll_interval_ms=1000
+            batch_oplog_retry_timeout_sec=180 enable_snapshot=false enable_snapshot_restore=false
+            snapshot_backup_dir= snapshot_child_timeout_seconds=300 snapshot_interval_seconds=600
+            snapshot_retention_count=2 snapshot_object_store_type=
+            snapshot_catalog_backend_connstring= snapshot_catalog_backend_type=
+            snapshot_catalog_store_connstring= snapshot_catalog_store_type=
+            snapshot_payload_backend_type= snapshot_payload_store_type=",
+    },
+    Ignored {
+        verdict: Verdict::Needless("every get brings its object from the disk into memory"),
+        flags: "promotion_on_hit=false promotion_admission_threshold=2
+            promotion_max_per_heartbeat=1 promotion_queue_limit=50000",
+    },
+    Ignored {
+        verdict: Verdict::Needless("a revoked put frees its space once its writer is fenced"),
+        flags: "put_start_release_timeout_sec=600",
+    },
+    Ignored {
+        verdict: Verdict::Needless("a node that starts takes over the records of a dead one"),
+        flags: "enable_metadata_cleanup_on_timeout=false",
+    },
+    Ignored {
+        verdict: Verdict::Tuning,
+        flags: "cxl_path=/dev/dax0.0 cxl_size=8589934592 dynamic_replication_mode=off
+            dynamic_replication_admission_qps_threshold=0.8
+            dynamic_replication_heat_window_seconds=10 dynamic_replication_max_memory_replicas=2
+            enable_metric_reporting=true memory_allocator=offset
+            mmap_arena_pool_size=8589934592 use_mmap_arena_allocator=false
+            nof_eviction_high_watermark_ratio=0.9 nof_eviction_ratio=0.05
+            nof_heartbeat_failures_threshold=3 nof_heartbeat_interval_sec=10
+            nof_heartbeat_probe_timeout_ms=1000 offload_cap_ratio=0.5 offloading_queue_limit=50000
+            pod_name= pod_namespace= rpc_conn_timeout_seconds=0 rpc_enable_tcp_no_delay=true",
+    },
+];

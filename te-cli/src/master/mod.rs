@@ -3,6 +3,7 @@
 mod admin;
 pub(crate) mod config_file;
 mod discovery;
+mod disks;
 mod events;
 mod ignored;
 mod page;
@@ -13,19 +14,20 @@ mod room;
 mod succession;
 mod tasks;
 
-use std::{ffi::OsString, io, path::PathBuf, sync::Arc, time::Duration};
+use std::{
+    ffi::OsString, io, net::Ipv4Addr, num::NonZeroUsize, path::Path, sync::Arc, time::Duration,
+};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use clap::error::ErrorKind;
 use store_master::{Config, Master};
 use tokio::net::TcpListener;
 use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
 use self::{
+    disks::Disks,
     events::EventFlags,
-    ignored::Ignored,
     quotas::{Keeper, QuotaFlags},
     room::Room,
     succession::Succession,
@@ -37,9 +39,8 @@ const ADMIN_PORT: u16 = 9003;
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
-#[command(
-    after_help = "The other flags of mooncake_master are accepted, with a warning that they do nothing."
-)]
+#[command(args = crate::ignored::flags(ignored::FLAGS))]
+#[command(after_help = "Any other flag of mooncake_master gets a line in the log, or is refused.")]
 pub(crate) struct Args {
     /// The address to listen on; 0.0.0.0 is every interface
     #[arg(long, value_name = "HOST", default_value = "127.0.0.1")]
@@ -55,10 +56,13 @@ pub(crate) struct Args {
     /// The port for clients and donors; 0 picks a free one
     #[arg(long, alias = "port", value_name = "PORT", default_value_t = 50051)]
     rpc_port: u16,
+    /// The most threads that serve calls; 0 is one for each core
+    #[arg(long, alias = "max_threads", value_name = "N", default_value_t = 0)]
+    rpc_thread_num: usize,
     /// The port for /metrics and the admin routes [default: 9003, if it is free]
     #[arg(long, value_name = "PORT")]
     metrics_port: Option<u16>,
-    /// The address for that port [default: the one listened on]
+    /// The address for that port [default: the one listened on, and 127.0.0.1]
     #[arg(long, value_name = "HOST")]
     metrics_host: Option<String>,
     /// Also serve the HTTP metadata routes
@@ -76,11 +80,15 @@ pub(crate) struct Args {
     /// How long a soft pin lasts, in ms or with a unit
     #[arg(long, value_name = "TIME", default_value = "30m", value_parser = units::milliseconds)]
     default_kv_soft_pin_ttl: Duration,
+    /// A longer soft pin is cut to this, in ms or with a unit; none lasts over 24h
+    #[arg(long, value_name = "TIME", default_value = "24h", value_parser = units::milliseconds)]
+    max_kv_soft_pin_ttl: Duration,
     /// Evict soft-pinned objects when nothing else is left
     #[arg(long, default_value = "true")]
     allow_evict_soft_pinned_objects: bool,
     /// How long a donor may be silent before it is dropped, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
+    #[arg(alias = "client_live_ttl_sec")]
     client_ttl: Duration,
     /// How long the objects on a departed donor's disk await its return, in seconds or with a unit
     #[arg(long, value_name = "TIME", default_value = "1h", value_parser = units::seconds)]
@@ -103,6 +111,8 @@ pub(crate) struct Args {
     #[command(flatten)]
     room: Room,
     #[command(flatten)]
+    disks: Disks,
+    #[command(flatten)]
     quotas: QuotaFlags,
     #[command(flatten)]
     events: EventFlags,
@@ -115,12 +125,9 @@ pub(crate) struct Args {
     /// A YAML or JSON file of these settings; flags win over it
     #[arg(long, value_name = "FILE")]
     config_path: Option<OsString>,
-    #[command(flatten)]
-    ignored: Ignored,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    args.ignored.warn();
     let address = args.address()?;
     let mut config = args.config()?;
     let policy = args.quotas.load(args.succession.cluster(&config)).await?;
@@ -147,9 +154,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     }
     let admin = args.bind_admin(address.host()).await?;
     te_auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
+    let on_loopback = args.bind_admin_on_loopback(&admin).await?;
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
-        never = admin::serve(admin, master.clone(), quotas, election, secret) => match never {},
+        never = admin::serve(admin, on_loopback, master.clone(), quotas, election, secret) => match never {},
         () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
     master.shutdown().await;
@@ -159,27 +167,21 @@ pub(crate) async fn run(args: Args) -> Result<()> {
 }
 
 impl Args {
-    pub(crate) fn flags_from_file(&self) -> Result<Option<Vec<OsString>>, clap::Error> {
-        let Some(path) = self
-            .config_path
-            .as_ref()
-            .filter(|path| !path.is_empty())
-            .map(PathBuf::from)
-        else {
-            return Ok(None);
-        };
-        config_file::flags(&path).map(Some).map_err(|error| {
-            clap::Error::raw(
-                ErrorKind::Io,
-                format!("cannot use {}: {error:#}\n", path.display()),
-            )
-        })
+    pub(crate) fn file(&self) -> Option<&Path> {
+        let path = self.config_path.as_ref().filter(|path| !path.is_empty());
+        path.map(Path::new)
+    }
+
+    /// The most threads that are to serve calls.
+    pub(crate) fn threads(&self) -> Option<NonZeroUsize> {
+        NonZeroUsize::new(self.rpc_thread_num)
     }
 
     fn config(&self) -> Result<Config> {
         let mut config = Config::default();
         config.lease = self.default_kv_lease_ttl;
         config.soft_pin_ttl = self.default_kv_soft_pin_ttl;
+        config.max_soft_pin_ttl = self.max_kv_soft_pin_ttl;
         config.evict_soft_pinned = self.allow_evict_soft_pinned_objects;
         config.guard = self.read_guard;
         config.donor_timeout = self.client_ttl;
@@ -192,8 +194,9 @@ impl Args {
         self.room.configure(&mut config)?;
         config.secret = self.secret.read()?;
         self.events.configure(&mut config)?;
-        self.succession
-            .configure(&mut config, self.quotas.use_cluster_id())?;
+        let is_cluster_used = self.quotas.use_cluster_id() || self.disks.use_cluster_id();
+        self.succession.configure(&mut config, is_cluster_used)?;
+        config.disk_grant = self.disks.grant(self.succession.cluster(&config))?;
         Ok(config)
     }
 
@@ -234,5 +237,17 @@ impl Args {
             listener.local_addr()?
         );
         Ok(listener)
+    }
+
+    /// Scripts on the master's host, and `kubectl port-forward`, ask for `localhost`.
+    async fn bind_admin_on_loopback(&self, admin: &TcpListener) -> Result<Option<TcpListener>> {
+        let address = admin.local_addr()?;
+        let is_covered = address.ip().is_loopback() || address.ip().is_unspecified();
+        if is_covered || self.metrics_host.is_some() {
+            return Ok(None);
+        }
+        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, address.port())).await;
+        let failure = |error: &_| warn!(%error, "cannot serve the admin routes on 127.0.0.1 too");
+        Ok(listener.inspect_err(failure).ok())
     }
 }

@@ -3,9 +3,8 @@
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
 use store_master::{Config, Watermark};
-use tracing::warn;
+use tracing::{info, warn};
 
-use super::ignored::DISK_HINT;
 use crate::gflags;
 
 /// As Mooncake's.
@@ -66,7 +65,7 @@ impl Room {
 
     fn watermark(&self) -> Option<Watermark> {
         let (high, ratio) = (self.eviction_high_watermark_ratio, self.eviction_ratio);
-        if high.is_none() && ratio.is_some() {
+        if high.is_none() && ratio.is_some_and(|it| it != EVICTION_RATIO) {
             warn!("--eviction_ratio has no effect without --eviction_high_watermark_ratio");
         }
         high.map(|high| Watermark::new(high, ratio.unwrap_or(EVICTION_RATIO.min(high))))
@@ -79,7 +78,7 @@ impl Room {
             "--offload_on_evict keeps no object without --enable_offload; give both or neither"
         );
         if self.enable_offload && !self.offload_on_evict {
-            warn!("--enable_offload has no effect by itself in kvferry{DISK_HINT}");
+            info!("no need for --enable_offload: the disk of every donor that has one is used");
         }
         Ok(keeps)
     }
@@ -87,11 +86,11 @@ impl Room {
     fn is_local_first(&self) -> bool {
         match self.allocation_strategy {
             Some(Strategy::LocalFirst) => true,
+            Some(Strategy::Random) | None => false,
             Some(_) => {
                 warn!("--allocation_strategy has no effect in kvferry, unless it is local_first");
                 false
             }
-            None => false,
         }
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail};
 use store_master::{Config, MasterAddress};
 use tracing::warn;
 
-use crate::{gflags, units};
+use crate::{gflags, mooncake::CLUSTER_VARIABLE, units};
 
 /// An empty value counts as none, as it does in Mooncake's files.
 #[derive(Debug, clap::Args)]
@@ -17,7 +17,7 @@ pub(super) struct Succession {
     #[arg(long, value_name = "URL")]
     election: Option<String>,
     /// The cluster's name, unless that URL has one [default: mooncake_cluster]
-    #[arg(long, value_name = "NAME")]
+    #[arg(long, value_name = "NAME", env = CLUSTER_VARIABLE)]
     cluster_id: Option<String>,
     /// The HOST or HOST:PORT to publish when elected [default: the one listened on]
     #[arg(long, value_name = "ADDRESS")]
@@ -96,17 +96,21 @@ impl Succession {
     }
 
     fn warn_of_idle_flags(&self, is_cluster_used: bool) {
+        let cluster = given(&self.cluster_id).filter(|_| !is_cluster_used);
         let texts = [
-            ("advertised_address", &self.advertised_address),
-            ("ha_backend_type", &self.ha_backend_type),
-            ("ha_backend_connstring", &self.ha_backend_connstring),
-            ("etcd_endpoints", &self.etcd_endpoints),
+            ("advertised_address", given(&self.advertised_address), ""),
+            ("cluster_id", cluster, MasterAddress::DEFAULT_CLUSTER),
+            ("ha_backend_type", given(&self.ha_backend_type), "etcd"),
+            (
+                "ha_backend_connstring",
+                given(&self.ha_backend_connstring),
+                "",
+            ),
+            ("etcd_endpoints", given(&self.etcd_endpoints), ""),
         ];
-        let texts = texts.map(|(flag, value)| given(value).map(|_| flag));
+        let texts = texts.map(|(flag, value, default)| (value? != default).then_some(flag));
         let lease = self.leader_lease.map(|_| "leader_lease");
-        let cluster =
-            (given(&self.cluster_id).is_some() && !is_cluster_used).then_some("cluster_id");
-        for flag in texts.into_iter().chain([lease, cluster]).flatten() {
+        for flag in texts.into_iter().chain([lease]).flatten() {
             warn!("--{flag} has no effect without --election or --enable_ha");
         }
     }

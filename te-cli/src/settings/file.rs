@@ -152,7 +152,8 @@ fn normal(name: &str) -> String {
     name.trim().to_ascii_lowercase().replace('-', "_")
 }
 
-fn advice<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
+/// The end of a sentence about a `name` that is not `known`.
+pub(crate) fn advice<'a>(name: &str, known: impl Iterator<Item = &'a str>) -> String {
     known
         .map(|known| (strsim::jaro(name, known), known))
         .filter(|&(likeness, _)| likeness >= MIN_LIKENESS)

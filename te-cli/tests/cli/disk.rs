@@ -1,5 +1,6 @@
 //! Nodes with a disk, through crashes, restarts and damage.
 
+mod granted;
 mod migration;
 mod orphans;
 mod space;
@@ -304,11 +305,4 @@ fn a_disk_that_cannot_be_had_is_refused_with_the_cause() {
         1,
     );
     assert!(log.contains("raise --disk-capacity"), "{log}");
-}
-
-#[test]
-fn mooncakes_flags_for_offloading_point_to_the_nodes_flags() {
-    let (master, _) = serve("master -port=0 -metrics_port=0 -enable_offload -root_fs_dir=/x -v=1");
-    assert_eq!(master.output().matches("has no effect").count(), 3);
-    assert_eq!(master.output().matches("--disk-dir").count(), 2);
 }

@@ -15,6 +15,7 @@ mod limits;
 mod logs;
 mod master;
 mod monitoring;
+mod mooncake;
 mod objects;
 mod pool;
 mod room;

@@ -45,11 +45,11 @@ fn a_launch_script_starts_a_store_whose_routes_describe_it() {
     let (master, address) = serve(&format!(
         "master -rpc_interface lo -port 0 -metrics_port={} --enable_http_metadata_server \
          --http_metadata_server_port {} --default_kv_lease_ttl=60000 --eviction_ratio=0.1 \
-         --eviction_ratio=0.2 -v 1 --noenable_ha --etcd_endpoints=127.0.0.1:1",
+         --eviction_ratio=0.2 -cxl_size 1 --noenable_ha --etcd_endpoints=127.0.0.1:1",
         admin.number(),
         metadata.number()
     ));
-    for flag in ["--eviction_ratio", "--v", "--etcd_endpoints"] {
+    for flag in ["--eviction_ratio", "--cxl_size", "--etcd_endpoints"] {
         assert_eq!(
             master
                 .output()
@@ -131,8 +131,8 @@ fn flags_win_over_the_file_and_a_wrong_setting_is_named() {
     assert_eq!(ask(&admin, "GET /role").1, "leader");
     assert!(failure(&with_file, 1).contains(&format!("metrics on port {}", admin.number())));
 
-    fs::write(&file, "rpc_prot: 1").unwrap();
-    assert!(failure(&with_file, 2).contains("--rpc_prot"));
+    fs::write(&file, "rpc_port: high").unwrap();
+    assert!(failure(&with_file, 2).contains("--rpc_port"));
     assert!(failure("master --eviction_ratio=some", 2).contains("--eviction_ratio"));
     assert!(failure("master --enable_ha=perhaps", 2).contains("--enable_ha"));
 }

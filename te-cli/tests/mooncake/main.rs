@@ -5,6 +5,7 @@
 
 mod bench;
 mod discovery;
+mod flags;
 #[allow(dead_code, reason = "shared with the other test targets")]
 #[path = "../cli/kvferry.rs"]
 mod kvferry;

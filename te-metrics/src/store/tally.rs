@@ -12,6 +12,8 @@ pub struct Tally {
     singles: [[u64; 2]; KINDS],
     batches: [[u64; 5]; BATCHED_KINDS],
     sizes: Sizes,
+    /// In the order of [`GETS`].
+    gets: [u64; 6],
     rooms_made: u64,
     rooms_refused: u64,
     repaired_copies: u64,
@@ -83,6 +85,40 @@ static SINGLES: [[Metric<Counter>; 2]; KINDS] = singles!(
 );
 static BATCHES: [[Metric<Counter>; 5]; BATCHED_KINDS] =
     batches!("put_start" "put_end" "put_revoke" "get_replica_list" "exist_key");
+
+static GETS: [Metric<Counter>; 6] = [
+    Metric::new(
+        "total_get_nums_",
+        Unit::Count,
+        [],
+        "Keys that gets asked for.",
+    ),
+    Metric::new("valid_get_nums_", Unit::Count, [], "Keys that gets found."),
+    Metric::new(
+        "mem_cache_hit_nums_",
+        Unit::Count,
+        [],
+        "Keys that gets found in memory.",
+    ),
+    Metric::new(
+        "mem_cache_hit_bytes_total",
+        Unit::Bytes,
+        [],
+        "Bytes that gets found in memory.",
+    ),
+    Metric::new(
+        "file_cache_hit_nums_",
+        Unit::Count,
+        [],
+        "Keys that gets found only on a disk.",
+    ),
+    Metric::new(
+        "file_cache_hit_bytes_total",
+        Unit::Bytes,
+        [],
+        "Bytes that gets found only on a disk.",
+    ),
+];
 
 static EVICTIONS_TRIED: Metric<Counter> = counter!(
     "attempted_evictions",
@@ -159,6 +195,25 @@ impl Tally {
         }
     }
 
+    /// Counts a get of `keys` keys, given the length of each value that it found in either place.
+    pub fn count_get(
+        &mut self,
+        keys: usize,
+        in_memory: impl ExactSizeIterator<Item = u64>,
+        on_disk: impl ExactSizeIterator<Item = u64>,
+    ) {
+        let (warm, cold) = (in_memory.len() as u64, on_disk.len() as u64);
+        let counts = [
+            keys as u64,
+            warm + cold,
+            warm,
+            in_memory.sum(),
+            cold,
+            on_disk.sum(),
+        ];
+        add(&mut self.gets, counts);
+    }
+
     /// Counts a value of `len` bytes that was stored.
     pub fn count_value(&mut self, len: u64) {
         self.sizes.counts[SIZE_BOUNDS.partition_point(|&bound| bound < len)] += 1;
@@ -197,6 +252,9 @@ impl Tally {
         let metrics = SINGLES.iter().flatten().chain(BATCHES.iter().flatten());
         let (singles, batches) = (self.singles.as_flattened(), self.batches.as_flattened());
         for (metric, &count) in metrics.zip(singles.iter().chain(batches)) {
+            metric.with([]).add(count);
+        }
+        for (metric, count) in GETS.iter().zip(self.gets) {
             metric.with([]).add(count);
         }
         let (made, refused) = (self.rooms_made, self.rooms_refused);

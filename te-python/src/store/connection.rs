@@ -7,7 +7,6 @@ use std::{
     collections::HashSet,
     io,
     panic::AssertUnwindSafe,
-    path::PathBuf,
     slice,
     sync::{Arc, Weak},
     time::Duration,
@@ -60,8 +59,8 @@ pub(super) struct Settings {
     engine: Option<Py<TransferEngine>>,
     hot_cache_bytes: Option<usize>,
     hot_cache_admit_after: Option<u32>,
-    /// The folder and its capacity.
-    disk: Option<(PathBuf, Option<u64>, Option<u64>)>,
+    enable_ssd_offload: bool,
+    ssd_offload_path: Option<String>,
     hand_over_timeout: Duration,
     metrics_port: Option<u16>,
     tenant_id: String,
@@ -161,6 +160,9 @@ impl Connection {
         pool: &'static Handle,
     ) -> Result<Self, Refusal> {
         let refusal = |error| (codes::code(&error), error.to_string());
+        let folder = settings.ssd_offload_path.as_deref();
+        let disk = (settings.enable_ssd_offload).then(|| DiskConfig::from_mooncake(folder));
+        let disk = (disk.transpose()).map_err(|it| (codes::INVALID_PARAMS, it.to_string()))?;
         let staging = Staging::new(settings.local_buffer_size).map_err(refusal)?;
         let engine = node.engine();
         let mut config = store_client::Config::default();
@@ -210,18 +212,17 @@ impl Connection {
         let mounts = Mounts::new(engine.clone(), &master, &config);
         let mut donor = None;
         if settings.global_segment_size > 0 {
-            config.disk = settings.disk.clone().map(|(folder, bytes, objects)| {
-                let mut disk = DiskConfig::fitted(folder);
-                disk.capacity = bytes.unwrap_or(disk.capacity);
-                disk.max_objects = objects.and_then(std::num::NonZero::new);
-                disk
-            });
+            config.disk = disk;
             let started = Donor::start(engine.clone(), &master, config).await;
             donor = Some(started.map_err(|error| match &error {
                 store_donor::Error::Memory(cause) => (codes::engine_code(cause), error.to_string()),
                 store_donor::Error::Disk { .. } => (codes::INVALID_PARAMS, error.to_string()),
                 _ => (codes::RPC_FAIL, error.to_string()),
             })?);
+        }
+        if let Some(exporter) = &exporter {
+            let client = client.clone();
+            exporter.serve_health(move || metrics::has_master(client.clone()));
         }
         Ok(Self {
             client,

@@ -1,11 +1,17 @@
-//! The metrics port of a store that asks for one.
+//! A store's health, and the metrics port of one that asks for that.
 
 use std::net::IpAddr;
 
+use store_client::Client;
 use te_metrics::Exporter;
 use transfer_engine::Engine;
 
-use super::{codes::INVALID_PARAMS, connection::Refusal};
+use super::{HEALTH_PATIENCE, codes::INVALID_PARAMS, connection::Refusal};
+
+pub(super) async fn has_master(client: Client) -> bool {
+    let usage = tokio::time::timeout(HEALTH_PATIENCE, client.usage()).await;
+    usage.is_ok_and(|usage| usage.is_ok())
+}
 
 /// Serves on the engine's host. The ranks of a server share their settings, so one that finds
 /// `port` taken uses any other, which Prometheus learns from the master.

@@ -108,8 +108,7 @@ impl Store {
 
     fn health(&self, py: Python<'_>) -> PyResult<i32> {
         let asked = self.run(py, |call| async move {
-            let usage = tokio::time::timeout(HEALTH_PATIENCE, call.client().usage()).await;
-            Ok(usage.is_ok_and(|usage| usage.is_ok()))
+            Ok(metrics::has_master(call.client().clone()).await)
         })?;
         Ok(asked.map_or(1, |has_answered| if has_answered { 0 } else { 2 }))
     }

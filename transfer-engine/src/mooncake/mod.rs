@@ -2,6 +2,7 @@
 
 #[cfg(feature = "rdma")]
 mod rdma;
+mod unread;
 mod variables;
 
 use std::{
@@ -16,19 +17,13 @@ use tracing::warn;
 use self::variables::{Variables, text, within};
 use crate::{EngineConfig, PeerAddress, Protocol, Result, Secret, TransferError};
 
-/// Read by whoever sets up logging, and by the store.
-const READ_ELSEWHERE: [&str; 3] = [
-    "MC_LOG_LEVEL",
-    "MC_STORE_LOCAL_HOT_CACHE_SIZE",
-    "MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD",
-];
-
 impl EngineConfig {
     /// The settings that Mooncake would take from these arguments of its `initialize`, and from the
     /// `MC_*` and `KVFERRY_*` variables. The engine itself never reads the environment.
     ///
-    /// An empty `local_hostname` means loopback. Variables that have no meaning here get one
-    /// warning, and a bad value is an error that names its variable. This may block on DNS.
+    /// An empty `local_hostname` means loopback. Variables that only tune Mooncake get one warning.
+    /// A bad value, or one that cannot be honoured, is an error that names its variable. This may
+    /// block on DNS.
     pub fn from_mooncake(local_hostname: &str, metadata_server: &str) -> Result<Self> {
         let secret = Secret::from_env().map_err(|why| TransferError::Invalid(why.to_string()))?;
         Self::from_mooncake_with_secret(local_hostname, metadata_server, secret)
@@ -44,9 +39,10 @@ impl EngineConfig {
         let mut config = configure(local_hostname.trim(), metadata_server, &mut variables)?;
         config.secret = secret;
 
+        let ignored = unread::review(&variables)?;
         static WARNED: Once = Once::new();
         WARNED.call_once(|| {
-            for name in without_meaning(&variables) {
+            for name in ignored {
                 warn!("the variable {name} has no effect in kvferry");
             }
         });
@@ -84,7 +80,12 @@ fn read_metadata(config: &mut EngineConfig, variables: &mut Variables) -> Result
     if let Some(database) = variables.get("MC_REDIS_DB_INDEX", within(0..=255))? {
         location = location.with_redis_database(database);
     }
-    config.metadata = location;
+    let token = variables.secret("MC_METADATA_HTTP_TOKEN")?;
+    let token = token
+        .filter(|it| !it.trim().is_empty())
+        .map(|it| it.parse());
+    let unfit = |why| TransferError::Invalid(format!("MC_METADATA_HTTP_TOKEN: {why}"));
+    config.metadata = location.with_token(token.transpose().map_err(unfit)?);
     Ok(())
 }
 
@@ -174,13 +175,6 @@ fn read_transports(config: &mut EngineConfig, variables: &mut Variables) -> Resu
     Ok(())
 }
 
-fn without_meaning(variables: &Variables) -> impl Iterator<Item = &str> {
-    let is_mooncakes = |name: &str| name.starts_with("MC_") || name == "WITH_NVIDIA_PEERMEM";
-    variables
-        .unread()
-        .filter(move |name| is_mooncakes(name) && !READ_ELSEWHERE.contains(name))
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -238,10 +232,7 @@ mod tests {
             (Some(2000..=2100), 99)
         );
         assert_eq!((config.timeout.as_secs(), config.tcp_connections), (7, 3));
-        assert_eq!(
-            without_meaning(&variables).collect::<Vec<_>>(),
-            ["MC_TE_METRIC"]
-        );
+        assert_eq!(unread::review(&variables).unwrap(), ["MC_TE_METRIC"]);
     }
 
     #[test]

@@ -62,8 +62,12 @@ impl Variables {
             .is_some())
     }
 
+    /// Without those that are blank or off.
     pub(super) fn unread(&self) -> impl Iterator<Item = &str> {
-        self.0.keys().map(String::as_str)
+        let is_off = |text: &str| ["", "0", "false"].contains(&&*text.trim().to_ascii_lowercase());
+        let unread = self.0.iter();
+        (unread.filter(move |(_, value)| !value.to_str().is_some_and(is_off)))
+            .map(|(name, _)| &**name)
     }
 }
 

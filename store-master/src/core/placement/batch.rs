@@ -58,6 +58,7 @@ impl Core {
         let named = |name: &String| self.catalog.donors.named(name).iter().take(MAX_PREFERRED);
         let prefer: Vec<_> = terms.prefer.iter().flat_map(named).copied().collect();
         let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
+        let soft_pin = soft_pin.unwrap_or(self.config.soft_pin_ttl);
         let catalog = &self.catalog;
         let mut batch = Batch {
             wishes: Wishes {
@@ -65,7 +66,7 @@ impl Core {
                 route: self.route(session, start, &prompt, &prefer),
                 allowance: catalog.allowance_of(seen.tenant),
                 pinning: terms.pinning(),
-                soft_pin_end: self.now + soft_pin.unwrap_or(self.config.soft_pin_ttl),
+                soft_pin_end: self.now + soft_pin.min(self.config.max_soft_pin_ttl),
                 has_waited,
                 has_displaced: false,
             },

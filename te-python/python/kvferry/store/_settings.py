@@ -21,6 +21,7 @@ _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", re.ASCII | re.I
 _TIME = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|min|h|)", re.ASCII | re.IGNORECASE)
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
 _LONGEST_TIME = timedelta(days=1)
+_ON = ("1", "true", "yes", "on")
 
 _DICT_DEFAULTS = {
     "global_segment_size": "16mb",
@@ -31,16 +32,6 @@ _DICT_DEFAULTS = {
 }
 # LMCache's names, which Mooncake's own win over.
 _DICT_ALIASES = {"master_server_address": "master_server_addr", "device_name": "rdma_devices"}
-
-_LIMITS_ON_FILES = (
-    "MOONCAKE_OFFLOAD_BUCKET_MAX_TOTAL_SIZE",
-    "MOONCAKE_OFFLOAD_BUCKET_MAX_TOTAL_SIZE_LIST",
-    "MOONCAKE_OFFLOAD_BUCKET_MAX_PHYSICAL_BYTES",
-    "MOONCAKE_BUCKET_MAX_TOTAL_SIZE",
-)
-# One part in this many holds the records of a disk that is full of the smallest objects.
-_JOURNAL_PARTS = 16
-_LARGEST_DISK = 512 << 40
 
 _logger = logging.getLogger("kvferry")
 _warned: set[str] = set()
@@ -148,12 +139,6 @@ class PutSettings(NamedTuple):
     refusal: str | None = None
 
 
-class Disk(NamedTuple):
-    folder: str
-    capacity: int | None
-    max_objects: int | None
-
-
 class Settings(NamedTuple):
     local_hostname: str
     metadata_server: str
@@ -165,7 +150,8 @@ class Settings(NamedTuple):
     engine: TransferEngine | None
     hot_cache_bytes: int | None
     hot_cache_admit_after: int | None
-    disk: Disk | None
+    enable_ssd_offload: bool
+    ssd_offload_path: str | None
     hand_over_timeout: timedelta
     metrics_port: int | None
     tenant_id: str
@@ -265,49 +251,54 @@ def _settings(given: dict[str, Any]) -> Settings:
     for name in ("local_hostname", "metadata_server"):
         if engine is None and name not in given:
             raise _BadSetting(f"{name} is missing")
+    if "ipc_socket_path" in given:
+        _warn_once("ipc_socket_path", "setup_dummy attaches to mooncake_client")
     return Settings(
         local_hostname=_text(given.get("local_hostname")),
         metadata_server=_text(given.get("metadata_server")),
         global_segment_size=_size("global_segment_size", given["global_segment_size"]),
         local_buffer_size=_size("local_buffer_size", given["local_buffer_size"]),
         protocol=_text(given["protocol"]),
-        rdma_devices=_text(given["rdma_devices"]),
-        master_server_addr=_text(given["master_server_addr"]),
+        rdma_devices=_text(given["rdma_devices"]) or _variable("MC_MS_FILTERS"),
+        master_server_addr=_master(_text(given["master_server_addr"])),
         engine=engine,
         hot_cache_bytes=_size_variable("MC_STORE_LOCAL_HOT_CACHE_SIZE"),
         hot_cache_admit_after=_count_variable("MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD"),
-        disk=_disk(given),
+        enable_ssd_offload=_has_disk(given),
+        ssd_offload_path=_text(given.get("ssd_offload_path")) or None,
         hand_over_timeout=_hand_over_variable(),
         metrics_port=_metrics_port(given),
         tenant_id=_tenant(given.get("tenant_id")),
-        timeout=_timeout_variable("KVFERRY_TIMEOUT"),
+        timeout=_timeout_variable("KVFERRY_TIMEOUT") or _rpc_timeout(),
         exists_timeout=_timeout_variable("KVFERRY_EXISTS_TIMEOUT"),
     )
 
 
-def default_disk() -> Disk:
-    """Where Mooncake's variables and defaults put a donor's disk. Raises `ValueError`."""
-    folder = _text(os.environ.get("MOONCAKE_OFFLOAD_FILE_STORAGE_PATH")) or "/data/file_storage"
-    # These count the journal too, and zero is their word for no limit.
-    on_disk = [size for name in _LIMITS_ON_FILES if (size := _size_variable(name))]
-    limits = [size - size // _JOURNAL_PARTS for size in on_disk]
-    if (size := _size_variable("MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES")) is not None:
-        limits.append(size)
-    capacity = min(*limits, _LARGEST_DISK) if limits else None
-    return Disk(folder, capacity, _count_variable("MOONCAKE_OFFLOAD_TOTAL_KEYS_LIMIT"))
+def _master(address: str) -> str:
+    """The address, in the cluster that Mooncake's variable names unless it names one itself."""
+    cluster = _variable("MC_STORE_CLUSTER_ID")
+    is_open = "://" in address and "?cluster=" not in address
+    return f"{address}?cluster={cluster}" if cluster and is_open else address
 
 
-def _disk(given: dict[str, Any]) -> Disk | None:
-    folder = _text(given.get("ssd_offload_path"))
+def _has_disk(given: dict[str, Any]) -> bool:
     if not _switch("enable_ssd_offload", given):
-        if folder:
+        if _text(given.get("ssd_offload_path")):
             _warn_once("ssd_offload_path", "enable_ssd_offload is off")
-        return None
+        return False
     if _size("global_segment_size", given["global_segment_size"]) == 0:
         _warn_once("enable_ssd_offload", "a disk lies behind lent memory, and none is lent")
-        return None
-    disk = default_disk()
-    return disk._replace(folder=folder or disk.folder)
+        return False
+    return True
+
+
+def _rpc_timeout() -> timedelta | None:
+    """Mooncake's word for no limit is a negative number."""
+    name = "MC_RPC_TIMEOUT_MS"
+    if _variable(name).startswith("-"):
+        return _LONGEST_TIME
+    milliseconds = _count_variable(name)
+    return min(timedelta(milliseconds=milliseconds), _LONGEST_TIME) if milliseconds else None
 
 
 def hand_over_time(seconds: float) -> timedelta:
@@ -340,13 +331,17 @@ def _tenant(name: object) -> str:
 
 def _switch(name: str, given: dict[str, Any]) -> bool:
     text = _text(given.get(name)).lower()
-    if text not in ("", "0", "false", "1", "true"):
+    if text not in ("", "0", "false", "no", "off", *_ON):
         raise _BadSetting(f"{name} must be true or false, not {given[name]!r}")
-    return text in ("1", "true")
+    return text in _ON
 
 
 def _text(value: object) -> str:
     return "" if value is None else str(value).strip()
+
+
+def _variable(name: str) -> str:
+    return _text(os.environ.get(name))
 
 
 def _size(name: str, value: object) -> int:
@@ -360,12 +355,12 @@ def _size(name: str, value: object) -> int:
 
 
 def _size_variable(name: str) -> int | None:
-    text = _text(os.environ.get(name))
+    text = _variable(name)
     return _size(name, text) if text else None
 
 
 def _count_variable(name: str) -> int | None:
-    text = _text(os.environ.get(name))
+    text = _variable(name)
     if text and not (text.isdecimal() and 0 < int(text) < 1 << 32):
         raise _BadSetting(f"{name} must be a whole number from 1, not {text!r}")
     return int(text) if text else None
@@ -380,7 +375,7 @@ def _timeout_variable(name: str) -> timedelta | None:
 
 
 def _seconds_variable(name: str) -> float | None:
-    if not (text := _text(os.environ.get(name))):
+    if not (text := _variable(name)):
         return None
     if not (match := _TIME.fullmatch(text)):
         raise _BadSetting(f"{name} must be a time such as 500ms, 20s or 2m, not {text!r}")

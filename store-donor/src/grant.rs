@@ -1,0 +1,72 @@
+//! The disk that a master gives to a donor that has none of its own.
+
+use std::fs;
+use std::path::Path;
+use std::time::Duration;
+
+use store_protocol::{Caller, DiskGrant};
+use te_auth::Secret;
+use tokio::time::{sleep, timeout};
+use transfer_engine::metadata::MasterAddress;
+
+use crate::service::{Breach, REDIAL_PAUSE};
+use crate::{Config, DiskConfig, Error};
+
+impl Config {
+    /// Takes the disk that `master` gives, if it gives one and this has none.
+    pub(crate) async fn take_granted_disk(
+        &mut self,
+        master: &MasterAddress,
+        secret: Option<&Secret>,
+    ) -> Result<(), Error> {
+        if self.disk.is_none() && self.takes_granted_disk {
+            let grant = ask(master, secret, self.join_timeout).await;
+            let grant = grant.map_err(|reason| Error::Join {
+                address: master.to_string(),
+                reason,
+            })?;
+            self.disk = grant.map(disk_of).transpose()?;
+        }
+        Ok(())
+    }
+}
+
+/// The error says how the last attempt ended.
+async fn ask(
+    master: &MasterAddress,
+    secret: Option<&Secret>,
+    patience: Duration,
+) -> Result<Option<DiskGrant>, String> {
+    let mut reason = "it did not answer".to_owned();
+    let attempts = async {
+        loop {
+            let attempt = async {
+                let leader = master.resolve().await?;
+                let (.., welcome) =
+                    store_protocol::dial(&leader, secret, Caller::default()).await?;
+                Ok::<_, Breach>(welcome.disk)
+            };
+            match attempt.await {
+                Ok(grant) => return Ok(grant),
+                Err(breach) if breach.is_permanent() => return Err(breach.to_string()),
+                Err(breach) => reason = breach.to_string(),
+            }
+            sleep(REDIAL_PAUSE).await;
+        }
+    };
+    timeout(patience, attempts).await.unwrap_or(Err(reason))
+}
+
+/// Each host has a folder of its own: on many shared file systems, a lock binds only its host.
+fn disk_of(grant: DiskGrant) -> Result<DiskConfig, Error> {
+    let host = fs::read_to_string("/proc/sys/kernel/hostname").map_err(|cause| Error::Disk {
+        folder: grant.folder.clone().into(),
+        cause,
+    })?;
+    let name = format!("host-{}", host.trim().replace('/', "_"));
+    let mut disk = DiskConfig::fitted(Path::new(&grant.folder).join(name));
+    let limit = grant.disk_bytes.map(DiskConfig::capacity_within);
+    disk.capacity = disk.capacity.min(limit.unwrap_or(u64::MAX));
+    (disk.is_granted, disk.pool_bytes) = (true, grant.total_bytes);
+    Ok(disk)
+}
