@@ -5,6 +5,7 @@ import json
 import re
 import subprocess
 import sys
+from inspect import get_annotations
 from pathlib import Path
 
 import pytest
@@ -85,11 +86,12 @@ json.dump(names, sys.stdout)
         if ours is None:
             absent.add(name)
         else:
-            # The fields of a dataclass need not be attributes of the class.
-            offered = {*dir(ours), *getattr(ours, "__dataclass_fields__", ())}
+            # `dir` hides an enum's properties, and the fields of a dataclass that have no default.
+            bases = getattr(ours, "__mro__", ())
+            offered = {it for base in bases for it in [*vars(base), *get_annotations(base)]}
             absent |= {f"{name}.{member}" for member in members if member not in offered}
 
     page = Path(__file__).parents[3].joinpath("docs/mooncake.md").read_text()
     table = page.partition("## What is absent")[2].partition("\n## ")[0]
     cells = " ".join(re.findall(r"^\| ([^|]*)\|", table, re.MULTILINE))
-    assert set(re.findall(r"`([\w.]+)`", cells)) == absent
+    assert sorted(re.findall(r"`([\w.]+)`", cells)) == sorted(absent)
