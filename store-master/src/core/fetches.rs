@@ -165,7 +165,10 @@ impl Core {
         let (origin, target) = (source.map(|it| it.donor), copy.donor);
         let source = origin.map(|it| &catalog.donors[it]);
         let has_stood = source.is_some_and(|it| it.is_readable() && self.now < it.vouched_until);
-        let is_wanted = object.phase == Phase::Live && catalog.donors[target].is_staying();
+        // The target may have loaded the object from its own disk meanwhile.
+        let is_wanted = object.phase == Phase::Live
+            && catalog.donors[target].is_staying()
+            && !object.is_in_memory_of(target);
         let ending = match has_landed {
             _ if !has_stood || !is_wanted => Ending::Void,
             true => Ending::Kept,

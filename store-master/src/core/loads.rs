@@ -250,7 +250,7 @@ impl Core {
 
         let stands =
             object.phase == Phase::Live && object.replicas.iter().any(|it| it.id == source);
-        if stands && ending == Ending::Landed {
+        if stands && ending == Ending::Landed && !object.is_in_memory_of(copy.donor) {
             let commit = catalog.commit_of(slot, &copy, self.now);
             catalog
                 .donors

@@ -15,6 +15,7 @@ mod random;
 mod reads;
 mod recovery;
 mod repair;
+mod replicas;
 mod roster;
 mod servers;
 mod succession;

@@ -6,7 +6,8 @@ use store_protocol::Sweep;
 
 use super::disks::take_loads;
 use super::events::{Router, with_events};
-use super::repair::tell_fetched;
+use super::repair::{take_fetches, tell_fetched};
+use super::replicas::{clear, segment, task};
 use super::*;
 use crate::core::groups::GroupId;
 use crate::core::tenants::TenantId;
@@ -24,6 +25,10 @@ enum Step {
     Release(Index),
     EndLoads(bool),
     Remove(Vec<[u8; 1]>, bool),
+    Clear(Vec<[u8; 1]>, usize),
+    /// Copies or moves each key to a donor.
+    Tasks(Vec<[u8; 1]>, usize, bool),
+    EndFetches(bool),
     Stall(usize),
     Thaw(usize),
     Rejoin(usize),
@@ -60,6 +65,10 @@ fn step() -> impl Strategy<Value = Step> {
         2 => any::<Index>().prop_map(Step::Release),
         3 => prop::bool::weighted(0.8).prop_map(Step::EndLoads),
         3 => (keys(), any::<bool>()).prop_map(|(keys, force)| Step::Remove(keys, force)),
+        2 => (keys(), 0..2_usize).prop_map(|(keys, donor)| Step::Clear(keys, donor)),
+        6 => (keys(), 0..2_usize, any::<bool>())
+            .prop_map(|(keys, to, is_move)| Step::Tasks(keys, to, is_move)),
+        4 => prop::bool::weighted(0.8).prop_map(Step::EndFetches),
         1 => (0..2_usize).prop_map(Step::Stall),
         3 => (0..2_usize).prop_map(Step::Thaw),
         1 => (0..2_usize).prop_map(Step::Rejoin),
@@ -91,6 +100,22 @@ struct World {
 }
 
 impl World {
+    fn new(config: Config, disk_pages: [u64; 2]) -> Self {
+        let mut world = Self {
+            rig: Rig::without_donors(config),
+            disk_pages,
+            sessions: DONORS,
+            unannounced: Vec::new(),
+            writing: Vec::new(),
+            granted: Vec::new(),
+            reads: Vec::new(),
+            prompt: Router::default(),
+            laggard: Router::default(),
+        };
+        (0..DONORS.len()).for_each(|donor| world.rig.join(world.offer(donor)));
+        world
+    }
+
     fn take(&mut self, step: Step) {
         let rig = &mut self.rig;
         match step {
@@ -139,6 +164,22 @@ impl World {
                 }
             }
             Step::Remove(keys, force) => _ = rig.remove(&keys, force),
+            Step::Clear(keys, donor) => _ = rig.send(CLIENT, clear(&keys, DONORS[donor])),
+            Step::Tasks(keys, to, is_move) => {
+                let source = is_move.then_some(DONORS[1 - to]);
+                for key in keys {
+                    rig.send(CLIENT, task(&key, source, &[DONORS[to]]));
+                }
+            }
+            Step::EndFetches(have_landed) => {
+                for session in self.sessions {
+                    let fetches = take_fetches(rig, session);
+                    match have_landed {
+                        true => tell_fetched(rig, session, fetches, Vec::new()),
+                        false => tell_fetched(rig, session, Vec::new(), fetches),
+                    }
+                }
+            }
             Step::Sweep(force) => {
                 let sweep = Sweep {
                     remove: true,
@@ -160,12 +201,23 @@ impl World {
             _ => {}
         }
         self.check_new_grants();
+        self.check_copies();
         self.prompt.catch_up(&self.rig.core);
+    }
+
+    fn check_copies(&self) {
+        let index = &self.rig.core.catalog.index;
+        for slot in index.slots(0, u32::MAX).0 {
+            let replicas = &index[slot].replicas;
+            let places = BTreeSet::from_iter(replicas.iter().map(|it| (it.donor, it.is_on_disk())));
+            assert_eq!(places.len(), replicas.len(), "a donor has two copies");
+        }
     }
 
     fn offer(&self, donor: usize) -> Join {
         Join {
             disk_bytes: self.disk_pages[donor] * PAGE,
+            name: segment(DONORS[donor]),
             ..offer(DONORS[donor], PAGES * PAGE)
         }
     }
@@ -241,6 +293,24 @@ impl Granted {
 
 proptest! {
     #[test]
+    fn whatever_is_copied_and_moved_some_manifest_lists_each_object(
+        steps in prop::collection::vec(step(), 0..100),
+    ) {
+        let config = Config { donor_timeout: Duration::from_secs(3600), ..no_lease() };
+        let mut world = World::new(with_events(1000, config), [0, 0]);
+        let keys = Vec::from_iter((0..12).map(|key| [key]));
+        world.rig.store_as(put_of(&keys, PAGE / 16));
+        for step in steps {
+            if let Step::StartPut(..) | Step::Sweep(_) | Step::Remove(..) | Step::Clear(..) = step {
+                continue;
+            }
+            world.take(step);
+            let listed = world.rig.manifests.values().flat_map(|it| it.values());
+            prop_assert_eq!(BTreeSet::from_iter(listed.map(|it| &it.key)).len(), keys.len());
+        }
+    }
+
+    #[test]
     fn space_is_never_reused_too_early_and_never_lost(
         steps in prop::collection::vec(step(), 0..100),
         lease_millis in prop_oneof![Just(0), Just(1000)],
@@ -250,18 +320,7 @@ proptest! {
     ) {
         let lease = Duration::from_millis(lease_millis);
         let config = Config { lease, evict_soft_pinned, ..Config::default() };
-        let mut world = World {
-            rig: Rig::without_donors(with_events(queue_capacity, config)),
-            disk_pages,
-            sessions: DONORS,
-            unannounced: Vec::new(),
-            writing: Vec::new(),
-            granted: Vec::new(),
-            reads: Vec::new(),
-            prompt: Router::default(),
-            laggard: Router::default(),
-        };
-        (0..DONORS.len()).for_each(|donor| world.rig.join(world.offer(donor)));
+        let mut world = World::new(with_events(queue_capacity, config), disk_pages);
         steps.into_iter().for_each(|step| world.take(step));
         world.laggard.catch_up(&world.rig.core);
 
