@@ -26,7 +26,7 @@ def master(spawn):
 
 @pytest.fixture
 def store(master):
-    store = open_store(master, segment=16 * MIB)
+    store = open_store(master, segment=24 * MIB)
     yield store
     store.close(0)
 
@@ -38,11 +38,12 @@ def test_importing_the_store_imports_no_torch():
 
 def test_any_cut_is_read_back_as_any_other(store, master):
     dice, reader, memory = random.Random(1), open_store(master), Memory(MIB)
-    for key in map(str, range(60)):
+    for key in map(str, range(40)):
         stored, wanted = dice.randint(1, 4), dice.randint(1, 5)
         shape = [dice.choice([0, 1, 1, 2, 2, 3, 3, 5]) for _ in range(dice.randint(1, 4))]
         dim = dice.randrange(len(shape))
-        shape[dim] *= math.lcm(stored, wanted)
+        # Short tensors and long ones are read in different ways.
+        shape[dim] *= math.lcm(stored, wanted) * dice.choice([1, 6000 // max(math.prod(shape), 1)])
         whole = numbered(*shape[::-1], dtype=dice.choice(DTYPES))
         whole = whole.permute(*reversed(range(len(shape))))
         others = dice.choice([[], [axis("pp", 0, 2, stage_id=3)]])

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from kvferry import _native
 from kvferry.store._bytes import Key
-from kvferry.store._registration import registered
 from kvferry.store._tensors import codec, reads
 from kvferry.store._tensors.axes import (
     ReadTarget,
@@ -47,8 +46,7 @@ def gather(store: _native.Store, key: Key, target: ReadTarget | None) -> Tensor 
     with refusing(key):
         if plan := _plan(store, key, target):
             tensor = _allocate(plan.result)
-            with registered(store, [codec.span(tensor)]):
-                return tensor if _fill(store, plan, tensor) else None
+            return tensor if _fill(store, plan, tensor) else None
     return None
 
 
@@ -158,17 +156,15 @@ def _manifest(store: _native.Store, key: Key) -> Axis | None:
 def _fill(store: _native.Store, plan: Plan, tensor: Tensor) -> bool:
     """Reads each source that has a part in `tensor`: in place, where it lies there in one piece."""
     rooms: dict[Key, Tensor] = {}
-    spares, copies = [], []
+    copies = []
     for key, source in plan.sources.items():
         part = tensor[_overlap(plan.result, source)]
         if part.shape == source.shape and part.is_contiguous():
             rooms[key] = part
         elif part.numel():
             rooms[key] = spare = _allocate(source)
-            spares.append(codec.span(spare))
             copies.append((part, spare[_overlap(source, plan.result)]))
-    with registered(store, spares):
-        results = reads.read(store, list(rooms), list(rooms.values()))
+    results = reads.read(store, list(rooms), list(rooms.values()))
     for key, (front, size) in zip(rooms, results, strict=True):
         if size < 0:
             return False

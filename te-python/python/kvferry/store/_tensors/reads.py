@@ -1,9 +1,10 @@
-"""Reads stored tensors straight into the memory in which they stay."""
+"""Reads stored tensors into the memory in which they stay."""
 
 from __future__ import annotations
 
 import contextlib
 import ctypes
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING
 
@@ -19,16 +20,17 @@ if TYPE_CHECKING:
 
 # How often a get makes room for a value that upserts keep lengthening.
 _TRIES = 4
+# Fewer bytes than this cost less to copy than to register.
+_SHORT = 64 << 10
 
 
 def fetch(
     store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = _TRIES
 ) -> list[Tensor | None]:
     """Each key's tensor, in new memory. With a `tp_size`, a shard must be one of that many."""
-    sizes = {at: size for at, (size, *_) in enumerate(store.stat(keys)) if size > 0}
+    sizes = {at: size for at, size in enumerate(store.sizes(keys)) if size > 0}
     rooms = [codec.allocate(max(size - HEADER_SIZE, 0)) for size in sizes.values()]
-    with registered(store, map(codec.span, rooms)):
-        results = read(store, [keys[at] for at in sizes], rooms)
+    results = read(store, [keys[at] for at in sizes], rooms)
 
     tensors: list[Tensor | None] = [None] * len(keys)
     for at, room, (front, size) in zip(sizes, rooms, results, strict=True):
@@ -64,16 +66,24 @@ def read(
     store: _native.Store, keys: Sequence[Key], rooms: Sequence[Tensor]
 ) -> list[tuple[bytes, int]]:
     """Fills contiguous tensors. Gives each value's header, and its length or a code."""
-    with _scratch(store, len(keys), HEADER_SIZE) as fronts:
-        spans = [codec.span(room) for room in rooms]
-        addrs = [[front, addr] for front, (addr, _) in zip(fronts, spans, strict=True)]
-        sizes = store.get_into_pieces(keys, addrs, [[HEADER_SIZE, size] for _, size in spans])
-        return list(zip((ctypes.string_at(it, HEADER_SIZE) for it in fronts), sizes, strict=True))
+    spans = [codec.span(room) for room in rooms]
+    copied = [size if size < _SHORT else 0 for _, size in spans]
+    direct = [(addr, size - its) for (addr, size), its in zip(spans, copied, strict=True)]
+    with (
+        _scratch(store, [HEADER_SIZE + size for size in copied]) as fronts,
+        registered(store, direct),
+    ):
+        addrs = [[front, addr] for front, (addr, _) in zip(fronts, direct, strict=True)]
+        sizes = [[HEADER_SIZE + its, size] for its, (_, size) in zip(copied, direct, strict=True)]
+        results = store.get_into_pieces(keys, addrs, sizes)
+        for (front, addr), size in zip(addrs, copied, strict=True):
+            ctypes.memmove(addr, front + HEADER_SIZE, size)
+        return list(zip((ctypes.string_at(it, HEADER_SIZE) for it in fronts), results, strict=True))
 
 
 def peek(store: _native.Store, keys: Sequence[Key], size: int) -> list[bytes | None]:
     """The first `size` bytes of each key's value."""
-    with _scratch(store, len(keys), size) as fronts:
+    with _scratch(store, [size] * len(keys)) as fronts:
         results = store.get_ranges(keys, [(front, size, 0) for front in fronts])
         return [
             ctypes.string_at(front, size) if result == size else None
@@ -87,9 +97,9 @@ def _check_cut(header: Header, tp_size: int | None) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(store: _native.Store, count: int, size: int) -> Iterator[range]:
-    """The addresses of `count` buffers."""
-    block = ctypes.create_string_buffer(count * size)
+def _scratch(store: _native.Store, sizes: list[int]) -> Iterator[list[int]]:
+    """The addresses of buffers of these sizes, in one registered block."""
+    block = ctypes.create_string_buffer(sum(sizes))
     addr = ctypes.addressof(block)
     with registered(store, [(addr, len(block))]):
-        yield range(addr, addr + len(block), size)
+        yield list(itertools.accumulate(sizes, initial=addr))[:-1]

@@ -109,11 +109,14 @@ def _options(config: ReplicateConfig | None, replace: bool) -> PutSettings:
 
 
 def _put(store: _native.Store, values: list[Value], how: PutSettings) -> list[int]:
-    """Staged values can travel over RDMA, but must fit, and have one code for all."""
+    """Stages the values if they fit, since RDMA cannot reach them where they are.
+
+    That gives one code for all. After a failure they go again from where they are, for a code each.
+    """
     keys, parts = [value.key for value in values], [value.parts for value in values]
     sizes = [list(map(len, its)) for its in parts]
     fits = bool(values) and max(map(sum, sizes)) <= (store.staging_bytes() or 0)
-    if fits and store.put_values(keys, parts, how) == 0:
-        return [0] * len(keys)
+    if fits and ((code := store.put_values(keys, parts, how)) == 0 or len(keys) == 1):
+        return [code] * len(keys)
     addrs = [list(map(ctypes.addressof, its)) for its in parts]
     return store.put_from_pieces(keys, addrs, sizes, how)
