@@ -20,8 +20,9 @@ use crate::{
 
 /// A connection to a store. Clones share it, and calls may run at once.
 ///
-/// Batch calls give one result for each key, in the caller's order. Buffers must be registered with
-/// the client's engine, and calls awaited inside a tokio runtime. After losing the master, the
+/// Batch calls give one result for each key, in the caller's order, and one that is too long for the
+/// master goes in several parts. Buffers must be registered with the client's engine,
+/// and calls awaited inside a tokio runtime. After losing the master, the
 /// client connects again by itself and repeats the calls that had no answer. So a put may report
 /// its own value as a duplicate, and a remove its own work as [`Error::NotFound`]. An outage is
 /// waited for once: see [`Config::timeout`] and [`Config::exists_timeout`].
@@ -211,15 +212,8 @@ impl Client {
         options: &RemoveOptions,
     ) -> Vec<Result<()>> {
         let _in_flight = InFlight::begin();
-        let statuses = self
-            .0
-            .master
-            .remove(keys.iter().collect(), options.force)
-            .await;
-        per_key(keys.len(), statuses, |status| match status {
-            Status::Done => Ok(()),
-            other => Err(Error::from_status(other)),
-        })
+        let keys = keys.iter().collect();
+        self.0.master.remove(&keys, options.force).await
     }
 
     /// Removes the objects whose key has a match of the regular expression `pattern`, anywhere in
@@ -261,13 +255,13 @@ impl Client {
     }
 
     async fn ask_existence(&self, verb: fn(Exists) -> Call, keys: Keys) -> Vec<Result<bool>> {
-        let (_in_flight, count) = (InFlight::begin(), keys.len());
-        let statuses = self.0.master.exists(verb, keys).await;
-        per_key(count, statuses, |status| match status {
+        let (_in_flight, call) = (InFlight::begin(), |keys| verb(Exists { keys }));
+        let read = |status| match status {
             Status::Done => Ok(true),
             Status::NotFound => Ok(false),
             other => Err(Error::from_status(other)),
-        })
+        };
+        self.0.master.per_status(&keys, call, read).await
     }
 }
 
@@ -322,17 +316,6 @@ async fn send_heartbeats(client: Weak<Shared>) {
         let pause = shared.master.beat(heartbeat);
         drop(shared);
         tokio::time::sleep(pause).await;
-    }
-}
-
-pub(crate) fn per_key<T: Clone>(
-    keys: usize,
-    statuses: Result<Vec<Status>>,
-    read: impl Fn(Status) -> Result<T>,
-) -> Vec<Result<T>> {
-    match statuses {
-        Ok(statuses) => statuses.into_iter().map(read).collect(),
-        Err(error) => vec![Err(error); keys],
     }
 }
 

@@ -1,8 +1,7 @@
 use std::time::Duration;
 
 use store_protocol::limits::{
-    MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS, MAX_GROUP_MEMBERS, MAX_KEY_BYTES, MAX_PREFERRED,
-    MAX_REPLICAS,
+    MAX_FRAME_BYTES, MAX_GROUP_MEMBERS, MAX_KEY_BYTES, MAX_PREFERRED, MAX_REPLICAS,
 };
 use store_protocol::{Reason, Refusal, Status};
 
@@ -122,8 +121,8 @@ pub enum Error {
         buffers: usize,
     },
 
-    /// A batch is past its limits.
-    #[error("a batch has at most {MAX_BATCH_KEYS} keys of {MAX_BATCH_KEY_BYTES} bytes in all")]
+    /// A call to the master is too long, even with its batch cut into parts.
+    #[error("a call to the master has at most {MAX_FRAME_BYTES} bytes")]
     BatchTooLarge,
 
     /// The master's address cannot be understood, or needs a feature that this build lacks.

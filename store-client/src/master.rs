@@ -11,8 +11,8 @@ use tokio::time::sleep;
 use transfer_engine::Secret;
 use transfer_engine::metadata::MasterAddress;
 
-use crate::core::answers::{count, described, statuses};
-use crate::core::{Need, Wait};
+use crate::core::answers::{described, done, statuses};
+use crate::core::{Need, Wait, parts};
 use crate::line::Line;
 use crate::session::{Session, Ticket};
 use crate::{Config, Error, Result};
@@ -72,18 +72,54 @@ impl Master {
         self.line.now()
     }
 
-    /// An exists or a probe, according to `verb`.
-    pub(crate) async fn exists(&self, verb: fn(Exists) -> Call, keys: Keys) -> Result<Vec<Status>> {
-        let count = count(&keys)?;
-        statuses(self.call(verb(Exists { keys })).await?.0, count)
+    /// Makes the `call` for each part of the batch in turn, and has `read` give that many results.
+    /// The error of a call is also that of all later keys, so that an outage is waited for once.
+    pub(crate) async fn per_key<T: Clone>(
+        &self,
+        keys: &Keys,
+        call: impl Fn(Keys) -> Call,
+        read: impl Fn(Reply, usize) -> Result<Vec<Result<T>>>,
+    ) -> Vec<Result<T>> {
+        let mut results = Vec::with_capacity(keys.len());
+        for part in parts::of(keys) {
+            let count = part.len();
+            let answer = self.call(call(part)).await;
+            match answer.and_then(|(reply, _)| read(reply, count)) {
+                Ok(more) => results.extend(more),
+                Err(error) => {
+                    results.resize(keys.len(), Err(error));
+                    break;
+                }
+            }
+        }
+        results
+    }
+
+    /// [`per_key`](Self::per_key) for a call that is answered with statuses.
+    pub(crate) async fn per_status<T: Clone>(
+        &self,
+        keys: &Keys,
+        call: impl Fn(Keys) -> Call,
+        read: impl Fn(Status) -> Result<T>,
+    ) -> Vec<Result<T>> {
+        let read_all = |reply, count| Ok(statuses(reply, count)?.into_iter().map(&read).collect());
+        self.per_key(keys, call, read_all).await
     }
 
     pub(crate) async fn leading_hits(&self, keys: Keys) -> Result<usize> {
-        let count = count(&keys)?;
-        match self.call(Call::LeadingHits(Exists { keys })).await?.0 {
-            Reply::Statuses(hits) if hits.statuses.len() <= count => Ok(hits.statuses.len()),
-            _ => Err(Error::misfit_answer()),
+        let mut total = 0;
+        for keys in parts::of(&keys) {
+            let count = keys.len();
+            let hits = match self.call(Call::LeadingHits(Exists { keys })).await?.0 {
+                Reply::Statuses(hits) if hits.statuses.len() <= count => hits.statuses.len(),
+                _ => return Err(Error::misfit_answer()),
+            };
+            total += hits;
+            if hits < count {
+                break;
+            }
         }
+        Ok(total)
     }
 
     /// Leases the keys, and gives what `read` makes of each that has a value.
@@ -92,20 +128,16 @@ impl Master {
         keys: Keys,
         read: impl Fn(&Object, &[Site]) -> T,
     ) -> Vec<Result<T>> {
-        let asked = keys.len();
-        let answer = async {
-            let count = count(&keys)?;
-            described(self.call(Call::Stat(Lookup::of(keys))).await?.0, count)
+        let read_all = |reply, count| {
+            let Located { objects, sites, .. } = described(reply, count)?;
+            let results = objects.iter().map(|object| match object.status {
+                Status::Done => Ok(read(object, &sites)),
+                status => Err(Error::from_status(status)),
+            });
+            Ok(results.collect())
         };
-        let Located { objects, sites, .. } = match answer.await {
-            Ok(located) => located,
-            Err(error) => return vec![Err(error); asked],
-        };
-        let results = objects.iter().map(|object| match object.status {
-            Status::Done => Ok(read(object, &sites)),
-            status => Err(Error::from_status(status)),
-        });
-        results.collect()
+        let call = |keys| Call::Stat(Lookup::of(keys));
+        self.per_key(&keys, call, read_all).await
     }
 
     /// The next stretch of `walk`, or `None` after the last.
@@ -136,12 +168,9 @@ impl Master {
         Ok(Some(swept))
     }
 
-    pub(crate) async fn remove(&self, keys: Keys, force: bool) -> Result<Vec<Status>> {
-        let count = count(&keys)?;
-        statuses(
-            self.call(Call::Remove(Remove { keys, force })).await?.0,
-            count,
-        )
+    pub(crate) async fn remove(&self, keys: &Keys, force: bool) -> Vec<Result<()>> {
+        let call = |keys| Call::Remove(Remove { keys, force });
+        self.per_status(keys, call, done).await
     }
 
     /// Ends a put. A reservation lives and dies with its connection.

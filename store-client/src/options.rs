@@ -1,3 +1,4 @@
+use std::iter;
 use std::time::Duration;
 
 use store_protocol::limits::{MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
@@ -104,6 +105,12 @@ impl PutOptions {
         } else {
             Ok(())
         }
+    }
+
+    /// The length of each key's group id, and then zeros without end.
+    pub(crate) fn group_lens(&self) -> impl Iterator<Item = usize> {
+        let ids = self.terms.groups.iter().flat_map(Keys::iter);
+        ids.map(<[u8]>::len).chain(iter::repeat(0))
     }
 
     /// The terms for the keys at `positions`, unless the put is a plain one.

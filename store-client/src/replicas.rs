@@ -3,11 +3,10 @@
 use std::time::{Duration, SystemTime};
 
 use store_protocol::{
-    Call, ClearReplicas, Id, Keys, Reply, StartTask, Status, TaskQuery, TaskReport, TaskStage,
+    Call, ClearReplicas, Id, Keys, Reply, StartTask, TaskQuery, TaskReport, TaskStage,
 };
 
-use crate::client::per_key;
-use crate::core::answers::{count, statuses};
+use crate::core::answers::done;
 use crate::{Client, Error, Result};
 
 /// Names a [`Task`] to the master that made it.
@@ -51,16 +50,12 @@ impl Client {
         keys: &[impl AsRef<[u8]>],
         segment: &str,
     ) -> Vec<Result<()>> {
-        let answer = async {
-            let (keys, segment): (Keys, _) = (keys.iter().collect(), segment.into());
-            let count = count(&keys)?;
-            let call = Call::ClearReplicas(ClearReplicas { keys, segment });
-            statuses(self.0.master.call(call).await?.0, count)
+        let call = |keys| {
+            let segment = segment.into();
+            Call::ClearReplicas(ClearReplicas { keys, segment })
         };
-        per_key(keys.len(), answer.await, |status| match status {
-            Status::Done => Ok(()),
-            other => Err(Error::from_status(other)),
-        })
+        let keys: Keys = keys.iter().collect();
+        self.0.master.per_status(&keys, call, done).await
     }
 
     /// Starts to give each of the segments `targets` a copy of an object, evicting there as needed.

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use regex::bytes::{Regex, RegexBuilder};
-use store_protocol::{Keys, Status, Sweep};
+use store_protocol::{Keys, Sweep};
 
 use crate::client::Shared;
 use crate::master::Walk;
@@ -87,8 +87,13 @@ pub(crate) async fn remove_matching(client: &Client, pattern: &str, force: bool)
     let mut listing = Listing::begin(client, pattern, sweep).await?;
     let mut removed = 0;
     while let Some(matching) = listing.next_matches().await? {
-        let statuses = client.0.master.remove(matching, force).await?;
-        removed += statuses.iter().filter(|&&it| it == Status::Done).count() as u64;
+        for result in client.0.master.remove(&matching, force).await {
+            match result {
+                Ok(()) => removed += 1,
+                Err(Error::NotFound | Error::Leased) => {}
+                Err(error) => return Err(error),
+            }
+        }
     }
     Ok(removed)
 }

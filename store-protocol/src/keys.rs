@@ -49,6 +49,11 @@ impl Keys {
         self.len() <= MAX_BATCH_KEYS && self.bytes.len() <= MAX_BATCH_KEY_BYTES
     }
 
+    /// Whether a call may have no room for another key, as when a longer batch was cut here.
+    pub fn fill_one_call(&self) -> bool {
+        self.len() >= MAX_BATCH_KEYS || self.bytes.len() + MAX_KEY_BYTES > MAX_BATCH_KEY_BYTES
+    }
+
     /// Whether an object may have this key.
     pub fn is_valid(key: &[u8]) -> bool {
         (1..=MAX_KEY_BYTES).contains(&key.len())

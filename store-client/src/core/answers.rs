@@ -1,6 +1,6 @@
 //! Reading the master's replies, and checking that they fit their calls.
 
-use store_protocol::{Keys, Located, Object, Placement, Reason, Reply, Status};
+use store_protocol::{Located, Object, Placement, Reason, Reply, Status};
 
 use crate::{Error, Result};
 
@@ -13,10 +13,12 @@ pub fn accepted(reply: Option<Reply>) -> Result<Option<Reply>> {
     }
 }
 
-/// How many results a call with these keys has, if it can be made.
-pub(crate) fn count(keys: &Keys) -> Result<usize> {
-    let count = keys.fit_one_call().then(|| keys.len());
-    count.ok_or(Error::BatchTooLarge)
+/// The result of a key whose call has nothing more to tell.
+pub(crate) fn done(status: Status) -> Result<()> {
+    match status {
+        Status::Done => Ok(()),
+        other => Err(Error::from_status(other)),
+    }
 }
 
 pub(crate) fn statuses(reply: Reply, count: usize) -> Result<Vec<Status>> {

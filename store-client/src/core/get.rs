@@ -3,7 +3,7 @@
 //! A get goes in rounds: a lookup, then reads under that lookup's guard. One round is the rule. A
 //! key goes into another if it was still on disk, or its read failed or ended after the guard did.
 //! Placement ids are never reused, so a late read was good if the next lookup still names its
-//! placement.
+//! placement. A batch that is too long for one lookup is got one part after another.
 
 use std::mem;
 use std::time::Duration;
@@ -14,6 +14,7 @@ use transport_core::Protocol;
 
 use super::answers;
 use super::faults::{is_local_fault, is_stall};
+use super::parts::{self, Parts};
 use super::round::{Action, Hold, Replica, Round, Suspects, Suspicion, Transfer, given_up};
 use crate::{Error, Found, Result, Source};
 
@@ -33,6 +34,7 @@ pub struct Get {
     stage: Stage,
     /// The positions of the keys in this round.
     open: Vec<usize>,
+    later: Parts,
     round: Round,
     /// Whether the last lookup found keys that are on their way from disk.
     awaits_disk: bool,
@@ -78,7 +80,8 @@ enum Stage {
     Reading {
         has_read: bool,
     },
-    Finished,
+    /// No part of the batch is under way.
+    Idle,
 }
 
 impl Get {
@@ -90,17 +93,17 @@ impl Get {
         timeout: Duration,
     ) -> Self {
         let entries: Vec<_> = targets.into_iter().map(Entry::new).collect();
-        let open = (0..entries.len()).filter(|&key| !entries[key].is_done());
-        let is_in_session = |it: &Entry| it.target.version().is_some();
+        let lens = keys.iter().map(<[u8]>::len).enumerate();
         Self {
+            later: parts::cut(lens.filter(|&(key, _)| !entries[key].is_done())),
             keys,
             timeout,
             began: now,
-            stage: Stage::Pausing(now),
-            open: open.collect(),
+            stage: Stage::Idle,
+            open: Vec::new(),
             round: Round::default(),
             awaits_disk: false,
-            is_repeat: entries.iter().any(is_in_session),
+            is_repeat: false,
             reads: 0,
             read_at: None,
             entries,
@@ -112,12 +115,12 @@ impl Get {
         loop {
             let action = match self.stage {
                 Stage::Pausing(until) if now < until => Some(Action::Wait(until)),
-                Stage::Pausing(_) => self.look_up(),
+                Stage::Pausing(_) => Some(self.look_up()),
                 Stage::Located => Some(Action::Transfer),
                 Stage::Reading { has_read } => {
                     (self.round.poll_action(now)).or_else(|| self.end_round(now, has_read))
                 }
-                Stage::Finished => Some(Action::Finish),
+                Stage::Idle => self.begin_part(now),
             };
             if let Some(action) = action {
                 return action;
@@ -221,23 +224,26 @@ impl Get {
         })
     }
 
-    fn look_up(&mut self) -> Option<Action> {
-        if self.open.is_empty() {
-            self.stage = Stage::Finished;
-            return None;
-        }
+    /// Goes on to the next part of the batch, with the whole timeout, or else finishes.
+    fn begin_part(&mut self, now: Duration) -> Option<Action> {
+        let Some(part) = self.later.next() else {
+            return Some(Action::Finish);
+        };
+        self.is_repeat = self.entries[part[0]].target.version().is_some();
+        (self.open, self.stage, self.awaits_disk) = (part, Stage::Pausing(now), false);
+        (self.began, self.reads, self.read_at) = (now, 0, None);
+        None
+    }
+
+    fn look_up(&mut self) -> Action {
         let lookup = Lookup {
             keys: self.keys.select(&self.open),
             is_repeat: mem::replace(&mut self.is_repeat, true),
         };
-        if let Err(error) = answers::count(&lookup.keys) {
-            self.fail(&error);
-            return None;
-        }
-        Some(Action::Call(match self.awaits_disk {
+        Action::Call(match self.awaits_disk {
             true => Call::AwaitLookup(lookup),
             false => Call::Lookup(lookup),
-        }))
+        })
     }
 
     /// Goes on to another round, unless every key is done or is not worth one.
@@ -258,16 +264,16 @@ impl Get {
         let has_time = next_at - self.read_at.unwrap_or(now) < self.timeout;
         self.stage = match !self.open.is_empty() && self.reads < MAX_READS && has_time {
             true => Stage::Pausing(next_at),
-            false => Stage::Finished,
+            false => Stage::Idle,
         };
         needs_room.then_some(Action::Release)
     }
 
     fn fail(&mut self, error: &Error) {
-        for &key in &self.open {
+        for key in self.open.drain(..).chain(self.later.by_ref().flatten()) {
             self.entries[key].progress = Progress::Done(Err(error.clone()));
         }
-        self.stage = Stage::Finished;
+        self.stage = Stage::Idle;
     }
 }
 

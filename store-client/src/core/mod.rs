@@ -10,6 +10,7 @@ pub(crate) mod answers;
 mod faults;
 mod get;
 mod link;
+pub(crate) mod parts;
 mod put;
 mod round;
 

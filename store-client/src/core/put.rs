@@ -1,7 +1,8 @@
 //! A batch put, in rounds of reserve, write and commit.
 //!
 //! One round is the rule. A key goes into another if the master had no room for it yet, if another
-//! put of it was unfinished, or if none of its copies could be written.
+//! put of it was unfinished, or if none of its copies could be written. A batch that is too
+//! long for one reservation is put one part after another.
 
 use std::mem;
 use std::time::Duration;
@@ -11,6 +12,7 @@ use transport_core::Protocol;
 
 use super::answers;
 use super::faults::{is_donors_fault, is_fence, is_local_fault, is_stall};
+use super::parts::{self, Parts};
 use super::round::{Action, Hold, Replica, Round, Suspects, Suspicion, Transfer, given_up};
 use crate::{Error, PutOptions, Result, Stored};
 
@@ -30,6 +32,7 @@ pub struct Put {
     stage: Stage,
     /// The positions of the keys in this round.
     open: Vec<usize>,
+    later: Parts,
     round: Round,
     /// How many copies of each value this round has started on. A transfer owns its buffers, so the
     /// copies of one value go one after another.
@@ -61,12 +64,14 @@ impl Put {
         timeout: Duration,
     ) -> Self {
         let entries: Vec<_> = lens.into_iter().map(Entry::new).collect();
-        let open = (0..entries.len()).filter(|&key| entries[key].result.is_none());
+        let lens = (keys.iter().zip(options.group_lens())).map(|(key, id)| key.len() + id);
+        let mut later = parts::cut((0..).zip(lens).filter(|it| entries[it.0].result.is_none()));
         let mut put = Self {
             options: options.clone(),
             timeout,
             stage: Stage::Pausing(now),
-            open: open.collect(),
+            open: later.next().unwrap_or_default(),
+            later,
             round: Round::default(),
             copies: 0,
             failed: Vec::new(),
@@ -76,8 +81,7 @@ impl Put {
             entries,
             keys,
         };
-        let count = answers::count(&put.keys);
-        if let Err(error) = options.check(put.keys.len()).and(count) {
+        if let Err(error) = options.check(put.keys.len()) {
             put.fail(&error);
         }
         put
@@ -263,6 +267,9 @@ impl Put {
         self.open.retain(|&key| self.entries[key].result.is_none());
         self.stage = if self.open.len() < were_open {
             (self.idle_rounds, self.progressed_at) = (0, now);
+            if self.open.is_empty() {
+                self.open = self.later.next().unwrap_or_default();
+            }
             Stage::Pausing(now)
         } else if self.idle_rounds > 0 && now - self.progressed_at > self.timeout {
             // A single round may use up the time, by waiting for a master or a donor.
@@ -274,7 +281,7 @@ impl Put {
     }
 
     fn fail(&mut self, error: &Error) {
-        for &key in &self.open {
+        for key in self.open.drain(..).chain(self.later.by_ref().flatten()) {
             (self.entries[key].result).get_or_insert_with(|| Err(error.clone()));
         }
         self.stage = Stage::Finished;

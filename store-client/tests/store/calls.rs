@@ -164,8 +164,6 @@ async fn a_bad_batch_fails_each_key_and_gives_every_buffer_back() {
         assert_fails!(put.result, Error::InvalidReplicas);
         assert_eq!(put.buffers.into_single().unwrap().len(), PAGE);
     }
-    let too_many = client.batch_exists(&vec!["key"; 200_000]).await;
-    assert_fails!(too_many[199_999], Error::BatchTooLarge);
 }
 
 #[tokio::test(flavor = "multi_thread")]

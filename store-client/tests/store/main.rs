@@ -6,6 +6,7 @@ mod context;
 mod disk;
 mod failures;
 mod hot_cache;
+mod long_batches;
 mod metrics;
 mod mooncake;
 mod options;

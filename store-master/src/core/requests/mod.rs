@@ -9,6 +9,7 @@ mod hits;
 mod prompts;
 mod trail;
 
+use store_protocol::limits::MAX_BATCH_KEYS;
 use store_protocol::{Keys, Status};
 
 pub(super) use self::prompts::{Prompt, PromptId, Prompts};
@@ -32,6 +33,8 @@ pub(super) struct Sighting {
     pub(super) hashes: Vec<u64>,
     /// How many keys come before the first that has no object.
     pub(super) leading: usize,
+    /// Whether the call is as long as one can be, so that its batch goes on in the next.
+    is_cut: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -86,6 +89,7 @@ impl Core {
     /// Looks for `keys`. With `stops_at_miss`, all that follow a missing one count as missing.
     pub(super) fn sight(&self, session: SessionId, keys: &Keys, stops_at_miss: bool) -> Sighting {
         let (tenant, catalog) = (self.tenant_of(session), &self.catalog);
+        let is_cut = keys.fill_one_call();
         let keys = || keys.iter().map(|key| tenant.key(key));
         // Hashed apart, so that the cache misses of the search can overlap.
         let hashes: Vec<_> = keys().map(|key| catalog.index.hash(key)).collect();
@@ -104,6 +108,7 @@ impl Core {
             items,
             hashes,
             leading,
+            is_cut,
         }
     }
 
@@ -119,7 +124,10 @@ impl Core {
             .filter(|_| step.role == Role::SecondLook)
             .map(|(id, _)| id);
         let id = first_miss.map(|_| known.unwrap_or_else(|| self.begin_prompt(seen, verb, step)));
-        if let Some(id) = id.filter(|_| matches!(verb, Verb::Ask | Verb::Stat | Verb::Get)) {
+        // The far end of a batch must not push its first misses out of what is expected.
+        let is_far_behind = step.role == Role::BehindMiss && step.depth >= MAX_BATCH_KEYS;
+        let asks = matches!(verb, Verb::Ask | Verb::Stat | Verb::Get) && !is_far_behind;
+        if let Some(id) = id.filter(|_| asks) {
             let misses = seen.misses().map(|(at, hash)| (step.depth + at, hash));
             self.prompts.ask(id, misses, known.is_some());
         }

@@ -47,14 +47,14 @@ impl Trail {
             Verb::Ask => {
                 self.longest_ask = self.longest_ask.max(keys);
                 let is_full = keys == self.longest_ask && keys >= MIN_BATCH_KEYS;
-                let role = if is_saving {
+                let role = if is_saving || leading < keys {
                     Role::BehindMiss
                 } else {
                     Role::Further
                 };
                 let depth = step.depth + keys;
                 let goes_on = is_full && (is_saving || leading == keys) && depth < MAX_PREFIX_KEYS;
-                self.next_batch = goes_on.then_some(Step { role, depth });
+                self.next_batch = (goes_on || seen.is_cut).then_some(Step { role, depth });
             }
             Verb::Get => self.next_batch = None,
             Verb::Stat | Verb::Put | Verb::Upsert | Verb::Retry => return,

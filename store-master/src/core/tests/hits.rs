@@ -1,5 +1,6 @@
 //! The hit rate that the master reports, and its estimates for other sizes.
 
+use store_protocol::limits::MAX_BATCH_KEYS;
 use store_protocol::{Blocks, Miss};
 
 use super::servers::{Cluster, Way};
@@ -59,6 +60,27 @@ fn each_miss_has_its_cause() {
             assert_eq!(serve(&mut cluster), (0, [0, 0, 10, 0, 0]));
         }
     }
+}
+
+#[test]
+fn a_lookup_that_was_cut_into_calls_is_one_request() {
+    let mut cluster = Cluster::new(no_lease(), &[100; 4]);
+    let asker = cluster.client("", "a:1");
+    let keys = numbered("key", 2 * MAX_BATCH_KEYS - 1);
+    let (first, second) = keys.split_at(MAX_BATCH_KEYS);
+    cluster.put(asker, &first[..4]);
+    cluster.put(asker, &["head".into(), second[1].clone()]);
+
+    let counts = counted(&mut cluster, |cluster| {
+        cluster.ask(asker, Call::Exists, first);
+        cluster.ask(asker, Call::Exists, second);
+        for key in first[4..12].chunks(1) {
+            let writer = cluster.client("", "b:1");
+            cluster.put(writer, key);
+        }
+    });
+    assert_eq!(counts, (0, [8, 0, 0, 0, 1]));
+    assert_eq!(cluster.segments_of(&first[..12]).len(), 1);
 }
 
 #[test]
