@@ -12,6 +12,7 @@ use transfer_engine::Engine;
 use crate::get::Get;
 use crate::hot_cache::HotCache;
 use crate::master::Master;
+use crate::put_session::Room;
 use crate::routes::Routes;
 use crate::{
     BatchGetState, Buffers, Config, Error, Found, Listing, Outcome, PutOptions, ReadSession,
@@ -34,6 +35,7 @@ pub(crate) struct Shared {
     pub(crate) master: Master,
     pub(crate) routes: Routes,
     pub(crate) hot_cache: Option<HotCache>,
+    pub(crate) session_room: Room,
     pub(crate) disk_reads: AtomicU64,
     pub(crate) runtime: Handle,
 }
@@ -52,6 +54,7 @@ impl Client {
             master: Master::connect(master, secret, caller, &config).await?,
             routes: Routes::new(engine),
             hot_cache: HotCache::new(&config),
+            session_room: Room::new(config.put_session_bytes),
             disk_reads: AtomicU64::new(0),
             runtime: Handle::current(),
             config,

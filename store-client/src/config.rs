@@ -18,6 +18,8 @@ pub struct Config {
     pub hot_cache_bytes: usize,
     /// The number of recent gets of a value at which it enters the hot cache. Default: 2.
     pub hot_cache_admit_after: u32,
+    /// The host memory that its open [put sessions](crate::PutSession) may take. Default: 16 GiB.
+    pub put_session_bytes: usize,
     /// Whose keys it uses. No call reaches another tenant's. Default: `default`.
     pub tenant: Tenant,
     /// The address of the node whose memory its new prompts go to first. Default: its own engine's.
@@ -31,6 +33,7 @@ impl Default for Config {
             exists_timeout: Duration::from_secs(1),
             hot_cache_bytes: 0,
             hot_cache_admit_after: 2,
+            put_session_bytes: 16 << 30,
             tenant: Tenant::default(),
             home: None,
         }

@@ -77,8 +77,17 @@ pub enum Error {
     #[error("the key is not one that this read session found")]
     NotInSession,
 
-    /// A ranged read asks for no bytes, or for some past the end of the object.
-    #[error("a ranged read takes at least one byte, and none past the object's {object_len}")]
+    /// A put session was to begin for a key that has a value.
+    #[error("the key has a value already")]
+    Exists,
+
+    /// A put session is past [`put_session_bytes`](crate::Config::put_session_bytes), or its
+    /// memory cannot be had.
+    #[error("no memory for another put session: {0}; end or revoke some")]
+    NoSessionMemory(String),
+
+    /// A range ends past the end of the object, or a session's read asks for no bytes.
+    #[error("no range may end past the object's {object_len} bytes, and a read takes at least one")]
     InvalidRange {
         /// The object's length.
         object_len: u64,

@@ -5,17 +5,15 @@
 //! memory of the client's own, and the caller gets a copy of that.
 
 use std::collections::BTreeMap;
-use std::slice;
 use std::sync::Arc;
 
 use store_protocol::Id;
-use tokio::runtime::Handle;
-use transfer_engine::{Access, Buffer, Engine, Region};
 
 use crate::Buffers;
 use crate::client::Shared;
 use crate::core::Transfer;
 use crate::hot_cache::Value;
+use crate::registration::Registration;
 
 /// The values that one get reads for the hot cache. Together they fit its budget.
 #[derive(Default)]
@@ -31,7 +29,7 @@ impl Intake {
         let Some(cache) = &client.hot_cache else {
             return;
         };
-        let taken: usize = self.memory.iter().map(|it| it.region.len()).sum();
+        let taken: usize = self.memory.iter().map(Registration::len).sum();
         let (mut wanted, mut total) = (Vec::new(), 0);
         for &Transfer { key, object, .. } in reads {
             self.values.remove(&key);
@@ -44,8 +42,9 @@ impl Intake {
         if wanted.is_empty() {
             return;
         }
-        match self.allocate(client, total).await {
-            Ok(mut room) => {
+        match Registration::allocate(client, total).await {
+            Ok((registration, mut room)) => {
+                self.memory.push(registration);
                 let cut = |(key, version, len)| (key, (version, room.split_to(len).into()));
                 self.values.extend(wanted.into_iter().map(cut));
             }
@@ -72,35 +71,5 @@ impl Intake {
             (key, value)
         };
         read.map(admit).collect()
-    }
-
-    async fn allocate(&mut self, client: &Shared, len: usize) -> transfer_engine::Result<Buffer> {
-        let (buffer, engine) = (
-            Buffer::allocate(len, Access::Local)?,
-            client.routes.engine(),
-        );
-        // Noted first, since a registration that is dropped halfway still has to be undone.
-        self.memory.push(Registration {
-            engine: engine.clone(),
-            runtime: client.runtime.clone(),
-            region: buffer.region().clone(),
-        });
-        engine.register(slice::from_ref(buffer.region())).await?;
-        Ok(buffer)
-    }
-}
-
-/// Unregisters a region when dropped.
-struct Registration {
-    engine: Engine,
-    runtime: Handle,
-    region: Region,
-}
-
-impl Drop for Registration {
-    fn drop(&mut self) {
-        let (engine, region) = (self.engine.clone(), self.region.clone());
-        // It fails only if the engine has let go of the memory already, or never had it.
-        (self.runtime).spawn(async move { engine.unregister(&[region]).await });
     }
 }

@@ -41,8 +41,10 @@ mod master;
 mod options;
 mod outcome;
 mod put;
+mod put_session;
 mod ranges;
 mod replicas;
+mod registration;
 mod routes;
 mod session;
 mod sweep;
@@ -56,6 +58,7 @@ pub use get::BatchGetState;
 pub use invitation::Invitation;
 pub use options::{Pin, PutOptions, RemoveOptions};
 pub use outcome::{Found, Outcome, Replica, Source, Stat, Stored, Tier, Usage};
+pub use put_session::PutSession;
 pub use ranges::ReadSession;
 pub use replicas::{Task, TaskId, TaskStatus};
 pub use store_protocol::{

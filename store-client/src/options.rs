@@ -107,6 +107,17 @@ impl PutOptions {
         }
     }
 
+    pub(crate) fn replaces(&self) -> bool {
+        self.terms.replace
+    }
+
+    /// The options for the keys at `positions`, which must ascend.
+    pub(crate) fn select(&self, positions: &[usize]) -> Self {
+        let mut options = self.clone();
+        options.terms.groups = self.terms.groups.as_ref().map(|ids| ids.select(positions));
+        options
+    }
+
     /// The length of each key's group id, and then zeros without end.
     pub(crate) fn group_lens(&self) -> impl Iterator<Item = usize> {
         let ids = self.terms.groups.iter().flat_map(Keys::iter);

@@ -138,6 +138,8 @@ async fn a_stat_gives_the_tier_that_a_value_is_in() {
     let cold = before.iter().position(|&it| it == Tier::Disk).unwrap();
     assert_found(&get_page(client, cold as u64).await, cold as u64, PAGE);
     assert_eq!(tiers().await[cold], Tier::Memory);
+    assert_found(&get_page(client, cold as u64).await, cold as u64, PAGE);
+    assert_eq!(client.disk_reads(), 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

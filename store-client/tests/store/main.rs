@@ -12,6 +12,7 @@ mod mooncake;
 mod options;
 mod outages;
 mod pressure;
+mod put_sessions;
 mod queue_pairs;
 mod ranges;
 mod relay;

@@ -1,4 +1,4 @@
-//! Read sessions.
+//! Ranged reads.
 
 use store_client::{Client, Error, Found, Outcome, ReadSession, Source};
 use te_testkit::assert_pattern;
@@ -131,4 +131,24 @@ async fn a_session_goes_on_from_another_copy_when_a_donor_leaves() {
     // In a task, since a session has to be usable from any thread.
     let reading = tokio::spawn(async move { read(&client, &session, &key(1), &ranges).await });
     assert_ranges(&reading.await.unwrap(), 1, &ranges);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_range_past_the_end_fails_alone_in_a_get_without_a_session() {
+    let cluster = Cluster::start(master_config(), &[2]).await;
+    let client = &cluster.client;
+    store(client, 0..2, 1).await;
+    let asked = [(0, 9), (1, 0), (0, PAGE - 7), (2, 0), (0, PAGE - 8)];
+    let targets = blank(client, 8 * asked.len()).await.into_chunks(8);
+    let ranges = (asked.iter().zip(targets)).map(|(&(seed, at), to)| (key(seed), at, to));
+
+    let outcomes = client.get_ranges(ranges).await;
+    assert_fails!(outcomes[2].result, Error::InvalidRange { .. });
+    assert_fails!(outcomes[3].result, Error::NotFound);
+    for nth in [0, 1, 4] {
+        let (seed, offset) = asked[nth];
+        assert!(outcomes[nth].result.is_ok());
+        assert_pattern(seed, offset as _, &bytes_of(&outcomes[nth].buffers));
+    }
+    assert!(outcomes.iter().all(|it| it.buffers.total_len() == 8));
 }

@@ -14,6 +14,7 @@ const INTERNAL_ERROR: i64 = -1;
 const NO_AVAILABLE_HANDLE: i64 = -200;
 pub(super) const INVALID_PARAMS: i64 = -600;
 const OBJECT_NOT_FOUND: i64 = -704;
+const OBJECT_ALREADY_EXISTS: i64 = -705;
 const OBJECT_HAS_LEASE: i64 = -706;
 const LEASE_EXPIRED: i64 = -707;
 const TRANSFER_FAIL: i64 = -800;
@@ -37,8 +38,9 @@ pub(super) fn invalid(reason: impl Into<String>) -> Error {
 pub(super) fn code(error: &Error) -> i64 {
     match error {
         Error::NotFound => OBJECT_NOT_FOUND,
+        Error::Exists => OBJECT_ALREADY_EXISTS,
         Error::Leased => OBJECT_HAS_LEASE,
-        Error::NoSpace | Error::IndexFull => NO_AVAILABLE_HANDLE,
+        Error::NoSpace | Error::IndexFull | Error::NoSessionMemory(_) => NO_AVAILABLE_HANDLE,
         Error::OverQuota => TENANT_QUOTA_EXCEEDED,
         Error::NoSuchTask => TASK_NOT_FOUND,
         Error::TooManyTasks => TASK_PENDING_LIMIT_EXCEEDED,
@@ -153,7 +155,7 @@ fn tally(kinds: &mut Vec<Kind>, at: usize, error: Error) -> i64 {
 impl Kind {
     fn log(&self, py: Python<'_>, call: &str, keys: &Keys) -> PyResult<()> {
         let level = match self.error {
-            Error::NotFound => Level::DEBUG,
+            Error::NotFound | Error::Exists => Level::DEBUG,
             _ => Level::ERROR,
         };
         let key = keys.get(self.first);

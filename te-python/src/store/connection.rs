@@ -31,6 +31,7 @@ use transfer_engine::{Access, Buffer, TransferError};
 use super::{
     codes::{self, invalid},
     host_node, metrics,
+    put_sessions::PutSessions,
     ranged::Sessions,
     segment_name,
     staging::Staging,
@@ -90,6 +91,7 @@ pub(super) struct Connection {
     pub(super) home: &'static Handle,
     pub(super) staging: Staging,
     pub(super) sessions: Sessions,
+    pub(super) put_sessions: PutSessions,
     /// The name of the memory that it lends, or would.
     pub(super) segment: String,
     donor: Option<Donor>,
@@ -229,6 +231,7 @@ impl Connection {
             home,
             staging,
             sessions: Sessions::default(),
+            put_sessions: PutSessions::default(),
             segment,
             donor,
             mounts,

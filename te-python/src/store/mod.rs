@@ -11,6 +11,7 @@ mod host_memory;
 mod host_node;
 mod metrics;
 mod mounts;
+mod put_sessions;
 mod ranged;
 mod replicas;
 mod segment_name;
@@ -258,6 +259,38 @@ impl Store {
     fn end_reads(&self, py: Python<'_>, keys: Keys) -> PyResult<i64> {
         let ended = self.connection().map(|it| it.sessions.end(&keys));
         codes::number(py, "ending a session", ended.map(|()| 0))
+    }
+
+    fn begin_puts(
+        &self,
+        py: Python<'_>,
+        keys: Keys,
+        sizes: Vec<usize>,
+        how: PutSettings,
+    ) -> PyResult<Vec<i64>> {
+        let start = |call, keys| put_sessions::start(call, keys, sizes, how);
+        self.batch(py, "starting a put session", keys, start)
+    }
+
+    fn write_ranges(
+        &self,
+        py: Python<'_>,
+        keys: Keys,
+        addrs: Vec<Vec<u64>>,
+        sizes: Vec<Vec<usize>>,
+        offsets: Vec<Vec<usize>>,
+    ) -> PyResult<Vec<i64>> {
+        let write = |call, keys| put_sessions::write(call, keys, addrs, sizes, offsets);
+        self.batch(py, "a ranged put", keys, write)
+    }
+
+    fn end_puts(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<i64>> {
+        self.batch(py, "ending a put session", keys, put_sessions::end)
+    }
+
+    fn revoke_puts(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<i64>> {
+        let revoked = py.detach(|| Ok(self.connection()?.put_sessions.revoke(&keys)));
+        codes::numbers(py, "revoking a put session", &keys, revoked)
     }
 
     fn exists(&self, py: Python<'_>, keys: Keys) -> PyResult<Vec<i64>> {

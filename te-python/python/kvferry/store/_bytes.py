@@ -238,26 +238,6 @@ class ByteStore:
         """
         return AsyncGetContext(self._store, max_concurrency)
 
-    # Ranged reads.
-
-    def batch_get_session_start(self, keys: _Keys) -> list[int]:
-        """Ties later ranged reads of each key to the value that it has now. Returns 0 or a code."""
-        return self._store.begin_reads(keys)
-
-    def batch_get_into_multi_buffer_ranges(
-        self,
-        keys: _Keys,
-        all_buffer_ptrs: Sequence[_Ints],
-        all_sizes: Sequence[_Ints],
-        all_src_offsets: Sequence[_Ints],
-    ) -> list[int]:
-        """Fills each buffer from its offset in the value. Returns the bytes read or a code."""
-        return self._store.read_ranges(keys, all_buffer_ptrs, all_sizes, all_src_offsets)
-
-    def batch_get_session_end(self, keys: _Keys) -> int:
-        """Ends the keys' ranged reads."""
-        return self._store.end_reads(keys)
-
     # Lookups. All but the probe take a lease.
 
     def is_exist(self, key: Key, /) -> int:

@@ -1,0 +1,42 @@
+//! Memory of the client's own that transfers can use.
+
+use std::slice;
+
+use tokio::runtime::Handle;
+use transfer_engine::{Access, Buffer, Engine, Region, Result};
+
+use crate::client::Shared;
+
+/// Unregisters a region when dropped.
+pub(crate) struct Registration {
+    engine: Engine,
+    runtime: Handle,
+    region: Region,
+}
+
+impl Registration {
+    /// Registers `len` new, zeroed bytes with the client's engine.
+    pub(crate) async fn allocate(client: &Shared, len: usize) -> Result<(Self, Buffer)> {
+        let buffer = Buffer::allocate(len, Access::Local)?;
+        // Made first, since a registration that is dropped halfway still has to be undone.
+        let this = Self {
+            engine: client.routes.engine().clone(),
+            runtime: client.runtime.clone(),
+            region: buffer.region().clone(),
+        };
+        this.engine.register(slice::from_ref(&this.region)).await?;
+        Ok((this, buffer))
+    }
+
+    pub(crate) fn len(&self) -> usize {
+        self.region.len()
+    }
+}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        let (engine, region) = (self.engine.clone(), self.region.clone());
+        // It fails only if the engine has let go of the memory already, or never had it.
+        (self.runtime).spawn(async move { engine.unregister(&[region]).await });
+    }
+}
