@@ -205,3 +205,8 @@ def test_nodes_that_have_met_outlast_the_metadata_server(spawn, http_metadata):
     assert engine.transfer_sync_read(target.name, sink.addr, target.addr + SIZE, 8) == -1
     assert engine.transfer_sync_read(target.name, sink.addr, target.addr, 8) == 0
     assert engine.send_probe("127.0.0.1:3") == -200
+
+
+def test_a_device_list_of_none_means_all():
+    assert TransferEngine().initialize("127.0.0.1", "P2PHANDSHAKE", "rdma", None) == 0
+    assert TransferEngine().initialize_ext("127.0.0.1", "P2PHANDSHAKE", "tcp", None, "") == 0

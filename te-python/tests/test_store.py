@@ -261,3 +261,8 @@ def test_the_prefetch_example_gets_every_page(spawn):
     example = Path(__file__).parent.parent / "examples" / "prefetch.py"
     run = spawn(sys.executable, example, Cluster(spawn).address)
     assert (run.expect("prefetched"), run.wait()) == ("512 of 512 pages", 0)
+
+
+def test_a_lookup_may_have_200_000_keys(store):
+    keys = [*map(str, range(199_999)), "a"]
+    assert store.batch_is_exist(keys) == [0] * 199_999 + [1]

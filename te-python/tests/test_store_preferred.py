@@ -64,3 +64,18 @@ def test_mooncake_client(spawn, cluster, preferred):
     node = spawn(MOONCAKE_CLIENT, *flags.split(), "--global_segment_size=1mb")
     address = node.expect("listening on")
     assert segments_taken(cluster.store, preferred.format(port=port)) == {address}
+
+
+def test_the_same_node_is_the_writers_own_donor_and_then_its_host(cluster):
+    # The prompt's head is on the cluster's donor, which would draw the rest.
+    def segment_of_tail(writer, key):
+        assert writer.batch_is_exist(["a", key]) == [1, 0]
+        assert writer.put(key, b"x", ReplicateConfig(prefer_alloc_in_same_node=True)) == 0
+        return writer.get_replica_desc(key)[0].segment
+
+    ranks = [lender(cluster, "127.0.0.2", "P2PHANDSHAKE") for _ in range(2)]
+    names = [rank.get_hostname() for rank in ranks]
+    assert [segment_of_tail(rank, rank.get_hostname()) for rank in ranks] == names
+    guest = MooncakeDistributedStore()
+    assert guest.setup("127.0.0.2", "P2PHANDSHAKE", 0, PAGE, "tcp", None, cluster.address) == 0
+    assert segment_of_tail(guest, "guest") in names

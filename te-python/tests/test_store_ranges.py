@@ -1,4 +1,4 @@
-"""Ranged gets, and the pools whose memory they fill."""
+"""Ranged gets and puts, and the pools whose memory they use."""
 
 import ctypes
 import gc
@@ -74,6 +74,32 @@ def test_the_ranges_of_a_key_never_mix_two_values(cluster, store):
         finally:
             stop.set()
         writing.result()
+
+
+def test_a_writer_that_dies_in_a_put_session_leaves_its_key_free(python, cluster, store):
+    script = """
+import sys
+from stores import *
+store, layer = open_store(sys.argv[1]), Memory(b"dead")
+assert store.batch_put_session_start(["k"], [PAGE]) == [0]
+print("wrote", store.batch_put_from_multi_buffer_ranges(["k"], [[layer.addr]], [[4]], [[0]]))
+input()
+"""
+    writer = python(script, cluster.address)
+    assert writer.expect("wrote") == "[4]"
+    writer.kill()
+
+    def write(layer):
+        memory = Memory(bytes([layer]) * 8)
+        lists = [[memory.addr]], [[8]], [[8 * layer]]
+        assert store.batch_put_from_multi_buffer_ranges(["k"], *lists) == [8]
+        memory.bytes[:] = b"recycled"
+
+    assert store.batch_put_session_start(["k"], [8 * 32]) == [0]
+    with ThreadPoolExecutor(4) as threads:
+        list(threads.map(write, range(1, 32)))
+    assert store.batch_put_session_end(["k"]) == [0]
+    assert cluster.open().get("k") == bytes(nth // 8 for nth in range(8 * 32))
 
 
 def test_leases_never_overlap_and_their_room_comes_back_whole(store):

@@ -242,3 +242,14 @@ def test_the_ranks_of_one_host_share_its_name_in_a_metadata_store(spawn, kvferry
         assert rank.setup(name, metadata, 0, PAGE, "tcp", "", cluster.address) == 0
     assert len({rank.get_hostname() for rank in ranks}) == 3
     assert ranks[2].get_hostname() == "127.0.0.1:7"
+
+
+def test_init_all_joins_the_master_of_its_host(hosts):
+    host = hosts.add()
+    host.kvferry("master", "--metrics_port=0").expect("listening on")
+    script = """
+from kvferry.store import MooncakeDistributedStore
+store = MooncakeDistributedStore()
+print("gave", store.init_all("tcp", "", 1 << 20), store.put("k", b"x"), store.get_hostname())
+"""
+    assert host.python(script).expect("gave") == "0 0 localhost:12345"
