@@ -14,7 +14,7 @@ mod packages;
 mod perf;
 mod ptx;
 mod python;
-mod sglang;
+mod servers;
 mod standalone;
 
 use std::process::ExitCode;
@@ -52,8 +52,8 @@ enum Task {
     Measure { order: String },
     /// Build the wheels of the Python package and of its Mooncake names
     Wheel(python::WheelArgs),
-    /// Run SGLang's own storage backend on the Python package; needs micromamba
-    Sglang,
+    /// Run real SGLang, vLLM and LMCache servers on the CPU, with faults; needs micromamba
+    Servers(servers::Args),
     /// Run a command with RDMA devices: the host's, or Soft-RoCE in a virtual machine
     Lab(lab::Args),
 }
@@ -78,7 +78,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Task::Perf(args) => perf::run(args, &installer)?,
         Task::Measure { order } => perf::measure(&order)?,
         Task::Wheel(args) => python::build_wheels(args, &installer)?,
-        Task::Sglang => sglang::run(&installer)?,
+        Task::Servers(args) => servers::run(args, &installer)?,
         Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),
     }
     Ok(ExitCode::SUCCESS)

@@ -1,21 +1,12 @@
-"""SGLang's own `MooncakeStore` on kvferry.
-
-`cargo xtask sglang` runs this in a network namespace that has only loopback, where the master's
-default ports are free.
-"""
+"""SGLang's own `MooncakeStore` on a stand-in pool, for models and settings that no server runs."""
 
 import hashlib
 import os
-import socket
-import subprocess
-import time
 import unittest
-from contextlib import suppress
 from typing import Any
 from unittest import mock
 
 import torch
-from host_pool import HostPool, tokens_of
 from sglang.srt.distributed.device_communicators import mooncake_transfer_engine
 from sglang.srt.mem_cache.hicache_storage import HiCacheStorageConfig
 from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
@@ -23,45 +14,25 @@ from sglang.srt.mem_cache.storage.mooncake_store.mooncake_store import (
     MooncakeStore,
 )
 
-HOST = "127.0.0.1"
-MASTER_PORT = 50051
+from caching import start_master
+from frameworks import MASTER
+from host_pool import HostPool, tokens_of
+from processes import HOST, Stage
+
 METADATA_PORT = 8080
 CLIENT_PORT = 50052
-PATIENCE_SECONDS = 60
 
 # The pages that the writer saves, and where the reader wants them.
 SAVED = [3, 0, 23, 7, 8, 9, 15, 1]
 LOADED = [10, 22, 2, 0, 5, 4, 23, 17]
 
 
-def setUpModule() -> None:
-    master = subprocess.Popen(
-        [
-            "mooncake_master",
-            f"--rpc_address={HOST}",
-            f"--metrics_host={HOST}",
-            "--enable_http_metadata_server=true",
-            f"--http_metadata_server_host={HOST}",
-        ]
-    )
-    unittest.addModuleCleanup(master.wait)
-    unittest.addModuleCleanup(master.terminate)
-    for port in (MASTER_PORT, METADATA_PORT):
-        wait_for_port(port, master)
-
-
-def wait_for_port(port: int, server: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + PATIENCE_SECONDS
-    while server.poll() is None and time.monotonic() < deadline:
-        with suppress(ConnectionRefusedError), socket.create_connection((HOST, port)):
-            return
-        time.sleep(0.05)
-    raise RuntimeError(f"nothing listens on port {port}")
-
-
 class MooncakeStoreOnKvferry(unittest.TestCase):
-    def test_separate_keys_and_values(self) -> None:
-        self.save_and_load()
+    def setUp(self) -> None:
+        self.stage = Stage(f"sglang-backend/{self.id()}")
+        self.addCleanup(self.stage.close)
+        master = start_master(self.stage, "--enable_http_metadata_server=true")
+        master.wait_for_port(METADATA_PORT)
 
     def test_mla(self) -> None:
         self.save_and_load(mla=True)
@@ -89,10 +60,8 @@ class MooncakeStoreOnKvferry(unittest.TestCase):
         self.move_pages(writer, self.backend(self.pool(2), global_segment_size=0))
 
     def test_standalone_storage(self) -> None:
-        node = subprocess.Popen(["mooncake_client", "--global_segment_size=64MB"])
-        self.addCleanup(node.wait)
-        self.addCleanup(node.terminate)
-        wait_for_port(CLIENT_PORT, node)
+        node = self.stage.start("node", "mooncake_client", "--global_segment_size=64MB")
+        node.wait_for_port(CLIENT_PORT)
         pools = [self.pool(seed) for seed in (1, 2)]
         for pool in pools:
             pool.move_to(MooncakeHostTensorAllocator())
@@ -151,7 +120,7 @@ class MooncakeStoreOnKvferry(unittest.TestCase):
             enable_storage_metrics=False,
             is_page_first_layout=not pool.layer_first,
             model_name=self.id(),
-            extra_config={"master_server_address": f"{HOST}:{MASTER_PORT}", **settings},
+            extra_config={"master_server_address": MASTER, **settings},
         )
         backend = MooncakeStore(config, pool)
         self.addCleanup(backend.store.close)
@@ -164,4 +133,6 @@ def page_hashes(count: int) -> list[str]:
 
 
 if __name__ == "__main__":
+    # These clients share a host, as the ranks of one server do.
+    del os.environ["MC_FORCE_TCP"]
     unittest.main(verbosity=2)
