@@ -398,6 +398,11 @@ def case_where_kvferry_takes_more(run):
     arguments = (run.key("cut"), target("full", tp(0, 1, 1)))
     listed = "A tp axis of size 1"
     differs(run, "get_tensor_with_parallelism", *arguments, ours=MATRIX, theirs=None, listed=listed)
+    loose = ctypes.create_string_buffer(4096)
+    arguments = ("get_tensor_with_parallelism_into", key, ctypes.addressof(loose), len(loose))
+    differs(run, *arguments, ours=MATRIX, theirs=None, listed="A buffer that is not registered")
+    assert store.put_tensor_with_parallelism(key, MATRIX, along(axis("dp", 0, 2, stage_id=1))) == 0
+    differs(run, "is_exist", f"{key}__dp_0of2", ours=1, theirs=0, listed="an axis of another kind")
 
     small, long = run.open(local_buffer_size=1 << 20), numbered(1 << 19)
     assert store.put_tensor(run.key("long"), long) == 0
