@@ -4,6 +4,7 @@
 //! stays allocated until the call ends, or until it is unregistered.
 
 use std::{
+    num::NonZero,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -74,8 +75,17 @@ pub(crate) fn foreign_region(addr: u64, len: usize, access: Access) -> Result<Re
 
 /// Allocates host memory that Python will know by its address. It lasts as long as the region.
 pub(crate) fn allocate_region(len: usize, access: Access) -> Result<Region> {
-    let owner = Buffer::allocate(len, Access::Local)?;
-    let start = check_mapped(owner.addr(), len)?;
+    allocate_aligned(len, NonZero::<usize>::MIN, access)
+}
+
+/// [`allocate_region`] at a multiple of `alignment`.
+pub(crate) fn allocate_aligned(
+    len: usize,
+    alignment: NonZero<usize>,
+    access: Access,
+) -> Result<Region> {
+    let owner = Buffer::allocate(len.saturating_add(alignment.get() - 1), Access::Local)?;
+    let start = check_mapped(owner.addr().next_multiple_of(alignment.get() as u64), len)?;
     // SAFETY: the owner keeps the mapping, and nothing ever asks it for a reference.
     let memory = unsafe { Memory::from_raw(start, len) }?.with_owner(owner);
     Ok(Buffer::new(memory, access).region().clone())

@@ -122,6 +122,14 @@ def test_leases_never_overlap_and_their_room_comes_back_whole(store):
     assert pool.acquire(BLOCK).ptr == start
 
 
+def test_small_leases_past_the_first_block_share_another(store):
+    pool = BufferPool(store)
+    leases = [pool.acquire(1024) for _ in range(2 * BLOCK // 1024)]
+    further = [lease.ptr for lease in leases[BLOCK // 1024 :]]
+    assert further == list(range(further[0], further[0] + BLOCK, 1024))
+    assert further[0] % (8 << 20) == 0
+
+
 def test_a_full_pool_holds_up_no_put_and_a_release_ends_the_wait(store):
     pool = BufferPool(store, BLOCK)
     lease = pool.acquire(BLOCK)

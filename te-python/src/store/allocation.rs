@@ -1,6 +1,7 @@
 //! The memory of a `BufferPool`.
 
 use std::{
+    num::NonZero,
     slice,
     sync::{Arc, Weak},
 };
@@ -22,9 +23,9 @@ pub(super) struct Allocation {
 #[pymethods]
 impl Allocation {
     #[new]
-    fn new(py: Python<'_>, store: &Store, len: usize) -> PyResult<Self> {
+    fn new(py: Python<'_>, store: &Store, len: usize, alignment: NonZero<usize>) -> PyResult<Self> {
         let node = store.connection().map_err(refusal)?.node.clone();
-        let region = memory::allocate_region(len, Access::Local).map_err(refusal)?;
+        let region = memory::allocate_aligned(len, alignment, Access::Local).map_err(refusal)?;
         (node.register_regions(py, slice::from_ref(&region))?).map_err(refusal)?;
         let node = ProcessBound::new(Arc::downgrade(&node));
         Ok(Self { region, node })

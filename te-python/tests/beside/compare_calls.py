@@ -1,6 +1,5 @@
 """Ranged gets, put sessions, pools, a put's settings, and the smaller calls on addresses."""
 
-import gc
 import inspect
 import re
 
@@ -75,6 +74,7 @@ def case_ranged_gets(run):
 
     for label, dst, key, ours, theirs, listed in [
         ("negative", -1, a, "OverflowError", "TypeError", "a negative address or size"),
+        ("no key", 0, "", [[[-600]]], [[[-704]]], "and so does an empty key"),
         ("two faults", 99, missing, [[[-600]]], [[[-704]]], "outside its buffer gives -600 even"),
     ]:
         lists = [one.addr], [[key]], [[[dst]]], [[[0]]], [[[1]]]
@@ -204,15 +204,18 @@ def case_a_pool_that_runs_out(run):
     for bad in (-1, 1.5, 2**64 - 1):
         run.see(f"{bad} bytes", pool.acquire, bad)
     run.see("a negative timeout", pool.acquire, 1, timeout=-1)
-    first, second = pool.acquire(MIB), pool.buffer(size=MIB, block=False)
-    run.see("aligned", lambda: [first.ptr % 64, second.ptr % (1 << 16)])
+    wrong, listed = (pool.acquire, 1, True, "1"), "A timeout or a limit of the wrong type"
+    run.differs(
+        "text for a timeout", *wrong, ours="TypeError", theirs="RuntimeError", listed=listed
+    )
+    leases = [pool.acquire(MIB), pool.buffer(size=MIB, block=False)]
+    run.see("aligned", lambda: [leases[0].ptr % 64, leases[1].ptr % (1 << 16)])
     run.see("at once", pool.acquire, 1, block=False)
     run.see("in time", pool.acquire, 1, timeout=0.01)
     put, listed = (store.put, run.key(), b"x"), "A pool has its own memory"
     run.differs("a put meanwhile", *put, ours=0, theirs=-600, listed=listed)
     run.see("close", pool.close)
-    del first, second
-    gc.collect()
+    leases.clear()
     run.see("close when free", lambda: [pool.close(), pool.close(), pool.prewarm(1, 1)])
     run.see("closed", pool.acquire, 1)
 

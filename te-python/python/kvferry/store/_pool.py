@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from kvferry.store._bytes import ByteStore
 
 _CACHE_LINE = 64
+_HUGE_PAGE = 2 << 20
 # The collector may end a lease on the very thread that is about to wait, which no signal reaches.
 _LONGEST_SLEEP = 1.0
 
@@ -25,9 +26,9 @@ _LONGEST_SLEEP = 1.0
 class BufferPool:
     """Lends up to `max_bytes` at once: by default twice the store's `local_buffer_size`.
 
-    Leases are cut from one block of `local_buffer_size` bytes. One that finds no room there gets
-    memory of its own, at a multiple of `alignment`. The size classes have no effect. Threads may
-    share the pool, and every refusal is a RuntimeError.
+    Leases are cut from a block of `local_buffer_size` bytes, and from further blocks while that has
+    no room. Each block starts at a multiple of `alignment`. The size classes have no effect.
+    Threads may share the pool, and every refusal is a RuntimeError.
     """
 
     def __init__(
@@ -59,10 +60,10 @@ class BufferPool:
             max(max_bytes, block_bytes) if whole_number(max_bytes) else 2 * block_bytes
         )
         self._max_leases = math.inf if max_regions is None else whole_number(max_regions)
-        self._blocks, self._timeout = block_on_exhaustion, default_timeout
+        self._waits, self._timeout = block_on_exhaustion, default_timeout
 
         self._changed = threading.Condition()
-        self._block: _Block | None = None
+        self._blocks: list[_Block] = []
         self._leases = self._leased_bytes = 0
         # A destructor can run in the middle of any method, so it only adds to this.
         self._returned: deque[_Piece] = deque()
@@ -75,7 +76,7 @@ class BufferPool:
     ) -> BufferLease:
         """Lends `size` bytes. With `block` it waits for room, for at most `timeout` seconds."""
         size = whole_number(size)
-        block = self._blocks if block is None else block
+        block = self._waits if block is None else block
         timeout = self._timeout if timeout is None else timeout
         if timeout is not None and not timeout >= 0:
             raise RuntimeError(f"a timeout must be non-negative, not {timeout}")
@@ -94,10 +95,10 @@ class BufferPool:
     buffer = acquire
 
     def prewarm(self, size: int, count: int) -> None:
-        """Registers the pool's block now, and not at the first lease."""
+        """Registers the pool's first block now, and not at the first lease."""
         with self._changed:
             if whole_number(size) and whole_number(count) and not self._is_closed:
-                self._open_block()
+                self._open()
 
     def close(self) -> None:
         """Frees the pool's memory. Every lease must have been released."""
@@ -105,7 +106,7 @@ class BufferPool:
             self._collect()
             if self._leases:
                 raise RuntimeError(f"cannot close a pool with active leases; it has {self._leases}")
-            self._is_closed, self._block = True, None
+            self._is_closed, self._blocks = True, []
             self._changed.notify_all()
 
     def _has_room(self, size: int) -> bool:
@@ -114,27 +115,29 @@ class BufferPool:
         self._collect()
         return self._leases < self._max_leases and self._leased_bytes + size <= self._max_bytes
 
-    def _open_block(self) -> _Block:
-        self._block = self._block or _Block(self._store, self._block_bytes)
-        return self._block
+    def _open(self) -> None:
+        if not self._blocks:
+            self._blocks.append(_Block(self._store, self._block_bytes, self._alignment))
 
     def _take(self, size: int) -> _Piece:
-        if (piece := self._open_block().take(size)) is None:
-            memory = _native.Allocation(self._store, size + self._alignment)
-            piece = _Piece(memory, _round_up(memory.addr, self._alignment), size)
+        self._open()
+        while not (piece := next(filter(None, (it.take(size) for it in self._blocks)), None)):
+            self._blocks.append(_Block(self._store, max(size, _HUGE_PAGE), self._alignment))
         self._leases += 1
         self._leased_bytes += size
         return piece
 
     def _give_back(self, piece: _Piece) -> None:
         with self._changed:
-            self._returned.append(piece._replace(memory=None))
+            self._returned.append(piece)
             self._changed.notify_all()
 
     def _collect(self) -> None:
         while self._returned:
             piece = self._returned.popleft()
-            self._open_block().give(piece)
+            piece.block.give(piece)
+            if piece.block.is_free() and piece.block is not self._blocks[0]:
+                self._blocks.remove(piece.block)
             self._leases -= 1
             self._leased_bytes -= piece.size
 
@@ -206,8 +209,7 @@ class BufferLeaseView(_native.Exporter):
 
 
 class _Piece(NamedTuple):
-    # Keeps the bytes while they are lent.
-    memory: _native.Allocation | None
+    block: _Block
     addr: int
     size: int
 
@@ -215,23 +217,22 @@ class _Piece(NamedTuple):
 class _Block:
     """An allocation that is lent in pieces, each from the first gap that is long enough."""
 
-    def __init__(self, store: _native.Store, size: int) -> None:
-        size = _footprint(size)
-        self._memory = _native.Allocation(store, size)
-        self._addrs = range(self._memory.addr, self._memory.addr + size)
-        self._gaps = [(self._addrs.start, self._addrs.stop)]
+    def __init__(self, store: _native.Store, size: int, alignment: int) -> None:
+        self._memory = _native.Allocation(store, _footprint(size), alignment)
+        self._whole = (self._memory.addr, self._memory.addr + _footprint(size))
+        self._gaps = [self._whole]
+
+    def is_free(self) -> bool:
+        return self._gaps == [self._whole]
 
     def take(self, size: int) -> _Piece | None:
         for at, (start, end) in enumerate(self._gaps):
             if (cut := start + _footprint(size)) <= end:
                 self._gaps[at : at + 1] = [(cut, end)] if cut < end else []
-                return _Piece(self._memory, start, size)
+                return _Piece(self, start, size)
         return None
 
     def give(self, piece: _Piece) -> None:
-        """Takes back a piece, if it is one of its own."""
-        if piece.addr not in self._addrs:
-            return
         start, end = piece.addr, piece.addr + _footprint(piece.size)
         at = bisect.bisect(self._gaps, (start, end))
         if at < len(self._gaps) and self._gaps[at][0] == end:
@@ -243,8 +244,4 @@ class _Block:
 
 
 def _footprint(size: int) -> int:
-    return _round_up(max(size, 1), _CACHE_LINE)
-
-
-def _round_up(number: int, unit: int) -> int:
-    return number + -number % unit
+    return size + -size % _CACHE_LINE or _CACHE_LINE
