@@ -53,6 +53,19 @@ impl Location {
         matches!(self.0, Kind::PeerToPeer)
     }
 
+    /// The `host:port` of each of the store's servers. A store in memory has none.
+    pub fn servers(&self) -> Vec<String> {
+        match &self.0 {
+            Kind::PeerToPeer | Kind::Memory(..) => Vec::new(),
+            Kind::Redis(server) => vec![format!("{}:{}", server.host, server.port)],
+            Kind::Etcd(members) => members.clone(),
+            Kind::Http(url, ..) => {
+                let address = url.host_str().zip(url.port_or_known_default());
+                Vec::from_iter(address.map(|(host, port)| format!("{host}:{port}")))
+            }
+        }
+    }
+
     /// Replaces the redis user; empty means none. Other kinds of location are left as they are.
     #[must_use]
     pub fn with_redis_user(self, user: impl Into<String>) -> Self {

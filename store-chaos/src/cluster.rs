@@ -182,7 +182,7 @@ impl Cluster {
         self.members
             .push(Member::start(kind, index, is_survivor, move || {
                 let mut command = Command::new(&kvferry);
-                command.env_clear();
+                command.env_clear().env("KVFERRY_START_TIMEOUT", "10s");
                 if kind == Kind::Master {
                     command = state.command(&kvferry);
                 }

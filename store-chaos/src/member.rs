@@ -16,6 +16,7 @@ pub(crate) const READY: &str = "listening on ";
 pub(crate) const FINDING: &str = "the store misbehaved";
 /// How long a process may take to start, to end, or to get something done.
 pub(crate) const STALL: Duration = Duration::from_secs(30);
+const GAVE_UP: [&str; 2] = ["cannot reach the master", "cannot join"];
 
 pub(crate) struct Member {
     pub(crate) kind: Kind,
@@ -125,9 +126,9 @@ impl Member {
                 let status = self.bury(rest)?;
                 ensure!(status.success(), "SIGTERM ended it with {status}");
             }
-            // Faults in a row can leave a donor with no master for all of its `join_timeout`.
+            // Faults in a row can leave a donor with no master for as long as it waits.
             State::Starting { .. }
-                if has_ended && self.process.output().contains("cannot join") =>
+                if has_ended && GAVE_UP.iter().any(|it| self.process.output().contains(it)) =>
             {
                 self.bury(Duration::ZERO)?;
             }

@@ -45,14 +45,12 @@ impl Client {
     /// `host:port`, or [names an election](transfer_engine::metadata::MasterAddress) whose leader
     /// is then followed. The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
-        let caller = Caller::new(
-            &config.tenant,
-            config.home.as_ref().unwrap_or(engine.address()),
-        );
+        let home = config.home.as_ref().unwrap_or(engine.address()).clone();
+        let caller = Caller::new(&config.tenant, &home);
         let secret = engine.secret().cloned();
         let shared = Arc::new(Shared {
             master: Master::connect(master, secret, caller, &config).await?,
-            routes: Routes::new(engine),
+            routes: Routes::new(engine, home),
             hot_cache: HotCache::new(&config),
             session_room: Room::new(config.put_session_bytes),
             disk_reads: AtomicU64::new(0),

@@ -23,6 +23,8 @@ const IDLE_ROUTE: Duration = Duration::from_secs(600);
 
 pub(crate) struct Routes {
     engine: Engine,
+    /// An address on this host, as donors would advertise it.
+    home: PeerAddress,
     runtime: Handle,
     /// By donor id, with the time of the last use.
     known: Mutex<HashMap<u64, (Arc<Route>, Instant)>>,
@@ -43,9 +45,10 @@ pub(crate) struct Route {
 }
 
 impl Routes {
-    pub(crate) fn new(engine: Engine) -> Self {
+    pub(crate) fn new(engine: Engine, home: PeerAddress) -> Self {
         Self {
             engine,
+            home,
             runtime: Handle::current(),
             known: Mutex::default(),
             suspects: Mutex::default(),
@@ -72,7 +75,7 @@ impl Routes {
             known.retain(|_, (route, used_at)| {
                 !route.is_superseded_by(site) && now.duration_since(*used_at) < IDLE_ROUTE
             });
-            let route = Arc::new(Route::new(&self.engine, site));
+            let route = Arc::new(Route::new(&self.engine, &self.home, site));
             known.insert(site.donor, (route.clone(), now));
             route
         };
@@ -103,8 +106,8 @@ impl Routes {
 }
 
 impl Route {
-    fn new(engine: &Engine, site: &Site) -> Self {
-        let is_this_host = |address: PeerAddress| address.host() == engine.address().host();
+    fn new(engine: &Engine, home: &PeerAddress, site: &Site) -> Self {
+        let is_this_host = |address: PeerAddress| address.host() == home.host();
         let distance = if site.incarnation == u64::from(engine.incarnation()) {
             Distance::ThisEngine
         } else if site.address.parse().is_ok_and(is_this_host) {
@@ -258,7 +261,7 @@ mod tests {
             site(1, engine.address().to_string()),
             site(2, mute.local_addr().unwrap().to_string()),
         ];
-        let routes = Routes::new(engine.clone());
+        let routes = Routes::new(engine.clone(), engine.address().clone());
         let [live, frozen] = routes.to(&sites).try_into().ok().unwrap();
         routes.suspect(&live, Suspicion::GivenUp);
         routes.suspect(&frozen, Suspicion::Ailing);

@@ -3,7 +3,9 @@ use std::fs;
 use anyhow::{Context, Result};
 use te_metrics::Exporter;
 use tokio::process::Command;
-use transfer_engine::{Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols};
+use transfer_engine::{
+    Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols, metadata::MasterAddress,
+};
 
 use crate::{secret_flag::SecretFlag, service::MetricsFlags};
 
@@ -18,10 +20,11 @@ pub(crate) struct EngineFlags {
     #[arg(long, value_name = "URL", default_value = "P2PHANDSHAKE")]
     #[arg(env = METADATA_VARIABLE, hide_env_values = true)]
     metadata_server: String,
-    /// This node's HOST or HOST:PORT; with a metadata store also its name [default: 127.0.0.1]
+    /// This node's HOST or HOST:PORT; with a metadata store also its name [default: the address
+    /// by which it reaches its master or that store]
     #[arg(long, value_name = "NAME")]
     local_server_name: Option<String>,
-    /// The HOST or HOST:PORT to listen on, where the name is not that
+    /// Exactly where to listen, whatever the name: HOST, HOST:PORT, or :PORT to fix only the port
     #[arg(long, value_name = "ADDRESS")]
     listen: Option<String>,
     /// The transports allowed, best first: auto, rdma, tcp, or a list such as local,tcp [default: auto]
@@ -50,8 +53,10 @@ pub(crate) struct Running {
 }
 
 impl EngineFlags {
-    pub(crate) async fn start(&self) -> Result<Running> {
-        let config = self.config()?;
+    /// Waits for the metadata store and any `master` first.
+    pub(crate) async fn start(&self, master: Option<&MasterAddress>) -> Result<Running> {
+        let mut config = self.config()?;
+        config.settle(master).await?;
         Ok(Running {
             metrics: self.metrics.serve(config.listen.host()).await?,
             engine: Engine::start(config).await?,
@@ -64,7 +69,7 @@ impl EngineFlags {
         child.env(METADATA_VARIABLE, &self.metadata_server);
         child.arg(format!(
             "--listen={}",
-            PeerAddress::new(engine.address().host(), 0)
+            PeerAddress::new(engine.local_addr().ip().to_string(), 0)
         ));
         child.args(
             self.protocol
@@ -93,8 +98,11 @@ impl EngineFlags {
         }
         // Unlike Mooncake we keep the port of a name that is an address, so that it can be fixed.
         let is_address = config.metadata.is_peer_to_peer() && !name.is_empty();
-        if let Some(address) = self.listen.as_deref().or(is_address.then_some(name)) {
-            config.listen = PeerAddress::with_default_port(address, 0)?;
+        if is_address {
+            config.listen = PeerAddress::with_default_port(name, 0)?;
+        }
+        if let Some(address) = &self.listen {
+            listen_on(&mut config, address, is_address)?;
         }
 
         let (devices, matrix) = (self.devices(), self.matrix()?);
@@ -133,4 +141,20 @@ impl EngineFlags {
         path.map(|path| read(path).with_context(|| format!("cannot use {path}")))
             .transpose()
     }
+}
+
+/// Applies `--listen`. Only a wildcard leaves open what is advertised.
+fn listen_on(config: &mut EngineConfig, address: &str, is_name_an_address: bool) -> Result<()> {
+    if let Some(Ok(port)) = address.strip_prefix(':').map(str::parse) {
+        config.listen = PeerAddress::new(config.listen.host(), port);
+        return Ok(());
+    }
+    let listen = PeerAddress::with_default_port(address, 0)?;
+    if !listen.is_wildcard() {
+        config.advertised_host = None;
+    } else if is_name_an_address && !config.listen.is_on_every_host() {
+        config.advertised_host = Some(config.listen.host().to_owned());
+    }
+    (config.listen, config.is_host_provisional) = (listen, false);
+    Ok(())
 }

@@ -2,14 +2,18 @@
 
 mod take_over;
 
-use std::{future, time::Duration};
+use std::{
+    future,
+    net::{Ipv4Addr, SocketAddr},
+    time::Duration,
+};
 
 use anyhow::Result;
 use bytesize::ByteSize;
 use store_client::{Invitation, Tenant};
 use store_donor::{Config, Donor};
 use tracing::{info, warn};
-use transfer_engine::{Engine, PeerAddress};
+use transfer_engine::Engine;
 
 use crate::{
     child::Launcher,
@@ -69,7 +73,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
 }
 
 async fn start(args: &Args, config: Config) -> Result<(Running, Donor)> {
-    let running = args.engine.start().await?;
+    let running = args.engine.start(Some(&args.master.parse()?)).await?;
     let engine = &running.engine;
     let lent = async {
         if let Some(port) = args.loopback_port {
@@ -118,12 +122,15 @@ fn invite(engine: &Engine, args: &Args) {
 }
 
 async fn listen_on_loopback(engine: &Engine, port: u16) -> Result<()> {
-    let loopback = PeerAddress::new("127.0.0.1", port);
-    let mut own = tokio::net::lookup_host(engine.address().to_string()).await?;
-    if !own.any(|address| PeerAddress::from(address) == loopback) {
-        engine.listen_also(&loopback).await?;
+    if !answers_on_loopback(engine.local_addr(), port) {
+        let loopback = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
+        engine.listen_also(&loopback.into()).await?;
     }
     Ok(())
+}
+
+fn answers_on_loopback(bound: SocketAddr, port: u16) -> bool {
+    bound.port() == port && (bound.ip() == Ipv4Addr::LOCALHOST || bound.ip().is_unspecified())
 }
 
 /// What `setup_dummy` is told. Anyone can ask a node that has no secret, so that keeps a password.

@@ -1,5 +1,7 @@
 //! The engine of a command that comes and goes beside a running node, and may share its settings.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use clap::Arg;
 use te_metrics::Exporter;
@@ -20,6 +22,7 @@ impl VisitorFlags {
         let mut config = self.engine.config()?;
         config.listen = PeerAddress::new(config.listen.host(), 0);
         (config.name, config.tcp_port) = (None, 0);
+        config.start_timeout = Duration::ZERO;
         let metrics = self.engine.metrics.serve(config.listen.host()).await?;
         Ok((config, metrics))
     }

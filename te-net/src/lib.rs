@@ -4,19 +4,20 @@
 
 pub mod unix;
 
-use std::{io, net::SocketAddr, time::Duration};
+use std::{fmt::Display, io, net::SocketAddr, time::Duration};
 
 use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{
     io::AsyncWriteExt,
     net::{TcpListener, TcpSocket, TcpStream, ToSocketAddrs},
-    time,
+    time::{self, Instant},
 };
 
 /// Room for every connection of a cluster that starts at once.
 const BACKLOG: u32 = 4096;
 /// The head start of each of a name's addresses over the next, as RFC 8305 recommends it.
 const STAGGER: Duration = Duration::from_millis(250);
+const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LINGER: Duration = Duration::from_secs(5);
 
 /// Listens with a long backlog, even on a port that was closed a moment ago.
@@ -46,6 +47,27 @@ pub async fn connect(addresses: impl ToSocketAddrs) -> io::Result<TcpStream> {
             Ok(None) => return Err(failure),
             Err(_) => {}
         }
+    }
+}
+
+/// Repeats `attempt` for up to `limit` while `server` has yet to start, and says so once.
+/// `absence` gives the reason in an error that waiting may cure.
+pub async fn wait_for<T, E, F: Future<Output = Result<T, E>>>(
+    server: impl Display,
+    limit: Duration,
+    attempt: impl Fn() -> F,
+    absence: impl Fn(&E) -> Option<String>,
+) -> Result<T, E> {
+    let (started, mut is_logged) = (Instant::now(), false);
+    loop {
+        let reason = match attempt().await {
+            Ok(answer) => return Ok(answer),
+            Err(error) => (absence(&error).filter(|_| started.elapsed() < limit)).ok_or(error)?,
+        };
+        if !std::mem::replace(&mut is_logged, true) {
+            tracing::warn!("waiting up to {limit:?} for {server}: {reason}");
+        }
+        time::sleep(RETRY_PAUSE).await;
     }
 }
 

@@ -1,11 +1,13 @@
 //! An engine as Python sees it: memory by address, and peers by name.
 
-use std::sync::{Arc, Weak};
+use std::{
+    sync::{Arc, Weak},
+    time::Duration,
+};
 
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyValueError, prelude::*};
-use tokio::task::spawn_blocking;
 use transfer_engine::{
     Access, Buffer, Engine, EngineConfig, PeerAddress, Protocol, Region, Result, TransferError,
 };
@@ -30,20 +32,26 @@ pub(crate) struct Node {
     engine: Engine,
     regions: RwLock<RegionTable<()>>,
     peers: Peers,
+    /// How long it waits for a server that has yet to start.
+    pub(crate) start_timeout: Duration,
 }
 
 /// What a node is started for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Owner {
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Owner<'a> {
     Engine,
-    Store,
+    Store {
+        master: &'a str,
+        /// The node to use instead, if the master's other clients can reach it.
+        shared: Option<&'a Arc<Node>>,
+    },
 }
 
 impl Node {
     /// Starts an engine from Mooncake's four strings and its variables.
     pub(crate) fn start(
         py: Python<'_>,
-        owner: Owner,
+        owner: Owner<'_>,
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
@@ -56,24 +64,36 @@ impl Node {
             }
             started => started?,
         }
-        let lead = (owner == Owner::Store).then(Lead::get).transpose()?;
-        let (name, metadata) = (local_hostname.to_owned(), metadata_server.to_owned());
+        let (lead, master, shared) = match owner {
+            Owner::Engine => (None, "", None),
+            Owner::Store { master, shared } => (Some(Lead::get()?), master, shared),
+        };
         runtime::block_on(py, async {
-            // It may wait for DNS, which on this thread would keep Ctrl-C waiting too.
-            let read = spawn_blocking(move || EngineConfig::from_mooncake(&name, &metadata));
-            let mut config = read.await.map_err(|_| TransferError::Closed)??;
+            let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
             config.tcp_lead_runtime = lead.map(|it| it.handle().clone());
             // Every rank of a host gives its store the same name, so one with no port becomes an address.
-            if owner == Owner::Store && local_hostname.parse::<PeerAddress>().is_err() {
+            if lead.is_some() && local_hostname.parse::<PeerAddress>().is_err() {
                 config.name = None;
                 config.listen = PeerAddress::new(config.listen.host(), 0);
             }
             choose_transport(&mut config, protocol, device_name)?;
+            // The client explains an address that cannot be understood.
+            config.settle(master.parse().ok().as_ref()).await?;
+            if let Some(shared) = shared {
+                if config.listen.is_on_every_host()
+                    || !shared.engine.local_addr().ip().is_loopback()
+                {
+                    return Ok(shared.clone());
+                }
+                tracing::info!("the shared engine is on loopback, so the store starts its own");
+            }
+            let start_timeout = config.start_timeout;
             let engine = Engine::start(config).await?;
             let node = Arc::new(Self {
                 peers: Peers::new(engine.clone()),
                 regions: RwLock::default(),
                 engine,
+                start_timeout,
             });
             let mut nodes = NODES.cell().get_or_init(Mutex::default).lock();
             nodes.retain(|node| node.strong_count() > 0);

@@ -8,13 +8,15 @@ import pytest
 from hosts import Network
 from support import Process
 
+TIMEOUTS = ("KVFERRY_TIMEOUT", "KVFERRY_EXISTS_TIMEOUT", "KVFERRY_START_TIMEOUT")
+
 
 @pytest.fixture(autouse=True)
 def clean_environment(monkeypatch, tmp_path_factory):
     """The settings of whoever runs the tests stay out of them."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
     for name in list(os.environ):
-        if name.startswith(("KVFERRY_TIMEOUT", "KVFERRY_EXISTS_TIMEOUT", "MC_", "MOONCAKE_")):
+        if name.startswith((*TIMEOUTS, "MC_", "MOONCAKE_")):
             monkeypatch.delenv(name)
 
 

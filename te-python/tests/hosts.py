@@ -73,7 +73,9 @@ class Network:
         port = f"port{self._count}"
         name = name or f"host{self._count}"
         host = Host(self._spawn, self._switch, name, f"192.0.2.{self._count}")
-        self._switch.ip(f"link add {port} up master switch type veth peer eth0 netns {host.pid}")
+        # The index leaves room for a test to put another interface first.
+        peer = f"eth0 index 100 netns {host.pid}"
+        self._switch.ip(f"link add {port} up master switch type veth peer {peer}")
         host.ip("link set lo up", f"address add {host.address}/24 dev eth0", "link set eth0 up")
 
         table = self._folder / port

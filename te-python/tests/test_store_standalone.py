@@ -90,7 +90,8 @@ def test_a_node_without_a_secret_keeps_the_password_of_its_election(spawn, kvfer
     assert "hunter2" not in caplog.text
 
 
-def test_bad_arguments_give_a_code_and_leave_the_store_usable(kvferry, master, caplog):
+def test_bad_arguments_give_a_code_and_leave_the_store_usable(kvferry, master, caplog, monkeypatch):
+    monkeypatch.setenv("KVFERRY_START_TIMEOUT", "0")
     store = MooncakeDistributedStore()
     for arguments, code, cause in [
         ((0, PAGE, None), -600, "server_address"),

@@ -10,9 +10,18 @@ use crate::{PeerAddress, Protocols, Secret};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EngineConfig {
-    /// The peer port. It is both bound and advertised, so its host cannot be a wildcard.
-    /// Default: a free port on 127.0.0.1.
+    /// Where the peer port is bound. Default: a free port on 127.0.0.1.
     pub listen: PeerAddress,
+    /// The host that peers are told. Default: that of `listen`; for a wildcard, the address by which
+    /// this host reaches its master or metadata store, or else its main one.
+    pub advertised_host: Option<String>,
+    /// Whether the host of `listen` is only what the node was called. One that other hosts could not
+    /// reach, or that this one cannot bind, is then [replaced](Self::settle). Default: false.
+    pub is_host_provisional: bool,
+    /// Whether an address that the node chooses is to be IPv6. Default: false.
+    pub prefers_ipv6: bool,
+    /// How long to wait for a metadata store or a master that has yet to start. Default: 0.
+    pub start_timeout: Duration,
     /// The name to claim in the metadata store. By default, and always with `P2PHANDSHAKE`, a
     /// node's name is the `host:port` of its peer port.
     pub name: Option<String>,
@@ -50,6 +59,10 @@ impl Default for EngineConfig {
         let tcp = TcpConfig::default();
         Self {
             listen: tcp.listen.into(),
+            advertised_host: None,
+            is_host_provisional: false,
+            prefers_ipv6: false,
+            start_timeout: Duration::ZERO,
             name: None,
             metadata: Location::default(),
             directory: metadata::Config::default(),

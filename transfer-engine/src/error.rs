@@ -17,6 +17,16 @@ pub enum Error {
     #[error(transparent)]
     Metadata(#[from] metadata::Error),
 
+    /// The master that a node was to [wait for](crate::EngineConfig::settle) is not there.
+    #[error("cannot reach the master at {address}: {reason}")]
+    #[non_exhaustive]
+    NoMaster {
+        /// Its address as it was given, less any password.
+        address: String,
+        /// How the last attempt ended.
+        reason: String,
+    },
+
     /// The peer has no room for another notify.
     #[error("{peer} refused the notify; it has to collect those it holds first")]
     #[non_exhaustive]

@@ -1,4 +1,7 @@
-use std::time::Duration;
+use std::{
+    net::{Ipv4Addr, Ipv6Addr, SocketAddr},
+    time::Duration,
+};
 
 use metadata::{Claim, Directory};
 
@@ -13,6 +16,8 @@ const HOLDER_PATIENCE: Duration = Duration::from_secs(3);
 #[derive(Debug)]
 pub(crate) struct Resolver {
     directory: Option<Directory>,
+    /// The node's own address, and the way there that a NAT cannot refuse.
+    shortcut: Option<(PeerAddress, PeerAddress)>,
     default_port: u16,
     timeout: Duration,
     secret: Option<Secret>,
@@ -33,9 +38,19 @@ pub(crate) struct Sighting {
 }
 
 impl Resolver {
-    pub(crate) fn new(directory: Option<Directory>, config: &EngineConfig) -> Self {
+    pub(crate) fn new(
+        directory: Option<Directory>,
+        config: &EngineConfig,
+        own: &PeerAddress,
+        bound: SocketAddr,
+    ) -> Self {
+        let loopback: SocketAddr = match bound {
+            SocketAddr::V4(_) => (Ipv4Addr::LOCALHOST, bound.port()).into(),
+            SocketAddr::V6(_) => (Ipv6Addr::LOCALHOST, bound.port()).into(),
+        };
         Self {
             directory,
+            shortcut: (bound.ip().is_unspecified()).then(|| (own.clone(), loopback.into())),
             default_port: config.default_peer_port,
             timeout: config.timeout,
             secret: config.secret.clone(),
@@ -92,6 +107,10 @@ impl Resolver {
     }
 
     async fn ask(&self, origin: &Origin, address: PeerAddress) -> Result<Sighting> {
+        let address = match &self.shortcut {
+            Some((own, loopback)) if *own == address => loopback.clone(),
+            _ => address,
+        };
         let client = Client::new(address, self.timeout, self.secret.clone());
         let address = client.address();
         let listed = match (origin, &self.directory) {

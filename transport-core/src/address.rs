@@ -1,6 +1,6 @@
 use std::{
     fmt,
-    net::{Ipv6Addr, SocketAddr},
+    net::{IpAddr, Ipv6Addr, SocketAddr},
     str::FromStr,
 };
 
@@ -44,6 +44,36 @@ impl PeerAddress {
     /// The port.
     pub fn port(&self) -> u16 {
         self.port
+    }
+
+    /// Whether the host is `0.0.0.0` or `::`.
+    pub fn is_wildcard(&self) -> bool {
+        self.ip().is_some_and(|ip| ip.is_unspecified())
+    }
+
+    /// Whether the host is `localhost`, loopback or a wildcard, by which every host means itself.
+    pub fn is_on_every_host(&self) -> bool {
+        match self.ip() {
+            Some(ip) => ip.is_loopback() || ip.is_unspecified(),
+            None => self.host.eq_ignore_ascii_case("localhost"),
+        }
+    }
+
+    /// What `name`, a `HOST` or `HOST:PORT` that is [on every host](Self::is_on_every_host), is to
+    /// others when the node at `own_host` says it. `None` if it is the same to them.
+    pub fn qualify(name: &str, own_host: &str) -> Option<String> {
+        let named = Self::with_default_port(name, 0).ok()?;
+        let own = Self::new(own_host, named.port);
+        // Where all is on loopback, its addresses tell nodes apart.
+        let is_exact = own.is_on_every_host() && named.ip().is_some_and(|ip| ip.is_loopback());
+        (named.is_on_every_host() && !is_exact).then(|| match own.port {
+            0 => own_host.to_owned(),
+            _ => own.to_string(),
+        })
+    }
+
+    fn ip(&self) -> Option<IpAddr> {
+        self.host.parse().ok().map(|ip: IpAddr| ip.to_canonical())
     }
 }
 
@@ -109,6 +139,21 @@ mod tests {
             "[host]:80",
         ] {
             assert!(text.parse::<PeerAddress>().is_err(), "{text}");
+        }
+    }
+
+    #[test]
+    fn only_names_that_every_host_has_are_qualified() {
+        for (name, own_host, expected) in [
+            ("LocalHost:7", "192.0.2.1", Some("192.0.2.1:7")),
+            ("127.0.0.1:7", "2001:db8::1", Some("[2001:db8::1]:7")),
+            ("[::]", "alpha", Some("alpha")),
+            ("0.0.0.0:7", "127.0.0.1", Some("127.0.0.1:7")),
+            ("127.0.0.2:7", "127.0.0.1", None),
+            ("alpha:7", "192.0.2.1", None),
+            ("pool/decode", "192.0.2.1", None),
+        ] {
+            assert_eq!(PeerAddress::qualify(name, own_host).as_deref(), expected);
         }
     }
 

@@ -12,7 +12,7 @@ use transport_core::{Error, Result};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct TcpConfig {
-    /// The data port, which is both bound and advertised, so it cannot be a wildcard address.
+    /// The data port. For a wildcard no host is advertised, and peers use that of the peer port.
     /// Default: a free port on 127.0.0.1.
     pub listen: SocketAddr,
     /// The most connections that a link opens, from 1 to 64. Default: one per CPU, from 2 to 8.
@@ -29,12 +29,7 @@ pub struct TcpConfig {
 
 impl TcpConfig {
     pub(crate) fn validate(&self) -> Result<()> {
-        let problem = if self.listen.ip().is_unspecified() {
-            format!(
-                "peers cannot reach the wildcard address {}; name one interface",
-                self.listen
-            )
-        } else if !(1..=64).contains(&self.connections_per_link) {
+        let problem = if !(1..=64).contains(&self.connections_per_link) {
             format!(
                 "a link has 1 to 64 connections, not {}",
                 self.connections_per_link

@@ -64,7 +64,9 @@ impl Transport for TcpTransport {
 
     fn describe(&self, descriptor: &mut SegmentDescriptor) {
         descriptor.announce(Protocol::Tcp);
-        descriptor.tcp_data_host = self.local_addr.ip().to_string();
+        if !self.local_addr.ip().to_canonical().is_unspecified() {
+            descriptor.tcp_data_host = self.local_addr.ip().to_string();
+        }
         descriptor.tcp_data_port = self.local_addr.port();
         descriptor.tcp_proto_version = 2;
         if descriptor.buffers.is_empty() {

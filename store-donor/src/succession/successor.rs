@@ -48,7 +48,7 @@ impl Successor {
     /// Finds the donor on this host that [listens](Donor::listen_for_successor) and has these
     /// settings, starts an engine on its address, and registers its memory. A port of 0 fits any.
     pub async fn prepare(
-        engine: EngineConfig,
+        mut engine: EngineConfig,
         master: &str,
         config: &Config,
     ) -> Result<Self, TakeOverError> {
@@ -79,6 +79,8 @@ impl Successor {
             Access::ReadWrite,
         );
         let sockets = files.split_off(peer_sockets);
+        engine.advertised_host = offer.host();
+        engine.name = engine.name.map(|_| offer.engine_name.clone());
         let engine = Engine::start_as_successor(engine, files).await?;
         engine.register(&[memory.region().clone()]).await?;
         Ok(Self {
@@ -178,13 +180,17 @@ async fn find(
     engine: &EngineConfig,
     config: &Config,
 ) -> Result<(Link, Offer), TakeOverError> {
+    // The donor's host is as it was given, or as it was settled. With no master, only the first fits.
+    let mut settled = engine.clone();
+    settled.start_timeout = Duration::ZERO;
+    let _ = settled.settle(Some(master)).await;
     let (mut fitting, mut mismatches) = (Vec::new(), Vec::new());
     for mut link in socket::connect_to_all(master).await.into_iter().map(Link) {
         let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, link.receive::<Offer>()).await else {
             mismatches.push("a node does not answer".to_owned());
             continue;
         };
-        match offer.check(engine, config) {
+        match (offer.check(engine, config)).or_else(|_| offer.check(&settled, config)) {
             Ok(()) => fitting.push((link, offer)),
             Err(mismatch) => mismatches.push(format!("the node at {} {mismatch}", offer.address)),
         }
@@ -203,9 +209,13 @@ async fn find(
 }
 
 impl Offer {
+    fn host(&self) -> Option<String> {
+        Some(self.address.parse::<PeerAddress>().ok()?.host().to_owned())
+    }
+
     /// Says what the donor has that a successor with these settings would not keep.
     fn check(&self, engine: &EngineConfig, config: &Config) -> Result<(), String> {
-        let listen = &engine.listen;
+        let listen = PeerAddress::new(engine.host(), engine.listen.port());
         let fits =
             |it: PeerAddress| it.host() == listen.host() && [0, it.port()].contains(&listen.port());
         let name = engine.name.as_ref().unwrap_or(&self.address);

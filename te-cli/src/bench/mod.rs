@@ -20,7 +20,7 @@ use crate::{
 };
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
-    let running = args.engine.start().await?;
+    let running = args.engine.start(None).await?;
     let engine = &running.engine;
     let result = match (args.mode, &args.segment_id) {
         (Mode::Target, _) => serve(&args, engine).await,

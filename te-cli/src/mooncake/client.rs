@@ -28,7 +28,7 @@ const IGNORED: &[Ignored] = &[
 #[derive(Debug, Args)]
 #[command(rename_all = "snake_case", next_help_heading = "Mooncake's flags")]
 struct ClientFlags {
-    /// The HOST or HOST:PORT to listen on, which is also the node's name
+    /// The node's name, HOST or HOST:PORT; a wildcard is the address by which it reaches its master
     #[arg(long, default_value = EVERY_INTERFACE)]
     host: String,
     /// The port for setup_dummy, on 127.0.0.1 too
@@ -84,7 +84,7 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     let devices = (flags.device_names.filter(|it| !it.is_empty())).or(filters);
     let rows = [
         ("host", "local_server_name", text(Some(&address))),
-        ("host", "listen", text(Some(&address))),
+        ("host", "listen", format!(":{}", address.port())),
         ("port", "loopback-port", text(Some(flags.port))),
         (
             "global_segment_size",

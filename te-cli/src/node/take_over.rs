@@ -4,7 +4,7 @@ use std::{
     env,
     ffi::OsStr,
     future, io,
-    net::{Ipv4Addr, SocketAddr, TcpListener},
+    net::TcpListener,
     os::{
         linux::net::SocketAddrExt,
         unix::{
@@ -25,12 +25,12 @@ use crate::engine_flags::Running;
 /// Takes the running node over.
 pub(super) async fn start(args: &Args, config: &Config) -> Result<(Running, Donor)> {
     let engine_config = args.engine.config()?;
-    let host = engine_config.listen.host().to_owned();
     let started = async {
         let mut successor = Successor::prepare(engine_config, &args.master, config).await?;
         let engine = successor.engine().clone();
         check_loopback_port(&engine, args.loopback_port)?;
         let inherited = successor.take_sockets().pop().map(TcpListener::from);
+        let host = engine.local_addr().ip().to_string();
         let metrics = args.engine.metrics.serve_after(inherited, &host).await?;
         super::invite(&engine, args);
 
@@ -47,7 +47,7 @@ fn check_loopback_port(engine: &Engine, wanted: Option<u16>) -> Result<()> {
         .map(|it| it.local_addr())
         .collect::<io::Result<Vec<_>>>()?;
     let is_same = match wanted {
-        Some(port) => addresses.contains(&SocketAddr::from((Ipv4Addr::LOCALHOST, port))),
+        Some(port) => (addresses.iter()).any(|&it| super::answers_on_loopback(it, port)),
         None => addresses.len() == 1,
     };
     ensure!(

@@ -104,7 +104,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     let mut disk = args.disk.config();
     // Dropped after the donors have stopped.
     let _scratch = disk.as_mut().map(use_scratch_folder).transpose()?;
-    let running = args.engine.start().await?;
+    let running = args.engine.start(None).await?;
     let mut children = Vec::new();
     let report = async {
         let master = match &args.master {

@@ -1,11 +1,8 @@
 //! The ways in which users write where a process listens.
 
-use std::{fs, process::Command};
+use std::{fs, net::TcpListener, process::Command};
 
-use crate::{
-    failure,
-    kvferry::{report, serve},
-};
+use crate::kvferry::{report, serve};
 
 const REPLAY: &str = "replay --requests=20 --protocol=tcp";
 
@@ -43,12 +40,13 @@ fn a_name_whose_first_address_is_dead_leads_to_the_master_and_to_a_peer() {
 }
 
 #[test]
-fn a_wildcard_is_refused_as_the_address_to_give_to_peers() {
+fn a_node_named_by_a_wildcard_stays_on_loopback_with_its_master() {
+    let (_master, master) = serve("master --rpc_port=0 --metrics_port=0");
     for wildcard in ["0.0.0.0", "[::]"] {
-        let error = failure(&format!("node --local_server_name={wildcard}"), 1);
-        assert!(
-            error.contains("cannot reach the wildcard address"),
-            "{error}"
-        );
+        let flags = format!("--capacity=1MiB --master={master} --local_server_name={wildcard}");
+        let (_node, node) = serve(&format!("node {flags}"));
+        let port = node.strip_prefix("127.0.0.1:").unwrap();
+        // A listener on the wildcard would have this address too.
+        TcpListener::bind(format!("127.0.0.2:{port}")).unwrap();
     }
 }

@@ -86,12 +86,11 @@ fn verification_fails_when_the_target_holds_other_bytes() {
 fn mistakes_are_explained() {
     assert!(failure("bench threads=2", 2).contains("write `--threads=2`"));
     assert!(failure("bench --block_size=0", 2).contains("above zero"));
-    assert!(failure("bench --local_server_name=0.0.0.0", 1).contains("wildcard"));
 
     let closed = Port::reserve();
     let log = failure(
         &format!(
-            "bench --metadata_server=redis://:hunter2@{}",
+            "KVFERRY_START_TIMEOUT=200ms bench --metadata_server=redis://:hunter2@{}",
             closed.address()
         ),
         1,

@@ -274,14 +274,12 @@ fn a_replay_with_little_memory_and_a_disk_hits_all_that_it_can_and_leaves_no_fil
 
 #[test]
 fn a_disk_that_cannot_be_had_is_refused_with_the_cause() {
-    let (master, folder) = (Port::reserve(), TempDir::new().unwrap());
+    let (_master, master) = serve("master --rpc_port=0 --metrics_port=0");
+    let folder = TempDir::new().unwrap();
     fs::write(folder.path().join("file"), "").unwrap();
     let (disk, under_file) = (folder.path().join("disk"), folder.path().join("file/disk"));
     let (disk, under_file) = (disk.to_str().unwrap(), under_file.to_str().unwrap());
-    for command in [
-        &format!("{NODE} --master={}", master.address()),
-        "replay --requests=1",
-    ] {
+    for command in [&format!("{NODE} --master={master}"), "replay --requests=1"] {
         let unmakeable = format!("--disk-dir={under_file} --disk-capacity=1MiB");
         for (flags, code, causes) in [
             (

@@ -9,7 +9,7 @@ use pyo3::{
 };
 use store_client::{Pin, PutOptions, Result};
 
-use super::{codes::invalid, connection::Call, segment_name};
+use super::{codes::invalid, connection::Call};
 
 /// A batch's keys, packed so that none costs an allocation. Clones share them.
 #[derive(Clone, Debug)]
@@ -120,10 +120,15 @@ impl PutSettings {
 
     /// The options for the keys at `positions` of a batch that passed the [check](Self::check).
     pub(super) fn options(&self, call: &Call, positions: Range<usize>) -> PutOptions {
-        let engine = call.client().engine();
-        let own = [&call.connection.segment, engine.address().host()];
-        let own = own.into_iter().filter(|_| self.same_node);
-        let prefer = segment_name::resolve(&self.prefer, engine).chain(own);
+        let segment = &call.connection.segment;
+        let own = || {
+            [
+                segment.own(),
+                call.client().engine().address().host().into(),
+            ]
+        };
+        let own = self.same_node.then(own).into_iter().flatten();
+        let prefer = (self.prefer.iter().flat_map(|name| segment.preferred(name))).chain(own);
         let mut options = (PutOptions::default().replicas(self.replicas))
             .replace(self.replace)
             .prefer(prefer);

@@ -73,6 +73,7 @@ pub(super) fn code(error: &Error) -> i64 {
 pub(super) fn engine_code(error: &transfer_engine::Error) -> i64 {
     match error {
         transfer_engine::Error::Transfer(error) if is_callers_fault(error) => INVALID_PARAMS,
+        transfer_engine::Error::NoMaster { .. } => RPC_FAIL,
         _ => INTERNAL_ERROR,
     }
 }

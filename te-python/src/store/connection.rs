@@ -26,14 +26,14 @@ use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
 };
-use transfer_engine::{Access, Buffer, TransferError};
+use transfer_engine::{Access, Buffer, Protocol, TransferError};
 
 use super::{
     codes::{self, invalid},
     host_node, metrics,
     put_sessions::PutSessions,
     ranged::Sessions,
-    segment_name,
+    segment_name::SegmentName,
     staging::Staging,
 };
 use crate::{
@@ -72,6 +72,29 @@ pub(super) struct Settings {
 }
 
 impl Settings {
+    fn start_node(&self, py: Python<'_>) -> PyResult<transfer_engine::Result<Arc<Node>>> {
+        let shared = match self.engine.as_ref().map(|it| it.get().node()).transpose() {
+            Ok(shared) => shared,
+            Err(error) => return Ok(Err(error)),
+        };
+        let owner = Owner::Store {
+            master: &self.master_server_addr,
+            shared: shared.as_ref(),
+        };
+        let (name, metadata, protocol) = match &shared {
+            None => (
+                &*self.local_hostname,
+                &*self.metadata_server,
+                &*self.protocol,
+            ),
+            Some(node) if node.engine().protocols().contains(&Protocol::Rdma) => {
+                ("", "P2PHANDSHAKE", "rdma")
+            }
+            Some(_) => ("", "P2PHANDSHAKE", "tcp"),
+        };
+        Node::start(py, owner, name, metadata, protocol, &self.rdma_devices)
+    }
+
     fn tenant(&self) -> Result<Tenant, Refusal> {
         let name = &self.tenant_id;
         let refusal = |error| {
@@ -93,7 +116,7 @@ pub(super) struct Connection {
     pub(super) sessions: Sessions,
     pub(super) put_sessions: PutSessions,
     /// The name of the memory that it lends, or would.
-    pub(super) segment: String,
+    pub(super) segment: SegmentName,
     donor: Option<Donor>,
     pub(super) mounts: Mounts,
     hand_over_timeout: Duration,
@@ -122,17 +145,7 @@ impl Connection {
         py: Python<'_>,
         settings: &Settings,
     ) -> PyResult<Result<Arc<Self>, Refusal>> {
-        let node = match &settings.engine {
-            Some(engine) => engine.get().node(),
-            None => Node::start(
-                py,
-                Owner::Store,
-                &settings.local_hostname,
-                &settings.metadata_server,
-                &settings.protocol,
-                &settings.rdma_devices,
-            )?,
-        };
+        let node = settings.start_node(py)?;
         let node = match node {
             Ok(node) => node,
             Err(error) => return Ok(Err(engine_refusal(&error))),
@@ -170,7 +183,7 @@ impl Connection {
         let mut config = store_client::Config::default();
         let master = match &settings.node_address {
             Some(address) => {
-                let invitation = host_node::ask(engine, address).await?;
+                let invitation = host_node::ask(node, address).await?;
                 (config.tenant, config.home) = (invitation.tenant, Some(invitation.home));
                 invitation.master
             }
@@ -179,10 +192,8 @@ impl Connection {
                 settings.master_server_addr.clone()
             }
         };
-        let segment = match settings.engine {
-            Some(_) => engine.name().to_owned(),
-            None => segment_name::choose(&settings.local_hostname, engine),
-        };
+        let given = (settings.engine.is_none()).then_some(&*settings.local_hostname);
+        let segment = SegmentName::new(given, engine, &master, config.home.as_ref());
 
         let exporter = match settings.metrics_port {
             Some(port) => Some(metrics::serve(engine, port).await?),
@@ -208,7 +219,7 @@ impl Connection {
             .map_err(refusal)?;
 
         let mut config = store_donor::Config::new(settings.global_segment_size);
-        config.name = Some(segment.clone());
+        config.name = Some(segment.own());
         // A server's exit does not wait long for a master that is gone.
         config.leave_patience = Some(store_donor::TAKEOVER_TIME);
         let mounts = Mounts::new(engine.clone(), &master, &config);

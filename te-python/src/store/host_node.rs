@@ -3,12 +3,13 @@
 use std::time::{Duration, Instant};
 
 use store_client::Invitation;
-use transfer_engine::{Engine, PeerAddress};
+use transfer_engine::{Error, PeerAddress, TransferError};
 
 use super::{
     codes::{self, invalid},
     connection::Refusal,
 };
+use crate::node::Node;
 
 /// That of `mooncake_client`.
 const DEFAULT_PORT: u16 = 50052;
@@ -16,11 +17,20 @@ const DEFAULT_PORT: u16 = 50052;
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) async fn ask(engine: &Engine, address: &str) -> Result<Invitation, Refusal> {
+pub(super) async fn ask(own: &Node, address: &str) -> Result<Invitation, Refusal> {
     let address = PeerAddress::with_default_port(address, DEFAULT_PORT)
         .map_err(|error| bad_setting(format!("server_address: {error}")))?;
-    let unanswered = |error: transfer_engine::Error| (codes::RPC_FAIL, error.to_string());
-    let peer = engine.open_at(&address).await.map_err(unanswered)?;
+    let unanswered = |error: Error| (codes::RPC_FAIL, error.to_string());
+    let peer = te_net::wait_for(
+        format!("the node at {address}"),
+        own.start_timeout,
+        || own.engine().open_at(&address),
+        |error| match error {
+            Error::Transfer(TransferError::Unreachable { reason, .. }) => Some(reason.clone()),
+            _ => None,
+        },
+    );
+    let peer = peer.await.map_err(unanswered)?;
     let started = Instant::now();
     let invitation = loop {
         match Invitation::ask(&peer).await.map_err(unanswered)? {

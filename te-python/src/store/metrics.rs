@@ -1,7 +1,5 @@
 //! A store's health, and the metrics port of one that asks for that.
 
-use std::net::IpAddr;
-
 use store_client::Client;
 use te_metrics::Exporter;
 use transfer_engine::Engine;
@@ -16,18 +14,10 @@ pub(super) async fn has_master(client: Client) -> bool {
 /// Serves on the engine's host. The ranks of a server share their settings, so one that finds
 /// `port` taken uses any other, which Prometheus learns from the master.
 pub(super) async fn serve(engine: &Engine, port: u16) -> Result<Exporter, Refusal> {
-    let refusal =
-        |cause: &dyn std::fmt::Display| (INVALID_PARAMS, format!("cannot serve metrics: {cause}"));
-    let mut found = tokio::net::lookup_host((engine.address().host(), port))
-        .await
-        .map_err(|it| refusal(&it))?;
-    let ip: IpAddr = found
-        .next()
-        .ok_or_else(|| refusal(&"the host has no address"))?
-        .ip();
+    let ip = engine.local_addr().ip();
     let exporter = te_metrics::serve((ip, port)).or_else(|error| {
         tracing::warn!(%error, "client_http_port cannot be had, so the metrics get another");
         te_metrics::serve((ip, 0))
     });
-    exporter.map_err(|it| refusal(&it))
+    exporter.map_err(|cause| (INVALID_PARAMS, format!("cannot serve metrics: {cause}")))
 }

@@ -115,7 +115,7 @@ impl Store {
     }
 
     fn name(&self) -> String {
-        let name = |it: Arc<Connection>| it.segment.clone();
+        let name = |it: Arc<Connection>| it.segment.given.clone();
         self.connection().map(name).unwrap_or_default()
     }
 

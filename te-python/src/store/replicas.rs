@@ -30,9 +30,12 @@ fn describe_replicas(py: Python<'_>, store: &Store, keys: Keys) -> PyResult<Vec<
         let are_names_addresses = engine.name() == engine.address().to_string();
         let describe = |stat: Stat| {
             let copies = stat.segments.into_iter().zip(stat.replicas);
-            Vec::from_iter(copies.map(|(segment, copy)| match are_names_addresses {
-                true => (segment, copy.engine_address, stat.len, copy.addr),
-                false => (segment.clone(), segment, stat.len, copy.addr),
+            Vec::from_iter(copies.map(|(segment, copy)| {
+                let shown = (call.connection.segment).shown(&segment, &copy.engine_address);
+                match are_names_addresses {
+                    true => (shown, copy.engine_address, stat.len, copy.addr),
+                    false => (shown, segment, stat.len, copy.addr),
+                }
             }))
         };
         let stats = call.client().batch_stat(&asked.to_vec()).await;
@@ -49,7 +52,7 @@ fn clear_replicas(
     segment: String,
 ) -> PyResult<Vec<i64>> {
     store.batch(py, "batch_replica_clear", keys, |call, keys| async move {
-        let keys = keys.to_vec();
+        let (keys, segment) = (keys.to_vec(), call.connection.segment.listed(&segment));
         each(
             call.client().batch_clear_replicas(&keys, &segment).await,
             |()| 0,
@@ -66,6 +69,7 @@ fn start_copy(
     targets: Vec<String>,
 ) -> PyResult<((u64, u64), i64)> {
     let started = store.run(py, |call| async move {
+        let targets = Vec::from_iter(targets.iter().map(|it| call.connection.segment.listed(it)));
         call.client().start_copy(key.get(0), targets).await
     })?;
     with_code(py, "create_copy_task", started.map(|id| (id.0, id.1)))
@@ -80,6 +84,7 @@ fn start_move(
     target: String,
 ) -> PyResult<((u64, u64), i64)> {
     let started = store.run(py, |call| async move {
+        let [source, target] = [source, target].map(|it| call.connection.segment.listed(&it));
         call.client().start_move(key.get(0), &source, &target).await
     })?;
     with_code(py, "create_move_task", started.map(|id| (id.0, id.1)))

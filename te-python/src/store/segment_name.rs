@@ -1,32 +1,79 @@
-//! The names by which users mean a segment.
+//! The names by which users mean a segment, and those under which the master lists it.
+//!
+//! A name that every host has, such as `localhost:7`, is listed as it is only for the master's own
+//! host. To a user it means the user's host.
 
 use transfer_engine::{Engine, PeerAddress};
 
-/// The frameworks' default for `local_hostname`, which every host of a cluster would answer to.
-const LOCALHOST: &str = "localhost";
+/// The name of a store's own segment.
+#[derive(Debug)]
+pub(super) struct SegmentName {
+    /// As its user knows it. The engine may have another port, or even another host.
+    pub(super) given: String,
+    /// The address of the engine that lends it.
+    home: PeerAddress,
+    is_beside_master: bool,
+}
 
-/// The segment of a store that started `engine` as `local_hostname`. The engine may go by its
-/// address instead, which has another port or even another host than its user knows of.
-pub(super) fn choose(local_hostname: &str, engine: &Engine) -> String {
-    if ["", LOCALHOST].contains(&local_hostname) {
-        return engine.name().to_owned();
-    }
-    match PeerAddress::with_default_port(local_hostname, 0) {
-        // The port tells the ranks of a host apart, and the master knows the name without it too.
-        Ok(bare) if bare.port() == 0 => {
-            PeerAddress::new(bare.host(), engine.address().port()).to_string()
+impl SegmentName {
+    /// For a store that started `engine` as `local_hostname`, or else shares it.
+    pub(super) fn new(
+        local_hostname: Option<&str>,
+        engine: &Engine,
+        master: &str,
+        home: Option<&PeerAddress>,
+    ) -> Self {
+        let name = local_hostname.filter(|name| !name.is_empty());
+        let given = match name.map(|name| (name, PeerAddress::with_default_port(name, 0))) {
+            // The port tells the ranks of a host apart, and the master knows the name without it too.
+            Some((_, Ok(bare))) if bare.port() == 0 => {
+                PeerAddress::new(bare.host(), engine.address().port()).to_string()
+            }
+            Some((name, _)) => name.to_owned(),
+            None => engine.name().to_owned(),
+        };
+        let home = home.unwrap_or(engine.address()).clone();
+        Self {
+            given,
+            is_beside_master: home.is_on_every_host() || is_on_every_host(master),
+            home,
         }
-        _ => local_hostname.to_owned(),
+    }
+
+    pub(super) fn own(&self) -> String {
+        self.listed(&self.given)
+    }
+
+    /// The master's name for the user's `name`.
+    pub(super) fn listed(&self, name: &str) -> String {
+        let qualified = PeerAddress::qualify(name, self.home.host());
+        (qualified.filter(|_| !self.is_beside_master)).unwrap_or_else(|| name.to_owned())
+    }
+
+    /// The user's name for the segment `listed`, which the engine at `address` lends.
+    pub(super) fn shown(&self, listed: &str, address: &str) -> String {
+        match !self.is_beside_master && is_on_every_host(listed) {
+            true => address.to_owned(),
+            false if listed == self.own() => self.given.clone(),
+            false => listed.to_owned(),
+        }
+    }
+
+    /// What a put that prefers `name` may mean, the likeliest first.
+    pub(super) fn preferred(&self, name: &str) -> impl Iterator<Item = String> + use<> {
+        let (first, second) = match name == self.given {
+            true => (Some(self.home.to_string()), self.own()),
+            false => (
+                PeerAddress::qualify(name, self.home.host()),
+                name.to_owned(),
+            ),
+        };
+        first.into_iter().chain([second])
     }
 }
 
-/// The preferred segments `names`, in which `localhost` first means the host of `engine`.
-pub(super) fn resolve<'a>(
-    names: &'a [String],
-    engine: &'a Engine,
-) -> impl Iterator<Item = &'a str> {
-    names.iter().flat_map(|name| {
-        let own_host = (name == LOCALHOST).then(|| engine.address().host());
-        own_host.into_iter().chain([name.as_str()])
-    })
+fn is_on_every_host(address: &str) -> bool {
+    address
+        .parse()
+        .is_ok_and(|it: PeerAddress| it.is_on_every_host())
 }

@@ -1,6 +1,6 @@
 mod succession;
 
-use std::{slice, sync::Arc, time::Duration};
+use std::{net::SocketAddr, slice, sync::Arc, time::Duration};
 
 use futures::future::join_all;
 use metadata::{Claim, Directory};
@@ -34,6 +34,7 @@ pub struct Engine(Arc<Inner>);
 struct Inner {
     node: Arc<Node>,
     address: PeerAddress,
+    local_addr: SocketAddr,
     server: Server,
     peers: Arc<Peers>,
     claim: Mutex<Option<Arc<Claim>>>,
@@ -46,10 +47,11 @@ struct Inner {
 }
 
 impl Engine {
-    /// Starts the transports and the peer port, and claims the node's name in the metadata store.
-    pub async fn start(config: EngineConfig) -> Result<Self> {
-        let host = config.listen.host();
-        let bind = |port| async move { peer_port::bind(&PeerAddress::new(host, port)).await };
+    /// [Settles](EngineConfig::settle) the node's address, starts the transports and the peer port,
+    /// and claims the node's name in the metadata store.
+    pub async fn start(mut config: EngineConfig) -> Result<Self> {
+        config.settle(None).await?;
+        let bind = |port| peer_port::bind(PeerAddress::new(config.listen.host(), port));
         let (listener, _) =
             ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
         let engine = Self::start_on(listener, &config).await?;
@@ -78,17 +80,18 @@ impl Engine {
         let bound = listener.local_addr();
         let bound = bound.map_err(|cause| TransferError::io("use the peer port", cause))?;
         te_auth::warn_if_exposed(bound, config.secret.as_ref());
-        let address = PeerAddress::new(config.listen.host(), bound.port());
+        let address = PeerAddress::new(config.host(), bound.port());
         let name = config.name.clone().unwrap_or_else(|| address.to_string());
         let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), config).await?);
         let server = Server::new();
         server.serve(listener, node.clone());
 
-        let resolver = Resolver::new(directory, config);
+        let resolver = Resolver::new(directory, config, &address, bound);
         let inner = Inner {
             peers: Arc::new(Peers::new(&node, resolver, server.stopped().clone())),
             node,
             address,
+            local_addr: bound,
             server,
             claim: Mutex::default(),
             publishing: Mutex::new(()),
@@ -104,14 +107,19 @@ impl Engine {
         &self.0.node.identity.name
     }
 
-    /// The peer port.
+    /// The peer port, as peers are told it.
     pub fn address(&self) -> &PeerAddress {
         &self.0.address
     }
 
+    /// Where the peer port is bound.
+    pub fn local_addr(&self) -> SocketAddr {
+        self.0.local_addr
+    }
+
     /// Has the peer port answer at `address` too, which is not advertised.
     pub async fn listen_also(&self, address: &PeerAddress) -> Result<()> {
-        let (listener, bound) = peer_port::bind(address).await?;
+        let (listener, bound) = peer_port::bind(address.clone()).await?;
         te_auth::warn_if_exposed(bound, self.secret());
         self.0.server.serve(listener, self.0.node.clone());
         Ok(())

@@ -5,25 +5,23 @@ mod rdma;
 mod unread;
 mod variables;
 
-use std::{
-    env,
-    net::{IpAddr, Ipv4Addr, ToSocketAddrs},
-    sync::Once,
-    time::Duration,
-};
+use std::{env, sync::Once, time::Duration};
 
 use tracing::warn;
 
-use self::variables::{Variables, text, within};
+use self::variables::{Variables, expected, text, within};
 use crate::{EngineConfig, PeerAddress, Protocol, Result, Secret, TransferError};
+
+/// Long enough for servers that are started together, on other hosts, to come up.
+const START_TIMEOUT: Duration = Duration::from_secs(60);
 
 impl EngineConfig {
     /// The settings that Mooncake would take from these arguments of its `initialize`, and from the
     /// `MC_*` and `KVFERRY_*` variables. The engine itself never reads the environment.
     ///
-    /// An empty `local_hostname` means loopback. Variables that only tune Mooncake get one warning.
-    /// A bad value, or one that cannot be honoured, is an error that names its variable. This may
-    /// block on DNS.
+    /// The host in `local_hostname` is [provisional](Self::is_host_provisional), and loopback if that
+    /// is empty. Variables that only tune Mooncake get one warning. A bad value, or one that cannot
+    /// be honoured, is an error that names its variable.
     pub fn from_mooncake(local_hostname: &str, metadata_server: &str) -> Result<Self> {
         let secret = Secret::from_env().map_err(|why| TransferError::Invalid(why.to_string()))?;
         Self::from_mooncake_with_secret(local_hostname, metadata_server, secret)
@@ -53,6 +51,7 @@ impl EngineConfig {
 fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<EngineConfig> {
     let mut config = EngineConfig {
         metadata: metadata.parse()?,
+        start_timeout: (variables.get("KVFERRY_START_TIMEOUT", time)?).unwrap_or(START_TIMEOUT),
         ..EngineConfig::default()
     };
     read_metadata(&mut config, variables)?;
@@ -62,6 +61,11 @@ fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<En
     #[cfg(feature = "rdma")]
     rdma::read(&mut config.rdma, variables)?;
     Ok(config)
+}
+
+fn time(text: &str) -> Result<Duration, TransferError> {
+    let time = humantime::parse_duration(text).or_else(|_| text.parse().map(Duration::from_secs));
+    time.map_err(|_| expected("a time such as 0, 20s or 5m"))
 }
 
 fn read_metadata(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
@@ -120,7 +124,8 @@ fn read_address(config: &mut EngineConfig, name: &str, variables: &mut Variables
         PeerAddress::with_default_port(host, 0)
     })?;
     let is_legacy = variables.is_set("MC_LEGACY_RPC_PORT_BINDING");
-    let wants_ipv6 = variables.is_set("MC_USE_IPV6");
+    config.prefers_ipv6 = variables.is_set("MC_USE_IPV6");
+    config.is_host_provisional = true;
     if name.is_empty() {
         return Ok(());
     }
@@ -131,29 +136,17 @@ fn read_address(config: &mut EngineConfig, name: &str, variables: &mut Variables
         return Ok(());
     }
     config.name = Some(name.to_owned());
-    config.listen = match (
-        is_legacy,
-        advertised.or(named.clone().ok().filter(is_meant_for_peers)),
-    ) {
-        (true, _) => named?,
-        (false, Some(address)) => PeerAddress::new(address.host(), 0),
-        (false, None) => PeerAddress::new(first_lan_address(wants_ipv6).to_string(), 0),
-    };
+    if is_legacy {
+        config.listen = named?;
+        let is_exact = !config.listen.is_on_every_host();
+        config.advertised_host = is_exact.then(|| config.listen.host().to_owned());
+    } else if let Some(address) = advertised {
+        config.listen = PeerAddress::new(address.host(), 0);
+        config.advertised_host = Some(address.host().to_owned());
+    } else if let Ok(address) = named {
+        config.listen = PeerAddress::new(address.host(), 0);
+    }
     Ok(())
-}
-
-/// Frameworks call a node `localhost` by default, and still expect other hosts to reach it.
-fn is_meant_for_peers(address: &PeerAddress) -> bool {
-    let resolved = || (address.host(), 0).to_socket_addrs().into_iter().flatten();
-    address.host().parse::<IpAddr>().is_ok() || resolved().any(|found| !found.ip().is_loopback())
-}
-
-fn first_lan_address(wants_ipv6: bool) -> IpAddr {
-    let interfaces = if_addrs::get_if_addrs().into_iter().flatten();
-    let mut usable =
-        interfaces.filter(|it| it.is_oper_up() && !it.is_loopback() && !it.is_link_local());
-    let found = usable.find(|interface| interface.ip().is_ipv6() == wants_ipv6);
-    found.map_or(Ipv4Addr::LOCALHOST.into(), |interface| interface.ip())
 }
 
 fn read_transports(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
@@ -205,8 +198,6 @@ mod tests {
             assert_eq!(config.listen.to_string(), listen);
             assert_eq!(config.name.as_deref(), is_named.then_some(name));
         }
-        let config = configured("localhost", STORE, &[]).unwrap();
-        assert_eq!(config.listen.host(), first_lan_address(false).to_string());
     }
 
     #[test]
@@ -241,6 +232,7 @@ mod tests {
             ("MC_MIN_RPC_PORT", "20000"),
             ("MC_REDIS_DB_INDEX", "first"),
             ("MC_TCP_BIND_ADDRESS", "a b"),
+            ("KVFERRY_START_TIMEOUT", "soon"),
         ] {
             let error = configured("", STORE, &[(name, value)]).unwrap_err();
             assert!(error.to_string().starts_with(name), "{error}");

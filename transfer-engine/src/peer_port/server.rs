@@ -31,20 +31,11 @@ const FRAME_TIMEOUT: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of descriptors, and would again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn bind(address: &PeerAddress) -> Result<(TcpListener, SocketAddr)> {
+pub(crate) async fn bind(address: PeerAddress) -> Result<(TcpListener, SocketAddr)> {
     let cannot_listen = |cause| TransferError::io(format!("listen on {address}"), cause);
     let resolved = tokio::net::lookup_host((address.host(), address.port())).await;
-    let candidates: Vec<_> = resolved.map_err(cannot_listen)?.collect();
-    if candidates
-        .iter()
-        .any(|candidate| candidate.ip().to_canonical().is_unspecified())
-    {
-        return Err(TransferError::Invalid(format!(
-            "peers cannot reach the wildcard address {address}; give an address of this host"
-        )));
-    }
     let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
-    for candidate in candidates {
+    for candidate in resolved.map_err(cannot_listen)? {
         listener = listener.or_else(|_| te_net::listen(candidate));
     }
     let listener = listener.map_err(cannot_listen)?;

@@ -7,7 +7,7 @@ use std::{
 
 use futures::FutureExt;
 use te_testkit::{PATIENCE, eventually};
-use transfer_engine::{Access, Buffer, Engine, Error, PeerAddress, Protocol, TransferError};
+use transfer_engine::{Access, Buffer, Engine, Error, Protocol, TransferError};
 
 use crate::{
     common::{UNTOUCHED, assert_matches, capture_logs, logged},
@@ -55,16 +55,6 @@ async fn listeners_bind_only_the_advertised_address() {
         assert!(TcpListener::bind(("127.0.0.1", port)).is_err());
         // A listener on the wildcard would have this address too.
         TcpListener::bind(("127.0.0.2", port)).unwrap();
-    }
-}
-
-#[tokio::test]
-async fn a_wildcard_address_is_refused() {
-    for host in ["0.0.0.0", "::", "::ffff:0.0.0.0"] {
-        let mut config = tcp().near.config();
-        config.listen = PeerAddress::new(host, 0);
-        let error = Engine::start(config).await.unwrap_err();
-        assert!(error.to_string().contains("wildcard"), "{host}: {error}");
     }
 }
 

@@ -4,7 +4,7 @@ use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
 };
-use transport_core::{Access, Buffer, Error, Identity, Transport};
+use transport_core::{Access, Buffer, Identity, SegmentDescriptor, Transport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{header, status};
@@ -84,14 +84,9 @@ async fn unregistering_cuts_off_a_writer_that_stalls() {
 }
 
 #[tokio::test]
-async fn a_wildcard_address_is_refused() {
-    let mut config = TcpConfig::default();
-    config.listen = "0.0.0.0:0".parse().unwrap();
-    let error = TcpTransport::bind(&Identity::new("node"), config)
-        .await
-        .unwrap_err();
-    assert!(
-        matches!(&error, Error::Invalid(text) if text.contains("wildcard")),
-        "{error}"
-    );
+async fn the_bound_address_is_advertised() {
+    let (target, ..) = offer(1).await;
+    let mut descriptor = SegmentDescriptor::default();
+    target.describe(&mut descriptor);
+    assert_eq!(descriptor.tcp_data_host, "127.0.0.1");
 }
