@@ -61,6 +61,11 @@ impl MasterAddress {
         self.venue().is_some()
     }
 
+    /// The store in which the election is held, if this names one.
+    pub fn election_store(&self) -> Option<&Location> {
+        self.venue().map(|venue| &venue.location)
+    }
+
     /// The cluster whose election this names.
     pub fn cluster(&self) -> Option<&str> {
         self.venue().map(Venue::cluster)

@@ -34,7 +34,7 @@ def test_all_may_start_before_the_master_and_its_metadata_server(hosts):
 def test_all_may_start_before_the_store_of_the_election_and_the_names(hosts, tmp_path, kind):
     first, second = hosts.add(), hosts.add()
     url, http = f"{kind}://192.0.2.1:2379", "http://192.0.2.1:2379"
-    first.kvferry("master", "--rpc_address=192.0.2.1", "--leader_lease=500ms", "--election", url)
+    first.kvferry("master", "--rpc_address=0.0.0.0", "--leader_lease=500ms", "--election", url)
     node = second.kvferry("node", "--capacity=1MiB", "--master", url, "--metadata_server", url)
     node.expect("waiting up to")
     servers = {

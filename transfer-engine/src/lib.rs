@@ -29,6 +29,7 @@ mod ports;
 mod protocols;
 mod resolver;
 
+pub use address::address_to_publish;
 pub use config::EngineConfig;
 pub use engine::Engine;
 pub use error::{Error, Result};

@@ -130,6 +130,13 @@ pub(crate) struct Args {
 pub(crate) async fn run(args: Args) -> Result<()> {
     let address = args.address()?;
     let mut config = args.config()?;
+    if let Some(store) = config.election.as_ref().and_then(|it| it.election_store())
+        && address.is_wildcard()
+        && config.advertised_address.is_none()
+    {
+        let own = transfer_engine::address_to_publish(address.host().parse()?, store).await;
+        config.advertised_address = Some(own.to_string());
+    }
     let policy = args.quotas.load(args.succession.cluster(&config)).await?;
     config.quotas = policy.as_ref().map(|it| it.quotas.clone());
     let (election, secret) = (config.election.clone(), config.secret.clone());

@@ -149,11 +149,9 @@ fn a_killed_node_leaves_service_discovery_and_takes_its_series_along() {
 #[test]
 fn a_taken_metrics_port_stops_a_master_or_a_node_at_its_start() {
     let holder = TcpListener::bind("127.0.0.1:0").unwrap();
-    let (port, master) = (holder.local_addr().unwrap().port(), Port::reserve());
-    for command in [
-        "master -port=0",
-        &format!("node --master {}", master.address()),
-    ] {
+    let port = holder.local_addr().unwrap().port();
+    let (_master, master) = serve("master -port=0 --metrics_port=0");
+    for command in ["master -port=0", &format!("node --master {master}")] {
         let log = failure(&format!("{command} --metrics_port {port}"), 1);
         for words in ["cannot serve metrics", &port.to_string(), "already in use"] {
             assert!(log.contains(words), "{log}");

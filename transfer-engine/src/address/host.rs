@@ -3,8 +3,10 @@
 use std::{
     fs::{self, File},
     io::{BufRead, BufReader},
-    net::{IpAddr, SocketAddr, UdpSocket},
+    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
 };
+
+use metadata::Location;
 
 use crate::PeerAddress;
 
@@ -43,6 +45,24 @@ impl Kind {
             false => Self::Own,
         }
     }
+}
+
+/// The address to publish in `store` for a port that is bound to `wildcard`: the one by which this
+/// host reaches the store, which need not be running, or else its main one.
+pub async fn address_to_publish(wildcard: IpAddr, store: &Location) -> IpAddr {
+    let source = |server| {
+        let socket = UdpSocket::bind((wildcard, 0)).ok()?;
+        socket.connect(server).ok()?;
+        Some(socket.local_addr().ok()?.ip().to_canonical()).filter(|ip| !ip.is_loopback())
+    };
+    for server in store.servers() {
+        let found = tokio::net::lookup_host(server).await;
+        if let Some(ip) = found.into_iter().flatten().find_map(source) {
+            return ip;
+        }
+    }
+    let main = main_address(wildcard.is_ipv6()).filter(|ip| wildcard.is_ipv6() || ip.is_ipv4());
+    main.unwrap_or(Ipv4Addr::LOCALHOST.into())
 }
 
 /// The address by which other hosts most likely reach this one: that of the interface with the

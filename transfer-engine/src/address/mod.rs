@@ -12,6 +12,7 @@ use metadata::MasterAddress;
 use tokio::time::timeout;
 use tracing::info;
 
+pub use self::host::address_to_publish;
 use self::{host::Kind, route::Route};
 use crate::{EngineConfig, PeerAddress, Result, peer_port, ports};
 
@@ -35,7 +36,7 @@ impl EngineConfig {
             let ip = match route {
                 Route::Through(ip) => Some(ip),
                 Route::Loopback => None,
-                Route::Unknown => host::main_address(self.prefers_ipv6),
+                Route::Unknown => host::main_address(self.listen.host().contains(':')),
             };
             self.advertised_host = Some(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string());
         }
