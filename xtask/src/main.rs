@@ -6,6 +6,7 @@ mod cargo;
 mod chaos;
 mod checks;
 mod command;
+mod dist;
 mod downloads;
 mod fuzz;
 mod lab;
@@ -50,8 +51,9 @@ enum Task {
     /// Measure one part, for `perf`
     #[command(hide = true)]
     Measure { order: String },
-    /// Build the wheels of the Python package and of its Mooncake names
-    Wheel(python::WheelArgs),
+    /// Build portable wheels of the Python package and of its Mooncake names
+    #[command(visible_alias = "wheel")]
+    Dist(dist::Args),
     /// Run real SGLang, vLLM and LMCache servers on the CPU, with faults; needs micromamba
     Servers(servers::Args),
     /// Run a command with RDMA devices: the host's, or Soft-RoCE in a virtual machine
@@ -77,7 +79,7 @@ fn run(cli: Cli) -> Result<ExitCode> {
         Task::Fuzz(args) => fuzz::run(args)?,
         Task::Perf(args) => perf::run(args, &installer)?,
         Task::Measure { order } => perf::measure(&order)?,
-        Task::Wheel(args) => python::build_wheels(args, &installer)?,
+        Task::Dist(args) => dist::run(args, &installer)?,
         Task::Servers(args) => servers::run(args, &installer)?,
         Task::Lab(args) => return lab::run(args, &installer).map(ExitCode::from),
     }

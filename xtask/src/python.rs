@@ -1,4 +1,4 @@
-//! The Python package: its checks, its tests and its wheels.
+//! The Python package: its checks and its tests.
 
 use std::env;
 use std::ffi::OsString;
@@ -11,7 +11,6 @@ use crate::cargo::{self, cargo};
 use crate::command::CommandExt;
 use crate::lab::Lab;
 use crate::lab::isolation::on_loopback;
-use crate::packages::{self, Installer};
 use crate::{downloads, mooncake};
 
 const TOOLS: &str = "te-python/tests/requirements.txt";
@@ -20,32 +19,6 @@ const LAB_TESTS: &str = "te-python/tests/lab.py";
 /// The tests that need Mooncake's wheel in the same environment.
 const BESIDE_TESTS: &str = "te-python/tests/beside";
 const DISTRIBUTIONS: [&str; 2] = [".", "./mooncake-compat"];
-
-#[derive(clap::Args)]
-pub(crate) struct WheelArgs {
-    /// Leave out RDMA and etcd, and with them the need for system packages
-    #[arg(long)]
-    no_default_features: bool,
-    /// The folder for the wheels [default: wheels, in the target folder]
-    #[arg(long, value_name = "FOLDER")]
-    out: Option<PathBuf>,
-}
-
-pub(crate) fn build_wheels(args: WheelArgs, installer: &Installer) -> Result<()> {
-    let (needed, build_args) = match args.no_default_features {
-        true => (&[][..], "--locked --no-default-features"),
-        false => (packages::BUILD, "--locked"),
-    };
-    installer.provide(&[needed, packages::PYTHON].concat())?;
-    let out = match args.out {
-        Some(out) => std::path::absolute(out)?,
-        None => cargo::target_dir()?.join("wheels"),
-    };
-    let mut pip = Venv::with_tools()?.build("wheel", build_args)?;
-    pip.arg("--wheel-dir").arg(&out).run()?;
-    eprintln!("The wheels are in {}", out.display());
-    Ok(())
-}
 
 pub(crate) fn lint() -> Result<()> {
     let venv = Venv::with_tools()?;
