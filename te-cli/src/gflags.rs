@@ -67,7 +67,8 @@ pub(crate) fn respell(
                 let message = format!("`{text}` lacks its dashes; write `--{text}`");
                 return Err(command.error(ErrorKind::UnknownArgument, message));
             }
-            respelled.push(word);
+            // A script's quoted variable may be empty.
+            respelled.extend((takes_operands || !word.is_empty()).then_some(word));
             continue;
         };
         match (find(command, name), value) {
@@ -154,7 +155,7 @@ mod tests {
 
     #[test]
     fn a_word_after_a_boolean_may_only_confirm_it() {
-        assert_eq!(respelled("k bench -json true").unwrap(), "k bench --json");
+        assert_eq!(respelled("k bench -json true ").unwrap(), "k bench --json");
         let error = respelled("k bench --json false").unwrap_err();
         assert!(error.to_string().contains("`--json=false`"), "{error}");
         assert_eq!(respelled("k rm --force no").unwrap(), "k rm --force no");

@@ -48,7 +48,7 @@ fn asks_for_something(text: &str, default: &str) -> Result<bool, &'static str> {
     }
     match default.parse::<f64>() {
         Ok(default) => Ok(![0.0, default].contains(&text.parse().map_err(|_| "give a number")?)),
-        Err(_) => Ok(!text.is_empty() && text != default),
+        Err(_) => Ok(!["", "0", default].contains(&text)),
     }
 }
 

@@ -156,10 +156,32 @@ def test_ranks_that_share_a_metrics_port_all_start(cluster):
     assert ranks[0].get("a") == value_of("a")
     direct = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     assert b"te_transfer_bytes_total" in direct.open(f"http://127.0.0.1:{port}/metrics").read()
+    assert b'"healthy"' in direct.open(f"http://127.0.0.1:{port}/health").read()
 
     assert [rank.close() for rank in ranks] == [0, 0]
     with pytest.raises(OSError, match="refused"):
         direct.open(f"http://127.0.0.1:{port}/metrics")
+
+
+def test_mooncakes_variables_name_the_cluster_or_are_refused(spawn, tmp_path, monkeypatch, caplog):
+    port = free_port()
+    flags = f"--bind 127.0.0.1 --port {port} --appendonly no --save"
+    spawn("redis-server", *flags.split(), "").expect("Ready to accept")
+    election = f"redis://127.0.0.1:{port}"
+    start_master(spawn, 0, f"--election={election}", "--cluster_id=blue").expect("listening on")
+    monkeypatch.setenv("MC_STORE_CLUSTER_ID", "blue")
+    assert open_store(election).health_check() == 0
+
+    arguments = ("127.0.0.1", "P2PHANDSHAKE", PAGE, PAGE, "tcp", "", election, None, True)
+    for name, value in [
+        ("MC_PKEY_INDEX", "1"),
+        ("MC_RPC_TIMEOUT_MS", "soon"),
+        ("MOONCAKE_OFFLOAD_ENABLE_EVICTION", "false"),
+    ]:
+        with monkeypatch.context() as patch:
+            patch.setenv(name, value)
+            assert MooncakeDistributedStore().setup(*arguments, str(tmp_path)) == -600
+        assert name in caplog.messages[-1]
 
 
 def test_names_that_switch_a_framework_s_features_on_are_absent():

@@ -129,6 +129,7 @@ async fn an_absent_master_is_named_once_the_deadline_has_passed() {
 async fn a_donor_that_cannot_join_has_withdrawn_its_memory_when_it_says_so() {
     let (port, lender) = (Port::reserve(), engine().await);
     let mut config = store_donor::Config::new(PAGE);
+    config.takes_granted_disk = false;
     config.join_timeout = SHORT;
     Donor::start(lender.clone(), &port.address().to_string(), config)
         .await

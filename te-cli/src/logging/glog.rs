@@ -1,6 +1,7 @@
 //! The flags of glog, which Mooncake's programs log with.
 
 use std::{
+    env,
     ffi::OsString,
     fs::{self, File},
     io::{self, Write},
@@ -68,7 +69,8 @@ pub(super) struct GlogFlags {
 /// Has `flag` default to its variable, if it is one of these.
 pub(crate) fn with_variable(flag: Arg) -> Arg {
     let is_its = |name: &&str| name.strip_prefix("GLOG_") == Some(flag.get_id().as_str());
-    match VARIABLES.into_iter().find(is_its) {
+    let is_set = |name: &&str| env::var_os(name).is_some_and(|it| !it.is_empty());
+    match VARIABLES.into_iter().find(is_its).filter(is_set) {
         Some(name) => flag.env(name),
         None => flag,
     }

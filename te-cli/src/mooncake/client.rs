@@ -80,6 +80,14 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     let disk = disk.transpose()?;
     let disk = disk.as_ref();
     let metrics_port = flags.enable_http_server.then_some(flags.http_port);
+    // Probes and scripts ask for `localhost`.
+    let everywhere = if address.host().contains(':') {
+        "::"
+    } else {
+        EVERY_INTERFACE
+    };
+    let metrics_host =
+        (metrics_port.is_some() && !address.is_on_every_host()).then_some(everywhere);
     let filters = env::var("MC_MS_FILTERS").ok();
     let devices = (flags.device_names.filter(|it| !it.is_empty())).or(filters);
     let rows = [
@@ -98,6 +106,7 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
         ),
         ("device_names", "device_name", text(devices)),
         ("tenant_id", "tenant", text(flags.tenant_id)),
+        ("http_port", "metrics_host", text(metrics_host)),
         ("enable_http_server", "metrics_port", text(metrics_port)),
         (
             "enable_offload",
