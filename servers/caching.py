@@ -63,6 +63,8 @@ def check(stage: Stage, start: Start, expected: Mapping[Prompt, Answer]) -> Iter
     _wait_for_passages(7)
     frozen = _burst(reader, AT_THE_FREEZE, lambda: signal_the_writer(signal.SIGSTOP))
     answers += healthy + frozen
+    if frozen[-1].cached_tokens:
+        raise Failure("the freeze cost no hit, so the writer was not the donor")
     yield _delay("a donor frozen", healthy, frozen)
 
     signal_the_writer(signal.SIGCONT)
@@ -104,8 +106,6 @@ def _hit_rate(answers: Sequence[Answer]) -> Finding:
 
 def _delay(check: str, healthy: Sequence[Answer], faulty: Sequence[Answer]) -> Finding:
     """`healthy` are the same requests to the other server, which had to compute them."""
-    if faulty[-1].cached_tokens:
-        return Finding(check, "the fault cost no hit, so it missed its mark", False)
     during, *after = (b.seconds - a.seconds for a, b in zip(healthy, faulty, strict=True))
     seen = f"{during:+.1f} s under way, then {after[0]:+.1f} s and {after[1]:+.1f} s"
     return Finding(check, seen, max(after) <= MAX_DELAY_SECONDS)

@@ -111,6 +111,7 @@ def lmcache_in_process(stage: Stage, port: int) -> Server:
             "protocol": "tcp",
             "global_segment_size": LENT_BYTES,
             "local_buffer_size": 16 << 20,
+            "transfer_timeout": 60,
         },
     }
     flag = connector("LMCacheConnectorV1Dynamic", kv_connector_module_path="lmcache_on_cpu")

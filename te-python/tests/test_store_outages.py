@@ -1,7 +1,10 @@
 """An outage of the master is waited for once, by every kind of call."""
 
 import asyncio
+import sys
 import time
+import types
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -77,3 +80,16 @@ def test_a_variable_lets_the_scheduler_s_calls_wait_longer(spawn, monkeypatch):
     code, took = timed(lambda: store.is_exist("a"))
     assert code == -900
     assert 1.5 < took < 8
+
+
+def test_a_put_ends_before_lmcache_reuses_its_buffer(spawn, monkeypatch):
+    cluster = Cluster(spawn, "a")
+    connector = types.ModuleType("lmcache.connector.mooncakestore_connector")
+    monkeypatch.setitem(sys.modules, connector.__name__, connector)
+    store, memory = cluster.open(), Memory(PAGE)
+    cluster.master.kill()
+    with ThreadPoolExecutor() as threads:
+        put = threads.submit(store.batch_put_from, *one("b", memory))
+        time.sleep(1)
+        start_master(spawn, cluster.address.rpartition(":")[2]).expect("listening on")
+        assert put.result() in ([-900], [-901])

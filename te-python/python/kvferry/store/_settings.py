@@ -8,6 +8,7 @@ import logging
 import operator
 import os
 import re
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from datetime import timedelta
 from fractions import Fraction
@@ -269,7 +270,7 @@ def _settings(given: dict[str, Any]) -> Settings:
         hand_over_timeout=_hand_over_variable(),
         metrics_port=_metrics_port(given),
         tenant_id=_tenant(given.get("tenant_id")),
-        timeout=_timeout_variable("KVFERRY_TIMEOUT") or _rpc_timeout(),
+        timeout=_timeout_variable("KVFERRY_TIMEOUT") or _rpc_timeout() or _lmcache_timeout(),
         exists_timeout=_timeout_variable("KVFERRY_EXISTS_TIMEOUT"),
     )
 
@@ -299,6 +300,16 @@ def _rpc_timeout() -> timedelta | None:
         return _LONGEST_TIME
     milliseconds = _count_variable(name)
     return min(timedelta(milliseconds=milliseconds), _LONGEST_TIME) if milliseconds else None
+
+
+def _lmcache_timeout() -> timedelta | None:
+    """Under LMCache's in-process connector, no call may wait out an outage.
+
+    It reuses a put's buffer after 1 s, even if the put has not returned, which would then store
+    another chunk's bytes. And its gets hold up every request of the server.
+    """
+    is_loaded = any(name.endswith(".mooncakestore_connector") for name in list(sys.modules))
+    return timedelta(milliseconds=750) if is_loaded else None
 
 
 def hand_over_time(seconds: float) -> timedelta:
