@@ -282,7 +282,7 @@ impl From<Ask> for Call {
                 ..Join::default()
             }),
             Ask::Leave(micros) => Self::Leave(Leave {
-                lingers: micros % 2 == 1,
+                lingers: micros.get() % 2 == 1,
                 hand_over_micros: micros.get(),
             }),
             Ask::PutStart {

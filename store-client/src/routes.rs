@@ -21,6 +21,9 @@ const RECHECK: Duration = Duration::from_secs(2);
 /// How long an unused route is kept, since nobody tells a client that a donor has gone.
 const IDLE_ROUTE: Duration = Duration::from_secs(600);
 
+/// The same once its engine has a new donor, lest each mount that comes and goes leave its links.
+const IDLE_SIBLING: Duration = Duration::from_secs(5);
+
 pub(crate) struct Routes {
     engine: Engine,
     /// An address on this host, as donors would advertise it.
@@ -73,7 +76,9 @@ impl Routes {
             }
             self.suspects.lock().remove(&site.donor);
             known.retain(|_, (route, used_at)| {
-                !route.is_superseded_by(site) && now.duration_since(*used_at) < IDLE_ROUTE
+                let is_sibling = route.site.incarnation == site.incarnation;
+                let kept_for = if is_sibling { IDLE_SIBLING } else { IDLE_ROUTE };
+                !route.is_superseded_by(site) && now.duration_since(*used_at) < kept_for
             });
             let route = Arc::new(Route::new(&self.engine, &self.home, site));
             known.insert(site.donor, (route.clone(), now));
@@ -245,11 +250,33 @@ mod tests {
 
     const PATIENCE: Duration = Duration::from_secs(1);
 
-    #[tokio::test]
-    async fn a_donor_is_silent_or_suspect_only_while_it_does_not_answer() {
+    async fn tcp_engine() -> Engine {
         let mut config = EngineConfig::default();
         config.protocols = Protocol::Tcp.into();
-        let engine = Engine::start(config).await.unwrap();
+        Engine::start(config).await.unwrap()
+    }
+
+    #[tokio::test]
+    async fn a_new_donor_ends_the_idle_routes_to_its_own_engine_alone() {
+        let routes = Routes::new(tcp_engine().await);
+        let site = |donor, incarnation: u64| Site {
+            donor,
+            incarnation,
+            address: format!("127.0.0.1:{incarnation}"),
+            ..Site::default()
+        };
+        routes.to(&[site(1, 1), site(2, 1), site(3, 2)]);
+        for (_, used_at) in routes.known.lock().values_mut() {
+            *used_at -= IDLE_SIBLING;
+        }
+        routes.to(&[site(2, 1), site(4, 1)]);
+        let is_kept = [1, 2, 3, 4].map(|it| routes.known.lock().contains_key(&it));
+        assert_eq!(is_kept, [false, true, true, true]);
+    }
+
+    #[tokio::test]
+    async fn a_donor_is_silent_or_suspect_only_while_it_does_not_answer() {
+        let engine = tcp_engine().await;
         let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let site = |donor, address| Site {
             donor,

@@ -16,6 +16,7 @@ def outcome(store, started):
 
 
 def test_an_object_is_read_whole_while_it_moves_and_outlives_its_first_donor(spawn):
+    """Its gets also make it look like a shared prefix, which must not bring its source back."""
     cluster = Cluster(spawn, "a", "b")
     store, (source, target) = cluster.store, cluster.segments.values()
 

@@ -59,6 +59,7 @@ impl Core {
             .filter(|it| is_dropped(it));
         let mut told: SmallVec<_> = dropped.map(|it| it.donor).collect();
         catalog.drop_replicas(slot, Miss::Removed, is_dropped);
+        catalog.placed.insert(slot);
         let holders = catalog.index[slot].holders();
         if holders < catalog.index[slot].wanted_replicas.into() {
             catalog.index.set_wanted_replicas(slot, holders as u8);

@@ -46,6 +46,8 @@ pub(super) struct Catalog {
     pub(super) spilled_bytes: u64,
     pub(super) soft_pins: SoftPins,
     pub(super) groups: Groups,
+    /// The objects that a client has cleared or moved a copy of. Their popularity adds none.
+    pub(super) placed: HashSet<Slot>,
     pub(super) contests: Contests,
     pub(super) feed: Feed,
     /// Whether any object has ever wanted a second copy.
@@ -89,6 +91,7 @@ impl Catalog {
             spilled_bytes: 0,
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
+            placed: HashSet::new(),
             contests: Contests::new(config),
             feed: Feed::new(config),
             evict_soft_pinned: config.evict_soft_pinned,
@@ -312,6 +315,7 @@ impl Catalog {
         if self.index[slot].is_grouped {
             self.groups.leave(slot);
         }
+        self.placed.remove(&slot);
         let key_hash = self.index.unlist(slot);
         for replica in &self.index[slot].replicas {
             self.donors.forget(replica, key_hash);

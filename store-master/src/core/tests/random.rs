@@ -334,7 +334,7 @@ proptest! {
         let usage = rig.core.usage();
         prop_assert_eq!((usage.objects, usage.used_bytes, usage.disk_used_bytes), (0, 0, 0));
         prop_assert_eq!(rig.core.catalog.index.slots(0, u32::MAX).0, []);
-        prop_assert_eq!(rig.core.soft_pins(), 0);
+        prop_assert_eq!((rig.core.soft_pins(), rig.core.catalog.placed.len()), (0, 0));
         let groups = &rig.core.catalog.groups;
         let members = |name| groups.members(&GroupId::new(TenantId::default(), name));
         prop_assert!(members(b"p").is_empty() && members(b"q").is_empty());
