@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from kvferry.store._settings import _size
+from kvferry.store._settings import _size, _tenant
 
 DEFAULT_GLOBAL_SEGMENT_SIZE = 3200 << 20
 DEFAULT_LOCAL_BUFFER_SIZE = 1 << 30
@@ -70,8 +70,10 @@ class MooncakeConfig:
             setattr(self, name, _size(name, getattr(self, name)))
         for name in ("enable_ssd_offload", "enable_client_http_server"):
             setattr(self, name, _switch(name, getattr(self, name)))
-        self.ssd_offload_path, self.tenant_id = str(self.ssd_offload_path), str(self.tenant_id)
-        self.client_http_port = int(self.client_http_port)
+        self.ssd_offload_path, self.tenant_id = str(self.ssd_offload_path), _tenant(self.tenant_id)
+        if not (port := str(self.client_http_port).strip()).isdecimal():
+            raise ValueError(f"client_http_port must be a port number, not {port!r}")
+        self.client_http_port = int(port)
 
     @staticmethod
     def from_file(file_path: str) -> MooncakeConfig:

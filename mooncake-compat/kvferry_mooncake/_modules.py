@@ -65,7 +65,8 @@ def mooncakes_own(module: str) -> ModuleType | None:
 
 
 def _found_by_others() -> ModuleSpec | None:
-    others = (finder for finder in sys.meta_path if finder is not FINDER)
+    # Before Python 3.12 a finder, such as that of an old `six`, may have only `find_module`.
+    others = (it for it in sys.meta_path if it is not FINDER and hasattr(it, "find_spec"))
     specs = (finder.find_spec("mooncake", None) for finder in others)
     return next(filter(None, specs), None)
 

@@ -113,9 +113,10 @@ class Routes:
         raise _Refusal(HTTPStatus.NOT_FOUND, "no such route")
 
     def _put(self, fields: _Fields) -> Response:
-        if not (key := fields.get("key", str)):
-            raise _bad("key is empty")
-        _checked("put", self._store.put(key.encode(), fields.get("value", str).encode()))
+        key, value = fields.get("key", str), fields.get("value", str)
+        if not (key and value):
+            raise _bad("neither key nor value may be empty")
+        _checked("put", self._store.put(key.encode(), value.encode()))
         return _success()
 
     def _get(self, key: str) -> Response:

@@ -40,6 +40,16 @@ print(mooncake.addition.NAME, mooncake.store.__name__)
     assert python(script, PYTHONPATH=str(tmp_path)).expect("still here") == "kvferry.store"
 
 
+def test_a_finder_of_the_old_kind_is_passed_over(python):
+    script = """
+import sys, types
+sys.meta_path.append(types.SimpleNamespace(find_module=lambda *_: None))
+import mooncake.store
+print("served by", mooncake.store.__name__)
+"""
+    assert python(script).expect("served by") == "kvferry.store"
+
+
 def test_the_metadata_server_runs_inside_a_program():
     server = KVBootstrapServer(port=free_port(), host="127.0.0.1")
     thread = server.run()

@@ -46,6 +46,7 @@ def test_a_bad_request_is_told_why_and_changes_nothing(spawn, master, tmp_path):
         "not JSON": ask("PUT", "put", b"{"),
         "JSON object": ask("PUT", "put", b"[]"),
         "value must be given, as str": ask("PUT", "put", key="a", value=1),
+        "may be empty": ask("PUT", "put", key="a", value=""),
         "UTF-8": ask("GET", "get/%ff"),
         "from 0 to 3600": ask("POST", "unmount", segment_ids="a", grace_period_seconds=-1),
         "must lie in /dev/shm": ask(
@@ -118,3 +119,12 @@ def test_a_file_gives_the_same_settings_however_it_was_saved(tmp_path, encoding,
     assert MooncakeConfig.load_from_env() == MooncakeConfig(
         "node", "P2PHANDSHAKE", 3 << 29, 1 << 30, "rdma", "", "master:50051", tenant_id="7"
     )
+
+
+@pytest.mark.parametrize("name", ["tenant_id", "client_http_port"])
+@pytest.mark.parametrize("value", [True, [7], 7.5])
+def test_a_value_of_another_kind_is_refused(tmp_path, name, value):
+    file = tmp_path / "store.json"
+    file.write_text(json.dumps(FILE | {name: value}))
+    with pytest.raises(ValueError, match=name):
+        MooncakeConfig.from_file(file)

@@ -31,6 +31,7 @@ for name in NEWER_DTYPES:
     if not hasattr(torch, name):
         setattr(torch, name, object())
 
+MARK = slice(172, 176)
 MATRIX = numbered(4, 6)
 OTHER_AXES = [
     [axis("dp", 1, 2)],
@@ -160,16 +161,8 @@ def case_buffers_hold_the_header_and_the_elements(run):
         see(run, "get_tensor_into", many[0], sink, len(value) - 1)
         see(run, "get_tensor_into", many[0], 0, 4096)
         see(run, "get_tensor_into", run.key("missing"), sink, 4096)
-        listed = "`batch_get_tensor_into` with bad lists"
-        arguments = (many, [sink], [4096])
-        differs(
-            run,
-            "batch_get_tensor_into",
-            *arguments,
-            ours=[None] * 2,
-            theirs=[-600] * 2,
-            listed=listed,
-        )
+        see(run, "batch_get_tensor_into", many, [sink], [4096])
+        see(run, "batch_get_tensor_with_tp_into", many, [sink], [4096], 0, 2)
 
 
 def case_configs(run):
@@ -204,7 +197,8 @@ def case_tp_shards(run):
             see(run, "put_tensor_with_tp", keys[0], MATRIX, **cut)
             see(run, "put_tensor_with_tp_from", keys[1], source, len(value), **cut)
             for rank in range(size + 1):
-                see(run, "get_batch", [f"{key}_tp_{rank}" for key in keys])
+                values = run.store.get_batch([f"{key}_tp_{rank}" for key in keys])
+                run.see("stored", list, [it[: MARK.start] + it[MARK.stop :] for it in values])
                 see(run, "batch_get_tensor_with_tp", base_keys=keys, tp_rank=rank, tp_size=size)
                 see(run, "get_tensor_with_tp_into", keys[0], sink, 4096, rank, size, 0)
         see(run, "batch_put_tensor_with_tp", keys, [numbered(3), numbered(0, 2)], tp_size=2)
@@ -218,6 +212,16 @@ def case_tp_shards(run):
             0,
             2,
         )
+
+
+def case_shards_that_carry_a_mark_are_read(run):
+    assert run.store.put_tensor_with_tp(run.key(), MATRIX, tp_size=2) == 0
+    for key in (run.key("key_tp_0"), run.key("key_tp_1")):
+        value = bytearray(run.store.get(key))
+        value[MARK] = b"mark"
+        assert run.store.upsert(key, value) == 0
+    assert see(run, "get_tensor_with_tp", run.key(), 1, 2) == shown(MATRIX[2:])
+    see_read(run, run.key(), target("full", tp(0, 2, 0)))
 
 
 def case_a_lone_tp_axis_names_the_shard_that_is_given(run):

@@ -13,6 +13,7 @@ import torch
 from tensors import DTYPES, HEADER, along, axis, encoded, numbered, partition, shown, target, tp
 
 from kvferry.store import _deserialize_tensor
+from kvferry.store._tensors import reads
 from stores import open_store, start_master
 from support import Memory
 
@@ -77,6 +78,33 @@ def test_shards_that_disagree_are_not_joined(store, caplog, shard, place):
     assert store.upsert_tensor_with_parallelism("key", shard, along(place)) == 0
     assert store.get_tensor_with_parallelism("key", target("full", tp(0, 2, 0))) is None
     assert "'key_tp_1' holds" in caplog.text
+
+
+def test_a_put_that_finds_some_shards_of_another_tensor_makes_no_mixture(store, caplog):
+    old, new, full = numbered(4, 4), numbered(4, 4, first=1), target("full", tp(0, 2, 0))
+    for tensor, expected in [(old, old), (old, old), (new, None)]:
+        store.remove("key_tp_1", force=True)
+        assert store.put_tensor_with_tp("key", tensor, tp_size=2) == 0
+        assert shown(store.get_tensor_with_parallelism("key", full)) == shown(expected)
+    assert "cut from different tensors" in caplog.text
+    assert store.upsert_tensor_with_parallelism("key", old[2:] * 2, along(tp(1, 2, 0))) == 0
+    assert store.get_tensor_with_parallelism("key", full).equal(torch.cat([old[:2], old[2:] * 2]))
+
+
+@pytest.mark.parametrize("dim", [0, 1])
+def test_a_read_that_meets_an_upsert_gives_one_version(store, monkeypatch, dim):
+    old, new, read = numbered(4, 4), numbered(4, 4, first=1), reads.read
+    for key, tensor in [("key", old), ("new", new)]:
+        assert store.put_tensor_with_tp(key, tensor, tp_size=2, split_dim=dim) == 0
+    ranks = [0, 1]
+
+    def read_after_one_more_shard(*arguments):
+        rank = ranks.pop()
+        assert store.upsert(f"key_tp_{rank}", store.get(f"new_tp_{rank}")) == 0
+        return read(*arguments)
+
+    monkeypatch.setattr(reads, "read", read_after_one_more_shard)
+    assert store.get_tensor_with_parallelism("key", target("full", tp(0, 2, dim))).equal(new)
 
 
 def test_a_shard_under_the_key_of_another_rank_is_not_joined(store):

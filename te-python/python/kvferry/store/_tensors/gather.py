@@ -27,6 +27,7 @@ from kvferry.store._tensors.header import (
     Axis,
     Header,
     decode_manifest,
+    marks_agree,
     tp_axis,
 )
 from kvferry.store._tensors.refusal import Refusal, refusing
@@ -164,15 +165,25 @@ def _fill(store: _native.Store, plan: Plan, tensor: Tensor) -> bool:
         elif part.numel():
             rooms[key] = spare = _allocate(source)
             copies.append((part, spare[_overlap(source, plan.result)]))
-    results = reads.read(store, list(rooms), list(rooms.values()))
-    for key, (front, size) in zip(rooms, results, strict=True):
-        if size < 0:
-            return False
-        if Header.decode(front, size) != plan.sources[key]:
-            raise Refusal(f"{key!r} was replaced by another shape or type during the read")
+    if not _read_one_version(store, plan, rooms):
+        return False
     for part, elements in copies:
         part.copy_(elements)
     return True
+
+
+def _read_one_version(store: _native.Store, plan: Plan, rooms: dict[Key, Tensor]) -> bool:
+    """An upsert replaces shards one at a time, so a read that meets it is made again."""
+    for _ in range(reads.TRIES):
+        results = reads.read(store, list(rooms), list(rooms.values()))
+        for key, (front, size) in zip(rooms, results, strict=True):
+            if size < 0:
+                return False
+            if Header.decode(front, size) != plan.sources[key]:
+                raise Refusal(f"{key!r} was replaced by another shape or type during the read")
+        if marks_agree(front for front, _ in results):
+            return True
+    raise Refusal("its shards were cut from different tensors; upsert them all")
 
 
 def _overlap(header: Header, other: Header) -> tuple[slice, ...]:

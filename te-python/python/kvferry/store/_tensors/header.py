@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import struct
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from kvferry.store._tensors.refusal import Refusal
 
@@ -39,6 +39,8 @@ _INT32 = range(-(1 << 31), 1 << 31)
 _FRONT = struct.Struct("<4sHHIII4xQQ64s64sI4x")
 # Kind, position, rank, size, split_dim or -1, expert or stage, and the length along split_dim.
 _AXIS = struct.Struct("<Iiiiiiq")
+# Four bytes of those that Mooncake writes as zeros and never reads.
+_MARK = slice(_FRONT.size - 4, _FRONT.size)
 _SHAPE = struct.Struct(f"<{MAX_DIMS}q")
 # Magic, version, length, dtype, dimensions, split_dim, the number of shards, the global shape.
 _MANIFEST = struct.Struct("<4sHHIIii8x64s")
@@ -158,6 +160,16 @@ class Header:
         if value_size not in (None, HEADER_SIZE + nbytes):
             raise Refusal(f"the header states {HEADER_SIZE + nbytes} bytes, not {value_size}")
         return header
+
+
+def marked(front: bytes, checksum: int) -> bytes:
+    """A shard's header, with the mark that all shards of its tensor share."""
+    return front[: _MARK.start] + struct.pack("<I", checksum or 1) + front[_MARK.stop :]
+
+
+def marks_agree(fronts: Iterable[bytes]) -> bool:
+    """A shard that was stored on its own has no mark, and goes with any others."""
+    return len({front[_MARK] for front in fronts if any(front[_MARK])}) <= 1
 
 
 def encode_manifest(shard: Header, tp: Axis) -> bytes:

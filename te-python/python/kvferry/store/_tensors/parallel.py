@@ -168,10 +168,10 @@ class ParallelStore(TensorStore):
         self, keys: Keys, buffer_ptrs: Ints, sizes: Ints, targets: _Targets = None
     ) -> list[Tensor | None]:
         """`get_tensor_with_parallelism_into` for each key."""
-        if targets is None:
-            return self.batch_get_tensor_into(keys, buffer_ptrs, sizes)
         with refusing(keys[:1]):
             check_counts(keys, buffer_ptrs, sizes, targets)
+            if targets is None:
+                return self.batch_get_tensor_into(keys, buffer_ptrs, sizes)
             requests = zip(keys, buffer_ptrs, sizes, targets, strict=True)
             return [gather_into(self._store, *items) for items in requests]
         return [None] * len(keys)

@@ -97,7 +97,7 @@ class TensorStore(ByteStore):
     def batch_get_tensor_into(
         self, keys: Keys, buffer_ptrs: Ints, sizes: Ints
     ) -> list[Tensor | None]:
-        """`get_tensor_into` for each key."""
+        """`get_tensor_into` for each key. Lists that differ in length give -600 for each."""
         return fetch_into(self._store, keys, buffer_ptrs, sizes)
 
     def get_tensor_into_cuda(self, key: Key, tensor: Tensor) -> int:

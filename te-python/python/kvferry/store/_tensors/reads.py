@@ -6,7 +6,7 @@ import contextlib
 import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 from kvferry import _native
 from kvferry.store._bytes import Key
@@ -18,14 +18,14 @@ from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, refusing
 if TYPE_CHECKING:
     from torch import Tensor
 
-# How often a get makes room for a value that upserts keep lengthening.
-_TRIES = 4
+# How often a get reads what upserts keep changing.
+TRIES = 4
 # Fewer bytes than this cost less to copy than to register.
 _SHORT = 64 << 10
 
 
 def fetch(
-    store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = _TRIES
+    store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = TRIES
 ) -> list[Tensor | None]:
     """Each key's tensor, in new memory. With a `tp_size`, a shard must be one of that many."""
     sizes = {at: size for at, size in enumerate(store.sizes(keys)) if size > 0}
@@ -52,8 +52,12 @@ def fetch_into(
     tp_size: int | None = None,
 ) -> list[Tensor | None]:
     """`fetch` into the caller's memory, headers included."""
+    results = store.get_into(keys, addrs, sizes)
+    if not len(keys) == len(addrs) == len(sizes):
+        # As in Mooncake, this one failure gives codes in the place of tensors.
+        return cast("list[Tensor | None]", results)
     tensors: list[Tensor | None] = [None] * len(keys)
-    for at, size in enumerate(store.get_into(keys, addrs, sizes)):
+    for at, size in enumerate(results):
         if size > 0:
             with refusing(keys[at]):
                 header = codec.header_at(addrs[at], size)

@@ -50,9 +50,8 @@ class TpStore(TensorStore):
         split_dim: int = 0,
     ) -> int:
         """`put_tensor_with_tp` with a `ReplicateConfig`."""
-        return self.batch_pub_tensor_with_tp([key], [tensor], config, tp_rank, tp_size, split_dim)[
-            0
-        ]
+        tp = (tp_rank, tp_size, split_dim)
+        return self.batch_pub_tensor_with_tp([key], [tensor], config, *tp)[0]
 
     def batch_pub_tensor_with_tp(
         self,

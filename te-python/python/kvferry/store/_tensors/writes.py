@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import dataclasses
+import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,7 +13,7 @@ from kvferry.store._bytes import Key
 from kvferry.store._settings import PutSettings, ReplicateConfig, put_options
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.axes import shard_key, with_tp
-from kvferry.store._tensors.header import Axes, Axis, Header
+from kvferry.store._tensors.header import Axes, Axis, Header, marked
 from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, check_counts, refusing
 
 if TYPE_CHECKING:
@@ -48,8 +49,15 @@ def cut(tensor: Tensor, axes: Axes) -> tuple[Header, Tensor]:
 
 
 def every_shard(key: Key, tensor: Tensor, axes: Axes, tp: Axis) -> list[Value]:
+    """The mark comes from the elements, so that several writers of one tensor agree on it."""
     ranks = (with_tp(axes, rank=rank) for rank in range(tp.size))
-    return [Value.of_tensor(shard_key(key, it), *cut(tensor, it)) for it in ranks]
+    values = [Value.of_tensor(shard_key(key, it), *cut(tensor, it)) for it in ranks]
+    checksum = 0
+    for _, (_, elements), _ in values:
+        checksum = zlib.crc32(elements, checksum)
+    for _, (front, _), _ in values:
+        front.raw = marked(front.raw, checksum)
+    return values
 
 
 def write(
