@@ -252,7 +252,8 @@ impl Get {
         self.open.retain(|&key| !self.entries[key].is_done());
 
         // Otherwise the old guard is held until there is a new one, so nothing is evicted between.
-        let needs_room = self.awaits_disk && !self.entries.iter().any(Entry::is_unconfirmed);
+        let is_unconfirmed = |&key: &usize| self.entries[key].is_unconfirmed();
+        let needs_room = self.awaits_disk && !self.open.iter().any(is_unconfirmed);
         let mut next_at = now;
         if self.awaits_disk && self.open.len() < were_open {
             self.read_at = Some(now);

@@ -5,7 +5,7 @@ use store_protocol::limits::{MAX_BATCH_KEY_BYTES, MAX_BATCH_KEYS};
 
 /// The positions of a batch's keys, a call's worth at a time and in order.
 ///
-/// Each part but the last is [full](Keys::fill_one_call), which tells the master that more follows.
+/// A lookup that is [full](Keys::fill_one_call) tells the master that more may follow.
 pub(crate) type Parts = std::vec::IntoIter<Vec<usize>>;
 
 /// The parts of a batch, from the position of each key and the bytes that it adds to a call.

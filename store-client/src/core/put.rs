@@ -261,19 +261,21 @@ impl Put {
         statuses.map(drop)
     }
 
-    /// Goes on until every key is settled, or none has been for the length of the timeout.
+    /// Goes on with a part until every key is settled, or none has been for the length of the timeout.
     fn end_round(&mut self, now: Duration) {
         let were_open = self.open.len();
         self.open.retain(|&key| self.entries[key].result.is_none());
+        // A single round may use up the time, by waiting for a master or a donor.
+        let is_overdue = self.idle_rounds > 0 && now - self.progressed_at > self.timeout;
+        if is_overdue && self.open.len() == were_open {
+            self.open.clear();
+        }
         self.stage = if self.open.len() < were_open {
             (self.idle_rounds, self.progressed_at) = (0, now);
             if self.open.is_empty() {
                 self.open = self.later.next().unwrap_or_default();
             }
             Stage::Pausing(now)
-        } else if self.idle_rounds > 0 && now - self.progressed_at > self.timeout {
-            // A single round may use up the time, by waiting for a master or a donor.
-            Stage::Finished
         } else {
             self.idle_rounds += 1;
             Stage::Pausing(now + BACKOFF_STEP * (self.idle_rounds - 1))
@@ -328,5 +330,35 @@ impl Entry {
         } else if self.strikes >= MAX_STRIKES && self.result.is_none() {
             self.result = self.last_failure.take().map(Err);
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use store_protocol::Located;
+    use store_protocol::limits::MAX_BATCH_KEYS;
+
+    use super::*;
+
+    #[test]
+    fn a_key_that_stays_busy_does_not_fail_the_later_parts() {
+        let (mut now, timeout) = (Duration::ZERO, Duration::from_secs(1));
+        let keys = (0..=MAX_BATCH_KEYS).map(usize::to_le_bytes).collect();
+        let lens = (0..=MAX_BATCH_KEYS).map(|_| Ok(1));
+        let mut put = Put::new(now, keys, lens, &PutOptions::default(), timeout);
+        while let Action::Call(Call::PutStart(start)) = put.poll_action(now, Suspects::new) {
+            let status = |key: &[u8]| match key == 0_usize.to_le_bytes() {
+                true => Status::Again,
+                false => Status::Exists,
+            };
+            let located = Located {
+                objects: start.keys.iter().map(|key| status(key).into()).collect(),
+                ..Located::default()
+            };
+            now += timeout;
+            put.handle_reply(now, Ok((Reply::Located(located), Hold::default())));
+        }
+        let failed = put.into_results().enumerate().filter(|it| it.1.is_err());
+        assert_eq!(Vec::from_iter(failed.map(|it| it.0)), [0]);
     }
 }

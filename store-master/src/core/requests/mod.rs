@@ -33,7 +33,8 @@ pub(super) struct Sighting {
     pub(super) hashes: Vec<u64>,
     /// How many keys come before the first that has no object.
     pub(super) leading: usize,
-    /// Whether the call is as long as one can be, so that its batch goes on in the next.
+    /// Whether the call is as long as one can be and has not stopped at a miss, so that its batch
+    /// goes on in the next.
     is_cut: bool,
 }
 
@@ -89,7 +90,7 @@ impl Core {
     /// Looks for `keys`. With `stops_at_miss`, all that follow a missing one count as missing.
     pub(super) fn sight(&self, session: SessionId, keys: &Keys, stops_at_miss: bool) -> Sighting {
         let (tenant, catalog) = (self.tenant_of(session), &self.catalog);
-        let is_cut = keys.fill_one_call();
+        let is_full = keys.fill_one_call();
         let keys = || keys.iter().map(|key| tenant.key(key));
         // Hashed apart, so that the cache misses of the search can overlap.
         let hashes: Vec<_> = keys().map(|key| catalog.index.hash(key)).collect();
@@ -102,6 +103,7 @@ impl Core {
         };
         items.resize(hashes.len(), Err(Status::NotFound));
         let leading = items.iter().take_while(|it| it.is_ok()).count();
+        let is_cut = is_full && (!stops_at_miss || leading == items.len());
         Sighting {
             session,
             tenant,

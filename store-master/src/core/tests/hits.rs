@@ -84,6 +84,20 @@ fn a_lookup_that_was_cut_into_calls_is_one_request() {
 }
 
 #[test]
+fn a_full_count_of_leading_hits_that_misses_ends_its_request() {
+    let mut cluster = Cluster::new(no_lease(), &[100; 4]);
+    let asker = cluster.client("", "a:1");
+    cluster.ask(asker, Call::LeadingHits, &numbered("key", MAX_BATCH_KEYS));
+    let next = numbered("next", 8);
+    cluster.ask(asker, Call::Exists, &next);
+    for key in next.chunks(1) {
+        let writer = cluster.client("", "b:1");
+        cluster.put(writer, key);
+    }
+    assert_eq!(cluster.segments_of(&next).len(), 1);
+}
+
+#[test]
 fn a_store_that_takes_nothing_has_a_hit_rate_of_zero() {
     let mut cluster = Cluster::new(no_lease(), &[10]);
     let server = cluster.server(Way::Sglang, &["server:1"]);
