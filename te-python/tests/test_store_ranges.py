@@ -153,6 +153,23 @@ def test_a_view_outlasts_its_pool_and_its_store(cluster):
     assert view == value_of("a")[1:]
 
 
+def test_a_view_keeps_its_memory_when_the_collector_ends_its_lease_first(store):
+    pool, seen = BufferPool(store), []
+
+    class Owner:
+        def __del__(self):
+            pool.close()
+            seen.append(bytes(self.view))
+
+    lease = pool.acquire(4)
+    owner = Owner()
+    owner.view, owner.cycle = lease.buffer, owner
+    owner.view[:] = b"kept"
+    del lease, owner
+    gc.collect()
+    assert seen == [b"kept"]
+
+
 def test_a_closed_pool_leaves_nothing_registered(store):
     pool = BufferPool(store)
     addrs = [lease.ptr for lease in [pool.acquire(BLOCK), pool.acquire(BLOCK)]]

@@ -195,13 +195,14 @@ class BufferLeaseView(_native.Exporter):
     """What a lease's `buffer` is a view of. It keeps the lease."""
 
     def __init__(self, lease: BufferLease) -> None:
-        self._lease = lease
+        # The piece keeps the memory even if the lease ends first, as it may in a garbage cycle.
+        self._lease, self._piece = lease, lease._held[0]
 
     def ptr(self) -> int:
-        return self._lease.ptr
+        return self._piece.addr
 
     def size(self) -> int:
-        return self._lease.size
+        return self._piece.size
 
     @property
     def buffer(self) -> memoryview:
