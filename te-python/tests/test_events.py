@@ -15,6 +15,9 @@ from kvferry.store import ReplicateConfig
 from stores import COMMAND, PAGE, open_store, start_master
 from support import PATIENCE, eventually, free_port
 
+GREETING = b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL".ljust(64, b"\0")
+HANDSHAKE = GREETING + b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03SUB"
+
 
 class Master:
     def __init__(self, spawn, *flags, port=0, endpoint="tcp://127.0.0.1:*"):
@@ -267,11 +270,23 @@ def test_pings_are_answered_and_a_new_subscription_starts_over(spawn, subscribe)
     assert router.keys == set()
 
     with master.dial() as peer:
-        peer.sendall(b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL".ljust(64, b"\0"))
-        peer.sendall(b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03SUB\x04\x09\x04PING\0\0hi")
+        peer.sendall(HANDSHAKE + b"\x04\x09\x04PING\0\0hi")
         peer.sendall(b"\xff")
         assert peer.makefile("rb").read().endswith(b"PUB\x04\x07\x04PONGhi")
     assert master.process.expect("hung up on a subscriber").count("malformed") == 1
+
+
+def test_subscribers_that_ask_for_every_key_again_and_again_hold_up_no_call(spawn):
+    master = Master(spawn)
+    master.add_node("--capacity=16MiB")
+    store = open_store(master.address)
+    assert store.put_batch([f"k{n}" for n in range(3000)], [b"v"] * 3000) == 0
+    subscription, cancellation = b"\0\1\1", b"\0\1\0"
+    with contextlib.ExitStack() as stack:
+        for peer in [stack.enter_context(master.dial()) for _ in range(256)]:
+            peer.sendall(HANDSHAKE + (subscription * 7 + cancellation) * 500)
+        eventually(lambda: master.status()["published_events"])
+        assert [store.get_size("k0") for _ in range(10)] == [1] * 10
 
 
 def test_a_subscriber_past_the_limit_is_closed_until_another_leaves(spawn, subscribe):

@@ -92,6 +92,8 @@ pub(crate) struct Shared {
     pub(crate) address: SocketAddr,
     pub(crate) counts: Mutex<KvEventCounts>,
     settings: KvEvents,
+    /// Held to make a page, so that all subscribers together take no more time than one client.
+    turn: tokio::sync::Mutex<()>,
 }
 
 pub(crate) struct Port {
@@ -117,6 +119,7 @@ impl Port {
             address,
             counts: Mutex::default(),
             settings,
+            turn: tokio::sync::Mutex::default(),
         });
         Ok(Some(Self { listener, shared }))
     }

@@ -9,10 +9,11 @@ use std::time::{Duration, Instant, SystemTime};
 use bytes::BytesMut;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
+use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
 use super::Shared;
-use super::format::Encoder;
+use super::format::{Encoded, Encoder};
 use super::zmtp::{self, Decoder, Request};
 use crate::core::{Cursor, Page};
 use crate::server::Server;
@@ -110,13 +111,16 @@ impl Subscriber {
         let (mut cursor, mut sent_at) = (Cursor::default(), Instant::now());
         loop {
             changes.mark_unchanged();
-            let page = (self.leader()?).inspect(|it| it.read_changes(&mut cursor, PAGE_CHANGES));
-            if self.send(&page, sent_at.elapsed() >= IDLE).await? {
+            let (page, encoded) = self
+                .make_page(&mut cursor, sent_at.elapsed() >= IDLE)
+                .await?;
+            self.send(&page, &encoded).await?;
+            if encoded.messages > 0 {
                 sent_at = Instant::now();
             }
             let next_page = async {
                 if page.has_more {
-                    return tokio::task::yield_now().await;
+                    return;
                 }
                 sleep(GATHER).await;
                 let _ = timeout(IDLE.saturating_sub(sent_at.elapsed()), changes.changed()).await;
@@ -132,21 +136,32 @@ impl Subscriber {
         }
     }
 
-    /// Says whether the page came to any message.
-    async fn send(&mut self, page: &Page, is_idle: bool) -> Result<bool, Ending> {
+    async fn make_page(
+        &mut self,
+        cursor: &mut Cursor,
+        is_idle: bool,
+    ) -> Result<(Page, Encoded), Ending> {
+        let _turn = self.shared.turn.lock().await;
+        // The calls that have arrived go first.
+        yield_now().await;
+        let page = (self.leader()?).inspect(|it| it.read_changes(cursor, PAGE_CHANGES));
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
+        let encoded = (self.encoder).encode(&self.shared.settings, &page, now, is_idle);
+        Ok((page, encoded))
+    }
+
+    async fn send(&mut self, page: &Page, encoded: &Encoded) -> Result<(), Ending> {
         if page.missed > 0 {
             let (peer, missed) = (self.peer, page.missed);
             tracing::warn!(%peer, missed, "a subscriber to KV events lags, and starts over");
         }
-        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let encoded = (self.encoder).encode(&self.shared.settings, page, now, is_idle);
         self.write(&encoded.bytes).await?;
         let mut counts = self.shared.counts.lock();
         counts.published_batches += encoded.messages;
         counts.published_events += encoded.events;
         counts.dropped_events += page.missed;
         counts.skipped_events += page.changes.len() as u64 - encoded.events;
-        Ok(encoded.messages > 0)
+        Ok(())
     }
 
     fn leader(&self) -> Result<Arc<Server>, Ending> {
@@ -163,6 +178,8 @@ impl Subscriber {
             if self.stream.read_buf(&mut self.received).await? == 0 {
                 return Err(Ending::Closed);
             }
+            // One that never stops sending must not keep its thread.
+            yield_now().await;
         }
     }
 

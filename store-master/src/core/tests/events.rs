@@ -1,4 +1,4 @@
-use store_protocol::Leave;
+use store_protocol::{Leave, WithdrawDisk};
 
 use super::disks::{take_loads, with_disk};
 use super::repair::tell_fetched;
@@ -113,6 +113,22 @@ fn a_key_is_removed_with_its_last_readable_copy_and_stored_when_that_returns() {
     assert_eq!(router.catch_up(&rig.core), ["-a Memory"]);
     rig.rejoin(DONOR, 1);
     assert_eq!(router.catch_up(&rig.core), ["+a Memory"]);
+}
+
+#[test]
+fn a_withdrawn_disk_hides_its_keys_until_its_donor_hands_them_over() {
+    let (mut rig, mut router) = followed(with_disk(1, 8));
+    rig.store(&["a"]);
+    rig.store(&["b"]);
+    router.catch_up(&rig.core);
+    rig.send(DONOR, Call::WithdrawDisk(WithdrawDisk {}));
+    assert_eq!(router.catch_up(&rig.core), ["-a Memory", "-a Disk"]);
+    let leave = Leave {
+        hand_over_micros: 1_000_000,
+        lingers: true,
+    };
+    rig.send(DONOR, Call::Leave(leave));
+    assert!(router.catch_up(&rig.core).contains(&"+a Disk".into()));
 }
 
 #[test]
