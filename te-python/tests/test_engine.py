@@ -84,7 +84,8 @@ def test_a_notify_follows_its_bytes(engine):
     peer = start_engine()
     source, sink = registered(engine, b"page"), registered(peer, 4)
     notify = TransferNotify("request", "done ✓")
-    write = TransferOpcode.Write
+    write = TransferEngine.TransferOpcode.Write
+    assert (write, write.name, write.value) == (TransferOpcode.Write, "Write", 1)
     assert engine.transfer_sync(name_of(peer), source.addr, sink.addr, 4, write, notify) == 0
     assert engine.batch_transfer_sync(name_of(peer), [], [], [], write, notify=notify) == 0
     assert engine.transfer_sync(name_of(peer), source.addr, sink.addr, 5, write, notify) == -1

@@ -28,7 +28,13 @@ SUPPORT_MUSA: bool
 class TransferOpcode:
     Read: ClassVar[TransferOpcode]
     Write: ClassVar[TransferOpcode]
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
     def __int__(self) -> int: ...
+
+_Opcode = TransferOpcode
 
 Read: TransferOpcode
 Write: TransferOpcode
@@ -41,6 +47,7 @@ class TransferNotify:
 
 @disjoint_base
 class TransferEngine:
+    TransferOpcode: ClassVar[type[_Opcode]]
     def __new__(cls) -> Self: ...
     def initialize(
         self, local_hostname: str, metadata_server: str, protocol: str, device_name: str | None, /
@@ -95,7 +102,7 @@ class TransferEngine:
         buffer: int,
         peer_buffer_address: int,
         length: int,
-        opcode: TransferOpcode,
+        opcode: _Opcode,
         notify: TransferNotify | None = None,
         transport_hint: str = "",
     ) -> int: ...
@@ -121,7 +128,7 @@ class TransferEngine:
         buffers: Sequence[int],
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
-        opcode: TransferOpcode,
+        opcode: _Opcode,
         notify: TransferNotify | None = None,
         transport_hint: str = "",
     ) -> int: ...
@@ -155,7 +162,7 @@ class TransferEngine:
         buffers: Sequence[int],
         peer_buffer_addresses: Sequence[int],
         lengths: Sequence[int],
-        opcode: TransferOpcode,
+        opcode: _Opcode,
         transport_hint: str = "",
     ) -> int: ...
     def get_batch_transfer_status(self, batch_ids: Sequence[int], /) -> int: ...

@@ -95,6 +95,12 @@ impl TransferEngine {
         Self::default()
     }
 
+    #[classattr]
+    #[pyo3(name = "TransferOpcode")]
+    fn opcodes(py: Python<'_>) -> Bound<'_, pyo3::types::PyType> {
+        py.get_type::<TransferOpcode>()
+    }
+
     /// Starts the engine. Returns 0 or -1.
     #[pyo3(signature = (local_hostname, metadata_server, protocol, device_name, /))]
     fn initialize(

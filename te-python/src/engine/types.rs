@@ -14,6 +14,19 @@ pub(super) enum TransferOpcode {
     Write = 1,
 }
 
+#[pymethods]
+impl TransferOpcode {
+    #[getter]
+    fn name(&self) -> String {
+        format!("{self:?}")
+    }
+
+    #[getter]
+    fn value(&self) -> u8 {
+        *self as u8
+    }
+}
+
 impl From<TransferOpcode> for Operation {
     fn from(opcode: TransferOpcode) -> Self {
         match opcode {

@@ -41,7 +41,7 @@ def case_structured_objects_are_read_whole_and_in_slices(run):
 
 
 def case_a_batch_is_read_by_rows_and_fields(run):
-    batch = {"ids": ROWS, "mask": torch.from_numpy(ROWS % 2)}
+    batch = {"ids": ROWS, "mask": torch.from_numpy(ROWS % 7).float()}
     for transfer in _transfers(run):
         ref = transfer.put(batch, type="dict")
         part = transfer.get(ref, type="dict", rows=[7, 2, 50])
