@@ -207,8 +207,8 @@ impl World {
             return self.fail_dial(at, on);
         }
         let (earlier, dials) = (line.id(), std::mem::take(&mut line.dials));
-        line.connection = Some((on, welcome));
         line.link.handle_welcome(self.now, &welcome);
+        line.connection = Some((on, welcome));
         self.tally[Seen::ConnectionReplaced] += u64::from(earlier.is_some());
         for other in dials.into_iter().chain(earlier).filter(|&it| it != on) {
             self.close(Node::Client(at), other);

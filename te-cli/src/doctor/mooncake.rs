@@ -116,7 +116,7 @@ impl fmt::Display for Names {
         })?;
         match &self.distributions[..] {
             [] => writeln!(f),
-            found => writeln!(f, " (installed: {})", escaped(&found.join(", "))),
+            found => writeln!(f, " (installed: {})", escaped(found.join(", "))),
         }
     }
 }
