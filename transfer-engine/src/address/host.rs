@@ -93,7 +93,9 @@ pub(super) fn listeners(port: u16) -> impl Iterator<Item = IpAddr> {
         let lines = BufReader::new(table).lines().skip(1);
         lines.map_while(|line| read_listener(&line.ok()?))
     });
-    sockets.filter_map(move |socket| (socket.port() == port).then(|| socket.ip().to_canonical()))
+    sockets
+        .filter(move |socket| socket.port() == port)
+        .map(|socket| socket.ip().to_canonical())
 }
 
 /// An address is written as 32-bit words in the host's byte order.
