@@ -106,7 +106,7 @@ impl Step {
             Self::Python => [
                 packages::BUILD,
                 packages::PYTHON,
-                packages::REDIS,
+                packages::SERVERS,
                 packages::MOONCAKE,
                 packages::TORCH,
                 isolation::NAMESPACE,
