@@ -45,6 +45,12 @@ def test_the_servers_listen_everywhere_unless_a_file_or_a_variable_says_not_to(h
     server.expect("listening on")
     assert listeners(by_variable) == {"127.0.0.1:8080"}
 
+    flags = f"--host={by_variable.address} --master_server_address={plain.address}:50051"
+    flags += " --global_segment_size=1MB --enable_http_server --http_port=9301"
+    client = by_variable.spawn(MOONCAKE_CLIENT, *flags.split(), KVFERRY_METRICS_HOST="127.0.0.1")
+    client.expect("listening on")
+    assert {it for it in listeners(by_variable) if "9301" in it} == {"127.0.0.1:9301"}
+
 
 def test_servers_on_a_pods_address_answer_their_probes_on_loopback_too(hosts):
     pod = hosts.add()

@@ -92,7 +92,6 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     let devices = (flags.device_names.filter(|it| !it.is_empty())).or(filters);
     let rows = [
         ("host", "local_server_name", text(Some(&address))),
-        ("host", "listen", format!(":{}", address.port())),
         ("port", "loopback-port", text(Some(flags.port))),
         (
             "global_segment_size",
@@ -106,7 +105,6 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
         ),
         ("device_names", "device_name", text(devices)),
         ("tenant_id", "tenant", text(flags.tenant_id)),
-        ("http_port", "metrics_host", text(metrics_host)),
         ("enable_http_server", "metrics_port", text(metrics_port)),
         (
             "enable_offload",
@@ -124,7 +122,10 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
             text(disk.and_then(|it| it.max_objects)),
         ),
     ];
-    let mut translated = [Vec::new(), Vec::new()];
+    // No flag of Mooncake's asks for these, so a variable or a file can narrow them.
+    let mut defaults = vec![format!("--listen=:{}", address.port()).into()];
+    defaults.extend(metrics_host.map(|it| format!("--metrics_host={it}").into()));
+    let mut translated = [Vec::new(), defaults];
     for (theirs, ours, value) in rows.into_iter().filter(|(.., it)| !it.is_empty()) {
         let is_default = given.value_source(theirs) != Some(ValueSource::CommandLine);
         translated[usize::from(is_default)].push(format!("--{ours}={value}").into());
