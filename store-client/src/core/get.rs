@@ -208,11 +208,16 @@ impl Get {
         }
     }
 
-    /// How many keys were read after a wait for their value to come into memory.
+    /// How many keys were found after a wait for their value to come into memory.
     pub fn loaded_keys(&self) -> usize {
-        let is_read = |it: &&Entry| matches!(it.progress, Progress::Done(Ok(_)));
-        let read = self.entries.iter().filter(is_read);
-        read.filter(|it| it.was_loading).count()
+        let is_found = |it: &&Entry| {
+            matches!(
+                it.progress,
+                Progress::Done(Ok(_) | Err(Error::TargetTooSmall { .. }))
+            )
+        };
+        let found = self.entries.iter().filter(is_found);
+        found.filter(|it| it.was_loading).count()
     }
 
     /// The result of each key.

@@ -1,6 +1,6 @@
 //! An HTTP port whose requests the embedding program answers.
 
-use std::{convert::Infallible, sync::Arc};
+use std::{convert::Infallible, sync::Arc, time::Duration};
 
 use axum::{
     Router,
@@ -14,6 +14,7 @@ use te_auth::Secret;
 use tokio::{
     net::TcpListener,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
+    time::timeout,
 };
 
 use super::{connections, gate};
@@ -21,6 +22,7 @@ use super::{connections, gate};
 /// Others wait their turn before their bodies are read.
 const MAX_EXCHANGES: usize = 16;
 const MAX_BODY_BYTES: usize = 100 << 20;
+const BODY_DEADLINE: Duration = Duration::from_secs(10);
 
 /// A request that was let in. Dropping it answers with status 500.
 #[derive(Debug)]
@@ -32,15 +34,31 @@ pub struct Exchange {
     /// The whole body.
     pub body: Bytes,
     response: oneshot::Sender<Response>,
-    _turn: OwnedSemaphorePermit,
+    turn: OwnedSemaphorePermit,
 }
 
 impl Exchange {
     /// Answers the request, unless its client has gone.
     pub fn respond(self, status: u16, content_type: &str, body: Vec<u8>) {
         let status = StatusCode::from_u16(status).unwrap_or(StatusCode::INTERNAL_SERVER_ERROR);
+        let body = Bytes::from_owner(Answer {
+            body,
+            _turn: self.turn,
+        });
         let response = (status, [(header::CONTENT_TYPE, content_type)], body);
         let _ = self.response.send(response.into_response());
+    }
+}
+
+/// Keeps its turn until it has been sent, so that slow readers cannot hold more memory.
+struct Answer {
+    body: Vec<u8>,
+    _turn: OwnedSemaphorePermit,
+}
+
+impl AsRef<[u8]> for Answer {
+    fn as_ref(&self) -> &[u8] {
+        &self.body
     }
 }
 
@@ -69,14 +87,15 @@ pub async fn relay(
 async fn pass_on(State(relay): State<Relay>, request: Request) -> Result<Response, StatusCode> {
     let turn = relay.turns.acquire_owned().await;
     let (head, body) = request.into_parts();
-    let body = body::to_bytes(body, MAX_BODY_BYTES).await;
+    let body = timeout(BODY_DEADLINE, body::to_bytes(body, MAX_BODY_BYTES)).await;
+    let body = body.map_err(|_| StatusCode::REQUEST_TIMEOUT)?;
     let (response, answered) = oneshot::channel();
     let _ = relay.exchanges.send(Exchange {
         method: head.method.to_string(),
         path: head.uri.path().to_owned(),
         body: body.map_err(|_| StatusCode::PAYLOAD_TOO_LARGE)?,
         response,
-        _turn: turn.expect("the semaphore is never closed"),
+        turn: turn.expect("the semaphore is never closed"),
     });
     (answered.await).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }

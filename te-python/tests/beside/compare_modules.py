@@ -4,9 +4,9 @@ import asyncio
 
 import numpy
 import torch
+from tensors import modernize_torch
 
-# Mooncake's modules expect this of torch, and Debian's is too old to have it.
-torch.Tensor.nbytes = property(lambda tensor: tensor.numel() * tensor.element_size())
+modernize_torch()
 
 ROWS = numpy.arange(64 * 48, dtype=numpy.int32).reshape(64, 48)
 

@@ -13,10 +13,10 @@ from safetensors.torch import load_file, save_file
 from tensors import (
     DTYPES,
     HEADER,
-    NEWER_DTYPES,
     along,
     axis,
     encoded,
+    modernize_torch,
     numbered,
     partition,
     showing,
@@ -25,11 +25,9 @@ from tensors import (
     tp,
 )
 
-# With an old torch, Mooncake cannot read the 16-bit floats, and needs stand-ins for newer types.
+# With an old torch, Mooncake cannot read the 16-bit floats.
 UNREADABLE = [] if hasattr(torch, "uint16") else [torch.float16, torch.bfloat16]
-for name in NEWER_DTYPES:
-    if not hasattr(torch, name):
-        setattr(torch, name, object())
+modernize_torch()
 
 MARK = slice(172, 176)
 MATRIX = numbered(4, 6)

@@ -62,3 +62,11 @@ def target(mode, *axes):
 
 def partition(rank, size, dim):
     return SimpleNamespace(rank=rank, size=size, split_dim=dim)
+
+
+def modernize_torch():
+    """Stands in for what Mooncake expects of torch, and Debian's is too old to have."""
+    for name in NEWER_DTYPES:
+        if not hasattr(torch, name):
+            setattr(torch, name, object())
+    torch.Tensor.nbytes = property(lambda tensor: tensor.numel() * tensor.element_size())
