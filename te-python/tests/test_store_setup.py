@@ -89,6 +89,7 @@ def test_a_disk_holds_what_the_memory_cannot_and_outlives_the_store(spawn, tmp_p
 
     store = open_store(master, **lender)
     assert all(store.get(key) == value_of(key) for key in keys)
+    assert store.get_offload_rpc_read_count() >= len(keys)
     assert store.close() == 0
 
 
