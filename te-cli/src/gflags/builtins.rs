@@ -127,7 +127,7 @@ impl Line<'_> {
 /// A file has a flag on each line. Other lines name the programs that the flags below are for.
 fn lines_for<'a>(program: &str, text: &'a str) -> Vec<&'a str> {
     let (mut flags, mut applies, mut is_in_heading) = (Vec::new(), true, false);
-    let lines = text.lines().map(str::trim);
+    let lines = text.split(['\r', '\n']).map(str::trim);
     for line in lines.filter(|it| !it.is_empty() && !it.starts_with('#')) {
         let is_flag = line.starts_with('-');
         if !is_flag {
@@ -182,7 +182,7 @@ mod tests {
 
     #[test]
     fn a_file_gives_a_program_the_flags_that_are_for_it() {
-        let text = "# all\r\n --a=1 2 \r\n\r\nother\n./moon*_m*r x\nmore\n-b\n*client\n--c\n*\n--d";
+        let text = "# all\r\n --a=1 2 \r\n\r\nother\n./moon*_m*r x\nmore\r-b\n*client\n--c\n*\n--d";
         assert_eq!(lines_for("mooncake_master", text), ["--a=1 2", "-b", "--d"]);
         assert_eq!(
             lines_for("mooncake_client", text),
