@@ -258,7 +258,8 @@ mod tests {
 
     #[tokio::test]
     async fn a_new_donor_ends_the_idle_routes_to_its_own_engine_alone() {
-        let routes = Routes::new(tcp_engine().await);
+        let engine = tcp_engine().await;
+        let routes = Routes::new(engine.clone(), engine.address().clone());
         let site = |donor, incarnation: u64| Site {
             donor,
             incarnation,
