@@ -81,6 +81,14 @@ enum Ask {
     Sweep(Number, bool, bool, bool),
     Fetched(Vec<Number>, Vec<Number>, Vec<Held>),
     Usage,
+    ClearReplicas(Vec<u8>, u8),
+    StartTask {
+        key: u8,
+        targets: Vec<u8>,
+        source: Option<u8>,
+    },
+    QueryTask(Number),
+    WithdrawDisk,
 }
 
 /// An entry of a donor's manifest.
@@ -268,7 +276,7 @@ impl From<Ask> for Call {
                 version: store_protocol::VERSION,
                 may_testify: true,
                 donor: donor.into(),
-                address: format!("donor:{}", donor % PEERS),
+                address: segment(donor),
                 incarnation: donor.into(),
                 memory: extent(memory),
                 seen_epoch: seen_epoch.get(),
@@ -334,6 +342,23 @@ impl From<Ask> for Call {
                 unwritten: unwritten.iter().map(Into::into).collect(),
             }),
             Ask::Usage => Self::Usage(UsageQuery {}),
+            Ask::ClearReplicas(names, donor) => Self::ClearReplicas(ClearReplicas {
+                keys: keys(names),
+                segment: segment(donor),
+            }),
+            Ask::StartTask {
+                key,
+                targets,
+                source,
+            } => Self::StartTask(StartTask {
+                key: vec![key],
+                targets: targets.into_iter().map(segment).collect(),
+                source: source.map(segment),
+            }),
+            Ask::QueryTask(serial) => Self::QueryTask(TaskQuery {
+                id: id((Number::Any(EPOCH), serial)),
+            }),
+            Ask::WithdrawDisk => Self::WithdrawDisk(WithdrawDisk {}),
         }
     }
 }
@@ -358,6 +383,10 @@ impl From<&Held> for Commit {
             }),
         }
     }
+}
+
+fn segment(donor: u8) -> String {
+    format!("donor:{}", donor % PEERS)
 }
 
 fn id((epoch, serial): (Number, Number)) -> Id {

@@ -203,7 +203,7 @@ impl Donor {
     }
 
     /// Has the master hide the objects on its disk and write no more there, while its memory stays
-    /// in the store. The disk keeps them for its next donor. Says whether a master has answered
+    /// in the store. The disk keeps them for its next donor. Says whether a master has agreed
     /// within [`TAKEOVER_TIME`]; if not, the next one is told.
     pub async fn withdraw_disk(&self) -> bool {
         self.disk_use

@@ -266,7 +266,7 @@ impl Service {
                 }
                 self.notice.changed_from(told_deadline).await
             };
-            let reply = tokio::select! {
+            let FromMaster { id, reply } = tokio::select! {
                 biased;
                 () = &mut superseded => return Err(Breach::Superseded),
                 deadline = notice => {
@@ -300,7 +300,7 @@ impl Service {
                     sender.send(&ToMaster::one_way(Call::Synced(synced.map_err(Breach::Disk)?)))?;
                     continue;
                 }
-                message = receiver.next() => message?.reply,
+                message = receiver.next() => message?,
                 () = sleep_until(waiting_since + wait) => {
                     (silent_waits, waiting_since) = (silent_waits + 1, Instant::now());
                     if silent_waits == SILENT_WAITS {
@@ -327,6 +327,10 @@ impl Service {
                 }
                 Some(Reply::Left(left)) if told_deadline.is_some() => return Ok(left),
                 Some(Reply::Statuses(_)) => _ = self.disk_use.send_replace(DiskUse::Withdrawn),
+                // A master that does not know that call is still good for the rest.
+                Some(Reply::Refusal(refusal)) if id == WITHDRAW_CALL => {
+                    tracing::warn!(%refusal, "the disk stays in use");
+                }
                 Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal))?,
                 _ => {}
             }

@@ -48,7 +48,7 @@ pub(super) enum Ending {
     Kept,
     /// The new donor could not read a source that the master takes for sound.
     Failed,
-    /// Its object, its source or its new donor has gone meanwhile.
+    /// Its object, its source, its new donor or its room in the quota has gone meanwhile.
     Void,
 }
 
@@ -154,7 +154,7 @@ impl Core {
         else {
             return;
         };
-        let catalog = &mut self.catalog;
+        let catalog = &self.catalog;
         let object = &catalog.index[slot];
         self.fetches.slots.remove(&slot);
         self.fetches.bytes -= footprint(object.len);
@@ -169,11 +169,14 @@ impl Core {
         let is_wanted = object.phase == Phase::Live
             && catalog.donors[target].is_staying()
             && !object.is_in_memory_of(target);
-        let ending = match has_landed {
+        let ending = match purpose {
             _ if !has_stood || !is_wanted => Ending::Void,
-            true => Ending::Kept,
-            false => Ending::Failed,
+            _ if !has_landed => Ending::Failed,
+            // A copy is charged only now, so puts and other tasks may have taken its room.
+            Purpose::Task(task) if self.fit_into_quota(task, slot).is_err() => Ending::Void,
+            _ => Ending::Kept,
         };
+        let catalog = &mut self.catalog;
         if ending == Ending::Kept {
             let commit = catalog.commit_of(slot, &copy, self.now);
             catalog.donors.charge(target, Debt::Commit(commit.into()));

@@ -14,7 +14,7 @@ VALUE = bytes(range(250)) * 4
 
 def lenders(run, count):
     """Stores that lend memory, and the names of their segments."""
-    stores = [run.open(global_segment_size=16 * MIB) for _ in range(count)]
+    stores = [run.keep(it, global_segment_size=16 * MIB) for it in range(count)]
     return stores, [store.get_hostname() for store in stores]
 
 
@@ -136,7 +136,7 @@ def case_tasks_that_are_refused(run):
 
 
 def case_allocated_mounts(run):
-    store = run.open()
+    store = run.keep("mounts")
     for args in [(1,), (16 * MIB + 1, "rdma", "cpu:0"), (1, "", "any"), (0,), (1 << 62,)]:
         mounted = store.allocate_and_mount_segment(*args)
         run.see(f"mount {args}", shape, mounted)
@@ -157,7 +157,7 @@ def case_allocated_mounts(run):
 
 
 def case_a_grace_period(run):
-    store = run.open()
+    store = run.keep("mounts")
     ids = store.allocate_and_mount_segment(MIB)["segment_ids"]
     key = put_on(store, run.key(), store.get_hostname())
     (first,) = endpoints(store, key)
@@ -172,7 +172,7 @@ def case_a_grace_period(run):
 
 
 def case_file_mounts(run):
-    store = run.open()
+    store = run.keep("mounts")
     with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:
         path = file.name
         file.truncate(2 * MIB)

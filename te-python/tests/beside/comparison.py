@@ -15,6 +15,7 @@ from pathlib import Path
 from support import Process, eventually
 
 MIB = 1 << 20
+KEPT = {}
 
 
 class Run:
@@ -45,6 +46,13 @@ class Run:
         assert store.setup(**(defaults | settings)) == 0
         self._opened.append(store)
         return store
+
+    def keep(self, name, **settings):
+        """The same, but one for all the cases of a file: Mooncake takes seconds to close each."""
+        if name not in KEPT:
+            self.open(**settings)
+            KEPT[name] = self._opened.pop()
+        return KEPT[name]
 
     def see(self, label, call, /, *args, **kwargs):
         """Records the call's result, or the name of its exception, and returns that."""
@@ -117,8 +125,9 @@ def main(topic, port, out, *cases):
             run.records.append({"label": "the case itself", "failed": traceback.format_exc()})
         run.close()
         Path(out, case).write_text(json.dumps(run.records))
-    shared.close()
     master.kill()
+    # An orderly exit would close the stores that are left.
+    os._exit(0)
 
 
 if __name__ == "__main__":

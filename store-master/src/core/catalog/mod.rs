@@ -295,6 +295,12 @@ impl Catalog {
         self.free_if_unused(slot);
     }
 
+    /// Whether a copy that the object has lost still takes up that donor's memory.
+    pub(super) fn is_still_read_on(&self, slot: Slot, donor: DonorId) -> bool {
+        let mut copies = self.still_read.get(&slot).into_iter().flatten();
+        copies.any(|it| it.donor == donor)
+    }
+
     /// Retires a value that nothing replaces, and remembers what became of it.
     pub(super) fn discard(&mut self, slot: Slot, fate: Miss) {
         let key_hash = self.retire(slot);

@@ -20,6 +20,9 @@ use super::{CallId, Core};
 /// The tasks that one chore takes a step of.
 const STEP_TASKS: usize = 256;
 
+const UNREADABLE: &str = "the target could not read the object";
+const NOT_KEPT: &str = "the new copy did not last";
+
 /// Why a step did not get a task any further.
 enum Setback {
     /// It has to wait for others, up to its timeout.
@@ -71,23 +74,34 @@ impl Core {
     pub(super) fn task_after_fetch(&mut self, task: Id, target: DonorId, ending: Ending) {
         match ending {
             Ending::Kept => self.await_listing(task, target),
-            Ending::Failed | Ending::Void => {
-                (self.tasks).retry(self.now, task, "the target could not read the object");
-            }
+            Ending::Failed => (self.tasks).retry(self.now, task, UNREADABLE),
+            Ending::Void => (self.tasks).retry(self.now, task, NOT_KEPT),
         }
+    }
+
+    /// Makes room in its tenant's quota for a task's next copy of the guarded object in `slot`.
+    pub(super) fn fit_into_quota(&mut self, task: Id, slot: Slot) -> Result<(), Status> {
+        let tenant = self.catalog.index.tenant_of(slot);
+        let allowance = self.catalog.allowance_of(tenant);
+        let Some(allowance) = allowance.filter(|_| self.adds_copy(task, slot)) else {
+            return Ok(());
+        };
+        let object = &self.catalog.index[slot];
+        let (key, charge) = (object.key.clone(), object.charge() + object.len);
+        let (now, ids) = (self.now, &mut self.ids);
+        (self.catalog).make_room_in_quota(now, ids, tenant.key(&key), charge, &allowance)?;
+        Ok(())
     }
 
     /// Goes on once `target` has listed its copy, or is gone.
     pub(super) fn confirm_target(&mut self, task: Id, target: DonorId) {
-        let has_copy = |core: &Self, slot: Slot| {
-            core.catalog.donors[target].is_staying()
-                && core.catalog.index[slot].is_in_memory_of(target)
+        let has_copy = |&slot: &Slot| {
+            self.catalog.donors[target].is_staying()
+                && self.catalog.index[slot].is_in_memory_of(target)
         };
-        let slot = self.object_of(task).filter(|&it| has_copy(self, it));
-        let Some((slot, job)) = slot.zip(self.tasks.job(task)) else {
-            return self
-                .tasks
-                .retry(self.now, task, "the new copy did not last");
+        let slot = self.object_of(task).filter(has_copy);
+        let Some((slot, job)) = slot.zip(self.tasks.job_mut(task)) else {
+            return self.tasks.retry(self.now, task, NOT_KEPT);
         };
         job.targets.pop();
         if !job.targets.is_empty() {
@@ -149,17 +163,26 @@ impl Core {
     }
 
     /// The object of a processing task, unless it has been removed or replaced.
-    fn object_of(&mut self, task: Id) -> Option<Slot> {
+    fn object_of(&self, task: Id) -> Option<Slot> {
         let (job, index) = (self.tasks.job(task)?, &self.catalog.index);
         let object = index.contains(job.slot).then(|| &index[job.slot])?;
         ((object.version, object.phase) == (job.version, Phase::Live)).then_some(job.slot)
+    }
+
+    /// A move adds no copy in memory only as long as its source has one to give up.
+    fn adds_copy(&self, task: Id, slot: Slot) -> bool {
+        let source = self.tasks.job(task).and_then(|it| it.source.as_ref());
+        let mut donors = source
+            .into_iter()
+            .flat_map(|it| self.catalog.donors.of_segment(it));
+        !donors.any(|it| self.catalog.index[slot].is_in_memory_of(it))
     }
 
     fn step(&mut self, task: Id) -> Result<(), Setback> {
         let (slot, job) = (self.object_of(task).zip(self.tasks.job(task))).ok_or(
             Setback::Fatal("the object was removed, replaced or evicted"),
         )?;
-        let (catalog, is_move) = (&self.catalog, job.source.is_some());
+        let catalog = &self.catalog;
         let target = job.targets.last().expect("it would have ended");
         let mut donors = catalog.donors.of_segment(target);
         if donors.is_empty() {
@@ -170,7 +193,9 @@ impl Core {
         if let Some(&holder) = donors.iter().find(|&&it| object.is_in_memory_of(it)) {
             self.await_listing(task, holder);
             return Ok(());
-        } else if !is_move && object.memory_replicas().count() >= MAX_REPLICAS as usize {
+        } else if object.memory_replicas().count() >= MAX_REPLICAS as usize
+            && self.adds_copy(task, slot)
+        {
             return Err(Setback::Fatal("the object has as many copies as it may"));
         } else if !catalog.is_in_memory(slot) {
             return Err(match self.start_load(slot) {
@@ -178,6 +203,8 @@ impl Core {
                 _ => Setback::Busy,
             });
         }
+        // Or each move of an object that is always being read would leave one more copy behind.
+        donors.retain(|it| !catalog.is_still_read_on(slot, *it));
         let room = |id: &DonorId| {
             let donor = &catalog.donors[*id];
             let fits = catalog.prospect_bytes(donor) >= footprint(object.len);
@@ -189,7 +216,7 @@ impl Core {
 
         // Guarded first, lest it be evicted to make room for itself.
         self.catalog.guard(slot);
-        let room = self.reserve_for_task(slot, receiver, is_move);
+        let room = self.reserve_for_task(task, slot, receiver);
         let extents = room.map_err(|status| {
             self.catalog.unguard(slot);
             match status {
@@ -206,21 +233,18 @@ impl Core {
 
     fn reserve_for_task(
         &mut self,
+        task: Id,
         slot: Slot,
         donor: DonorId,
-        is_move: bool,
     ) -> Result<Extents, Status> {
-        let (catalog, ids) = (&mut self.catalog, &mut self.ids);
-        let (object, tenant) = (&catalog.index[slot], catalog.index.tenant_of(slot));
-        let (bytes, charge) = (footprint(object.len), object.charge() + object.len);
+        let catalog = &self.catalog;
+        let bytes = footprint(catalog.index[slot].len);
         let needed = bytes + catalog.reserve_bytes(&catalog.donors[donor], bytes);
         if catalog.donors[donor].capacity() < needed {
             return Err(Status::NoSpace);
         }
-        if let Some(allowance) = catalog.allowance_of(tenant).filter(|_| !is_move) {
-            let key = catalog.index[slot].key.clone();
-            catalog.make_room_in_quota(self.now, ids, tenant.key(&key), charge, &allowance)?;
-        }
+        self.fit_into_quota(task, slot)?;
+        let (catalog, ids) = (&mut self.catalog, &mut self.ids);
         catalog.move_kept(self.now, ids, needed, |id, _| id == donor);
         // Nothing is evicted for a copy that would not fit even then.
         if catalog.obtainable_bytes(&catalog.donors[donor]) >= needed {

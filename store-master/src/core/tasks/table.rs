@@ -103,7 +103,11 @@ impl Tasks {
     }
 
     /// `None` if the task has ended, as by its timeout.
-    pub(super) fn job(&mut self, id: Id) -> Option<&mut Job> {
+    pub(super) fn job(&self, id: Id) -> Option<&Job> {
+        self.processing.get(&id)
+    }
+
+    pub(super) fn job_mut(&mut self, id: Id) -> Option<&mut Job> {
         self.processing.get_mut(&id)
     }
 

@@ -46,6 +46,13 @@ fn store(config: Config, pages: u64, put: PutStart) -> Rig {
     rig
 }
 
+fn quota_of(pages: u64) -> Config {
+    Config {
+        quotas: Some([(crate::Tenant::default(), pages * PAGE)].into()),
+        ..no_lease()
+    }
+}
+
 fn limited(set: impl FnOnce(&mut TaskLimits)) -> Rig {
     let mut config = no_lease();
     set(&mut config.tasks);
@@ -152,6 +159,20 @@ fn a_move_waits_for_no_reader_but_its_source_keeps_its_bytes_for_them() {
 }
 
 #[test]
+fn moves_of_an_object_that_is_being_read_do_not_pile_up_its_copies() {
+    let mut rig = store(no_lease(), 4, put_of(&["a"], PAGE));
+    let (_, guard) = rig.lookup(&["a"]);
+    rig.start_move("a");
+    rig.land_on(THIRD_DONOR);
+    let back = rig.start(task(b"a", Some(THIRD_DONOR), &[DONOR])).unwrap();
+    assert_eq!(rig.core.usage().used_bytes, 2 * PAGE);
+    rig.tell(Call::Release, guard);
+    rig.wait(TICK);
+    rig.land_on(DONOR);
+    assert_eq!(rig.stage(back), Ok(TaskStage::Succeeded));
+}
+
+#[test]
 fn a_task_does_not_outlive_its_value() {
     let mut rig = store(no_lease(), 2, put_of(&["a"], PAGE));
     let id = rig.start_move("a");
@@ -243,13 +264,32 @@ fn a_tenant_reaches_neither_the_objects_nor_the_tasks_of_another() {
 }
 
 #[test]
+fn copies_that_are_under_way_together_keep_to_the_quota() {
+    let mut rig = store(quota_of(3), 2, pinned(&["a", "b"], Pinning::Hard));
+    let copies = [b"a", b"b"].map(|it| rig.start(task(it, None, &[OTHER_DONOR])).unwrap());
+    rig.land_on(OTHER_DONOR);
+    rig.wait(12 * TICK);
+    assert_eq!(
+        copies.map(|it| rig.stage(it)),
+        [TaskStage::Succeeded, TaskStage::Failed].map(Ok)
+    );
+    assert_eq!(rig.core.usage().used_bytes, 3 * PAGE);
+}
+
+#[test]
+fn a_move_whose_source_has_gone_keeps_to_the_quota() {
+    let mut rig = store(quota_of(1), 1, pinned(&["a"], Pinning::Hard));
+    rig.start_move("a");
+    let second = rig.start(task(b"a", Some(DONOR), &[OTHER_DONOR])).unwrap();
+    rig.land_on(THIRD_DONOR);
+    rig.wait(12 * TICK);
+    assert_eq!(rig.stage(second), Ok(TaskStage::Failed));
+    assert_eq!(rig.core.usage().used_bytes, PAGE);
+}
+
+#[test]
 fn a_copy_keeps_to_the_quota_and_a_move_needs_none() {
-    let quotas = Some([(crate::Tenant::default(), PAGE)].into());
-    let config = Config {
-        quotas,
-        ..no_lease()
-    };
-    let mut rig = store(config, 1, pinned(&["a"], Pinning::Hard));
+    let mut rig = store(quota_of(1), 1, pinned(&["a"], Pinning::Hard));
     let copy = rig.start(task(b"a", None, &[OTHER_DONOR])).unwrap();
     rig.wait(12 * TICK);
     let moved = rig.start_move("a");
