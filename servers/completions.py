@@ -25,10 +25,7 @@ Prompt = tuple[int, ...]
 
 
 def prompt(*passages: int) -> Prompt:
-    """Seeded random tokens, and then the first few again.
-
-    The model goes on to quote the first passage, which it can only do from that one's KV cache.
-    """
+    """Seeded random tokens, and then the first few again, so that the model looks back at them."""
     words = range(1000, 20000)
     text = [it for seed in passages for it in random.Random(seed).sample(words, PASSAGE_TOKENS)]
     return (*text, *text[:4])

@@ -18,6 +18,9 @@ _transfers = itertools.count(1)
 
 
 class Framework(Protocol):
+    # Whether a decode server computes the prompt itself if nothing arrives.
+    can_decode_alone: bool
+
     def start(self, stage: Stage, port: int, role: str, **variables: str) -> Server: ...
 
     def route(self, prefill: Server, transfer: int) -> tuple[Fields, Fields]:
@@ -25,6 +28,8 @@ class Framework(Protocol):
 
 
 class Sglang:
+    can_decode_alone = False
+
     def start(self, stage: Stage, port: int, role: str, **variables: str) -> Server:
         flags = f"""--disaggregation-transfer-backend mooncake --disaggregation-mode {role}
             --disaggregation-bootstrap-port {_bootstrap(port)} --disable-radix-cache"""
@@ -40,6 +45,8 @@ class Sglang:
 
 
 class Vllm:
+    can_decode_alone = True
+
     def start(self, stage: Stage, port: int, role: str, **variables: str) -> Server:
         connector = frameworks.connector(
             "CpuConnector",
@@ -93,6 +100,8 @@ def _ask(framework: Framework, prefill: Server, decode: Server, prompt: Prompt) 
         prefilled = threads.submit(prefill.ask, prompt, for_prefill)
         answer = decode.ask(prompt, for_decode)
         prefilled.result()
+    if framework.can_decode_alone and answer.cached_tokens < len(prompt) - 1:
+        raise Failure(f"only {answer.cached_tokens} tokens arrived: see {decode.process.log}")
     return answer
 
 
