@@ -8,7 +8,7 @@ use std::{
     time::Duration,
 };
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use store_client::{Invitation, Tenant};
 use store_donor::{Config, Donor};
@@ -20,6 +20,7 @@ use crate::{
     detach,
     disk_flags::DiskFlags,
     engine_flags::{EngineFlags, Running},
+    exit::Exit,
     gflags,
     service::{self, StopSignals},
     units,
@@ -31,8 +32,8 @@ pub(crate) struct Args {
     /// The master to join: HOST:PORT, or the etcd:// or redis:// URL where masters are elected
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:50051")]
     master: String,
-    /// The memory to lend
-    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = units::size)]
+    /// The memory to lend. With 0 the node only shows the processes that attach to it their store
+    #[arg(long, value_name = "SIZE", default_value = "4GiB", value_parser = capacity)]
     capacity: usize,
     #[command(flatten)]
     disk: DiskFlags,
@@ -59,6 +60,9 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     if args.detach && detach::advance(launcher).await?.is_break() {
         return Ok(());
     }
+    if args.capacity == 0 {
+        return only_invite(&args).await;
+    }
     let mut config = Config::new(args.capacity);
     config.disk = args.disk.config();
     config.is_replaceable = true;
@@ -72,13 +76,38 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     served
 }
 
+fn capacity(text: &str) -> Result<usize, String> {
+    match text.parse() {
+        Ok(ByteSize(0)) => Ok(0),
+        _ => units::size(text),
+    }
+}
+
+async fn only_invite(args: &Args) -> Result<()> {
+    ensure!(
+        args.disk.config().is_none() && !args.take_over,
+        Exit::Usage.because("a disk and --take-over need lent memory, and the capacity is 0")
+    );
+    let running = args.engine.start(Some(&args.master.parse()?)).await?;
+    let engine = &running.engine;
+    let served = async {
+        listen_on_loopback(engine, args).await?;
+        invite(engine, args);
+        if let Some(metrics) = &running.metrics {
+            metrics.serve_health(|| future::ready(true));
+        }
+        service::serve_until_stopped(engine.address()).await
+    };
+    let served = served.await;
+    engine.shutdown().await;
+    served
+}
+
 async fn start(args: &Args, config: Config) -> Result<(Running, Donor)> {
     let running = args.engine.start(Some(&args.master.parse()?)).await?;
     let engine = &running.engine;
     let lent = async {
-        if let Some(port) = args.loopback_port {
-            listen_on_loopback(engine, port).await?;
-        }
+        listen_on_loopback(engine, args).await?;
         Ok(Donor::start(engine.clone(), &args.master, config).await?)
     };
     match lent.await {
@@ -121,8 +150,10 @@ fn invite(engine: &Engine, args: &Args) {
     );
 }
 
-async fn listen_on_loopback(engine: &Engine, port: u16) -> Result<()> {
-    if !answers_on_loopback(engine.local_addr(), port) {
+async fn listen_on_loopback(engine: &Engine, args: &Args) -> Result<()> {
+    if let Some(port) = args.loopback_port
+        && !answers_on_loopback(engine.local_addr(), port)
+    {
         let loopback = SocketAddr::from((Ipv4Addr::LOCALHOST, port));
         engine.listen_also(&loopback.into()).await?;
     }

@@ -34,6 +34,15 @@ def shared_memory_of(process):
     return {line.split()[4] for line in lines if "memfd:kvferry" in line}
 
 
+def test_a_node_that_lends_nothing_leads_to_the_rest_of_the_store(spawn, kvferry, master):
+    flags = f"--host=127.0.0.1 --port={free_port()} --master_server_address={master}"
+    node = spawn(MOONCAKE_CLIENT, *flags.split(), "--global_segment_size=0")
+    lender = kvferry("node", "--capacity=8MiB", "--master", master).expect("listening on")
+    store = attached(node.expect("listening on"))
+    assert (store.put("key", b"value"), store.get("key")) == (0, b"value")
+    assert [copy.segment for copy in store.get_replica_desc("key")] == [lender]
+
+
 def test_a_second_process_maps_what_a_killed_one_put(spawn, python, kvferry, master):
     port = free_port()
     flags = f"--host=127.0.0.2 -port {port} --master_server_address={master} --threads=4"

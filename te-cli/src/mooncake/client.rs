@@ -138,8 +138,7 @@ fn text(value: Option<impl ToString>) -> String {
 }
 
 fn segment_size(text: &str) -> Result<u64, &'static str> {
-    let size = mooncake::parse_size(text).filter(|&it| it > 0);
-    size.ok_or("give a size above zero, such as 4096, 16MB or 1.5GB")
+    mooncake::parse_size(text).ok_or("give a size, such as 4096, 16MB or 1.5GB")
 }
 
 /// Mooncake's daemon shares memory with its host, whichever of the two it is given.
