@@ -42,6 +42,9 @@ spec:
               value: 16GiB
             - name: KVFERRY_HAND_OVER_TIMEOUT
               value: 100s
+            # Its ports are closed while it waits for a master, so the startup probe must outlast this.
+            - name: KVFERRY_START_TIMEOUT
+              value: 300s
           ports:
             - {name: metrics, containerPort: 9004}
           startupProbe:

@@ -9,7 +9,7 @@ use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyValueError, prelude::*};
 use transfer_engine::{
-    Access, Buffer, Engine, EngineConfig, PeerAddress, Protocol, Region, Result, TransferError,
+    Access, Buffer, Engine, EngineConfig, Protocol, Region, Result, TransferError,
 };
 use transport_core::provider::RegionTable;
 
@@ -18,7 +18,7 @@ use crate::{
     memory::{self, Loan},
     peers::Peers,
     process::PerProcess,
-    runtime::{self, Lead},
+    runtime,
 };
 
 static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
@@ -36,27 +36,15 @@ pub(crate) struct Node {
     pub(crate) start_timeout: Duration,
 }
 
-/// What a node is started for.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Owner<'a> {
-    Engine,
-    Store {
-        master: &'a str,
-        /// The node to use instead, if the master's other clients can reach it.
-        shared: Option<&'a Arc<Node>>,
-    },
-}
-
 impl Node {
-    /// Starts an engine from Mooncake's four strings and its variables.
-    pub(crate) fn start(
+    /// Starts the log, and makes an engine's settings of Mooncake's four strings and its variables.
+    pub(crate) fn configure(
         py: Python<'_>,
-        owner: Owner<'_>,
         local_hostname: &str,
         metadata_server: &str,
         protocol: &str,
         device_name: &str,
-    ) -> PyResult<Result<Arc<Self>>> {
+    ) -> PyResult<Result<EngineConfig>> {
         match logging::start(py) {
             Err(error) if error.is_instance_of::<PyValueError>(py) => {
                 let reason = error.value(py).to_string();
@@ -64,42 +52,26 @@ impl Node {
             }
             started => started?,
         }
-        let (lead, master, shared) = match owner {
-            Owner::Engine => (None, "", None),
-            Owner::Store { master, shared } => (Some(Lead::get()?), master, shared),
-        };
-        runtime::block_on(py, async {
+        Ok(py.detach(|| {
             let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
-            config.tcp_lead_runtime = lead.map(|it| it.handle().clone());
-            // Every rank of a host gives its store the same name, so one with no port becomes an address.
-            if lead.is_some() && local_hostname.parse::<PeerAddress>().is_err() {
-                config.name = None;
-                config.listen = PeerAddress::new(config.listen.host(), 0);
-            }
             choose_transport(&mut config, protocol, device_name)?;
-            // The client explains an address that cannot be understood.
-            config.settle(master.parse().ok().as_ref()).await?;
-            if let Some(shared) = shared {
-                if config.listen.is_on_every_host()
-                    || !shared.engine.local_addr().ip().is_loopback()
-                {
-                    return Ok(shared.clone());
-                }
-                tracing::info!("the shared engine is on loopback, so the store starts its own");
-            }
-            let start_timeout = config.start_timeout;
-            let engine = Engine::start(config).await?;
-            let node = Arc::new(Self {
-                peers: Peers::new(engine.clone()),
-                regions: RwLock::default(),
-                engine,
-                start_timeout,
-            });
-            let mut nodes = NODES.cell().get_or_init(Mutex::default).lock();
-            nodes.retain(|node| node.strong_count() > 0);
-            nodes.push(Arc::downgrade(&node));
-            Ok(node)
-        })
+            Ok(config)
+        }))
+    }
+
+    pub(crate) async fn start(config: EngineConfig) -> Result<Arc<Self>> {
+        let start_timeout = config.start_timeout;
+        let engine = Engine::start(config).await?;
+        let node = Arc::new(Self {
+            peers: Peers::new(engine.clone()),
+            regions: RwLock::default(),
+            engine,
+            start_timeout,
+        });
+        let mut nodes = NODES.cell().get_or_init(Mutex::default).lock();
+        nodes.retain(|node| node.strong_count() > 0);
+        nodes.push(Arc::downgrade(&node));
+        Ok(node)
     }
 
     pub(crate) fn engine(&self) -> &Engine {
@@ -195,7 +167,7 @@ impl Drop for Node {
 }
 
 pub(crate) fn shut_down_all(py: Python<'_>) {
-    let Some(nodes) = NODES.cell().get() else {
+    let Some(nodes) = NODES.get() else {
         return;
     };
     let nodes: Vec<_> = nodes.lock().iter().filter_map(Weak::upgrade).collect();

@@ -22,6 +22,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn count_forks() -> io::Result<()> {
     extern "C" fn in_child() {
+        crate::store::name_claim::close_inherited();
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
     // SAFETY: the handler is async-signal-safe, and Python never unloads a module.
@@ -94,14 +95,18 @@ impl<T> PerProcess<T> {
         }
     }
 
+    /// This process's value, if it has one.
+    pub(crate) fn get(&self) -> Option<&'static T> {
+        Self::own(self.latest.load(Ordering::Acquire))?.get()
+    }
+
     /// This process's cell. It takes no lock, which a thread of the parent might have held.
     pub(crate) fn cell(&self) -> &'static OnceLock<T> {
         let forks = FORKS.load(Ordering::Relaxed);
         loop {
             let latest = self.latest.load(Ordering::Acquire);
-            // SAFETY: the pointer is null, or comes from a box that is never freed.
-            if let Some(slot) = unsafe { latest.as_ref() }.filter(|slot| slot.forks == forks) {
-                return &slot.value;
+            if let Some(cell) = Self::own(latest) {
+                return cell;
             }
             let value = OnceLock::new();
             let fresh = Box::into_raw(Box::new(Slot { forks, value }));
@@ -109,5 +114,11 @@ impl<T> PerProcess<T> {
             let _ =
                 (self.latest).compare_exchange(latest, fresh, Ordering::Release, Ordering::Relaxed);
         }
+    }
+
+    fn own(latest: *mut Slot<T>) -> Option<&'static OnceLock<T>> {
+        // SAFETY: the pointer is null, or comes from a box that is never freed.
+        let slot = unsafe { latest.as_ref() }?;
+        (slot.forks == FORKS.load(Ordering::Relaxed)).then_some(&slot.value)
     }
 }

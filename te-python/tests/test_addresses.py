@@ -36,8 +36,8 @@ def start_master(host, address="0.0.0.0"):
     return host
 
 
-def listened_on(host):
-    lines = host.run("ss", "--no-header", "--listening", "--tcp", "--numeric").splitlines()
+def listened_on(host, *only):
+    lines = host.run("ss", "--no-header", "--listening", "--tcp", "--numeric", *only).splitlines()
     return {line.split()[3].rpartition(":")[0] for line in lines}
 
 
@@ -108,6 +108,21 @@ def test_a_cluster_on_loopback_stays_there(hosts):
         assert rank.initialize(name, metadata) == rank.setup(name, P2P, master) == 0
     node.expect("listening on")
     assert listened_on(host) == {"127.0.0.1", "127.0.1.1"}
+
+
+def test_servers_beside_it_do_not_draw_a_loopback_node_out(hosts):
+    host, metadata = hosts.add(), "http://127.0.0.1:8080/metadata"
+    for command in [
+        "metadata-server --host=0.0.0.0",
+        "master --metrics_port=0",
+        f"metadata-server --host={host.address} --port=50051",
+    ]:
+        host.kvferry(*command.split()).expect("listening on")
+    rank = Rank(host)
+    assert rank.initialize("127.0.0.1:7", metadata) == 0
+    assert rank.setup("localhost", metadata, "127.0.0.1:50051") == 0
+    ranks_ports = "( sport ge 12300 and sport le 17000 )"
+    assert listened_on(host, ranks_ports) == {"127.0.0.1"}
 
 
 def test_a_node_listens_only_where_it_must(hosts):

@@ -67,6 +67,8 @@ def test_the_limits_leave_room_for_the_settings():
         assert gib(literals(container)[size]) < gib(container["resources"]["limits"]["memory"])
     hand_over = int(literals(node)["KVFERRY_HAND_OVER_TIMEOUT"].removesuffix("s"))
     assert hand_over + 10 <= pod["terminationGracePeriodSeconds"]
+    wait, probe = literals(node)["KVFERRY_START_TIMEOUT"], node["startupProbe"]
+    assert int(wait.removesuffix("s")) < probe["periodSeconds"] * probe["failureThreshold"]
 
 
 def test_the_pods_pass_their_probes_and_a_rollout_keeps_the_objects(hosts, tmp_path):

@@ -111,13 +111,13 @@ impl Line<'_> {
         let program = self.command.get_display_name().unwrap_or_default();
         let text = settings::read_text(path)?;
         let mut flags = Vec::new();
-        for line in lines_for(program, &text) {
-            match unknown_name(self.command, &line.into()) {
+        for line in lines_for(program, &text).into_iter().map(joined) {
+            match unknown_name(self.command, &line) {
                 Some(name) if !["flagfile", "fromenv", "tryfromenv", "undefok"].contains(&name) => {
                     let path = path.display();
                     (self.remarks).warn(format!("--{name} in {path} is not a flag of {program}"));
                 }
-                _ => flags.push(line.into()),
+                _ => flags.push(line),
             }
         }
         Ok(flags)
@@ -141,6 +141,16 @@ fn lines_for<'a>(program: &str, text: &'a str) -> Vec<&'a str> {
         is_in_heading = !is_flag;
     }
     flags
+}
+
+/// Makes `--flag value` one word. As an unknown flag, it would be dropped and its value logged.
+fn joined(line: &str) -> OsString {
+    match line.split_once(char::is_whitespace) {
+        Some((flag, value)) if !flag.contains('=') => {
+            format!("{flag}={}", value.trim_start_matches([' ', '\t', '='])).into()
+        }
+        _ => line.into(),
+    }
 }
 
 /// In `pattern`, `*` stands for any text.

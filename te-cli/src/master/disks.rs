@@ -1,6 +1,9 @@
 //! The flags that give a disk to the donors that have none.
 
-use std::{env, path};
+use std::{
+    env,
+    path::{self, Component, Path},
+};
 
 use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
@@ -49,6 +52,11 @@ impl Disks {
             );
             return Ok(None);
         };
+        let mut parts = Path::new(cluster).components();
+        ensure!(
+            parts.all(|it| matches!(it, Component::Normal(_))),
+            "the cluster's name {cluster:?} is no folder within --root_fs_dir"
+        );
         let folder = path::absolute(root)?.join(cluster);
         let folder = folder.to_str().context("--root_fs_dir must be UTF-8")?;
         let mut grant = DiskGrant::new(folder);

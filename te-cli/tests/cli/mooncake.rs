@@ -54,7 +54,7 @@ fn flags_come_from_files_and_variables_and_unknown_ones_may_be_excused() {
     let (rpc, admin) = (Port::reserve(), Port::reserve());
     let inner = file_of("--tryfromenv=metrics_port,client_ttl\n");
     let outer = file_of(&format!(
-        "\u{feff}# shared\r\n--rpc_port={}\r\n\r\n--http_port=1\r\n--flagfile={}\r\n\
+        "\u{feff}# shared\r\n--rpc_port {}\r\n\r\n--http_port hidden\r\n--flagfile={}\r\n\
          mooncake_client\r\n--rpc_port=1\r\n",
         rpc.number(),
         inner.path().display()
@@ -66,7 +66,8 @@ fn flags_come_from_files_and_variables_and_unknown_ones_may_be_excused() {
     ));
     assert_eq!(address, rpc.address().to_string());
     assert_eq!(ask(&admin, "GET /role").1, "leader");
-    assert!(master.output().contains("--http_port in"));
+    let log = master.output();
+    assert!(log.contains("--http_port in") && !log.contains("hidden"));
 
     let path = inner.path().display();
     fs::write(&inner, format!("--flagfile={path}")).unwrap();

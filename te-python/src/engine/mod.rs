@@ -13,12 +13,7 @@ use self::{
     calls::{Failure, Pieces, State},
     types::{TransferNotify, TransferOpcode},
 };
-use crate::{
-    logging,
-    node::{Node, Owner},
-    process::ProcessBound,
-    runtime,
-};
+use crate::{logging, node::Node, process::ProcessBound, runtime};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<TransferEngine>()?;
@@ -115,14 +110,9 @@ impl TransferEngine {
         if self.0.get().is_some() {
             return refuse();
         }
-        match Node::start(
-            py,
-            Owner::Engine,
-            local_hostname,
-            metadata_server,
-            protocol,
-            device_name.unwrap_or_default(),
-        )? {
+        let devices = device_name.unwrap_or_default();
+        let config = Node::configure(py, local_hostname, metadata_server, protocol, devices)?;
+        match runtime::block_on(py, async { Node::start(config?).await })? {
             Ok(node) => match self.0.set(ProcessBound::new(State::new(node))) {
                 Ok(()) => Ok(0),
                 Err(_) => refuse(),

@@ -26,11 +26,13 @@ use tokio_util::{
     sync::CancellationToken,
     task::{AbortOnDropHandle, TaskTracker},
 };
-use transfer_engine::{Access, Buffer, Protocol, TransferError};
+use transfer_engine::{Access, Buffer, PeerAddress, Protocol, TransferError};
 
 use super::{
     codes::{self, invalid},
     host_node, metrics,
+    name_claim::NameClaim,
+    naming::{NamedNode, Request},
     put_sessions::PutSessions,
     ranged::Sessions,
     segment_name::SegmentName,
@@ -40,7 +42,7 @@ use crate::{
     engine::TransferEngine,
     logging,
     memory::Loan,
-    node::{Node, Owner},
+    node::Node,
     process::PerProcess,
     runtime::{self, Lead},
 };
@@ -67,19 +69,17 @@ pub(super) struct Settings {
     tenant_id: String,
     timeout: Option<Duration>,
     exists_timeout: Option<Duration>,
+    /// The least and the greatest port for a segment's name.
+    name_ports: (u16, u16),
     /// The node that names the master and the tenant, in place of those above.
     node_address: Option<String>,
 }
 
 impl Settings {
-    fn start_node(&self, py: Python<'_>) -> PyResult<transfer_engine::Result<Arc<Node>>> {
+    fn start_node(&self, py: Python<'_>) -> PyResult<transfer_engine::Result<NamedNode>> {
         let shared = match self.engine.as_ref().map(|it| it.get().node()).transpose() {
             Ok(shared) => shared,
             Err(error) => return Ok(Err(error)),
-        };
-        let owner = Owner::Store {
-            master: &self.master_server_addr,
-            shared: shared.as_ref(),
         };
         let (name, metadata, protocol) = match &shared {
             None => (
@@ -92,7 +92,37 @@ impl Settings {
             }
             Some(_) => ("", "P2PHANDSHAKE", "tcp"),
         };
-        Node::start(py, owner, name, metadata, protocol, &self.rdma_devices)
+        let config = Node::configure(py, name, metadata, protocol, &self.rdma_devices)?;
+        let (lead, master) = (Lead::get()?, &*self.master_server_addr);
+        runtime::block_on(py, async {
+            let mut config = config?;
+            config.tcp_lead_runtime = Some(lead.handle().clone());
+            // Every rank of a host gives its store the same name, unless that has a port.
+            if name.parse::<PeerAddress>().is_err() {
+                config.name = None;
+                config.listen = PeerAddress::new(config.listen.host(), 0);
+            }
+            // The client explains an address that cannot be understood.
+            config.settle(master.parse().ok().as_ref()).await?;
+            if let Some(node) = &shared {
+                if config.listen.is_on_every_host()
+                    || !node.engine().local_addr().ip().is_loopback()
+                {
+                    return Ok(node.clone().into());
+                }
+                tracing::info!("the shared engine is on loopback, so the store starts its own");
+            }
+            if shared.is_some() || self.node_address.is_some() {
+                return Ok(Node::start(config).await?.into());
+            }
+            let request = Request {
+                name,
+                master,
+                lends: self.global_segment_size > 0,
+                ports: self.name_ports.0..=self.name_ports.1,
+            };
+            request.start(config).await
+        })
     }
 
     fn tenant(&self) -> Result<Tenant, Refusal> {
@@ -117,6 +147,7 @@ pub(super) struct Connection {
     pub(super) put_sessions: PutSessions,
     /// The name of the memory that it lends, or would.
     pub(super) segment: SegmentName,
+    name_claim: Mutex<Option<NameClaim>>,
     donor: Option<Donor>,
     pub(super) mounts: Mounts,
     hand_over_timeout: Duration,
@@ -145,14 +176,20 @@ impl Connection {
         py: Python<'_>,
         settings: &Settings,
     ) -> PyResult<Result<Arc<Self>, Refusal>> {
-        let node = settings.start_node(py)?;
-        let node = match node {
-            Ok(node) => node,
+        let NamedNode { node, name, claim } = match settings.start_node(py)? {
+            Ok(named) => named,
             Err(error) => return Ok(Err(engine_refusal(&error))),
         };
         let connection = match runtime::block_on(
             py,
-            Self::join(&node, settings, Lead::get()?, runtime::handle()?),
+            Self::join(
+                &node,
+                name,
+                claim,
+                settings,
+                Lead::get()?,
+                runtime::handle()?,
+            ),
         )? {
             Ok(connection) => connection,
             Err(refusal) => return Ok(Err(refusal)),
@@ -170,6 +207,8 @@ impl Connection {
 
     async fn join(
         node: &Arc<Node>,
+        name: String,
+        name_claim: Option<NameClaim>,
         settings: &Settings,
         lead: &'static Lead,
         pool: &'static Handle,
@@ -192,8 +231,8 @@ impl Connection {
                 settings.master_server_addr.clone()
             }
         };
-        let given = (settings.engine.is_none()).then_some(&*settings.local_hostname);
-        let segment = SegmentName::new(given, engine, &master, config.home.as_ref());
+        let lender = config.home.as_ref().unwrap_or(engine.address());
+        let segment = SegmentName::new(name, lender.clone(), &master);
 
         let exporter = match settings.metrics_port {
             Some(port) => Some(metrics::serve(engine, port).await?),
@@ -244,6 +283,7 @@ impl Connection {
             sessions: Sessions::default(),
             put_sessions: PutSessions::default(),
             segment,
+            name_claim: Mutex::new(name_claim),
             donor,
             mounts,
             hand_over_timeout: settings.hand_over_timeout,
@@ -267,6 +307,8 @@ impl Connection {
     }
 
     fn stop_calls(&self, py: Python<'_>) {
+        // Its replacement need not wait for the handover.
+        self.name_claim.lock().take();
         let exporter = self.exporter.lock().take();
         py.detach(|| drop(exporter));
         runtime::wait(py, async {
@@ -370,7 +412,7 @@ impl Call {
 
 /// Stopping the engines is not enough: a get may fill its buffers from the hot cache.
 pub(crate) fn close_all(py: Python<'_>) {
-    let Some(all) = CONNECTIONS.cell().get() else {
+    let Some(all) = CONNECTIONS.get() else {
         return;
     };
     let all: Vec<_> = all.lock().iter().filter_map(Weak::upgrade).collect();

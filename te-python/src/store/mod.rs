@@ -11,6 +11,8 @@ mod host_memory;
 mod host_node;
 mod metrics;
 mod mounts;
+pub(crate) mod name_claim;
+mod naming;
 mod put_sessions;
 mod ranged;
 mod replicas;

@@ -3,7 +3,7 @@
 //! A name that every host has, such as `localhost:7`, is listed as it is only for the master's own
 //! host. To a user it means the user's host.
 
-use transfer_engine::{Engine, PeerAddress};
+use transfer_engine::PeerAddress;
 
 /// The name of a store's own segment.
 #[derive(Debug)]
@@ -16,23 +16,7 @@ pub(super) struct SegmentName {
 }
 
 impl SegmentName {
-    /// For a store that started `engine` as `local_hostname`, or else shares it.
-    pub(super) fn new(
-        local_hostname: Option<&str>,
-        engine: &Engine,
-        master: &str,
-        home: Option<&PeerAddress>,
-    ) -> Self {
-        let name = local_hostname.filter(|name| !name.is_empty());
-        let given = match name.map(|name| (name, PeerAddress::with_default_port(name, 0))) {
-            // The port tells the ranks of a host apart, and the master knows the name without it too.
-            Some((_, Ok(bare))) if bare.port() == 0 => {
-                PeerAddress::new(bare.host(), engine.address().port()).to_string()
-            }
-            Some((name, _)) => name.to_owned(),
-            None => engine.name().to_owned(),
-        };
-        let home = home.unwrap_or(engine.address()).clone();
+    pub(super) fn new(given: String, home: PeerAddress, master: &str) -> Self {
         Self {
             given,
             is_beside_master: home.is_on_every_host() || is_on_every_host(master),

@@ -1,13 +1,17 @@
 //! Waiting for a node's servers, and learning from them which network the cluster is on.
 
-use std::{io, net::IpAddr, time::Duration};
+use std::{
+    io,
+    net::{IpAddr, SocketAddr},
+    time::Duration,
+};
 
 use futures::future::select_ok;
 use metadata::{Directory, MasterAddress};
 use tokio::time::timeout;
 
 use super::host;
-use crate::{EngineConfig, Error, Result, TransferError};
+use crate::{EngineConfig, Error, PeerAddress, Result, TransferError};
 
 const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
 
@@ -28,19 +32,23 @@ pub(super) async fn find(config: &EngineConfig, master: Option<&MasterAddress>) 
             None => Ok(Route::Unknown),
         }
     };
-    Ok(
-        match tokio::try_join!(by_master, to_metadata_store(config))? {
-            (Route::Through(ip), _) | (_, Route::Through(ip)) => Route::Through(ip),
-            (Route::Unknown, route) | (route, _) => route,
-        },
-    )
+    // Whatever a metadata store listens on, only a master's clients have a use for its nodes.
+    let routes = tokio::try_join!(by_master, to_metadata_store(config))?;
+    Ok(match routes {
+        (Route::Unknown, route) | (route, _) => route,
+    })
 }
 
 async fn to_master(config: &EngineConfig, master: &MasterAddress) -> Result<Route> {
     let attempt = || async {
         let leader = (master.resolve().await).map_err(|it| (it.is_permanent(), it.to_string()))?;
-        let route = call(&leader, config.prefers_ipv6).await;
-        route.map_err(|cause| (false, cause.to_string()))
+        let (own, server) = (call(&leader).await).map_err(|cause| (false, cause.to_string()))?;
+        // A master has one listener, so any other on its port is a stranger's.
+        let is_private = || host::listeners(server.port()).any(|ip| ip == server.ip());
+        Ok(match server.ip().is_loopback() && is_private() {
+            true => Route::Loopback,
+            false => through(own, server, config.prefers_ipv6),
+        })
     };
     let found = te_net::wait_for(
         format!("the master at {master}"),
@@ -70,24 +78,40 @@ async fn to_metadata_store(config: &EngineConfig) -> Result<Route> {
         },
     )
     .await?;
-    let calls = servers.iter();
-    let first = select_ok(calls.map(|server| Box::pin(call(server, config.prefers_ipv6)))).await;
+    let first = select_ok(servers.iter().map(|server| Box::pin(call(server)))).await;
     let failure = |cause| TransferError::io(format!("find the way to {location}"), cause);
-    Ok(first.map_err(failure)?.0)
+    let ((own, server), _) = first.map_err(failure)?;
+    // A redis listens everywhere by default, which is no reason to open an engine's memory.
+    Ok(match own.is_loopback() && is_named_by_loopback(config) {
+        true => Route::Loopback,
+        false => through(own, server, config.prefers_ipv6),
+    })
 }
 
-/// Connects to `server`, and hangs up.
-async fn call(server: &str, prefers_ipv6: bool) -> io::Result<Route> {
+/// Whether it has a loopback address, and no name but such an address.
+fn is_named_by_loopback(config: &EngineConfig) -> bool {
+    let is_loopback = |it: &PeerAddress| it.host().parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
+    let named = (config.name.as_deref()).map(|name| PeerAddress::with_default_port(name, 0));
+    is_loopback(&config.listen) && named.is_none_or(|it| it.as_ref().is_ok_and(is_loopback))
+}
+
+/// Connects to `server`, and hangs up. Gives this end and the other.
+async fn call(server: &str) -> io::Result<(IpAddr, SocketAddr)> {
     let stream = timeout(CONNECT_PATIENCE, te_net::connect(server)).await??;
-    let own = stream.local_addr()?.ip().to_canonical();
+    let (own, server) = (stream.local_addr()?, stream.peer_addr()?);
+    let server = SocketAddr::new(server.ip().to_canonical(), server.port());
+    Ok((own.ip().to_canonical(), server))
+}
+
+fn through(own: IpAddr, server: SocketAddr, prefers_ipv6: bool) -> Route {
     let ip = match own.is_loopback() {
         false if own.is_ipv4() && prefers_ipv6 => host::main_address(true),
         false => Some(own),
         // A server on this host may serve others too.
-        true => host::listeners(stream.peer_addr()?.port()).find_map(|ip| match ip {
+        true => host::listeners(server.port()).find_map(|ip| match ip {
             _ if ip.is_unspecified() => host::main_address(prefers_ipv6),
             _ => (!ip.is_loopback()).then_some(ip),
         }),
     };
-    Ok(ip.map_or(Route::Loopback, Route::Through))
+    ip.map_or(Route::Loopback, Route::Through)
 }

@@ -93,6 +93,8 @@ fn a_disk_or_a_limit_that_cannot_be_had_stops_the_start() {
         "master --quota_bytes=1GiB",
         "master --global_file_segment_size=1GiB",
         "MOONCAKE_ENABLE_DFS=1 master",
+        "master --root_fs_dir=/dev/null --cluster_id=../blue",
+        "master --root_fs_dir=/dev/null --cluster_id=/blue",
     ] {
         assert!(failure(line, 1).contains("--root_fs_dir"));
     }

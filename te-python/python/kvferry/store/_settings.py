@@ -158,6 +158,7 @@ class Settings(NamedTuple):
     tenant_id: str
     timeout: timedelta | None
     exists_timeout: timedelta | None
+    name_ports: tuple[int, int]
     node_address: str | None = None
 
 
@@ -272,7 +273,16 @@ def _settings(given: dict[str, Any]) -> Settings:
         tenant_id=_tenant(given.get("tenant_id")),
         timeout=_timeout_variable("KVFERRY_TIMEOUT") or _rpc_timeout() or _lmcache_timeout(),
         exists_timeout=_timeout_variable("KVFERRY_EXISTS_TIMEOUT"),
+        name_ports=_name_ports(),
     )
+
+
+def _name_ports() -> tuple[int, int]:
+    names = "MC_STORE_CLIENT_MIN_PORT", "MC_STORE_CLIENT_MAX_PORT"
+    least, most = _count_variable(names[0]) or 12300, _count_variable(names[1]) or 14300
+    if not least <= most < 1 << 16:
+        raise _BadSetting(f"{' and '.join(names)} give no range of ports: {least} to {most}")
+    return least, most
 
 
 def _master(address: str) -> str:
