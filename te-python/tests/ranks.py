@@ -77,4 +77,5 @@ if __name__ == "__main__":
     local = Local()
     for line in sys.stdin:
         method, args = ast.literal_eval(line)
-        print("result:", repr(getattr(local, method)(*args)))
+        # In one write, lest a line of the log land inside it.
+        sys.stdout.write(f"result: {getattr(local, method)(*args)!r}\n")

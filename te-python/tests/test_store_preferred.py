@@ -97,7 +97,7 @@ assert store.setup("{name}", "P2PHANDSHAKE", 1 << 20, 0, "tcp", "", sys.argv[1])
 name, (reader, writer) = store.get_hostname(), os.pipe()
 if os.fork() == 0:
     os.close(writer)
-    print("lending as", name)
+    print(f"lending as {name}")
     os._exit(len(os.read(reader, 1)))
 input()
 print("closed with", store.close(hand_over_timeout=0))
