@@ -7,8 +7,8 @@ use std::{
 use futures::future::join_all;
 use parking_lot::Mutex;
 use te_metrics::Registration;
-use tracing::info;
-use transport_core::{Fence, Identity, Result, Transport};
+use tracing::{info, warn};
+use transport_core::{Fence, Identity, Result, Topology, Transport};
 use transport_local::{LocalConfig, LocalTransport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
@@ -57,7 +57,12 @@ impl Node {
             return Err(lacks.pop().unwrap_or(TransferError::Closed));
         };
         for lack in lacks {
-            info!(node = identity.name, "using {best}, since {lack}");
+            // Python shows only warnings, and a NIC that lies idle is worth one.
+            let is_rdma = matches!(lack, TransferError::Unsupported { protocol, .. } if protocol == Protocol::Rdma);
+            match is_rdma && !Topology::discover().nics().is_empty() {
+                true => warn!(node = identity.name, "using {best}, since {lack}"),
+                false => info!(node = identity.name, "using {best}, since {lack}"),
+            }
         }
         Ok(Self {
             identity,
