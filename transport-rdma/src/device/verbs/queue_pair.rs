@@ -52,7 +52,9 @@ impl VerbsQueuePair {
     pub(super) fn new(queue: Arc<VerbsCompletionQueue>, depth: usize) -> io::Result<Self> {
         let post_send = queue.domain.context.ops().post_send;
         let post_send = post_send.expect("every provider can send");
-        let mut attributes = ffi::ibv_qp_init_attr {
+        // The call takes a prefix of this type. Older releases read that prefix's padding as
+        // `comp_mask`, so it must be zero.
+        let mut attributes = ffi::ibv_qp_init_attr_ex {
             send_cq: queue.raw.as_ptr(),
             recv_cq: queue.raw.as_ptr(),
             cap: ffi::ibv_qp_cap {
@@ -67,7 +69,7 @@ impl VerbsQueuePair {
         };
         // SAFETY: the domain and the completion queue are live, and the result holds both.
         let raw = created("ibv_create_qp", unsafe {
-            ffi::ibv_create_qp(queue.domain.raw.as_ptr(), &raw mut attributes)
+            ffi::ibv_create_qp(queue.domain.raw.as_ptr(), (&raw mut attributes).cast())
         })?;
         Ok(Self {
             raw,
