@@ -82,9 +82,15 @@ fn build_kvferry(venv: &Venv, is_lean: bool, out: &Path) -> Result<()> {
         true => maturin.arg("--no-default-features"),
         false => maturin.arg("--config").arg(bindings_alone()?),
     };
+    // Python ends daemon threads with `pthread_exit`, which unwinds with libgcc_s. zig would link an
+    // unwinder of its own, and a frame of ours that met both would crash the process.
+    let mut find_unwinder = Command::new("cc");
+    let unwinder = find_unwinder.arg("-print-file-name=libgcc_s.so.1").read()?;
+    maturin.args(["--", &format!("-Clink-arg={}", unwinder.trim())]);
     for (name, _) in cargo("build").get_envs() {
         maturin.env_remove(name);
     }
+    maturin.env("MATURIN_NO_MISSING_BUILD_BACKEND_WARNING", "1");
     maturin.env("PYTHONPATH", zig).run()
 }
 

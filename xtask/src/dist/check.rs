@@ -17,7 +17,7 @@ const DEBIAN: &str = "bullseye";
 const PYTHONS: [&str; 2] = ["3.10", "3.13"];
 const HEADING: &str = "## Use it from Python";
 
-/// Runs in the root, in a folder that has the wheels and the README's two blocks.
+/// Runs in the root, in a folder that has the wheels and the scripts.
 const INSTALL_AND_RUN: &str = r#"
     set -e
     if command -v cc || /sbin/ldconfig -p | grep libibverbs; then
@@ -30,6 +30,7 @@ const INSTALL_AND_RUN: &str = r#"
     . ./example.sh
     python example.py
     sed s/kvferry.store/mooncake.store/ example.py | python -
+    for _ in 1 2 3; do python daemon_threads.py; done
     echo "The example ran on $(python --version), with $(getconf GNU_LIBC_VERSION)"
 "#;
 
@@ -66,6 +67,8 @@ fn in_bare_root(wheels: &[PathBuf]) -> Result<()> {
     for (language, file) in [("sh", "example.sh"), ("python", "example.py")] {
         fs::write(folder.path().join(file), example(&readme, language)?)?;
     }
+    let script = include_str!("daemon_threads.py");
+    fs::write(folder.path().join("daemon_threads.py"), script)?;
 
     let inside = Path::new("/").join(folder.path().strip_prefix(&root)?);
     for python in PYTHONS {
