@@ -53,7 +53,7 @@ pub struct Hold {
     pub(crate) call: u64,
     /// When the call was sent, which is when the hold is taken to begin.
     pub(crate) began: Duration,
-    renewal: Duration,
+    pub(super) renewal: Duration,
     /// How long a donor may be silent before a transfer moves on: as long as the master waits.
     pub(crate) patience: Duration,
 }
