@@ -39,7 +39,9 @@ pub(crate) fn test(lab: &Lab) -> Result<()> {
 
     venv.install(wheels.path())?;
     venv.command("stubtest kvferry.engine")?.run()?;
-    venv.command("pytest -p no:cacheprovider")?.run()?;
+    // These tests mostly wait, so more of them run at once than a small machine has cores.
+    venv.command("pytest -p no:cacheprovider --numprocesses=4")?
+        .run()?;
 
     let beside = Venv::with_mooncake()?;
     beside.install(wheels.path())?;
