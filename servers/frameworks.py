@@ -92,7 +92,8 @@ def vllm_store(stage: Stage, port: int) -> Server:
         "local_buffer_size": 16 << 20,
     }
     path = stage.write(f"store-{port}.json", settings)
-    return vllm(stage, port, connector("MooncakeStoreConnector"), MOONCAKE_CONFIG_PATH=path)
+    flag = connector("MooncakeStoreConnector", kv_connector_extra_config={"lookup_rpc_port": port})
+    return vllm(stage, port, flag, MOONCAKE_CONFIG_PATH=path)
 
 
 def lmcache_in_process(stage: Stage, port: int) -> Server:
