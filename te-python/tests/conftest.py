@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from hosts import Network
+from stores import Cluster, start_master
 from support import Process
 
 TIMEOUTS = ("KVFERRY_TIMEOUT", "KVFERRY_EXISTS_TIMEOUT", "KVFERRY_START_TIMEOUT")
@@ -52,3 +53,18 @@ def kvferry(spawn):
 def hosts(spawn, tmp_path_factory):
     """`hosts.add()` gives a `Host` on a network of the test's own."""
     return Network(spawn, tmp_path_factory.mktemp("hosts"))
+
+
+@pytest.fixture
+def master(spawn):
+    return start_master(spawn).expect("listening on")
+
+
+@pytest.fixture
+def cluster(spawn):
+    return Cluster(spawn, "a")
+
+
+@pytest.fixture
+def store(cluster):
+    return cluster.store

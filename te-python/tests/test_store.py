@@ -22,16 +22,6 @@ from stores import COMMAND, PAGE, Cluster, open_store, start_master, value_of
 from support import Memory, eventually, free_port, pattern
 
 
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
-
-
-@pytest.fixture
-def store(cluster):
-    return cluster.store
-
-
 def test_any_contiguous_buffer_is_a_value(store):
     values = [b"ab", bytearray(b"cd"), array.array("I", [1, 2]), (ctypes.c_uint16 * 3)(7, 8, 9)]
     keys = ["text \0 \u00e9", b"\xff bytes", "k" * 70_000, "ctypes"]

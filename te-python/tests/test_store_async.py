@@ -24,11 +24,6 @@ def cluster(spawn, monkeypatch):
     return Cluster(spawn, "slow", "fast")
 
 
-@pytest.fixture
-def store(cluster):
-    return cluster.store
-
-
 def test_a_context_is_full_until_an_operation_is_collected(store):
     context, memories = store.create_async_context(2), [Memory(PAGE) for _ in range(3)]
     tokens = {context.submit(*one("fast", memory)) for memory in memories[:2]}

@@ -6,13 +6,8 @@ import pytest
 
 from kvferry.engine import TransferEngine
 from kvferry.store import MooncakeDistributedStore, ReplicateConfig
-from stores import MOONCAKE_CLIENT, PAGE, Cluster, value_of
+from stores import MOONCAKE_CLIENT, PAGE, value_of
 from support import Memory, free_port
-
-
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
 
 
 @pytest.fixture

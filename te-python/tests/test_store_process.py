@@ -35,11 +35,6 @@ print("intact", memory.bytes == CANARY)
 """
 
 
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
-
-
 def stop_with(number, caller, frozen):
     """Signals `caller` while it waits for `frozen`, and checks that it lets go within a second."""
     caller.expect("connected")

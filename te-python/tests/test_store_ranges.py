@@ -15,20 +15,10 @@ from kvferry.store import (
     get_alloc_func_addr,
     get_free_func_addr,
 )
-from stores import PAGE, Cluster, value_of
+from stores import PAGE, value_of
 from support import PATIENCE, Memory
 
 BLOCK = 1 << 20
-
-
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
-
-
-@pytest.fixture
-def store(cluster):
-    return cluster.store
 
 
 def test_each_range_has_its_own_result_and_touches_only_its_bytes(store):

@@ -27,11 +27,6 @@ FILE = {
 }
 
 
-@pytest.fixture
-def master(spawn):
-    return start_master(spawn).expect("listening on")
-
-
 def test_the_routes_reach_the_store(spawn, master):
     service = rest.Service(spawn, MODULE + LOOPBACK, master)
     rest.check_objects(service)

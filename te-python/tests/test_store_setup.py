@@ -12,11 +12,6 @@ from stores import PAGE, Cluster, open_store, start_master, value_of
 from support import Memory, free_port
 
 
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
-
-
 def settings(cluster, **others):
     place = {"local_hostname": "127.0.0.1", "metadata_server": "P2PHANDSHAKE"}
     return {**place, "master_server_address": cluster.address, "device_name": "", **others}

@@ -2,8 +2,6 @@
 
 from pathlib import Path
 
-import pytest
-
 from kvferry.store import MooncakeDistributedStore
 from stores import MOONCAKE_CLIENT, PAGE, attached, start_master, value_of
 from support import Memory, eventually, free_port
@@ -21,11 +19,6 @@ print("setup", store.setup_dummy(1 << 30, 1 << 20, sys.argv[1]))
 print("put", [store.put(key, value_of(key)) for key in sys.argv[2:]])
 input()
 """
-
-
-@pytest.fixture
-def master(spawn):
-    return start_master(spawn).expect("listening on")
 
 
 def shared_memory_of(process):

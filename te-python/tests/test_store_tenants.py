@@ -1,15 +1,8 @@
 """`tenant_id`, in each way that it can be given."""
 
-import pytest
-
 from kvferry.store import MooncakeDistributedStore
-from stores import MOONCAKE_CLIENT, PAGE, Cluster, attached, open_store, start_master
+from stores import MOONCAKE_CLIENT, PAGE, attached, open_store, start_master
 from support import free_port
-
-
-@pytest.fixture
-def cluster(spawn):
-    return Cluster(spawn, "a")
 
 
 def settings(cluster, tenant):

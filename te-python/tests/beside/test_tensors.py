@@ -14,15 +14,10 @@ from tensors import DTYPES, HEADER, along, axis, encoded, numbered, partition, s
 
 from kvferry.store import _deserialize_tensor
 from kvferry.store._tensors import reads
-from stores import open_store, start_master
+from stores import open_store
 from support import Memory
 
 MIB = 1 << 20
-
-
-@pytest.fixture
-def master(spawn):
-    return start_master(spawn).expect("listening on")
 
 
 @pytest.fixture
