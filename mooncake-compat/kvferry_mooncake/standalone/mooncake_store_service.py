@@ -12,10 +12,10 @@ from typing import Any
 
 from kvferry import _native
 from kvferry.store import MooncakeDistributedStore
+from kvferry.store._settings import INVALID_PARAMS
 from kvferry_mooncake._config import MooncakeConfig
 from kvferry_mooncake._rest import Response, Routes
 
-_INVALID_PARAMS = -600
 _RETRY_SECONDS = 1
 # As many as the port lets in at a time.
 _THREADS = 16
@@ -68,7 +68,7 @@ def _config(path: str | None, definitions: list[str]) -> MooncakeConfig:
 
 def _set_up(store: MooncakeDistributedStore, config: MooncakeConfig, patience: float) -> int:
     deadline = time.monotonic() + patience
-    while (code := store.setup(dataclasses.asdict(config))) not in (0, _INVALID_PARAMS):
+    while (code := store.setup(dataclasses.asdict(config))) not in (0, INVALID_PARAMS):
         if time.monotonic() >= deadline:
             break
         time.sleep(_RETRY_SECONDS)

@@ -8,9 +8,8 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvferry.store._bytes import ByteStore, Key
-from kvferry.store._settings import ReplicateConfig, put_options
+from kvferry.store._settings import INVALID_PARAMS, ReplicateConfig, put_options
 
-_INVALID_PARAMS = -600
 # A number for each range of each key, and that again for each buffer.
 _Pieces = Sequence[Sequence[int]]
 _Numbers = Sequence[_Pieces]
@@ -51,7 +50,7 @@ class RangeStore(ByteStore):
             _logger.error(
                 "get_into_ranges fails with %d for %d ranges: "
                 "their lists differ in length, or they do not lie in a registered buffer",
-                _INVALID_PARAMS,
+                INVALID_PARAMS,
                 refused,
             )
         for (row, at), result in zip(places, self._store.get_ranges(keys, ranges), strict=True):
@@ -113,7 +112,7 @@ def _refusals(
     for nth in range(buffers):
         keys = len(all_keys[nth]) if nth < len(all_keys) else 1
         counts = [len(it) for it in all_dst_offsets[nth]] if nth < len(all_dst_offsets) else []
-        results.append([[_INVALID_PARAMS] * count for count in (counts + [1] * keys)[:keys]])
+        results.append([[INVALID_PARAMS] * count for count in (counts + [1] * keys)[:keys]])
     return results
 
 

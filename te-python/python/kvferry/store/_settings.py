@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from kvferry import _native
 from kvferry.engine import TransferEngine
 
-_INVALID_PARAMS = -600
+INVALID_PARAMS = -600
 _SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmgt])(?:i?b)?|b)?", re.ASCII | re.IGNORECASE)
 _TIME = re.compile(r"(\d+(?:\.\d+)?)\s*(ms|s|m|min|h|)", re.ASCII | re.IGNORECASE)
 _SECONDS = {"ms": 0.001, "": 1, "s": 1, "m": 60, "min": 60, "h": 3600}
@@ -202,8 +202,8 @@ def setup(store: _native.Store, args: tuple[Any, ...], kwargs: dict[str, Any]) -
     try:
         settings = _settings(given)
     except _BadSetting as error:
-        _logger.error("setup returns %d: %s", _INVALID_PARAMS, error)
-        return _INVALID_PARAMS
+        _logger.error("setup returns %d: %s", INVALID_PARAMS, error)
+        return INVALID_PARAMS
     return store.open(settings)
 
 
@@ -215,8 +215,8 @@ def setup_dummy(
         _size("mem_pool_size", mem_pool_size)
         settings = _settings(own)._replace(node_address=_text(server_address))
     except _BadSetting as error:
-        _logger.error("setup_dummy returns %d: %s", _INVALID_PARAMS, error)
-        return _INVALID_PARAMS
+        _logger.error("setup_dummy returns %d: %s", INVALID_PARAMS, error)
+        return INVALID_PARAMS
     return store.open(settings)
 
 
