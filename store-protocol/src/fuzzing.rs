@@ -1,4 +1,4 @@
-//! The private parsers, for the targets in `fuzz/`.
+//! The private parsers, for the targets in `testing/fuzz`.
 
 use tokio::net::TcpStream;
 

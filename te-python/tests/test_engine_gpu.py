@@ -3,7 +3,7 @@
 import subprocess
 from pathlib import Path
 
-STAND_IN = Path(__file__).parents[2] / "te-testkit/libcuda/main.rs"
+STAND_IN = Path(__file__).parents[2] / "testing/testkit/libcuda/main.rs"
 
 SCRIPT = """
 import ctypes, sys

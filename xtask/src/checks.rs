@@ -121,7 +121,7 @@ impl Step {
         match self {
             Self::Fmt => {
                 cargo("fmt --all --check").run()?;
-                cargo("fmt --manifest-path fuzz/Cargo.toml --check").run()
+                cargo("fmt --manifest-path testing/fuzz/Cargo.toml --check").run()
             }
             Self::Clippy => {
                 cargo("clippy --workspace --all-targets --all-features -- -D warnings").run()

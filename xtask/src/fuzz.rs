@@ -1,4 +1,4 @@
-//! `cargo xtask fuzz`: runs the targets in `fuzz/` with cargo-fuzz.
+//! `cargo xtask fuzz`: runs the targets in `testing/fuzz` with cargo-fuzz.
 
 use std::fs;
 
@@ -24,12 +24,12 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .read()
         .context("this needs cargo-fuzz; run `cargo install cargo-fuzz`")?;
     // So that what is fuzzed has the dependencies that are shipped.
-    fs::copy(root().join("Cargo.lock"), root().join("fuzz/Cargo.lock"))?;
+    fs::copy(root().join("Cargo.lock"), root().join("testing/fuzz/Cargo.lock"))?;
     for target in args.target.unwrap_or(all).lines() {
         // The sanitizers need nightly Rust.
         cargo("fuzz run --sanitizer=none --debug-assertions")
             .args(args.dev.then_some("--dev"))
-            .args([target, "--", "-dict=fuzz/words.dict", "-timeout=10"])
+            .args([target, "--", "-dict=testing/fuzz/words.dict", "-timeout=10"])
             .args(["-len_control=0", "-max_len=1024"])
             .arg(format!("-max_total_time={}", args.seconds))
             .run()?;

@@ -22,7 +22,7 @@ const FROM_CONDA_FORGE: [&str; 6] = [
     "gperftools",
     "libnuma",
 ];
-const REQUIREMENTS: &str = "servers/requirements.txt";
+const REQUIREMENTS: &str = "testing/servers/requirements.txt";
 const MODEL: &str = "HuggingFaceTB/SmolLM2-135M-Instruct";
 const MODEL_FILES: [&str; 4] = [
     "config.json",
@@ -65,7 +65,7 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
         .args(["--pid", "--kill-child", "--mount-proc", "sh", "-c"])
         .args([r#"mount -t tmpfs tmpfs /dev/shm && exec "$@""#, "sh"])
         .arg(bin.join("python"))
-        .arg(cargo::root().join("servers/run.py"))
+        .arg(cargo::root().join("testing/servers/run.py"))
         .args(args.names)
         // The caller's proxies and settings for the servers must not change what is tested.
         .env_clear()

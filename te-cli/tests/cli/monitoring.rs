@@ -1,4 +1,4 @@
-//! The files in `monitoring/`, under a real Prometheus.
+//! The files in `deploy/monitoring`, under a real Prometheus.
 
 use std::{fs, net::TcpListener, path::Path, time::Duration};
 
@@ -14,7 +14,7 @@ use crate::{
     master::{ask, ask_json},
 };
 
-const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../monitoring");
+const FOLDER: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../deploy/monitoring");
 const RDMA_METRICS: &str = include_str!("../../../te-metrics/src/rdma.rs");
 const POLICY: &str = "version: 1\ntenants:\n  - name: default\n    quota: 1MB\n";
 

@@ -4,11 +4,11 @@
 #![allow(dead_code, reason = "of the modules below, only the parsers are used")]
 
 // Taken as files, since their crate needs libibverbs to build.
-#[path = "../../transport-rdma/src/config.rs"]
+#[path = "../../../transport-rdma/src/config.rs"]
 mod config;
-#[path = "../../transport-rdma/src/gid.rs"]
+#[path = "../../../transport-rdma/src/gid.rs"]
 mod gid;
-#[path = "../../transport-rdma/src/wire.rs"]
+#[path = "../../../transport-rdma/src/wire.rs"]
 mod wire;
 
 use kvferry_fuzz::with_stream;

@@ -16,7 +16,7 @@ use te_testkit::{
     pattern, role,
 };
 
-const PTX: &str = include_str!("../../../memory-cuda/src/copy_pieces.ptx");
+const PTX: &str = include_str!("../../../../memory-cuda/src/copy_pieces.ptx");
 const LEGACY: usize = 1;
 const PORTABLE: usize = 1;
 const READ_ONLY: usize = 8;
