@@ -3,7 +3,7 @@
 use std::{fmt, str::FromStr, sync::Arc, time::Duration};
 
 use percent_encoding::percent_decode_str;
-use te_auth::{Secret, Token};
+use te_net::auth::{Secret, Token};
 use url::Url;
 
 use crate::{Error, MemoryStore, MetadataStore, Result, store::Arbiter};

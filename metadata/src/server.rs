@@ -16,7 +16,7 @@ use hyper::{
 };
 use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use te_auth::{
+use te_net::auth::{
     Secret, Token,
     http::{ADVICE, Gate},
 };
@@ -105,7 +105,7 @@ impl HttpServer {
         let listener = TcpListener::bind(address).await?;
         let local_addr = listener.local_addr()?;
         if token.is_none() {
-            te_auth::warn_if_exposed(local_addr, secret.as_ref());
+            te_net::auth::warn_if_exposed(local_addr, secret.as_ref());
         }
         let upload_bytes = limits.value_bytes.saturating_mul(CONCURRENT_UPLOADS);
         let service = Arc::new(Service {

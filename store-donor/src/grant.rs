@@ -5,7 +5,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use store_protocol::{Caller, DiskGrant};
-use te_auth::Secret;
+use te_net::auth::Secret;
 use tokio::time::{sleep, timeout};
 use transfer_engine::metadata::MasterAddress;
 

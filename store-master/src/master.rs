@@ -48,7 +48,7 @@ impl Master {
             .next()
             .is_some_and(|it| it.parse() == Ok(0_u16));
         let address = listener.local_addr().map_err(cannot_listen)?;
-        te_auth::warn_if_exposed(address, config.secret.as_ref());
+        te_net::auth::warn_if_exposed(address, config.secret.as_ref());
         let events = events::Port::bind(&config).await?;
         let (stop, server) = (watch::Sender::new(()), watch::Sender::new(Weak::new()));
         let mut master = Self {

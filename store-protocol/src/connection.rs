@@ -240,7 +240,7 @@ pub enum ConnectionError {
     Mooncake,
     /// The two ends do not share a cluster secret.
     #[error(transparent)]
-    Denied(#[from] te_auth::Denial),
+    Denied(#[from] te_net::auth::Denial),
     /// The master turned the connection down.
     #[error("refused: {0}")]
     Refused(Refusal),
@@ -257,11 +257,11 @@ pub enum ConnectionError {
     Garbled(String),
 }
 
-impl From<te_auth::Error> for ConnectionError {
-    fn from(error: te_auth::Error) -> Self {
+impl From<te_net::auth::Error> for ConnectionError {
+    fn from(error: te_net::auth::Error) -> Self {
         match error {
-            te_auth::Error::Io(error) => error.into(),
-            te_auth::Error::Denied(denial) => denial.into(),
+            te_net::auth::Error::Io(error) => error.into(),
+            te_net::auth::Error::Denied(denial) => denial.into(),
         }
     }
 }

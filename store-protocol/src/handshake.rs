@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use te_auth::{Denial, OPENING, Secret};
+use te_net::auth::{Denial, OPENING, Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -135,7 +135,7 @@ pub async fn dial(
         let mut stream = te_net::connect(address).await?;
         let master = stream.peer_addr()?;
         let greeting = async {
-            te_auth::introduce(&mut stream, secret, PURPOSE).await?;
+            te_net::auth::introduce(&mut stream, secret, PURPOSE).await?;
             stream.write_all(&MAGIC).await?;
             expect_one_of(&mut stream, &[MAGIC]).await
         };
@@ -182,7 +182,7 @@ pub async fn accept(
         stream.set_nodelay(true)?;
         let proof = match expect_one_of(&mut stream, &[OPENING, MAGIC]).await {
             Ok(OPENING) => {
-                te_auth::answer(&mut stream, secret, PURPOSE).await?;
+                te_net::auth::answer(&mut stream, secret, PURPOSE).await?;
                 expect_one_of(&mut stream, &[MAGIC]).await?;
                 Ok(())
             }

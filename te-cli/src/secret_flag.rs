@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use te_auth::Secret;
+use te_net::auth::Secret;
 use tokio::process::Command;
 
 #[derive(Debug, clap::Args)]

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+pub mod auth;
 pub mod unix;
 
 use std::{fmt::Display, io, net::SocketAddr, time::Duration};

@@ -39,7 +39,7 @@ pub use peer::Peer;
 #[cfg(fuzzing)]
 pub use peer_port::fuzzing;
 pub use protocols::Protocols;
-pub use te_auth::Secret;
+pub use te_net::auth::Secret;
 pub use transport_core::{
     Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, Incarnation, InjectedFault,
     LinkToken, Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress,

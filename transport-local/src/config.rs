@@ -1,6 +1,6 @@
 use std::{num::NonZero, sync::Arc, thread, time::Duration};
 
-use te_auth::Secret;
+use te_net::auth::Secret;
 use transport_core::Transport;
 
 /// More threads than this only compete for the memory's bandwidth.

@@ -2,7 +2,7 @@
 
 use std::{os::fd::OwnedFd, sync::LazyLock};
 
-use te_auth::Secret;
+use te_net::auth::Secret;
 use tokio::net::UnixStream;
 use transport_core::{Access, Buffer, Identity, Memory, Region};
 

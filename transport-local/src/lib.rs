@@ -26,6 +26,6 @@ mod transport;
 mod wire;
 
 pub use config::LocalConfig;
-pub use te_auth::Secret;
+pub use te_net::auth::Secret;
 pub use transport::LocalTransport;
 pub use transport_core;

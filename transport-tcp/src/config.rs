@@ -4,7 +4,7 @@ use std::{
     time::Duration,
 };
 
-use te_auth::Secret;
+use te_net::auth::Secret;
 use tokio::runtime::Handle;
 use transport_core::{Error, Result};
 

@@ -28,7 +28,7 @@ impl TcpTransport {
         let cannot_listen = |cause| Error::io(format!("listen on {}", config.listen), cause);
         let listener = te_net::listen(config.listen).map_err(cannot_listen)?;
         let local_addr = listener.local_addr().map_err(cannot_listen)?;
-        te_auth::warn_if_exposed(local_addr, config.secret.as_ref());
+        te_net::auth::warn_if_exposed(local_addr, config.secret.as_ref());
 
         let tasks = Tasks::new();
         let target = Arc::new(Target::new(identity.incarnation, &config));

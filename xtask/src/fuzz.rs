@@ -24,7 +24,10 @@ pub(crate) fn run(args: Args) -> Result<()> {
         .read()
         .context("this needs cargo-fuzz; run `cargo install cargo-fuzz`")?;
     // So that what is fuzzed has the dependencies that are shipped.
-    fs::copy(root().join("Cargo.lock"), root().join("testing/fuzz/Cargo.lock"))?;
+    fs::copy(
+        root().join("Cargo.lock"),
+        root().join("testing/fuzz/Cargo.lock"),
+    )?;
     for target in args.target.unwrap_or(all).lines() {
         // The sanitizers need nightly Rust.
         cargo("fuzz run --sanitizer=none --debug-assertions")

@@ -15,7 +15,7 @@ use reqwest::{
     header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
     redirect::Policy,
 };
-use te_auth::{Denial, Secret, Token, http::Pass};
+use te_net::auth::{Denial, Secret, Token, http::Pass};
 use url::{Position, Url};
 
 use super::{

@@ -151,13 +151,13 @@ impl Offering {
         link.answer(&self.offer()).await?;
         // A successor looks at every donor of the host, and hangs up on all but one.
         if self.engine.secret().is_some() {
-            let mut opening = [0; te_auth::OPENING.len()];
+            let mut opening = [0; te_net::auth::OPENING.len()];
             match link.0.read_exact(&mut opening).await {
-                Ok(_) if opening == te_auth::OPENING => {}
+                Ok(_) if opening == te_net::auth::OPENING => {}
                 Ok(_) => return Err(garbled().into()),
                 Err(_) => return Ok(None),
             }
-            te_auth::answer(&mut link.0, self.engine.secret(), PURPOSE).await?;
+            te_net::auth::answer(&mut link.0, self.engine.secret(), PURPOSE).await?;
         }
         if link.next_of(&[Request::Files]).await.is_err() {
             return Ok(None);

@@ -6,7 +6,7 @@ use std::{io, mem};
 
 use store_protocol::Caller;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
-use te_auth::Denial;
+use te_net::auth::Denial;
 use te_net::unix::receive_files;
 use tokio::time::{Instant, timeout};
 use transfer_engine::metadata::MasterAddress;
@@ -58,7 +58,7 @@ impl Successor {
             (true, None) => return Err(Denial::Missing.into()),
             (false, Some(_)) => return Err(Denial::Unexpected.into()),
             (_, secret) => {
-                let proof = te_auth::introduce(&mut link.0, secret.as_ref(), PURPOSE);
+                let proof = te_net::auth::introduce(&mut link.0, secret.as_ref(), PURPOSE);
                 (timeout(HANDSHAKE_TIMEOUT, proof).await).map_err(io::Error::from)??;
             }
         }

@@ -10,7 +10,7 @@ use axum::{
     middleware::{Next, from_fn, from_fn_with_state},
     response::{IntoResponse, Response},
 };
-use te_auth::{
+use te_net::auth::{
     Secret,
     http::{ADVICE, Gate},
 };

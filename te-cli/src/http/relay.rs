@@ -10,7 +10,7 @@ use axum::{
     response::{IntoResponse, Response},
     routing::any,
 };
-use te_auth::Secret;
+use te_net::auth::Secret;
 use tokio::{
     net::TcpListener,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
@@ -75,7 +75,7 @@ pub async fn relay(
     exchanges: mpsc::UnboundedSender<Exchange>,
 ) -> Infallible {
     if let Ok(address) = listener.local_addr() {
-        te_auth::warn_if_exposed(address, secret.as_ref());
+        te_net::auth::warn_if_exposed(address, secret.as_ref());
     }
     let turns = Arc::new(Semaphore::new(MAX_EXCHANGES));
     let routes = Router::new()

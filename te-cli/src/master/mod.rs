@@ -160,7 +160,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         metadata = Some(server);
     }
     let admin = args.bind_admin(address.host()).await?;
-    te_auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
+    te_net::auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
     let on_loopback = args.bind_admin_on_loopback(&admin).await?;
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,

@@ -4,7 +4,7 @@
 
 use kvferry_fuzz::with_stream;
 use libfuzzer_sys::fuzz_target;
-use te_auth::{
+use te_net::auth::{
     Secret, answer,
     http::{Gate, Pass},
     introduce,

@@ -7,7 +7,7 @@ use std::sync::LazyLock;
 use arbitrary::Arbitrary;
 use kvferry_fuzz::{Number, with_pair};
 use libfuzzer_sys::fuzz_target;
-use te_auth::Secret;
+use te_net::auth::Secret;
 use transport_core::{Access, Buffer, Memory, Region};
 use transport_local::fuzzing;
 

@@ -79,7 +79,7 @@ impl Engine {
 
         let bound = listener.local_addr();
         let bound = bound.map_err(|cause| TransferError::io("use the peer port", cause))?;
-        te_auth::warn_if_exposed(bound, config.secret.as_ref());
+        te_net::auth::warn_if_exposed(bound, config.secret.as_ref());
         let address = PeerAddress::new(config.host(), bound.port());
         let name = config.name.clone().unwrap_or_else(|| address.to_string());
         let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), config).await?);
@@ -120,7 +120,7 @@ impl Engine {
     /// Has the peer port answer at `address` too, which is not advertised.
     pub async fn listen_also(&self, address: &PeerAddress) -> Result<()> {
         let (listener, bound) = peer_port::bind(address.clone()).await?;
-        te_auth::warn_if_exposed(bound, self.secret());
+        te_net::auth::warn_if_exposed(bound, self.secret());
         self.0.server.serve(listener, self.0.node.clone());
         Ok(())
     }

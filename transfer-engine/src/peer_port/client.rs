@@ -3,7 +3,7 @@ use std::{io, time::Duration};
 use async_trait::async_trait;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use te_auth::{Denial, Secret};
+use te_net::auth::{Denial, Secret};
 use tokio::{io::AsyncWriteExt, time};
 use transport_core::{Handshake, Result};
 
@@ -82,15 +82,17 @@ impl Client {
         let peer = self.address.to_string();
         match time::timeout(self.timeout, self.exchange_frames(kind, &frame)).await {
             Ok(Ok(reply)) => Ok(reply),
-            Ok(Err(te_auth::Error::Denied(denial @ Denial::Foreign))) => {
+            Ok(Err(te_net::auth::Error::Denied(denial @ Denial::Foreign))) => {
                 let reason = denial.to_string();
                 Err(TransferError::PeerMisbehaved { peer, reason })
             }
-            Ok(Err(te_auth::Error::Denied(denial))) => {
+            Ok(Err(te_net::auth::Error::Denied(denial))) => {
                 let reason = denial.to_string();
                 Err(TransferError::Denied { peer, reason })
             }
-            Ok(Err(te_auth::Error::Io(error))) if error.kind() == io::ErrorKind::InvalidData => {
+            Ok(Err(te_net::auth::Error::Io(error)))
+                if error.kind() == io::ErrorKind::InvalidData =>
+            {
                 let reason = format!("{error}; is this a node's peer port?");
                 Err(TransferError::PeerMisbehaved { peer, reason })
             }
@@ -110,9 +112,9 @@ impl Client {
         &self,
         kind: Kind,
         frame: &[u8],
-    ) -> Result<T, te_auth::Error> {
+    ) -> Result<T, te_net::auth::Error> {
         let mut stream = te_net::connect((self.address.host(), self.address.port())).await?;
-        te_auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await?;
+        te_net::auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await?;
         stream.write_all(frame).await?;
         let (answered, json) = wire::receive(&mut stream, MAX_REPLY_LEN).await?;
         drop(stream);

@@ -9,7 +9,7 @@ use std::{
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use te_auth::{Denial, OPENING};
+use te_net::auth::{Denial, OPENING};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -139,8 +139,8 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
     stream.set_nodelay(true)?;
     let (kind, json) = match time::timeout(FRAME_TIMEOUT, admit(&mut stream, node)).await? {
         Ok(request) => request,
-        Err(te_auth::Error::Io(error)) => return Err(error),
-        Err(te_auth::Error::Denied(denial)) => {
+        Err(te_net::auth::Error::Io(error)) => return Err(error),
+        Err(te_net::auth::Error::Denied(denial)) => {
             warn!(peer = %stream.peer_addr()?, "turned a connection to the peer port away: {denial}");
             return te_net::close_gently(&mut stream).await;
         }
@@ -160,11 +160,14 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
 }
 
 /// Returns the request of a caller that may be served, and tells any other why not.
-async fn admit(stream: &mut TcpStream, node: &Node) -> Result<(Kind, Vec<u8>), te_auth::Error> {
+async fn admit(
+    stream: &mut TcpStream,
+    node: &Node,
+) -> Result<(Kind, Vec<u8>), te_net::auth::Error> {
     let mut start = [0; OPENING.len()];
     stream.read_exact(&mut start).await?;
     if start == OPENING {
-        te_auth::answer(stream, node.secret.as_ref(), PURPOSE).await?;
+        te_net::auth::answer(stream, node.secret.as_ref(), PURPOSE).await?;
         stream.read_exact(&mut start).await?;
     } else if node.secret.is_some() {
         let refusal = json!({"reply_msg": Denial::Missing.to_string()});

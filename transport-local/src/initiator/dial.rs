@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use te_auth::{Denial, Secret};
+use te_net::auth::{Denial, Secret};
 use tokio::{io::AsyncWriteExt, net::UnixStream};
 use transport_core::{Error, LinkToken, Protocol, Remote, Result};
 
@@ -59,10 +59,12 @@ impl Dialer {
     pub(super) async fn connect(&self) -> Result<UnixStream> {
         let stream = self.address.connect().and_then(UnixStream::from_std);
         let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
-        match te_auth::introduce(&mut stream, self.secret.as_ref(), self.address.purpose()).await {
+        match te_net::auth::introduce(&mut stream, self.secret.as_ref(), self.address.purpose())
+            .await
+        {
             Ok(()) => Ok(stream),
-            Err(te_auth::Error::Denied(denial)) => Err(self.denied(denial)),
-            Err(te_auth::Error::Io(cause)) => Err(self.unreachable(cause)),
+            Err(te_net::auth::Error::Denied(denial)) => Err(self.denied(denial)),
+            Err(te_net::auth::Error::Io(cause)) => Err(self.unreachable(cause)),
         }
     }
 

@@ -11,7 +11,7 @@ use std::{
     time::Duration,
 };
 
-use te_auth::{Denial, Secret};
+use te_net::auth::{Denial, Secret};
 use tokio::{
     io::AsyncReadExt,
     net::{UnixListener, UnixStream},
@@ -85,7 +85,7 @@ impl Target {
             self.tasks.spawn(async move {
                 match target.serve(&mut stream).await {
                     Ok(()) => {}
-                    Err(te_auth::Error::Denied(denial)) => {
+                    Err(te_net::auth::Error::Denied(denial)) => {
                         warn!("turned a connection to the same-host socket away: {denial}");
                     }
                     // Peers connect and leave just to learn whether they are on this host.
@@ -96,7 +96,7 @@ impl Target {
         }
     }
 
-    pub(crate) async fn serve(&self, stream: &mut UnixStream) -> Result<(), te_auth::Error> {
+    pub(crate) async fn serve(&self, stream: &mut UnixStream) -> Result<(), te_net::auth::Error> {
         let opened = time::timeout(OPENING_TIMEOUT, self.open(stream)).await;
         if let Some(hello) = opened.map_err(io::Error::from)?? {
             channel::serve(self, stream, hello).await?;
@@ -108,11 +108,11 @@ impl Target {
     async fn open(
         &self,
         stream: &mut UnixStream,
-    ) -> Result<Option<Hello<OwnedFd>>, te_auth::Error> {
-        let mut opening = [0; te_auth::OPENING.len()];
+    ) -> Result<Option<Hello<OwnedFd>>, te_net::auth::Error> {
+        let mut opening = [0; te_net::auth::OPENING.len()];
         stream.read_exact(&mut opening).await?;
-        if opening == te_auth::OPENING {
-            te_auth::answer(stream, self.secret.as_ref(), self.address.purpose()).await?;
+        if opening == te_net::auth::OPENING {
+            te_net::auth::answer(stream, self.secret.as_ref(), self.address.purpose()).await?;
             stream.read_exact(&mut opening).await?;
         } else if self.secret.is_some() {
             Verdict::Denied.send(stream)?;

@@ -15,7 +15,7 @@ use std::{
 
 use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use te_auth::Secret;
+use te_net::auth::Secret;
 use te_net::unix::{is_same_user, receive_files, send_files};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},

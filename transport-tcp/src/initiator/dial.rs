@@ -1,6 +1,6 @@
 use std::{fmt::Display, io, time::Duration};
 
-use te_auth::{Denial, Secret};
+use te_net::auth::{Denial, Secret};
 use tokio::net::TcpStream;
 use transport_core::{Error, Incarnation, LinkToken, PeerAddress, Protocol, Remote, Result};
 
@@ -65,10 +65,10 @@ impl Dialer {
     ) -> io::Result<Result<Connection>> {
         let mut stream = te_net::connect((self.address.host(), self.address.port())).await?;
         socket::tune(&stream)?;
-        match te_auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await {
+        match te_net::auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await {
             Ok(()) => {}
-            Err(te_auth::Error::Io(error)) => return Err(error),
-            Err(te_auth::Error::Denied(denial)) => return Ok(Err(self.denied(denial))),
+            Err(te_net::auth::Error::Io(error)) => return Err(error),
+            Err(te_net::auth::Error::Denied(denial)) => return Ok(Err(self.denied(denial))),
         }
         let Some(incarnation) = self.incarnation else {
             return Ok(Ok(Connection { stream, id: None }));

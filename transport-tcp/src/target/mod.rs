@@ -11,7 +11,7 @@ mod staged;
 
 use std::{io, sync::Arc, time::Duration};
 
-use te_auth::{Denial, OPENING, Secret};
+use te_net::auth::{Denial, OPENING, Secret};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::{TcpListener, TcpStream},
@@ -101,8 +101,8 @@ impl Target {
         }
         let first = match time::timeout(GREETING_TIMEOUT, self.admit(&mut stream)).await? {
             Ok(first) => first,
-            Err(te_auth::Error::Io(error)) => return Err(error),
-            Err(te_auth::Error::Denied(denial)) => {
+            Err(te_net::auth::Error::Io(error)) => return Err(error),
+            Err(te_net::auth::Error::Denied(denial)) => {
                 warn!(peer = %stream.peer_addr()?, "turned a connection to the TCP data port away: {denial}");
                 return te_net::close_gently(&mut stream).await;
             }
@@ -122,12 +122,12 @@ impl Target {
     }
 
     /// Returns the first header of a peer that may be served, and tells any other why not.
-    async fn admit(&self, stream: &mut TcpStream) -> Result<[u8; HEADER_LEN], te_auth::Error> {
+    async fn admit(&self, stream: &mut TcpStream) -> Result<[u8; HEADER_LEN], te_net::auth::Error> {
         let mut first = [0; HEADER_LEN];
         let (start, rest) = first.split_at_mut(OPENING.len());
         stream.read_exact(start).await?;
         if *start == OPENING {
-            te_auth::answer(stream, self.secret.as_ref(), PURPOSE).await?;
+            te_net::auth::answer(stream, self.secret.as_ref(), PURPOSE).await?;
             stream.read_exact(&mut first).await?;
             return Ok(first);
         }

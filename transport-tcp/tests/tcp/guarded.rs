@@ -92,7 +92,7 @@ async fn a_connection_that_stops_halfway_is_closed_but_an_idle_one_stays() {
     let mut idle = TcpStream::connect(open.local_addr()).await.unwrap();
     for (target, start) in [
         (&guarded, &[][..]),
-        (&guarded, &te_auth::OPENING),
+        (&guarded, &te_net::auth::OPENING),
         (&open, &write[..5]),
         (&open, &write[..28]),
     ] {

@@ -7,17 +7,15 @@
 //! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
 //! use tokio::io::AsyncReadExt;
 //!
-//! let secret = te_auth::Secret::new("correct horse battery staple")?;
+//! let secret = te_net::auth::Secret::new("correct horse battery staple")?;
 //! let (mut caller, mut listener) = tokio::io::duplex(256);
 //! let listen = async {
-//!     assert_eq!(listener.read_u64().await?.to_be_bytes(), te_auth::OPENING);
-//!     te_auth::answer(&mut listener, Some(&secret), "demo").await
+//!     assert_eq!(listener.read_u64().await?.to_be_bytes(), te_net::auth::OPENING);
+//!     te_net::auth::answer(&mut listener, Some(&secret), "demo").await
 //! };
-//! tokio::try_join!(te_auth::introduce(&mut caller, Some(&secret), "demo"), listen)?;
+//! tokio::try_join!(te_net::auth::introduce(&mut caller, Some(&secret), "demo"), listen)?;
 //! # Ok(()) }
 //! ```
-
-#![forbid(unsafe_code)]
 
 mod handshake;
 pub mod http;

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::{Secret, random};
+use crate::auth::{Secret, random};
 
 /// What to tell a caller along with a challenge.
 pub const ADVICE: &str = "This route requires the cluster secret, as the password of HTTP Digest: \

@@ -16,7 +16,7 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::{Secret, random};
+use crate::auth::{Secret, random};
 
 /// The first bytes from a caller that has a secret, by which a listener knows to [`answer`].
 pub const OPENING: [u8; 8] = *b"\x89kvauth1";

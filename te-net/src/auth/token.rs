@@ -4,7 +4,7 @@ use subtle::ConstantTimeEq;
 
 /// An HTTP bearer token, as Mooncake's metadata server asks for. `Debug` does not show it.
 ///
-/// Unlike a [`Secret`](crate::Secret), it travels with each request.
+/// Unlike a [`Secret`](crate::auth::Secret), it travels with each request.
 #[derive(Clone)]
 pub struct Token(Arc<str>);
 
