@@ -10,7 +10,7 @@ use relay::Relay;
 use store_client::{Client, Error, Found, Outcome, PutOptions, Source, Stored};
 use store_donor::Donor;
 use store_master::Master;
-use te_testkit::{PATIENCE, Process, assert_pattern, eventually, eventually_async, lab, pattern};
+use te_testkit::{Process, TIMEOUT, assert_pattern, eventually, eventually_async, lab, pattern};
 use tokio::task::block_in_place;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Protocol};
 
@@ -21,7 +21,7 @@ async fn engine_on(mut devices: Vec<String>) -> Engine {
     let mut config = EngineConfig::default();
     devices.truncate(1);
     (config.protocols, config.rdma.devices) = (Protocol::Rdma.into(), devices);
-    config.timeout = PATIENCE;
+    config.timeout = TIMEOUT;
     Engine::start(config).await.unwrap()
 }
 
@@ -29,7 +29,7 @@ async fn engine_on(mut devices: Vec<String>) -> Engine {
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn objects_are_put_evicted_and_read_over_rdma() {
     let mut config = store_master::Config::default();
-    (config.lease, config.donor_timeout) = (Duration::ZERO, PATIENCE);
+    (config.lease, config.donor_timeout) = (Duration::ZERO, TIMEOUT);
     let master = Master::start("127.0.0.1:0", config).await.unwrap();
     let address = master.address().to_string();
     let room = store_donor::Config::new(OBJECTS * LEN + LEN / 2);
@@ -87,7 +87,7 @@ async fn objects_are_put_evicted_and_read_over_rdma() {
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn the_master_counts_the_queue_pairs_that_the_kernel_does() {
     let mut config = store_master::Config::default();
-    config.donor_timeout = PATIENCE;
+    config.donor_timeout = TIMEOUT;
     let master = Master::start("127.0.0.1:0", config).await.unwrap();
     let address = master.address().to_string();
     let mut clients = [0; 3].map(|_| Process::role(lend_and_put, [&address]));
@@ -104,7 +104,7 @@ async fn the_master_counts_the_queue_pairs_that_the_kernel_does() {
     let share = |name: &str| gauge(&format!("master_client_queue_pairs{{client=\"{name}\"}}"));
     let agreed_total = |clients: &[Process]| {
         let mut total = 0;
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             let held = clients.iter().map(|it| lab::queue_pairs_of(it.id()));
             let held: Vec<_> = held.collect();
             total = held.iter().sum();
@@ -123,7 +123,7 @@ async fn the_master_counts_the_queue_pairs_that_the_kernel_does() {
 /// A master with no lease unless `tune` gives it one, and its address.
 async fn master(tune: impl FnOnce(&mut store_master::Config)) -> (Master, String) {
     let mut config = store_master::Config::default();
-    (config.lease, config.donor_timeout) = (Duration::ZERO, PATIENCE);
+    (config.lease, config.donor_timeout) = (Duration::ZERO, TIMEOUT);
     tune(&mut config);
     let master = Master::start("127.0.0.1:0", config).await.unwrap();
     let address = master.address().to_string();
@@ -133,7 +133,7 @@ async fn master(tune: impl FnOnce(&mut store_master::Config)) -> (Master, String
 /// A donor with room for one object.
 async fn donor(devices: Vec<String>, master: &str) -> Donor {
     let mut room = store_donor::Config::new(LEN + LEN / 2);
-    room.join_timeout = PATIENCE;
+    room.join_timeout = TIMEOUT;
     Donor::start(engine_on(devices).await, master, room)
         .await
         .unwrap()
@@ -141,7 +141,7 @@ async fn donor(devices: Vec<String>, master: &str) -> Donor {
 
 async fn client(master: &str) -> Client {
     let mut config = store_client::Config::default();
-    config.timeout = PATIENCE;
+    config.timeout = TIMEOUT;
     Client::connect(engine_on(lab::side_a()).await, master, config)
         .await
         .unwrap()
@@ -235,7 +235,7 @@ async fn a_reader_that_pauses_after_its_lookup_never_gets_what_refilled_its_spac
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn a_writer_that_stalls_past_its_reservation_damages_nothing() {
     let (_master, address) = master(|config| {
-        (config.reservation, config.lease) = (Duration::from_secs(2), 10 * PATIENCE);
+        (config.reservation, config.lease) = (Duration::from_secs(2), 10 * TIMEOUT);
     })
     .await;
     let _donor = donor(lab::side_b(), &address).await;
@@ -264,7 +264,7 @@ async fn a_lost_copy_is_rebuilt_over_rdma() {
 
     first.kill();
     check(&client, 1).await;
-    eventually_async(PATIENCE, async || third.holdings().copies == 1).await;
+    eventually_async(TIMEOUT, async || third.holdings().copies == 1).await;
     assert_eq!(master.stat(1_u64.to_be_bytes()).unwrap().segments.len(), 2);
     assert_eq!(second.shutdown().await.lost_objects, Some(0));
     check(&client, 1).await;
@@ -284,10 +284,10 @@ fn lend_and_put(args: &[String]) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let engine = engine_on(lab::side_a()).await;
         let mut room = store_donor::Config::new(LEN);
-        room.join_timeout = PATIENCE;
+        room.join_timeout = TIMEOUT;
         let _donor = Donor::start(engine.clone(), &args[0], room).await.unwrap();
         let mut config = store_client::Config::default();
-        config.timeout = PATIENCE;
+        config.timeout = TIMEOUT;
         let client = Client::connect(engine.clone(), &args[0], config)
             .await
             .unwrap();

@@ -19,7 +19,7 @@ const SECRET: &str = "what both ends know";
 
 async fn engine(secret: &str) -> Engine {
     let mut config = EngineConfig::default();
-    (config.protocols, config.timeout) = ("local,tcp".parse().unwrap(), PATIENCE);
+    (config.protocols, config.timeout) = ("local,tcp".parse().unwrap(), TIMEOUT);
     config.secret = Secret::new(secret).ok();
     Engine::start(config).await.unwrap()
 }
@@ -133,6 +133,6 @@ fn stand_in_memory_of_a_peer_that_dies_in_a_copy_is_let_go() {
     dying.wait_for_line("flooding");
     assert!(gpu::maps_memory_of(decode.id(), dying.id()));
     dying.kill();
-    eventually(PATIENCE, || !gpu::maps_memory_of(decode.id(), dying.id()));
+    eventually(TIMEOUT, || !gpu::maps_memory_of(decode.id(), dying.id()));
     Process::role(prefill, [&name, ""]).wait_for_line("moved by local and local");
 }

@@ -16,7 +16,7 @@ mod stand_in_ways;
 mod store;
 
 use memory_cuda::Cuda;
-use te_testkit::{PATIENCE, Process, gpu, pattern};
+use te_testkit::{Process, TIMEOUT, gpu, pattern};
 use transfer_engine::{Engine, EngineConfig};
 use transport_core::*;
 
@@ -71,7 +71,7 @@ async fn start_engine() -> Engine {
 
 async fn engine_with(protocols: &str) -> Engine {
     let mut config = EngineConfig::default();
-    (config.protocols, config.timeout) = (protocols.parse().unwrap(), PATIENCE);
+    (config.protocols, config.timeout) = (protocols.parse().unwrap(), TIMEOUT);
     Engine::start(config).await.unwrap()
 }
 

@@ -94,7 +94,7 @@ impl Store {
     pub(crate) async fn start(capacity: usize, is_donor_apart: bool) -> Self {
         let address = Port::reserve().address().to_string();
         let mut config = store_master::Config::default();
-        (config.donor_timeout, config.guard) = (PATIENCE, PATIENCE);
+        (config.donor_timeout, config.guard) = (TIMEOUT, TIMEOUT);
         let _master = Master::start(&address, config).await.unwrap();
         let engine = engine_with("local,tcp").await;
         let donor = if is_donor_apart {
@@ -105,7 +105,7 @@ impl Store {
             Err(lend(engine.clone(), &address, capacity).await)
         };
         let mut config = store_client::Config::default();
-        config.timeout = PATIENCE;
+        config.timeout = TIMEOUT;
         let client = Client::connect(engine, &address, config).await.unwrap();
         Self {
             client,
@@ -162,7 +162,7 @@ fn keys(prefix: &str, cache: &Cache) -> Vec<String> {
 
 async fn lend(engine: Engine, master: &str, capacity: usize) -> Donor {
     let mut config = store_donor::Config::new(capacity);
-    config.join_timeout = PATIENCE;
+    config.join_timeout = TIMEOUT;
     Donor::start(engine, master, config).await.unwrap()
 }
 

@@ -23,7 +23,7 @@ const WHILE: Duration = Duration::from_millis(400);
 
 /// Returns once `gpu` has copies waiting, and whatever does not wait for them has had time to end.
 async fn stuck(gpu: u32) {
-    eventually_async(PATIENCE, async || set_copies(gpu, Copies::Wait) > 0).await;
+    eventually_async(TIMEOUT, async || set_copies(gpu, Copies::Wait) > 0).await;
     sleep(WHILE).await;
 }
 

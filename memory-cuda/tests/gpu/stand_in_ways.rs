@@ -140,7 +140,7 @@ async fn pinning_client(args: &[String]) {
     assert_eq!(counts().registered_bytes, 0);
 
     store.get("key", &mut target).await;
-    eventually_async(PATIENCE, async || counts().registered_bytes >= shape.len()).await;
+    eventually_async(TIMEOUT, async || counts().registered_bytes >= shape.len()).await;
     store.get("key", &mut target).await;
     target.assert_holds(1);
     let counts_now = counts();
@@ -155,6 +155,6 @@ async fn pinning_client(args: &[String]) {
 
     if let Ok(donor) = &mut store.donor {
         donor.kill();
-        eventually_async(PATIENCE, async || counts().registered_bytes == 0).await;
+        eventually_async(TIMEOUT, async || counts().registered_bytes == 0).await;
     }
 }

@@ -14,14 +14,14 @@ async fn values_pass_between_host_and_device_buffers_through_donors_and_the_hot_
     let port = Port::reserve();
     let address = port.address().to_string();
     let mut config = store_master::Config::default();
-    (config.donor_timeout, config.guard) = (PATIENCE, PATIENCE);
+    (config.donor_timeout, config.guard) = (TIMEOUT, TIMEOUT);
     let _master = Master::start(&address, config).await.unwrap();
     let mut config = store_donor::Config::new(32 * LEN);
-    config.join_timeout = PATIENCE;
+    config.join_timeout = TIMEOUT;
     let donor = Donor::start(start_engine().await, &address, config);
     let _donor = donor.await.unwrap();
     let mut config = store_client::Config::default();
-    config.timeout = PATIENCE;
+    config.timeout = TIMEOUT;
     (config.hot_cache_bytes, config.hot_cache_admit_after) = (32 * LEN, 1);
     let client = Client::connect(start_engine().await, &address, config);
     let client = client.await.unwrap();

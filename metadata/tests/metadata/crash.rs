@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 
 use crate::support::*;
 
@@ -12,7 +12,7 @@ pub(crate) async fn records_expire(url: &str) {
     process.wait_for_line("published");
     cluster.comes_to_show(1, 1).await;
     process.kill();
-    eventually_async(PATIENCE, async || cluster.is_empty().await).await;
+    eventually_async(TIMEOUT, async || cluster.is_empty().await).await;
 }
 
 te_testkit::role!(node);

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use metadata::{Election, Error, MasterAddress, Term};
-use te_testkit::PATIENCE;
+use te_testkit::TIMEOUT;
 use tokio::time::timeout;
 
 use crate::support::Cluster;
@@ -17,7 +17,7 @@ pub(crate) const SECOND: &str = "127.0.0.1:2";
 
 pub(crate) async fn win(at: &MasterAddress, address: &str) -> Term {
     let election = Election::enter(at, address, LEASE).await.unwrap();
-    timeout(PATIENCE, election.campaign()).await.unwrap()
+    timeout(TIMEOUT, election.campaign()).await.unwrap()
 }
 
 /// Renews `term` until `work` is done.
@@ -40,8 +40,7 @@ async fn terms_follow_each_other(url: &str) {
     bystander.resign().await;
 
     // The first stops renewing, as a frozen process does.
-    let (second, followed) =
-        tokio::join!(win(&at, SECOND), timeout(PATIENCE, at.superseded(FIRST)));
+    let (second, followed) = tokio::join!(win(&at, SECOND), timeout(TIMEOUT, at.superseded(FIRST)));
     followed.unwrap();
     assert!(first.until() <= Instant::now());
     assert_eq!(second.inherited(), Some(&b"one\0"[..]));
@@ -119,7 +118,7 @@ mod redis {
         let user = "ACL SETUSER ferry on >pw ~mooncake/* +eval +get +set +del +pexpire +select";
         redis.cli(&user.split(' ').collect::<Vec<_>>());
         let url = format!("redis://ferry:pw@{}/1", redis.address());
-        let error = Election::enter(&url.parse().unwrap(), FIRST, PATIENCE).await;
+        let error = Election::enter(&url.parse().unwrap(), FIRST, TIMEOUT).await;
         assert!(error.unwrap_err().to_string().contains("INFO"));
 
         redis.cli(&["ACL", "SETUSER", "ferry", "+info"]);
@@ -163,7 +162,7 @@ mod redis {
             redis.process().thaw();
             win(&at, SECOND).await
         };
-        let (followed, _) = tokio::join!(timeout(PATIENCE, at.superseded(FIRST)), succession);
+        let (followed, _) = tokio::join!(timeout(TIMEOUT, at.superseded(FIRST)), succession);
         followed.unwrap();
     }
 
@@ -225,7 +224,7 @@ mod etcd {
             first.renewed().await;
             etcd.freeze_leader();
         };
-        let followed = timeout(PATIENCE, at.superseded(FIRST));
+        let followed = timeout(TIMEOUT, at.superseded(FIRST));
         let (_second, followed, ()) = tokio::join!(win(&at, SECOND), followed, freeze);
         followed.unwrap();
         assert!(first.until() <= Instant::now());

@@ -3,7 +3,7 @@
 use std::{net::TcpListener, time::Duration};
 
 use metadata::{Directory, Error};
-use te_testkit::{Etcd, PATIENCE, Port};
+use te_testkit::{Etcd, Port, TIMEOUT};
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{crash, support::*};
@@ -66,7 +66,7 @@ async fn a_cluster_that_is_down_fails_at_once_and_names_each_member() {
     let ports = [Port::reserve(), Port::reserve()];
     let url = format!("etcd://{},{}", ports[0].address(), ports[1].address());
     let location = url.parse().unwrap();
-    let connect = timeout(PATIENCE / 2, Directory::connect(&location, config()));
+    let connect = timeout(TIMEOUT / 2, Directory::connect(&location, config()));
     let Ok(Err(Error::Unavailable { reason, .. })) = connect.await else {
         panic!("the cluster should be unavailable");
     };
@@ -101,7 +101,7 @@ async fn the_heartbeat_renews_without_rewriting() {
         .unwrap();
     let mut revision = async || client.status().await.unwrap().header().unwrap().revision();
     // A write that was slow enough to be repeated is made once more by the next beat.
-    te_testkit::eventually_async(PATIENCE, async || {
+    te_testkit::eventually_async(TIMEOUT, async || {
         let before = revision().await;
         sleep(20 * HEARTBEAT).await;
         revision().await == before

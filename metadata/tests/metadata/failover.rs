@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use metadata::{MasterAddress, Term};
-use te_testkit::PATIENCE;
+use te_testkit::TIMEOUT;
 use tokio::time::timeout;
 
 use crate::election::{FIRST, LEASE, SECOND, holding, win};
@@ -11,7 +11,7 @@ use crate::election::{FIRST, LEASE, SECOND, holding, win};
 /// Repeats a write that fails, as a master does.
 async fn write(term: &Term, record: &[u8]) {
     let attempts = async { while !term.write(record).await.is_ok_and(|is_held| is_held) {} };
-    timeout(PATIENCE, attempts).await.unwrap();
+    timeout(TIMEOUT, attempts).await.unwrap();
 }
 
 /// Waits for a renewal that was sent after this call.
@@ -22,7 +22,7 @@ async fn renewal(term: &Term) {
             tokio::time::sleep(LEASE / 20).await;
         }
     };
-    timeout(PATIENCE, renewed).await.unwrap();
+    timeout(TIMEOUT, renewed).await.unwrap();
 }
 
 #[cfg(feature = "redis")]
@@ -71,7 +71,7 @@ mod redis {
             second
         };
         let both = async { tokio::join!(renewals, succession).1 };
-        timeout(PATIENCE, both).await.unwrap()
+        timeout(TIMEOUT, both).await.unwrap()
     }
 
     #[tokio::test]
@@ -84,7 +84,7 @@ mod redis {
 
         pair.fail_over();
         let second = succeed(&first, &pair.at()).await;
-        let followed = timeout(PATIENCE, at.superseded(FIRST));
+        let followed = timeout(TIMEOUT, at.superseded(FIRST));
         holding(&second, followed).await.unwrap();
         assert_eq!(first.write(b"late").await, Ok(false));
     }
@@ -249,7 +249,7 @@ mod etcd {
     async fn the_leader_compacts_an_etcd_of_its_own() {
         let (etcd, term) = churn("mooncake/ram/node").await;
         // What follows a compaction stays, until it is enough for the next.
-        let compacted = eventually_async(PATIENCE, async || {
+        let compacted = eventually_async(TIMEOUT, async || {
             // etcd counts pages as free only after a later write.
             Cluster::at(&etcd.url())
                 .write("mooncake/ram/node", "again")

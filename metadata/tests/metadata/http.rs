@@ -3,7 +3,7 @@
 use std::{net::SocketAddr, time::Duration};
 
 use metadata::{Directory, Error, HttpServer, HttpServerLimits};
-use te_testkit::{PATIENCE, Port};
+use te_testkit::{Port, TIMEOUT};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
     net::TcpStream,
@@ -31,7 +31,7 @@ async fn exchange(server: SocketAddr, text: &str) -> String {
     let mut stream = TcpStream::connect(server).await.unwrap();
     stream.write_all(text.as_bytes()).await.unwrap();
     let mut reply = String::new();
-    let read = timeout(PATIENCE, stream.read_to_string(&mut reply));
+    let read = timeout(TIMEOUT, stream.read_to_string(&mut reply));
     read.await.unwrap().unwrap();
     reply
 }

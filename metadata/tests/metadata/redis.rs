@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use metadata::{Directory, Error, Location};
-use te_testkit::{PATIENCE, Redis, eventually_async};
+use te_testkit::{Redis, TIMEOUT, eventually_async};
 use tokio::time::{Instant, timeout};
 
 use crate::{crash, support::*};
@@ -67,7 +67,7 @@ async fn a_frozen_server_holds_nobody_up_for_long() {
     peer.locate(NAME).await.unwrap();
 
     redis.process().freeze();
-    let fresh = timeout(PATIENCE / 2, peer.locate_fresh(NAME)).await;
+    let fresh = timeout(TIMEOUT / 2, peer.locate_fresh(NAME)).await;
     assert_eq!(fresh, Ok(Ok(address(1))));
     let started = Instant::now();
     let publishes = join_all((2..=50).map(|edition| claim.publish(&descriptor(edition)))).await;
@@ -90,7 +90,7 @@ async fn the_heartbeat_renews_without_rewriting() {
         let (_, rest) = statistics.split_once(&format!("cmdstat_{command}:calls="))?;
         rest.split(',').next()?.parse::<u32>().ok()
     };
-    eventually_async(PATIENCE, async || calls("pexpire") >= Some(10)).await;
+    eventually_async(TIMEOUT, async || calls("pexpire") >= Some(10)).await;
     assert_eq!(calls("set"), None);
 }
 

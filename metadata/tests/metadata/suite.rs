@@ -4,7 +4,7 @@ use std::{future::ready, time::Duration};
 
 use futures::future::join_all;
 use metadata::{Condition, Directory, Error, Lease};
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use tokio::{sync::Barrier, time::sleep};
 
 use crate::support::*;
@@ -92,7 +92,7 @@ pub(crate) async fn a_key_expires_unless_it_is_kept_alive(cluster: &Cluster) {
     let version = store.put("kept", b"1", kept, always()).await;
     let version = version.unwrap().unwrap();
     store.put("left", b"1", abandoned, always()).await.unwrap();
-    eventually_async(PATIENCE, async || {
+    eventually_async(TIMEOUT, async || {
         let expired = cluster.read("left").await.is_none();
         assert_eq!(store.keep_alive("kept", version, kept).await, Ok(true));
         expired
@@ -334,7 +334,7 @@ pub(crate) async fn dropping_a_claim_withdraws_it(cluster: &Cluster) {
     let claim = cluster.node(1, config()).await;
     let outside_the_runtime = std::thread::spawn(move || drop(claim));
     outside_the_runtime.join().unwrap();
-    eventually_async(PATIENCE, async || cluster.is_empty().await).await;
+    eventually_async(TIMEOUT, async || cluster.is_empty().await).await;
 }
 
 pub(crate) async fn lookups_are_cached_and_fall_back_to_the_last_known_answer(cluster: &Cluster) {

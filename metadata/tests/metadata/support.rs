@@ -7,7 +7,7 @@ use std::{
 };
 
 use metadata::{Claim, Condition, Config, Directory, Lease, Location, MetadataStore};
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{BufferDescriptor, PeerAddress, Protocol, SegmentDescriptor};
 
 pub(crate) const NAME: &str = "node";
@@ -21,8 +21,8 @@ pub(crate) fn config() -> Config {
     let mut config = Config::default();
     config.heartbeat = HEARTBEAT;
     config.lease_ttl = 2 * HOUR;
-    config.timeout = PATIENCE;
-    config.refresh_timeout = PATIENCE;
+    config.timeout = TIMEOUT;
+    config.refresh_timeout = TIMEOUT;
     config
 }
 
@@ -77,7 +77,7 @@ impl Cluster {
     }
 
     pub(crate) fn new(location: Location) -> Self {
-        let store = location.open(PATIENCE).unwrap();
+        let store = location.open(TIMEOUT).unwrap();
         Self { location, store }
     }
 
@@ -119,7 +119,7 @@ impl Cluster {
     }
 
     pub(crate) async fn comes_to_show(&self, port: u16, edition: u16) {
-        eventually_async(PATIENCE, async || self.shows(port, edition).await).await;
+        eventually_async(TIMEOUT, async || self.shows(port, edition).await).await;
     }
 
     pub(crate) async fn is_empty(&self) -> bool {

@@ -3,7 +3,7 @@
 use proptest::collection::vec;
 use proptest::prelude::*;
 use store_client::{Buffers, Client, Error, PutOptions, RemoveOptions, Source, Stored};
-use te_testkit::PATIENCE;
+use te_testkit::TIMEOUT;
 use transport_core::{Buffer, Protocol};
 
 use crate::cluster::*;
@@ -78,7 +78,7 @@ async fn a_key_twice_in_one_batch_fills_every_buffer() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_lease_blocks_a_remove_unless_it_is_forced() {
     let mut config = master_config();
-    config.lease = PATIENCE;
+    config.lease = TIMEOUT;
     let cluster = Cluster::start(config, &[4]).await;
     let client = &cluster.client;
     store(client, 0..3, 1).await;
@@ -200,7 +200,7 @@ async fn the_local_copy_is_read_first() {
     let state = client
         .batch_get_submit(&keys(0..8), blank_pages(client, 8).await)
         .await;
-    te_testkit::eventually_async(PATIENCE / 2, async || state.is_ready()).await;
+    te_testkit::eventually_async(TIMEOUT / 2, async || state.is_ready()).await;
     assert_pages(&client.batch_get_complete(state).await, 0..8);
 }
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use store_client::{Buffers, Client, Found, Outcome, PutOptions, Stored};
 use store_donor::Donor;
 use store_master::Master;
-use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually_async, pattern};
+use te_testkit::{Port, Process, TIMEOUT, assert_pattern, eventually_async, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, LinkToken, Protocol};
 
 use crate::relay::Relay;
@@ -28,33 +28,33 @@ pub(crate) struct Cluster {
 pub(crate) fn master_config() -> store_master::Config {
     let mut config = store_master::Config::default();
     (config.lease, config.recovery_wait) = (Duration::ZERO, Duration::ZERO);
-    config.donor_timeout = PATIENCE;
+    config.donor_timeout = TIMEOUT;
     config
 }
 
 /// Neither master nor client gives up on a frozen donor while the test lasts.
 pub(crate) fn patient_config() -> store_master::Config {
     let mut config = master_config();
-    config.guard = PATIENCE;
+    config.guard = TIMEOUT;
     config
 }
 
 /// A lease that outlasts the test.
 pub(crate) fn leasing_config() -> store_master::Config {
     let mut config = master_config();
-    config.lease = 10 * PATIENCE;
+    config.lease = 10 * TIMEOUT;
     config
 }
 
 pub(crate) fn client_config() -> store_client::Config {
     let mut config = store_client::Config::default();
-    (config.timeout, config.exists_timeout) = (PATIENCE, PATIENCE);
+    (config.timeout, config.exists_timeout) = (TIMEOUT, TIMEOUT);
     config
 }
 
 pub(crate) async fn engine() -> Engine {
     let mut config = EngineConfig::default();
-    (config.protocols, config.timeout) = (Protocol::Tcp.into(), PATIENCE);
+    (config.protocols, config.timeout) = (Protocol::Tcp.into(), TIMEOUT);
     Engine::start(config).await.unwrap()
 }
 
@@ -66,7 +66,7 @@ pub(crate) async fn connect(address: &str, config: store_client::Config) -> Clie
 
 pub(crate) async fn lend(engine: Engine, master: &str, bytes: usize) -> Donor {
     let mut config = store_donor::Config::new(bytes);
-    config.join_timeout = PATIENCE;
+    config.join_timeout = TIMEOUT;
     Donor::start(engine, master, config).await.unwrap()
 }
 
@@ -126,7 +126,7 @@ impl Cluster {
 
     pub(crate) async fn wait_for_donors(&self, donors: u64) {
         let has_them = async || self.client.usage().await.unwrap().donors == donors;
-        eventually_async(PATIENCE, has_them).await;
+        eventually_async(TIMEOUT, has_them).await;
     }
 }
 

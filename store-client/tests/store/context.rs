@@ -6,7 +6,7 @@ use std::thread;
 use std::time::Duration;
 
 use store_client::{AsyncGetContext, Error, WaitError};
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 use tokio::task::block_in_place;
 
 use crate::cluster::*;
@@ -67,7 +67,7 @@ async fn a_submitted_get_becomes_ready_without_being_polled() {
     assert!(!state.is_ready());
 
     frozen.thaw();
-    eventually_async(PATIENCE, async || state.is_ready()).await;
+    eventually_async(TIMEOUT, async || state.is_ready()).await;
     assert_pages(&client.batch_get_complete(state).await, [SLOW, FAST]);
 }
 
@@ -168,6 +168,6 @@ fn operations_still_end_when_the_runtime_shuts_down() {
     drop(runtime);
 
     context.submit(&keys([1]), pages.pop()).unwrap();
-    let completed = context.wait_any_blocking(Some(PATIENCE)).unwrap();
+    let completed = context.wait_any_blocking(Some(TIMEOUT)).unwrap();
     assert_fails!(completed.outcomes[0].result, Error::Closed);
 }

@@ -7,7 +7,7 @@ use std::path::PathBuf;
 use store_client::{AsyncGetContext, Client, Error, RemoveOptions, Tier};
 use store_donor::{DiskConfig, Donor};
 use store_master::Master;
-use te_testkit::{PATIENCE, assert_pattern, eventually, eventually_async};
+use te_testkit::{TIMEOUT, assert_pattern, eventually, eventually_async};
 use tempfile::TempDir;
 
 use crate::cluster::*;
@@ -30,7 +30,7 @@ impl Tiered {
 
     async fn lend(&self, disk_pages: usize) -> Donor {
         let mut config = store_donor::Config::new(self.pages * PAGE);
-        config.join_timeout = PATIENCE;
+        config.join_timeout = TIMEOUT;
         config.disk = Some(DiskConfig::new(
             self.folder.path(),
             (disk_pages * PAGE) as u64,
@@ -199,7 +199,7 @@ async fn a_crashed_disk_brings_back_no_removed_object_whichever_master_it_meets(
         let mut tiered = Tiered::with_closed_disk(3).await;
         let (donor, client) = (tiered.lend(64).await, &tiered.cluster.client.clone());
         client.remove(key(1)).await.unwrap();
-        eventually_async(PATIENCE, async || !tiered.holds("journal", key(1).as_ref())).await;
+        eventually_async(TIMEOUT, async || !tiered.holds("journal", key(1).as_ref())).await;
         let crashed =
             ["state", "journal"].map(|it| (tiered.file(it), fs::read(tiered.file(it)).unwrap()));
         donor.shutdown().await;
@@ -265,10 +265,7 @@ async fn a_disk_that_takes_no_write_leaves_a_store_of_memory() {
     for seed in 0..10 {
         store(client, [seed], 1).await;
     }
-    eventually_async(PATIENCE, async || {
-        client.usage().await.unwrap().objects == 2
-    })
-    .await;
+    eventually_async(TIMEOUT, async || client.usage().await.unwrap().objects == 2).await;
     assert_eq!(hits(client, 10).await, [8, 9]);
 }
 
@@ -363,7 +360,7 @@ async fn a_closed_disk_of_the_first_format_keeps_its_id_and_objects_wherever_its
             );
         }
         assert!(!client.exists("removed").await.unwrap());
-        eventually(PATIENCE, || !tiered.holds("data", b"removed"));
+        eventually(TIMEOUT, || !tiered.holds("data", b"removed"));
     }
 }
 
@@ -392,7 +389,7 @@ async fn removed_values_and_their_keys_leave_the_files_while_the_donor_runs_or_b
         client.remove_all(&RemoveOptions::default()).await.unwrap();
         match stops {
             true => _ = donor.shutdown().await,
-            false => eventually(PATIENCE, || is_blank("data") && is_blank("journal")),
+            false => eventually(TIMEOUT, || is_blank("data") && is_blank("journal")),
         }
         assert!(is_blank("data") && is_blank("journal"));
     }

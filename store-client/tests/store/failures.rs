@@ -5,7 +5,7 @@ use std::time::Instant;
 use store_client::{Client, Error};
 use store_donor::Donor;
 use store_master::Master;
-use te_testkit::{PATIENCE, Port};
+use te_testkit::{Port, TIMEOUT};
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpListener;
 
@@ -143,7 +143,7 @@ async fn a_server_that_is_no_master_is_named_without_waiting_for_the_deadline() 
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let mut config = client_config();
-    config.timeout = 10 * PATIENCE;
+    config.timeout = 10 * TIMEOUT;
     let stranger = async {
         let (mut stream, _) = listener.accept().await.unwrap();
         stream.write_all(b"-ERR unknown command\r\n").await.unwrap();

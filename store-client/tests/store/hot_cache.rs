@@ -1,7 +1,7 @@
 //! The client's local copies.
 
 use store_client::{Client, Error, RemoveOptions, Source};
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transfer_engine::{Access, Request};
 
 use crate::cluster::*;
@@ -50,7 +50,7 @@ async fn the_cache_keeps_to_its_budget() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_fill_that_races_with_a_remove_and_a_new_put_never_brings_the_old_value_back() {
     let mut config = master_config();
-    config.guard = PATIENCE;
+    config.guard = TIMEOUT;
     let cluster = Cluster::start(config, &[2]).await;
     let (client, other) = (&caching(&cluster, 8, 1).await, &cluster.client);
     let force = RemoveOptions::default().force(true);
@@ -59,7 +59,7 @@ async fn a_fill_that_races_with_a_remove_and_a_new_put_never_brings_the_old_valu
     let filling = client
         .batch_get_submit(&keys([1]), blank_pages(client, 1).await)
         .await;
-    eventually_async(PATIENCE, async || filling.is_ready()).await;
+    eventually_async(TIMEOUT, async || filling.is_ready()).await;
     other.batch_remove(&keys([1]), &force).await;
     other
         .put(key(1), value(other, 2, PAGE).await)

@@ -1,7 +1,7 @@
 //! What a store's work adds to the metrics page.
 
 use store_client::{Pin, PutOptions};
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 
 use crate::cluster::*;
 
@@ -53,7 +53,7 @@ fn serve(_: &[String]) {
             let page = te_metrics::render().unwrap();
             series.iter().all(|it| page.lines().any(|line| line == *it))
         };
-        eventually_async(PATIENCE, is_shown).await;
+        eventually_async(TIMEOUT, is_shown).await;
     };
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let mut cluster = Cluster::start(master_config(), &[2]).await;

@@ -34,7 +34,7 @@ async fn a_client_and_a_donor_give_up_on_a_mooncake_master_at_once() {
             donor.unwrap_err().to_string(),
         ]
     };
-    for error in tokio::time::timeout(te_testkit::PATIENCE, attempts)
+    for error in tokio::time::timeout(te_testkit::TIMEOUT, attempts)
         .await
         .unwrap()
     {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use store_client::{Client, Config, Error};
 use store_master::Master;
 use store_protocol::limits::MAX_BATCH_KEYS;
-use te_testkit::{PATIENCE, Port, Process, Relay, eventually_async};
+use te_testkit::{Port, Process, Relay, TIMEOUT, eventually_async};
 use tokio::task::block_in_place;
 use tokio::time::sleep;
 
@@ -61,7 +61,7 @@ async fn assert_other_calls_wait_once(client: &Client) {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_scheduler_s_calls_do_not_wait_for_a_dead_master_and_the_first_after_it_works() {
     let (mut master, address, _port) = first_master();
-    let client = &impatient(&address, PATIENCE).await;
+    let client = &impatient(&address, TIMEOUT).await;
     master.kill();
     assert_scheduler_s_calls_fail_soon(client).await;
     let _master = spawn_master(&address, Duration::ZERO);
@@ -72,7 +72,7 @@ async fn the_scheduler_s_calls_do_not_wait_for_a_dead_master_and_the_first_after
 #[tokio::test(flavor = "multi_thread")]
 async fn the_scheduler_s_calls_do_not_wait_for_a_frozen_master_and_the_first_after_it_works() {
     let (master, address, _port) = first_master();
-    let client = &impatient(&address, PATIENCE).await;
+    let client = &impatient(&address, TIMEOUT).await;
     master.freeze();
     assert_scheduler_s_calls_fail_soon(client).await;
     master.thaw();
@@ -85,22 +85,22 @@ async fn a_connection_that_stays_silent_gives_way_to_a_new_one() {
     let (master, address, _port) = first_master();
     let (_successor, next_address, _next_port) = first_master();
     let relay = Relay::to(address.parse().unwrap());
-    let client = &impatient(&relay.address().to_string(), PATIENCE).await;
+    let client = &impatient(&relay.address().to_string(), TIMEOUT).await;
     master.freeze();
     assert_scheduler_s_calls_fail_soon(client).await;
     relay.redirect(next_address.parse().unwrap());
-    eventually_async(PATIENCE, async || client.exists("a").await.is_ok()).await;
+    eventually_async(TIMEOUT, async || client.exists("a").await.is_ok()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_scheduler_s_calls_do_not_wait_for_a_rebuild() {
     let (mut master, address, _port) = first_master();
     let awaited = spawn_donor(&address, 1);
-    let client = &impatient(&address, PATIENCE).await;
+    let client = &impatient(&address, TIMEOUT).await;
     store(client, [1], 1).await;
     awaited.freeze();
     master.kill();
-    let _master = spawn_master(&address, 10 * PATIENCE);
+    let _master = spawn_master(&address, 10 * TIMEOUT);
 
     client.usage().await.unwrap();
     assert_scheduler_s_calls_fail_soon(client).await;
@@ -127,11 +127,11 @@ async fn a_master_that_is_too_busy_to_answer_anything_is_waited_for() {
     let address = port.address().to_string();
     let client = {
         let address = address.clone();
-        tokio::spawn(async move { impatient(&address, PATIENCE).await })
+        tokio::spawn(async move { impatient(&address, TIMEOUT).await })
     };
     let master = runtime.spawn(async move { Master::start(&address, master_config()).await });
     let (_master, client) = (master.await.unwrap().unwrap(), client.await.unwrap());
-    eventually_async(PATIENCE, async || client.exists("a").await.is_ok()).await;
+    eventually_async(TIMEOUT, async || client.exists("a").await.is_ok()).await;
 
     let (busy, is_busy) = tokio::sync::oneshot::channel();
     runtime.spawn(async move { busy.send(()).map(|()| std::thread::sleep(LONG)) });
@@ -168,7 +168,7 @@ async fn a_donor_that_answers_its_master_but_not_this_client_is_waited_for_once(
     assert!(started.elapsed() < LONG, "{:?}", started.elapsed());
 
     drop(release);
-    eventually_async(PATIENCE, async || get_page(client, 1).await.result.is_ok()).await;
+    eventually_async(TIMEOUT, async || get_page(client, 1).await.result.is_ok()).await;
     runtime.shutdown_background();
 }
 
@@ -201,7 +201,7 @@ async fn master_is_ready(address: &str) {
 te_testkit::role!(caller);
 fn caller(args: &[String]) {
     let outcome = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let client = impatient(&args[0], PATIENCE).await;
+        let client = impatient(&args[0], TIMEOUT).await;
         println!("calling");
         let started = Instant::now();
         while started.elapsed() < LONG + LONG / 2 {

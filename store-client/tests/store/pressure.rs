@@ -2,7 +2,7 @@
 
 use futures::future::join_all;
 use store_client::{Client, Error, Pin, PutOptions, RemoveOptions};
-use te_testkit::{PATIENCE, pattern};
+use te_testkit::{TIMEOUT, pattern};
 use transport_core::Buffer;
 
 use crate::cluster::*;
@@ -52,7 +52,7 @@ async fn forty_puts_at_a_full_store_all_succeed_whichever_process_has_just_faile
 #[tokio::test(flavor = "multi_thread")]
 async fn a_put_is_refused_only_when_all_that_is_left_is_leased() {
     let mut config = master_config();
-    config.lease = PATIENCE;
+    config.lease = TIMEOUT;
     let cluster = Cluster::start(config, &[4]).await;
     let client = &cluster.client;
     store(client, 0..4, 1).await;

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use store_master::Master;
 use store_protocol::{Call, Heartbeat, ToMaster};
-use te_testkit::{PATIENCE, Port, Process, Prometheus, eventually};
+use te_testkit::{Port, Process, Prometheus, TIMEOUT, eventually};
 
 use crate::cluster::*;
 
@@ -45,7 +45,7 @@ impl Watched {
 
     fn wait_for(&mut self, total: u64, clients: &[(&str, u64)]) {
         let series = |(name, count): &(&str, u64)| format!("{{client=\"{name}\"}} {count}|");
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             self.process.send_line("page");
             let page = self.process.wait_for_line("page: ");
             page.contains(&format!("|master_cluster_queue_pairs {total}|"))
@@ -78,7 +78,7 @@ fn ports() -> [Port; 2] {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn idle_clients_and_donors_are_listed_by_each_master_until_they_leave() {
-    let mut watched = Watched::start(ports(), PATIENCE);
+    let mut watched = Watched::start(ports(), TIMEOUT);
     let client = connect(&watched.address, client_config()).await;
     let (shared, lone) = (client.engine().clone(), engine().await);
     let on_shared = lend(shared.clone(), &watched.address, PAGE).await;
@@ -90,7 +90,7 @@ async fn idle_clients_and_donors_are_listed_by_each_master_until_they_leave() {
     on_lone.shutdown().await;
     watched.wait_for(0, &[(shared.name(), 0)]);
     watched.process.kill();
-    let mut watched = Watched::start(watched.ports, PATIENCE);
+    let mut watched = Watched::start(watched.ports, TIMEOUT);
     watched.wait_for(0, &[(shared.name(), 0)]);
     drop(client);
     watched.wait_for(0, &[]);
@@ -107,11 +107,11 @@ async fn a_silent_client_leaves_the_count() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn prometheus_reads_any_name_as_text() {
-    let watched = Watched::start(ports(), PATIENCE);
+    let watched = Watched::start(ports(), TIMEOUT);
     let name = "a\\\"} 9\nmaster_key_count 7 \\\\é\\";
     let _client = watched.report(Heartbeat::new(1, name, 3), usize::MAX).await;
     let prometheus = Prometheus::scraping(&[watched.ports[1].address()]);
     let query = format!("master_client_queue_pairs{{client={name:?}}}");
-    eventually(PATIENCE, || prometheus.query(&query) == Some(3.0));
+    eventually(TIMEOUT, || prometheus.query(&query) == Some(3.0));
     assert_eq!(prometheus.query("master_key_count"), Some(0.0));
 }

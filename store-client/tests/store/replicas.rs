@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use store_client::{Error, PutOptions, Stored};
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 
 use crate::cluster::*;
 
@@ -54,7 +54,7 @@ async fn lose_one_donor_and_then_the_other(fail: fn(&mut Process)) {
         cluster.donors[0].holdings().copies > KEYS as usize
             && keys(0..KEYS).into_iter().all(is_whole)
     };
-    eventually_async(PATIENCE, is_rebuilt).await;
+    eventually_async(TIMEOUT, is_rebuilt).await;
     second.kill();
     check_pages(client, 0..KEYS).await;
 }
@@ -87,7 +87,7 @@ async fn a_donor_that_returns_brings_back_its_objects_but_none_removed_or_replac
     put.result.unwrap();
 
     away.thaw();
-    eventually_async(PATIENCE, async || client.exists(key(7)).await.unwrap()).await;
+    eventually_async(TIMEOUT, async || client.exists(key(7)).await.unwrap()).await;
     check_pages(client, 3..8).await;
     assert_fails!(get_page(client, 0).await.result, Error::NotFound);
     assert_found(&get_page(client, 1).await, 101, PAGE);
@@ -112,10 +112,7 @@ async fn a_donor_that_returns_after_it_left_the_index_keeps_all_but_what_it_miss
     cluster.add_donor(1).await;
 
     away.freeze();
-    eventually_async(PATIENCE, async || {
-        client.usage().await.unwrap().objects == 0
-    })
-    .await;
+    eventually_async(TIMEOUT, async || client.usage().await.unwrap().objects == 0).await;
     assert_fails!(client.remove(key(0)).await, Error::NotFound);
 
     away.thaw();
@@ -130,7 +127,7 @@ async fn a_donor_hands_over_its_sole_copies_and_counts_those_that_have_nowhere_t
     store(&cluster.client, 0..32, 1).await;
     cluster.add_donor(64).await;
 
-    let departure = cluster.donors[0].hand_over(PATIENCE).await;
+    let departure = cluster.donors[0].hand_over(TIMEOUT).await;
     assert_eq!(departure.lost_objects, Some(0));
     check_pages(&cluster.client, 0..32).await;
     let departure = cluster.donors[1].hand_over(SHORT).await;
@@ -152,7 +149,7 @@ async fn a_copy_that_its_writer_could_not_make_is_made_in_the_background() {
         put[0].result,
         Ok(Stored::Written { replicas: 1, .. })
     ));
-    eventually_async(PATIENCE, async || shut.holdings().copies == 1).await;
+    eventually_async(TIMEOUT, async || shut.holdings().copies == 1).await;
     cluster.donors[0].hand_over(Duration::ZERO).await;
     check_pages(client, 1..2).await;
 }

@@ -6,7 +6,7 @@ use store_client::{Error, PutOptions, RemoveOptions, Source, Stored};
 use store_master::Master;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
 use store_protocol::{Call, FromMaster, Reason, Reply, Swept, Welcome};
-use te_testkit::{PATIENCE, Port, Process, Redis, eventually_async, pattern};
+use te_testkit::{Port, Process, Redis, TIMEOUT, eventually_async, pattern};
 use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
@@ -88,7 +88,7 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
         assert_fails!(get_page(client, 2).await.result, Error::NotFound);
     };
     away.thaw();
-    eventually_async(PATIENCE, async || client.exists(key(7)).await.unwrap()).await;
+    eventually_async(TIMEOUT, async || client.exists(key(7)).await.unwrap()).await;
     check().await;
 
     // A put that it has committed shows that it has carried out the orders before.
@@ -98,7 +98,7 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
         let put = client.batch_put(&keys([8]), values, &options).await;
         matches!(put[0].result, Ok(Stored::Written { replicas: 2, .. }))
     };
-    eventually_async(PATIENCE, on_both).await;
+    eventually_async(TIMEOUT, on_both).await;
     master.kill();
     let _master = spawn_master(&address, RECOVERY_WAIT);
     check().await;
@@ -159,7 +159,7 @@ async fn a_donor_goes_on_handing_over_under_the_next_master() {
     let _staying = spawn_donor(&address, 16);
 
     master.freeze();
-    let handing_over = tokio::spawn(async move { leaving.hand_over(PATIENCE).await });
+    let handing_over = tokio::spawn(async move { leaving.hand_over(TIMEOUT).await });
     tokio::time::sleep(SHORT).await;
     master.kill();
     let _master = spawn_master(&address, RECOVERY_WAIT);
@@ -175,7 +175,7 @@ async fn calls_wait_out_a_master_that_is_frozen_until_its_donors_hang_up() {
     store(client, 0..8, 1).await;
 
     master.freeze();
-    eventually_async(PATIENCE, async || !donor.is_joined()).await;
+    eventually_async(TIMEOUT, async || !donor.is_joined()).await;
     let thaw = async {
         tokio::time::sleep(SHORT).await;
         master.thaw();
@@ -287,7 +287,7 @@ async fn a_sweep_starts_again_at_the_master_that_follows_a_deposed_one() {
         let client = connect(&address, client_config()).await;
         client.remove_all(&RemoveOptions::default()).await.unwrap()
     };
-    let both = tokio::time::timeout(PATIENCE, async { tokio::join!(masters, removal) });
+    let both = tokio::time::timeout(TIMEOUT, async { tokio::join!(masters, removal) });
     let ((cursors, _), removed) = both.await.unwrap();
     assert_eq!((cursors, removed), (vec![0, 700, 700, 0, 5], 4));
 }

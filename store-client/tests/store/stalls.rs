@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use store_client::{AsyncGetContext, Client, Error, Found, Outcome, RemoveOptions, Source};
-use te_testkit::PATIENCE;
+use te_testkit::TIMEOUT;
 
 use crate::cluster::*;
 use crate::relay::Relay;
@@ -146,7 +146,7 @@ async fn a_batch_that_outlasts_its_lease_and_guard_succeeds_under_eviction() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_writer_that_stalls_past_its_reservation_damages_nothing() {
     let mut config = master_config();
-    (config.reservation, config.lease) = (Duration::from_secs(1), PATIENCE);
+    (config.reservation, config.lease) = (Duration::from_secs(1), TIMEOUT);
     let (cluster, relay, writer) = one_page(config).await;
     let other = &cluster.client;
     // This leaves the writer with open connections under its token.
@@ -172,7 +172,7 @@ async fn a_writer_that_stalls_past_its_reservation_damages_nothing() {
 #[tokio::test(flavor = "multi_thread")]
 async fn a_dropped_call_frees_what_it_held_without_waiting_for_a_timer() {
     let mut config = master_config();
-    (config.guard, config.reservation) = (10 * PATIENCE, 10 * PATIENCE);
+    (config.guard, config.reservation) = (10 * TIMEOUT, 10 * TIMEOUT);
     let (cluster, relay, quitter) = one_page(config).await;
     let other = &cluster.client;
     store(other, [0], 1).await;
@@ -263,7 +263,7 @@ async fn the_hot_cache_does_not_trust_a_master_that_has_lost_touch_with_the_dono
 #[tokio::test(flavor = "multi_thread")]
 async fn a_put_that_waits_in_vain_keeps_the_connection_that_other_calls_hold_space_through() {
     let mut config = master_config();
-    config.reservation = 10 * PATIENCE;
+    config.reservation = 10 * TIMEOUT;
     let (cluster, relay, first) = one_page(config).await;
     let mut config = client_config();
     config.timeout = Duration::from_secs(4);

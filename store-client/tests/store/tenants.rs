@@ -1,7 +1,7 @@
 //! Tenants that use the same keys, and their quotas.
 
 use store_client::{Client, Error, PutOptions, RemoveOptions, Source};
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 
 use crate::cluster::*;
 
@@ -113,7 +113,7 @@ async fn a_tenant_at_its_quota_evicts_its_own_objects() {
 
     let smaller = quotas(&[("red", 3), ("blue", 8)]);
     cluster.master.set_quotas(smaller).unwrap();
-    eventually_async(PATIENCE, async || listed(&red).await.len() == 3).await;
+    eventually_async(TIMEOUT, async || listed(&red).await.len() == 3).await;
     check_pages(&blue, 0..6).await;
 }
 

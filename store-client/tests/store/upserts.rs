@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use store_client::{Buffers, Client, Error, Pin, PutOptions};
-use te_testkit::{PATIENCE, eventually_async, pattern};
+use te_testkit::{TIMEOUT, eventually_async, pattern};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::cluster::*;
@@ -93,7 +93,7 @@ async fn a_pin_outlasts_a_writer_that_stalls_past_its_reservation() {
     config.reservation = 5 * SHORT;
     let cluster = Cluster::start(config, &[1]).await;
     let is_revoked = async || cluster.client.usage().await.unwrap().objects == 0;
-    let stall = eventually_async(PATIENCE, is_revoked);
+    let stall = eventually_async(TIMEOUT, is_revoked);
     check_pin_outlasts(&cluster.address, stall).await;
 }
 

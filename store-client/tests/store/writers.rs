@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 use tokio::task::block_in_place;
 
 use crate::cluster::*;
@@ -43,7 +43,7 @@ async fn wait_until_empty(cluster: &Cluster) {
         let usage = cluster.client.usage().await.unwrap();
         (usage.objects, usage.used_bytes) == (0, 0)
     };
-    eventually_async(PATIENCE, is_empty).await;
+    eventually_async(TIMEOUT, is_empty).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -65,7 +65,7 @@ async fn a_frozen_writer_gives_its_space_back_and_damages_nothing_when_it_resume
 #[tokio::test(flavor = "multi_thread")]
 async fn a_killed_writer_gives_its_space_back_without_waiting_for_a_timer() {
     let mut config = master_config();
-    config.reservation = 10 * PATIENCE;
+    config.reservation = 10 * TIMEOUT;
     let (cluster, mut writer) = stalled_writer(config).await;
     assert_eq!(
         cluster.client.usage().await.unwrap().used_bytes,

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use te_testkit::{PATIENCE, Port, Process, eventually};
+use te_testkit::{Port, Process, TIMEOUT, eventually};
 
 use crate::{kvferry::serve, master::ask};
 
@@ -56,7 +56,7 @@ fn silent_and_slow_connections_are_closed_and_lock_nobody_out() {
     let silent: Vec<_> = (0..300).map(|_| connect()).collect();
     let asked = Instant::now();
     assert_eq!(ask(&admin, "GET /role").1, "leader");
-    assert_eq!(last_words(&silent[0], PATIENCE), "");
+    assert_eq!(last_words(&silent[0], TIMEOUT), "");
     assert!(
         asked.elapsed() < Duration::from_secs(4),
         "room came only by a timeout"

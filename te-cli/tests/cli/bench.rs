@@ -1,4 +1,4 @@
-use te_testkit::{PATIENCE, Port, Process, Redis, eventually};
+use te_testkit::{Port, Process, Redis, TIMEOUT, eventually};
 
 use crate::{
     failure,
@@ -76,7 +76,7 @@ fn verification_fails_when_the_target_holds_other_bytes() {
     let _scribbler = Process::spawn(command(&format!(
         "{initiator} --operation=write --duration=60"
     )));
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         let run = command(&format!("{initiator} --duration=200ms --verify")).output();
         String::from_utf8_lossy(&run.unwrap().stderr).contains("verification failed")
     });

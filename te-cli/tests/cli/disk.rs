@@ -13,7 +13,7 @@ use std::{
 };
 
 use store_client::{Client, Error, PutOptions};
-use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually, eventually_async, pattern};
+use te_testkit::{Port, Process, TIMEOUT, assert_pattern, eventually, eventually_async, pattern};
 use tempfile::TempDir;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
@@ -147,7 +147,7 @@ async fn a_node_killed_while_writing_serves_what_reached_its_disk_and_nothing_ou
     tokio::select! {
         () = store.put(60..u64::MAX, 1) => unreachable!(),
         () = async {
-            eventually_async(PATIENCE, has_grown).await;
+            eventually_async(TIMEOUT, has_grown).await;
             // So late that the disk is likely to keep the old bytes whole.
             store.remove(10..20).await;
             store.put(20..30, 2).await;
@@ -240,7 +240,7 @@ async fn a_flipped_bit_costs_one_miss_and_a_warning_and_puts_go_on() {
     assert_eq!(store.hits(0..20, 1).await, 19);
     let warning = node.wait_for_line("checksum");
     assert!(warning.contains("WARN"), "{warning}");
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         store.metric("master_disk_failures_total") == 1.0
             && store.metric("master_disk_loaded_bytes_total") == (19 * BLOCK) as f64
     });

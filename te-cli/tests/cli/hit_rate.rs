@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 use store_client::{Client, PutOptions};
-use te_testkit::{PATIENCE, Port, eventually, eventually_async};
+use te_testkit::{Port, TIMEOUT, eventually, eventually_async};
 use transfer_engine::{Access, Engine, EngineConfig};
 
 use crate::{
@@ -66,7 +66,7 @@ async fn the_blocks_of_a_killed_donor_count_as_lost_in_status_and_in_the_metrics
 
     let _survivor = serve(&node);
     doomed.kill();
-    eventually_async(PATIENCE, async || client.usage().await.unwrap().donors == 1).await;
+    eventually_async(TIMEOUT, async || client.usage().await.unwrap().donors == 1).await;
     compute(&client, &keys).await;
 
     let (status, _) = report(&format!("status --master {address}"));
@@ -81,7 +81,7 @@ async fn the_blocks_of_a_killed_donor_count_as_lost_in_status_and_in_the_metrics
         r#"mooncake_tenant_quota_charged_bytes{tenant_id="team"} 81920"#,
         "master_blocks_served_total 0",
     ];
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         let (_, page) = ask(&admin, "GET /metrics");
         series.iter().all(|it| page.lines().any(|line| line == *it))
     });

@@ -150,7 +150,7 @@ fn a_connection_past_the_peer_ports_limit_is_closed_at_once() {
 
     drop(silent);
     let probe = peer_frame(3, b"\x03{}");
-    te_testkit::eventually(te_testkit::PATIENCE, || {
+    te_testkit::eventually(te_testkit::TIMEOUT, || {
         !answer_to(&target, &probe).is_empty()
     });
 }

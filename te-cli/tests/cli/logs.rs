@@ -1,7 +1,7 @@
 use std::{io::Write, net::TcpStream};
 
 use serde_json::Value;
-use te_testkit::{PATIENCE, Process, eventually};
+use te_testkit::{Process, TIMEOUT, eventually};
 
 use crate::{
     failure,
@@ -20,7 +20,7 @@ fn a_flood_is_cut_short_and_counted() {
         let mut caller = TcpStream::connect(&address).unwrap();
         caller.write_all(b"not a client").unwrap();
     }
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         let output = master.output();
         let lines = output.lines().filter(|line| line.starts_with('{'));
         let lines: Vec<_> = lines.map(json).collect();

@@ -4,7 +4,7 @@ use std::{fs, net::TcpListener, path::Path, time::Duration};
 
 use serde_json::Value;
 use store_client::{Buffers, Client};
-use te_testkit::{PATIENCE, Port, Process, Prometheus, eventually};
+use te_testkit::{Port, Process, Prometheus, TIMEOUT, eventually};
 use tokio::time::MissedTickBehavior;
 use transfer_engine::{Access, Engine, EngineConfig};
 
@@ -102,7 +102,7 @@ fn one_scrape_job_finds_a_live_cluster_and_fills_the_dashboard() {
     let prometheus = Prometheus::configured(&config, &[&Path::new(FOLDER).join("alerts.yml")]);
     for role in ["master", "node", "client"] {
         let up = format!("up{{role='{role}'}}");
-        eventually(PATIENCE, || prometheus.query(&up) == Some(1.0));
+        eventually(TIMEOUT, || prometheus.query(&up) == Some(1.0));
     }
 
     for query in dashboard_queries() {
@@ -113,7 +113,7 @@ fn one_scrape_job_finds_a_live_cluster_and_fills_the_dashboard() {
                 .query(&format!("count(({query}) >= 0)"))
                 .is_some()
         };
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             has_data() || metrics_in(&query).any(is_rdma_metric)
         });
     }
@@ -141,9 +141,9 @@ fn a_killed_node_leaves_service_discovery_and_takes_its_series_along() {
             .matches(&format!("\"{name}\""))
             .count()
     };
-    eventually(PATIENCE, || nodes()[0] == target && series() == 3);
+    eventually(TIMEOUT, || nodes()[0] == target && series() == 3);
     node.kill();
-    eventually(PATIENCE, || nodes()[0].is_null() && series() == 0);
+    eventually(TIMEOUT, || nodes()[0].is_null() && series() == 0);
 }
 
 #[test]

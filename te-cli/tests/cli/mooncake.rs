@@ -3,7 +3,7 @@
 use std::{fs, time::Duration};
 
 use store_client::{Pin, PutOptions};
-use te_testkit::{PATIENCE, Port, Process, eventually};
+use te_testkit::{Port, Process, TIMEOUT, eventually};
 use tempfile::{NamedTempFile, TempDir};
 use transfer_engine::Access;
 
@@ -161,7 +161,7 @@ fn the_client_takes_glogs_flags_and_tells_of_its_health() {
         "{summary}"
     );
     master.process.kill();
-    eventually(PATIENCE, || ask(&http, "GET /health").0 == 503);
+    eventually(TIMEOUT, || ask(&http, "GET /health").0 == 503);
 }
 
 #[test]
@@ -275,5 +275,5 @@ async fn a_soft_pin_is_cut_to_the_masters_limit() {
     let options = PutOptions::default().pin(Pin::Soft(Some(Duration::from_secs(3600))));
     let mut puts = user.0.batch_put(&["pinned"], [value], &options).await;
     puts.remove(0).result.unwrap();
-    te_testkit::eventually_async(PATIENCE, async || user.put(0..1).await == [0]).await;
+    te_testkit::eventually_async(TIMEOUT, async || user.put(0..1).await == [0]).await;
 }

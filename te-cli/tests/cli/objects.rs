@@ -10,7 +10,7 @@ use std::{
 
 use serde_json::{Value, json};
 use store_client::Client;
-use te_testkit::{PATIENCE, Port, Process, eventually, pattern};
+use te_testkit::{Port, Process, TIMEOUT, eventually, pattern};
 use tempfile::TempDir;
 use transfer_engine::{Access, Engine, EngineConfig};
 
@@ -190,7 +190,7 @@ fn a_get_that_fails_or_is_stopped_leaves_the_file_as_it_was() {
 
     store.node.freeze();
     let mut get = Process::spawn(store.command("get key file"));
-    eventually(PATIENCE, || store.file_count() == 2);
+    eventually(TIMEOUT, || store.file_count() == 2);
     assert_eq!(get.terminate().code(), Some(1));
     assert_eq!(
         (store.read("file"), store.file_count()),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use store_client::{Client, Config, Error, PutOptions};
-use te_testkit::{PATIENCE, Port, Process, assert_pattern, eventually, pattern};
+use te_testkit::{Port, Process, TIMEOUT, assert_pattern, eventually, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, PeerAddress};
 
 use crate::{kvferry::serve, master::ask};
@@ -38,7 +38,7 @@ impl Master {
 
     #[track_caller]
     pub(crate) fn wait_for_role(&self, role: &str) {
-        eventually(PATIENCE, || ask(&self.admin, "GET /role").1 == role);
+        eventually(TIMEOUT, || ask(&self.admin, "GET /role").1 == role);
     }
 
     /// A node that lends as `flags` say, and the address that it listens on.

@@ -9,7 +9,7 @@ use serde_json::json;
 use store_protocol::{
     Call, ConnectionError, Extent, Join, Lookup, Reason, Remove, Reply, ToMaster, dial,
 };
-use te_testkit::{PATIENCE, Port, Redis, eventually};
+use te_testkit::{Port, Redis, TIMEOUT, eventually};
 use tokio::time::timeout;
 
 use self::cluster::{Store, timed_keys};
@@ -79,7 +79,7 @@ async fn standbys_take_over(name: &str, url: &str) {
         sender.send(&call).unwrap();
     }
     second.process.thaw();
-    let answer = timeout(PATIENCE, receiver.next()).await.unwrap();
+    let answer = timeout(TIMEOUT, receiver.next()).await.unwrap();
     assert!(answer.is_err(), "a deposed master sent {answer:?}");
     assert_turns_callers_away(&second).await;
     store.churn().await;
@@ -177,7 +177,7 @@ fn mooncakes_flags_elect_a_leader_that_the_routes_name_and_a_replay_finds() {
         assert_eq!(ask(admin, "GET /ha_status"), (200, state.into()));
         assert_eq!(ask(admin, "GET /health").0, 200);
         assert_eq!(ask_json(admin, "GET /health")["service_ready"], leads);
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             ask_json(admin, "GET /leader")["leader_address"] == json!(leader.address)
         });
         let gauge = format!("master_is_leader {}", u8::from(leads));

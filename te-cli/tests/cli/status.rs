@@ -3,7 +3,7 @@
 use serde_json::{Value, json};
 use store_client::Client;
 use store_donor::Donor;
-use te_testkit::{Browser, PATIENCE, Port, Process, Redis, eventually, eventually_async};
+use te_testkit::{Browser, Port, Process, Redis, TIMEOUT, eventually, eventually_async};
 use transfer_engine::{Access, Engine, EngineConfig};
 
 use crate::{
@@ -44,7 +44,7 @@ impl Store {
         let hit = client.get(key, put.buffers).await;
         hit.result.unwrap();
         client.get("absent", hit.buffers).await.result.unwrap_err();
-        eventually_async(PATIENCE, async || {
+        eventually_async(TIMEOUT, async || {
             client.report().await.unwrap().clients.len() == 1
         })
         .await;
@@ -191,6 +191,6 @@ fn status_names_the_elected_leader_and_a_standby_points_to_it() {
         assert_eq!(groups[0]["targets"], json!([admin.address()]));
         groups[1]["targets"].as_array().unwrap().len()
     };
-    eventually(PATIENCE, || targets(&ports[0]) == 1);
+    eventually(TIMEOUT, || targets(&ports[0]) == 1);
     assert_eq!(targets(&ports[1]), 0);
 }

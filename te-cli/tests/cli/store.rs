@@ -1,7 +1,7 @@
 use std::{fs, net::TcpStream};
 
 use store_client::Client;
-use te_testkit::{PATIENCE, Port, Process, Prometheus, assert_pattern, eventually, pattern};
+use te_testkit::{Port, Process, Prometheus, TIMEOUT, assert_pattern, eventually, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
 use crate::{
@@ -98,7 +98,7 @@ fn a_killed_replay_leaves_no_process_behind() {
         .find(|word| word.starts_with("127."))
         .unwrap();
     replay.kill();
-    eventually(PATIENCE, || TcpStream::connect(master).is_err());
+    eventually(TIMEOUT, || TcpStream::connect(master).is_err());
 }
 
 #[test]
@@ -117,13 +117,13 @@ fn prometheus_sees_a_master_and_a_node_that_served_a_replay() {
     assert_eq!(report["hit_blocks"], 6);
 
     let prometheus = Prometheus::scraping(&ports.each_ref().map(Port::address));
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         prometheus.query("max(master_key_count)") == Some(6.0)
             && prometheus.query("max(master_allocated_bytes)") == Some(6.0 * 4096.0)
             && prometheus.query("sum(te_registration_duration_seconds_count)") == Some(1.0)
     });
     assert!(node.terminate().success());
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         prometheus.query("max(master_total_capacity_bytes)") == Some(0.0)
     });
     assert!(master.terminate().success());

@@ -8,7 +8,7 @@ use std::{ops::Range, os::unix::net::UnixDatagram};
 use rustix::process::{Pid, Signal, kill_process};
 use store_client::{Client, Invitation, PutOptions};
 use store_protocol::{Call, Caller, PutStart, Reply, ToMaster};
-use te_testkit::{PATIENCE, Port, Process, Redis, assert_pattern, eventually, pattern};
+use te_testkit::{Port, Process, Redis, TIMEOUT, assert_pattern, eventually, pattern};
 use tempfile::TempDir;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, LinkToken, Protocols, Request};
 
@@ -252,7 +252,7 @@ async fn a_reload_returns_once_the_successor_serves_and_systemd_is_told_of_it() 
     let store = Store::start("--capacity=1MiB").await;
     let path = store.folder.path().join("notify");
     let systemd = UnixDatagram::bind(&path).unwrap();
-    systemd.set_read_timeout(Some(PATIENCE)).unwrap();
+    systemd.set_read_timeout(Some(TIMEOUT)).unwrap();
     let (mut old, _) = serve(&format!("NOTIFY_SOCKET={} {}", path.display(), store.node));
     put(&store.client, 0..100, 1).await;
 
@@ -272,7 +272,7 @@ async fn a_reload_returns_once_the_successor_serves_and_systemd_is_told_of_it() 
 
     drop(successor);
     let status = format!("status --master={}", store.address);
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         command(&status).output().unwrap().status.code() == Some(3)
     });
 }

@@ -9,7 +9,7 @@ use std::{
 };
 
 use serde_json::{Value, json};
-use te_testkit::{PATIENCE, Redis, eventually};
+use te_testkit::{Redis, TIMEOUT, eventually};
 use tempfile::TempDir;
 
 use crate::{
@@ -80,7 +80,7 @@ impl Master {
     }
 
     fn wait_for_log(&self, words: &str) {
-        eventually(PATIENCE, || self.process.output().contains(words));
+        eventually(TIMEOUT, || self.process.output().contains(words));
     }
 }
 

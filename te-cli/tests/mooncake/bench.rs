@@ -1,6 +1,6 @@
 //! Each project's bench against the other's target, with the same flags for both.
 
-use te_testkit::{PATIENCE, Process, eventually_async};
+use te_testkit::{Process, TIMEOUT, eventually_async};
 use transfer_engine::{Access, Engine, EngineConfig, Protocol, Request};
 
 use crate::kvferry::{report, serve};
@@ -18,7 +18,7 @@ pub(crate) fn ours_against_theirs(protocol: Protocol) {
     let address = address.split([' ', ',']).next().unwrap();
     // It announces its port before it has any memory.
     with_onlooker(protocol, async |engine| {
-        eventually_async(PATIENCE, async || {
+        eventually_async(TIMEOUT, async || {
             let peer = engine.open(address).await;
             peer.is_ok_and(|peer| !peer.descriptor().buffers.is_empty())
         })

@@ -1,6 +1,6 @@
 //! A kvferry node and a Mooncake node, and what each does to the other.
 
-use te_testkit::{PATIENCE, eventually, pattern};
+use te_testkit::{TIMEOUT, eventually, pattern};
 use transfer_engine::{
     Access, Buffer, Engine, EngineConfig, Error, Operation, Peer, Protocol, Request, TransferError,
 };
@@ -33,11 +33,11 @@ impl Pair {
         let mut config = EngineConfig::default();
         config.metadata = metadata.parse().unwrap();
         config.name = (metadata != PEER_TO_PEER).then(|| "kvferry-node".to_owned());
-        config.timeout = PATIENCE;
-        config.directory.refresh_timeout = PATIENCE;
+        config.timeout = TIMEOUT;
+        config.directory.refresh_timeout = TIMEOUT;
         // A heartbeat would undo a test's edit of the descriptor.
-        config.directory.heartbeat = 5 * PATIENCE;
-        config.directory.lease_ttl = 15 * PATIENCE;
+        config.directory.heartbeat = 5 * TIMEOUT;
+        config.directory.lease_ttl = 15 * TIMEOUT;
         config.rdma.devices = vec![OUR_DEVICE.to_owned()];
         // So that requests cross from one of our chunks to the next.
         config.rdma.max_region_bytes = 1 << 20;
@@ -123,13 +123,13 @@ impl Pair {
             self.theirs
                 .transfer(name, operation, &requests, Some(NOTIFY))
         );
-        let notify = tokio::time::timeout(PATIENCE, self.ours.next_notify());
+        let notify = tokio::time::timeout(TIMEOUT, self.ours.next_notify());
         let notify = notify.await.unwrap().unwrap();
         assert_eq!((&*notify.name, &*notify.message), NOTIFY);
 
         if self.theirs.writes_unconfirmed && operation == Operation::Write {
             let [_, expected] = moved(operation, [local.clone(), remote.clone()]);
-            eventually(PATIENCE, || self.our_pool.to_vec().unwrap() == expected);
+            eventually(TIMEOUT, || self.our_pool.to_vec().unwrap() == expected);
         }
         let found = [
             self.theirs.bytes(self.their_pool),

@@ -2,7 +2,7 @@
 
 use std::net::TcpStream;
 
-use te_testkit::{PATIENCE, Port, Process, eventually};
+use te_testkit::{Port, Process, TIMEOUT, eventually};
 
 use crate::kvferry::{command, serve};
 use crate::wheel;
@@ -35,7 +35,7 @@ fn our_donor_names_mooncake_when_it_meets_their_master() {
     master.arg(format!("--rpc_port={}", rpc.number()));
     master.arg(format!("--metrics_port={}", metrics.number()));
     let _master = Process::spawn(master);
-    eventually(PATIENCE, || TcpStream::connect(rpc.address()).is_ok());
+    eventually(TIMEOUT, || TcpStream::connect(rpc.address()).is_ok());
 
     let donor = format!(
         "node --protocol=tcp --capacity=1MiB --master={}",

@@ -3,7 +3,7 @@ use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::time::Duration;
 
 use te_metrics::{Error, QueuePairGuard, Registration, record_batch, record_registration, serve};
-use te_testkit::{PATIENCE, Port, Process, Prometheus, eventually, role};
+use te_testkit::{Port, Process, Prometheus, TIMEOUT, eventually, role};
 
 const ANY_PORT: ([u8; 4], u16) = ([127, 0, 0, 1], 0);
 
@@ -40,7 +40,7 @@ fn late_node(_: &[String]) {
 fn prometheus_reads_a_node_whose_exporter_started_late() {
     let mut node = Process::role(late_node, [""]);
     let prometheus = Prometheus::scraping(&[node.wait_for_line("127.0.0.1").parse().unwrap()]);
-    eventually(PATIENCE, || prometheus.query("up") == Some(1.0));
+    eventually(TIMEOUT, || prometheus.query("up") == Some(1.0));
 
     for (expression, expected) in [
         ("te_total_queue_pairs", 3.0),
@@ -70,7 +70,7 @@ fn prometheus_reads_a_node_whose_exporter_started_late() {
         assert_eq!(prometheus.query(expression), Some(expected), "{expression}");
     }
     node.send_line("");
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         prometheus.query("te_total_queue_pairs") == Some(2.0)
     });
 }
@@ -94,7 +94,7 @@ async fn exporters_come_and_go_inside_a_runtime() {
     drop(first);
     assert!(scrape(second.local_addr()).contains("te_total_queue_pairs 0"));
     // A child that another test is starting holds the old listener for a moment.
-    eventually(PATIENCE, || serve(port.address()).is_ok());
+    eventually(TIMEOUT, || serve(port.address()).is_ok());
 }
 
 #[test]
@@ -107,6 +107,6 @@ fn silent_and_garbled_clients_do_not_block_a_scrape() {
     assert!(ask(address, "\u{1}\u{2}\r\n\r\n").starts_with("HTTP/1.1 400"));
     assert!(ask(address, "GET / HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
     assert!(scrape(address).starts_with("HTTP/1.1 200"));
-    silent[0].set_read_timeout(Some(PATIENCE)).unwrap();
+    silent[0].set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
 }

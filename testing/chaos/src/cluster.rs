@@ -1,4 +1,4 @@
-//! The processes of a run, all on loopback, and their signs of life.
+//! The processes of a run, all on loopback, and their signs of progress.
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -238,9 +238,9 @@ fn log_filter() -> impl Iterator<Item = (OsString, OsString)> {
 }
 
 fn ask_metrics(admin: SocketAddr) -> io::Result<String> {
-    const PATIENCE: Duration = Duration::from_millis(200);
-    let mut stream = TcpStream::connect_timeout(&admin, PATIENCE)?;
-    stream.set_read_timeout(Some(PATIENCE))?;
+    const TIMEOUT: Duration = Duration::from_millis(200);
+    let mut stream = TcpStream::connect_timeout(&admin, TIMEOUT)?;
+    stream.set_read_timeout(Some(TIMEOUT))?;
     stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
     io::read_to_string(stream)
 }

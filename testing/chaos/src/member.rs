@@ -8,7 +8,7 @@ use anyhow::{Result, bail, ensure};
 use te_testkit::Process;
 
 use crate::footprint::{Footprint, status_field};
-use crate::schedule::{Blow, Kind};
+use crate::schedule::{Kind, Signal};
 
 /// What a process prints once it serves.
 pub(crate) const READY: &str = "listening on ";
@@ -27,7 +27,7 @@ pub(crate) struct Member {
     command: Box<dyn FnMut() -> Command>,
     process: Process,
     state: State,
-    /// Each sign of life as last read, and the running time since it changed.
+    /// Each sign of progress as last read, and the running time since it changed.
     pulses: Vec<(u64, Duration)>,
     /// The faults, and what earlier processes printed.
     log: String,
@@ -72,28 +72,28 @@ impl Member {
         matches!(self.state, State::Running)
     }
 
-    /// Deals a blow that the member recovers from after `length`.
-    pub(crate) fn strike(&mut self, blow: Blow, length: Duration) -> Result<()> {
-        self.note(&format!("{blow:?} for {length:?}"));
+    /// Sends a signal that the member recovers from after `length`.
+    pub(crate) fn signal(&mut self, signal: Signal, length: Duration) -> Result<()> {
+        self.note(&format!("{signal:?} for {length:?}"));
         let now = Instant::now();
-        match blow {
-            Blow::Kill if matches!(self.state, State::Down { .. }) => {
+        match signal {
+            Signal::Kill if matches!(self.state, State::Down { .. }) => {
                 self.state = State::Down {
                     until: now + length,
                 };
             }
-            Blow::Kill => {
+            Signal::Kill => {
                 self.process.kill();
                 self.bury(length)?;
             }
-            Blow::Terminate => {
+            Signal::Terminate => {
                 self.process.ask_to_end();
                 self.state = State::Ending {
                     since: now,
                     rest: length,
                 };
             }
-            Blow::Freeze => {
+            Signal::Freeze => {
                 self.process.freeze();
                 self.state = State::Frozen {
                     until: now + length,

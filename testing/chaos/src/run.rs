@@ -187,7 +187,7 @@ fn summarize(cluster: &Cluster, schedule: &Schedule, elapsed: Duration) {
     let board = cluster.board;
     let longest = Duration::from_millis(board.longest_call_millis.get());
     let faults = schedule.dealt.iter().map(|(fault, count)| match fault {
-        Fault::Strike(kind, blow) => format!("{kind:?}{blow:?} {count}"),
+        Fault::Signal(kind, signal) => format!("{kind:?}{signal:?} {count}"),
         fault => format!("{fault:?} {count}"),
     });
     let mut lines = vec![

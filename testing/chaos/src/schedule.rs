@@ -22,7 +22,7 @@ pub(crate) enum Kind {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Blow {
+pub(crate) enum Signal {
     Kill,
     Terminate,
     Freeze,
@@ -30,7 +30,7 @@ pub(crate) enum Blow {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Fault {
-    Strike(Kind, Blow),
+    Signal(Kind, Signal),
     /// A donor is frozen until the master has given it up.
     LongFreeze,
     /// A donor is killed or frozen, and a writer calls `remove_all` meanwhile.
@@ -46,20 +46,20 @@ pub(crate) enum Fault {
 }
 
 const OF_BOTH: [Fault; 7] = [
-    Fault::Strike(Kind::Master, Blow::Kill),
-    Fault::Strike(Kind::Master, Blow::Terminate),
-    Fault::Strike(Kind::Master, Blow::Freeze),
-    Fault::Strike(Kind::Donor, Blow::Kill),
-    Fault::Strike(Kind::Donor, Blow::Terminate),
-    Fault::Strike(Kind::Donor, Blow::Freeze),
+    Fault::Signal(Kind::Master, Signal::Kill),
+    Fault::Signal(Kind::Master, Signal::Terminate),
+    Fault::Signal(Kind::Master, Signal::Freeze),
+    Fault::Signal(Kind::Donor, Signal::Kill),
+    Fault::Signal(Kind::Donor, Signal::Terminate),
+    Fault::Signal(Kind::Donor, Signal::Freeze),
     Fault::Sweep,
 ];
 /// Clients handle no signal, so to them SIGTERM is a kill.
 const OF_ELECTED: [Fault; 5] = [
-    Fault::Strike(Kind::Writer, Blow::Kill),
-    Fault::Strike(Kind::Writer, Blow::Freeze),
-    Fault::Strike(Kind::Reader, Blow::Kill),
-    Fault::Strike(Kind::Reader, Blow::Freeze),
+    Fault::Signal(Kind::Writer, Signal::Kill),
+    Fault::Signal(Kind::Writer, Signal::Freeze),
+    Fault::Signal(Kind::Reader, Signal::Kill),
+    Fault::Signal(Kind::Reader, Signal::Freeze),
     Fault::ElectionLost,
 ];
 const OF_LONE: [Fault; 3] = [Fault::StateLost, Fault::StateUnwritable, Fault::PowerCut];
@@ -128,12 +128,12 @@ impl Schedule {
 
     /// Returns what it has dealt, which is another fault if this one needs that first.
     fn deal(&mut self, fault: Fault, cluster: &mut Cluster) -> Result<Option<Fault>> {
-        let (kind, blow, outage) = match fault {
-            Fault::Strike(kind, blow) => (kind, blow, OUTAGE),
-            Fault::LongFreeze => (Kind::Donor, Blow::Freeze, LONG_OUTAGE),
-            Fault::Sweep if self.rng.bool() => (Kind::Donor, Blow::Kill, 3000..OUTAGE.end),
-            Fault::Sweep => (Kind::Donor, Blow::Freeze, 3000..OUTAGE.end),
-            Fault::StateLost | Fault::StateUnwritable => (Kind::Master, Blow::Kill, OUTAGE),
+        let (kind, signal, outage) = match fault {
+            Fault::Signal(kind, signal) => (kind, signal, OUTAGE),
+            Fault::LongFreeze => (Kind::Donor, Signal::Freeze, LONG_OUTAGE),
+            Fault::Sweep if self.rng.bool() => (Kind::Donor, Signal::Kill, 3000..OUTAGE.end),
+            Fault::Sweep => (Kind::Donor, Signal::Freeze, 3000..OUTAGE.end),
+            Fault::StateLost | Fault::StateUnwritable => (Kind::Master, Signal::Kill, OUTAGE),
             Fault::ElectionLost => {
                 cluster.members[0].note("ElectionLost");
                 cluster.redis.iter_mut().for_each(Redis::restart);
@@ -147,15 +147,15 @@ impl Schedule {
             length /= 3;
         }
         let mut victims = cluster.targets(kind);
-        victims.retain(|it| blow == Blow::Freeze || kind == Kind::Master || !it.is_survivor);
+        victims.retain(|it| signal == Signal::Freeze || kind == Kind::Master || !it.is_survivor);
         if victims.is_empty() {
             return Ok(None);
         }
         let victim = victims.swap_remove(self.rng.usize(..victims.len()));
-        if victim.is_survivor && blow != Blow::Freeze {
-            // This leader must live, so it is deposed, and the blow waits for its successor.
-            victim.strike(Blow::Freeze, length.max(LEADER_LEASE * 3 / 2))?;
-            return Ok(Some(Fault::Strike(kind, Blow::Freeze)));
+        if victim.is_survivor && signal != Signal::Freeze {
+            // This leader must live, so it is deposed, and the signal waits for the next leader.
+            victim.signal(Signal::Freeze, length.max(LEADER_LEASE * 3 / 2))?;
+            return Ok(Some(Fault::Signal(kind, Signal::Freeze)));
         }
         match kind {
             Kind::Writer => self.aim_at(&board.long_puts[victim.index..=victim.index]),
@@ -163,8 +163,8 @@ impl Schedule {
             Kind::Master | Kind::Reader => {}
         }
         victim.note(&format!("{fault:?}"));
-        victim.strike(blow, length)?;
-        if (kind, blow) == (Kind::Donor, Blow::Kill) {
+        victim.signal(signal, length)?;
+        if (kind, signal) == (Kind::Donor, Signal::Kill) {
             board.kills[victim.index].add(1);
         }
         match fault {
@@ -174,7 +174,7 @@ impl Schedule {
                 cluster.state.erase();
                 cluster.state.set_writable(false);
             }
-            Fault::Strike(Kind::Master, Blow::Kill) => cluster.state.set_writable(true),
+            Fault::Signal(Kind::Master, Signal::Kill) => cluster.state.set_writable(true),
             _ => {}
         }
         Ok(Some(fault))
@@ -184,7 +184,7 @@ impl Schedule {
         let is_server = |it: &&mut Member| matches!(it.kind, Kind::Master | Kind::Donor);
         for server in cluster.members.iter_mut().filter(is_server) {
             server.note("PowerCut");
-            server.strike(Blow::Kill, self.millis(OUTAGE) / 2)?;
+            server.signal(Signal::Kill, self.millis(OUTAGE) / 2)?;
         }
         cluster.board.kills.iter().for_each(|kills| kills.add(1));
         cluster.state.set_writable(true);
@@ -198,13 +198,13 @@ impl Schedule {
     /// Waits until one of `long_puts` is under way. Writers spend most of their time on making
     /// values, so a fault at a random moment would seldom meet a copy.
     fn aim_at(&mut self, long_puts: &[Counter]) {
-        const PATIENCE: Duration = Duration::from_secs(1);
+        const TIMEOUT: Duration = Duration::from_secs(1);
         const POLL: Duration = Duration::from_micros(200);
         // About as long as the reservation and the copy take.
         let lag = Duration::from_micros(self.rng.u64(..3000));
         let begun = || long_puts.iter().map(Counter::get).sum::<u64>();
         let (start, before) = (Instant::now(), begun());
-        while start.elapsed() < PATIENCE {
+        while start.elapsed() < TIMEOUT {
             thread::sleep(POLL);
             if begun() > before {
                 self.aimed += 1;

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::spawn::spawn_tethered;
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 /// Chromium takes commands on descriptor 3 and answers on 4.
 const LAUNCH: &str = r#"exec chromium "$@" 3<&0 4<&0 </dev/null"#;
@@ -44,7 +44,7 @@ impl Browser {
     pub fn open(url: &str) -> Self {
         let profile = tempfile::tempdir().expect("a folder for the browser's profile");
         let (ours, theirs) = UnixStream::pair().expect("a pair of sockets");
-        ours.set_read_timeout(Some(PATIENCE))
+        ours.set_read_timeout(Some(TIMEOUT))
             .expect("the timeout is not zero");
         let mut command = Command::new("sh");
         command.args(["-c", LAUNCH, "sh"]).args(FLAGS);
@@ -94,7 +94,7 @@ impl Browser {
             "location.href != {} && document.readyState == 'complete'",
             json!(url)
         );
-        eventually(PATIENCE, || self.evaluate(&has_loaded) == true);
+        eventually(TIMEOUT, || self.evaluate(&has_loaded) == true);
     }
 
     /// The result of a command, or null if it failed, as it may between two pages.

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{PATIENCE, Port, Process, eventually, http};
+use crate::{Port, Process, TIMEOUT, eventually, http};
 
 /// An etcd cluster on loopback.
 #[derive(Debug)]
@@ -30,7 +30,7 @@ impl Etcd {
         let roster = roster.join(",");
         let launch = |ports| Member::launch(ports, &roster, data.path());
         let members: Vec<_> = ports.into_iter().map(launch).collect();
-        eventually(PATIENCE, || members.iter().all(Member::is_healthy));
+        eventually(TIMEOUT, || members.iter().all(Member::is_healthy));
         Self {
             members,
             frozen: None,
@@ -88,7 +88,7 @@ impl Etcd {
 
     fn leader_index(&self) -> usize {
         let mut leader = None;
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             leader = (0..self.members.len())
                 .find(|&index| self.frozen != Some(index) && self.members[index].leads());
             leader.is_some()

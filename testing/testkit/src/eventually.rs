@@ -3,8 +3,8 @@
 use std::panic::Location;
 use std::time::{Duration, Instant};
 
-/// A deadline for what should be quick: long enough for a loaded machine or an emulated CPU.
-pub const PATIENCE: Duration = Duration::from_secs(60);
+/// The limit for what should be quick: long enough for a loaded machine or an emulated CPU.
+pub const TIMEOUT: Duration = Duration::from_secs(60);
 
 const PAUSE: Duration = Duration::from_millis(10);
 

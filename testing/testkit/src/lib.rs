@@ -25,7 +25,7 @@ mod state_home;
 
 pub use browser::Browser;
 pub use etcd::Etcd;
-pub use eventually::{PATIENCE, eventually, eventually_async};
+pub use eventually::{TIMEOUT, eventually, eventually_async};
 pub use pattern::{Mismatch, assert_pattern, check_pattern, pattern};
 pub use port::Port;
 pub use process::Process;

@@ -9,7 +9,7 @@ use parking_lot::{Condvar, Mutex};
 use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 
 use crate::spawn::spawn_tethered;
-use crate::{PATIENCE, eventually};
+use crate::{TIMEOUT, eventually};
 
 /// How much of a child's output a failing test shows.
 const SHOWN_LINES: usize = 40;
@@ -77,10 +77,10 @@ impl Process {
         self.child.id()
     }
 
-    /// Returns the next line that contains `containing`, skipping others, within [`PATIENCE`].
+    /// Returns the next line that contains `containing`, skipping others, within [`TIMEOUT`].
     #[track_caller]
     pub fn wait_for_line(&mut self, containing: &str) -> String {
-        self.wait_for_line_within(PATIENCE, containing)
+        self.wait_for_line_within(TIMEOUT, containing)
     }
 
     /// [`wait_for_line`](Self::wait_for_line) with a deadline of the caller's choice.
@@ -146,11 +146,11 @@ impl Process {
         self.wait()
     }
 
-    /// Waits up to [`PATIENCE`] for the child to exit and its output to end.
+    /// Waits up to [`TIMEOUT`] for the child to exit and its output to end.
     #[track_caller]
     pub fn wait(&mut self) -> ExitStatus {
         let mut status = None;
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             status = self.child.try_wait().expect("a child can be awaited");
             status.is_some() && self.output.log.lock().ended
         });

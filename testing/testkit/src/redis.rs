@@ -5,7 +5,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{PATIENCE, Port, Process, eventually};
+use crate::{Port, Process, TIMEOUT, eventually};
 
 /// A redis-server on loopback that keeps nothing on disk unless it is told to.
 #[derive(Debug)]
@@ -87,7 +87,7 @@ impl Redis {
     pub fn follow(&self, primary: SocketAddr) {
         let (host, port) = (primary.ip().to_string(), primary.port().to_string());
         assert_eq!(self.cli(&["REPLICAOF", &host, &port]), "OK");
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             (self.cli(&["INFO", "replication"])).contains("master_link_status:up")
         });
     }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use te_testkit::{PATIENCE, Process, role};
+use te_testkit::{Process, TIMEOUT, role};
 use transfer_engine::{Access, Engine, Operation, Protocol, Request};
 
 use super::{POOL, Rig, Setup, run};
@@ -93,7 +93,7 @@ async fn stays_flat(engines: &[&Engine], rounds: usize, mut round: impl AsyncFnM
     for index in warm_up..warm_up + rounds {
         round(index).await;
     }
-    let deadline = Instant::now() + PATIENCE / 2;
+    let deadline = Instant::now() + TIMEOUT / 2;
     while let Some(grown) = Some(Footprint::of(engines)).filter(|now| now.exceeds(&warm)) {
         assert!(Instant::now() < deadline, "{warm:?} grew to {grown:?}");
         tokio::time::sleep(Duration::from_millis(20)).await;
@@ -142,7 +142,7 @@ fn status_kib(field: &str) -> usize {
 fn in_a_process(role: impl Fn(&[String]), rig: &Rig) {
     let ends = serde_json::to_string(&[&rig.near, &rig.far]).unwrap();
     let mut process = Process::role(role, [ends, rig.protocol.to_string()]);
-    process.wait_for_line_within(5 * PATIENCE, "stayed flat");
+    process.wait_for_line_within(5 * TIMEOUT, "stayed flat");
 }
 
 fn on_rig(args: &[String], test: impl AsyncFnOnce(Rig)) {

@@ -1,6 +1,6 @@
 //! What a result promises about the target's memory.
 
-use te_testkit::{PATIENCE, eventually};
+use te_testkit::{TIMEOUT, eventually};
 use transfer_engine::{LinkToken, Operation, Request, TransferError};
 
 use super::{Order, POOL, Rig, Target, UNTOUCHED, assert_matches, run};
@@ -51,7 +51,7 @@ pub(crate) async fn dead_and_frozen_peers_do_not_hold_up_a_healthy_one(rig: Rig)
     let buffers: Vec<_> = requests.iter().map(|(_, request)| addr(request)).collect();
     let batch = initiator.engine.submit(requests);
 
-    eventually(PATIENCE / 2, || healthy.ask(&Order::Check(1..4, 7)) == "ok");
+    eventually(TIMEOUT / 2, || healthy.ask(&Order::Check(1..4, 7)) == "ok");
     initiator.assert_reads(&to_healthy, 7, 1..4).await;
     assert!(!batch.is_ready());
 
@@ -83,7 +83,7 @@ pub(crate) async fn a_fenced_token_lands_nothing_more(rig: Rig) {
     let writer = peer.with_token(token).unwrap();
     let write = initiator.endless(Operation::Write, initiator.buffer(1, POOL).await);
     let write = writer.submit(vec![write]);
-    eventually(PATIENCE, || target.ask(&Order::Check(POOL, 1)) == "ok");
+    eventually(TIMEOUT, || target.ask(&Order::Check(POOL, 1)) == "ok");
 
     target.order(Order::Fence(token, UNTOUCHED));
     let late = run(&writer, initiator.write(2, 1..2).await).await;

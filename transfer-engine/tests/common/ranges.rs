@@ -1,6 +1,6 @@
 //! Peers reach only what is on offer.
 
-use te_testkit::{PATIENCE, eventually};
+use te_testkit::{TIMEOUT, eventually};
 use transfer_engine::{Operation, Request, Span, TransferError};
 
 use super::{Offer, Order, POOL, Rig, UNTOUCHED, assert_matches, run};
@@ -70,7 +70,7 @@ pub(crate) async fn unregistering_cuts_off_a_write_in_flight(rig: Rig) {
     let (initiator, mut target, peer) = rig.connect().await;
     let write = initiator.endless(Operation::Write, initiator.buffer(1, POOL).await);
     let write = peer.submit(vec![write]);
-    eventually(PATIENCE, || target.ask(&Order::Check(POOL, 1)) == "ok");
+    eventually(TIMEOUT, || target.ask(&Order::Check(POOL, 1)) == "ok");
 
     target.order(Order::Unregister(POOL, 2));
     assert_matches!(

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
-use te_testkit::PATIENCE;
+use te_testkit::TIMEOUT;
 use transfer_engine::{EngineConfig, PeerAddress};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -28,7 +28,7 @@ impl Setup {
             accepts_queue_pairs: true,
             metadata: "P2PHANDSHAKE".to_owned(),
             name: None,
-            timeout: PATIENCE,
+            timeout: TIMEOUT,
             page,
             peer_port: 0,
             data_port: 0,

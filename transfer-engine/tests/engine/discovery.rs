@@ -57,7 +57,7 @@ async fn transfers_go_on_while_the_etcd_leader_is_frozen() {
     let location = etcd.url().parse().unwrap();
     let directory = metadata::Directory::connect(&location, metadata::Config::default());
     let directory = directory.await.unwrap();
-    te_testkit::eventually_async(te_testkit::PATIENCE, async || {
+    te_testkit::eventually_async(te_testkit::TIMEOUT, async || {
         let record = directory.descriptor_fresh("target").await;
         record.is_ok_and(|record| record.buffers.len() == 2)
     })

@@ -2,7 +2,7 @@
 
 use std::{ptr::NonNull, time::Duration};
 
-use te_testkit::{PATIENCE, assert_pattern, pattern};
+use te_testkit::{TIMEOUT, assert_pattern, pattern};
 use tokio::sync::oneshot;
 use transfer_engine::{Access, Buffer, Memory, Operation, Peer, TransferError, TransferFuture};
 
@@ -58,7 +58,7 @@ async fn a_dropped_read_gives_foreign_memory_back_and_leaves_it_alone() {
         Err(oneshot::error::TryRecvError::Empty)
     );
     drop(read);
-    let released = tokio::time::timeout(PATIENCE / 2, released).await;
+    let released = tokio::time::timeout(TIMEOUT / 2, released).await;
     assert_matches!(released, Ok(Err(_)));
 
     assert_pattern(UNTOUCHED, initiator.addr(POOL.start), &tensor[..1024]);
@@ -102,7 +102,7 @@ async fn shutting_down_fails_all_that_waits_for_a_frozen_peer() {
     assert!(!unlisted.wait_ready(MOMENT));
 
     initiator.engine.shutdown().await;
-    assert!(unlisted.wait_ready(PATIENCE / 2));
+    assert!(unlisted.wait_ready(TIMEOUT / 2));
     assert_matches!(unlisted.await[0].result(), Err(TransferError::Closed));
     assert_matches!(initiator.failed(&sent.await[0]), TransferError::Closed);
 }

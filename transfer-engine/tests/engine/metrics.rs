@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use te_testkit::{PATIENCE, Port, Prometheus, eventually};
+use te_testkit::{Port, Prometheus, TIMEOUT, eventually};
 
 use crate::{
     common::{Offer, Order, Target, UNTOUCHED},
@@ -29,7 +29,7 @@ async fn prometheus_scrapes_transfers_and_registrations() {
     });
 
     let prometheus = Prometheus::scraping(&[port.address()]);
-    eventually(PATIENCE, || prometheus.query("up") == Some(1.0));
+    eventually(TIMEOUT, || prometheus.query("up") == Some(1.0));
     let reads = |name| prometheus.query(&format!(r#"{name}{{transport="tcp",operation="read"}}"#));
     assert_eq!(
         reads("te_transfer_bytes_total"),

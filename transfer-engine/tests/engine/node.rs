@@ -6,7 +6,7 @@ use std::{
 };
 
 use futures::FutureExt;
-use te_testkit::{PATIENCE, eventually};
+use te_testkit::{TIMEOUT, eventually};
 use transfer_engine::{Access, Buffer, Engine, Error, Protocol, TransferError};
 
 use crate::{
@@ -143,7 +143,7 @@ async fn dropping_an_engine_closes_its_ports_though_a_handle_is_left() {
     let own = engine.open(engine.name()).await.unwrap();
     drop(engine);
     for port in [own.address().port(), own.descriptor().tcp_data_port] {
-        eventually(PATIENCE, || TcpListener::bind(("127.0.0.1", port)).is_ok());
+        eventually(TIMEOUT, || TcpListener::bind(("127.0.0.1", port)).is_ok());
     }
 }
 

@@ -11,7 +11,7 @@ mod rails;
 use std::process::Command;
 
 use common::{POOL, Rig, Setup, Target, UNTOUCHED, assert_matches, capture_logs, logged, run};
-use te_testkit::{PATIENCE, eventually, lab};
+use te_testkit::{TIMEOUT, eventually, lab};
 use transfer_engine::{Access, Buffer, Error, Protocol, Request, TransferError};
 
 const PAGE: usize = 8 << 10;
@@ -101,7 +101,7 @@ async fn auto_leaves_rdma_while_the_cable_is_out_and_then_returns() {
     }
     meanwhile.assert_writes(&peer, 2, POOL).await;
     drop(pulled);
-    eventually(PATIENCE, || peer.protocol() == Protocol::Rdma);
+    eventually(TIMEOUT, || peer.protocol() == Protocol::Rdma);
     over_rdma.assert_reads(&peer, 2, POOL).await;
     target.assert_only(POOL, 2);
     let log = logged(&target.name);

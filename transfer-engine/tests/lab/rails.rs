@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use te_testkit::{PATIENCE, assert_pattern, eventually, eventually_async, lab, pattern};
+use te_testkit::{TIMEOUT, assert_pattern, eventually, eventually_async, lab, pattern};
 use transfer_engine::{
     Access, Buffer, Engine, EngineConfig, Faults, PathState, Peer, Protocol, Request,
 };
@@ -22,7 +22,7 @@ impl Pair {
     async fn start(protocols: &str, retry_count: u8) -> Self {
         let start = async |devices| {
             let mut config = EngineConfig::default();
-            (config.protocols, config.timeout) = (protocols.parse().unwrap(), PATIENCE);
+            (config.protocols, config.timeout) = (protocols.parse().unwrap(), TIMEOUT);
             (config.rdma.devices, config.rdma.retry_count) = (devices, retry_count);
             Engine::start(config).await.unwrap()
         };
@@ -66,7 +66,7 @@ impl Pair {
 
     async fn settle(&self) {
         self.write(1).await;
-        eventually(PATIENCE, || self.count(PathState::Probing) == 0);
+        eventually(TIMEOUT, || self.count(PathState::Probing) == 0);
     }
 }
 
@@ -89,14 +89,14 @@ async fn both_cables_share_the_load_and_the_dead_paths_show() {
         assert!(pair.rails_share().await, "{:#?}", pair.near.paths());
         if lab::is_guest() {
             for state in [PathState::Live, PathState::Down] {
-                eventually(PATIENCE, || (pair.count(state), gauge(state)) == (2, 2));
+                eventually(TIMEOUT, || (pair.count(state), gauge(state)) == (2, 2));
             }
         }
         for path in pair.near.paths() {
             assert_eq!(path.reason.is_some(), path.state == PathState::Down);
         }
         drop(pair);
-        eventually(PATIENCE, || {
+        eventually(TIMEOUT, || {
             gauge(PathState::Live) + gauge(PathState::Down) == 0
         });
     }
@@ -116,7 +116,7 @@ async fn a_pulled_cable_stalls_briefly_and_gets_its_share_back() {
         assert!(took < Duration::from_secs(2) + 2 * usual);
     }
     drop(pulled);
-    eventually_async(PATIENCE, async || pair.rails_share().await).await;
+    eventually_async(TIMEOUT, async || pair.rails_share().await).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -133,6 +133,6 @@ async fn injected_faults_send_requests_over_tcp_until_they_are_cleared() {
         injected.unwrap();
         assert_eq!(pair.write(3).await.0, Protocol::Tcp);
         pair.near.inject(Faults::default()).unwrap();
-        eventually_async(PATIENCE, async || pair.write(4).await.0 == Protocol::Rdma).await;
+        eventually_async(TIMEOUT, async || pair.write(4).await.0 == Protocol::Rdma).await;
     }
 }

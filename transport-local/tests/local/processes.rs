@@ -3,7 +3,7 @@
 
 use std::{fs, io, sync::Arc, time::Duration};
 
-use te_testkit::{PATIENCE, Process, assert_pattern, eventually, role};
+use te_testkit::{Process, TIMEOUT, assert_pattern, eventually, role};
 use tokio::runtime::Runtime;
 use transport_core::{Access, Error, Link, Remote, SegmentDescriptor, Transport};
 use transport_local::LocalConfig;
@@ -67,13 +67,13 @@ fn reader(_: &[String]) {
             run(&link, read_of(addr, 8)).await,
             Error::Unreachable { .. }
         );
-        eventually(PATIENCE, || !has_mapping("self"));
+        eventually(TIMEOUT, || !has_mapping("self"));
 
         let mut living = Process::role(target, [""; 0]);
         let (link, addr) = open(&reader, &mut living).await;
         assert_reads(&link, addr).await;
         drop(link);
-        eventually(PATIENCE, || !has_mapping("self"));
+        eventually(TIMEOUT, || !has_mapping("self"));
     });
 }
 

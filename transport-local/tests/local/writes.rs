@@ -2,7 +2,7 @@
 
 use std::{io, iter, sync::Arc, time::Duration};
 
-use te_testkit::{PATIENCE, Process, assert_pattern, eventually_async, pattern, role};
+use te_testkit::{Process, TIMEOUT, assert_pattern, eventually_async, pattern, role};
 use tokio::time::sleep;
 use transport_core::{
     Access, Buffer, Error, Fence, Link, LinkToken, Operation, Remote, Request, SegmentDescriptor,
@@ -38,7 +38,7 @@ fn open(writer: &Node, descriptor: SegmentDescriptor) -> Arc<dyn Link> {
 
 async fn has_landed(offered: &Buffer, seed: u64) {
     let holds = async || te_testkit::check_pattern(seed, 0, &offered.to_vec().unwrap()).is_ok();
-    eventually_async(PATIENCE, holds).await;
+    eventually_async(TIMEOUT, holds).await;
 }
 
 /// Checks that `offered` is its owner's alone, even after `disturb`.
@@ -172,7 +172,7 @@ async fn a_write_to_a_frozen_target_may_yet_land_and_one_to_a_killed_target_cann
         let flood = link.transfer(vec![flood_of(seed, addr)]);
         let holds =
             async || te_testkit::check_pattern(seed, 0, there().await.bytes().unwrap()).is_ok();
-        eventually_async(PATIENCE, holds).await;
+        eventually_async(TIMEOUT, holds).await;
         (link, flood)
     };
 

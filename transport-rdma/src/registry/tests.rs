@@ -14,7 +14,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use te_testkit::{PATIENCE, assert_pattern, eventually, pattern};
+use te_testkit::{TIMEOUT, assert_pattern, eventually, pattern};
 use transport_core::{
     Access, Buffer, DeviceMemory, DmaBuf, Error, Memory, MemoryLocation, Region, Result,
     copy::DeviceQueue,
@@ -68,7 +68,7 @@ async fn eight_slow_devices_take_the_time_of_one() {
         let counter = arrived.clone();
         let registry = registry(mode, move |_, _| {
             let all = (counter.fetch_add(1, SeqCst) + 1).next_multiple_of(NICS);
-            eventually(PATIENCE, || counter.load(SeqCst) >= all);
+            eventually(TIMEOUT, || counter.load(SeqCst) >= all);
             thread::sleep(Duration::from_millis(1));
             Ok(())
         });
@@ -140,14 +140,14 @@ fn keys_are_found_while_a_device_is_busy() {
     let registry = registry(Automatic, move |_, call| {
         if call == (MemoryCall::Register { addr: slow }) {
             gate.fetch_max(1, SeqCst);
-            eventually(PATIENCE, || gate.load(SeqCst) == 2);
+            eventually(TIMEOUT, || gate.load(SeqCst) == 2);
         }
         Ok(())
     });
     registry.register(&regions[..1]).unwrap();
     thread::scope(|scope| {
         scope.spawn(|| registry.register(&regions[1..]).unwrap());
-        eventually(PATIENCE, || stage.load(SeqCst) == 1);
+        eventually(TIMEOUT, || stage.load(SeqCst) == 1);
         assert!(registry.with_keys(|keys| keys(&regions[0]).is_ok() && keys(&regions[1]).is_err()));
         stage.store(2, SeqCst);
     });

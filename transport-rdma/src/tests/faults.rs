@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Error, Operation};
 
 use super::{
@@ -68,7 +68,7 @@ async fn a_moved_write_is_not_overtaken_by_its_stale_copy() {
         only(write).await.unwrap();
         cluster.fabric.lingering_writes() > 0
     };
-    eventually_async(PATIENCE, a_write_lingers).await;
+    eventually_async(TIMEOUT, a_write_lingers).await;
     cluster.round_trip(2).await;
     assert_eq!(cluster.fabric.deliver_lingering_writes(), 0);
     assert_holds(&cluster.offered, 2);
@@ -85,7 +85,7 @@ async fn with_no_path_left_nothing_can_land_and_the_link_returns_when_one_heals(
     assert!(cluster.link.health().is_err());
 
     cluster.set_cables(Condition::Up);
-    eventually_async(PATIENCE, async || cluster.link.health().is_ok()).await;
+    eventually_async(TIMEOUT, async || cluster.link.health().is_ok()).await;
     cluster.round_trip(2).await;
 }
 
@@ -110,8 +110,8 @@ async fn a_write_that_cannot_be_fenced_has_an_unknown_outcome() {
 #[tokio::test]
 async fn a_stuck_batch_can_be_cancelled_and_holds_up_no_other_peer() {
     let for_ever = RdmaConfig {
-        timeout: 10 * PATIENCE,
-        path_timeout: 10 * PATIENCE,
+        timeout: 10 * TIMEOUT,
+        path_timeout: 10 * TIMEOUT,
         ..RdmaConfig::default()
     };
     let cluster = Cluster::warm(for_ever.clone()).await;
@@ -154,14 +154,14 @@ async fn a_restarted_peer_makes_the_link_stale() {
 #[tokio::test]
 async fn closing_a_link_frees_the_queue_pairs_at_both_ends() {
     let config = RdmaConfig {
-        keepalive_interval: 10 * PATIENCE,
+        keepalive_interval: 10 * TIMEOUT,
         ..RdmaConfig::default()
     };
     let Cluster { a, b, link, .. } = Cluster::warm(config).await;
     let counts = || (a.queue_pairs(), b.queue_pairs());
-    eventually_async(PATIENCE, async || counts() == (2, 2)).await;
+    eventually_async(TIMEOUT, async || counts() == (2, 2)).await;
     drop(link);
-    eventually_async(PATIENCE, async || counts() == (0, 0)).await;
+    eventually_async(TIMEOUT, async || counts() == (0, 0)).await;
 }
 
 #[tokio::test]
@@ -173,11 +173,11 @@ async fn keepalives_spare_an_idle_peer_and_clear_up_after_a_dead_one() {
     };
     let Cluster { a, b, link, .. } = Cluster::warm(config).await;
     tokio::time::sleep(10 * keepalive_interval).await;
-    eventually_async(PATIENCE, async || b.queue_pairs() == 2).await;
+    eventually_async(TIMEOUT, async || b.queue_pairs() == 2).await;
 
     b.port.hand_to(None);
     drop((link, a));
-    eventually_async(PATIENCE, async || b.queue_pairs() == 0).await;
+    eventually_async(TIMEOUT, async || b.queue_pairs() == 0).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -209,7 +209,7 @@ fn a_batch_ends_when_the_runtime_does() {
         (cluster, future)
     });
     drop(runtime);
-    assert!(future.wait_ready(PATIENCE));
+    assert!(future.wait_ready(TIMEOUT));
     assert!(matches!(future.wait()[0].result(), Err(Error::Closed)));
 }
 
@@ -219,15 +219,15 @@ fn a_half_posted_write_has_an_unknown_outcome_when_the_runtime_ends() {
     let (cluster, future) = runtime.block_on(async {
         let cluster = Cluster::warm(RdmaConfig {
             window_bytes: 64 << 10,
-            timeout: 10 * PATIENCE,
-            path_timeout: 10 * PATIENCE,
+            timeout: 10 * TIMEOUT,
+            path_timeout: 10 * TIMEOUT,
             ..RdmaConfig::default()
         });
         let cluster = cluster.await;
         cluster.set_cables(Condition::Silent);
         let (link, offered) = (&*cluster.link, &cluster.offered);
         let future = cluster.a.start(link, Operation::Write, 2, offered).await;
-        eventually_async(PATIENCE, async || cluster.fabric.lingering_writes() > 0).await;
+        eventually_async(TIMEOUT, async || cluster.fabric.lingering_writes() > 0).await;
         (cluster, future)
     });
     drop(runtime);

@@ -5,7 +5,7 @@ use std::{ops::Range, sync::Arc};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Error, Handshake, Operation, Remote, Request, Result};
 
 use super::{
@@ -114,7 +114,7 @@ async fn a_mooncake_target_hears_no_additions_and_is_fenced_by_a_new_handshake()
     assert_holds(&offered, 1);
 
     fabric.set("a0", "b0", Condition::Up);
-    eventually_async(PATIENCE, async || link.health().is_ok()).await;
+    eventually_async(TIMEOUT, async || link.health().is_ok()).await;
     a.round_trip(&*link, 3, &offered).await;
 }
 
@@ -131,7 +131,7 @@ async fn a_mooncake_target_is_not_offered_the_numbers_of_the_last_connection() {
         let remote = Remote::new(descriptor.clone()).with_handshake(recorder.clone());
         a.round_trip(&*a.open(remote).unwrap(), seed, &offered)
             .await;
-        eventually_async(PATIENCE, async || a.queue_pairs() == 0).await;
+        eventually_async(TIMEOUT, async || a.queue_pairs() == 0).await;
     }
     let sent = recorder.1.lock();
     let mut offers: Vec<_> = sent.iter().map(|message| &message["qp_num"]).collect();

@@ -11,7 +11,7 @@ mod support;
 
 use std::{sync::Arc, time::Duration};
 
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Buffer, Identity, Link, Request, Transport, conformance::Side};
 
 use self::support::Peer;
@@ -88,7 +88,7 @@ impl Cluster {
             self.round_trip(1).await;
             self.fabric.carried(device) > before
         };
-        eventually_async(PATIENCE, carries).await;
+        eventually_async(TIMEOUT, carries).await;
     }
 
     fn set_cables(&self, condition: Condition) {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use futures::future::join_all;
-use te_testkit::{PATIENCE, eventually_async};
+use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Buffer, Error, Identity, Memory, Operation, PathState, Request};
 
 use super::{
@@ -46,7 +46,7 @@ async fn an_empty_batch_probes_every_path_and_live_ones_have_a_latency() {
             cluster.link.transfer(Vec::new()).await;
             [PathState::Live, PathState::Down].map(|it| count(&cluster.a, it)) == [live, 4 - live]
         };
-        eventually_async(PATIENCE, has_settled).await;
+        eventually_async(TIMEOUT, has_settled).await;
         for path in cluster.a.paths() {
             assert_eq!(path.latency.is_some(), path.state == PathState::Live);
             assert_eq!(path.bytes, 0);
@@ -103,7 +103,7 @@ async fn other_nics_carry_data_only_while_no_preferred_path_lives() {
             write(2).await;
             counts() == [down, 4 - down]
         };
-        eventually_async(PATIENCE, settled).await;
+        eventually_async(TIMEOUT, settled).await;
         assert_eq!(used_by(&a, write(3)).await, [expected], "{faults}");
     }
 }
@@ -122,7 +122,7 @@ async fn one_batch_sends_each_request_its_own_way() {
         assert_holds(&outcome.into_result().unwrap(), 7);
     }
     // The link is gone, and its bytes stay counted.
-    eventually_async(PATIENCE, async || a.paths().is_empty()).await;
+    eventually_async(TIMEOUT, async || a.paths().is_empty()).await;
     let bytes: Vec<_> = a.rails().iter().map(|rail| rail.bytes as usize).collect();
     assert_eq!(bytes, [MIB, MIB / 2]);
 }
@@ -134,7 +134,7 @@ async fn a_port_that_is_down_at_start_is_used_once_it_is_up() {
     fabric.set_port("a1", false);
     let config = RdmaConfig {
         // So that only the event can bring the news.
-        keepalive_interval: 10 * PATIENCE,
+        keepalive_interval: 10 * TIMEOUT,
         ..RdmaConfig::default()
     };
     let a = Peer::new(identity.clone(), transport(&identity, config, devices));
@@ -149,11 +149,11 @@ async fn a_port_that_is_down_at_start_is_used_once_it_is_up() {
         a.round_trip(&*link, 2, &offered).await;
         fabric.carried("a1") > 0
     };
-    eventually_async(PATIENCE, carries).await;
+    eventually_async(TIMEOUT, carries).await;
     assert_ne!(a.descriptor().devices[1], unaddressed);
 
     fabric.set_port("a0", false);
-    eventually_async(PATIENCE, async || a.paths()[0].state == PathState::Down).await;
+    eventually_async(TIMEOUT, async || a.paths()[0].state == PathState::Down).await;
     assert!(a.rails()[0].outage.is_some() && a.rails()[1].outage.is_none());
 }
 
@@ -183,10 +183,10 @@ async fn faults_at_either_end_cut_the_link_until_they_are_cleared() {
             let reason = a.paths().remove(0).reason;
             error.is_some() && reason.is_some_and(|reason| reason.contains("injected"))
         };
-        eventually_async(PATIENCE, is_cut).await;
+        eventually_async(TIMEOUT, is_cut).await;
         inject(node, "");
         let is_back = async || link.health().is_ok() && count(a, PathState::Live) > 0;
-        eventually_async(PATIENCE, is_back).await;
+        eventually_async(TIMEOUT, is_back).await;
         cluster.round_trip(3).await;
     }
     let error = a.inject("b0=failed".parse().unwrap()).unwrap_err();
@@ -204,7 +204,7 @@ async fn clearing_a_fault_probes_the_paths_that_are_down_and_connects_no_others(
     assert!(matches!(write, Err(Error::Unreachable { .. })), "{write:?}");
 
     inject(&a, "");
-    eventually_async(PATIENCE, async || a.paths()[1].state == PathState::Live).await;
+    eventually_async(TIMEOUT, async || a.paths()[1].state == PathState::Live).await;
     assert_eq!(a.paths()[0].state, PathState::Idle);
 }
 
@@ -217,7 +217,7 @@ async fn a_lossy_path_breaks_connections_and_fails_no_request() {
         cluster.round_trip(fastrand::u64(..)).await;
         cluster.fabric.carried("a0") > cluster.a.rails()[0].bytes
     };
-    eventually_async(PATIENCE, has_lost).await;
+    eventually_async(TIMEOUT, has_lost).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -242,7 +242,7 @@ async fn a_small_cache_serves_many_peers_within_its_bound() {
     // Nothing was cut off and sent again, and the targets' ends went too.
     assert_eq!(fabric.carried("a0") as usize, 5 * 5 * 2 * MIB / 4);
     let accepted = || targets.iter().map(|t| t.queue_pairs()).sum::<usize>();
-    eventually_async(PATIENCE, async || {
+    eventually_async(TIMEOUT, async || {
         accepted() <= 3 && count(&a, PathState::Idle) >= 7
     })
     .await;
@@ -251,7 +251,7 @@ async fn a_small_cache_serves_many_peers_within_its_bound() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
-    let (fabric, never) = (Fabric::default(), 10 * PATIENCE);
+    let (fabric, never) = (Fabric::default(), 10 * TIMEOUT);
     let config = RdmaConfig {
         timeout: never,
         path_timeout: never,
@@ -265,14 +265,14 @@ async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
         a.link_to(&stuck),
     );
     a.round_trip(&*link, 1, &offered).await;
-    eventually_async(PATIENCE, async || count(&a, PathState::Live) == 8).await;
+    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == 8).await;
     (0..8).for_each(|nic| fabric.set("a0", &format!("b{nic}"), Condition::Silent));
     let _hanging = a.start(&*link, Operation::Write, 2, &offered).await;
-    eventually_async(PATIENCE, async || fabric.lingering_writes() >= 1024).await;
+    eventually_async(TIMEOUT, async || fabric.lingering_writes() >= 1024).await;
 
     let offered = well.buffer(0, 1 << 16, Access::ReadWrite).await;
     let link = a.link_to(&well);
-    let served = tokio::time::timeout(PATIENCE, a.round_trip(&*link, 3, &offered));
+    let served = tokio::time::timeout(TIMEOUT, a.round_trip(&*link, 3, &offered));
     served.await.unwrap();
     assert_eq!(fabric.lingering_writes(), 1024);
 }
@@ -287,7 +287,7 @@ async fn one_failure_has_the_idle_paths_probed_together() {
     let [a, b] = [("a", 1), ("b", 12)].map(|(n, nics)| peer(&fabric, n, nics, config.clone()));
     let (offered, link) = (b.buffer(0, 64, Access::ReadWrite).await, a.link_to(&b));
     a.round_trip(&*link, 1, &offered).await;
-    eventually_async(PATIENCE, async || count(&a, PathState::Live) == 12).await;
+    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == 12).await;
     (0..12).for_each(|nic| fabric.set("a0", &format!("b{nic}"), Condition::Silent));
     // One path after another would take 12 s.
     let read = only(a.start(&*link, Operation::Read, 2, &offered).await).await;

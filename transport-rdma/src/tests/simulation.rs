@@ -4,7 +4,7 @@
 use std::{env, time::Duration};
 
 use fastrand::Rng;
-use te_testkit::{PATIENCE, assert_pattern, eventually_async};
+use te_testkit::{TIMEOUT, assert_pattern, eventually_async};
 use transport_core::{Access, Operation, PathState, Request};
 
 use super::{MIB, peer, rails::count, support::assert_holds};
@@ -21,7 +21,7 @@ async fn every_request_ends_once_with_the_right_bytes() {
     println!("KVFERRY_TEST_SEED={seed}");
     let (mut rng, fabric) = (Rng::with_seed(seed), Fabric::default());
     let config = RdmaConfig {
-        timeout: PATIENCE,
+        timeout: TIMEOUT,
         path_timeout: Duration::from_millis(100),
         slice_bytes: 16 << 10,
         ..RdmaConfig::default()
@@ -86,8 +86,8 @@ async fn every_request_ends_once_with_the_right_bytes() {
 async fn without_faults_the_rails_are_within_five_percent_of_even() {
     let fabric = Fabric::default();
     let config = RdmaConfig {
-        timeout: PATIENCE,
-        path_timeout: PATIENCE,
+        timeout: TIMEOUT,
+        path_timeout: TIMEOUT,
         slice_bytes: 16,
         window_bytes: 1024,
         ..RdmaConfig::default()
@@ -104,7 +104,7 @@ async fn without_faults_the_rails_are_within_five_percent_of_even() {
         assert_holds(&outcomes.remove(0).into_result().unwrap(), 1);
     };
     read(small).await;
-    eventually_async(PATIENCE, async || count(&a, PathState::Live) == NICS * NICS).await;
+    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == NICS * NICS).await;
 
     // The wire must set the pace, and not which threads this machine happens to run.
     fabric.keep_in_step(&(0..NICS).map(|nic| format!("a{nic}")).collect::<Vec<_>>());

@@ -9,7 +9,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use te_testkit::{PATIENCE, eventually_async, lab};
+use te_testkit::{TIMEOUT, eventually_async, lab};
 use transport_core::Access;
 
 use crate::{MIB, config, peer};
@@ -89,7 +89,7 @@ async fn a_pulled_cable_fails_no_request_and_is_taken_back() {
         a.round_trip(&*link, 1, &offered).await;
         before.is_none_or(|before| crossed(0) - before > MIB / 4)
     };
-    eventually_async(PATIENCE, &the_first_cable_carries).await;
+    eventually_async(TIMEOUT, &the_first_cable_carries).await;
 
     let pulled = Tampering::new("down", ["b0", "up"]);
     let mut longest = Duration::ZERO;
@@ -100,7 +100,7 @@ async fn a_pulled_cable_fails_no_request_and_is_taken_back() {
     }
     println!("the slowest round trip took {longest:?}");
     drop(pulled);
-    eventually_async(PATIENCE, &the_first_cable_carries).await;
+    eventually_async(TIMEOUT, &the_first_cable_carries).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -108,7 +108,7 @@ async fn a_pulled_cable_fails_no_request_and_is_taken_back() {
 async fn a_port_is_followed_from_down_at_start_to_up_and_down_again() {
     let pulled = Tampering::new("down", ["a1", "up"]);
     let mut events_only = config(lab::side_a());
-    events_only.keepalive_interval = 10 * PATIENCE;
+    events_only.keepalive_interval = 10 * TIMEOUT;
     let (a, b) = (peer("a", events_only), peer("b", config(lab::side_b())));
     let last = || a.rails().pop().unwrap();
     assert_eq!(last().outage.is_some(), lab::is_guest());
@@ -121,12 +121,9 @@ async fn a_port_is_followed_from_down_at_start_to_up_and_down_again() {
     assert!(!(carries().await && lab::is_guest()));
 
     drop(pulled);
-    eventually_async(PATIENCE, carries).await;
+    eventually_async(TIMEOUT, carries).await;
     let _pulled = Tampering::new("down", ["a1", "up"]);
-    eventually_async(PATIENCE, async || {
-        last().outage.is_some() == lab::is_guest()
-    })
-    .await;
+    eventually_async(TIMEOUT, async || last().outage.is_some() == lab::is_guest()).await;
 }
 
 #[tokio::test(flavor = "multi_thread")]

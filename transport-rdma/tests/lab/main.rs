@@ -21,7 +21,7 @@ fn config(devices: Vec<String>) -> RdmaConfig {
     let mut config = RdmaConfig::default();
     config.devices = devices;
     // An emulated CPU on a busy host can stand still for a long time.
-    config.timeout = te_testkit::PATIENCE;
+    config.timeout = te_testkit::TIMEOUT;
     config
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use te_testkit::{PATIENCE, eventually_async, lab};
+use te_testkit::{TIMEOUT, eventually_async, lab};
 use transport_core::{Access, Buffer};
 
 use crate::{MIB, config, peer};
@@ -24,7 +24,7 @@ async fn the_queue_pair_gauge_follows_the_kernel() {
     let offered = b.buffer(0, 4096, Access::ReadWrite).await;
     let all_count = async |expected: usize| {
         let own = || a.queue_pairs() + b.queue_pairs();
-        eventually_async(PATIENCE, async || own() == expected).await;
+        eventually_async(TIMEOUT, async || own() == expected).await;
         assert_eq!(lab::queue_pairs(), expected);
         assert_eq!(gauge("te_total_queue_pairs"), expected as f64);
     };

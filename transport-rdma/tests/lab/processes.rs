@@ -5,7 +5,7 @@ use std::{fs, io, sync::Arc, time::Duration};
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::Value;
-use te_testkit::{PATIENCE, Process, eventually, eventually_async, lab};
+use te_testkit::{Process, TIMEOUT, eventually, eventually_async, lab};
 use tokio::{runtime::Runtime, task::block_in_place};
 use transport_core::{Access, Error, Handshake, Remote, Request, Result, SegmentDescriptor};
 
@@ -84,7 +84,7 @@ async fn a_frozen_target_is_still_read_and_a_killed_one_fails_requests() {
     let error = only(write).await.unwrap_err();
     assert!(error.is_outcome_unknown(), "{error}");
     assert!(matches!(read().await, Err(Error::Unreachable { .. })));
-    eventually_async(PATIENCE, async || a.queue_pairs() == 0).await;
+    eventually_async(TIMEOUT, async || a.queue_pairs() == 0).await;
 }
 
 /// Handshakes with the parent process.
@@ -143,5 +143,5 @@ async fn an_idle_initiator_sleeps_and_a_killed_one_leaves_no_queue_pair() {
     assert_eq!(b.queue_pairs(), 1);
 
     process.kill();
-    eventually(PATIENCE, || b.queue_pairs() == 0);
+    eventually(TIMEOUT, || b.queue_pairs() == 0);
 }

@@ -12,7 +12,7 @@ use super::Plan;
 use crate::command::CommandExt;
 
 /// Long enough for the lab's emulated CPUs.
-const PATIENCE: Duration = Duration::from_secs(120);
+const TIMEOUT: Duration = Duration::from_secs(120);
 
 /// A process that serves until it is dropped.
 pub(super) struct Service {
@@ -72,7 +72,7 @@ impl Service {
             if let Some(value) = ready(&log) {
                 return Ok(value);
             }
-            if self.process.try_wait()?.is_some() || started.elapsed() > PATIENCE {
+            if self.process.try_wait()?.is_some() || started.elapsed() > TIMEOUT {
                 bail!("a server did not start:\n{log}");
             }
             thread::sleep(Duration::from_millis(50));

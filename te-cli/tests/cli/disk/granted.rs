@@ -2,7 +2,7 @@
 
 use std::{fs, path::Path};
 
-use te_testkit::{PATIENCE, eventually};
+use te_testkit::{TIMEOUT, eventually};
 use tempfile::TempDir;
 
 use crate::{
@@ -42,7 +42,7 @@ async fn a_node_with_no_disk_gets_one_which_mooncakes_metrics_describe() {
 
     let user = master.user("").await;
     assert_eq!(user.put(0..6).await.len(), 6);
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         shows(
             &master,
             &[format!("master_allocated_file_size_bytes {}", 4 * MIB)],
@@ -61,7 +61,7 @@ async fn a_node_with_no_disk_gets_one_which_mooncakes_metrics_describe() {
         ("master_total_file_capacity_bytes", 15 * MIB),
     ];
     let expected = expected.map(|(name, value)| format!("{name} {value}"));
-    eventually(PATIENCE, || shows(&master, &expected));
+    eventually(TIMEOUT, || shows(&master, &expected));
 
     let _successor = master.node(&format!("{NODE} --take-over"));
     assert_eq!(user.hits(0..6).await.len(), 6);
@@ -74,7 +74,7 @@ fn the_disks_share_the_limit_on_their_folder_and_one_of_a_nodes_own_is_left_alon
     let flags = format!("--disk-dir={} --disk-capacity=1MiB", own.path().display());
     let _nodes = ["", "", "", &flags].map(|flags| master.node(&format!("{NODE} {flags}")));
     assert_eq!(disks(own.path()), [1 << 20]);
-    eventually(PATIENCE, || {
+    eventually(TIMEOUT, || {
         let disks = disks(root.path());
         assert!(
             disks.len() == 3 && disks.iter().sum::<u64>() <= 32 << 20,

@@ -25,8 +25,8 @@ async fn a_subfolder_with_no_node_is_adopted_until_one_comes_and_an_empty_one_is
     assert!(store.hits(0..60, 1).await < 55);
     store.put(0..10, 2).await;
     first.wait_for_line("adopted a disk");
-    eventually_async(PATIENCE, async || store.hits(10..60, 1).await == 50).await;
-    eventually(PATIENCE, || !subfolder(2).exists());
+    eventually_async(TIMEOUT, async || store.hits(10..60, 1).await == 50).await;
+    eventually(TIMEOUT, || !subfolder(2).exists());
     assert_eq!(store.hits(0..10, 2).await, 10);
 
     store.remove(10..20).await;
@@ -56,7 +56,7 @@ async fn a_donor_whose_ward_has_fenced_the_whole_epoch_keeps_its_objects_and_tak
     let floor = LinkToken { epoch, serial };
     engine.fence_below(floor).await.unwrap();
     let has_moved_on = async || engine.fenced_below() > Some(floor) && donor.is_joined();
-    eventually_async(PATIENCE, has_moved_on).await;
+    eventually_async(TIMEOUT, has_moved_on).await;
     store.put(10..20, 1).await;
     assert_eq!(store.hits(0..20, 1).await, 20);
 }

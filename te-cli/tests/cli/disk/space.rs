@@ -82,7 +82,7 @@ async fn nodes_that_come_late_to_a_full_file_system_get_their_share_in_any_folde
     let _first = small.start_node(&store, "one", "");
     store.put(0..PUTS, 1).await;
     let _later = ["one", "two"].map(|folder| small.start_node(&store, folder, ""));
-    eventually_async(PATIENCE, async || {
+    eventually_async(TIMEOUT, async || {
         let lens =
             ["one/kvferry-0", "one/kvferry-1", "two/kvferry-0"].map(|it| small.data_bytes(it));
         let offered = store.client.usage().await.unwrap().disk_capacity_bytes;
@@ -102,7 +102,7 @@ async fn a_size_is_reserved_so_a_file_system_that_fills_up_costs_no_put_remove_o
     small.fill();
     store.put(0..40, 1).await;
     store.remove(0..40).await;
-    eventually(PATIENCE, || !small.holds("data", &start_of(20)));
+    eventually(TIMEOUT, || !small.holds("data", &start_of(20)));
     assert_eq!(small.free_bytes(), 0);
 
     store.put(0..32 + IN_MEMORY, 2).await;

@@ -4,7 +4,7 @@ use std::{net::SocketAddr, ops::Range};
 
 use store_client::{Client, Error, Pin, PutOptions, RemoveOptions, Stored};
 use te_testkit::{
-    PATIENCE, Port, Process, Relay, StateHome, assert_pattern, eventually_async, pattern,
+    Port, Process, Relay, StateHome, TIMEOUT, assert_pattern, eventually_async, pattern,
 };
 use tempfile::TempDir;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
@@ -107,7 +107,7 @@ impl Cluster {
     }
 
     pub(super) async fn await_nodes(&self, count: u64) {
-        eventually_async(PATIENCE, async || {
+        eventually_async(TIMEOUT, async || {
             (self.client.usage().await).is_ok_and(|usage| usage.donors == count)
         })
         .await;
@@ -116,7 +116,7 @@ impl Cluster {
     /// How many objects are on disk, once those are at least `least`.
     pub(super) async fn await_on_disk(&self, least: usize) -> usize {
         let count = async || self.client.usage().await.unwrap().disk_used_bytes as usize / BLOCK;
-        eventually_async(PATIENCE, async || count().await >= least).await;
+        eventually_async(TIMEOUT, async || count().await >= least).await;
         count().await
     }
 

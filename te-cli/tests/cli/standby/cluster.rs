@@ -7,7 +7,7 @@ use std::{
 };
 
 use store_client::{Client, PutOptions, RemoveOptions};
-use te_testkit::{PATIENCE, Process, assert_pattern, eventually_async, pattern};
+use te_testkit::{Process, TIMEOUT, assert_pattern, eventually_async, pattern};
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
 use crate::kvferry::serve;
@@ -72,7 +72,7 @@ impl Store {
     pub(super) async fn recover(&self, from: &str, at: Instant, limit: Duration) {
         let mut retries = 0;
         for batch in batches(self.live()) {
-            eventually_async(PATIENCE, async || {
+            eventually_async(TIMEOUT, async || {
                 let is_whole = self.read(batch.clone()).await;
                 retries += usize::from(!is_whole);
                 is_whole
@@ -90,7 +90,7 @@ impl Store {
 
     /// How many removed keys have a value again, once every node has reported.
     pub(super) async fn revenants(&self) -> usize {
-        eventually_async(PATIENCE, async || {
+        eventually_async(TIMEOUT, async || {
             (self.client.usage().await).is_ok_and(|usage| usage.donors == NODES)
         })
         .await;

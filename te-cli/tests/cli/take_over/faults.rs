@@ -24,7 +24,7 @@ impl Script {
     /// Each request is one byte. `F` asks for the files, `C` for changes and `P` for the pause.
     fn run(node: &Process, requests: &str) -> Self {
         let stream = UnixStream::connect_addr(&socket_of(node)).unwrap();
-        stream.set_read_timeout(Some(PATIENCE)).unwrap();
+        stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut script = Self(stream);
         script.skip_answer();
         for request in requests.bytes() {
@@ -128,6 +128,6 @@ async fn a_caller_that_is_not_the_nodes_user_is_told_nothing() {
     node.wait_for_line("listening on ");
 
     let mut stream = UnixStream::connect_addr(&socket_of(&node)).unwrap();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     assert_eq!(stream.read(&mut [0]).unwrap(), 0);
 }

@@ -1,7 +1,7 @@
 use std::os::unix::process::ExitStatusExt;
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, Process, eventually, role};
+use te_testkit::{Process, TIMEOUT, eventually, role};
 
 const NO_ARGS: [&str; 0] = [];
 
@@ -20,7 +20,7 @@ fn echo(args: &[String]) {
 
 role!(sleeper);
 fn sleeper(_: &[String]) {
-    std::thread::sleep(2 * PATIENCE);
+    std::thread::sleep(2 * TIMEOUT);
 }
 
 role!(parent);
@@ -95,7 +95,7 @@ fn a_child_dies_with_the_process_that_started_it() {
         .unwrap();
     assert!(matches!(state(id), Some('R' | 'S' | 'D')));
     parent.kill();
-    eventually(PATIENCE, || matches!(state(id), None | Some('Z')));
+    eventually(TIMEOUT, || matches!(state(id), None | Some('Z')));
 }
 
 #[test]

@@ -1,13 +1,13 @@
 use std::time::Duration;
 
-use te_testkit::{PATIENCE, eventually, eventually_async};
+use te_testkit::{TIMEOUT, eventually, eventually_async};
 
 const BRIEFLY: Duration = Duration::from_millis(20);
 
 #[tokio::test]
 async fn a_check_is_repeated_until_it_holds() {
     let mut calls = 0;
-    eventually_async(PATIENCE, async || {
+    eventually_async(TIMEOUT, async || {
         calls += 1;
         calls == 3
     })
