@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use store_protocol::{Blocks, Miss, Report, TenantReport, Usage};
-use te_metrics::store::{self as metrics, BlockCounts, Tally, TenantFigures};
+use te_metrics::store::{self as metrics, BlockCounts, MasterCounters, TenantFigures};
 
 use crate::Segment;
 use crate::core::Core;
@@ -21,7 +21,7 @@ pub(crate) struct Publisher {
 /// What is read under the core's lock, to be published outside it.
 #[derive(Default)]
 pub(crate) struct Reading {
-    tally: Tally,
+    tally: MasterCounters,
     usage: Usage,
     segments: Vec<Segment>,
     soft_pins: u64,

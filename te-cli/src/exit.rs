@@ -11,7 +11,7 @@ pub(crate) enum Exit {
     /// A value stays that was to be overwritten or removed.
     Kept = 4,
     /// The doctor has found a problem.
-    Unwell = 5,
+    Unhealthy = 5,
 }
 
 impl Exit {

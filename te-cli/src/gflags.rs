@@ -6,7 +6,7 @@ use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command, builder::BoolishValueParser, error::ErrorKind};
 
-use crate::ignored::Remarks;
+use crate::ignored::DeferredLog;
 
 /// Makes `flag` a gflags boolean: bare it is true, and it takes a value only after `=`.
 pub(crate) fn boolean(flag: Arg) -> Arg {
@@ -41,11 +41,11 @@ pub(crate) fn truth(text: &str) -> Option<bool> {
 pub(crate) fn translate(
     mut program: Command,
     mut args: Vec<OsString>,
-    remarks: &mut Remarks,
+    deferred: &mut DeferredLog,
 ) -> Result<Vec<OsString>, clap::Error> {
     program.build();
     if let Some(command) = (args.get(1)).and_then(|name| program.find_subcommand_mut(name)) {
-        let words = builtins::expand(command, args.split_off(2), remarks);
+        let words = builtins::expand(command, args.split_off(2), deferred);
         args.extend(respell(command, words.map_err(crate::usage_error)?)?);
     }
     Ok(args)
@@ -136,7 +136,7 @@ mod tests {
 
     fn respelled(line: &str) -> Result<String, clap::Error> {
         let words = line.split(' ').map(OsString::from).collect();
-        let words = translate(crate::program(), words, &mut Remarks::default())?;
+        let words = translate(crate::program(), words, &mut DeferredLog::default())?;
         Ok(words.join(" ".as_ref()).into_string().unwrap())
     }
 

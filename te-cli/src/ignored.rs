@@ -5,15 +5,15 @@ use tracing::{info, warn};
 
 use crate::gflags;
 
-/// Flags that get one verdict.
+/// Flags that are handled alike.
 pub(crate) struct Ignored {
-    pub(crate) verdict: Verdict,
+    pub(crate) handling: Handling,
     /// Each as `name=default`, with Mooncake's default, which also shows the flag's type.
     pub(crate) flags: &'static str,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Verdict {
+pub(crate) enum Handling {
     /// It would keep data or limit a resource. The text says what to do instead.
     Refused(&'static str),
     /// kvferry gives what it is for, in the way that the text says.
@@ -23,11 +23,11 @@ pub(crate) enum Verdict {
 }
 
 /// What the value of such a flag is parsed to, unless it asks for nothing.
-type Request = Option<(Verdict, &'static str)>;
+type Request = Option<(Handling, &'static str)>;
 
 /// The flags of `table`, which the help does not show.
 pub(crate) fn flags(table: &'static [Ignored]) -> impl Iterator<Item = Arg> {
-    table.iter().flat_map(|&Ignored { verdict, flags }| {
+    table.iter().flat_map(|&Ignored { handling, flags }| {
         let flags = flags.split_whitespace().filter_map(|it| it.split_once('='));
         flags.map(move |(name, default)| {
             let mut flag = Arg::new(name).long(name).hide(true);
@@ -35,7 +35,7 @@ pub(crate) fn flags(table: &'static [Ignored]) -> impl Iterator<Item = Arg> {
                 flag = gflags::boolean(flag.action(ArgAction::SetTrue));
             }
             let parse = move |text: &str| -> Result<Request, &'static str> {
-                Ok(asks_for_something(text, default)?.then_some((verdict, name)))
+                Ok(asks_for_something(text, default)?.then_some((handling, name)))
             };
             flag.allow_negative_numbers(true).value_parser(parse)
         })
@@ -54,18 +54,18 @@ fn asks_for_something(text: &str, default: &str) -> Result<bool, &'static str> {
 
 /// What there is to say about a command line, once the log has started.
 #[derive(Debug, Default)]
-pub(crate) struct Remarks {
+pub(crate) struct DeferredLog {
     warnings: Vec<String>,
     notes: Vec<String>,
 }
 
-impl Remarks {
+impl DeferredLog {
     pub(crate) fn warn(&mut self, warning: String) {
         self.warnings.push(warning);
     }
 
-    /// Passes the verdicts on the ignored flags in `given`.
-    pub(crate) fn judge(&mut self, given: &ArgMatches) -> Result<(), clap::Error> {
+    /// Refuses or notes each of the ignored flags in `given`.
+    pub(crate) fn check_ignored(&mut self, given: &ArgMatches) -> Result<(), clap::Error> {
         let mut requests: Vec<_> = (given.ids())
             .filter_map(|id| *given.try_get_one::<Request>(id.as_str()).ok()??)
             .collect();
@@ -73,14 +73,14 @@ impl Remarks {
         for alike in requests.chunk_by(|a, b| a.0 == b.0) {
             let flags: Vec<_> = alike.iter().map(|(_, name)| format!("--{name}")).collect();
             match alike[0].0 {
-                Verdict::Refused(advice) => {
+                Handling::Refused(advice) => {
                     let message = format!("kvferry cannot honour {}: {advice}\n", flags.join(", "));
                     return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
                 }
-                Verdict::Needless(reason) => {
+                Handling::Needless(reason) => {
                     (self.notes).push(format!("no need for {}: {reason}", flags.join(", ")));
                 }
-                Verdict::Tuning => {
+                Handling::Tuning => {
                     let warning = |flag| format!("{flag} has no effect in kvferry");
                     self.warnings.extend(flags.iter().map(warning));
                 }

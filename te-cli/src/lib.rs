@@ -10,6 +10,7 @@ mod disk_flags;
 mod doctor;
 mod draft;
 mod engine_flags;
+mod ephemeral_engine;
 mod exit;
 #[cfg(fuzzing)]
 pub mod fuzzing;
@@ -32,14 +33,13 @@ mod service;
 mod settings;
 mod status;
 mod units;
-mod visitor;
 
 use std::{ffi::OsString, process::ExitCode, thread};
 
 use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
 use tracing::level_filters::LevelFilter;
 
-use crate::{child::Launcher, ignored::Remarks, logging::LogFlags};
+use crate::{child::Launcher, ignored::DeferredLog, logging::LogFlags};
 // For the Python package, whose log and HTTP port have the same limits. Not a stable interface.
 #[doc(hidden)]
 pub use crate::{
@@ -115,8 +115,8 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
 /// such as `python -m kvferry`.
 pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = args.into_iter().collect();
-    let mut remarks = Remarks::default();
-    let (name, command, log) = match parse(args.clone(), &mut remarks) {
+    let mut deferred = DeferredLog::default();
+    let (name, command, log) = match parse(args.clone(), &mut deferred) {
         Ok(parsed) => parsed,
         Err(error) => {
             let _ = error.print();
@@ -126,7 +126,7 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
     let launcher = Launcher::new(launcher, args, &log);
     match log
         .start(name, command.log_level())
-        .map(|()| remarks.log())
+        .map(|()| deferred.log())
         .and_then(|()| execute(command, &launcher))
     {
         Ok(()) => 0,
@@ -153,11 +153,11 @@ fn program() -> clap::Command {
 /// Weaker settings go in front of the command line, since the last use of a flag wins.
 fn parse(
     mut args: Vec<OsString>,
-    remarks: &mut Remarks,
+    deferred: &mut DeferredLog,
 ) -> Result<(&'static str, Command, LogFlags), clap::Error> {
     let mooncakes_name = mooncake::take_prefix(&mut args)?;
     let parser = mooncakes_name.map_or_else(program, |_| mooncake::program());
-    let mut args = gflags::translate(parser.clone(), args, remarks)?;
+    let mut args = gflags::translate(parser.clone(), args, deferred)?;
     // A setting may yet supply a flag that is required.
     let given = |args: &[_]| {
         parser
@@ -181,7 +181,7 @@ fn parse(
     if let Command::Master(master) = Cli::from_arg_matches(&matches)?.command
         && let Some(path) = master.file()
     {
-        let flags = master::config_file::flags(&parser, path, remarks).map_err(usage_error)?;
+        let flags = master::config_file::flags(&parser, path, deferred).map_err(usage_error)?;
         prepend(&mut args, flags);
         matches = parser.try_get_matches_from(&args)?;
     }
@@ -189,7 +189,7 @@ fn parse(
     let log = match (&command, matches.subcommand()) {
         (Command::Completions(_), _) | (_, None) => LogFlags::default(),
         (_, Some((_, flags))) => {
-            remarks.judge(flags)?;
+            deferred.check_ignored(flags)?;
             LogFlags::from_arg_matches(flags)?
         }
     };

@@ -6,6 +6,7 @@
 
 #![forbid(unsafe_code)]
 
+mod dynamic;
 mod endpoint;
 mod engine;
 #[cfg(feature = "exporter")]
@@ -14,7 +15,6 @@ mod metric;
 pub mod rdma;
 #[cfg(feature = "exporter")]
 mod recorder;
-mod roll;
 #[cfg(feature = "exporter")]
 mod routes;
 pub mod store;

@@ -1,18 +1,18 @@
 //! The store's metrics. Those of the master have Mooncake's names where it has any, for existing dashboards.
 
+mod counters;
 mod hits;
-mod tally;
 mod tenants;
 
 use std::time::Duration;
 
 use metrics::Unit;
 
+pub use self::counters::{MasterCall, MasterCounters};
 pub use self::hits::{BlockCounts, record_blocks, record_capacity_curve};
-pub use self::tally::{MasterCall, Tally};
 pub use self::tenants::{TenantFigures, record_tenants};
+use crate::dynamic::DynamicMetric;
 use crate::metric::{Counter, Gauge, Histogram, Metric};
-use crate::roll::Roll;
 
 static HITS: Metric<Counter> = Metric::new(
     "store_hits_total",
@@ -136,17 +136,17 @@ static CLUSTER_QUEUE_PAIRS: Metric<Gauge> = Metric::new(
     [],
     "RDMA queue pairs that all clients and donors hold.",
 );
-static CLIENT_QUEUE_PAIRS: Roll = Roll::gauge(
+static CLIENT_QUEUE_PAIRS: DynamicMetric = DynamicMetric::gauge(
     "master_client_queue_pairs",
     ["client"],
     "RDMA queue pairs that one client or donor holds.",
 );
-static SEGMENT_ALLOCATED: Roll = Roll::gauge(
+static SEGMENT_ALLOCATED: DynamicMetric = DynamicMetric::gauge(
     "segment_allocated_bytes",
     ["segment"],
     "Bytes of one segment that are in use.",
 );
-static SEGMENT_CAPACITY: Roll = Roll::gauge(
+static SEGMENT_CAPACITY: DynamicMetric = DynamicMetric::gauge(
     "segment_total_capacity_bytes",
     ["segment"],
     "Bytes that one segment has.",
@@ -229,12 +229,12 @@ pub fn record_queue_pairs(by_client: impl IntoIterator<Item = (String, u64)>) {
 /// and go, and the sizes of the values stored.
 #[cfg(feature = "exporter")]
 pub(crate) fn render_unrecorded_series(page: &mut String) {
-    for roll in [&CLIENT_QUEUE_PAIRS, &SEGMENT_ALLOCATED, &SEGMENT_CAPACITY] {
-        roll.render(page);
+    for metric in [&CLIENT_QUEUE_PAIRS, &SEGMENT_ALLOCATED, &SEGMENT_CAPACITY] {
+        metric.render(page);
     }
     hits::render(page);
     tenants::render(page);
-    tally::render_value_sizes(page);
+    counters::render_value_sizes(page);
 }
 
 /// Counts one operation as in flight for as long as it lives.

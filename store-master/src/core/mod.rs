@@ -62,7 +62,7 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use store_protocol::{Amendment, Call, FromMaster, Id, Identity, Keys, Reason, Reply, ToMaster};
-use te_metrics::store::{MasterCall, Tally};
+use te_metrics::store::{MasterCall, MasterCounters};
 
 use self::barriers::{Barriers, Sequel};
 use self::catalog::Catalog;
@@ -103,7 +103,7 @@ pub struct Core {
     loads: Loads,
     barriers: Barriers,
     census: Census,
-    tally: Tally,
+    tally: MasterCounters,
     meter: Meter,
     /// When the master started or last lost a donor, after which donors are likely to join.
     lost_donor_at: Duration,
@@ -210,7 +210,7 @@ impl Core {
             loads: Loads::default(),
             barriers: Barriers::default(),
             census: Census::default(),
-            tally: Tally::default(),
+            tally: MasterCounters::default(),
             meter: Meter::new(),
             lost_donor_at: Duration::ZERO,
             leads_until,

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use store_protocol::{ClientReport, DonorReport, Report, Status, Tenant, Usage};
-use te_metrics::store::{MasterCall, Tally};
+use te_metrics::store::{MasterCall, MasterCounters};
 
 use super::Core;
 use super::catalog::Item;
@@ -101,7 +101,7 @@ impl Core {
     }
 
     /// What was served since the last call.
-    pub(crate) fn take_tally(&mut self) -> Tally {
+    pub(crate) fn take_tally(&mut self) -> MasterCounters {
         std::mem::take(&mut self.tally)
     }
 

@@ -59,13 +59,13 @@ pub(super) fn offered(descriptor: &SegmentDescriptor) -> Vec<Range<u64>> {
     ranges
 }
 
-enum Place {
+enum BufferLocation {
     Anywhere,
     Node(u32),
     Gpu(Cuda, u32),
 }
 
-impl Place {
+impl BufferLocation {
     fn allocate(&self, len: usize) -> Result<Memory> {
         Ok(match self {
             Self::Anywhere => Memory::allocate(len)?,
@@ -75,15 +75,15 @@ impl Place {
     }
 }
 
-fn places(args: &Args) -> Result<Vec<Place>> {
+fn places(args: &Args) -> Result<Vec<BufferLocation>> {
     if !args.use_vram {
         let nodes = Topology::discover().numa_nodes();
         return Ok(match nodes.is_empty() {
-            true => vec![Place::Anywhere],
-            false => nodes.into_iter().map(Place::Node).collect(),
+            true => vec![BufferLocation::Anywhere],
+            false => nodes.into_iter().map(BufferLocation::Node).collect(),
         });
     }
     let cuda = Cuda::load().context("--use_vram needs a GPU")?;
     let gpus = u32::try_from(args.gpu_id).map_or(0..cuda.device_count(), |gpu| gpu..gpu + 1);
-    Ok(gpus.map(|gpu| Place::Gpu(cuda, gpu)).collect())
+    Ok(gpus.map(|gpu| BufferLocation::Gpu(cuda, gpu)).collect())
 }

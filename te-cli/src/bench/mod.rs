@@ -70,10 +70,10 @@ async fn measure(args: &Args, engine: &Engine, target: &str) -> Result<()> {
             })?;
         }
         let (rails, started) = (engine.rails(), Instant::now());
-        let tallies = in_parallel(&mut submitters, |submitter| {
+        let all_stats = in_parallel(&mut submitters, |submitter| {
             submitter.repeat(operation, started, args.duration)
         })?;
-        let report = Report::new(args, &tallies, started.elapsed(), &rails, &engine.rails());
+        let report = Report::new(args, &all_stats, started.elapsed(), &rails, &engine.rails());
         if args.verify {
             in_parallel(&mut submitters, |submitter| match operation {
                 Operation::Read => submitter.check(),

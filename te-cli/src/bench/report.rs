@@ -9,7 +9,7 @@ use clap::{ValueEnum, builder::PossibleValue};
 use serde::Serialize;
 use transfer_engine::{Operation, RailStatus};
 
-use super::{Args, submitter::Tally};
+use super::{Args, submitter::ThreadStats};
 use crate::{
     latency::{Latencies, Percentiles},
     units,
@@ -30,13 +30,13 @@ pub(super) struct Report {
     latency_us: Percentiles,
     verified: bool,
     /// By the initiator's buffer: `cuda:0`, `cpu:1`.
-    buffers: Vec<Part>,
+    buffers: Vec<Breakdown>,
     /// By the initiator's RDMA device.
-    nics: Vec<Part>,
+    nics: Vec<Breakdown>,
 }
 
 #[derive(Debug, Serialize)]
-struct Part {
+struct Breakdown {
     name: String,
     gb_per_second: f64,
     /// Of the whole run's bytes.
@@ -46,22 +46,22 @@ struct Part {
 impl Report {
     pub(super) fn new(
         args: &Args,
-        tallies: &[Tally],
+        all_stats: &[ThreadStats],
         elapsed: Duration,
         rails_before: &[RailStatus],
         rails: &[RailStatus],
     ) -> Self {
         let (mut latencies, mut protocols) = (Latencies::default(), BTreeSet::new());
         let mut batches_by_buffer = BTreeMap::<_, u64>::new();
-        for tally in tallies {
-            latencies.merge(&tally.latencies);
-            protocols.extend(&tally.protocols);
-            *batches_by_buffer.entry(tally.location).or_default() += tally.batches;
+        for stats in all_stats {
+            latencies.merge(&stats.latencies);
+            protocols.extend(&stats.protocols);
+            *batches_by_buffer.entry(stats.location).or_default() += stats.batches;
         }
         let (seconds, batches) = (elapsed.as_secs_f64(), batches_by_buffer.values().sum());
         let bytes_of =
             |batches: u64| batches as f64 * f64::from(args.batch_size) * args.block_size as f64;
-        let part = |name, bytes| Part {
+        let part = |name, bytes| Breakdown {
             name,
             gb_per_second: bytes / seconds / 1e9,
             share: bytes / bytes_of(batches),
@@ -119,7 +119,7 @@ impl Report {
             "throughput     {throughput}, {:.0} {operation}s/s",
             self.requests_per_second
         )?;
-        for Part {
+        for Breakdown {
             name,
             gb_per_second,
             share,

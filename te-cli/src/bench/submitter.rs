@@ -24,7 +24,7 @@ pub(super) struct Submitter {
 }
 
 #[derive(Debug)]
-pub(super) struct Tally {
+pub(super) struct ThreadStats {
     pub(super) location: MemoryLocation,
     pub(super) batches: u64,
     pub(super) latencies: Latencies,
@@ -65,20 +65,20 @@ impl Submitter {
         operation: Operation,
         started: Instant,
         duration: Duration,
-    ) -> Result<Tally> {
-        let mut tally = Tally {
+    ) -> Result<ThreadStats> {
+        let mut stats = ThreadStats {
             location: self.region.location(),
             batches: 0,
             latencies: Latencies::default(),
             protocols: BTreeSet::new(),
         };
-        while tally.batches == 0 || started.elapsed() < duration {
+        while stats.batches == 0 || started.elapsed() < duration {
             let submitted = Instant::now();
-            self.transfer(operation, &mut tally.protocols)?;
-            tally.latencies.record(submitted.elapsed());
-            tally.batches += 1;
+            self.transfer(operation, &mut stats.protocols)?;
+            stats.latencies.record(submitted.elapsed());
+            stats.batches += 1;
         }
-        Ok(tally)
+        Ok(stats)
     }
 
     /// Gives each block a pattern of its own.

@@ -14,11 +14,11 @@ pub(super) struct Gpus(Vec<Gpu>);
 #[derive(Debug, Serialize)]
 struct Gpu {
     location: String,
-    ways: Vec<Way>,
+    ways: Vec<CopyMethod>,
 }
 
 #[derive(Debug, Serialize)]
-struct Way {
+struct CopyMethod {
     what: &'static str,
     takes: &'static str,
     /// Why it does not take the fastest.
@@ -57,7 +57,7 @@ impl Gpu {
         const BOUNCED: &str = "through pinned buffers";
 
         let ways = cuda.ways(gpu).ok()?;
-        let way = |what, works: &transport_core::Result<()>, fastest, next| Way {
+        let way = |what, works: &transport_core::Result<()>, fastest, next| CopyMethod {
             what,
             takes: if works.is_ok() { fastest } else { next },
             reason: works.as_ref().err().map(ToString::to_string),

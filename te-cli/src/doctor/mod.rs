@@ -21,13 +21,15 @@ use self::{
     findings::Findings,
     gpus::Gpus,
     memory::Memory,
-    mooncake::Names,
-    peer::Reach,
+    mooncake::MooncakeNames,
+    peer::PeerCheck,
     report::Report,
     services::{Master, Metadata},
-    topology::Layout,
+    topology::HostTopology,
 };
-use crate::{child::Launcher, exit::Exit, gflags, output, units, visitor::VisitorFlags};
+use crate::{
+    child::Launcher, ephemeral_engine::EphemeralEngineFlags, exit::Exit, gflags, output, units,
+};
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
@@ -44,7 +46,7 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: VisitorFlags,
+    engine: EphemeralEngineFlags,
 }
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
@@ -59,7 +61,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     output::report(&report, args.json)?;
     ensure!(
         !report.findings.has_problem(),
-        Exit::Unwell.because("there is a problem; the findings say what to do")
+        Exit::Unhealthy.because("there is a problem; the findings say what to do")
     );
     Ok(())
 }
@@ -69,10 +71,10 @@ async fn examine(args: &Args, mut config: EngineConfig, launcher: &Launcher) -> 
     let rdma = Devices::examine(&config, &mut findings);
     let nics = rdma.selected();
     let memory = Memory::examine(nics.len(), &mut findings);
-    let topology = Layout::examine(&config, &nics, &mut findings);
+    let topology = HostTopology::examine(&config, &nics, &mut findings);
     let gpus = Gpus::examine(&mut findings);
     let metadata = Metadata::examine(&config, &mut findings).await;
-    let mooncake = Names::examine(launcher, &mut findings).await;
+    let mooncake = MooncakeNames::examine(launcher, &mut findings).await;
     let mut report = Report {
         rdma,
         memory,
@@ -110,7 +112,7 @@ async fn examine(args: &Args, mut config: EngineConfig, launcher: &Launcher) -> 
 
     match &args.peer {
         Some(name) if can_find_peers => {
-            report.peer = Some(Reach::examine(&config, &protocols, name, findings).await);
+            report.peer = Some(PeerCheck::examine(&config, &protocols, name, findings).await);
         }
         Some(name) => findings.note(
             format!("{name} was not tried, since its name is in the metadata store"),

@@ -15,7 +15,7 @@ const REINSTALL: &str = "Install kvferry-mooncake-compat again, with pip's --for
 
 /// What `kvferry/_mooncake_names.py` prints.
 #[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Names {
+pub(super) struct MooncakeNames {
     served_by: Option<Server>,
     /// Why `mooncake.store` and `mooncake.engine` cannot be imported.
     error: Option<String>,
@@ -43,7 +43,7 @@ enum Compat {
     Serving,
 }
 
-impl Names {
+impl MooncakeNames {
     /// `None` for a program that is not part of a Python environment.
     pub(super) async fn examine(launcher: &Launcher, findings: &mut Findings) -> Option<Self> {
         let names = Self::probe(launcher.host()?).await.inspect_err(|error| {
@@ -107,7 +107,7 @@ impl Names {
     }
 }
 
-impl fmt::Display for Names {
+impl fmt::Display for MooncakeNames {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self.served_by {
             Some(Server::Kvferry) => "Mooncake's names: served by kvferry",

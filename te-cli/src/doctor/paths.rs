@@ -13,12 +13,12 @@ use super::{findings::Findings, microseconds};
 use crate::output::escaped;
 
 /// A connection's first probe is slow, and a Mooncake peer may drop a good path's first try.
-const ROUNDS: usize = 16;
-const ROUND: Duration = Duration::from_millis(20);
+const PROBES: usize = 16;
+const PROBE_INTERVAL: Duration = Duration::from_millis(20);
 
 /// By local NIC, and then by remote NIC.
 #[derive(Debug, Default, Serialize)]
-pub(super) struct Matrix(Vec<Path>);
+pub(super) struct PathMatrix(Vec<Path>);
 
 #[derive(Debug, Serialize)]
 struct Path {
@@ -31,20 +31,20 @@ struct Path {
     reason: Option<String>,
 }
 
-impl Matrix {
+impl PathMatrix {
     /// Probes the paths of `engine`, which has only `peer` open, until each has had its verdict.
-    pub(super) async fn probe(engine: &Engine, peer: &Peer, patience: Duration) -> Self {
+    pub(super) async fn probe(engine: &Engine, peer: &Peer, timeout: Duration) -> Self {
         let has_verdict = |it: &PathStatus| matches!(it.state, PathState::Live | PathState::Down);
-        let (started, mut rounds) = (Instant::now(), 0);
+        let (started, mut probes) = (Instant::now(), 0);
         let mut paths = engine.paths();
-        while rounds < ROUNDS && started.elapsed() < patience {
+        while probes < PROBES && started.elapsed() < timeout {
             peer.submit(Vec::new()).await;
-            tokio::time::sleep(ROUND).await;
+            tokio::time::sleep(PROBE_INTERVAL).await;
             for (path, mut latest) in paths.iter_mut().zip(engine.paths()) {
                 latest.latency = latest.latency.map(|it| it.min(path.latency.unwrap_or(it)));
                 *path = latest;
             }
-            rounds += usize::from(paths.iter().all(has_verdict));
+            probes += usize::from(paths.iter().all(has_verdict));
         }
         let path = |status: PathStatus| Path {
             local: status.local_nic,
@@ -102,7 +102,7 @@ fn by_name<S: Serializer>(state: &PathState, serializer: S) -> Result<S::Ok, S::
     serializer.collect_str(state)
 }
 
-impl fmt::Display for Matrix {
+impl fmt::Display for PathMatrix {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Vec::new();
         for row in self.0.chunk_by(|path, next| path.local == next.local) {
@@ -139,7 +139,7 @@ impl fmt::Display for Matrix {
 mod tests {
     use super::*;
 
-    fn matrix(live: &[(&str, &str)]) -> Matrix {
+    fn matrix(live: &[(&str, &str)]) -> PathMatrix {
         let path = |pair @ (local, remote): (&str, &str)| {
             let is_live = live.contains(&pair);
             Path {
@@ -154,7 +154,7 @@ mod tests {
                 reason: (!is_live).then(|| "refused\x1b[2J".to_owned()),
             }
         };
-        Matrix(
+        PathMatrix(
             [("a0", "b0"), ("a0", "b1"), ("a1", "b0"), ("a1", "b1")]
                 .map(path)
                 .into(),

@@ -7,12 +7,12 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use tokio::{net::TcpStream, time::timeout};
+use tokio::{net::TcpStream, time};
 use transfer_engine::{
     Access, Engine, EngineConfig, Error, Peer, Protocol, Request, TransferError,
 };
 
-use super::{findings::Findings, microseconds, paths::Matrix};
+use super::{findings::Findings, microseconds, paths::PathMatrix};
 use crate::output::escaped;
 
 /// Many packets of the largest size, since a path with too small an MTU passes its probes.
@@ -20,14 +20,14 @@ const LARGE_READ_BYTES: u64 = 64 << 10;
 const TIMED_READS: usize = 16;
 
 #[derive(Debug, Serialize)]
-pub(super) struct Reach {
+pub(super) struct PeerCheck {
     name: String,
-    transports: Vec<Trial>,
-    paths: Matrix,
+    transports: Vec<TransportCheck>,
+    paths: PathMatrix,
 }
 
 #[derive(Debug, Serialize)]
-struct Trial {
+struct TransportCheck {
     transport: &'static str,
     state: State,
     /// The shortest read of one byte. There is none if the peer offers no memory.
@@ -44,7 +44,7 @@ enum State {
     Absent,
 }
 
-impl Reach {
+impl PeerCheck {
     /// Each transport gets an engine of its own, so that no other can stand in for it.
     pub(super) async fn examine(
         config: &EngineConfig,
@@ -52,17 +52,17 @@ impl Reach {
         name: &str,
         findings: &mut Findings,
     ) -> Self {
-        let mut reach = Self {
+        let mut check = Self {
             name: name.to_owned(),
             transports: Vec::new(),
-            paths: Matrix::default(),
+            paths: PathMatrix::default(),
         };
         // The same-host transport cannot run alone, and no peer depends on it.
         for &protocol in protocols.iter().filter(|&&it| it != Protocol::Local) {
             let mut config = config.clone();
             config.protocols = protocol.into();
-            match reach.try_alone(protocol, config).await {
-                Ok(trial) => reach.transports.push(trial),
+            match check.try_alone(protocol, config).await {
+                Ok(trial) => check.transports.push(trial),
                 Err(error) => {
                     let advice = match error {
                         Error::Transfer(TransferError::Denied { .. }) => {
@@ -73,29 +73,29 @@ impl Reach {
                         }
                     };
                     findings.problem(format!("cannot open {name}: {error}"), advice);
-                    return reach;
+                    return check;
                 }
             }
         }
-        reach.judge(findings);
-        reach
+        check.judge(findings);
+        check
     }
 
     async fn try_alone(
         &mut self,
         protocol: Protocol,
         config: EngineConfig,
-    ) -> Result<Trial, Error> {
-        let patience = config.timeout;
+    ) -> Result<TransportCheck, Error> {
+        let timeout = config.timeout;
         let engine = Engine::start(config).await?;
-        let trial = |state, latency: Option<Duration>, reason| Trial {
+        let trial = |state, latency: Option<Duration>, reason| TransportCheck {
             transport: protocol.as_str(),
             state,
             latency_us: latency.map(microseconds),
             reason,
         };
         let trial = match engine.open(&self.name).await {
-            Ok(peer) => Ok(match self.exercise(&engine, &peer, patience).await {
+            Ok(peer) => Ok(match self.exercise(&engine, &peer, timeout).await {
                 Ok(latency) => trial(State::Live, latency, None),
                 Err(error) => trial(State::Down, None, Some(format!("{error:#}"))),
             }),
@@ -112,15 +112,15 @@ impl Reach {
         &mut self,
         engine: &Engine,
         peer: &Peer,
-        patience: Duration,
+        timeout: Duration,
     ) -> Result<Option<Duration>> {
         let descriptor = peer.descriptor();
         if peer.protocol() == Protocol::Rdma {
-            self.paths = Matrix::probe(engine, peer, patience).await;
+            self.paths = PathMatrix::probe(engine, peer, timeout).await;
             ensure!(self.paths.has_live_path(), "no path answers");
         } else if descriptor.buffers.is_empty() {
             let (host, port) = (&*descriptor.tcp_data_host, descriptor.tcp_data_port);
-            let connect = async { timeout(patience, TcpStream::connect((host, port))).await? };
+            let connect = async { time::timeout(timeout, TcpStream::connect((host, port))).await? };
             (connect.await).with_context(|| format!("cannot connect to port {port} of {host}"))?;
         }
         match descriptor.buffers.iter().find(|buffer| buffer.length > 0) {
@@ -181,7 +181,7 @@ async fn time_reads(engine: &Engine, peer: &Peer, addr: u64, len: u64) -> Result
     Ok(shortest)
 }
 
-impl fmt::Display for Reach {
+impl fmt::Display for PeerCheck {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Peer {}", escaped(&self.name))?;
         if self.transports.is_empty() {

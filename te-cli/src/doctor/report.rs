@@ -2,20 +2,22 @@ use std::fmt;
 
 use serde::Serialize;
 
-use super::{Devices, Findings, Gpus, Layout, Master, Memory, Metadata, Names, Reach};
+use super::{
+    Devices, Findings, Gpus, HostTopology, Master, Memory, Metadata, MooncakeNames, PeerCheck,
+};
 
 #[derive(Debug, Serialize)]
 pub(super) struct Report {
     pub(super) rdma: Devices,
     pub(super) memory: Memory,
-    pub(super) topology: Layout,
+    pub(super) topology: HostTopology,
     pub(super) gpus: Gpus,
     pub(super) metadata: Option<Metadata>,
-    pub(super) mooncake: Option<Names>,
+    pub(super) mooncake: Option<MooncakeNames>,
     /// Those that a node with these settings runs, best first.
     pub(super) transports: Vec<&'static str>,
     pub(super) master: Option<Master>,
-    pub(super) peer: Option<Reach>,
+    pub(super) peer: Option<PeerCheck>,
     pub(super) findings: Findings,
 }
 

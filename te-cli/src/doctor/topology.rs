@@ -10,22 +10,22 @@ use transport_core::Topology;
 use super::findings::Findings;
 
 #[derive(Debug, Serialize)]
-pub(super) struct Layout {
-    places: Vec<Place>,
+pub(super) struct HostTopology {
+    places: Vec<Locality>,
     /// Why CUDA cannot be used, if it cannot.
     no_gpu_reason: Option<String>,
 }
 
 /// Somewhere that memory can be.
 #[derive(Debug, Serialize)]
-struct Place {
+struct Locality {
     location: String,
     numa_node: Option<u32>,
     pci_address: Option<&'static str>,
     preferred_devices: Vec<String>,
 }
 
-impl Layout {
+impl HostTopology {
     pub(super) fn examine(config: &EngineConfig, nics: &[String], findings: &mut Findings) -> Self {
         let mut topology = Topology::discover();
         let nodes = topology.numa_nodes().into_iter();
@@ -48,7 +48,7 @@ impl Layout {
         let place = |(location, pci_address): (MemoryLocation, _)| {
             let name = location.to_string();
             let preferred = matrix.get(&name).map_or(nics, |(preferred, _)| preferred);
-            Place {
+            Locality {
                 numa_node: topology.node_of(location),
                 pci_address,
                 preferred_devices: (nics.iter().filter(|nic| preferred.contains(nic)).cloned())
@@ -74,7 +74,7 @@ impl Layout {
     }
 }
 
-impl Place {
+impl Locality {
     fn is_far_from_its_devices(&self, topology: &Topology) -> bool {
         let is_far = |nic: &String| {
             let nodes = topology.node_of_nic(nic).zip(self.numa_node);
@@ -102,7 +102,7 @@ fn given_matrix(_: &EngineConfig) -> Option<PriorityMatrix> {
     None
 }
 
-impl fmt::Display for Layout {
+impl fmt::Display for HostTopology {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "Topology")?;
         for place in &self.places {

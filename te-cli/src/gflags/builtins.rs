@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 
 use super::{find, find_negated, split, takes_next_word, truth};
-use crate::{ignored::Remarks, settings};
+use crate::{ignored::DeferredLog, settings};
 
 const MAX_NESTING: usize = 8;
 const MAX_WORDS: usize = 1 << 16;
@@ -15,15 +15,15 @@ const MAX_WORDS: usize = 1 << 16;
 pub(super) fn expand(
     command: &Command,
     words: Vec<OsString>,
-    remarks: &mut Remarks,
+    deferred: &mut DeferredLog,
 ) -> Result<Vec<OsString>> {
-    let mut line = Line {
+    let mut expansion = Expansion {
         command,
-        remarks,
+        deferred,
         words: Vec::new(),
         excused: Vec::new(),
     };
-    line.extend(words, 0)?;
+    expansion.extend(words, 0)?;
     let is_excused = |word: &OsString| {
         let name = unknown_name(command, word);
         let names = name
@@ -31,21 +31,21 @@ pub(super) fn expand(
             .chain(name.and_then(|it| it.strip_prefix("no")));
         names
             .into_iter()
-            .any(|name| line.excused.iter().any(|it| it == name))
+            .any(|name| expansion.excused.iter().any(|it| it == name))
     };
-    line.words.retain(|word| !is_excused(word));
-    Ok(line.words)
+    expansion.words.retain(|word| !is_excused(word));
+    Ok(expansion.words)
 }
 
-struct Line<'a> {
+struct Expansion<'a> {
     command: &'a Command,
-    remarks: &'a mut Remarks,
+    deferred: &'a mut DeferredLog,
     words: Vec<OsString>,
     /// The names in `--undefok`.
     excused: Vec<String>,
 }
 
-impl Line<'_> {
+impl Expansion<'_> {
     fn extend(&mut self, words: Vec<OsString>, depth: usize) -> Result<()> {
         ensure!(
             depth <= MAX_NESTING && self.words.len() <= MAX_WORDS,
@@ -115,7 +115,7 @@ impl Line<'_> {
             match unknown_name(self.command, &line) {
                 Some(name) if !["flagfile", "fromenv", "tryfromenv", "undefok"].contains(&name) => {
                     let path = path.display();
-                    (self.remarks).warn(format!("--{name} in {path} is not a flag of {program}"));
+                    (self.deferred).warn(format!("--{name} in {path} is not a flag of {program}"));
                 }
                 _ => flags.push(line),
             }

@@ -17,15 +17,15 @@ use clap::Arg;
 use tracing::{Level, level_filters::LevelFilter};
 use tracing_subscriber::fmt::writer::{BoxMakeWriter, MakeWriterExt};
 
-use crate::ignored::{self, Ignored, Verdict};
+use crate::ignored::{self, Handling, Ignored};
 
 const IGNORED: &[Ignored] = &[
     Ignored {
-        verdict: Verdict::Needless("lines that cannot be written are dropped"),
+        handling: Handling::Needless("lines that cannot be written are dropped"),
         flags: "stop_logging_if_full_disk=false",
     },
     Ignored {
-        verdict: Verdict::Tuning,
+        handling: Handling::Tuning,
         flags: "alsologtoemail= colorlogtostderr=false drop_log_memory=true log_backtrace_at=
             log_link= log_prefix=true logbuflevel=0 logbufsecs=30 logemaillevel=999
             logmailer=/bin/mail symbolize_stacktrace=true vmodule=",

@@ -12,10 +12,10 @@ const LINES_PER_WINDOW: u32 = 100;
 
 /// Limits the rate of each place that logs, so that a flood from one hides nothing from another.
 #[derive(Debug, Default)]
-pub struct Throttle(Mutex<HashMap<Identifier, Site>>);
+pub struct Throttle(Mutex<HashMap<Identifier, CallSite>>);
 
 #[derive(Debug)]
-struct Site {
+struct CallSite {
     metadata: &'static Metadata<'static>,
     window_start: Instant,
     admitted: u32,
@@ -33,7 +33,7 @@ impl Throttle {
     /// Whether a line from this place may be logged.
     pub fn admits(&self, metadata: &'static Metadata<'static>, now: Instant) -> bool {
         let mut sites = self.0.lock();
-        let site = sites.entry(metadata.callsite()).or_insert(Site {
+        let site = sites.entry(metadata.callsite()).or_insert(CallSite {
             metadata,
             window_start: now,
             admitted: 0,
@@ -54,7 +54,7 @@ impl Throttle {
     pub fn take_suppressed(&self) -> Vec<Suppressed> {
         let mut sites = self.0.lock();
         let flooding = sites.values_mut().filter(|site| site.suppressed > 0);
-        let take = |site: &mut Site| {
+        let take = |site: &mut CallSite| {
             let (module, line) = (site.metadata.target(), site.metadata.line());
             Suppressed {
                 site: format!("{module}:{}", line.unwrap_or_default()),

@@ -6,19 +6,23 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::{gflags, ignored::Remarks, settings};
+use crate::{gflags, ignored::DeferredLog, settings};
 
 /// The file's settings as flags of `program`'s master, whose parser then refuses a wrong value.
 pub(crate) fn flags(
     program: &Command,
     path: &Path,
-    remarks: &mut Remarks,
+    deferred: &mut DeferredLog,
 ) -> Result<Vec<OsString>> {
-    let flags = settings::read_text(path).and_then(|text| parse(program, &text, remarks));
+    let flags = settings::read_text(path).and_then(|text| parse(program, &text, deferred));
     flags.with_context(|| format!("cannot use {}", path.display()))
 }
 
-pub(crate) fn parse(program: &Command, text: &str, remarks: &mut Remarks) -> Result<Vec<OsString>> {
+pub(crate) fn parse(
+    program: &Command,
+    text: &str,
+    deferred: &mut DeferredLog,
+) -> Result<Vec<OsString>> {
     let master = program.find_subcommand("master").expect("it is a command");
     let documents = YamlLoader::load_from_str(text)?;
     let [Yaml::Hash(settings)] = &documents[..] else {
@@ -41,7 +45,7 @@ pub(crate) fn parse(program: &Command, text: &str, remarks: &mut Remarks) -> Res
             // Mooncake passes over it, and its samples have keys of other releases.
             let names = master.get_arguments().filter_map(|it| it.get_long());
             let advice = settings::advice(&name, names.filter(|it| *it != name));
-            remarks.warn(format!(
+            deferred.warn(format!(
                 "`{name}` in --config_path is not a setting{advice}"
             ));
             continue;
@@ -63,7 +67,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> Result<Vec<OsString>> {
-        super::parse(&crate::program(), text, &mut Remarks::default())
+        super::parse(&crate::program(), text, &mut DeferredLog::default())
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use store_master::DiskGrant;
 
-use super::succession::given;
+use super::election::given;
 use crate::gflags;
 
 /// Mooncake's default, and its word for no limit.
@@ -18,7 +18,7 @@ const LEAST_LIMIT: ByteSize = ByteSize::kib(64);
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case")]
-pub(super) struct Disks {
+pub(super) struct DiskGrantFlags {
     /// Donors with no disk of their own get one under this folder, which their hosts must have
     #[arg(long, value_name = "FOLDER")]
     root_fs_dir: Option<String>,
@@ -30,7 +30,7 @@ pub(super) struct Disks {
     global_file_segment_size: Option<u64>,
 }
 
-impl Disks {
+impl DiskGrantFlags {
     pub(super) fn use_cluster_id(&self) -> bool {
         given(&self.root_fs_dir).is_some()
     }

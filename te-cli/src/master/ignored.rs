@@ -1,14 +1,14 @@
 //! The flags of `mooncake_master` that `kvferry master` does not act on.
 
-use crate::ignored::{Ignored, Verdict};
+use crate::ignored::{Handling, Ignored};
 
 pub(super) const FLAGS: &[Ignored] = &[
     Ignored {
-        verdict: Verdict::Refused("nodes lend DRAM and disks, and no CXL device; leave it out"),
+        handling: Handling::Refused("nodes lend DRAM and disks, and no CXL device; leave it out"),
         flags: "enable_cxl=false",
     },
     Ignored {
-        verdict: Verdict::Needless("a new master rebuilds the index from the donors"),
+        handling: Handling::Needless("a new master rebuilds the index from the donors"),
         flags: "enable_oplog=false oplog_batch_max_entries=1024 oplog_poll_interval_ms=1000
             batch_oplog_retry_timeout_sec=180 enable_snapshot=false enable_snapshot_restore=false
             snapshot_backup_dir= snapshot_child_timeout_seconds=300 snapshot_interval_seconds=600
@@ -18,20 +18,20 @@ pub(super) const FLAGS: &[Ignored] = &[
             snapshot_payload_backend_type= snapshot_payload_store_type=",
     },
     Ignored {
-        verdict: Verdict::Needless("every get brings its object from the disk into memory"),
+        handling: Handling::Needless("every get brings its object from the disk into memory"),
         flags: "promotion_on_hit=false promotion_admission_threshold=2
             promotion_max_per_heartbeat=1 promotion_queue_limit=50000",
     },
     Ignored {
-        verdict: Verdict::Needless("a revoked put frees its space once its writer is fenced"),
+        handling: Handling::Needless("a revoked put frees its space once its writer is fenced"),
         flags: "put_start_release_timeout_sec=600",
     },
     Ignored {
-        verdict: Verdict::Needless("a node that starts takes over the records of a dead one"),
+        handling: Handling::Needless("a node that starts takes over the records of a dead one"),
         flags: "enable_metadata_cleanup_on_timeout=false",
     },
     Ignored {
-        verdict: Verdict::Tuning,
+        handling: Handling::Tuning,
         flags: "cxl_path=/dev/dax0.0 cxl_size=8589934592 dynamic_replication_mode=off
             dynamic_replication_admission_qps_threshold=0.8
             dynamic_replication_heat_window_seconds=10 dynamic_replication_max_memory_replicas=2

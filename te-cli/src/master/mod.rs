@@ -4,14 +4,14 @@ mod admin;
 pub(crate) mod config_file;
 mod discovery;
 mod disks;
+mod election;
 mod events;
+mod eviction;
 mod ignored;
 mod page;
 pub(crate) mod quotas;
 mod reply;
 mod role;
-mod room;
-mod succession;
 mod tasks;
 
 use std::{
@@ -26,11 +26,11 @@ use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
 use self::{
-    disks::Disks,
+    disks::DiskGrantFlags,
+    election::ElectionFlags,
     events::EventFlags,
+    eviction::EvictionFlags,
     quotas::{Keeper, QuotaFlags},
-    room::Room,
-    succession::Succession,
     tasks::TaskFlags,
 };
 use crate::{gflags, metadata_server, secret_flag::SecretFlag, service, units};
@@ -109,9 +109,9 @@ pub(crate) struct Args {
     #[arg(long, value_name = "SIZE", default_value = "16GiB")]
     index_budget: ByteSize,
     #[command(flatten)]
-    room: Room,
+    eviction: EvictionFlags,
     #[command(flatten)]
-    disks: Disks,
+    disks: DiskGrantFlags,
     #[command(flatten)]
     quotas: QuotaFlags,
     #[command(flatten)]
@@ -121,7 +121,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     secret: SecretFlag,
     #[command(flatten)]
-    succession: Succession,
+    election: ElectionFlags,
     /// A YAML or JSON file of these settings; flags win over it
     #[arg(long, value_name = "FILE")]
     config_path: Option<OsString>,
@@ -137,7 +137,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         let own = transfer_engine::address_to_publish(address.host().parse()?, store).await;
         config.advertised_address = Some(own.to_string());
     }
-    let policy = args.quotas.load(args.succession.cluster(&config)).await?;
+    let policy = args.quotas.load(args.election.cluster(&config)).await?;
     config.quotas = policy.as_ref().map(|it| it.quotas.clone());
     let (election, secret) = (config.election.clone(), config.secret.clone());
     // Before the first metric is recorded: the first page installs the recorder.
@@ -198,12 +198,12 @@ impl Args {
         config.repair_bytes_per_second = self.repair_bytes_per_second.as_u64();
         config.index_budget = self.index_budget.as_u64();
         self.tasks.configure(&mut config.tasks);
-        self.room.configure(&mut config)?;
+        self.eviction.configure(&mut config)?;
         config.secret = self.secret.read()?;
         self.events.configure(&mut config)?;
         let is_cluster_used = self.quotas.use_cluster_id() || self.disks.use_cluster_id();
-        self.succession.configure(&mut config, is_cluster_used)?;
-        config.disk_grant = self.disks.grant(self.succession.cluster(&config))?;
+        self.election.configure(&mut config, is_cluster_used)?;
+        config.disk_grant = self.disks.grant(self.election.cluster(&config))?;
         Ok(config)
     }
 

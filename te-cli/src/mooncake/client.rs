@@ -10,16 +10,16 @@ use transfer_engine::{PeerAddress, Protocols};
 use super::EVERY_INTERFACE;
 use crate::{
     gflags,
-    ignored::{self, Ignored, Verdict},
+    ignored::{self, Handling, Ignored},
 };
 
 const IGNORED: &[Ignored] = &[
     Ignored {
-        verdict: Verdict::Needless("attached processes read and write without the node's help"),
+        handling: Handling::Needless("attached processes read and write without the node's help"),
         flags: "local_buffer_size= start_offload_rpc_server=true threads=1",
     },
     Ignored {
-        verdict: Verdict::Tuning,
+        handling: Handling::Tuning,
         flags: "mmap_arena_pool_size=8589934592 use_mmap_arena_allocator=false",
     },
 ];

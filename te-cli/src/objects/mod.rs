@@ -14,7 +14,7 @@ use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 use store_client::{Client, Config, Error, Tenant};
 use transfer_engine::Engine;
 
-use crate::{exit::Exit, units, visitor::VisitorFlags};
+use crate::{ephemeral_engine::EphemeralEngineFlags, exit::Exit, units};
 
 const BYTES_BAR: &str = "{bar:40} {bytes}/{total_bytes}, {bytes_per_sec}, {eta} left";
 
@@ -33,7 +33,7 @@ struct StoreFlags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: VisitorFlags,
+    engine: EphemeralEngineFlags,
 }
 
 impl StoreFlags {

@@ -50,7 +50,7 @@ impl Calls {
 
 /// How a block is split into equal pieces, each of which has a key.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Layout {
+pub(super) struct KeyLayout {
     pub(super) calls: Calls,
     pub(super) ranks: usize,
     pub(super) piece_size: usize,
@@ -66,7 +66,7 @@ pub(super) struct Piece {
     pub(super) index: usize,
 }
 
-impl Layout {
+impl KeyLayout {
     pub(super) fn new(calls: Calls, ranks: usize, block_size: usize) -> Result<Self> {
         ensure!(
             calls != Calls::Plain || ranks == 1,
@@ -117,7 +117,7 @@ mod tests {
     #[test]
     fn keys_go_block_by_block_with_k_and_v_side_by_side() {
         let keys = |calls, ranks| {
-            let layout = Layout::new(calls, 2, 4096).unwrap();
+            let layout = KeyLayout::new(calls, 2, 4096).unwrap();
             let keys = layout.keys(&layout.pieces(&[7, 8], ranks));
             let prefix = format!("replay_{:016x}_", layout.run);
             (keys.join(" ").replace(&prefix, ""), layout.piece_size)

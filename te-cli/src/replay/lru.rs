@@ -4,8 +4,8 @@ use std::collections::{BTreeMap, HashMap};
 
 use super::trace::Prompt;
 
-/// The share of all blocks that a cache of `room` blocks has along with those before them.
-pub(super) fn hit_rate(prompts: &[Prompt], room: usize) -> f64 {
+/// The share of all blocks that a cache of `capacity` blocks has along with those before them.
+pub(super) fn hit_rate(prompts: &[Prompt], capacity: usize) -> f64 {
     let (mut used_at, mut by_age) = (HashMap::new(), BTreeMap::new());
     let (mut hits, mut now) = (0, 0_u64);
     for prompt in prompts {
@@ -19,7 +19,7 @@ pub(super) fn hit_rate(prompts: &[Prompt], room: usize) -> f64 {
                 by_age.remove(&earlier);
             }
             by_age.insert(now, block);
-            if by_age.len() > room
+            if by_age.len() > capacity
                 && let Some((_, oldest)) = by_age.pop_first()
             {
                 used_at.remove(&oldest);

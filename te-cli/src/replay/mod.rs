@@ -24,7 +24,7 @@ use tracing::info;
 use transfer_engine::Engine;
 
 use self::{
-    calls::{Calls, Layout},
+    calls::{Calls, KeyLayout},
     player::Player,
     report::{MasterView, Report},
     trace::Prompt,
@@ -41,7 +41,7 @@ use crate::{
 
 const SYNTHETIC_REQUESTS: usize = 10_000;
 /// A script may start the replay in the same moment as its first donor.
-const DONOR_PATIENCE: Duration = Duration::from_secs(10);
+const DONOR_TIMEOUT: Duration = Duration::from_secs(10);
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = gflags::boolean)]
@@ -92,7 +92,7 @@ pub(crate) struct Args {
 }
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
-    let layout = Layout::new(args.calls, args.ranks.into(), args.block_size);
+    let layout = KeyLayout::new(args.calls, args.ranks.into(), args.block_size);
     let layout = layout.map_err(|error| Exit::Usage.because(error))?;
     let limit = args.requests.map(|requests| requests as usize);
     let prompts = match &args.trace {
@@ -192,7 +192,7 @@ async fn start_store(
 
 async fn replay(
     args: &Args,
-    layout: Layout,
+    layout: KeyLayout,
     engine: &Engine,
     master: &str,
     prompts: Vec<Prompt>,
@@ -203,23 +203,23 @@ async fn replay(
         clients.push(Client::connect(engine.clone(), master, config.clone()).await?);
     }
     let client = clients[0].clone();
-    let patience = Instant::now() + DONOR_PATIENCE;
+    let deadline = Instant::now() + DONOR_TIMEOUT;
     while client.usage().await?.donors == 0 {
         ensure!(
-            Instant::now() < patience,
+            Instant::now() < deadline,
             "the master at {master} has no donor; start one with `kvferry node`"
         );
         tokio::time::sleep(Duration::from_millis(50)).await;
     }
 
     let usage = client.usage().await?;
-    let room = (usage.capacity_bytes + usage.disk_capacity_bytes) as usize / args.block_size;
-    let lru_hit_rate = lru::hit_rate(&prompts, room);
+    let capacity = (usage.capacity_bytes + usage.disk_capacity_bytes) as usize / args.block_size;
+    let lru_hit_rate = lru::hit_rate(&prompts, capacity);
     let player = Player::new(clients, layout, prompts, args).await?;
     let before = client.report().await?;
     let started = Instant::now();
-    let tally = player.play().await?;
+    let stats = player.play().await?;
     let elapsed = started.elapsed();
     let master = MasterView::new(&before, client.report().await?, elapsed);
-    Ok(Report::new(args, &tally, elapsed, lru_hit_rate, master))
+    Ok(Report::new(args, &stats, elapsed, lru_hit_rate, master))
 }

@@ -9,9 +9,9 @@ use transfer_engine::Protocol;
 
 use super::{
     Args,
-    calls::{Calls, Layout, Piece},
+    calls::{Calls, KeyLayout, Piece},
     contents,
-    pool::Pool,
+    pool::BufferPool,
     trace::Prompt,
 };
 use crate::latency::Latencies;
@@ -22,15 +22,15 @@ use crate::latency::Latencies;
 pub(super) struct Player {
     /// One for each rank, all on one engine.
     clients: Vec<Client>,
-    layout: Layout,
+    layout: KeyLayout,
     concurrency: usize,
-    pool: Pool,
+    pool: BufferPool,
     prompts: Mutex<vec::IntoIter<Prompt>>,
     progress: ProgressBar,
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Tally {
+pub(super) struct ReplayStats {
     pub(super) requests: u64,
     pub(super) total_blocks: u64,
     pub(super) hit_blocks: u64,
@@ -46,7 +46,7 @@ pub(super) struct Tally {
 impl Player {
     pub(super) async fn new(
         clients: Vec<Client>,
-        layout: Layout,
+        layout: KeyLayout,
         prompts: Vec<Prompt>,
         args: &Args,
     ) -> Result<Self> {
@@ -55,7 +55,8 @@ impl Player {
         let style = ProgressStyle::with_template("{bar:40} {pos}/{len} requests, {eta} left")?;
         let progress = ProgressBar::new(prompts.len() as u64).with_style(style);
         Ok(Self {
-            pool: Pool::new(engine, args.gpu, layout.piece_size, longest, concurrency).await?,
+            pool: BufferPool::new(engine, args.gpu, layout.piece_size, longest, concurrency)
+                .await?,
             clients,
             layout,
             concurrency,
@@ -64,37 +65,37 @@ impl Player {
         })
     }
 
-    pub(super) async fn play(self) -> Result<Tally> {
+    pub(super) async fn play(self) -> Result<ReplayStats> {
         let player = Arc::new(self);
         let mut workers: JoinSet<_> = (0..player.concurrency)
             .map(|_| player.clone().work())
             .collect();
-        let mut sum = Tally::default();
-        while let Some(tally) = workers.join_next().await {
-            sum.add(tally??);
+        let mut sum = ReplayStats::default();
+        while let Some(stats) = workers.join_next().await {
+            sum.add(stats??);
         }
         Ok(sum)
     }
 
-    async fn work(self: Arc<Self>) -> Result<Tally> {
-        let mut tally = Tally::default();
+    async fn work(self: Arc<Self>) -> Result<ReplayStats> {
+        let mut stats = ReplayStats::default();
         while let Some(prompt) = self.next_prompt() {
             let cached = &prompt[..self.look_up(&prompt).await?];
             let mut hits = cached.len();
             for rank in 0..self.layout.ranks {
-                hits = hits.min(self.load(rank, cached, &mut tally).await?);
+                hits = hits.min(self.load(rank, cached, &mut stats).await?);
             }
             for computed in prompt[hits..].chunks(self.layout.calls.save_batch()) {
                 for rank in 0..self.layout.ranks {
-                    self.save(rank, computed, &mut tally).await?;
+                    self.save(rank, computed, &mut stats).await?;
                 }
             }
-            tally.requests += 1;
-            tally.total_blocks += prompt.len() as u64;
-            tally.hit_blocks += hits as u64;
+            stats.requests += 1;
+            stats.total_blocks += prompt.len() as u64;
+            stats.hit_blocks += hits as u64;
             self.progress.inc(1);
         }
-        Ok(tally)
+        Ok(stats)
     }
 
     fn next_prompt(&self) -> Option<Prompt> {
@@ -129,7 +130,7 @@ impl Player {
 
     /// Returns how many leading blocks came. One that was evicted since the look-up makes those
     /// behind it useless too.
-    async fn load(&self, rank: usize, blocks: &[u64], tally: &mut Tally) -> Result<usize> {
+    async fn load(&self, rank: usize, blocks: &[u64], stats: &mut ReplayStats) -> Result<usize> {
         let mut order = blocks.to_vec();
         if self.layout.calls == Calls::Vllm && !order.is_empty() {
             order.rotate_left(rank % blocks.len());
@@ -137,12 +138,12 @@ impl Player {
         let mut gone = BTreeSet::new();
         for batch in order.chunks(self.layout.calls.read_batch()) {
             let pieces = self.layout.pieces(batch, rank..rank + 1);
-            gone.extend(self.get(rank, pieces, tally).await?);
+            gone.extend(self.get(rank, pieces, stats).await?);
         }
         Ok(blocks.iter().take_while(|it| !gone.contains(it)).count())
     }
 
-    async fn save(&self, rank: usize, blocks: &[u64], tally: &mut Tally) -> Result<()> {
+    async fn save(&self, rank: usize, blocks: &[u64], stats: &mut ReplayStats) -> Result<()> {
         let mut pieces = self.layout.pieces(blocks, rank..rank + 1);
         if self.layout.calls != Calls::Plain {
             let mut found = self.exist(rank, &pieces).await?.into_iter();
@@ -150,7 +151,7 @@ impl Player {
         }
         match pieces.is_empty() {
             true => Ok(()),
-            false => self.put(rank, pieces, tally).await,
+            false => self.put(rank, pieces, stats).await,
         }
     }
 
@@ -162,13 +163,18 @@ impl Player {
     }
 
     /// Checks the bytes that came, and returns the blocks of the pieces that were not found.
-    async fn get(&self, rank: usize, pieces: Vec<Piece>, tally: &mut Tally) -> Result<Vec<u64>> {
+    async fn get(
+        &self,
+        rank: usize,
+        pieces: Vec<Piece>,
+        stats: &mut ReplayStats,
+    ) -> Result<Vec<u64>> {
         // A buffer may still hold these very bytes from an earlier request.
         let targets = contents::clear(self.pool.take(pieces.len()).await?).await?;
         let keys = self.layout.keys(&pieces);
         let submitted = Instant::now();
         let outcomes = self.clients[rank].batch_get(&keys, targets).await;
-        tally.get_latencies.record(submitted.elapsed());
+        stats.get_latencies.record(submitted.elapsed());
 
         let (mut read, mut read_pieces) = (Vec::new(), Vec::new());
         let (mut buffers, mut gone) = (Vec::new(), Vec::new());
@@ -181,9 +187,9 @@ impl Player {
                         len == self.layout.piece_size,
                         "the store returned {len} bytes for block {block}"
                     );
-                    tally.read_bytes += len as u64;
+                    stats.read_bytes += len as u64;
                     if let Source::Transport(protocol) = found.source {
-                        tally.get_protocols.insert(protocol);
+                        stats.get_protocols.insert(protocol);
                     }
                     read.extend(outcome.buffers);
                     read_pieces.push(piece);
@@ -200,23 +206,23 @@ impl Player {
         Ok(gone)
     }
 
-    async fn put(&self, rank: usize, pieces: Vec<Piece>, tally: &mut Tally) -> Result<()> {
+    async fn put(&self, rank: usize, pieces: Vec<Piece>, stats: &mut ReplayStats) -> Result<()> {
         let values = contents::fill(self.pool.take(pieces.len()).await?, pieces.clone()).await?;
         let (keys, options) = (self.layout.keys(&pieces), PutOptions::default());
         let submitted = Instant::now();
         let outcomes = self.clients[rank].batch_put(&keys, values, &options).await;
-        tally.put_latencies.record(submitted.elapsed());
+        stats.put_latencies.record(submitted.elapsed());
 
         let mut buffers = Vec::with_capacity(pieces.len());
         for (Piece { block, .. }, outcome) in pieces.into_iter().zip(outcomes) {
             match outcome.result {
                 Ok(Stored::Written { protocol, .. }) => {
-                    tally.written_bytes += self.layout.piece_size as u64;
-                    tally.put_protocols.insert(protocol);
+                    stats.written_bytes += self.layout.piece_size as u64;
+                    stats.put_protocols.insert(protocol);
                 }
                 Ok(_) => {}
                 Err(Error::NoSpace | Error::OverQuota) => {
-                    tally.refused_bytes += self.layout.piece_size as u64
+                    stats.refused_bytes += self.layout.piece_size as u64
                 }
                 Err(error) => return Err(error).context(format!("cannot put block {block}")),
             }
@@ -227,7 +233,7 @@ impl Player {
     }
 }
 
-impl Tally {
+impl ReplayStats {
     fn add(&mut self, other: Self) {
         self.requests += other.requests;
         self.total_blocks += other.total_blocks;

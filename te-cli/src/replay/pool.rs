@@ -11,14 +11,14 @@ const MAX_BYTES: usize = 1 << 30;
 
 /// Registered buffers of one size, as an inference server has in host memory or on a GPU.
 #[derive(Debug)]
-pub(super) struct Pool {
+pub(super) struct BufferPool {
     piece_size: usize,
     /// Runs of buffers, by address.
     free: Mutex<Vec<Buffer>>,
     available: Semaphore,
 }
 
-impl Pool {
+impl BufferPool {
     pub(super) async fn new(
         engine: &Engine,
         gpu: Option<u32>,
@@ -101,7 +101,7 @@ mod tests {
     #[tokio::test]
     async fn a_call_gets_one_run_if_there_is_one_and_else_the_scraps() {
         let whole = Buffer::allocate(6, Access::Local).unwrap();
-        let (base, pool) = (whole.addr(), Pool::of(whole, 1));
+        let (base, pool) = (whole.addr(), BufferPool::of(whole, 1));
         let places = |buffers: &[Buffer]| Vec::from_iter(buffers.iter().map(|it| it.addr() - base));
         let first = pool.take(1).await.unwrap();
         let second = pool.take(2).await.unwrap();

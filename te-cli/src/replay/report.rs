@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 use store_client::{Blocks, Estimate};
 use transfer_engine::MemoryLocation;
 
-use super::{Args, calls::Calls, player::Tally};
+use super::{Args, calls::Calls, player::ReplayStats};
 use crate::{hits, latency::Percentiles, units};
 
 /// Rates are over the whole run, which includes making and checking the bytes.
@@ -77,7 +77,7 @@ impl Serialize for MasterView {
 impl Report {
     pub(super) fn new(
         args: &Args,
-        tally: &Tally,
+        stats: &ReplayStats,
         elapsed: Duration,
         lru_hit_rate: f64,
         master: MasterView,
@@ -89,26 +89,26 @@ impl Report {
                 Some(gpu) => MemoryLocation::Cuda(gpu).to_string(),
                 None => "host".to_owned(),
             },
-            transport: units::transports(&(&tally.get_protocols | &tally.put_protocols)),
-            get_transport: units::transports(&tally.get_protocols),
-            put_transport: units::transports(&tally.put_protocols),
+            transport: units::transports(&(&stats.get_protocols | &stats.put_protocols)),
+            get_transport: units::transports(&stats.get_protocols),
+            put_transport: units::transports(&stats.put_protocols),
             calls: args.calls,
             ranks: args.ranks,
             block_size: args.block_size,
             concurrency: args.concurrency,
-            requests: tally.requests,
-            total_blocks: tally.total_blocks,
-            hit_blocks: tally.hit_blocks,
-            hit_rate: tally.hit_blocks as f64 / tally.total_blocks as f64,
+            requests: stats.requests,
+            total_blocks: stats.total_blocks,
+            hit_blocks: stats.hit_blocks,
+            hit_rate: stats.hit_blocks as f64 / stats.total_blocks as f64,
             lru_hit_rate,
             master,
-            refused_blocks: tally.refused_bytes.div_ceil(args.block_size as u64),
+            refused_blocks: stats.refused_bytes.div_ceil(args.block_size as u64),
             seconds,
-            gb_per_second: rate(tally.read_bytes + tally.written_bytes),
-            get_gb_per_second: rate(tally.read_bytes),
-            put_gb_per_second: rate(tally.written_bytes),
-            get_latency_us: tally.get_latencies.percentiles(),
-            put_latency_us: tally.put_latencies.percentiles(),
+            gb_per_second: rate(stats.read_bytes + stats.written_bytes),
+            get_gb_per_second: rate(stats.read_bytes),
+            put_gb_per_second: rate(stats.written_bytes),
+            get_latency_us: stats.get_latencies.percentiles(),
+            put_latency_us: stats.put_latencies.percentiles(),
         }
     }
 

@@ -16,7 +16,9 @@ use tokio::time::{sleep, timeout};
 use transfer_engine::Engine;
 
 pub(crate) use self::summary::Summary;
-use crate::{exit::Exit, gflags, service::StopSignals, units, visitor::VisitorFlags};
+use crate::{
+    ephemeral_engine::EphemeralEngineFlags, exit::Exit, gflags, service::StopSignals, units,
+};
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
 const NO_DONOR: &str = "no donor lends memory, so nothing can be stored; start a `kvferry node`";
@@ -43,7 +45,7 @@ pub(crate) struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    engine: VisitorFlags,
+    engine: EphemeralEngineFlags,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {

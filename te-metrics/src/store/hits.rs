@@ -2,8 +2,8 @@
 
 use metrics::Unit;
 
+use crate::dynamic::DynamicMetric;
 use crate::metric::{Counter, Metric};
-use crate::roll::Roll;
 
 static SERVED: Metric<Counter> = Metric::new(
     "master_blocks_served_total",
@@ -17,12 +17,12 @@ static MISSED: Metric<Counter, 1> = Metric::new(
     ["cause"],
     "Blocks that were computed instead of served.",
 );
-static ESTIMATED_HIT_RATIO: Roll = Roll::gauge(
+static ESTIMATED_HIT_RATIO: DynamicMetric = DynamicMetric::gauge(
     "master_estimated_hit_ratio",
     ["capacity_percent"],
     "The hit rate of the last hour in a store of this share of the present size.",
 );
-static ESTIMATED_CAPACITY: Roll = Roll::gauge(
+static ESTIMATED_CAPACITY: DynamicMetric = DynamicMetric::gauge(
     "master_estimated_capacity_bytes",
     ["capacity_percent"],
     "The memory and disks that such a store would have.",

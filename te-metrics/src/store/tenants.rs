@@ -1,18 +1,18 @@
 //! What the master holds and has served for each tenant.
 
 use super::BlockCounts;
-use crate::roll::Roll;
+use crate::dynamic::DynamicMetric;
 
 const TENANT: &str = "tenant_id";
 
 /// Each metric with one series for a tenant, and its value if the tenant has one.
-static FIGURES: [(Roll, Figure); 7] = [
+static FIGURES: [(DynamicMetric, Figure); 7] = [
     (
-        Roll::gauge("master_tenant_key_count", [TENANT], "Keys of one tenant."),
+        DynamicMetric::gauge("master_tenant_key_count", [TENANT], "Keys of one tenant."),
         |it| Some(it.keys),
     ),
     (
-        Roll::counter(
+        DynamicMetric::counter(
             "master_tenant_blocks_served_total",
             [TENANT],
             "Blocks of one tenant that were served instead of computed again.",
@@ -20,7 +20,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| Some(it.blocks.served),
     ),
     (
-        Roll::gauge(
+        DynamicMetric::gauge(
             "mooncake_tenant_quota_requested_bytes",
             [TENANT],
             "The quota that a tenant was given.",
@@ -28,7 +28,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| it.requested_quota_bytes,
     ),
     (
-        Roll::gauge(
+        DynamicMetric::gauge(
             "mooncake_tenant_quota_effective_bytes",
             [TENANT],
             "That quota, scaled down while all of them add up to more than the memory.",
@@ -36,7 +36,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| it.requested_quota_bytes.and(Some(it.effective_quota_bytes)),
     ),
     (
-        Roll::gauge(
+        DynamicMetric::gauge(
             "mooncake_tenant_quota_charged_bytes",
             [TENANT],
             "Bytes of a tenant's copies in memory.",
@@ -44,7 +44,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| Some(it.charged_bytes),
     ),
     (
-        Roll::counter(
+        DynamicMetric::counter(
             "mooncake_tenant_quota_reject_total",
             [TENANT],
             "Keys whose puts were refused for a tenant's quota, or for want of one.",
@@ -52,7 +52,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| Some(it.refused_keys),
     ),
     (
-        Roll::counter(
+        DynamicMetric::counter(
             "mooncake_tenant_evict_bytes_total",
             [TENANT],
             "Bytes that left memory to keep a tenant within its quota.",
@@ -60,7 +60,7 @@ static FIGURES: [(Roll, Figure); 7] = [
         |it| Some(it.quota_evicted_bytes),
     ),
 ];
-static MISSED: Roll<2> = Roll::counter(
+static MISSED: DynamicMetric<2> = DynamicMetric::counter(
     "master_tenant_blocks_missed_total",
     [TENANT, "cause"],
     "Blocks of one tenant that were computed instead of served.",
@@ -68,7 +68,7 @@ static MISSED: Roll<2> = Roll::counter(
 
 type Figure = fn(&TenantFigures<'_>) -> Option<u64>;
 
-/// One tenant now. Its counts are those of the master's whole term of office.
+/// One tenant now. Its counts are those of the master's whole term as leader.
 #[derive(Clone, Debug)]
 pub struct TenantFigures<'a> {
     /// Its name.
@@ -92,8 +92,8 @@ pub struct TenantFigures<'a> {
 /// Records every tenant that the master has now, by names that are distinct. The series of the
 /// others go away.
 pub fn record_tenants(tenants: &[TenantFigures<'_>]) {
-    for (roll, figure) in &FIGURES {
-        roll.set((tenants.iter()).filter_map(|it| Some(([it.name], figure(it)? as f64))));
+    for (metric, figure) in &FIGURES {
+        metric.set((tenants.iter()).filter_map(|it| Some(([it.name], figure(it)? as f64))));
     }
     MISSED.set(tenants.iter().flat_map(|tenant| {
         let missed = tenant.blocks.missed.iter();
@@ -103,8 +103,8 @@ pub fn record_tenants(tenants: &[TenantFigures<'_>]) {
 
 #[cfg(feature = "exporter")]
 pub(super) fn render(page: &mut String) {
-    for (roll, _) in &FIGURES {
-        roll.render(page);
+    for (metric, _) in &FIGURES {
+        metric.render(page);
     }
     MISSED.render(page);
 }

@@ -11,7 +11,7 @@ use clap::ValueEnum;
 
 use self::{connector::Connector, keeper::Loaded};
 pub(super) use self::{keeper::Keeper, routes::routes};
-use super::succession::given;
+use super::election::given;
 use crate::gflags;
 
 #[derive(Debug, clap::Args)]

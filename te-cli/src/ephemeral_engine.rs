@@ -11,12 +11,12 @@ use crate::engine_flags::EngineFlags;
 
 #[derive(Debug, clap::Args)]
 #[command(mut_args = hide_metrics)]
-pub(crate) struct VisitorFlags {
+pub(crate) struct EphemeralEngineFlags {
     #[command(flatten)]
     engine: EngineFlags,
 }
 
-impl VisitorFlags {
+impl EphemeralEngineFlags {
     /// The engine's settings, less the name and the ports that the node holds; and the metrics port.
     pub(crate) async fn prepare(&self) -> Result<(EngineConfig, Option<Exporter>)> {
         let mut config = self.engine.config()?;

@@ -12,7 +12,7 @@ const EVICTION_RATIO: f64 = 0.05;
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
-pub(super) struct Room {
+pub(super) struct EvictionFlags {
     /// Evict ahead of need once this share of the memory is in use [default: only on demand]
     #[arg(long, value_name = "SHARE")]
     eviction_high_watermark_ratio: Option<f64>,
@@ -52,7 +52,7 @@ enum Strategy {
     Cxl,
 }
 
-impl Room {
+impl EvictionFlags {
     pub(super) fn configure(&self, config: &mut Config) -> Result<()> {
         let never_evicts =
             (self.eviction_high_watermark_ratio, self.eviction_ratio) == (Some(1.0), Some(0.0));

@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 
 /// A name with `LABELS` labels, and the series that it was last given.
 #[cfg_attr(not(feature = "exporter"), expect(dead_code))]
-pub(crate) struct Roll<const LABELS: usize = 1> {
+pub(crate) struct DynamicMetric<const LABELS: usize = 1> {
     name: &'static str,
     kind: &'static str,
     labels: [&'static str; LABELS],
@@ -14,7 +14,7 @@ pub(crate) struct Roll<const LABELS: usize = 1> {
     series: Mutex<Vec<([String; LABELS], f64)>>,
 }
 
-impl<const LABELS: usize> Roll<LABELS> {
+impl<const LABELS: usize> DynamicMetric<LABELS> {
     pub(crate) const fn gauge(
         name: &'static str,
         labels: [&'static str; LABELS],
@@ -34,9 +34,9 @@ impl<const LABELS: usize> Roll<LABELS> {
         labels: [&'static str; LABELS],
         help: &'static str,
     ) -> Self {
-        let mut roll = Self::gauge(name, labels, help);
-        roll.kind = "counter";
-        roll
+        let mut metric = Self::gauge(name, labels, help);
+        metric.kind = "counter";
+        metric
     }
 
     /// Replaces every series. No two may have the same label values.

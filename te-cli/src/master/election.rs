@@ -11,7 +11,7 @@ use crate::{gflags, mooncake::CLUSTER_VARIABLE, units};
 /// An empty value counts as none, as it does in Mooncake's files.
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
-pub(super) struct Succession {
+pub(super) struct ElectionFlags {
     /// Stand for election at this etcd:// or redis:// URL, and serve only while leading
     // Text, since clap would quote a password along with a value that it refuses.
     #[arg(long, value_name = "URL")]
@@ -43,7 +43,7 @@ pub(super) struct Succession {
     etcd_endpoints: Option<String>,
 }
 
-impl Succession {
+impl ElectionFlags {
     pub(super) fn configure(&self, config: &mut Config, is_cluster_used: bool) -> Result<()> {
         config.election = self.election()?;
         config.advertised_address = given(&self.advertised_address).map(Into::into);
@@ -127,8 +127,8 @@ mod tests {
     use super::*;
 
     fn url(flags: &str) -> Result<String> {
-        let command = Succession::augment_args(Command::new("master").no_binary_name(true));
-        Succession::from_arg_matches(
+        let command = ElectionFlags::augment_args(Command::new("master").no_binary_name(true));
+        ElectionFlags::from_arg_matches(
             &command.try_get_matches_from(flags.split(' ').chain(["--enable_ha"]))?,
         )?
         .election()

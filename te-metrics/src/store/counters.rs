@@ -7,15 +7,15 @@ use crate::metric::{Counter, Metric};
 
 /// What a master has served since it last [published](Self::publish). Counting takes no lock.
 #[derive(Debug, Default)]
-pub struct Tally {
+pub struct MasterCounters {
     /// In the order of [`MasterCall`].
     singles: [[u64; 2]; KINDS],
     batches: [[u64; 5]; BATCHED_KINDS],
     sizes: Sizes,
     /// In the order of [`GETS`].
     gets: [u64; 6],
-    rooms_made: u64,
-    rooms_refused: u64,
+    evictions_made: u64,
+    allocations_failed: u64,
     repaired_copies: u64,
     repaired_bytes: u64,
     spilled_bytes: u64,
@@ -182,7 +182,7 @@ struct Sizes {
     sum: u64,
 }
 
-impl Tally {
+impl MasterCounters {
     /// Counts a call about `keys` keys, of which `failed` did. One of several keys counts as a
     /// batch if its kind has that form, and otherwise as a request for each key.
     pub fn count(&mut self, call: MasterCall, keys: u64, failed: u64) {
@@ -222,8 +222,8 @@ impl Tally {
 
     /// Counts values that found too little free space: eviction `made` room, or they were `refused`.
     pub fn count_shortages(&mut self, made: u64, refused: u64) {
-        self.rooms_made += made;
-        self.rooms_refused += refused;
+        self.evictions_made += made;
+        self.allocations_failed += refused;
     }
 
     /// Counts a copy of `len` bytes that one donor fetched from another.
@@ -257,7 +257,7 @@ impl Tally {
         for (metric, count) in GETS.iter().zip(self.gets) {
             metric.with([]).add(count);
         }
-        let (made, refused) = (self.rooms_made, self.rooms_refused);
+        let (made, refused) = (self.evictions_made, self.allocations_failed);
         EVICTIONS_TRIED.with([]).add(made + refused);
         EVICTIONS_MADE.with([]).add(made);
         ALLOCATIONS_FAILED.with([]).add(refused);
