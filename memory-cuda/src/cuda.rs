@@ -3,7 +3,7 @@ use std::{ffi::c_uint, io, sync::OnceLock};
 use transport_core::{Error, Memory, Result};
 
 use crate::{
-    Ways,
+    Capabilities,
     driver::{Driver, MEMORY_TYPE_DEVICE, POINTER_DEVICE_ORDINAL, POINTER_MEMORY_TYPE, Status},
     gpu::Gpu,
     memory::GpuMemory,
@@ -56,8 +56,8 @@ impl Cuda {
     }
 
     /// Tries each of the fast ways to copy on `gpu`, which gets a context for it. This blocks.
-    pub fn ways(&self, gpu: u32) -> Result<Ways> {
-        self.gpu(gpu).map(Ways::try_out)
+    pub fn capabilities(&self, gpu: u32) -> Result<Capabilities> {
+        self.gpu(gpu).map(Capabilities::probe)
     }
 
     /// Allocates `len` zeroed bytes on `gpu`. This blocks, and so does freeing them.

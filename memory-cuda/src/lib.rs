@@ -7,6 +7,8 @@
 //! streams of their own. Transfers wait for the default stream, and for no other.
 
 #[allow(unsafe_code)]
+mod capabilities;
+#[allow(unsafe_code)]
 mod cuda;
 #[allow(unsafe_code)]
 mod device;
@@ -20,9 +22,7 @@ mod kernel;
 mod memory;
 #[allow(unsafe_code)]
 mod stream;
-#[allow(unsafe_code)]
-mod ways;
 
+pub use capabilities::Capabilities;
 pub use cuda::{Cuda, gpu_of};
 pub use transport_core;
-pub use ways::Ways;

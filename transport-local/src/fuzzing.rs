@@ -10,13 +10,13 @@ use crate::{
     LocalConfig,
     target::{Target, channel},
     wire::{
-        Address, Verdict,
+        Address, RegionReply,
         channel::{Hello, STAGE_LEN, Stage},
         this_process,
     },
 };
 
-/// Answers the wish on `stream` from `regions`.
+/// Answers the region request on `stream` from `regions`.
 pub async fn answer(mut stream: UnixStream, regions: &[Region], secret: Option<Secret>) {
     let _ = target(regions, secret).serve(&mut stream).await;
 }
@@ -31,9 +31,12 @@ pub async fn serve_channel(mut stream: UnixStream, regions: &[Region]) {
     let _ = channel::serve(&target(regions, None), &mut stream, hello).await;
 }
 
-/// Reads a verdict, and says whether it hands a region over.
+/// Reads a reply, and says whether it hands a region over.
 pub async fn is_granted(stream: UnixStream) -> bool {
-    matches!(Verdict::receive(&stream).await, Ok(Verdict::Granted(_)))
+    matches!(
+        RegionReply::receive(&stream).await,
+        Ok(RegionReply::Granted(_))
+    )
 }
 
 fn target(regions: &[Region], secret: Option<Secret>) -> Target {

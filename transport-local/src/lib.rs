@@ -20,8 +20,8 @@ mod errors;
 pub mod fuzzing;
 mod initiator;
 mod lease;
+mod slow_drop;
 mod target;
-mod tasks;
 mod transport;
 mod wire;
 

@@ -1,11 +1,9 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
-use tokio::runtime::Handle;
-use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
-    provider::behind_default_streams,
+    provider::{Tasks, behind_default_streams},
 };
 
 use crate::{TcpConfig, initiator::TcpLink, target::Target};
@@ -54,7 +52,7 @@ impl Transport for TcpTransport {
     }
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
-        self.tasks.check_running()?;
+        let _running = self.tasks.enter()?;
         self.target.offers.add(regions)
     }
 
@@ -75,64 +73,24 @@ impl Transport for TcpTransport {
     }
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
-        self.tasks.check_running()?;
+        let _running = self.tasks.enter()?;
         TcpLink::open(&remote, &self.config, &self.tasks).map(behind_default_streams)
     }
 
     async fn fence(&self, fence: Fence) -> Result<()> {
-        self.target.roster.fence(fence).await;
+        self.target.connections.fence(fence).await;
         Ok(())
     }
 
     async fn shutdown(&self) {
-        self.tasks.stop.cancel();
-        self.tasks.tracker.close();
-        self.tasks.tracker.wait().await;
+        self.tasks.stop();
+        self.tasks.ended().await;
         self.target.offers.clear().await;
     }
 }
 
 impl Drop for TcpTransport {
     fn drop(&mut self) {
-        self.tasks.stop.cancel();
-    }
-}
-
-/// The tasks of one transport, which end together.
-#[derive(Clone, Debug)]
-pub(crate) struct Tasks {
-    runtime: Handle,
-    tracker: TaskTracker,
-    stop: CancellationToken,
-}
-
-impl Tasks {
-    pub(crate) fn new() -> Self {
-        Self {
-            runtime: Handle::current(),
-            tracker: TaskTracker::new(),
-            stop: CancellationToken::new(),
-        }
-    }
-
-    fn check_running(&self) -> Result<()> {
-        match self.stop.is_cancelled() {
-            true => Err(Error::Closed),
-            false => Ok(()),
-        }
-    }
-
-    pub(crate) fn spawn(&self, task: impl Future<Output = ()> + Send + 'static) {
-        self.spawn_on(task, &self.runtime);
-    }
-
-    pub(crate) fn spawn_on(
-        &self,
-        task: impl Future<Output = ()> + Send + 'static,
-        runtime: &Handle,
-    ) {
-        // A child, so that tasks do not share one token's lock each time they are polled.
-        let task = self.stop.child_token().run_until_cancelled_owned(task);
-        self.tracker.spawn_on(task, runtime);
+        self.tasks.stop();
     }
 }

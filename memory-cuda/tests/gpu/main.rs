@@ -12,7 +12,7 @@ mod paged;
 mod speed;
 #[allow(unsafe_code)]
 mod stand_in;
-mod stand_in_ways;
+mod stand_in_copies;
 mod store;
 
 use memory_cuda::Cuda;

@@ -67,7 +67,7 @@ te_testkit::role!(busy_application);
 #[tokio::main(flavor = "current_thread")]
 async fn busy_application(_: &[String]) {
     // A real driver may wait for the whole GPU to load the kernel.
-    cuda().ways(0).unwrap();
+    cuda().capabilities(0).unwrap();
     let engine = engine_with("local,tcp").await;
     let offered = Lent.filled(&engine, 1, LEN, Access::ReadOnly).await;
     let peer = engine.open(engine.name()).await.unwrap();

@@ -56,7 +56,7 @@ impl Gpu {
         const PINNED: &str = "copied in place, once pinned";
         const BOUNCED: &str = "through pinned buffers";
 
-        let ways = cuda.ways(gpu).ok()?;
+        let ways = cuda.capabilities(gpu).ok()?;
         let way = |what, works: &transport_core::Result<()>, fastest, next| CopyMethod {
             what,
             takes: if works.is_ok() { fastest } else { next },

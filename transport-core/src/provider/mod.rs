@@ -14,6 +14,7 @@ mod ordered;
 mod region_table;
 mod relay;
 mod slicer;
+mod tasks;
 #[allow(unsafe_code)]
 mod turn;
 mod window;
@@ -25,6 +26,7 @@ pub use ordered::behind_default_streams;
 pub use region_table::RegionTable;
 pub use relay::Relay;
 pub use slicer::{Run, Slice, Slicer};
+pub use tasks::Tasks;
 pub use turn::{Backlog, Turn, Turns};
 pub use window::Window;
 

@@ -13,7 +13,7 @@ use super::mapping::Mapping;
 use crate::{
     errors::{cannot_open, unsupported},
     wire::{
-        Address, Verdict, Wish,
+        Address, RegionReply, RegionRequest,
         channel::{Answer, Hello, Stage},
         check_trust, this_process,
     },
@@ -71,16 +71,16 @@ impl Dialer {
     pub(super) async fn fetch(&self, region: &Range<u64>) -> Result<Mapping> {
         let unmapped = |cause| self.unreachable(format!("its memory cannot be mapped: {cause}"));
         let mut stream = self.connect().await?;
-        (Wish(region.clone()).send(&mut stream).await).map_err(unmapped)?;
-        match Verdict::receive(&stream).await.map_err(unmapped)? {
-            Verdict::Granted(files) => {
+        (RegionRequest(region.clone()).send(&mut stream).await).map_err(unmapped)?;
+        match RegionReply::receive(&stream).await.map_err(unmapped)? {
+            RegionReply::Granted(files) => {
                 Mapping::new(&self.peer, region.clone(), files).map_err(unmapped)
             }
-            Verdict::NotOffered => Err(Error::OutOfRange {
+            RegionReply::NotOffered => Err(Error::OutOfRange {
                 addr: region.start,
                 len: region.end - region.start,
             }),
-            Verdict::Denied => Err(self.denied(Denial::Missing)),
+            RegionReply::Denied => Err(self.denied(Denial::Missing)),
         }
     }
 

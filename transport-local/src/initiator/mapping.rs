@@ -12,13 +12,13 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use transport_core::{
     Error, Result,
     copy::Place,
-    provider::{Run, SharedView},
+    provider::{Run, SharedView, Tasks},
 };
 
 use super::dial::Dialer;
 use crate::{
     lease::{Lapse, Lease},
-    tasks::{SlowToDrop, Tasks},
+    slow_drop::SlowToDrop,
 };
 
 #[derive(Debug)]

@@ -20,7 +20,7 @@ use tokio::time;
 use transport_core::{
     Error, Link, LinkToken, MemoryLocation, Operation, Protocol, Remote, Result, SegmentDescriptor,
     copy::CopyQueue,
-    provider::{Backlog, Batch, InFlight, Turns},
+    provider::{Backlog, Batch, InFlight, Tasks, Turns},
 };
 
 use self::{
@@ -31,7 +31,7 @@ use self::{
     layout::{Layout, Regions},
     mapping::Mappings,
 };
-use crate::{LocalConfig, errors::unsupported, target::Target, tasks::Tasks};
+use crate::{LocalConfig, errors::unsupported, target::Target};
 
 /// How long a link leaves batches to other transports after it has failed to connect.
 const REST: Duration = Duration::from_secs(10);

@@ -23,7 +23,7 @@ use transport_core::{
 use super::{Target, offers::Permit};
 use crate::{
     lease::watch,
-    tasks::SlowToDrop,
+    slow_drop::SlowToDrop,
     wire::{
         channel::{Answer, Fate, Hello, Order, STAGE_LEN, Stage},
         check_trust,

@@ -19,19 +19,18 @@ use tokio::{
     time,
 };
 use tracing::{debug, warn};
-use transport_core::copy::CopyQueue;
+use transport_core::{copy::CopyQueue, provider::Tasks};
 
 use self::offers::Offers;
 pub(crate) use self::offers::Permit;
 use crate::{
     LocalConfig,
-    tasks::Tasks,
-    wire::{self, Address, Verdict, Wish, channel::Hello, this_process},
+    wire::{self, Address, RegionReply, RegionRequest, channel::Hello, this_process},
 };
 
 /// Connections past this many are closed at once.
 const MAX_CONNECTIONS: usize = 1024;
-/// The limit on the secret's handshake and the wish or the hello together.
+/// The limit on the secret's handshake and the region request or the hello together.
 const OPENING_TIMEOUT: Duration = Duration::from_secs(5);
 /// Accepting fails when the process is out of descriptors, and would again at once.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
@@ -104,7 +103,7 @@ impl Target {
         Ok(())
     }
 
-    /// Answers a wish, or returns the hello of a channel.
+    /// Answers a region request, or returns the hello of a channel.
     async fn open(
         &self,
         stream: &mut UnixStream,
@@ -115,15 +114,15 @@ impl Target {
             te_net::auth::answer(stream, self.secret.as_ref(), self.address.purpose()).await?;
             stream.read_exact(&mut opening).await?;
         } else if self.secret.is_some() {
-            Verdict::Denied.send(stream)?;
+            RegionReply::Denied.send(stream)?;
             return Err(Denial::Missing.into());
         }
         match opening {
-            Wish::OPENING => {
-                let Wish(wanted) = Wish::receive(stream).await?;
+            RegionRequest::OPENING => {
+                let RegionRequest(wanted) = RegionRequest::receive(stream).await?;
                 self.offers.with_files(&wanted, |files| {
                     let files = files.map(|[memory, lease]| [memory, lease, self.process.as_fd()]);
-                    (files.map_or(Verdict::NotOffered, Verdict::Granted)).send(stream)
+                    (files.map_or(RegionReply::NotOffered, RegionReply::Granted)).send(stream)
                 })?;
                 Ok(None)
             }

@@ -1,4 +1,4 @@
-//! A connection is one [`Wish`] for a region and its [`Verdict`], or else a [`channel`].
+//! A connection is one [`RegionRequest`] and its [`RegionReply`], or else a [`channel`].
 //!
 //! With a cluster secret, its handshake comes first.
 
@@ -26,7 +26,7 @@ use transport_core::{Error, Incarnation};
 use crate::errors::unsupported;
 
 const BACKLOG: i32 = 4096;
-/// The files that come with [`Verdict::Granted`]: the memory, the lease's socket and the process.
+/// The files that come with [`RegionReply::Granted`]: the memory, the lease's socket and the process.
 const FILES: usize = 3;
 /// The answer, to either kind of connection, for a caller that has not proved the cluster secret.
 const DENIED: u8 = b'D';
@@ -74,9 +74,9 @@ impl Address {
 
 /// The addresses of a region: [`OPENING`](Self::OPENING), then two little-endian `u64`s.
 #[derive(Debug)]
-pub(crate) struct Wish(pub(crate) Range<u64>);
+pub(crate) struct RegionRequest(pub(crate) Range<u64>);
 
-impl Wish {
+impl RegionRequest {
     pub(crate) const OPENING: [u8; 8] = *b"\x89kvlocl1";
 
     pub(crate) async fn send(&self, stream: &mut UnixStream) -> io::Result<()> {
@@ -96,14 +96,14 @@ impl Wish {
 
 /// One byte, with the files if it is granted.
 #[derive(Debug)]
-pub(crate) enum Verdict<File> {
+pub(crate) enum RegionReply<File> {
     Granted([File; FILES]),
     NotOffered,
     /// The caller has not proved that it has the cluster secret.
     Denied,
 }
 
-impl Verdict<BorrowedFd<'_>> {
+impl RegionReply<BorrowedFd<'_>> {
     pub(crate) fn send(&self, stream: &UnixStream) -> io::Result<()> {
         match self {
             Self::Granted(files) => send_files(stream, b'G', files),
@@ -113,7 +113,7 @@ impl Verdict<BorrowedFd<'_>> {
     }
 }
 
-impl Verdict<OwnedFd> {
+impl RegionReply<OwnedFd> {
     pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
         let (byte, files) = receive_files(stream).await?;
         match (byte, files.try_into()) {
@@ -123,7 +123,7 @@ impl Verdict<OwnedFd> {
             )),
             (b'N', _) => Ok(Self::NotOffered),
             (DENIED, _) => Ok(Self::Denied),
-            _ => Err(io::Error::other("it gave no verdict")),
+            _ => Err(io::Error::other("it gave no valid reply")),
         }
     }
 }

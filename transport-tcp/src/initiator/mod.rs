@@ -13,7 +13,7 @@ use std::sync::{Arc, OnceLock};
 use tokio::sync::mpsc;
 use transport_core::{
     Error, Link, Protocol, Remote, Result,
-    provider::{Batch, InFlight, Relay, Slicer},
+    provider::{Batch, InFlight, Relay, Slicer, Tasks},
 };
 
 use self::{
@@ -21,7 +21,7 @@ use self::{
     lane::Lane,
     share::{Load, Share},
 };
-use crate::{TcpConfig, transport::Tasks};
+use crate::TcpConfig;
 
 /// The most batches that wait for one connection.
 const MAX_QUEUED_BATCHES: usize = 1 << 16;

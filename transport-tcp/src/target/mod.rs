@@ -1,10 +1,10 @@
 //! The end whose memory is read and written.
 
+mod fenceable;
 #[cfg(fuzzing)]
 pub(crate) mod fuzzing;
 mod offers;
 mod replies;
-mod roster;
 mod session;
 #[allow(unsafe_code)]
 mod staged;
@@ -19,11 +19,11 @@ use tokio::{
     time,
 };
 use tracing::{debug, warn};
-use transport_core::Incarnation;
+use transport_core::{Incarnation, provider::Tasks};
 
 use self::{
+    fenceable::{FenceableConnection, FenceableConnections},
     offers::Offers,
-    roster::{Roster, Seat},
     session::Session,
 };
 use crate::{
@@ -31,7 +31,6 @@ use crate::{
     greeting::{Answer, Greeting, PURPOSE},
     socket,
     splice::Pipes,
-    transport::Tasks,
     wire::{HEADER_LEN, Header, REFUSED, Version},
 };
 
@@ -51,7 +50,7 @@ pub(crate) struct Target {
     secret: Option<Secret>,
     stall_limit: Duration,
     pub(crate) offers: Offers,
-    pub(crate) roster: Arc<Roster>,
+    pub(crate) connections: Arc<FenceableConnections>,
     pipes: Pipes,
     room: Arc<Semaphore>,
 }
@@ -63,7 +62,7 @@ impl Target {
             secret: config.secret.clone(),
             stall_limit: config.timeout.saturating_mul(STALL_TIMEOUTS).min(MAX_STALL),
             offers: Offers::default(),
-            roster: Arc::default(),
+            connections: Arc::default(),
             pipes: Pipes::default(),
             room: Arc::new(Semaphore::new(MAX_CONNECTIONS)),
         }
@@ -111,13 +110,14 @@ impl Target {
             return Session::new(stream, self, None, &first).run().await;
         }
 
-        let Some(seat) = time::timeout(GREETING_TIMEOUT, self.greet(&mut stream)).await?? else {
+        let Some(fenceable) = time::timeout(GREETING_TIMEOUT, self.greet(&mut stream)).await??
+        else {
             return Ok(());
         };
-        // The session and its copies end before the seat, whose departure is what a fence waits for.
-        let seat = Arc::new(seat);
-        let session = Session::new(stream, self, Some(seat.clone()), &[]);
-        let served = seat.until_fenced(session.run()).await;
+        // The session and its copies end before this is dropped, which is what a fence waits for.
+        let fenceable = Arc::new(fenceable);
+        let session = Session::new(stream, self, Some(fenceable.clone()), &[]);
+        let served = fenceable.until_fenced(session.run()).await;
         served.unwrap_or_else(|| Err(io::Error::other("it was fenced")))
     }
 
@@ -144,22 +144,22 @@ impl Target {
         Err(Denial::Missing.into())
     }
 
-    async fn greet(&self, stream: &mut TcpStream) -> io::Result<Option<Seat>> {
+    async fn greet(&self, stream: &mut TcpStream) -> io::Result<Option<FenceableConnection>> {
         let greeting = Greeting::receive(stream).await?;
         if greeting.incarnation != self.incarnation {
             return Answer::Stale.send(stream).await.map(|()| None);
         }
         if let Some(earlier) = greeting.replaces {
-            self.roster.fence_connection(earlier).await;
+            self.connections.fence_connection(earlier).await;
         }
-        let seat = self.roster.admit(greeting.token);
-        let answer = seat
+        let fenceable = self.connections.admit(greeting.token);
+        let answer = fenceable
             .as_ref()
-            .map_or(Answer::Fenced, |seat| Answer::Welcome {
-                connection: seat.id(),
+            .map_or(Answer::Fenced, |fenceable| Answer::Welcome {
+                connection: fenceable.id(),
             });
         answer.send(stream).await?;
-        Ok(seat)
+        Ok(fenceable)
     }
 }
 

@@ -13,7 +13,7 @@ use transport_core::{
     copy::{DeviceQueue, Stage},
 };
 
-use super::{offers::Extent, roster::Seat, staged::Staged};
+use super::{fenceable::FenceableConnection, offers::Extent, staged::Staged};
 use crate::vectored::Gather;
 
 /// From this length on, a reference to each page costs less than a copy.
@@ -42,12 +42,12 @@ enum Body {
 }
 
 impl Replies {
-    pub(super) fn new(seat: Option<Arc<Seat>>) -> Self {
+    pub(super) fn new(fenceable: Option<Arc<FenceableConnection>>) -> Self {
         Self {
             queue: VecDeque::new(),
             sent: 0,
             held: 0,
-            staged: Staged::new(Operation::Read, seat),
+            staged: Staged::new(Operation::Read, fenceable),
         }
     }
 

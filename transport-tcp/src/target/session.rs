@@ -14,9 +14,9 @@ use transport_core::Operation;
 
 use super::{
     Target,
+    fenceable::FenceableConnection,
     offers::Extent,
     replies::{Replies, Reply, gather},
-    roster::Seat,
     staged::Staged,
 };
 use crate::{
@@ -57,7 +57,7 @@ impl<'a> Session<'a> {
     pub(super) fn new(
         stream: TcpStream,
         target: &'a Target,
-        seat: Option<Arc<Seat>>,
+        fenceable: Option<Arc<FenceableConnection>>,
         prefix: &[u8],
     ) -> Self {
         let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
@@ -72,8 +72,8 @@ impl<'a> Session<'a> {
             unparsed: 0..prefix.len(),
             lookahead: HEADER_LEN,
             write: None,
-            staged: Staged::new(Operation::Write, seat.clone()),
-            replies: Replies::new(seat),
+            staged: Staged::new(Operation::Write, fenceable.clone()),
+            replies: Replies::new(fenceable),
             is_closing: false,
             stall_check,
             has_progressed: true,

@@ -15,7 +15,7 @@ use transport_core::{
     copy::{DeviceQueue, Stage},
 };
 
-use super::{offers::Offer, roster::Seat};
+use super::{fenceable::FenceableConnection, offers::Offer};
 
 type Copying = Pin<Box<dyn Future<Output = Result<Stage>> + Send>>;
 
@@ -23,7 +23,7 @@ type Copying = Pin<Box<dyn Future<Output = Result<Stage>> + Send>>;
 pub(super) struct Staged {
     operation: Operation,
     /// A fence waits for this, and so for the copy.
-    seat: Option<Arc<Seat>>,
+    fenceable: Option<Arc<FenceableConnection>>,
     /// Unregistering waits for these.
     offers: Vec<Arc<Offer>>,
     state: State,
@@ -36,10 +36,10 @@ enum State {
 }
 
 impl Staged {
-    pub(super) fn new(operation: Operation, seat: Option<Arc<Seat>>) -> Self {
+    pub(super) fn new(operation: Operation, fenceable: Option<Arc<FenceableConnection>>) -> Self {
         Self {
             operation,
-            seat,
+            fenceable,
             offers: Vec::new(),
             state: State::Idle,
         }
@@ -81,7 +81,7 @@ impl Staged {
     pub(super) fn flush(&mut self) {
         self.state = match mem::replace(&mut self.state, State::Idle) {
             State::Filling(stage) => {
-                let hold = (self.offers.clone(), self.seat.clone());
+                let hold = (self.offers.clone(), self.fenceable.clone());
                 State::Copying(Box::pin(stage.copy(self.operation, hold)))
             }
             other => other,

@@ -10,7 +10,7 @@ const TRIAL_LEN: usize = 128 << 10;
 /// Which of the fast ways to copy a GPU has, and why it lacks the others.
 #[derive(Debug)]
 #[non_exhaustive]
-pub struct Ways {
+pub struct Capabilities {
     /// Long pieces go to the copy engine many in a call. Else the kernel takes them.
     pub batch_copies: Result<()>,
     /// A kernel scatters and gathers short pieces. Else the copy engine takes them.
@@ -23,8 +23,8 @@ pub struct Ways {
     pub ipc: Result<()>,
 }
 
-impl Ways {
-    pub(crate) fn try_out(gpu: &'static Gpu) -> Self {
+impl Capabilities {
+    pub(crate) fn probe(gpu: &'static Gpu) -> Self {
         let shared = share();
         Self {
             batch_copies: try_batch(gpu),

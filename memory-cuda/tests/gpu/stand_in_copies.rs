@@ -58,7 +58,7 @@ fn where_the_driver_refuses_one_way_the_next_takes_over_with_one_line() {
     const BY_KERNEL: &str = "kernel takes long pieces";
     const BY_ENGINE: &str = "engine takes short pieces";
     const BOUNCED: &str = "through pinned buffers";
-    for (version, refused, told, ways) in [
+    for (version, refused, told, methods) in [
         ("13", "", &[][..], "batches, launches"),
         ("12.8", "", &[], "batches, launches"),
         ("12.4", "", &[BY_KERNEL], "launches"),
@@ -82,7 +82,7 @@ fn where_the_driver_refuses_one_way_the_next_takes_over_with_one_line() {
             warnings.len() == told.len() && told.iter().all(is_told),
             "{settings}: {log}"
         );
-        assert!(log.contains(&format!("by {ways}.")), "{settings}: {log}");
+        assert!(log.contains(&format!("by {methods}.")), "{settings}: {log}");
     }
 }
 
@@ -112,11 +112,11 @@ async fn refused_client(_: &[String]) {
         used[2] += (after.single_copies - before.single_copies) / shape.layers;
         target.assert_holds(1);
     }
-    let ways = ["batches", "launches", "a call each"].into_iter().zip(used);
-    let ways: Vec<_> = ways
+    let methods = ["batches", "launches", "a call each"].into_iter().zip(used);
+    let methods: Vec<_> = methods
         .filter_map(|(way, used)| (used > 0).then_some(way))
         .collect();
-    println!("by {}.", ways.join(", "));
+    println!("by {}.", methods.join(", "));
 }
 
 #[test]
