@@ -2,7 +2,7 @@ use std::iter;
 use std::time::Duration;
 
 use store_protocol::limits::{MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
-use store_protocol::{Inheritance, Keys, Pinning, Terms, micros};
+use store_protocol::{Inheritance, Keys, Pinning, PutParams, micros};
 
 use crate::{Error, Result};
 
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 #[derive(Clone, Debug)]
 pub struct PutOptions {
     pub(crate) replicas: u32,
-    terms: Terms,
+    params: PutParams,
     has_overlong_group: bool,
 }
 
@@ -31,7 +31,7 @@ impl Default for PutOptions {
     fn default() -> Self {
         Self {
             replicas: 1,
-            terms: Terms::default(),
+            params: PutParams::default(),
             has_overlong_group: false,
         }
     }
@@ -51,7 +51,7 @@ impl PutOptions {
     /// The old value stays until the new one is complete, unless there is no room for both.
     #[must_use]
     pub fn replace(mut self, replace: bool) -> Self {
-        self.terms.replace = replace;
+        self.params.replace = replace;
         self
     }
 
@@ -64,8 +64,8 @@ impl PutOptions {
             Pin::Soft(length) => (Pinning::Soft, length),
             Pin::Hard => (Pinning::Hard, None),
         };
-        self.terms.set_pinning(pinning);
-        self.terms.soft_pin_micros = length.map(micros);
+        self.params.set_pinning(pinning);
+        self.params.soft_pin_micros = length.map(micros);
         self
     }
 
@@ -74,7 +74,7 @@ impl PutOptions {
     #[must_use]
     pub fn prefer(mut self, segments: impl IntoIterator<Item: AsRef<str>>) -> Self {
         let names = segments.into_iter().map(|name| name.as_ref().to_owned());
-        self.terms.prefer = names.collect();
+        self.params.prefer = names.collect();
         self
     }
 
@@ -87,18 +87,18 @@ impl PutOptions {
         let ids = ids.into_iter().inspect(|id| {
             self.has_overlong_group |= !id.as_ref().is_empty() && !Keys::is_valid(id.as_ref());
         });
-        self.terms.groups = Some(ids.collect());
+        self.params.groups = Some(ids.collect());
         self
     }
 
     /// Whether these suit a batch of `keys` keys.
     pub(crate) fn check(&self, keys: usize) -> Result<()> {
-        let groups = self.terms.groups.as_ref();
+        let groups = self.params.groups.as_ref();
         if !(1..=MAX_REPLICAS).contains(&self.replicas) {
             Err(Error::InvalidReplicas)
-        } else if self.terms.soft_pin_micros > Some(micros(MAX_SOFT_PIN)) {
+        } else if self.params.soft_pin_micros > Some(micros(MAX_SOFT_PIN)) {
             Err(Error::InvalidPin)
-        } else if self.terms.prefer.len() > MAX_PREFERRED {
+        } else if self.params.prefer.len() > MAX_PREFERRED {
             Err(Error::TooManyPreferred)
         } else if self.has_overlong_group || groups.is_some_and(|ids| ids.len() != keys) {
             Err(Error::InvalidGroups)
@@ -108,35 +108,35 @@ impl PutOptions {
     }
 
     pub(crate) fn replaces(&self) -> bool {
-        self.terms.replace
+        self.params.replace
     }
 
     /// The options for the keys at `positions`, which must ascend.
     pub(crate) fn select(&self, positions: &[usize]) -> Self {
         let mut options = self.clone();
-        options.terms.groups = self.terms.groups.as_ref().map(|ids| ids.select(positions));
+        options.params.groups = self.params.groups.as_ref().map(|ids| ids.select(positions));
         options
     }
 
     /// The length of each key's group id, and then zeros without end.
     pub(crate) fn group_lens(&self) -> impl Iterator<Item = usize> {
-        let ids = self.terms.groups.iter().flat_map(Keys::iter);
+        let ids = self.params.groups.iter().flat_map(Keys::iter);
         ids.map(<[u8]>::len).chain(iter::repeat(0))
     }
 
     /// The terms for the keys at `positions`, unless the put is a plain one.
-    pub(crate) fn terms_for(
+    pub(crate) fn params_for(
         &self,
         positions: &[usize],
         inherited: Vec<Inheritance>,
-    ) -> Option<Box<Terms>> {
-        (self.terms != Terms::default()).then(|| {
-            Box::new(Terms {
-                groups: self.terms.groups.as_ref().map(|ids| ids.select(positions)),
-                prefer: self.terms.prefer.clone(),
-                recalls: self.terms.replace,
+    ) -> Option<Box<PutParams>> {
+        (self.params != PutParams::default()).then(|| {
+            Box::new(PutParams {
+                groups: self.params.groups.as_ref().map(|ids| ids.select(positions)),
+                prefer: self.params.prefer.clone(),
+                recalls: self.params.replace,
                 inherited,
-                ..self.terms
+                ..self.params
             })
         })
     }

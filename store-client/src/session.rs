@@ -142,7 +142,7 @@ impl Session {
         message: &mut ToMaster,
     ) -> Result<Option<(Reply, Ticket)>> {
         if !self.welcome.knows_terms
-            && matches!(&message.call, Some(Call::PutStart(it)) if it.terms.is_some())
+            && matches!(&message.call, Some(Call::PutStart(it)) if it.params.is_some())
         {
             let reason = "it would ignore this put's options; upgrade the master".into();
             return Err(Error::Refused { reason });
@@ -213,9 +213,9 @@ impl Ticket {
         self.session.clone()
     }
 
-    fn queue(&self, verb: fn(store_protocol::Hold) -> Call) {
+    fn queue(&self, verb: fn(store_protocol::CallRef) -> Call) {
         let call = self.hold.call;
-        let message = ToMaster::one_way(verb(store_protocol::Hold { call }));
+        let message = ToMaster::one_way(verb(store_protocol::CallRef { call }));
         self.session
             .sender
             .queue(&message)

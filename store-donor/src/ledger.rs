@@ -22,7 +22,7 @@ use crate::witness::Witness;
 #[derive(Debug, Default)]
 pub struct Ledger {
     manifest: Manifest,
-    life: u64,
+    start_count: u64,
     is_migrated: bool,
     witness: Witness,
     joins: u64,
@@ -42,7 +42,7 @@ pub struct Ledger {
 pub struct Legacy {
     pub donor: u64,
     /// The number of the life that is starting.
-    pub life: u64,
+    pub start_count: u64,
     pub copies: Vec<Commit>,
     /// Whether they come from a closed folder of format 1, and no master has accepted them yet.
     pub is_migrated: bool,
@@ -87,7 +87,7 @@ pub enum BadOrders {
 impl Ledger {
     pub fn inheriting(legacy: Legacy) -> Self {
         let mut ledger = Self {
-            life: legacy.life,
+            start_count: legacy.start_count,
             is_migrated: legacy.is_migrated,
             ..Self::default()
         };
@@ -131,7 +131,7 @@ impl Ledger {
             seen_epoch: self.seen_epoch,
             guarded_micros: micros(self.guarded_for(now)),
             attempt: self.joins,
-            life: self.life,
+            start_count: self.start_count,
             predecessor: self.predecessor,
             has_copies: self.holdings().copies > 0,
             is_migrated: self.is_migrated,

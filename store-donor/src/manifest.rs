@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use std::ops::Bound;
 use std::time::Duration;
 
-use store_protocol::{Commit, Extent, Id, Page, Pinning, micros};
+use store_protocol::{Commit, Extent, Id, ManifestPage, Pinning, micros};
 
 /// A page ends after this many copies or about this many bytes, so that it holds up no master.
 const PAGE_COPIES: usize = 2048;
@@ -61,9 +61,9 @@ impl Manifest {
     }
 
     /// The copies that follow `last`, or the first ones.
-    pub(crate) fn page_after(&self, last: Option<Id>, now: Duration) -> Page {
+    pub(crate) fn page_after(&self, last: Option<Id>, now: Duration) -> ManifestPage {
         let start = last.map_or(Bound::Unbounded, Bound::Excluded);
-        let (mut page, mut bytes) = (Page::default(), 0);
+        let (mut page, mut bytes) = (ManifestPage::default(), 0);
         for (_, copy) in self.copies.range((start, Bound::Unbounded)) {
             if page.copies.len() == PAGE_COPIES || bytes >= PAGE_BYTES {
                 return page;
@@ -83,7 +83,7 @@ impl Manifest {
 }
 
 /// Returns about how many bytes the page has grown by.
-fn add_to(page: &mut Page, copy: &Commit, now: Duration) -> usize {
+fn add_to(page: &mut ManifestPage, copy: &Commit, now: Duration) -> usize {
     let mut listed = copy.clone();
     if let Some(end) = soft_pin_of(&mut listed) {
         *end = end.saturating_sub(micros(now));
@@ -93,13 +93,13 @@ fn add_to(page: &mut Page, copy: &Commit, now: Duration) -> usize {
 }
 
 fn soft_pin_of(copy: &mut Commit) -> Option<&mut u64> {
-    let ties = copy.ties.as_mut()?;
-    (ties.pinning() == Pinning::Soft).then_some(&mut ties.soft_pin_micros)
+    let pin_and_group = copy.pin_and_group.as_mut()?;
+    (pin_and_group.pinning() == Pinning::Soft).then_some(&mut pin_and_group.soft_pin_micros)
 }
 
 #[cfg(test)]
 mod tests {
-    use store_protocol::Ties;
+    use store_protocol::PinAndGroup;
 
     use super::*;
 
@@ -128,20 +128,24 @@ mod tests {
 
     #[test]
     fn a_soft_pin_is_reported_with_what_is_left_of_it() {
-        let ties = Ties {
+        let pin_and_group = PinAndGroup {
             pinning: Pinning::Soft.into(),
             soft_pin_micros: 10_000_000,
             group: Vec::new(),
         };
         let pinned = Commit {
-            ties: Some(ties.into()),
+            pin_and_group: Some(pin_and_group.into()),
             ..copy(1)
         };
         let mut manifest = Manifest::default();
         manifest.commit(pinned, Duration::from_secs(100));
         let left_at = |secs| {
             let page = manifest.page_after(None, Duration::from_secs(secs));
-            page.copies[0].ties.as_ref().unwrap().soft_pin_micros
+            page.copies[0]
+                .pin_and_group
+                .as_ref()
+                .unwrap()
+                .soft_pin_micros
         };
         assert_eq!([left_at(104), left_at(111)], [6_000_000, 0]);
     }

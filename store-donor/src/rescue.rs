@@ -175,7 +175,7 @@ fn footprint(copy: &Commit) -> u64 {
 }
 
 fn pin_of(copy: &Commit) -> u8 {
-    match copy.ties.as_ref().map(|it| it.pinning()) {
+    match copy.pin_and_group.as_ref().map(|it| it.pinning()) {
         Some(Pinning::Hard) => 2,
         Some(Pinning::Soft) => 1,
         _ => 0,
@@ -184,7 +184,7 @@ fn pin_of(copy: &Commit) -> u8 {
 
 #[cfg(test)]
 mod tests {
-    use store_protocol::Ties;
+    use store_protocol::PinAndGroup;
 
     use super::*;
 
@@ -210,10 +210,13 @@ mod tests {
     }
 
     fn pinned(copy: Commit) -> Commit {
-        let mut ties = Ties::default();
-        ties.set_pinning(Pinning::Hard);
-        let ties = Some(ties.into());
-        Commit { ties, ..copy }
+        let mut pin_and_group = PinAndGroup::default();
+        pin_and_group.set_pinning(Pinning::Hard);
+        let pin_and_group = Some(pin_and_group.into());
+        Commit {
+            pin_and_group,
+            ..copy
+        }
     }
 
     fn next(

@@ -6,10 +6,10 @@ use std::collections::VecDeque;
 use std::time::{Duration, Instant};
 
 use store_master::Config;
-use store_master::simulation::{Core, Event, Output, Records, SessionId};
+use store_master::simulation::{Core, Event, Output, SessionId, StoredRoster};
 use store_protocol::{
-    Ack, Call, Caller, Exists, Extent, Hold, Join, Keys, Lookup, Page, PutEnd, PutStart, Reply,
-    ToMaster,
+    Ack, Call, CallRef, Caller, Exists, Extent, Join, Keys, Lookup, ManifestPage, PutEnd, PutStart,
+    Reply, ToMaster,
 };
 
 const OBJECTS: u64 = 1_000_000;
@@ -46,7 +46,7 @@ fn measure(donors: u64, keys: u64) -> [Duration; 4] {
         times[1] += store.call(CLIENT, Call::Lookup(Lookup::of(old)));
         times[1] += store.call(
             CLIENT,
-            Call::Release(Hold {
+            Call::Release(CallRef {
                 call: store.last_call,
             }),
         );
@@ -71,7 +71,7 @@ impl Store {
         let mut config = Config::default();
         config.recovery_wait = Duration::ZERO;
         let mut store = Self {
-            core: Core::new(config, 1, Records::None, Duration::MAX),
+            core: Core::new(config, 1, StoredRoster::None, Duration::MAX),
             now: Duration::ZERO,
             last_call: 0,
         };
@@ -126,7 +126,7 @@ impl Store {
                         round: orders.amendment.as_ref().map_or(0, |it| it.revision.serial),
                         sequence: orders.sequence,
                         sent_at_micros: orders.sent_at_micros,
-                        page: orders.report.then(|| Page {
+                        page: orders.report.then(|| ManifestPage {
                             copies: Vec::new(),
                             is_last: true,
                         }),

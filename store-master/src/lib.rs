@@ -46,7 +46,7 @@ pub use te_net::auth::Secret;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation {
-    pub use crate::core::{Core, Event, Output, Records, SessionId};
+    pub use crate::core::{Core, Event, Output, SessionId, StoredRoster};
 }
 
 /// Why a master could not start.

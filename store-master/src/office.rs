@@ -1,4 +1,4 @@
-//! A master's life: it leads for good, or stands for election and leads for a term at a time.
+//! A master leads for good, or stands for election and leads for a term at a time.
 
 use std::convert::Infallible;
 use std::fmt::Display;
@@ -13,7 +13,7 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use crate::core::{Core, Event, Records};
+use crate::core::{Core, Event, StoredRoster};
 use crate::roster_file::RosterFile;
 use crate::server::{Ending, Server, accept};
 use crate::{Config, Quotas, Secret, events, roster_format};
@@ -36,10 +36,10 @@ impl Office {
     /// Leads from this call on, with no election.
     pub(crate) fn hold(
         mut self,
-        storage: Option<(RosterFile, Records)>,
+        storage: Option<(RosterFile, StoredRoster)>,
     ) -> impl Future<Output = ()> {
-        let (file, records) = storage.unzip();
-        let server = self.open(records.unwrap_or(Records::None), None);
+        let (file, stored) = storage.unzip();
+        let server = self.open(stored.unwrap_or(StoredRoster::None), None);
         async move {
             match file {
                 Some(file) => {
@@ -80,14 +80,14 @@ impl Office {
         }
     }
 
-    fn open(&self, records: Records, leads_until: Option<Instant>) -> Arc<Server> {
+    fn open(&self, stored: StoredRoster, leads_until: Option<Instant>) -> Arc<Server> {
         // Held until the server shows, lest a change reach neither it nor its settings.
         let quotas = self.quotas.lock();
         let config = Config {
             quotas: quotas.clone(),
             ..self.config.clone()
         };
-        let server = Arc::new(Server::new(config, records, leads_until));
+        let server = Arc::new(Server::new(config, stored, leads_until));
         self.server.send_replace(Arc::downgrade(&server));
         server
     }
@@ -105,11 +105,11 @@ impl Office {
     }
 }
 
-fn inheritance(term: &Term) -> Records {
-    let records = roster_format::decode(term.inherited().unwrap_or_default());
-    records.unwrap_or_else(|error| {
+fn inheritance(term: &Term) -> StoredRoster {
+    let stored = roster_format::decode(term.inherited().unwrap_or_default());
+    stored.unwrap_or_else(|error| {
         tracing::error!(%error, "cannot use the election's roster; asking the donors for theirs");
-        Records::Blank
+        StoredRoster::Blank
     })
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use tokio::sync::Mutex;
 use tokio::task::spawn_blocking;
 
-use crate::core::Records;
+use crate::core::StoredRoster;
 use crate::roster_format;
 
 /// Several times the largest roster with its amendments.
@@ -29,11 +29,11 @@ struct LockedFile {
 
 impl RosterFile {
     /// Keeps other masters out, and reads what the last one left.
-    pub(crate) async fn open(path: PathBuf) -> io::Result<(Self, Records)> {
+    pub(crate) async fn open(path: PathBuf) -> io::Result<(Self, StoredRoster)> {
         let open = move || {
             let file = LockedFile::open(&path)?;
-            let records = file.read()?;
-            Ok((Self(Arc::new(Mutex::new(file))), records))
+            let stored = file.read()?;
+            Ok((Self(Arc::new(Mutex::new(file))), stored))
         };
         spawn_blocking(open).await?
     }
@@ -43,14 +43,14 @@ impl RosterFile {
     pub(crate) async fn open_default(
         path: PathBuf,
         is_new: bool,
-    ) -> io::Result<Option<(Self, Records)>> {
+    ) -> io::Result<Option<(Self, StoredRoster)>> {
         let open = move || match LockedFile::open_default(&path, is_new) {
             Ok(file) => {
-                let records = file.read().unwrap_or_else(|error| {
+                let stored = file.read().unwrap_or_else(|error| {
                     tracing::warn!(?path, %error, "cannot read the roster; asking the donors for theirs");
-                    Records::Blank
+                    StoredRoster::Blank
                 });
-                Ok(Some((Self(Arc::new(Mutex::new(file))), records)))
+                Ok(Some((Self(Arc::new(Mutex::new(file))), stored)))
             }
             Err(error) if error.kind() != ErrorKind::ResourceBusy && path.is_file() => {
                 let advice = format!(
@@ -123,9 +123,9 @@ impl LockedFile {
         Ok(file)
     }
 
-    fn read(&self) -> io::Result<Records> {
+    fn read(&self) -> io::Result<StoredRoster> {
         let len = match self.path.metadata() {
-            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(Records::Blank),
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(StoredRoster::Blank),
             metadata => metadata?.len(),
         };
         if len > MAX_BYTES {

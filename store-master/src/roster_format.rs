@@ -8,10 +8,10 @@ use std::collections::BTreeSet;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use prost::Message as _;
 use serde::Deserialize;
-use store_protocol::{Amendment, Id, Identity, Member, Roster};
+use store_protocol::{Amendment, DonorIdentity, Id, Member, Roster};
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::core::Records;
+use crate::core::StoredRoster;
 
 const VERSION: u32 = 2;
 
@@ -47,19 +47,19 @@ pub(crate) fn encode(amendment: &Amendment) -> Vec<u8> {
     text.into_bytes()
 }
 
-pub(crate) fn decode(bytes: &[u8]) -> Result<Records, Unreadable> {
+pub(crate) fn decode(bytes: &[u8]) -> Result<StoredRoster, Unreadable> {
     let bytes = bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes);
     let damaged = |error: serde_json::Error| Unreadable::Damaged(error.to_string());
     let mut headers = serde_json::Deserializer::from_slice(bytes).into_iter::<Header>();
     let Some(header) = headers.next() else {
-        return Ok(Records::Blank);
+        return Ok(StoredRoster::Blank);
     };
     let roster = match header.map_err(damaged)?.kvferry_roster {
         1 => migrate(serde_json::from_slice(bytes).map_err(damaged)?),
         VERSION => replay(&bytes[headers.byte_offset()..])?,
         other => return Err(Unreadable::Version(other)),
     };
-    Ok(Records::Kept(Box::new(roster)))
+    Ok(StoredRoster::Kept(Box::new(roster)))
 }
 
 fn replay(text: &[u8]) -> Result<Roster, Unreadable> {
@@ -91,9 +91,9 @@ fn decode_line(line: &[u8]) -> Option<Amendment> {
 /// Its donors had missed nothing, and only those with a disk can come back.
 fn migrate(FirstVersion { epoch, donors }: FirstVersion) -> Roster {
     let member = |donor| Member {
-        identity: Identity {
+        identity: DonorIdentity {
             donor,
-            ..Identity::default()
+            ..DonorIdentity::default()
         },
         has_disk: true,
         away_since: None,
@@ -112,23 +112,23 @@ mod tests {
 
     fn kept(bytes: &[u8]) -> Roster {
         match decode(bytes) {
-            Ok(Records::Kept(roster)) => *roster,
+            Ok(StoredRoster::Kept(roster)) => *roster,
             other => panic!("expected a roster, got {other:?}"),
         }
     }
 
-    /// A roster of two donors, and a round that strikes one.
+    /// A roster of two donors, and a round that removes one.
     fn saved() -> (Vec<u8>, Vec<u8>) {
         let first = kept(br#"{"kvferry_roster":1,"epoch":7,"donors":[11,12]}"#);
-        let strike = Amendment {
+        let remove = Amendment {
             revision: Id {
                 epoch: 7,
                 serial: 1,
             },
-            struck: vec![11],
+            removed: vec![11],
             ..Amendment::default()
         };
-        (encode(&first.whole()), encode(&strike))
+        (encode(&first.whole()), encode(&remove))
     }
 
     fn donors_in(bytes: &[u8]) -> Vec<u64> {
@@ -137,34 +137,34 @@ mod tests {
 
     #[test]
     fn a_roster_reads_back_however_an_editor_saved_it() {
-        let (whole, strike) = saved();
-        let text = String::from_utf8([whole, strike].concat()).unwrap();
+        let (whole, remove) = saved();
+        let text = String::from_utf8([whole, remove].concat()).unwrap();
         let edited = format!("\u{feff}\r\n{}", text.replace('\n', " \r\n\r\n"));
         for text in [&text, text.trim_end(), &edited] {
             assert_eq!(donors_in(text.as_bytes()), [12]);
         }
         let first = "\u{feff}{\"kvferry_roster\":1,\r\n\t\"epoch\":7,\"donors\":[11]}\r\n\r\n";
         assert_eq!(donors_in(first.as_bytes()), [11]);
-        assert!(matches!(decode(b"\n"), Ok(Records::Blank)));
+        assert!(matches!(decode(b"\n"), Ok(StoredRoster::Blank)));
     }
 
     #[test]
     fn a_torn_append_is_passed_over() {
-        let (whole, strike) = saved();
-        for len in 0..strike.len() - 1 {
-            assert_eq!(donors_in(&[&whole, &strike[..len]].concat()), [11, 12]);
-            let holed = [&whole, &vec![0; len + 1], &strike[len + 1..]].concat();
+        let (whole, remove) = saved();
+        for len in 0..remove.len() - 1 {
+            assert_eq!(donors_in(&[&whole, &remove[..len]].concat()), [11, 12]);
+            let holed = [&whole, &vec![0; len + 1], &remove[len + 1..]].concat();
             assert_eq!(donors_in(&holed), [11, 12]);
         }
     }
 
     #[test]
     fn any_other_damage_or_a_later_format_is_refused() {
-        let (whole, strike) = saved();
+        let (whole, remove) = saved();
         let is_damaged = |bytes: &[u8]| matches!(decode(bytes), Err(Unreadable::Damaged(_)));
         assert!((1..whole.len() - 1).all(|len| is_damaged(&whole[..len])));
-        assert!(is_damaged(&[&whole[..], &strike, &strike].concat()));
-        let mut flipped = [whole, strike].concat();
+        assert!(is_damaged(&[&whole[..], &remove, &remove].concat()));
+        let mut flipped = [whole, remove].concat();
         *flipped.iter_mut().nth_back(8).unwrap() ^= 1;
         assert!(is_damaged(&flipped));
         let later = br#"{"kvferry_roster":3,"donors":{}}"#;

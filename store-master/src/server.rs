@@ -11,15 +11,15 @@ use metadata::Term;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use store_protocol::{
-    Amendment, Call, Caller, ConnectionError, FromMaster, Identity, Reason, Refusal, Reply, Sender,
-    Tenant, ToMaster, Welcome, micros,
+    Amendment, Call, Caller, ConnectionError, DonorIdentity, FromMaster, Reason, Refusal, Reply,
+    Sender, Tenant, ToMaster, Welcome, micros,
 };
 use tokio::net::{TcpListener, TcpStream};
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
-use crate::core::{Core, Event, Output, Records, SessionId};
+use crate::core::{Core, Event, Output, SessionId, StoredRoster};
 use crate::publisher::Publisher;
 use crate::pulse::Pulse;
 use crate::{Config, Secret, probe};
@@ -51,7 +51,7 @@ struct State {
     /// What the core has put out since the lease ended, which only a renewal lets out.
     withheld: Vec<Output>,
     unsaved: Option<Amendment>,
-    unprobed: Vec<Identity>,
+    unprobed: Vec<DonorIdentity>,
     /// The core's changes for which subscribers have been woken.
     signalled_changes: u64,
     senders: HashMap<SessionId, Sender<FromMaster>>,
@@ -95,12 +95,12 @@ pub(crate) enum Ending {
 
 impl Server {
     /// With no end to its lease, it leads for good.
-    pub(crate) fn new(config: Config, records: Records, lease_end: Option<Instant>) -> Self {
+    pub(crate) fn new(config: Config, stored: StoredRoster, lease_end: Option<Instant>) -> Self {
         let started = Instant::now();
         let leads_until = lease_end.map_or(Duration::MAX, |end| end.duration_since(started));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let secret = config.secret.clone();
-        let core = Core::new(config, micros(clock) + 1, records, end_of_term(leads_until));
+        let core = Core::new(config, micros(clock) + 1, stored, end_of_term(leads_until));
         Self {
             started,
             tick: core.tick(),
@@ -383,7 +383,7 @@ mod tests {
         for (lease_end, leads) in [(later, true), (Instant::now(), false)] {
             let server = Arc::new(Server::new(
                 Config::default(),
-                Records::Blank,
+                StoredRoster::Blank,
                 Some(lease_end),
             ));
             server.extend_lease(later);
@@ -396,7 +396,11 @@ mod tests {
     #[test]
     fn an_answer_waits_for_a_late_renewal() {
         let later = Instant::now() + Duration::from_secs(3600);
-        let server = Arc::new(Server::new(Config::default(), Records::Blank, Some(later)));
+        let server = Arc::new(Server::new(
+            Config::default(),
+            StoredRoster::Blank,
+            Some(later),
+        ));
         let visit = server.clone().visit(&Tenant::default()).unwrap();
         server.extend_lease(Instant::now());
         let mut answer = visit.call(Call::Usage(UsageQuery {}));
@@ -408,7 +412,11 @@ mod tests {
     #[tokio::test]
     async fn nobody_is_welcomed_while_the_lease_is_overdue() {
         let later = Instant::now() + Duration::from_secs(3600);
-        let server = Arc::new(Server::new(Config::default(), Records::Blank, Some(later)));
+        let server = Arc::new(Server::new(
+            Config::default(),
+            StoredRoster::Blank,
+            Some(later),
+        ));
         let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let dial = async || {

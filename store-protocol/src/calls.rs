@@ -1,6 +1,6 @@
 //! What clients ask of the master, and its answers.
 
-use crate::{Id, Keys, Objects, Site, Status, Ties};
+use crate::{Id, Keys, Objects, PinAndGroup, Site, Status};
 
 /// Asks which keys have a value, and leases those. Answered with [`Statuses`].
 #[derive(Clone, PartialEq, Eq, prost::Message)]
@@ -12,7 +12,7 @@ pub struct Exists {
 
 /// Asks where objects lie, and leases and guards them. Answered with [`Located`].
 ///
-/// The guard is a [`Hold`] under this call's id.
+/// The guard is a [`CallRef`] under this call's id.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Lookup {
     /// The keys, in the order of their prefix.
@@ -37,7 +37,7 @@ impl Lookup {
 /// Reserves space for new objects. Answered with [`Located`].
 ///
 /// The answer waits until some key has space or none is worth waiting for. A put that waits holds
-/// nothing, so two cannot wait for each other. The reservation is a [`Hold`] under this call's id.
+/// nothing, so two cannot wait for each other. The reservation is a [`CallRef`] under this call's id.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct PutStart {
     /// The keys, in the order of their prefix.
@@ -54,7 +54,7 @@ pub struct PutStart {
     pub avoid: Vec<u64>,
     /// Absent for a plain put.
     #[prost(message, optional, boxed, tag = "5")]
-    pub terms: Option<Box<Terms>>,
+    pub params: Option<Box<PutParams>>,
     /// Whether the writer understands [`Status::Declined`].
     #[prost(bool, tag = "6")]
     pub may_decline: bool,
@@ -63,7 +63,7 @@ pub struct PutStart {
 /// What a put asks beyond its copies. Sent only to a master that
 /// [knows them](crate::Welcome::knows_terms), since any other would ignore them.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
-pub struct Terms {
+pub struct PutParams {
     /// Whether a key that has a value gets the new one, leased or not.
     #[prost(bool, tag = "1")]
     pub replace: bool,
@@ -95,7 +95,7 @@ pub struct Inheritance {
     pub at: u32,
     /// That value's pin and group, as far as the upsert names no others.
     #[prost(message, required, tag = "2")]
-    pub ties: Ties,
+    pub pin_and_group: PinAndGroup,
 }
 
 /// The pin that a put asks for.
@@ -126,7 +126,7 @@ pub struct PutEnd {
 
 /// Names a read guard or a reservation, to renew or release it. Never answered.
 #[derive(Clone, Copy, PartialEq, Eq, prost::Message)]
-pub struct Hold {
+pub struct CallRef {
     /// The id of the [`Lookup`] or [`PutStart`] call that took it.
     #[prost(uint64, tag = "1")]
     pub call: u64,
@@ -249,7 +249,7 @@ pub struct Located {
     /// For a put, the link token to write under.
     #[prost(message, optional, tag = "3")]
     pub token: Option<Id>,
-    /// For an upsert that [recalls](Terms::recalls), what it has not named yet. If there is any,
+    /// For an upsert that [recalls](PutParams::recalls), what it has not named yet. If there is any,
     /// nothing was reserved.
     #[prost(message, repeated, tag = "4")]
     pub inherited: Vec<Inheritance>,

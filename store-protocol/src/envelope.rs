@@ -1,7 +1,7 @@
 //! The two kinds of frame.
 
 use crate::{
-    Ack, ClearReplicas, Exists, Fetched, Heartbeat, Hello, Hold, Join, Joined, Leave, Left,
+    Ack, CallRef, ClearReplicas, Exists, Fetched, Heartbeat, Hello, Join, Joined, Leave, Left,
     Located, Lookup, Orders, Ping, Pong, PutEnd, PutStart, Remove, Report, ReportQuery, StartTask,
     Statuses, Sweep, Swept, Synced, TaskQuery, TaskReport, Usage, UsageQuery, Welcome,
     WithdrawDisk,
@@ -52,10 +52,10 @@ pub enum Call {
     PutEnd(PutEnd),
     /// Keeps a guard or a reservation from running out.
     #[prost(message, tag = "7")]
-    Renew(Hold),
+    Renew(CallRef),
     /// Ends a guard, or revokes a put, answered yet or not.
     #[prost(message, tag = "8")]
-    Release(Hold),
+    Release(CallRef),
     #[prost(message, tag = "9")]
     Remove(Remove),
     #[prost(message, tag = "10")]

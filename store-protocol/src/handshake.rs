@@ -81,7 +81,7 @@ pub struct Welcome {
     /// The silence after which a donor and the master give each other up.
     #[prost(uint64, tag = "4")]
     pub silence_micros: u64,
-    /// Whether the master heeds a put's [`Terms`](crate::Terms).
+    /// Whether the master heeds a put's [`PutParams`](crate::PutParams).
     #[prost(bool, tag = "5")]
     pub knows_terms: bool,
     /// Whether calls wait until it has rebuilt its index.

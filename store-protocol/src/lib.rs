@@ -31,8 +31,8 @@ mod roster;
 mod tenant;
 
 pub use calls::{
-    Exists, Heartbeat, Hold, Inheritance, Located, Lookup, Pinning, PutEnd, PutStart, Remove,
-    Statuses, Sweep, Swept, Terms, Usage, UsageQuery,
+    CallRef, Exists, Heartbeat, Inheritance, Located, Lookup, Pinning, PutEnd, PutParams, PutStart,
+    Remove, Statuses, Sweep, Swept, Usage, UsageQuery,
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
@@ -41,15 +41,15 @@ pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, Placement, Site, Status};
 pub use orders::{
-    Ack, Commit, DiskOffer, Fetch, Fetched, Join, Joined, Leave, Left, Load, Orders, Page, Spill,
-    Synced, TenantKey, Ties, WithdrawDisk,
+    Ack, Commit, DiskOffer, Fetch, Fetched, Join, Joined, Leave, Left, Load, ManifestPage, Orders,
+    PinAndGroup, Spill, Synced, TenantKey, WithdrawDisk,
 };
 pub use ping::{Ping, Pong, Readiness};
 pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskStage};
 pub use report::{
     Blocks, ClientReport, DonorReport, Estimate, Miss, Report, ReportQuery, TenantReport, Traffic,
 };
-pub use roster::{Amendment, Identity, Member, Missed, Roster, SweepMark, View, fingerprint};
+pub use roster::{Amendment, DonorIdentity, Member, Missed, Roster, SweepMark, View, fingerprint};
 pub use tenant::{InvalidTenant, Tenant};
 
 use std::time::Duration;

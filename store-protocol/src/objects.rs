@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 
 /// A name that is never given twice: a version, a placement, or a writer's link token.
 ///
-/// Ids order by age, across the lives of masters too.
+/// Ids order by age, across masters too.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, prost::Message)]
 pub struct Id {
     /// The epoch of the master that issued it.
@@ -114,7 +114,7 @@ pub struct Site {
     /// The `host:port` of its engine's peer port.
     #[prost(string, tag = "2")]
     pub address: String,
-    /// The life of the engine that lends the memory. The addresses mean nothing to any other.
+    /// The incarnation of the engine that lends the memory. The addresses mean nothing to any other.
     #[prost(fixed64, tag = "3")]
     pub incarnation: u64,
     /// How long, from when the client sent its call, the placements here keep their bytes.

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Amendment, Extent, Id, Identity, Pinning, Site};
+use crate::{Amendment, DonorIdentity, Extent, Id, Pinning, Site};
 
 /// Offers memory. The master sends [`Orders`] from then on, and [`Joined`] once its index and the
 /// donor's manifest agree.
@@ -37,7 +37,7 @@ pub struct Join {
     pub disk_bytes: u64,
     /// Counts the starts of a donor that has a disk.
     #[prost(uint64, tag = "10")]
-    pub life: u64,
+    pub start_count: u64,
     /// Its [`VERSION`](crate::VERSION) of the protocol. Zero before version 3.
     #[prost(uint32, tag = "12")]
     pub version: u32,
@@ -62,17 +62,17 @@ pub struct Join {
     #[prost(fixed64, tag = "22")]
     pub former_donor: u64,
     /// The incarnation of the engine whose memory, manifest and promises it has taken over, or zero.
-    /// That is the same life of the donor, going on in another process.
+    /// The donor then goes on in another process, with the same start count.
     #[prost(fixed64, tag = "17")]
     pub predecessor: u64,
 }
 
 impl Join {
     /// The process that sent it.
-    pub fn identity(&self) -> Identity {
-        Identity {
+    pub fn identity(&self) -> DonorIdentity {
+        DonorIdentity {
             donor: self.donor,
-            life: self.life,
+            start_count: self.start_count,
             address: self.address.clone(),
             incarnation: self.incarnation,
         }
@@ -256,7 +256,7 @@ pub struct Commit {
     pub replicas: u32,
     /// Absent for an object with neither pin nor group.
     #[prost(message, optional, boxed, tag = "7")]
-    pub ties: Option<Box<Ties>>,
+    pub pin_and_group: Option<Box<PinAndGroup>>,
     /// Whether the extents are the disk's.
     #[prost(bool, tag = "8")]
     pub is_on_disk: bool,
@@ -289,13 +289,18 @@ impl Commit {
     /// The bytes of its tenant's name, its key and its group's id.
     pub fn name_bytes(&self) -> usize {
         let (tenant, key) = self.name();
-        tenant.len() + key.len() + self.ties.as_ref().map_or(0, |ties| ties.group.len())
+        tenant.len()
+            + key.len()
+            + self
+                .pin_and_group
+                .as_ref()
+                .map_or(0, |pin_and_group| pin_and_group.group.len())
     }
 }
 
 /// An object's pin and group.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
-pub struct Ties {
+pub struct PinAndGroup {
     /// Its pin.
     #[prost(enumeration = "Pinning", tag = "1")]
     pub pinning: i32,
@@ -309,7 +314,7 @@ pub struct Ties {
 
 /// A part of a donor's manifest. The pages of one connection go through it once, oldest copy first.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
-pub struct Page {
+pub struct ManifestPage {
     /// The copies.
     #[prost(message, repeated, tag = "1")]
     pub copies: Vec<Commit>,
@@ -330,7 +335,7 @@ pub struct Ack {
     pub sent_at_micros: u64,
     /// What [`Orders::report`] asked for.
     #[prost(message, optional, tag = "3")]
-    pub page: Option<Page>,
+    pub page: Option<ManifestPage>,
     /// The round of [`Orders::amendment`], or zero.
     #[prost(uint64, tag = "4")]
     pub round: u64,

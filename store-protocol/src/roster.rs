@@ -46,7 +46,7 @@ pub struct Amendment {
     pub members: Vec<Member>,
     /// The donors that are members no more.
     #[prost(fixed64, repeated, tag = "5")]
-    pub struck: Vec<u64>,
+    pub removed: Vec<u64>,
     /// Further writes that members have missed.
     #[prost(message, repeated, tag = "6")]
     pub missed: Vec<Missed>,
@@ -63,7 +63,7 @@ pub struct Amendment {
 pub struct Member {
     /// The process that last joined.
     #[prost(message, required, tag = "1")]
-    pub identity: Identity,
+    pub identity: DonorIdentity,
     /// Whether its copies can outlive that process.
     #[prost(bool, tag = "2")]
     pub has_disk: bool,
@@ -74,13 +74,13 @@ pub struct Member {
 
 /// A donor in one process.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, prost::Message)]
-pub struct Identity {
+pub struct DonorIdentity {
     /// [`Join::donor`](crate::Join::donor).
     #[prost(fixed64, tag = "1")]
     pub donor: u64,
-    /// [`Join::life`](crate::Join::life).
+    /// [`Join::start_count`](crate::Join::start_count).
     #[prost(uint64, tag = "2")]
-    pub life: u64,
+    pub start_count: u64,
     /// [`Join::address`](crate::Join::address).
     #[prost(string, tag = "3")]
     pub address: String,
@@ -94,7 +94,7 @@ pub struct Identity {
 pub struct View {
     /// In no order.
     #[prost(message, repeated, tag = "1")]
-    pub witnesses: Vec<Identity>,
+    pub witnesses: Vec<DonorIdentity>,
 }
 
 /// Writes that absent members have missed.
@@ -141,7 +141,7 @@ impl Roster {
         (self.revision, self.origin) = (amendment.revision, amendment.origin);
         (self.view, self.earlier_views) = (amendment.view, amendment.earlier_views);
         let oldest = self.oldest_absence();
-        for donor in amendment.struck {
+        for donor in amendment.removed {
             self.members.remove(&donor);
         }
         for member in amendment.members {
@@ -193,7 +193,7 @@ impl Roster {
             origin: self.origin,
             is_whole: true,
             members: self.members.values().cloned().collect(),
-            struck: Vec::new(),
+            removed: Vec::new(),
             missed: missed.collect(),
             view: self.view.clone(),
             earlier_views: self.earlier_views.clone(),
@@ -227,9 +227,9 @@ mod tests {
 
     fn member(donor: u64, away_since: Option<Id>) -> Member {
         Member {
-            identity: Identity {
+            identity: DonorIdentity {
                 donor,
-                ..Identity::default()
+                ..DonorIdentity::default()
             },
             has_disk: false,
             away_since,
@@ -256,7 +256,7 @@ mod tests {
         });
         assert_eq!(roster.keys, [(20, era(2))].into());
         roster.apply(Amendment {
-            struck: vec![2],
+            removed: vec![2],
             ..Amendment::default()
         });
         assert_eq!(roster.keys, [].into());

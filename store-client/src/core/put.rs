@@ -7,7 +7,9 @@
 use std::mem;
 use std::time::Duration;
 
-use store_protocol::{Call, Id, Inheritance, Keys, PutEnd, PutStart, Reply, Site, Status, Ties};
+use store_protocol::{
+    Call, Id, Inheritance, Keys, PinAndGroup, PutEnd, PutStart, Reply, Site, Status,
+};
 use transport_core::Protocol;
 
 use super::answers;
@@ -203,14 +205,14 @@ impl Put {
     fn reservation(&self, suspects: Suspects) -> PutStart {
         let lens = self.open.iter().map(|&key| self.entries[key].len as u64);
         let inherited = (0..).zip(&self.open).filter_map(|(at, &key)| {
-            let ties = self.entries[key].inherited.as_deref()?.clone();
-            Some(Inheritance { at, ties })
+            let pin_and_group = self.entries[key].inherited.as_deref()?.clone();
+            Some(Inheritance { at, pin_and_group })
         });
         PutStart {
             keys: self.keys.select(&self.open),
             lens: lens.collect(),
             replicas: self.options.replicas,
-            terms: self.options.terms_for(&self.open, inherited.collect()),
+            params: self.options.params_for(&self.open, inherited.collect()),
             avoid: suspects.into_keys().collect(),
             may_decline: true,
         }
@@ -219,12 +221,12 @@ impl Put {
     /// Takes the answer to a reservation, and says whether there is anything to write.
     fn reserve(&mut self, reply: Reply, hold: Hold) -> Result<bool> {
         let mut located = answers::located(reply, self.open.len())?;
-        for Inheritance { at, ties } in mem::take(&mut located.inherited) {
+        for Inheritance { at, pin_and_group } in mem::take(&mut located.inherited) {
             let &key = self
                 .open
                 .get(at as usize)
                 .ok_or_else(Error::misfit_answer)?;
-            self.entries[key].inherited = Some(ties.into());
+            self.entries[key].inherited = Some(pin_and_group.into());
         }
         let mut has_reserved = false;
         for (&key, object) in self.open.iter().zip(&located.objects) {
@@ -296,7 +298,7 @@ struct Entry {
     len: usize,
     result: Option<Result<Stored>>,
     /// The pin and group of the value that it replaces, which may not last until the final round.
-    inherited: Option<Box<Ties>>,
+    inherited: Option<Box<PinAndGroup>>,
     /// What was last written, or is being written.
     replica: Replica,
     /// The transport and the number of the copies written in this round.

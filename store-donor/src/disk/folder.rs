@@ -190,7 +190,7 @@ fn start_life(path: &Path, file: &File) -> io::Result<State> {
             state
         }
     };
-    state.life = state.life.saturating_add(1);
+    state.start_count = state.start_count.saturating_add(1);
     save(file, state)?;
     Ok(state)
 }
@@ -234,7 +234,7 @@ mod tests {
         assert_eq!(refusal.unwrap_err().kind(), io::ErrorKind::ResourceBusy);
         thread::spawn(|| drop((first, second)));
         let again = Folder::claim_within(&path, Duration::from_secs(60)).unwrap();
-        assert_eq!((again.state.donor, again.state.life), (donor, 2));
+        assert_eq!((again.state.donor, again.state.start_count), (donor, 2));
     }
 
     #[test]

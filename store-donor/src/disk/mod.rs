@@ -219,7 +219,7 @@ impl Disk {
         });
         let legacy = Legacy {
             donor: state.donor,
-            life: state.life,
+            start_count: state.start_count,
             copies: copies.into_iter().map(without_soft_pin).collect(),
             is_migrated: state.is_migrated,
         };
@@ -459,10 +459,10 @@ impl Disk {
 
 /// How long the donor was down is not known. A master that knows a soft pin keeps it.
 fn without_soft_pin(mut copy: Commit) -> Commit {
-    if let Some(ties) = copy.ties.as_mut()
-        && ties.pinning() == Pinning::Soft
+    if let Some(pin_and_group) = copy.pin_and_group.as_mut()
+        && pin_and_group.pinning() == Pinning::Soft
     {
-        ties.set_pinning(Pinning::Unpinned);
+        pin_and_group.set_pinning(Pinning::Unpinned);
     }
     copy
 }

@@ -13,7 +13,7 @@ const VERSION: u64 = 2;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct State {
     pub(super) donor: u64,
-    pub(super) life: u64,
+    pub(super) start_count: u64,
     /// Whether the contents are of format 1, and no master has accepted them yet.
     pub(super) is_migrated: bool,
 }
@@ -33,7 +33,7 @@ impl State {
     pub(super) fn of_new_donor() -> Self {
         Self {
             donor: crate::random_id(),
-            life: 0,
+            start_count: 0,
             is_migrated: false,
         }
     }
@@ -43,7 +43,7 @@ impl State {
             MAGIC,
             VERSION,
             self.donor,
-            self.life,
+            self.start_count,
             self.is_migrated.into(),
         ])
     }
@@ -56,9 +56,9 @@ impl State {
             // A longer file would keep its end when it is saved in place, and be damaged from then on.
             _ if !bytes.len().is_multiple_of(8) => Err(Unusable::Damaged),
             Some(&[MAGIC, 1, _, _, 0]) => Err(Unusable::Unclosed),
-            Some(&[MAGIC, 1 | VERSION, donor, life, flag @ (0 | 1)]) => Ok(Self {
+            Some(&[MAGIC, 1 | VERSION, donor, start_count, flag @ (0 | 1)]) => Ok(Self {
                 donor,
-                life,
+                start_count,
                 is_migrated: flag == 1,
             }),
             _ => Err(Unusable::Damaged),

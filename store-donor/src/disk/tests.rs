@@ -425,5 +425,5 @@ async fn an_abandoned_subfolder_starts_under_a_new_id() {
     let opened =
         Disk::open_subfolder(&subfolder, Bounds::of(BLOCK), PATIENCE, Listing::default()).await;
     let (_, second) = opened.unwrap();
-    assert!(second.donor != first.donor && second.life == 1);
+    assert!(second.donor != first.donor && second.start_count == 1);
 }

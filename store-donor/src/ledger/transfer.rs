@@ -18,7 +18,7 @@ pub(crate) struct LedgerState {
     #[prost(bool, tag = "3")]
     is_current: bool,
     #[prost(uint64, tag = "4")]
-    life: u64,
+    start_count: u64,
     #[prost(uint64, tag = "5")]
     joins: u64,
     #[prost(fixed64, tag = "6")]
@@ -53,7 +53,7 @@ impl Ledger {
             copies: page.copies,
             forgotten,
             is_current: page.is_last,
-            life: self.life,
+            start_count: self.start_count,
             joins: self.joins,
             seen_epoch: self.seen_epoch,
             guarded_micros: micros(self.guarded_for(now)),
@@ -69,7 +69,7 @@ impl Ledger {
         for copy in state.copies {
             self.manifest.commit(copy, now);
         }
-        self.life = state.life;
+        self.start_count = state.start_count;
         self.joins = state.joins;
         self.witness = Witness::knowing(state.revision);
         self.seen_epoch = state.seen_epoch;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use store_protocol::{Id, Page};
+use store_protocol::{Id, ManifestPage};
 
 use super::{Manifest, PAGE_BYTES, PAGE_COPIES};
 
@@ -27,9 +27,9 @@ impl Manifest {
 
     /// The next copies to add, and placements to forget. After a page that is the last, whoever has
     /// applied them all has this manifest.
-    pub(crate) fn export(&mut self, now: Duration) -> Option<(Page, Vec<Id>)> {
+    pub(crate) fn export(&mut self, now: Duration) -> Option<(ManifestPage, Vec<Id>)> {
         let mut export = self.export.take()?;
-        let (mut page, mut forgotten, mut bytes) = (Page::default(), Vec::new(), 0);
+        let (mut page, mut forgotten, mut bytes) = (ManifestPage::default(), Vec::new(), 0);
         while page.copies.len() + forgotten.len() < PAGE_COPIES
             && bytes < PAGE_BYTES
             && let Some(placement) = export.changed.pop_first()

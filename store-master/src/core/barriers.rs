@@ -21,11 +21,11 @@ pub(super) struct BarrierId(usize);
 
 struct Barrier {
     donors_left: usize,
-    sequel: Sequel,
+    sequel: Continuation,
 }
 
 /// What follows a barrier.
-pub(super) enum Sequel {
+pub(super) enum Continuation {
     Reply(CallId, Reply),
     /// Answer a write, once this round of the roster binds, which has what absent donors missed of it.
     Confirm(Box<Write>, u64),
@@ -55,8 +55,8 @@ impl Barriers {
         donors: &mut Donors,
         awaited: impl IntoIterator<Item = DonorId>,
         syncing: impl IntoIterator<Item = DonorId>,
-        sequel: Sequel,
-    ) -> Option<Sequel> {
+        sequel: Continuation,
+    ) -> Option<Continuation> {
         let syncing: SmallVec<[_; 4]> = syncing.into_iter().collect();
         let mut awaited: SmallVec<[_; 32]> = awaited.into_iter().collect();
         awaited.sort_unstable();
@@ -77,24 +77,24 @@ impl Barriers {
         None
     }
 
-    pub(super) fn sequel(&self, BarrierId(at): BarrierId) -> &Sequel {
+    pub(super) fn sequel(&self, BarrierId(at): BarrierId) -> &Continuation {
         &self.raised[at].sequel
     }
 
-    pub(super) fn sequel_mut(&mut self, BarrierId(at): BarrierId) -> &mut Sequel {
+    pub(super) fn sequel_mut(&mut self, BarrierId(at): BarrierId) -> &mut Continuation {
         &mut self.raised[at].sequel
     }
 
     /// The objects whose commits are under way.
     pub(super) fn unpublished(&self) -> impl Iterator<Item = &Item> {
         self.raised.iter().flat_map(|(_, it)| match &it.sequel {
-            Sequel::Publish(_, items, _) => &items[..],
+            Continuation::Publish(_, items, _) => &items[..],
             _ => &[],
         })
     }
 
     /// Counts one donor as done, and gives the sequel if it was the last.
-    pub(super) fn pass(&mut self, BarrierId(at): BarrierId) -> Option<Sequel> {
+    pub(super) fn pass(&mut self, BarrierId(at): BarrierId) -> Option<Continuation> {
         self.raised[at].donors_left -= 1;
         (self.raised[at].donors_left == 0).then(|| self.raised.remove(at).sequel)
     }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use hashlink::LinkedHashSet;
 use smallvec::SmallVec;
-use store_protocol::{Extent, Identity, Join, Site, micros};
+use store_protocol::{DonorIdentity, Extent, Join, Site, micros};
 
 use super::CallId;
 use super::allocator::Allocator;
@@ -19,7 +19,7 @@ pub(super) struct Donor {
     pub(super) stage: Stage,
     /// Its latest join, which names its connection.
     pub(super) join: CallId,
-    /// The life and the attempt of that join.
+    /// The start count and the attempt of that join.
     pub(super) attempt: (u64, u64),
     pub(super) joined_at: Duration,
     /// Whether it has answered on that connection, and so was alive after it joined.
@@ -27,7 +27,7 @@ pub(super) struct Donor {
     pub(super) site: Site,
     /// The id that it has given up, or zero.
     pub(super) former_id: u64,
-    /// Whether its life began in another process.
+    /// Whether it has taken over from another process.
     pub(super) has_taken_over: bool,
     pub(super) host: HostId,
     pub(super) memory: Extent,
@@ -121,7 +121,7 @@ impl Donor {
             joined_at: now,
             has_answered: false,
             join: call,
-            attempt: (join.life, join.attempt),
+            attempt: (join.start_count, join.attempt),
             site: Site {
                 donor: join.donor,
                 name: match join.name.is_empty() {
@@ -154,18 +154,18 @@ impl Donor {
         }
     }
 
-    pub(super) fn identity(&self) -> Identity {
-        Identity {
+    pub(super) fn identity(&self) -> DonorIdentity {
+        DonorIdentity {
             donor: self.site.donor,
-            life: self.attempt.0,
+            start_count: self.attempt.0,
             address: self.site.address.clone(),
             incarnation: self.site.incarnation,
         }
     }
 
-    pub(super) fn is(&self, process: &Identity) -> bool {
+    pub(super) fn is(&self, process: &DonorIdentity) -> bool {
         (self.site.donor, self.attempt.0, self.site.incarnation)
-            == (process.donor, process.life, process.incarnation)
+            == (process.donor, process.start_count, process.incarnation)
     }
 
     /// Whether it has one, even if that has no room to lend at the moment.

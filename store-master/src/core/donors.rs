@@ -6,7 +6,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
-use store_protocol::{Id, Identity, Join, Orders, micros};
+use store_protocol::{DonorIdentity, Id, Join, Orders, micros};
 
 use super::allocator::Extents;
 use super::barriers::BarrierId;
@@ -14,7 +14,7 @@ use super::donor::{Donor, Stage};
 use super::hashes::Filter;
 use super::hosts::Hosts;
 use super::index::Replica;
-use super::stream::{Debt, Due, ID_BYTES, Stream};
+use super::stream::{Due, ID_BYTES, PendingOrder, Stream};
 use super::{CallId, SessionId};
 
 #[derive(Default)]
@@ -160,7 +160,7 @@ impl Donors {
 
     /// Whether a process that had started by `time` has ended, since another has taken its id or
     /// its address and has been alive after that.
-    pub(super) fn has_successor(&self, process: &Identity, time: Duration) -> bool {
+    pub(super) fn has_successor(&self, process: &DonorIdentity, time: Duration) -> bool {
         let is_later = |it: &Donor| it.has_answered && it.joined_at >= time;
         let has_its_address = |it: &Donor| {
             it.site.address == process.address
@@ -208,11 +208,11 @@ impl Donors {
     }
 
     /// Has the donor's manifest follow the index, now or when the donor returns.
-    pub(super) fn charge(&mut self, id: DonorId, debt: Debt) {
+    pub(super) fn charge(&mut self, id: DonorId, order: PendingOrder) {
         match self[id].stage {
             Stage::Expelled => {}
-            Stage::Absent => self[id].stream.note(debt),
-            _ => self.stream(id).charge(debt),
+            Stage::Absent => self[id].stream.note(order),
+            _ => self.stream(id).charge(order),
         }
     }
 
@@ -230,7 +230,7 @@ impl Donors {
         if self[id].is_expelled() {
             return self.left_behind.insert(key_hash);
         }
-        let debt = Debt::Forget {
+        let order = PendingOrder::Forget {
             placement,
             key_hash,
             is_on_disk,
@@ -238,7 +238,7 @@ impl Donors {
         if !self[id].stream.owes_forgets() && !self.owing.contains(&id) {
             self.owing.push(id);
         }
-        self.charge(id, debt);
+        self.charge(id, order);
     }
 
     /// Frees `extents` once the donor has shut out the writer that had them.

@@ -170,7 +170,8 @@ impl Catalog {
         if self.index[victim].is_grouped
             && let Some(group) = self.groups.of(victim)
         {
-            let is_alike = |&it: &Slot| it != victim && self.standing(it) == self.standing(victim);
+            let is_alike =
+                |&it: &Slot| it != victim && self.eviction_state(it) == self.eviction_state(victim);
             fellows.extend(self.groups.members(group).iter().copied().filter(is_alike));
         }
         let has_shed = self.shed_whole(now, ids, victim);

@@ -5,11 +5,11 @@ use std::collections::{BTreeMap, BTreeSet};
 use store_protocol::{Fetch, Fetched, Id, Status};
 
 use super::allocator::{Extents, footprint};
-use super::barriers::Sequel;
+use super::barriers::Continuation;
 use super::donor::Donor;
 use super::donors::DonorId;
 use super::index::{Phase, Replica, Slot};
-use super::stream::{Debt, ID_BYTES};
+use super::stream::{ID_BYTES, PendingOrder};
 use super::{Core, SessionId};
 
 /// The fetches under way, and their bytes, at which no more are started.
@@ -179,7 +179,9 @@ impl Core {
         let catalog = &mut self.catalog;
         if ending == Ending::Kept {
             let commit = catalog.commit_of(slot, &copy, self.now);
-            catalog.donors.charge(target, Debt::Commit(commit.into()));
+            catalog
+                .donors
+                .charge(target, PendingOrder::Commit(commit.into()));
             self.tally.count_repair(catalog.index[slot].len);
             catalog.edit_replicas(slot, |replicas| replicas.push(copy));
         } else {
@@ -192,7 +194,7 @@ impl Core {
         }
         match origin.filter(|_| purpose == Purpose::Offload && ending == Ending::Kept) {
             // The new copy must be in its manifest before the old one goes.
-            Some(origin) => self.after_orders([target], Sequel::Offload(slot, origin)),
+            Some(origin) => self.after_orders([target], Continuation::Offload(slot, origin)),
             None => self.catalog.unguard(slot),
         }
     }

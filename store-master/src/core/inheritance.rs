@@ -7,7 +7,9 @@
 use std::time::Duration;
 
 use store_protocol::limits::{MAX_BATCH_KEY_BYTES, MAX_KEY_BYTES, MAX_SOFT_PIN};
-use store_protocol::{Inheritance, Pinning, PutStart, Reason, Reply, Status, Terms, Ties};
+use store_protocol::{
+    Inheritance, PinAndGroup, Pinning, PutParams, PutStart, Reason, Reply, Status,
+};
 
 use super::pins::Pin;
 use super::{CallId, Core};
@@ -18,25 +20,25 @@ const MAX_GROUP_BYTES: usize = MAX_BATCH_KEY_BYTES / 2;
 impl Core {
     /// The answer to an upsert whose writer does not yet know all that it inherits.
     pub(super) fn tell_inheritance(&self, put: CallId, start: &PutStart) -> Option<Reply> {
-        let terms = start.terms.as_deref().filter(|it| it.recalls)?;
+        let params = start.params.as_deref().filter(|it| it.recalls)?;
         let (catalog, tenant) = (&self.catalog, self.tenant_of(put.session));
         let (mut inherited, mut group_bytes) = (Vec::new(), 0);
         for (at, key) in start.keys.iter().enumerate() {
             let Ok(old) = catalog.find_live(catalog.index.hashed(tenant.key(key))) else {
                 continue;
             };
-            let ties = inherited_part(catalog.ties_of(old, self.now), terms);
-            let known = recalled(terms, at).cloned().unwrap_or_default();
-            group_bytes += ties.group.len();
+            let pin_and_group = inherited_part(catalog.pin_and_group_of(old, self.now), params);
+            let known = recalled(params, at).cloned().unwrap_or_default();
+            group_bytes += pin_and_group.group.len();
             if group_bytes > MAX_GROUP_BYTES {
                 let detail =
                     "the values to replace have too many bytes of group ids; use smaller batches";
                 return Some(Reply::refusal(Reason::OverLimit, detail));
             }
-            if (ties.pinning, &ties.group) != (known.pinning, &known.group) {
+            if (pin_and_group.pinning, &pin_and_group.group) != (known.pinning, &known.group) {
                 inherited.push(Inheritance {
                     at: at as u32,
-                    ties,
+                    pin_and_group,
                 });
             }
         }
@@ -49,38 +51,38 @@ impl Core {
 }
 
 /// What the writer was told that the key at this position inherits.
-pub(super) fn recalled(terms: &Terms, at: usize) -> Option<&Ties> {
-    let found = terms
+pub(super) fn recalled(params: &PutParams, at: usize) -> Option<&PinAndGroup> {
+    let found = params
         .inherited
         .binary_search_by_key(&at, |it| it.at as usize);
-    Some(&terms.inherited[found.ok()?].ties)
+    Some(&params.inherited[found.ok()?].pin_and_group)
 }
 
-pub(super) fn is_well_formed(terms: &Terms) -> bool {
-    let inherited = &terms.inherited;
+pub(super) fn is_well_formed(params: &PutParams) -> bool {
+    let inherited = &params.inherited;
     inherited.is_sorted_by(|a, b| a.at < b.at)
         && inherited
             .iter()
-            .all(|it| it.ties.group.len() <= MAX_KEY_BYTES)
+            .all(|it| it.pin_and_group.group.len() <= MAX_KEY_BYTES)
 }
 
-/// The pin that `ties` describe, and its end if it has one.
-pub(super) fn pin_of(ties: &Ties, now: Duration) -> (Pin, Option<Duration>) {
-    let soft_pin = Duration::from_micros(ties.soft_pin_micros).min(MAX_SOFT_PIN);
-    match ties.pinning() {
+/// The pin that `pin_and_group` describe, and its end if it has one.
+pub(super) fn pin_of(pin_and_group: &PinAndGroup, now: Duration) -> (Pin, Option<Duration>) {
+    let soft_pin = Duration::from_micros(pin_and_group.soft_pin_micros).min(MAX_SOFT_PIN);
+    match pin_and_group.pinning() {
         Pinning::Hard => (Pin::Hard, None),
         Pinning::Soft if !soft_pin.is_zero() => (Pin::Soft, Some(now + soft_pin)),
         _ => (Pin::None, None),
     }
 }
 
-/// The `ties` of an old value, less those that the put names itself.
-fn inherited_part(mut ties: Ties, terms: &Terms) -> Ties {
-    if terms.pinning() != Pinning::Inherited || ties.pinning() == Pinning::Unpinned {
-        (ties.pinning, ties.soft_pin_micros) = Default::default();
+/// The `pin_and_group` of an old value, less those that the put names itself.
+fn inherited_part(mut pin_and_group: PinAndGroup, params: &PutParams) -> PinAndGroup {
+    if params.pinning() != Pinning::Inherited || pin_and_group.pinning() == Pinning::Unpinned {
+        (pin_and_group.pinning, pin_and_group.soft_pin_micros) = Default::default();
     }
-    if terms.groups.is_some() {
-        ties.group = Vec::new();
+    if params.groups.is_some() {
+        pin_and_group.group = Vec::new();
     }
-    ties
+    pin_and_group
 }

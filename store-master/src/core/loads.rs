@@ -15,7 +15,7 @@ use super::donor::Donor;
 use super::donors::DonorId;
 use super::index::{Phase, Replica, Slot};
 use super::reads::Patience;
-use super::stream::{Debt, ID_BYTES};
+use super::stream::{ID_BYTES, PendingOrder};
 use super::{CallId, Core, SessionId};
 
 /// The loads under way on one donor, and their bytes. They keep a fast disk busy between lookups.
@@ -254,7 +254,7 @@ impl Core {
             let commit = catalog.commit_of(slot, &copy, self.now);
             catalog
                 .donors
-                .charge(copy.donor, Debt::Commit(commit.into()));
+                .charge(copy.donor, PendingOrder::Commit(commit.into()));
             catalog.edit_replicas(slot, |all| all.push(copy));
             self.tally.count_load(len);
         } else {

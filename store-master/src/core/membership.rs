@@ -6,7 +6,7 @@ use store_protocol::limits::{MAX_LENT_BYTES, MAX_NAME_BYTES};
 use store_protocol::{Ack, Id, Join, Joined, Leave, Reason, Reply, Statuses, Synced};
 use te_metrics::store::MasterCall;
 
-use super::barriers::Sequel;
+use super::barriers::Continuation;
 use super::donor::{Donor, Farewell, Stage};
 use super::donors::DonorId;
 use super::{CallId, Core, Output, SessionId};
@@ -34,7 +34,7 @@ impl Core {
             let detail =
                 "a connection joins once, with a valid name and address and 1 byte to 512 TiB";
             Some((Reason::Malformed, detail))
-        } else if known.is_some_and(|it| donors[it].attempt >= (join.life, join.attempt)) {
+        } else if known.is_some_and(|it| donors[it].attempt >= (join.start_count, join.attempt)) {
             Some((Reason::Other, "the donor has joined again since"))
         } else if known.is_none() && donors.len() >= MAX_DONORS {
             Some((Reason::OverLimit, "the store has too many donors"))
@@ -72,7 +72,7 @@ impl Core {
     fn take_back(&mut self, id: DonorId, join: &Join) -> Option<DonorId> {
         let donor = &mut self.catalog.donors[id];
         let is_unchanged = self.ids.is_own(join.seen_epoch)
-            && donor.attempt.0 == join.life
+            && donor.attempt.0 == join.start_count
             && (donor.site.incarnation, donor.memory) == (join.incarnation, join.memory);
         if !is_unchanged || donor.is_reporting() {
             self.expel(id, "it joined anew");
@@ -84,12 +84,12 @@ impl Core {
     }
 
     fn clear_the_way_for(&mut self, join: &Join) {
-        let is_earlier_life = |it: &Donor| {
+        let is_earlier_incarnation = |it: &Donor| {
             matches!(it.stage, Stage::Absent)
                 && it.site.address == join.address
                 && it.site.incarnation != join.incarnation
         };
-        for dead in self.catalog.donors.matching(is_earlier_life) {
+        for dead in self.catalog.donors.matching(is_earlier_incarnation) {
             self.expel(dead, "another process has its address");
         }
         if self.ids.move_past(join.seen_epoch) {
@@ -107,7 +107,7 @@ impl Core {
         stream.orders(0);
         let syncing = stream.owes_a_sync().then_some(donor);
         let join = self.catalog.donors[donor].join;
-        self.after_syncs([donor], syncing, Sequel::Enrol(join));
+        self.after_syncs([donor], syncing, Continuation::Enrol(join));
     }
 
     pub(super) fn enrol(&mut self, join: CallId) {
@@ -117,14 +117,14 @@ impl Core {
         self.catalog.donors.set_stage(donor, Stage::Enrolling);
         let donor = &self.catalog.donors[donor];
         let round = (self.registrar.members).enrol(donor.identity(), donor.has_disk());
-        self.after_round(round, false, Sequel::Introduce(join, round));
+        self.after_round(round, false, Continuation::Introduce(join, round));
     }
 
     /// A witness that took puts before it had the roster could not vouch for them.
     pub(super) fn introduce(&mut self, join: CallId, round: u64) {
         if let Some(donor) = self.catalog.donors.of_session(join.session) {
             self.catalog.donors.stream(donor).orders(0);
-            self.after_orders([donor], Sequel::Admit(join, round));
+            self.after_orders([donor], Continuation::Admit(join, round));
         }
     }
 
@@ -237,7 +237,7 @@ impl Core {
             }
             donor.silent_ticks += 1;
             donor.idle_ticks += 1;
-            let is_write = |it| matches!(self.barriers.sequel(it), Sequel::Confirm(..));
+            let is_write = |it| matches!(self.barriers.sequel(it), Continuation::Confirm(..));
             donor.unsynced_ticks += u32::from(donor.stream.awaiting_sync().any(is_write));
             if let Some(farewell) = donor.farewell.filter(|it| it.deadline <= self.now) {
                 self.dismiss(farewell.call);
@@ -285,11 +285,11 @@ impl Core {
         self.purged_to = Some(0);
         tracing::info!(address = ?donor.site.address, "a donor's copies leave the index: {why}");
         let is_gone_for_good = donor.farewell.is_some() && !donor.has_disk();
-        let struck = is_gone_for_good.then_some(donor.site.donor);
+        let removed = is_gone_for_good.then_some(donor.site.donor);
         if donor.is_connected() {
             self.detach(id);
         }
-        self.registrar.members.strike(struck);
+        self.registrar.members.remove(removed);
         self.catalog.donors.expel(id);
     }
 

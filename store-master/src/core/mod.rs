@@ -61,10 +61,12 @@ mod writes;
 use std::time::Duration;
 
 use hashbrown::HashMap;
-use store_protocol::{Amendment, Call, FromMaster, Id, Identity, Keys, Reason, Reply, ToMaster};
+use store_protocol::{
+    Amendment, Call, DonorIdentity, FromMaster, Id, Keys, Reason, Reply, ToMaster,
+};
 use te_metrics::store::{MasterCall, MasterCounters};
 
-use self::barriers::{Barriers, Sequel};
+use self::barriers::{Barriers, Continuation};
 use self::catalog::Catalog;
 use self::census::Census;
 pub(crate) use self::changes::{Change, Medium};
@@ -82,9 +84,9 @@ use self::reads::Patience;
 use self::recovery::Recovery;
 use self::repair::Repairs;
 use self::requests::Prompts;
-pub use self::roster::Records;
 use self::roster::Registrar;
-pub(crate) use self::subscription::{Cursor, Page};
+pub use self::roster::StoredRoster;
+pub(crate) use self::subscription::{ChangePage, Cursor};
 use self::tasks::Tasks;
 use self::tenants::TenantId;
 use crate::{Config, Quotas};
@@ -150,7 +152,7 @@ pub enum Event {
     /// The last [`Output::Save`] is durable.
     RosterSaved,
     /// An [`Output::Probe`] has found that nothing listens at this donor's address.
-    Refused(Identity),
+    Refused(DonorIdentity),
     /// These replace the quotas of a master that has quotas.
     Quotas(Quotas),
 }
@@ -172,7 +174,7 @@ pub enum Output {
     /// Make this durable, unless another master has taken over, and then say so.
     Save(Box<Amendment>),
     /// Connect to this donor's address, and say so if that is refused.
-    Probe(Identity),
+    Probe(DonorIdentity),
     /// The leader's lease has run out, and this core does nothing any more.
     Deposed,
 }
@@ -194,10 +196,15 @@ impl CallId {
 impl Core {
     /// A master with an empty index. `clock_micros` should be above every earlier master's, and
     /// `leads_until` is [`Duration::MAX`] where there is no election.
-    pub fn new(config: Config, clock_micros: u64, records: Records, leads_until: Duration) -> Self {
-        let predecessor = match &records {
-            Records::Kept(roster) => Some(roster.revision.epoch),
-            Records::None | Records::Blank => None,
+    pub fn new(
+        config: Config,
+        clock_micros: u64,
+        stored: StoredRoster,
+        leads_until: Duration,
+    ) -> Self {
+        let predecessor = match &stored {
+            StoredRoster::Kept(roster) => Some(roster.revision.epoch),
+            StoredRoster::None | StoredRoster::Blank => None,
         };
         let ids = Ids::new(clock_micros, predecessor);
         Self {
@@ -216,7 +223,7 @@ impl Core {
             leads_until,
             is_deposed: false,
             recovery: Some(Recovery::default()),
-            registrar: Registrar::new(records, ids.epoch()),
+            registrar: Registrar::new(stored, ids.epoch()),
             latest_return: Id::default(),
             ids,
             fetches: Fetches::default(),
@@ -391,7 +398,7 @@ impl Core {
     }
 
     /// Runs `sequel` once `donors` have carried out every order given to them so far, or are gone.
-    fn after_orders(&mut self, donors: impl IntoIterator<Item = DonorId>, sequel: Sequel) {
+    fn after_orders(&mut self, donors: impl IntoIterator<Item = DonorId>, sequel: Continuation) {
         self.after_syncs(donors, [], sequel);
     }
 
@@ -400,7 +407,7 @@ impl Core {
         &mut self,
         donors: impl IntoIterator<Item = DonorId>,
         syncing: impl IntoIterator<Item = DonorId>,
-        sequel: Sequel,
+        sequel: Continuation,
     ) {
         let known = &mut self.catalog.donors;
         if let Some(sequel) = self.barriers.raise(known, donors, syncing, sequel) {
@@ -417,18 +424,20 @@ impl Core {
         }
     }
 
-    fn run(&mut self, sequel: Sequel) {
+    fn run(&mut self, sequel: Continuation) {
         match sequel {
-            Sequel::Reply(call, reply) => self.reply(call, reply),
-            Sequel::Announce(put) => self.announce_put(put),
-            Sequel::Confirm(write, round) => self.acknowledge_write(*write, round),
-            Sequel::Publish(call, items, replaces) => self.publish_put(call, &items, replaces),
-            Sequel::Enrol(join) => self.enrol(join),
-            Sequel::Introduce(join, round) => self.introduce(join, round),
-            Sequel::Admit(join, round) => self.admit(join, round),
-            Sequel::Offload(slot, origin) => self.end_offload(slot, origin),
-            Sequel::Listed(task, target) => self.confirm_target(task, target),
-            Sequel::HandedOver(leave) => self.confirm_handover(leave),
+            Continuation::Reply(call, reply) => self.reply(call, reply),
+            Continuation::Announce(put) => self.announce_put(put),
+            Continuation::Confirm(write, round) => self.acknowledge_write(*write, round),
+            Continuation::Publish(call, items, replaces) => {
+                self.publish_put(call, &items, replaces)
+            }
+            Continuation::Enrol(join) => self.enrol(join),
+            Continuation::Introduce(join, round) => self.introduce(join, round),
+            Continuation::Admit(join, round) => self.admit(join, round),
+            Continuation::Offload(slot, origin) => self.end_offload(slot, origin),
+            Continuation::Listed(task, target) => self.confirm_target(task, target),
+            Continuation::HandedOver(leave) => self.confirm_handover(leave),
         }
     }
 

@@ -5,10 +5,10 @@ use std::time::Duration;
 
 use hashbrown::HashMap;
 use store_protocol::limits::{MAX_KEY_BYTES, MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
-use store_protocol::{Id, Keys, PutEnd, PutStart, Reason, Reply, Status, Terms, micros};
+use store_protocol::{Id, Keys, PutEnd, PutParams, PutStart, Reason, Reply, Status, micros};
 use te_metrics::store::MasterCall;
 
-use super::barriers::Sequel;
+use super::barriers::Continuation;
 use super::catalog::{Catalog, Item, status_of};
 use super::donors::DonorId;
 use super::holds::Holds;
@@ -106,10 +106,10 @@ impl Core {
         let reservation = Reservation {
             items,
             token: None,
-            replaces: start.terms.is_some_and(|it| it.replace),
+            replaces: start.params.is_some_and(|it| it.replace),
         };
         self.puts.reserved.insert(put, reservation, self.now);
-        self.after_orders(owing, Sequel::Announce(put));
+        self.after_orders(owing, Continuation::Announce(put));
     }
 
     /// Tries the oldest waiting puts again, and as many more as can go on.
@@ -185,7 +185,7 @@ impl Core {
             }
         }
         let donors = catalog.donors_of(&items);
-        self.after_orders(donors, Sequel::Publish(call, items, replaces));
+        self.after_orders(donors, Continuation::Publish(call, items, replaces));
     }
 
     pub(super) fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
@@ -266,14 +266,14 @@ impl Core {
 fn is_well_formed(start: &PutStart) -> bool {
     let keys = start.keys.len();
     let are_ids = |ids: &Keys| ids.len() == keys && ids.iter().all(|it| it.len() <= MAX_KEY_BYTES);
-    let are_sound = |terms: &Terms| {
-        terms.prefer.len() <= MAX_PREFERRED
-            && terms.soft_pin_micros <= Some(micros(MAX_SOFT_PIN))
-            && inheritance::is_well_formed(terms)
-            && terms.groups.as_ref().is_none_or(are_ids)
+    let are_sound = |params: &PutParams| {
+        params.prefer.len() <= MAX_PREFERRED
+            && params.soft_pin_micros <= Some(micros(MAX_SOFT_PIN))
+            && inheritance::is_well_formed(params)
+            && params.groups.as_ref().is_none_or(are_ids)
     };
     start.lens.len() == keys
         && start.avoid.len() <= MAX_AVOIDED
         && (1..=MAX_REPLICAS).contains(&start.replicas)
-        && start.terms.as_deref().is_none_or(are_sound)
+        && start.params.as_deref().is_none_or(are_sound)
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use store_protocol::Status;
 
-use super::catalog::{Catalog, Standing};
+use super::catalog::{Catalog, EvictionState};
 use super::ids::Ids;
 use super::index::Phase;
 use super::tenants::{Key, TenantId};
@@ -58,9 +58,9 @@ impl Catalog {
             let replaced = old.map_or(0, |old| self.index[old].charge());
             let account = &self.tenants[key.tenant];
             let (mut evictable, mut kept) = (account.evictable_bytes, account.kept_bytes);
-            match old.map(|old| self.standing(old)) {
-                Some(Standing::Evictable { .. }) => evictable -= replaced,
-                Some(Standing::Kept { .. }) => kept -= replaced,
+            match old.map(|old| self.eviction_state(old)) {
+                Some(EvictionState::Evictable { .. }) => evictable -= replaced,
+                Some(EvictionState::Kept { .. }) => kept -= replaced,
                 _ => {}
             }
             let stays = (account.charged_bytes - replaced).saturating_sub(allowance.replaced_bytes);

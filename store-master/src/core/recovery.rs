@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use prost::Message as _;
 use store_protocol::limits::{MAX_GROUP_MEMBERS, MAX_REPLICAS};
-use store_protocol::{Call, Commit, Extent, Keys, Page, Reason, ToMaster};
+use store_protocol::{Call, Commit, Extent, Keys, ManifestPage, Reason, ToMaster};
 
 use super::allocator::{Allocator, footprint};
 use super::catalog::Catalog;
@@ -110,7 +110,7 @@ impl Core {
         self.note_progress();
     }
 
-    pub(super) fn take_page(&mut self, donor: DonorId, page: Page) {
+    pub(super) fn take_page(&mut self, donor: DonorId, page: ManifestPage) {
         let reporter = &self.catalog.donors[donor];
         if !reporter.report().is_some_and(|it| it.is_requested) {
             return;
@@ -210,9 +210,10 @@ impl Catalog {
     }
 
     fn adopt_object(&mut self, donor: DonorId, key: Key<'_>, copy: &Commit, now: Duration) {
-        let ties = copy.ties.as_deref().cloned().unwrap_or_default();
-        let (pin, pin_end) = pin_of(&ties, now);
-        let group = Keys::is_valid(&ties.group).then(|| GroupId::new(key.tenant, &ties.group));
+        let pin_and_group = copy.pin_and_group.as_deref().cloned().unwrap_or_default();
+        let (pin, pin_end) = pin_of(&pin_and_group, now);
+        let group = Keys::is_valid(&pin_and_group.group)
+            .then(|| GroupId::new(key.tenant, &pin_and_group.group));
         let group = group.filter(|it| self.groups.members(it).len() < MAX_GROUP_MEMBERS);
         let object = Object {
             key: key.bytes.into(),

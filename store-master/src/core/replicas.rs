@@ -7,7 +7,7 @@ use te_metrics::store::MasterCall;
 use super::catalog::{Item, status_of};
 use super::donors::DonorId;
 use super::index::{Replica, Slot};
-use super::stream::Debt;
+use super::stream::PendingOrder;
 use super::writes::{Write, WrittenKey};
 use super::{CallId, Core};
 
@@ -68,7 +68,7 @@ impl Core {
                 let commit = catalog.commit_of(slot, copy, self.now);
                 catalog
                     .donors
-                    .charge(copy.donor, Debt::Commit(commit.into()));
+                    .charge(copy.donor, PendingOrder::Commit(commit.into()));
                 told.push(copy.donor);
             }
         }

@@ -15,7 +15,7 @@ use super::donors::DonorId;
 use super::ids::Ids;
 use super::index::{Object, Phase, Replica, Slot};
 use super::pins::Pin;
-use super::stream::Debt;
+use super::stream::PendingOrder;
 
 /// The held copies that one spill passes over before it gives up on a full disk.
 const MAX_PASSED: usize = 64;
@@ -144,7 +144,7 @@ impl Catalog {
         };
         let copy = self.commit_of(slot, &replica, now);
         self.donors
-            .charge(donor, Debt::Spill(Spill { source, copy }.into()));
+            .charge(donor, PendingOrder::Spill(Spill { source, copy }.into()));
         self.edit_replicas(slot, |all| all.push(replica));
         self.spilled_bytes += self.index[slot].len;
     }

@@ -27,7 +27,7 @@ pub(super) struct Stream {
     /// What is due when the orders with each sequence number are acknowledged.
     due: VecDeque<(u64, Due)>,
     /// The orders that outlive a connection, each with its sequence number.
-    debts: VecDeque<(u64, Debt)>,
+    pending: VecDeque<(u64, PendingOrder)>,
     /// The keys of the forgets among those.
     unforgotten: Multiset,
     unsynced: Unsynced,
@@ -50,7 +50,7 @@ pub(super) enum Due {
 }
 
 /// A change that the index has already, and that the donor's manifest must get sooner or later.
-pub(super) enum Debt {
+pub(super) enum PendingOrder {
     Forget {
         placement: Id,
         key_hash: u64,
@@ -87,26 +87,28 @@ impl Stream {
         std::mem::take(&mut self.unsent).into_iter()
     }
 
-    /// Gives the order that settles `debt`.
-    pub(super) fn charge(&mut self, debt: Debt) {
-        match &debt {
-            Debt::Forget { placement, .. } => self.orders(ID_BYTES).forgets.push(*placement),
-            Debt::Commit(copy) => self.commit(Commit::clone(copy)),
-            Debt::Spill(spill) => self
+    /// Gives the order that settles `order`.
+    pub(super) fn charge(&mut self, order: PendingOrder) {
+        match &order {
+            PendingOrder::Forget { placement, .. } => {
+                self.orders(ID_BYTES).forgets.push(*placement)
+            }
+            PendingOrder::Commit(copy) => self.commit(Commit::clone(copy)),
+            PendingOrder::Spill(spill) => self
                 .orders(bytes_of(&spill.copy))
                 .spills
                 .push(Spill::clone(spill)),
         }
-        self.note(debt);
+        self.note(order);
     }
 
-    /// Keeps `debt` for the donor's next connection.
-    pub(super) fn note(&mut self, debt: Debt) {
-        if let Debt::Forget {
+    /// Keeps `order` for the donor's next connection.
+    pub(super) fn note(&mut self, order: PendingOrder) {
+        if let PendingOrder::Forget {
             key_hash,
             is_on_disk,
             ..
-        } = debt
+        } = order
         {
             self.unforgotten.insert(key_hash);
             if is_on_disk {
@@ -116,7 +118,7 @@ impl Stream {
                     .push_back((self.latest, Some(key_hash)));
             }
         }
-        self.debts.push_back((self.latest, debt));
+        self.pending.push_back((self.latest, order));
     }
 
     pub(super) fn commit(&mut self, copy: Commit) {
@@ -214,13 +216,13 @@ impl Stream {
             return None;
         }
         self.acknowledged = sequence;
-        while let Some((_, debt)) = self.debts.pop_front_if(|(order, _)| *order <= sequence) {
-            if let Debt::Forget { key_hash, .. } = debt {
+        while let Some((_, order)) = self.pending.pop_front_if(|(order, _)| *order <= sequence) {
+            if let PendingOrder::Forget { key_hash, .. } = order {
                 self.unforgotten.remove(key_hash);
             }
         }
-        if self.debts.is_empty() {
-            self.debts.shrink_to(1024);
+        if self.pending.is_empty() {
+            self.pending.shrink_to(1024);
         }
         let is_due = |(order, _): &mut (u64, Due)| *order <= sequence;
         let due = std::iter::from_fn(|| self.due.pop_front_if(is_due));
@@ -245,27 +247,27 @@ impl Stream {
     /// Starts on a new connection, where writers below `floor` are fenced and the debts settled.
     pub(super) fn restart(&mut self, floor: Id) {
         let Self {
-            debts, unsynced, ..
+            pending, unsynced, ..
         } = std::mem::take(self);
         self.orders(ID_BYTES).fence_below = Some(floor);
         self.unsynced = unsynced;
         for (order, _) in &mut self.unsynced.forgets {
             *order = self.latest;
         }
-        let forgotten = debts.iter().filter_map(|(_, debt)| match debt {
-            Debt::Forget { placement, .. } => Some(*placement),
-            Debt::Commit(_) | Debt::Spill(_) => None,
+        let forgotten = pending.iter().filter_map(|(_, order)| match order {
+            PendingOrder::Forget { placement, .. } => Some(*placement),
+            PendingOrder::Commit(_) | PendingOrder::Spill(_) => None,
         });
         let forgotten: HashSet<_> = forgotten.collect();
-        for (_, debt) in debts {
-            let made = match &debt {
-                Debt::Commit(copy) => Some(copy.placement),
-                Debt::Spill(spill) => Some(spill.copy.placement),
-                Debt::Forget { .. } => None,
+        for (_, order) in pending {
+            let made = match &order {
+                PendingOrder::Commit(copy) => Some(copy.placement),
+                PendingOrder::Spill(spill) => Some(spill.copy.placement),
+                PendingOrder::Forget { .. } => None,
             };
             // The donor may have forgotten that copy already, and put another into its space.
             if made.is_none_or(|copy| !forgotten.contains(&copy)) {
-                self.charge(debt);
+                self.charge(order);
             }
         }
     }

@@ -18,7 +18,7 @@ pub(crate) struct Cursor {
 }
 
 #[derive(Default)]
-pub(crate) struct Page {
+pub(crate) struct ChangePage {
     /// The subscriber must forget all that it knew before it takes these changes.
     pub(crate) starts_over: bool,
     /// The changes that it has missed, if that is why.
@@ -28,7 +28,7 @@ pub(crate) struct Page {
     bytes: usize,
 }
 
-impl Page {
+impl ChangePage {
     fn push(&mut self, change: Change) {
         self.bytes += change.bytes();
         self.changes.push(change);
@@ -47,20 +47,20 @@ impl Core {
 
     /// Up to `limit` changes. The listing advances only when no change is unread, so that a key is
     /// never told in an older state after a newer one.
-    pub(crate) fn read_changes(&self, cursor: &mut Cursor, limit: usize) -> Page {
+    pub(crate) fn read_changes(&self, cursor: &mut Cursor, limit: usize) -> ChangePage {
         let log = self.catalog.feed.log();
         let Some((next, unread)) = (cursor.next_change).and_then(|it| Some((it, log.since(it)?)))
         else {
             let earlier = cursor.next_change.replace(log.end());
             cursor.next_slot = Some(0);
-            return Page {
+            return ChangePage {
                 starts_over: true,
                 missed: earlier.map_or(0, |it| log.end() - it),
                 has_more: true,
-                ..Page::default()
+                ..ChangePage::default()
             };
         };
-        let mut page = Page::default();
+        let mut page = ChangePage::default();
         for change in unread {
             if page.is_full(limit) {
                 break;
@@ -75,7 +75,7 @@ impl Core {
         page
     }
 
-    fn list_into(&self, page: &mut Page, from: u32, limit: usize) -> Option<u32> {
+    fn list_into(&self, page: &mut ChangePage, from: u32, limit: usize) -> Option<u32> {
         let (slots, next) = self.catalog.index.slots(from, STEP_SLOTS);
         for slot in slots {
             if page.is_full(limit) {

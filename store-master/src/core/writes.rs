@@ -5,7 +5,7 @@
 
 use store_protocol::{Reply, SweepMark, fingerprint};
 
-use super::barriers::{BarrierId, Sequel};
+use super::barriers::{BarrierId, Continuation};
 use super::donors::DonorId;
 use super::index::Hashed;
 use super::tenants::Tenants;
@@ -71,18 +71,22 @@ impl Core {
         };
         let syncing: Vec<_> = owing.extract_if(.., is_on_disk).collect();
         owing.extend(told);
-        self.after_syncs(owing, syncing, Sequel::Confirm(Box::new(write), round));
+        self.after_syncs(
+            owing,
+            syncing,
+            Continuation::Confirm(Box::new(write), round),
+        );
     }
 
     /// Notes on the roster what a donor that has just gone owed of the writes that waited for it.
     pub(super) fn skip(&mut self, donor: DonorId, barriers: &[BarrierId]) {
         for &barrier in barriers {
-            let Sequel::Confirm(write, _) = self.barriers.sequel(barrier) else {
+            let Continuation::Confirm(write, _) = self.barriers.sequel(barrier) else {
                 continue;
             };
             let (owed, sweep) = (write.owed_by(donor, self).collect(), write.sweep.clone());
             let missed_in = self.registrar.members.note_missed(owed, sweep);
-            if let Sequel::Confirm(_, round) = self.barriers.sequel_mut(barrier) {
+            if let Continuation::Confirm(_, round) = self.barriers.sequel_mut(barrier) {
                 *round = missed_in.max(*round);
             }
         }
@@ -91,7 +95,11 @@ impl Core {
     /// Answers a write that no connected donor owes any more, and that `round` records for others.
     pub(super) fn acknowledge_write(&mut self, write: Write, round: u64) {
         let round = round.max(self.registrar.members.binding_round());
-        self.after_round(round, write.revokes, Sequel::Reply(write.call, write.reply));
+        self.after_round(
+            round,
+            write.revokes,
+            Continuation::Reply(write.call, write.reply),
+        );
     }
 
     /// A key that was not stored, although its writer is content, is lost to donors yet to be heard of.

@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::{KvEvents, zmtp};
-use crate::core::{Change, Medium, Page};
+use crate::core::{Change, ChangePage, Medium};
 
 const MAX_MESSAGE_EVENTS: usize = 64;
 
@@ -63,7 +63,7 @@ impl Encoder {
     pub(super) fn encode(
         &mut self,
         settings: &KvEvents,
-        page: &Page,
+        page: &ChangePage,
         since_1970: Duration,
         is_idle: bool,
     ) -> Encoded {

@@ -15,7 +15,7 @@ use tokio::time::{sleep, timeout};
 use super::Shared;
 use super::format::{Encoded, Encoder};
 use super::zmtp::{self, Decoder, Request};
-use crate::core::{Cursor, Page};
+use crate::core::{ChangePage, Cursor};
 use crate::server::Server;
 
 /// For the handshake and the subscription together.
@@ -140,7 +140,7 @@ impl Subscriber {
         &mut self,
         cursor: &mut Cursor,
         is_idle: bool,
-    ) -> Result<(Page, Encoded), Ending> {
+    ) -> Result<(ChangePage, Encoded), Ending> {
         let _turn = self.shared.turn.lock().await;
         // The calls that have arrived go first.
         yield_now().await;
@@ -150,7 +150,7 @@ impl Subscriber {
         Ok((page, encoded))
     }
 
-    async fn send(&mut self, page: &Page, encoded: &Encoded) -> Result<(), Ending> {
+    async fn send(&mut self, page: &ChangePage, encoded: &Encoded) -> Result<(), Ending> {
         if page.missed > 0 {
             let (peer, missed) = (self.peer, page.missed);
             tracing::warn!(%peer, missed, "a subscriber to KV events lags, and starts over");

@@ -10,7 +10,7 @@ use libfuzzer_sys::fuzz_target;
 use prost::Message;
 use store_master::{
     Config,
-    simulation::{Core, Event, Output, Records, SessionId},
+    simulation::{Core, Event, Output, SessionId, StoredRoster},
 };
 use store_protocol::*;
 
@@ -68,7 +68,7 @@ enum Ask {
     PutStart {
         values: Vec<(u8, Number)>,
         replicas: u8,
-        terms: Option<(bool, u8, Option<Number>, Option<Vec<u8>>)>,
+        params: Option<(bool, u8, Option<Number>, Option<Vec<u8>>)>,
     },
     PutEnd(u8, Vec<Number>),
     Exists(Vec<u8>),
@@ -100,19 +100,19 @@ struct Held {
     len: Number,
     extents: Vec<(Number, Number)>,
     replicas: Number,
-    ties: Option<(u8, Number, Option<u8>)>,
+    pin_and_group: Option<(u8, Number, Option<u8>)>,
     is_on_disk: bool,
 }
 
 fuzz_target!(|input: (bool, Vec<Step<'_>>)| {
     let (has_roster, steps) = input;
-    let records = if has_roster {
-        Records::Blank
+    let stored = if has_roster {
+        StoredRoster::Blank
     } else {
-        Records::None
+        StoredRoster::None
     };
     let mut master = Master {
-        core: Core::new(Config::default(), EPOCH, records, Duration::MAX),
+        core: Core::new(Config::default(), EPOCH, stored, Duration::MAX),
         now: Duration::ZERO,
         sessions: std::array::from_fn(|peer| SessionId(peer as u64)),
         orders: BTreeMap::new(),
@@ -211,7 +211,7 @@ impl Master {
                 round: orders.amendment.as_ref().map_or(0, |it| it.revision.serial),
                 sequence: orders.sequence,
                 sent_at_micros: orders.sent_at_micros,
-                page: orders.report.then(|| Page {
+                page: orders.report.then(|| ManifestPage {
                     copies: copies.to_vec(),
                     is_last: true,
                 }),
@@ -284,7 +284,7 @@ impl From<Ask> for Call {
                 name: String::new(),
                 attempt: attempt.get(),
                 disk_bytes: disk.map_or(0, |(bytes, ..)| bytes.get()),
-                life: disk.map_or(0, |(_, life, _)| life.get()),
+                start_count: disk.map_or(0, |(_, start_count, _)| start_count.get()),
                 is_migrated: disk.is_some_and(|(.., is_migrated)| is_migrated),
                 has_copies: true,
                 ..Join::default()
@@ -296,15 +296,15 @@ impl From<Ask> for Call {
             Ask::PutStart {
                 values,
                 replicas,
-                terms,
+                params,
             } => Self::PutStart(PutStart {
                 keys: values.iter().map(|&(key, _)| [key]).collect(),
                 lens: values.iter().map(|(_, len)| len.get()).collect(),
                 replicas: replicas.into(),
                 avoid: Vec::new(),
                 may_decline: true,
-                terms: terms.map(|(replace, pinning, micros, groups)| {
-                    Box::new(Terms {
+                params: params.map(|(replace, pinning, micros, groups)| {
+                    Box::new(PutParams {
                         replace,
                         pinning: pinning.into(),
                         soft_pin_micros: micros.map(Number::get),
@@ -327,8 +327,8 @@ impl From<Ask> for Call {
                 keys: keys(names),
                 force,
             }),
-            Ask::Renew(call) => Self::Renew(Hold { call: call.into() }),
-            Ask::Release(call) => Self::Release(Hold { call: call.into() }),
+            Ask::Renew(call) => Self::Renew(CallRef { call: call.into() }),
+            Ask::Release(call) => Self::Release(CallRef { call: call.into() }),
             Ask::Sweep(from, remove, force, prepares_removal) => Self::Sweep(Sweep {
                 from: from.get() as u32,
                 remove,
@@ -374,8 +374,8 @@ impl From<&Held> for Commit {
             extents: held.extents.iter().copied().map(extent).collect(),
             replicas: held.replicas.get() as u32,
             is_on_disk: held.is_on_disk,
-            ties: held.ties.map(|(pinning, micros, group)| {
-                Box::new(Ties {
+            pin_and_group: held.pin_and_group.map(|(pinning, micros, group)| {
+                Box::new(PinAndGroup {
                     pinning: pinning.into(),
                     soft_pin_micros: micros.get(),
                     group: group.into_iter().collect(),

@@ -21,7 +21,7 @@ pub(crate) struct Disk {
     blocks: u64,
     /// Zero until a donor has claimed it.
     owner: u64,
-    life: u64,
+    start_count: u64,
     is_closed: bool,
     /// By the address of their block.
     data: BTreeMap<u64, Vec<Byte>>,
@@ -115,13 +115,13 @@ impl Disk {
 }
 
 impl World {
-    /// Starts a donor's life with what the last one left.
+    /// Starts a donor's incarnation with what the last one left.
     pub(crate) fn open_disk(&mut self, at: usize) -> Legacy {
         let disk = &mut self.disks[at];
         if disk.owner == 0 || disk.blocks == 0 {
             (disk.owner, disk.is_closed) = (self.oracle.step, true);
         }
-        disk.life += u64::from(disk.blocks > 0);
+        disk.start_count += u64::from(disk.blocks > 0);
         let stored = match mem::take(&mut disk.is_closed) {
             true => Stored::LeftByAClose,
             false => Stored::LeftByACrash,
@@ -130,7 +130,7 @@ impl World {
         disk.shelf = disk.journal.keys().map(|&it| (it, stored)).collect();
         Legacy {
             donor: disk.owner,
-            life: disk.life,
+            start_count: disk.start_count,
             copies: disk.journal.values().cloned().collect(),
             is_migrated: false,
         }
@@ -147,7 +147,7 @@ impl World {
         }
         disk.unsynced.clear();
         disk.is_closed = true;
-        self.end_life(at);
+        self.end_incarnation(at);
     }
 
     /// Loses the buffer, and perhaps some of what was written but not synced, or the whole folder.
@@ -167,14 +167,14 @@ impl World {
             3 | 4 => self.spoil_a_copy(at),
             _ => {}
         }
-        self.end_life(at);
+        self.end_incarnation(at);
     }
 
-    fn end_life(&mut self, at: usize) {
+    fn end_incarnation(&mut self, at: usize) {
         let disk = &mut self.disks[at];
         let is_kept = |placement| disk.journal.contains_key(&placement);
         self.oracle
-            .life_ended(self.donors[at].id, disk.life, is_kept);
+            .incarnation_ended(self.donors[at].id, disk.start_count, is_kept);
         disk.listed.clear();
         disk.loads.clear();
         disk.unwritten.clear();

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use store_donor::simulation::{Duties, Ledger, Spilling};
 use store_protocol::{
-    Call, Commit, Extent, Fetched, Id, Join, Leave, Orders, Page, Reply, Synced, micros,
+    Call, Commit, Extent, Fetched, Id, Join, Leave, ManifestPage, Orders, Reply, Synced, micros,
 };
 
 use crate::engine::{BASE, Motion, TransferId, places};
@@ -53,7 +53,7 @@ pub(crate) enum DonorEvent {
 
 impl Donor {
     /// Cuts a page short, so that a manifest of a few copies arrives in parts as a large one does.
-    fn shorten(&mut self, page: &mut Page, copies: usize) {
+    fn shorten(&mut self, page: &mut ManifestPage, copies: usize) {
         self.unreported.append(&mut page.copies);
         let copies = copies.min(self.unreported.len());
         page.copies.extend(self.unreported.drain(..copies));

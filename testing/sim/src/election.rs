@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use store_master::simulation::Records;
+use store_master::simulation::StoredRoster;
 use store_protocol::{Amendment, Roster};
 
 use crate::Seen;
@@ -42,7 +42,7 @@ impl World {
     }
 
     /// Makes a master the leader if it can, and gives it the roster.
-    pub(crate) fn campaign(&mut self, master: usize) -> Option<Records> {
+    pub(crate) fn campaign(&mut self, master: usize) -> Option<StoredRoster> {
         let is_taken =
             self.scenario.keeping == Keeping::Election && self.now < self.registry.lease_ends;
         if is_taken || !self.reaches_registry(Node::Master(master)) {
@@ -55,13 +55,13 @@ impl World {
         self.registry.term += 1;
         self.registry.lease_ends = self.now + LEASE;
         if self.scenario.keeping == Keeping::Nothing {
-            return Some(Records::None);
+            return Some(StoredRoster::None);
         }
         if self.scenario.loses_state && self.exam.is_none() && self.rng.u8(..3) == 0 {
             self.tally[Seen::StateLost] += u64::from(self.registry.roster.take().is_some());
         }
         let roster = self.registry.roster.clone().map(Box::new);
-        Some(roster.map_or(Records::Blank, Records::Kept))
+        Some(roster.map_or(StoredRoster::Blank, StoredRoster::Kept))
     }
 
     pub(crate) fn renew_lease(&mut self, master: usize, term: Term) -> bool {

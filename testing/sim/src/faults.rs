@@ -138,7 +138,7 @@ impl World {
             self.close(node, connection);
         }
         let process = self.process(node);
-        process.life += 1;
+        process.incarnation += 1;
         process.is_up = false;
         process.stalled_until = Duration::ZERO;
         self.after(downtime, Event::Start(node));

@@ -4,7 +4,7 @@ use std::mem;
 use std::time::Duration;
 
 use store_master::simulation::{self as core, Core, Output, SessionId};
-use store_protocol::{Amendment, Call, FromMaster, Identity, Reason, Reply, ToMaster, micros};
+use store_protocol::{Amendment, Call, DonorIdentity, FromMaster, Reason, Reply, ToMaster, micros};
 
 use crate::election::{LEASE, Term};
 use crate::network::{ConnectionId, Frame};
@@ -47,7 +47,7 @@ pub(crate) enum Duty {
     Renew,
     Renewed { until: Duration },
     Saved,
-    Refused(Identity),
+    Refused(DonorIdentity),
 }
 
 impl Master {
@@ -73,12 +73,12 @@ fn trusted_lease() -> Duration {
 
 impl World {
     pub(crate) fn start_master(&mut self, at: usize) {
-        let Some(records) = self.campaign(at) else {
+        let Some(stored) = self.campaign(at) else {
             let input = Input::Master(MasterEvent::Campaign);
             return self.tell(Node::Master(at), CAMPAIGN_PAUSE, input);
         };
         let term = self.registry.term;
-        self.oracle.reign_began(term, &records);
+        self.oracle.reign_began(term, &stored);
         let is_leased =
             self.scenario.keeping == Keeping::Election && self.has(Safeguard::LeaderLease);
         let leads_until = match is_leased {
@@ -88,11 +88,11 @@ impl World {
         let lag = pick(&mut self.rng, [0, 0, 30_000, 3_600_000]);
         let clock = micros(WALL_CLOCK + self.now - self.up_to(ms(lag)));
         self.trace(format_args!(
-            "Master({at}) begins term {term} at {clock} with {records:?}"
+            "Master({at}) begins term {term} at {clock} with {stored:?}"
         ));
         let mut config = self.scenario.config.clone();
         config.disk_grace *= u32::from(self.has(Safeguard::Grace));
-        let core = Core::new(config, clock, records, leads_until);
+        let core = Core::new(config, clock, stored, leads_until);
         let tick = core.tick();
         self.masters[at].reign = Some(Reign {
             core,
@@ -253,7 +253,7 @@ impl World {
     }
 
     /// A host that is up, and in reach, refuses connections to a process that has ended.
-    fn probe(&mut self, at: usize, donor: Identity) {
+    fn probe(&mut self, at: usize, donor: DonorIdentity) {
         let host = self.donor_at(&donor.address);
         let is_in_reach = self.cut_for(Node::Master(at), Node::Donor(host)).is_zero();
         if is_in_reach && self.engines[host].incarnation == 0 && !self.mishap(50) {

@@ -63,7 +63,7 @@ pub(crate) enum Node {
 #[derive(Debug, Default)]
 pub(crate) struct Process {
     /// Counts its deaths, each of which voids the events that were on their way to it.
-    pub(crate) life: u32,
+    pub(crate) incarnation: u32,
     pub(crate) is_up: bool,
     pub(crate) stalled_until: Duration,
 }
@@ -76,7 +76,7 @@ impl Process {
 
 #[derive(Debug)]
 pub(crate) enum Event {
-    /// For one life of a process, once that is not stalled.
+    /// For one incarnation of a process, once that is not stalled.
     For(Node, u32, Input),
     Start(Node),
     /// Needs no help from either process.
@@ -156,9 +156,9 @@ impl World {
 
     fn step(&mut self, event: Event) -> Checked {
         match event {
-            Event::For(node, life, input) => {
+            Event::For(node, incarnation, input) => {
                 let process = &self.processes[&node];
-                if process.life != life {
+                if process.incarnation != incarnation {
                     return Ok(());
                 } else if process.stalled_until <= self.now {
                     return self.take(node, input);
@@ -217,7 +217,10 @@ impl World {
     }
 
     pub(crate) fn tell(&mut self, node: Node, delay: Duration, input: Input) {
-        self.after(delay, Event::For(node, self.processes[&node].life, input));
+        self.after(
+            delay,
+            Event::For(node, self.processes[&node].incarnation, input),
+        );
     }
 
     pub(crate) fn up_to(&mut self, limit: Duration) -> Duration {

@@ -1,8 +1,8 @@
-//! The life of an object, from its reservation to the freeing of its space.
+//! An object, from its reservation to the freeing of its space.
 
 mod capacity;
+mod eviction_state;
 mod feed;
-mod standing;
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -12,12 +12,12 @@ use bytes::Bytes;
 use hashbrown::HashSet;
 use smallvec::SmallVec;
 use store_protocol::{
-    self as wire, Commit, Id, Keys, Located, Miss, Pinning, Placement, Status, TenantKey, Ties,
-    micros,
+    self as wire, Commit, Id, Keys, Located, Miss, PinAndGroup, Pinning, Placement, Status,
+    TenantKey, micros,
 };
 
+pub(super) use self::eviction_state::EvictionState;
 use self::feed::Feed;
-pub(super) use self::standing::Standing;
 use super::contests::Contests;
 use super::donors::{DonorId, Donors};
 use super::groups::{GroupId, Groups};
@@ -378,7 +378,7 @@ impl Catalog {
     /// What a donor's manifest is to say of one copy of an object.
     pub(super) fn commit_of(&self, slot: Slot, copy: &Replica, now: Duration) -> Commit {
         let object = &self.index[slot];
-        let ties = || Box::new(self.ties_of(slot, now));
+        let pin_and_group = || Box::new(self.pin_and_group_of(slot, now));
         let tenant = self.index.tenant_of(slot);
         let (key, tenant_key) = match tenant == TenantId::default() {
             true => (Bytes::copy_from_slice(&object.key), None),
@@ -396,12 +396,12 @@ impl Catalog {
             len: object.len,
             extents: copy.extents.to_vec(),
             replicas: object.wanted_replicas.into(),
-            ties: (object.pin != Pin::None || object.is_grouped).then(ties),
+            pin_and_group: (object.pin != Pin::None || object.is_grouped).then(pin_and_group),
             is_on_disk: copy.is_on_disk(),
         }
     }
 
-    pub(super) fn ties_of(&self, slot: Slot, now: Duration) -> Ties {
+    pub(super) fn pin_and_group_of(&self, slot: Slot, now: Duration) -> PinAndGroup {
         let pinning = match self.index[slot].pin {
             Pin::None => Pinning::Unpinned,
             Pin::Soft => Pinning::Soft,
@@ -409,7 +409,7 @@ impl Catalog {
         };
         let pin_end = self.soft_pins.end_of(slot).unwrap_or_default();
         let group = self.groups.of(slot);
-        Ties {
+        PinAndGroup {
             pinning: pinning.into(),
             soft_pin_micros: micros(pin_end.saturating_sub(now)),
             group: group.map_or(Vec::new(), |it| it.name.to_vec()),

@@ -16,7 +16,7 @@ use self::pace::Pace;
 use self::queue::{Queue, Rank};
 use self::shelter::{Search, Shelter};
 use super::allocator::footprint;
-use super::barriers::Sequel;
+use super::barriers::Continuation;
 use super::catalog::Catalog;
 use super::chores::STEP_SLOTS;
 use super::donors::DonorId;
@@ -287,7 +287,7 @@ impl Core {
         for &receiver in &unconfirmed {
             donors.stream(receiver).orders(0);
         }
-        let sequel = Sequel::HandedOver(handover.leave);
+        let sequel = Continuation::HandedOver(handover.leave);
         let is_raised = self
             .barriers
             .raise(donors, unconfirmed, [], sequel)

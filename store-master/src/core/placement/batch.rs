@@ -3,10 +3,10 @@
 use std::time::Duration;
 
 use store_protocol::limits::MAX_PREFERRED;
-use store_protocol::{Keys, Miss, PutStart, Status, Terms, Ties};
+use store_protocol::{Keys, Miss, PinAndGroup, PutParams, PutStart, Status};
 
 use super::route::Route;
-use super::{Value, Wishes};
+use super::{PlacementOptions, Value};
 use crate::core::allocator::footprint;
 use crate::core::catalog::Item;
 use crate::core::donors::DonorId;
@@ -22,7 +22,7 @@ const MIN_STORED_SHARE: usize = 64;
 
 /// A put that is being placed.
 struct Batch<'a> {
-    wishes: Wishes<'a>,
+    options: PlacementOptions<'a>,
     replaces: bool,
     prompt: Prompt,
     /// Whether the prompt's tail may give way at once, and whether it has begun to.
@@ -38,11 +38,11 @@ impl Core {
         start: &PutStart,
         has_waited: bool,
     ) -> Vec<Item> {
-        let plain = Terms::default();
-        let terms = start.terms.as_deref().unwrap_or(&plain);
+        let plain = PutParams::default();
+        let params = start.params.as_deref().unwrap_or(&plain);
         // The keys that are there count as used first, or their own batch could evict them.
         let seen = self.sight(session, &start.keys, false);
-        let verb = match terms.replace {
+        let verb = match params.replace {
             _ if has_waited => Verb::Retry,
             true => Verb::Upsert,
             false => Verb::Put,
@@ -56,33 +56,33 @@ impl Core {
         });
 
         let named = |name: &String| self.catalog.donors.named(name).iter().take(MAX_PREFERRED);
-        let prefer: Vec<_> = terms.prefer.iter().flat_map(named).copied().collect();
-        let soft_pin = terms.soft_pin_micros.map(Duration::from_micros);
+        let prefer: Vec<_> = params.prefer.iter().flat_map(named).copied().collect();
+        let soft_pin = params.soft_pin_micros.map(Duration::from_micros);
         let soft_pin = soft_pin.unwrap_or(self.config.soft_pin_ttl);
         let catalog = &self.catalog;
         let mut batch = Batch {
-            wishes: Wishes {
+            options: PlacementOptions {
                 replicas: start.replicas as usize,
                 route: self.route(session, start, &prompt, &prefer),
                 allowance: catalog.allowance_of(seen.tenant),
-                pinning: terms.pinning(),
+                pinning: params.pinning(),
                 soft_pin_end: self.now + soft_pin.min(self.config.max_soft_pin_ttl),
                 has_waited,
                 has_displaced: false,
             },
-            replaces: terms.replace,
+            replaces: params.replace,
             prompt,
             // Only a plain fill of the cache, where what gives way to it would be lost.
             may_decline: start.may_decline
                 && prompt.asks > 0
                 && catalog.tenants[seen.tenant].asks_first()
-                && (start.replicas, terms) == (1, &plain)
+                && (start.replicas, params) == (1, &plain)
                 && catalog.evict_from_memory
                 && !catalog.has_disks,
             is_cut: false,
         };
 
-        let mut groups = terms.groups.as_ref().map(Keys::iter);
+        let mut groups = params.groups.as_ref().map(Keys::iter);
         let keys = start
             .keys
             .iter()
@@ -96,7 +96,7 @@ impl Core {
             };
             let depth = self.prompts.take(hash).unwrap_or(at);
             let group = groups.as_mut().and_then(Iterator::next);
-            let recalled = inheritance::recalled(terms, at);
+            let recalled = inheritance::recalled(params, at);
             let item = self.reserve_key(&mut batch, key, len, group, recalled, depth);
             if let Some(id) = id.filter(|_| item == Err(Status::Again)) {
                 self.prompts.expect(hash, id, depth);
@@ -158,7 +158,7 @@ impl Core {
         hashed: Hashed<'_>,
         len: u64,
         group: Option<&[u8]>,
-        recalled: Option<&Ties>,
+        recalled: Option<&PinAndGroup>,
         depth: usize,
     ) -> Item {
         let (catalog, key, prompt) = (&self.catalog, hashed.key, &mut batch.prompt);
@@ -200,7 +200,7 @@ impl Core {
             true => Err(Status::Declined),
             false => self
                 .catalog
-                .reserve(self.now, &mut self.ids, &value, &mut batch.wishes),
+                .reserve(self.now, &mut self.ids, &value, &mut batch.options),
         };
 
         match item {
@@ -212,7 +212,7 @@ impl Core {
             }
             Err(_) => {}
             Ok(slot) => {
-                prompt.donor = batch.wishes.route.current.first().copied();
+                prompt.donor = batch.options.route.current.first().copied();
                 prompt.last = prompt
                     .last
                     .or(Some(slot).filter(|_| is_last && arrival.cause == Miss::NeverStored));
@@ -226,7 +226,7 @@ impl Core {
             Err(_) => self.count_missed(key.tenant, arrival.cause, 1),
         }
         if matches!(item, Ok(_) | Err(Status::Declined)) {
-            let bytes = footprint(len).saturating_mul(batch.wishes.replicas as u64);
+            let bytes = footprint(len).saturating_mul(batch.options.replicas as u64);
             self.catalog.policy.arrived(&arrival, bytes, item.ok());
         }
         if arrival.mark.rhythm.is_measured() {

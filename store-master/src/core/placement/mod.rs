@@ -8,11 +8,11 @@ mod route;
 use std::time::Duration;
 
 use store_protocol::limits::MAX_GROUP_MEMBERS;
-use store_protocol::{Pinning, Status, Ties};
+use store_protocol::{PinAndGroup, Pinning, Status};
 
 use self::route::{Chosen, Route};
 use super::allocator::{Extents, footprint};
-use super::catalog::{Catalog, Item, Standing};
+use super::catalog::{Catalog, EvictionState, Item};
 use super::contests::Stage;
 use super::donor::Donor;
 use super::donors::DonorId;
@@ -26,7 +26,7 @@ use super::quotas::Allowance;
 use super::tenants::Key;
 
 /// What a put wants for all its keys.
-struct Wishes<'a> {
+struct PlacementOptions<'a> {
     replicas: usize,
     route: Route<'a>,
     allowance: Option<Allowance>,
@@ -45,7 +45,7 @@ struct Value<'a> {
     /// The key's live object.
     replaces: Option<Slot>,
     /// What it inherits if the key has none any more.
-    recalled: Option<&'a Ties>,
+    recalled: Option<&'a PinAndGroup>,
     /// Empty for no group, and `None` for that of the object that it replaces.
     group: Option<&'a [u8]>,
     /// The most that a victim may be worth.
@@ -61,46 +61,47 @@ impl Catalog {
         now: Duration,
         ids: &mut Ids,
         value: &Value<'_>,
-        wishes: &mut Wishes<'_>,
+        options: &mut PlacementOptions<'_>,
     ) -> Item {
         if value.replaces.is_none() && !self.has_budget_for(value.key.bytes) {
             return Err(Status::IndexFull);
         }
         // Before room is made, which the old object may not outlive.
         let group = self.group_for(value)?;
-        let (pin, pin_end) = match (wishes.pinning, value.replaces) {
+        let (pin, pin_end) = match (options.pinning, value.replaces) {
             (Pinning::Inherited, Some(old)) => (self.index[old].pin, self.soft_pins.end_of(old)),
             (Pinning::Inherited, None) => value
                 .recalled
                 .map_or((Pin::None, None), |it| pin_of(it, now)),
             (Pinning::Unpinned, _) => (Pin::None, None),
-            (Pinning::Soft, _) => (Pin::Soft, Some(wishes.soft_pin_end)),
+            (Pinning::Soft, _) => (Pin::Soft, Some(options.soft_pin_end)),
             (Pinning::Hard, _) => (Pin::Hard, None),
         };
         let is_leased = value.replaces.is_some_and(|old| self.is_leased(old, now));
 
         let charge = value
             .len
-            .saturating_mul(wishes.replicas.min(self.donors.len()) as u64);
-        let replaced_bytes = match &wishes.allowance {
+            .saturating_mul(options.replicas.min(self.donors.len()) as u64);
+        let replaced_bytes = match &options.allowance {
             Some(allowance) => self.make_room_in_quota(now, ids, value.key, charge, allowance)?,
             None => 0,
         };
-        let (bytes, copies) = (footprint(value.len), wishes.replicas);
-        let donors = match self.make_room(now, ids, bytes, copies, value.claim, &mut wishes.route) {
+        let (bytes, copies) = (footprint(value.len), options.replicas);
+        let donors = match self.make_room(now, ids, bytes, copies, value.claim, &mut options.route)
+        {
             Err(status) if value.replaces.is_some() => {
                 // The attempt may have pushed it off a disk.
                 let old = self.index.find(value.key, Phase::Live).ok_or(status)?;
                 // Room that may come is worth a short wait, unless this same put has just taken it.
                 let is_due = status == Status::NoSpace
-                    || wishes.has_displaced
-                    || wishes.has_waited && self.contests.is_overdue(&self.index, old, now);
+                    || options.has_displaced
+                    || options.has_waited && self.contests.is_overdue(&self.index, old, now);
                 if !is_due {
                     return Err(status);
                 }
                 self.displace(old, now, bytes, status)?;
-                (wishes.has_displaced, wishes.route.refused) = (true, None);
-                self.make_room(now, ids, bytes, copies, value.claim, &mut wishes.route)?
+                (options.has_displaced, options.route.refused) = (true, None);
+                self.make_room(now, ids, bytes, copies, value.claim, &mut options.route)?
             }
             donors => donors?,
         };
@@ -112,7 +113,7 @@ impl Catalog {
             version,
             len: value.len,
             replicas: replicas.collect(),
-            wanted_replicas: wishes.replicas as u8,
+            wanted_replicas: options.replicas as u8,
             phase: Phase::Writing,
             leased_until: None,
             guards: 0,
@@ -120,7 +121,7 @@ impl Catalog {
             is_grouped: group.is_some(),
         };
         let has_old = |catalog: &Self| catalog.index.find(value.key, Phase::Live).is_some();
-        if let Some(allowance) = &mut wishes.allowance
+        if let Some(allowance) = &mut options.allowance
             && has_old(self)
         {
             allowance.replaced_bytes += replaced_bytes;
@@ -219,10 +220,10 @@ impl Catalog {
     ) -> Result<(), Status> {
         let object = &self.index[old];
         let own = footprint(object.len);
-        let (kept, unoffered) = match self.standing(old) {
-            Standing::Kept { .. } => (own, own),
-            Standing::Busy => (0, own),
-            Standing::Evictable { .. } | Standing::OnDisk => (0, 0),
+        let (kept, unoffered) = match self.eviction_state(old) {
+            EvictionState::Kept { .. } => (own, own),
+            EvictionState::Busy => (0, own),
+            EvictionState::Evictable { .. } | EvictionState::OnDisk => (0, 0),
         };
         let fits = |donor: &Donor| match self.evict_from_memory {
             true => self.obtainable_bytes(donor) + unoffered >= bytes,

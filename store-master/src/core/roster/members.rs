@@ -9,12 +9,12 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use regex::bytes::{Regex, RegexBuilder};
 use store_protocol::{
-    Amendment, Commit, Id, Identity, Member, Missed, Roster, SweepMark, View, fingerprint,
+    Amendment, Commit, DonorIdentity, Id, Member, Missed, Roster, SweepMark, View, fingerprint,
 };
 
 use crate::core::donor::Donor;
 
-/// The keys that are remembered for absentees. Past that, those away longest are struck.
+/// The keys that are remembered for absentees. Past that, those away longest are removed.
 pub(super) const MAX_MISSED_KEYS: usize = 1 << 19;
 
 /// What a sweep counts for against that limit.
@@ -27,7 +27,7 @@ const MAX_PATTERN_BYTES: usize = 512;
 /// As much as a client allows.
 const MAX_COMPILED_BYTES: usize = 10 << 20;
 
-/// Past that, the one whose grace ends first is struck.
+/// Past that, the one whose grace ends first is removed.
 const MAX_ABSENTEES: usize = 1 << 14;
 
 pub(in crate::core) struct Members {
@@ -88,10 +88,10 @@ impl Members {
     }
 
     /// When a donor went away, if it is awaited. One whose disk has been put back to an earlier state
-    /// is not, which shows where it repeats a life that no take-over explains.
+    /// is not, which shows where it repeats a start count that no take-over explains.
     pub(in crate::core) fn away_since(&self, donor: &Donor) -> Option<Id> {
         let member = self.roster.members.get(&donor.site.donor)?;
-        let follows = match member.identity.life.cmp(&donor.attempt.0) {
+        let follows = match member.identity.start_count.cmp(&donor.attempt.0) {
             Ordering::Less => true,
             Ordering::Equal => donor.is(&member.identity) || donor.has_taken_over,
             Ordering::Greater => false,
@@ -100,7 +100,7 @@ impl Members {
     }
 
     /// Lists a donor whose manifest agrees with the index. Returns the round that says so.
-    pub(in crate::core) fn enrol(&mut self, identity: Identity, has_disk: bool) -> u64 {
+    pub(in crate::core) fn enrol(&mut self, identity: DonorIdentity, has_disk: bool) -> u64 {
         let donor = identity.donor;
         let member = Member {
             identity,
@@ -121,12 +121,12 @@ impl Members {
         self.draft().donors.insert(donor);
         if self.deadlines.len() > MAX_ABSENTEES {
             let first = self.deadlines.iter().min_by_key(|(_, deadline)| **deadline);
-            self.strike(first.map(|(&donor, _)| donor));
+            self.remove(first.map(|(&donor, _)| donor));
         }
     }
 
     /// Takes donors off, so that they are wiped if they return.
-    pub(in crate::core) fn strike(&mut self, donors: impl IntoIterator<Item = u64>) {
+    pub(in crate::core) fn remove(&mut self, donors: impl IntoIterator<Item = u64>) {
         let mut donors = Vec::from_iter(donors);
         donors.retain(|it| self.roster.members.contains_key(it));
         if !donors.is_empty() {
@@ -135,12 +135,12 @@ impl Members {
         }
     }
 
-    /// Strikes the absentees whose grace has ended, unless they are on their way back.
+    /// Removes the absentees whose grace has ended, unless they are on their way back.
     pub(super) fn expire(&mut self, now: Duration, is_back: impl Fn(u64) -> bool) {
         let overdue = self.deadlines.iter().filter(|(_, end)| **end < now);
         let mut overdue: Vec<_> = overdue.map(|(&donor, _)| donor).collect();
         overdue.retain(|&it| !is_back(it));
-        self.strike(overdue);
+        self.remove(overdue);
     }
 
     /// Records writes that the absentees miss. Returns the round that has them.
@@ -263,13 +263,13 @@ impl Members {
             return roster.whole();
         }
         let listed = draft.donors.iter().filter_map(|it| roster.members.get(it));
-        let struck = draft.donors.iter().copied();
+        let removed = draft.donors.iter().copied();
         Amendment {
             revision: roster.revision,
             origin: roster.origin,
             is_whole: false,
             members: listed.cloned().collect(),
-            struck: struck
+            removed: removed
                 .filter(|it| !roster.members.contains_key(it))
                 .collect(),
             missed: draft.missed,
@@ -314,7 +314,7 @@ impl Members {
                 donors = behind.len(),
                 "absent donors have missed too many writes, and are wiped if they return"
             );
-            self.strike(behind);
+            self.remove(behind);
             self.draft().is_whole = true;
             self.draft().missed.clear();
         }

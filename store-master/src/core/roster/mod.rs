@@ -21,7 +21,7 @@ use super::Core;
 
 /// What a master finds of its predecessors.
 #[derive(Clone, Debug)]
-pub enum Records {
+pub enum StoredRoster {
     /// It has nowhere to keep a roster.
     None,
     /// It has such a place, and that is empty.
@@ -40,11 +40,11 @@ pub(super) struct Registrar {
 }
 
 impl Registrar {
-    pub(super) fn new(records: Records, epoch: u64) -> Self {
-        let has_storage = !matches!(records, Records::None);
-        let stored = match records {
-            Records::Kept(roster) => Some(*roster),
-            Records::None | Records::Blank => None,
+    pub(super) fn new(stored: StoredRoster, epoch: u64) -> Self {
+        let has_storage = !matches!(stored, StoredRoster::None);
+        let stored = match stored {
+            StoredRoster::Kept(roster) => Some(*roster),
+            StoredRoster::None | StoredRoster::Blank => None,
         };
         Self {
             members: Members::new(epoch),

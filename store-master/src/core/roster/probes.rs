@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use store_protocol::{Identity, Member};
+use store_protocol::{DonorIdentity, Member};
 
 use crate::core::{Core, Output};
 
@@ -37,7 +37,7 @@ impl Core {
         probes.due_at = self.now + probes.pause;
 
         let donors = &self.catalog.donors;
-        let has_successor = |it: &&Identity| donors.has_successor(it, Duration::ZERO);
+        let has_successor = |it: &&DonorIdentity| donors.has_successor(it, Duration::ZERO);
         let (replaced, suspects): (Vec<_>, Vec<_>) = self.suspects().partition(has_successor);
         let witnesses = self.registrar.witnesses.missing();
         let mut missing: Vec<_> = witnesses
@@ -48,23 +48,23 @@ impl Core {
         missing.sort_unstable();
         missing.dedup();
         let replaced: Vec<_> = replaced.iter().map(|it| it.donor).collect();
-        self.registrar.members.strike(replaced);
+        self.registrar.members.remove(replaced);
         self.outputs.extend(missing.into_iter().map(Output::Probe));
     }
 
-    pub(in crate::core) fn note_death(&mut self, dead: &Identity) {
+    pub(in crate::core) fn note_death(&mut self, dead: &DonorIdentity) {
         let donors = &self.catalog.donors;
         if (donors.connected_as(dead.donor)).is_some_and(|it| donors[it].is(dead)) {
             return;
         }
         self.registrar.witnesses.discharge(dead);
         if self.suspects().any(|it| it == dead) {
-            self.registrar.members.strike([dead.donor]);
+            self.registrar.members.remove([dead.donor]);
         }
     }
 
     /// An earlier master's donors that are overdue, and have nothing to bring back if they are dead.
-    fn suspects(&self) -> impl Iterator<Item = &Identity> {
+    fn suspects(&self) -> impl Iterator<Item = &DonorIdentity> {
         let is_suspect = |it: &&Member| {
             !it.has_disk
                 && self.now >= self.config.donor_timeout

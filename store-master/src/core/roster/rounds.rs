@@ -7,7 +7,7 @@ use prost::Message as _;
 use store_protocol::{Amendment, Reason};
 
 use super::witnesses::LAPSE;
-use crate::core::barriers::Sequel;
+use crate::core::barriers::Continuation;
 use crate::core::donors::DonorId;
 use crate::core::{Core, Output};
 
@@ -37,7 +37,7 @@ struct Waiter {
     /// Whether it waits even for witnesses that are out of reach.
     is_strict: bool,
     since: Duration,
-    sequel: Sequel,
+    sequel: Continuation,
 }
 
 /// The latest rounds that waiters may count on.
@@ -72,7 +72,12 @@ impl Core {
     ///
     /// What is not strict goes on without witnesses that are out of reach: a cache that takes no
     /// put is of no use, and the cut-off donors' values were not taken back by anybody.
-    pub(in crate::core) fn after_round(&mut self, round: u64, is_strict: bool, sequel: Sequel) {
+    pub(in crate::core) fn after_round(
+        &mut self,
+        round: u64,
+        is_strict: bool,
+        sequel: Continuation,
+    ) {
         if round == 0 && !is_strict {
             return self.run(sequel);
         }
@@ -201,7 +206,7 @@ impl Core {
             || self.now >= waiter.since + self.confirmation_timeout();
         match waiter.sequel {
             sequel if reached >= Some(waiter.round) => self.run(sequel),
-            Sequel::Reply(call, _) if is_overdue => {
+            Continuation::Reply(call, _) if is_overdue => {
                 let detail = "the master cannot make sure that this write outlives it, since it \
                     reaches too few donors or cannot save its roster; try again";
                 self.refuse(call, Reason::Unconfirmed, detail);

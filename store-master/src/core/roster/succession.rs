@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use store_protocol::{Amendment, Id, Identity, Join, Member, Missed, Roster, SweepMark};
+use store_protocol::{Amendment, DonorIdentity, Id, Join, Member, Missed, Roster, SweepMark};
 
 use super::members::{MAX_MISSED_KEYS, SWEEP_KEYS, within_limits};
 use super::witnesses::{LAPSE, MAX_WITNESSES};
@@ -33,7 +33,7 @@ pub(in crate::core) struct Succession {
     /// The latest copy that a donor has brought, and whether writes wait for its witnesses yet.
     copy: Option<Roster>,
     is_copy_heeded: bool,
-    heard: BTreeMap<Identity, Testimony>,
+    heard: BTreeMap<DonorIdentity, Testimony>,
     /// All that this master has written, for as long as it may yet inherit from the donors.
     written: Option<Missed>,
     /// The inherited members that have yet to report.
@@ -109,7 +109,8 @@ impl Succession {
     }
 
     fn is_confirmed(&self, roster: &Roster) -> bool {
-        let testifies = |witness: &&Identity| self.heard.get(witness).is_some_and(|it| it.counts);
+        let testifies =
+            |witness: &&DonorIdentity| self.heard.get(witness).is_some_and(|it| it.counts);
         let testifying = roster.view.witnesses.iter().filter(testifies).count();
         testifying >= roster.view.quorum().max(1) && !self.is_contradicted(roster)
     }
@@ -253,7 +254,7 @@ impl Core {
             self.expel(donor, "it was believed on the word of an outdated roster");
         }
         let members = &mut self.registrar.members;
-        members.strike(Vec::from_iter(members.roster().members.keys().copied()));
+        members.remove(Vec::from_iter(members.roster().members.keys().copied()));
     }
 
     fn await_if_migrated(&mut self, id: DonorId) {

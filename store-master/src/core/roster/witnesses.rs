@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use smallvec::SmallVec;
 use store_protocol::limits::TESTIMONY_LIFETIME;
-use store_protocol::{Identity, View};
+use store_protocol::{DonorIdentity, View};
 
 use crate::core::donor::Donor;
 use crate::core::donors::{DonorId, Donors};
@@ -52,7 +52,7 @@ struct Panel {
 }
 
 struct Seat {
-    identity: Identity,
+    identity: DonorIdentity,
     /// The latest round that it is known to hold.
     round: u64,
     connection: Option<DonorId>,
@@ -104,7 +104,7 @@ impl Witnesses {
     }
 
     /// Notes that a process testifies no more.
-    pub(super) fn discharge(&mut self, witness: &Identity) {
+    pub(super) fn discharge(&mut self, witness: &DonorIdentity) {
         for seat in self.seats().filter(|it| it.identity == *witness) {
             seat.round = GONE;
         }
@@ -124,7 +124,7 @@ impl Witnesses {
         if !mem::take(&mut self.are_in_doubt) {
             return false;
         }
-        let is_sitting = |witness: &&Identity| {
+        let is_sitting = |witness: &&DonorIdentity| {
             let donor = donors.connected_as(witness.donor).map(|it| &donors[it]);
             donor.is_some_and(|it| it.is(witness) && is_able(it))
         };
@@ -151,7 +151,7 @@ impl Witnesses {
     }
 
     /// Those that keep an earlier view open, and may have ended unnoticed.
-    pub(super) fn missing(&self) -> impl Iterator<Item = &Identity> {
+    pub(super) fn missing(&self) -> impl Iterator<Item = &DonorIdentity> {
         let earlier = self.open.iter().filter(|it| it.last_round.is_some());
         let seats = earlier.flat_map(|it| &it.seats);
         let missing = seats.filter(|it| it.connection.is_none() && it.round != GONE);
@@ -178,7 +178,7 @@ impl Witnesses {
 
 impl Panel {
     fn new(view: &View, round: u64, now: Duration) -> Option<Self> {
-        let seat = |identity: &Identity| Seat {
+        let seat = |identity: &DonorIdentity| Seat {
             identity: identity.clone(),
             round: 0,
             connection: None,

@@ -11,7 +11,7 @@ use store_protocol::{Id, Reason, Refusal, Reply, StartTask, Status};
 use self::table::Job;
 pub(super) use self::table::Tasks;
 use super::allocator::{Extents, footprint};
-use super::barriers::Sequel;
+use super::barriers::Continuation;
 use super::donors::DonorId;
 use super::fetches::{Ending, Purpose};
 use super::index::{Phase, Replica, Slot};
@@ -259,6 +259,6 @@ impl Core {
     /// A copy counts, and a move's source may go, only once the next master would find it.
     fn await_listing(&mut self, task: Id, target: DonorId) {
         self.catalog.donors.stream(target).orders(0);
-        self.after_orders([target], Sequel::Listed(task, target));
+        self.after_orders([target], Continuation::Listed(task, target));
     }
 }

@@ -6,7 +6,7 @@ use super::*;
 pub(super) fn with_disk(pages: u64, disk_pages: u64) -> Join {
     Join {
         disk_bytes: disk_pages * PAGE,
-        life: 1,
+        start_count: 1,
         ..offer(DONOR, pages * PAGE)
     }
 }
@@ -29,12 +29,12 @@ fn await_lookup(rig: &mut Rig, keys: &[&str]) -> CallId {
     rig.send(CLIENT, Call::AwaitLookup(Lookup::of(keys)))
 }
 
-/// Starts the donor's second life, whose manifest has `copies`.
+/// Starts the donor's second incarnation, whose manifest has `copies`.
 fn start_again(rig: &mut Rig, copies: BTreeMap<Id, Commit>) {
     rig.manifests.insert(DONOR, copies);
     rig.copies.remove(&DONOR);
     rig.rejoin_with(Join {
-        life: 2,
+        start_count: 2,
         ..with_disk(1, 8)
     });
 }
@@ -209,9 +209,9 @@ fn a_disk_that_does_not_sync_holds_up_a_remove_only_for_a_while() {
 
 #[test]
 fn a_disk_that_was_put_back_to_an_earlier_state_is_wiped() {
-    for life in [2, 3] {
+    for start_count in [2, 3] {
         let last_seen = Join {
-            life,
+            start_count,
             incarnation: 7,
             ..with_disk(1, 8)
         };
@@ -227,8 +227,13 @@ fn a_disk_that_was_put_back_to_an_earlier_state_is_wiped() {
 }
 
 #[test]
-fn a_life_whose_report_is_cut_short_brings_no_removed_value_back() {
-    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, Duration::MAX));
+fn an_incarnation_whose_report_is_cut_short_brings_no_removed_value_back() {
+    let mut rig = Rig::around(Core::new(
+        no_lease(),
+        EPOCH,
+        StoredRoster::Blank,
+        Duration::MAX,
+    ));
     rig.join(with_disk(1, 8));
     rig.wait(rig.core.config.recovery_wait);
     rig.store(&["a"]);
@@ -240,7 +245,7 @@ fn a_life_whose_report_is_cut_short_brings_no_removed_value_back() {
     let session = SessionId(DONOR.0 + REDIAL);
     rig.stalled.insert(session);
     let join = Join {
-        life: 2,
+        start_count: 2,
         ..with_disk(1, 8)
     };
     rig.send(session, Call::Join(join));
@@ -248,7 +253,7 @@ fn a_life_whose_report_is_cut_short_brings_no_removed_value_back() {
         sequence: 1,
         sent_at_micros: 0,
         round: 0,
-        page: Some(Page {
+        page: Some(ManifestPage {
             copies: found.values().cloned().collect(),
             is_last: false,
         }),

@@ -85,7 +85,12 @@ fn a_master_whose_clock_is_behind_moves_its_epoch_past_what_a_donor_has_seen() {
 #[test]
 fn two_masters_that_move_past_the_same_epoch_share_no_version() {
     let [first, second] = [EPOCH, EPOCH + 1].map(|clock| {
-        let mut rig = Rig::around(Core::new(no_lease(), clock, Records::Blank, Duration::MAX));
+        let mut rig = Rig::around(Core::new(
+            no_lease(),
+            clock,
+            StoredRoster::Blank,
+            Duration::MAX,
+        ));
         rig.wait(Duration::from_millis(500));
         rig.join(Join {
             seen_epoch: EPOCH + 50,

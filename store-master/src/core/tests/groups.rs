@@ -3,7 +3,7 @@ use store_protocol::limits::MAX_GROUP_MEMBERS;
 use super::*;
 
 fn grouped(keys: &[impl AsRef<[u8]>], ids: &[&str]) -> PutStart {
-    put_on(keys, |terms| terms.groups = Some(ids.iter().collect()))
+    put_on(keys, |params| params.groups = Some(ids.iter().collect()))
 }
 
 #[test]
@@ -29,7 +29,7 @@ fn a_group_is_evicted_together_but_for_its_pinned_members() {
     let mut rig = Rig::new(no_lease(), 4);
     rig.store_as(grouped(&["k", "other", "v"], &["p", "q", "p"]));
     let mut start = grouped(&["pinned"], &["p"]);
-    start.terms.as_mut().unwrap().set_pinning(Pinning::Soft);
+    start.params.as_mut().unwrap().set_pinning(Pinning::Soft);
     rig.store_as(start);
 
     rig.store(&["new"]);
@@ -43,6 +43,6 @@ fn a_full_group_takes_no_new_key_but_its_members_can_be_replaced() {
     let keys = numbered("key", MAX_GROUP_MEMBERS);
     rig.store_as(grouped(&keys, &vec!["p"; keys.len()]));
     let mut start = grouped(&["new", "key0"], &["p", "p"]);
-    start.terms.as_mut().unwrap().replace = true;
+    start.params.as_mut().unwrap().replace = true;
     assert_eq!(rig.try_put(start), [Status::GroupFull, Status::Done]);
 }

@@ -10,7 +10,7 @@ const MIB: u64 = 1 << 20;
 fn with_disk(donor: SessionId, bytes: u64, disk_bytes: u64) -> Join {
     Join {
         disk_bytes,
-        life: 1,
+        start_count: 1,
         ..offer(donor, bytes)
     }
 }
@@ -336,7 +336,7 @@ fn a_fetch_does_not_count_if_its_source_has_come_back_on_disk() {
         (copy.is_on_disk, copy.extents[0].addr) = (true, 0);
     }
     rig.rejoin_with(Join {
-        life: 2,
+        start_count: 2,
         ..with_disk(source, PAGE, PAGE)
     });
     assert_eq!(rig.listed(source, true), ["a"]);

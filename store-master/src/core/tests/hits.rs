@@ -198,8 +198,8 @@ fn an_upsert_and_a_survey_of_many_prompts_strand_nothing() {
     };
     assert_eq!(counted(&mut cluster, requests), (90, [0, 0, 0, 10, 0]));
 
-    let upsert = put_on(&[&["new".to_owned()], &keys[1..]].concat(), |terms| {
-        terms.replace = true
+    let upsert = put_on(&[&["new".to_owned()], &keys[1..]].concat(), |params| {
+        params.replace = true
     });
     assert_eq!(
         counted(&mut cluster, |it| _ = it.put_as(client, upsert)),

@@ -29,11 +29,12 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::time::Duration;
 
 use store_protocol::{
-    Ack, Call, Commit, Exists, Extent, Hold, Id, Identity, Join, Located, Lookup, Orders, Page,
-    Pinning, PutEnd, PutStart, Remove, Reply, Roster, Status, Synced, Terms, ToMaster, VERSION,
+    Ack, Call, CallRef, Commit, DonorIdentity, Exists, Extent, Id, Join, Located, Lookup,
+    ManifestPage, Orders, Pinning, PutEnd, PutParams, PutStart, Remove, Reply, Roster, Status,
+    Synced, ToMaster, VERSION,
 };
 
-use super::{CallId, Core, Event, Output, Records, SessionId};
+use super::{CallId, Core, Event, Output, SessionId, StoredRoster};
 use crate::Config;
 
 const EPOCH: u64 = 1000;
@@ -63,7 +64,7 @@ struct Rig {
     copies: BTreeMap<SessionId, Roster>,
     /// What the master has saved.
     roster: Option<Roster>,
-    probed: Vec<Identity>,
+    probed: Vec<DonorIdentity>,
     /// Whether disks sync only when the test says so.
     are_disks_slow: bool,
     /// Whether a save of the roster takes until the test ends it.
@@ -112,22 +113,22 @@ fn put_of(keys: &[impl AsRef<[u8]>], len: u64) -> PutStart {
     }
 }
 
-/// A put of a page under each key, on the terms that `set` makes.
-fn put_on(keys: &[impl AsRef<[u8]>], set: impl FnOnce(&mut Terms)) -> PutStart {
-    let mut terms = Box::default();
-    set(&mut terms);
+/// A put of a page under each key, with the parameters that `set` makes.
+fn put_on(keys: &[impl AsRef<[u8]>], set: impl FnOnce(&mut PutParams)) -> PutStart {
+    let mut params = Box::default();
+    set(&mut params);
     PutStart {
-        terms: Some(terms),
+        params: Some(params),
         ..put_of(keys, PAGE)
     }
 }
 
 fn upsert_of(keys: &[&str]) -> PutStart {
-    put_on(keys, |terms| terms.replace = true)
+    put_on(keys, |params| params.replace = true)
 }
 
 fn pinned(keys: &[&str], pinning: Pinning) -> PutStart {
-    put_on(keys, |terms| terms.set_pinning(pinning))
+    put_on(keys, |params| params.set_pinning(pinning))
 }
 
 fn numbered(prefix: &str, count: usize) -> Vec<String> {
@@ -142,7 +143,7 @@ impl Rig {
     /// A master that expects no earlier one's donors.
     fn without_donors(mut config: Config) -> Self {
         config.recovery_wait = Duration::ZERO;
-        let mut rig = Self::around(Core::new(config, EPOCH, Records::None, Duration::MAX));
+        let mut rig = Self::around(Core::new(config, EPOCH, StoredRoster::None, Duration::MAX));
         rig.event(Event::Tick);
         rig
     }
@@ -182,10 +183,10 @@ impl Rig {
 
     /// Kills the master and starts another, which no donor has joined yet.
     fn restart(&mut self) {
-        let records = self.roster.clone().map(Box::new);
-        let records = records.map_or(Records::None, Records::Kept);
+        let stored = self.roster.clone().map(Box::new);
+        let stored = stored.map_or(StoredRoster::None, StoredRoster::Kept);
         let clock = self.core.ids.epoch() + 1;
-        let core = Core::new(no_lease(), clock, records, Duration::MAX);
+        let core = Core::new(no_lease(), clock, stored, Duration::MAX);
         *self = Self {
             manifests: std::mem::take(&mut self.manifests),
             copies: std::mem::take(&mut self.copies),
@@ -254,7 +255,7 @@ impl Rig {
             manifest.extend(spilled.map(|it| (it.placement, it.clone())));
             manifest.retain(|id, _| !orders.wipe && !orders.forgets.contains(id));
             let ack = Ack {
-                page: orders.report.then(|| Page {
+                page: orders.report.then(|| ManifestPage {
                     copies: manifest.values().cloned().collect(),
                     is_last: true,
                 }),
@@ -300,8 +301,8 @@ impl Rig {
         CallId { session, id }
     }
 
-    fn tell(&mut self, verb: fn(Hold) -> Call, CallId { session, id }: CallId) {
-        let message = ToMaster::one_way(verb(Hold { call: id }));
+    fn tell(&mut self, verb: fn(CallRef) -> Call, CallId { session, id }: CallId) {
+        let message = ToMaster::one_way(verb(CallRef { call: id }));
         self.event(Event::Received(session, message));
     }
 

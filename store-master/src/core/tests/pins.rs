@@ -23,9 +23,9 @@ fn a_soft_pin_ends_on_time_whatever_reads_and_upserts_it() {
         ..no_lease()
     };
     let mut rig = Rig::new(config, 2);
-    rig.store_as(put_on(&["long"], |terms| {
-        terms.set_pinning(Pinning::Soft);
-        terms.soft_pin_micros = Some(60_000_000);
+    rig.store_as(put_on(&["long"], |params| {
+        params.set_pinning(Pinning::Soft);
+        params.soft_pin_micros = Some(60_000_000);
     }));
     rig.store_as(pinned(&["short"], Pinning::Soft));
     rig.wait(Duration::from_secs(3));
@@ -44,9 +44,9 @@ fn a_soft_pin_ends_on_time_whatever_reads_and_upserts_it() {
 fn an_upsert_can_take_a_pin_away() {
     let mut rig = Rig::new(no_lease(), 1);
     rig.store_as(pinned(&["a"], Pinning::Hard));
-    rig.store_as(put_on(&["a"], |terms| {
-        terms.replace = true;
-        terms.set_pinning(Pinning::Unpinned);
+    rig.store_as(put_on(&["a"], |params| {
+        params.replace = true;
+        params.set_pinning(Pinning::Unpinned);
     }));
     rig.store(&["b"]);
     assert_eq!(rig.probe(&["a"]), [false]);

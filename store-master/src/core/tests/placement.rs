@@ -13,7 +13,7 @@ fn prompts(count: u64, blocks: u64) -> Vec<Prompt> {
 }
 
 fn preferring(keys: &[String], segment: &str) -> PutStart {
-    put_on(keys, |terms| terms.prefer = vec![segment.into()])
+    put_on(keys, |params| params.prefer = vec![segment.into()])
 }
 
 /// The share of the blocks that lie in a usable prefix.
@@ -293,7 +293,7 @@ fn soft_pins_outlast_the_plain_objects_of_every_donor() {
     let (client, pinned) = (cluster.client("", "host0:1"), numbered("pinned", 8));
     cluster.put_as(
         client,
-        put_on(&pinned, |terms| terms.set_pinning(Pinning::Soft)),
+        put_on(&pinned, |params| params.set_pinning(Pinning::Soft)),
     );
     cluster.fill(client, "plain", 8);
     cluster.put_as(client, preferring(&numbered("new", 4), "host0"));

@@ -17,7 +17,7 @@ const DONORS: [SessionId; 2] = [DONOR, OTHER_DONOR];
 
 #[derive(Clone, Debug)]
 enum Step {
-    StartPut(Vec<[u8; 1]>, u64, u32, Option<Box<Terms>>),
+    StartPut(Vec<[u8; 1]>, u64, u32, Option<Box<PutParams>>),
     Sweep(bool),
     EndPut(Index, Option<Index>),
     Revoke(Index),
@@ -37,16 +37,16 @@ enum Step {
 }
 
 /// Its groups are for three keys.
-fn terms() -> impl Strategy<Value = Box<Terms>> {
+fn params() -> impl Strategy<Value = Box<PutParams>> {
     let groups = prop::option::of(prop::array::uniform3(prop::sample::select(&["", "p", "q"])));
     (any::<bool>(), 0..4, 0..3_000_000_u64, groups).prop_map(
         |(replace, pinning, micros, groups)| {
-            Box::new(Terms {
+            Box::new(PutParams {
                 replace,
                 pinning,
                 soft_pin_micros: Some(micros),
                 groups: groups.map(|ids| ids.iter().collect()),
-                ..Terms::default()
+                ..PutParams::default()
             })
         },
     )
@@ -55,8 +55,8 @@ fn terms() -> impl Strategy<Value = Box<Terms>> {
 fn step() -> impl Strategy<Value = Step> {
     let keys = || prop::collection::vec(prop::array::uniform1(0..12_u8), 1..4);
     prop_oneof![
-        8 => (keys(), 1..3 * PAGE, 1..3_u32, prop::option::of(terms()))
-            .prop_map(|(keys, len, copies, terms)| Step::StartPut(keys, len, copies, terms)),
+        8 => (keys(), 1..3 * PAGE, 1..3_u32, prop::option::of(params()))
+            .prop_map(|(keys, len, copies, params)| Step::StartPut(keys, len, copies, params)),
         1 => any::<bool>().prop_map(Step::Sweep),
         8 => (any::<Index>(), prop::option::weighted(0.2, any::<Index>()))
             .prop_map(|(put, failed)| Step::EndPut(put, failed)),
@@ -119,13 +119,13 @@ impl World {
     fn take(&mut self, step: Step) {
         let rig = &mut self.rig;
         match step {
-            Step::StartPut(keys, len, replicas, mut terms) => {
-                if let Some(ids) = terms.as_mut().and_then(|it| it.groups.as_mut()) {
+            Step::StartPut(keys, len, replicas, mut params) => {
+                if let Some(ids) = params.as_mut().and_then(|it| it.groups.as_mut()) {
                     *ids = ids.iter().take(keys.len()).collect();
                 }
                 let start = PutStart {
                     replicas,
-                    terms,
+                    params,
                     ..put_of(&keys, len)
                 };
                 self.unannounced

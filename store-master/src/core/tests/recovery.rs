@@ -23,7 +23,7 @@ fn pins_and_groups_outlive_the_master() {
     let mut rig = Rig::new(no_lease(), 3);
     rig.store_as(pinned(&["pinned"], Pinning::Hard));
     let groups = Some(["g", "g"].iter().collect());
-    rig.store_as(put_on(&["one", "two"], |terms| terms.groups = groups));
+    rig.store_as(put_on(&["one", "two"], |params| params.groups = groups));
 
     rig.restart();
     rig.rejoin(DONOR, 3);
@@ -52,14 +52,19 @@ fn of_two_values_the_later_wins_whichever_is_reported_first() {
 
 #[test]
 fn a_remove_that_a_lease_refuses_costs_a_latecomer_nothing() {
-    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, Duration::MAX));
+    let mut rig = Rig::around(Core::new(
+        no_lease(),
+        EPOCH,
+        StoredRoster::Blank,
+        Duration::MAX,
+    ));
     rig.join(offer(DONOR, PAGE));
     rig.join(offer(OTHER_DONOR, PAGE));
     rig.store_as(twice(&["a"]));
 
     rig.restart();
-    let records = Records::Kept(rig.roster.clone().unwrap().into());
-    rig.core = Core::new(Config::default(), EPOCH + 1, records, Duration::MAX);
+    let stored = StoredRoster::Kept(rig.roster.clone().unwrap().into());
+    rig.core = Core::new(Config::default(), EPOCH + 1, stored, Duration::MAX);
     rig.rejoin(DONOR, 1);
     rig.wait(Duration::from_secs(1));
     assert_eq!(rig.exists(&["a"]), [true]);
@@ -86,7 +91,7 @@ fn a_donor_whose_manifest_gives_one_place_to_two_objects_is_not_believed() {
 #[test]
 fn a_master_whose_lease_has_run_out_does_nothing_even_if_it_is_renewed() {
     let lease = Duration::from_secs(2);
-    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, lease));
+    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, StoredRoster::Blank, lease));
     rig.join(offer(DONOR, PAGE));
     rig.wait(Duration::from_secs(1));
     rig.store(&["a"]);

@@ -9,7 +9,12 @@ pub(super) const LONG: Duration = Duration::from_secs(12);
 
 /// A master with a roster, `a` and `b` on its first donor, and a second donor.
 pub(super) fn with_roster() -> Rig {
-    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, Duration::MAX));
+    let mut rig = Rig::around(Core::new(
+        no_lease(),
+        EPOCH,
+        StoredRoster::Blank,
+        Duration::MAX,
+    ));
     rig.join(offer(DONOR, 2 * PAGE));
     rig.store(&["a", "b"]);
     rig.join(offer(OTHER_DONOR, 2 * PAGE));
@@ -152,7 +157,12 @@ fn a_donor_that_has_missed_too_much_is_wiped() {
 
 #[test]
 fn a_donor_takes_no_put_before_it_is_on_the_roster() {
-    let mut rig = Rig::around(Core::new(no_lease(), EPOCH, Records::Blank, Duration::MAX));
+    let mut rig = Rig::around(Core::new(
+        no_lease(),
+        EPOCH,
+        StoredRoster::Blank,
+        Duration::MAX,
+    ));
     rig.is_roster_slow = true;
     rig.send(DONOR, Call::Join(offer(DONOR, PAGE)));
     rig.wait(Duration::from_secs(1));

@@ -36,7 +36,7 @@ impl Cluster {
     pub(super) fn new(mut config: Config, donors: &[u64]) -> Self {
         config.recovery_wait = Duration::ZERO;
         let mut cluster = Self {
-            core: Core::new(config, EPOCH, Records::None, Duration::MAX),
+            core: Core::new(config, EPOCH, StoredRoster::None, Duration::MAX),
             now: Duration::ZERO,
             fetches: 0,
             last_call: 0,
@@ -159,7 +159,7 @@ impl Cluster {
             let Reply::Located(located) = self.call(session, Call::Lookup(open.clone())) else {
                 panic!("expected locations");
             };
-            let release = Call::Release(Hold {
+            let release = Call::Release(CallRef {
                 call: self.last_call,
             });
             self.event(Event::Received(session, ToMaster::one_way(release)));
@@ -216,7 +216,7 @@ fn obey(orders: Orders) -> impl Iterator<Item = Call> {
         round: orders.amendment.as_ref().map_or(0, |it| it.revision.serial),
         sequence: orders.sequence,
         sent_at_micros: orders.sent_at_micros,
-        page: orders.report.then(|| Page {
+        page: orders.report.then(|| ManifestPage {
             copies: Vec::new(),
             is_last: true,
         }),

@@ -64,7 +64,7 @@ fn late_donors_keep_all_but_what_a_master_with_no_state_has_written_meanwhile() 
 fn a_master_that_ends_while_it_awaits_a_quorum_leaves_the_decision_to_the_next() {
     let mut rig = with_roster();
     restart_with_no_state(&mut rig);
-    rig.core = Core::new(no_lease(), EPOCH + 1, Records::Blank, Duration::MAX);
+    rig.core = Core::new(no_lease(), EPOCH + 1, StoredRoster::Blank, Duration::MAX);
     rig.rejoin(DONOR, 2);
     rig.wait(2 * RECOVERY);
     rig.restart();
@@ -183,7 +183,7 @@ fn a_disk_of_the_first_format_is_believed_by_a_master_with_no_roster_and_by_its_
     restart_with_no_state(&mut rig);
     let migrated = |donor| Join {
         is_migrated: true,
-        life: 2,
+        start_count: 2,
         ..offer(donor, 2 * PAGE)
     };
     rig.rejoin_with(migrated(OTHER_DONOR));

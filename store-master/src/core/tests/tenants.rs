@@ -162,7 +162,7 @@ fn upserts_at_a_quota_need_room_only_for_what_they_add() {
     let mut cluster = with_quotas(&[("default", 16)]);
     let client = cluster.client("", "server:1");
     let keys = cluster.fill(client, "key", 16);
-    let upsert = put_on(&keys[8..], |terms| terms.replace = true);
+    let upsert = put_on(&keys[8..], |params| params.replace = true);
     assert_eq!(cluster.put_as(client, upsert), [Status::Done; 8]);
     assert_eq!(cluster.count(&keys), 16);
 

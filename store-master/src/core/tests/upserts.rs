@@ -91,7 +91,7 @@ impl Upsert {
                 assert_eq!(statuses_of(&located), [Status::Done]);
                 return put;
             }
-            self.0.terms.as_mut().unwrap().inherited = located.inherited;
+            self.0.params.as_mut().unwrap().inherited = located.inherited;
         }
     }
 }
@@ -186,9 +186,9 @@ fn pin_group_and_copies_outlive_a_stalled_writer_and_the_master() {
         for restarts in [false, true] {
             let mut rig = Rig::new(no_lease(), 1);
             rig.join(offer(OTHER_DONOR, PAGE));
-            let mut first = put_on(&["a"], |terms| {
-                terms.set_pinning(pinning);
-                terms.groups = Some(["group"].iter().collect());
+            let mut first = put_on(&["a"], |params| {
+                params.set_pinning(pinning);
+                params.groups = Some(["group"].iter().collect());
             });
             let mut upsert = Upsert::of("a");
             (first.replicas, upsert.0.replicas) = (2, 2);
@@ -207,8 +207,11 @@ fn pin_group_and_copies_outlive_a_stalled_writer_and_the_master() {
 
             for donor in [DONOR, OTHER_DONOR] {
                 let copy = rig.manifests[&donor].values().next().unwrap();
-                let ties = copy.ties.as_deref().unwrap();
-                assert_eq!((ties.pinning(), &ties.group[..]), (pinning, &b"group"[..]));
+                let pin_and_group = copy.pin_and_group.as_deref().unwrap();
+                assert_eq!(
+                    (pin_and_group.pinning(), &pin_and_group.group[..]),
+                    (pinning, &b"group"[..])
+                );
                 assert_eq!(copy.replicas, 2);
             }
         }
@@ -228,5 +231,8 @@ fn an_upsert_inherits_from_the_latest_value_and_not_from_one_that_it_saw_before(
     rig.tell(Call::Release, stalled);
     let put = upsert.reserve(&mut rig);
     rig.end_put(put, Vec::new());
-    assert_eq!(rig.manifests[&DONOR].values().next().unwrap().ties, None);
+    assert_eq!(
+        rig.manifests[&DONOR].values().next().unwrap().pin_and_group,
+        None
+    );
 }

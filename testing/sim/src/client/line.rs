@@ -140,13 +140,13 @@ impl World {
 
     pub(super) fn renew_hold(&mut self, hold: Option<Ticket>) {
         if let Some(Ticket { connection, id, .. }) = hold {
-            self.call(connection, 0, Call::Renew(wire::Hold { call: id }));
+            self.call(connection, 0, Call::Renew(wire::CallRef { call: id }));
         }
     }
 
     pub(super) fn release(&mut self, hold: Option<Ticket>) {
         if let Some(Ticket { connection, id, .. }) = hold.filter(|it| it.is_held) {
-            self.call(connection, 0, Call::Release(wire::Hold { call: id }));
+            self.call(connection, 0, Call::Release(wire::CallRef { call: id }));
         }
     }
 

@@ -16,7 +16,7 @@ use crate::scenario::pick;
 use crate::world::{Event, Input, Node, World, ms};
 use crate::{Checked, Seen, Violation};
 
-/// Where every donor's memory starts, so that an address for one life fits the next.
+/// Where every donor's memory starts, so that an address for one incarnation fits the next.
 pub(crate) const BASE: u64 = 0x1000;
 
 const TRANSFER_TIMEOUT: Duration = ms(4000);

@@ -11,7 +11,7 @@ use crate::{Checked, Seen};
 pub(crate) struct Turn {
     transfer: TransferId,
     writer: Node,
-    writers_life: u32,
+    writers_incarnation: u32,
     offsets: Range<usize>,
     /// The bytes that the channel carries in all its turns.
     share: Range<usize>,
@@ -47,7 +47,7 @@ impl World {
                 let turn = Turn {
                     transfer,
                     writer,
-                    writers_life: self.process(writer).life,
+                    writers_incarnation: self.process(writer).incarnation,
                     offsets: self.front_of(share.clone()),
                     share,
                     stage: Stage::Sent,
@@ -167,7 +167,7 @@ impl World {
     }
 
     fn has_lost_writer(&mut self, turn: &Turn) -> bool {
-        self.process(turn.writer).life != turn.writers_life
+        self.process(turn.writer).incarnation != turn.writers_incarnation
     }
 
     /// No partition or loss touches a channel, but the thread that serves it may be slow to run.

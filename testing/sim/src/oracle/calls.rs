@@ -56,10 +56,10 @@ impl Oracle {
                 Verb::Sweep,
             ),
             Call::PutStart(it) => {
-                let terms = it.terms.as_deref();
+                let params = it.params.as_deref();
                 let verb = Verb::PutStart {
-                    replaces: terms.is_some_and(|it| it.replace),
-                    pins_hard: terms.is_some_and(|it| it.pinning() == Pinning::Hard),
+                    replaces: params.is_some_and(|it| it.replace),
+                    pins_hard: params.is_some_and(|it| it.pinning() == Pinning::Hard),
                 };
                 (keys::unpack(&it.keys), verb)
             }

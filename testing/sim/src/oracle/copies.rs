@@ -24,7 +24,7 @@ pub(super) struct Copy {
 pub(super) struct Membership {
     pub(super) term: Term,
     pub(super) donor: u64,
-    life: u64,
+    start_count: u64,
     pub(super) disk_bytes: u64,
     pub(super) has_joined: bool,
     pub(super) is_leaving: bool,
@@ -40,17 +40,17 @@ pub(super) struct Membership {
 pub(super) struct Standing {
     /// When it last answered a master that it had joined.
     pub(super) answered_at: Duration,
-    /// The life that last joined a master.
-    joined_life: u64,
-    /// The latest life that has tried to.
-    life: u64,
+    /// The start count that last joined a master.
+    joined_start: u64,
+    /// The latest start count that has tried to.
+    start_count: u64,
     pub(super) has_asked_to_leave: bool,
-    ended_life: Option<u64>,
+    ended_start: Option<u64>,
 }
 
 impl Standing {
     pub(super) fn has_ended(&self) -> bool {
-        self.ended_life >= Some(self.life)
+        self.ended_start >= Some(self.start_count)
     }
 }
 
@@ -75,12 +75,12 @@ impl Oracle {
         match (call, self.members.get_mut(&session)) {
             (Call::Join(join), _) => {
                 let standing = self.donors.entry(join.donor).or_default();
-                standing.life = standing.life.max(join.life);
+                standing.start_count = standing.start_count.max(join.start_count);
                 self.amnesia.note_join(term, join);
                 let member = Membership {
                     term,
                     donor: join.donor,
-                    life: join.life,
+                    start_count: join.start_count,
                     disk_bytes: join.disk_bytes,
                     has_joined: false,
                     is_leaving: false,
@@ -124,10 +124,10 @@ impl Oracle {
             member.has_joined = true;
             let standing = self.donors.entry(member.donor).or_default();
             standing.answered_at = member.answered_at;
-            if standing.joined_life < member.life {
+            if standing.joined_start < member.start_count {
                 standing.has_asked_to_leave = member.is_leaving;
             }
-            standing.joined_life = member.life;
+            standing.joined_start = member.start_count;
             let (term, donor) = (member.term, member.donor);
             self.note_admission(term, donor);
         }
@@ -169,7 +169,7 @@ impl Oracle {
         let loads = orders.loads.iter().map(|it| (it.placement, it.source));
         member.loads.extend(loads);
 
-        let (donor, life) = (member.donor, member.life);
+        let (donor, start_count) = (member.donor, member.start_count);
         self.amnesia.note_orders(member.term, orders);
         if orders.wipe {
             let may_wipe = self.may_wipe(session);
@@ -179,17 +179,17 @@ impl Oracle {
             }
         }
         for commit in made {
-            self.expect_copy(donor, life, commit)?;
+            self.expect_copy(donor, start_count, commit)?;
         }
         Ok(())
     }
 
-    fn expect_copy(&mut self, donor: u64, life: u64, commit: &Commit) -> Checked {
+    fn expect_copy(&mut self, donor: u64, start_count: u64, commit: &Commit) -> Checked {
         let id = self.write_of(commit.version)?;
         self.by_id.insert(commit.placement, id);
         let write = &mut self.writes[id];
         write.was_spilled |= commit.is_on_disk;
-        if self.donors[&donor].ended_life >= Some(life) {
+        if self.donors[&donor].ended_start >= Some(start_count) {
             write.has_lost_a_copy = true;
         } else {
             write.copies.push(Copy {
@@ -293,8 +293,11 @@ impl Oracle {
         write.has_landed = true;
         write.replicas = commit.replicas as usize;
         write.is_listed_as_hard_pinned =
-            (commit.ties.as_ref()).is_some_and(|it| it.pinning() == Pinning::Hard);
-        write.is_grouped = commit.ties.as_ref().is_some_and(|it| !it.group.is_empty());
+            (commit.pin_and_group.as_ref()).is_some_and(|it| it.pinning() == Pinning::Hard);
+        write.is_grouped = commit
+            .pin_and_group
+            .as_ref()
+            .is_some_and(|it| !it.group.is_empty());
         match commit.name().1 == [write.key as u8] && commit.len == write.len as u64 {
             true => Ok(id),
             false => Err(Violation::FalseManifest(format!(
@@ -320,9 +323,14 @@ impl Oracle {
         }
     }
 
-    /// Drops all of a donor's copies but those that its disk keeps for its next life.
-    pub(crate) fn life_ended(&mut self, donor: u64, life: u64, is_kept: impl Fn(Id) -> bool) {
-        self.donors.entry(donor).or_default().ended_life = Some(life);
+    /// Drops all of a donor's copies but those that its disk keeps for its next incarnation.
+    pub(crate) fn incarnation_ended(
+        &mut self,
+        donor: u64,
+        start_count: u64,
+        is_kept: impl Fn(Id) -> bool,
+    ) {
+        self.donors.entry(donor).or_default().ended_start = Some(start_count);
         self.amnesia.note_departure();
         self.discount(|copy| copy.donor == donor && !is_kept(copy.placement));
         self.keep_copies(donor, is_kept);

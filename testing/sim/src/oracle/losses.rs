@@ -4,7 +4,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use store_master::simulation::{Records, SessionId};
+use store_master::simulation::{SessionId, StoredRoster};
 use store_protocol::{Id, Join, Orders};
 
 use super::Oracle;
@@ -74,8 +74,8 @@ impl Amnesia {
 }
 
 impl Oracle {
-    pub(super) fn note_records(&mut self, term: Term, records: &Records) {
-        let is_lost = !matches!(records, Records::Kept(_));
+    pub(super) fn note_stored_roster(&mut self, term: Term, stored: &StoredRoster) {
+        let is_lost = !matches!(stored, StoredRoster::Kept(_));
         let amnesia = &mut self.amnesia;
         let lineage = amnesia.lineages.values().next_back().unwrap_or(&0) + u32::from(is_lost);
         amnesia.lineages.insert(term, lineage);

@@ -12,7 +12,7 @@ mod losses;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
-use store_master::simulation::{Event, Output, Records, SessionId};
+use store_master::simulation::{Event, Output, SessionId, StoredRoster};
 use store_protocol::{Call, FromMaster, Id, Reply, ToMaster};
 
 use self::calls::Pending;
@@ -110,9 +110,9 @@ impl Oracle {
         self.now = now;
     }
 
-    pub(crate) fn reign_began(&mut self, term: Term, records: &Records) {
+    pub(crate) fn reign_began(&mut self, term: Term, stored: &StoredRoster) {
         self.held_allowances.insert(term, 0);
-        self.note_records(term, records);
+        self.note_stored_roster(term, stored);
     }
 
     pub(crate) fn reign_ended(&mut self, term: Term) {

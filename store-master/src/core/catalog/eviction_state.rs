@@ -9,7 +9,7 @@ use crate::core::pins::Pin;
 
 /// What a put that needs room can expect of an object's space.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::core) enum Standing {
+pub(in crate::core) enum EvictionState {
     Evictable {
         is_soft_pinned: bool,
     },
@@ -24,24 +24,24 @@ pub(in crate::core) enum Standing {
 }
 
 impl Catalog {
-    pub(in crate::core) fn standing(&self, slot: Slot) -> Standing {
-        Standing::of(&self.index[slot], self.evict_soft_pinned)
+    pub(in crate::core) fn eviction_state(&self, slot: Slot) -> EvictionState {
+        EvictionState::of(&self.index[slot], self.evict_soft_pinned)
     }
 
     /// Every change to the copies of an object goes through here.
     pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
         let holders =
             |it: &Object| SmallVec::<[_; 4]>::from_iter(it.memory_replicas().map(|it| it.donor));
-        let (before, held_by) = (self.standing(slot), holders(&self.index[slot]));
-        self.recount(slot, before, Standing::Busy);
+        let (before, held_by) = (self.eviction_state(slot), holders(&self.index[slot]));
+        self.recount(slot, before, EvictionState::Busy);
         let account = &mut self.tenants[self.index.tenant_of(slot)];
         let object = &mut self.index[slot];
         account.charged_bytes -= object.charge();
         edit(&mut object.replicas);
         account.charged_bytes += object.charge();
         self.feed.touch(slot);
-        let after = self.standing(slot);
-        self.recount(slot, Standing::Busy, after);
+        let after = self.eviction_state(slot);
+        self.recount(slot, EvictionState::Busy, after);
         // A spill leaves it its place in the order of eviction.
         if before != after || held_by != holders(&self.index[slot]) {
             self.relist(slot, before, after);
@@ -50,30 +50,30 @@ impl Catalog {
 
     /// Gives an object that can be evicted the place in its donors' orders that its mark calls for.
     pub(super) fn requeue(&mut self, slot: Slot) {
-        let standing = self.standing(slot);
-        self.relist(slot, standing, standing);
+        let eviction_state = self.eviction_state(slot);
+        self.relist(slot, eviction_state, eviction_state);
     }
 
-    /// Every change that can alter an object's [`Standing`] goes through here.
+    /// Every change that can alter an object's [`EvictionState`] goes through here.
     pub(super) fn update(&mut self, slot: Slot, change: impl FnOnce(&mut Object)) {
         let object = &mut self.index[slot];
-        let before = Standing::of(object, self.evict_soft_pinned);
+        let before = EvictionState::of(object, self.evict_soft_pinned);
         change(object);
-        let after = Standing::of(object, self.evict_soft_pinned);
+        let after = EvictionState::of(object, self.evict_soft_pinned);
         if before != after {
             self.recount(slot, before, after);
             self.relist(slot, before, after);
         }
     }
 
-    fn relist(&mut self, slot: Slot, before: Standing, after: Standing) {
+    fn relist(&mut self, slot: Slot, before: EvictionState, after: EvictionState) {
         match before {
-            Standing::Evictable { .. } => self.policy.withhold(slot),
-            Standing::OnDisk => self.only_on_disk -= 1,
-            Standing::Kept { .. } | Standing::Busy => {}
+            EvictionState::Evictable { .. } => self.policy.withhold(slot),
+            EvictionState::OnDisk => self.only_on_disk -= 1,
+            EvictionState::Kept { .. } | EvictionState::Busy => {}
         }
         match after {
-            Standing::Evictable { is_soft_pinned } => {
+            EvictionState::Evictable { is_soft_pinned } => {
                 let object = &self.index[slot];
                 let donors = object.memory_replicas().map(|it| it.donor.position());
                 self.policy.offer(
@@ -83,13 +83,13 @@ impl Catalog {
                     self.index.tenant_of(slot).position(),
                 );
             }
-            Standing::OnDisk => self.only_on_disk += 1,
-            Standing::Kept { .. } | Standing::Busy => {}
+            EvictionState::OnDisk => self.only_on_disk += 1,
+            EvictionState::Kept { .. } | EvictionState::Busy => {}
         }
     }
 
     /// Moves an object's memory from one of its donors' and its tenant's accounts to another.
-    fn recount(&mut self, slot: Slot, before: Standing, after: Standing) {
+    fn recount(&mut self, slot: Slot, before: EvictionState, after: EvictionState) {
         let object = &self.index[slot];
         let bytes = footprint(object.len);
         let for_readers = |is_movable: bool| match is_movable || object.pin == Pin::Hard {
@@ -102,19 +102,19 @@ impl Catalog {
             if !self.evict_from_memory && object.disk_replicas().any(|it| it.donor == replica.donor)
             {
                 match after {
-                    Standing::Evictable { .. } | Standing::Kept { is_movable: true } => {
+                    EvictionState::Evictable { .. } | EvictionState::Kept { is_movable: true } => {
                         _ = donor.twins.insert(slot)
                     }
                     _ => _ = donor.twins.remove(&slot),
                 }
             }
             match before {
-                Standing::Evictable { is_soft_pinned } => {
+                EvictionState::Evictable { is_soft_pinned } => {
                     donor.evictable_bytes -= bytes;
                     donor.soft_pinned_bytes -= bytes * u64::from(is_soft_pinned);
                     account.evictable_bytes -= object.len;
                 }
-                Standing::Kept { is_movable } => {
+                EvictionState::Kept { is_movable } => {
                     donor.kept_bytes -= bytes;
                     account.kept_bytes -= object.len;
                     donor.kept_for_readers_bytes -= for_readers(is_movable);
@@ -122,15 +122,15 @@ impl Catalog {
                         donor.movable.remove(slot);
                     }
                 }
-                Standing::Busy | Standing::OnDisk => {}
+                EvictionState::Busy | EvictionState::OnDisk => {}
             }
             match after {
-                Standing::Evictable { is_soft_pinned } => {
+                EvictionState::Evictable { is_soft_pinned } => {
                     donor.evictable_bytes += bytes;
                     donor.soft_pinned_bytes += bytes * u64::from(is_soft_pinned);
                     account.evictable_bytes += object.len;
                 }
-                Standing::Kept { is_movable } => {
+                EvictionState::Kept { is_movable } => {
                     donor.kept_bytes += bytes;
                     account.kept_bytes += object.len;
                     donor.kept_for_readers_bytes += for_readers(is_movable);
@@ -138,13 +138,13 @@ impl Catalog {
                         donor.movable.insert(slot);
                     }
                 }
-                Standing::Busy | Standing::OnDisk => {}
+                EvictionState::Busy | EvictionState::OnDisk => {}
             }
         }
     }
 }
 
-impl Standing {
+impl EvictionState {
     fn of(object: &Object, evict_soft_pinned: bool) -> Self {
         let kept = Self::Kept {
             is_movable: object.guards == 0 && object.pin != Pin::Hard,
