@@ -134,7 +134,6 @@ impl PutOptions {
             Box::new(PutParams {
                 groups: self.params.groups.as_ref().map(|ids| ids.select(positions)),
                 prefer: self.params.prefer.clone(),
-                recalls: self.params.replace,
                 inherited,
                 ..self.params
             })

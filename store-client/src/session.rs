@@ -141,12 +141,6 @@ impl Session {
         now: Duration,
         message: &mut ToMaster,
     ) -> Result<Option<(Reply, Ticket)>> {
-        if !self.welcome.knows_terms
-            && matches!(&message.call, Some(Call::PutStart(it)) if it.params.is_some())
-        {
-            let reason = "it would ignore this put's options; upgrade the master".into();
-            return Err(Error::Refused { reason });
-        }
         let (answer, answered) = oneshot::channel();
         {
             let mut calls = self.calls.lock();

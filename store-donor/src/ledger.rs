@@ -10,9 +10,7 @@ mod transfer;
 
 use std::time::Duration;
 
-use store_protocol::{
-    Ack, Commit, Extent, Fetch, Id, Join, Joined, Load, Orders, Spill, VERSION, micros,
-};
+use store_protocol::{Ack, Commit, Extent, Fetch, Id, Join, Joined, Load, Orders, Spill, micros};
 
 pub(crate) use self::transfer::LedgerState;
 use crate::manifest::{Holdings, Manifest};
@@ -127,7 +125,6 @@ impl Ledger {
         self.reported = None;
         self.joins += 1;
         let join = Join {
-            version: VERSION,
             seen_epoch: self.seen_epoch,
             guarded_micros: micros(self.guarded_for(now)),
             attempt: self.joins,

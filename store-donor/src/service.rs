@@ -11,7 +11,7 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use store_protocol::{
     Call, Caller, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave,
-    Left, Orders, Receiver, Reply, Sender, ToMaster, VERSION, Welcome, WithdrawDisk, micros,
+    Left, Orders, Receiver, Reply, Sender, ToMaster, Welcome, WithdrawDisk, micros,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -97,8 +97,6 @@ pub(crate) enum Breach {
     Orders(#[from] BadOrders),
     #[error("cannot fence a writer: {0}")]
     Fence(#[from] transfer_engine::Error),
-    #[error("the master is of an earlier release; upgrade the masters first, and then the donors")]
-    OldMaster,
     #[error("cannot sync the disk: {0}")]
     Disk(std::io::Error),
     #[error("the master has gone silent")]
@@ -117,7 +115,6 @@ impl Breach {
         match self {
             Self::Connection(error) => error.is_permanent(),
             Self::Election(error) => error.is_permanent(),
-            Self::OldMaster => true,
             _ => false,
         }
     }
@@ -221,9 +218,6 @@ impl Service {
             () = &mut superseded => return Err(Breach::Superseded),
             connection = store_protocol::dial(&leader, self.engine.secret(), Caller::default()) => connection?,
         };
-        if welcome.version < VERSION {
-            return Err(Breach::OldMaster);
-        }
         let left = self.serve(sender, receiver, welcome, superseded).await?;
         Ok(Some(left))
     }
@@ -266,7 +260,7 @@ impl Service {
                 }
                 self.notice.changed_from(told_deadline).await
             };
-            let FromMaster { id, reply } = tokio::select! {
+            let FromMaster { reply, .. } = tokio::select! {
                 biased;
                 () = &mut superseded => return Err(Breach::Superseded),
                 deadline = notice => {
@@ -327,10 +321,6 @@ impl Service {
                 }
                 Some(Reply::Left(left)) if told_deadline.is_some() => return Ok(left),
                 Some(Reply::Statuses(_)) => _ = self.disk_use.send_replace(DiskUse::Withdrawn),
-                // A master that does not know that call is still good for the rest.
-                Some(Reply::Refusal(refusal)) if id == WITHDRAW_CALL => {
-                    tracing::warn!(%refusal, "the disk stays in use");
-                }
                 Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal))?,
                 _ => {}
             }

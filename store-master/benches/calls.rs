@@ -79,7 +79,6 @@ impl Store {
         store.core.open(CLIENT, &caller).expect("it is the first");
         for donor in 0..donors {
             let join = Join {
-                version: store_protocol::VERSION,
                 donor,
                 address: format!("host{}:{donor}", donor / 8),
                 memory: Extent {

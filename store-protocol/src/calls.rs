@@ -55,13 +55,9 @@ pub struct PutStart {
     /// Absent for a plain put.
     #[prost(message, optional, boxed, tag = "5")]
     pub params: Option<Box<PutParams>>,
-    /// Whether the writer understands [`Status::Declined`].
-    #[prost(bool, tag = "6")]
-    pub may_decline: bool,
 }
 
-/// What a put asks beyond its copies. Sent only to a master that
-/// [knows them](crate::Welcome::knows_terms), since any other would ignore them.
+/// What a put asks beyond its copies.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct PutParams {
     /// Whether a key that has a value gets the new one, leased or not.
@@ -79,10 +75,8 @@ pub struct PutParams {
     /// Each key's group, or an empty id for none. If absent, a replaced value's group is kept.
     #[prost(message, optional, tag = "5")]
     pub groups: Option<Keys>,
-    /// Whether the writer of an upsert names in `inherited` what [`Located::inherited`] has told it.
-    #[prost(bool, tag = "6")]
-    pub recalls: bool,
-    /// In the order of the keys. It counts for those that have lost their value since.
+    /// What [`Located::inherited`] has told the writer of an upsert, in the order of the keys. It
+    /// counts for those that have lost their value since.
     #[prost(message, repeated, tag = "7")]
     pub inherited: Vec<Inheritance>,
 }
@@ -249,7 +243,7 @@ pub struct Located {
     /// For a put, the link token to write under.
     #[prost(message, optional, tag = "3")]
     pub token: Option<Id>,
-    /// For an upsert that [recalls](PutParams::recalls), what it has not named yet. If there is any,
+    /// What an upsert inherits and has not [named](PutParams::inherited) yet. If there is any,
     /// nothing was reserved.
     #[prost(message, repeated, tag = "4")]
     pub inherited: Vec<Inheritance>,

@@ -20,18 +20,17 @@ const MAGIC: [u8; 8] = *b"\x89kvstore";
 /// What proofs of the cluster secret are for on this port. They come before the magic bytes.
 const PURPOSE: &str = "store";
 
-/// The protocol's version, which rises only when new fields and new calls cannot express a change.
-pub const VERSION: u32 = 3;
-
-/// Its masters ignore a [`Caller`], and so would mix a tenant's keys with everybody's.
-const VERSION_WITHOUT_TENANTS: u32 = 1;
+/// The one version of the protocol that this build speaks. It rises with any change that the other
+/// end must understand, so no message says what its sender is capable of.
+pub const VERSION: u32 = 4;
 
 /// Shaped as HTTP so that curl and browsers show it too.
 const FOREIGN_REFUSAL: &[u8] = b"HTTP/1.0 400 Bad Request\r\nContent-Type: text/plain\r\n\r\n\
     This is the RPC port of a kvferry store master. It serves kvferry's clients and donors, \
     not HTTP and not Mooncake's store.\n";
 
-/// The first call on a connection.
+/// The first call on a connection. Its versions keep their tags for good, so that any two releases
+/// can tell each other which is the older.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Hello {
     /// The oldest protocol version that the caller speaks.
@@ -69,9 +68,6 @@ impl Caller {
 /// The answer to [`Hello`], with the master's timers.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Welcome {
-    /// The protocol version chosen. [`accept`] fills it in.
-    #[prost(uint32, tag = "1")]
-    pub version: u32,
     /// The length of a read guard.
     #[prost(uint64, tag = "2")]
     pub guard_micros: u64,
@@ -81,9 +77,6 @@ pub struct Welcome {
     /// The silence after which a donor and the master give each other up.
     #[prost(uint64, tag = "4")]
     pub silence_micros: u64,
-    /// Whether the master heeds a put's [`PutParams`](crate::PutParams).
-    #[prost(bool, tag = "5")]
-    pub knows_terms: bool,
     /// Whether calls wait until it has rebuilt its index.
     #[prost(bool, tag = "6")]
     pub is_rebuilding: bool,
@@ -151,10 +144,7 @@ pub async fn dial(
 
         let (sender, mut receiver) = split::<_, FromMaster>(stream);
         sender.send(&ToMaster::one_way(Call::Hello(Hello {
-            oldest: match caller.tenant.is_empty() {
-                true => VERSION_WITHOUT_TENANTS,
-                false => VERSION,
-            },
+            oldest: VERSION,
             newest: VERSION,
             caller,
         })))?;
@@ -198,10 +188,8 @@ pub async fn accept(
 
         let (sender, mut receiver) = split::<_, ToMaster>(stream);
         let hello = receiver.next_within(MAX_HELLO_BYTES).await?;
-        let answer = check_version(hello.call).and_then(|(version, caller)| {
-            let welcome = proof.and_then(|()| admit(caller))?;
-            Ok(Welcome { version, ..welcome })
-        });
+        let answer =
+            check_version(hello.call).and_then(|caller| proof.and_then(|()| admit(caller)));
         let (reply, outcome) = match answer {
             Ok(welcome) => (Reply::Welcome(welcome), Ok(())),
             Err(refusal) => (Reply::Refusal(refusal.clone()), Err(refusal)),
@@ -256,25 +244,21 @@ async fn refuse_foreign(mut stream: TcpStream) -> io::Result<()> {
     te_net::close_gently(&mut stream).await
 }
 
-fn check_version(first_call: Option<Call>) -> Result<(u32, Caller), Refusal> {
-    let Some(Call::Hello(Hello {
-        oldest,
-        newest,
-        caller,
-    })) = first_call
-    else {
-        return Err(Refusal::new(
-            Reason::Malformed,
-            "the first call must be a hello",
-        ));
+fn check_version(first_call: Option<Call>) -> Result<Caller, Refusal> {
+    let Some(Call::Hello(hello)) = first_call else {
+        let detail = "the first call must be a hello";
+        return Err(Refusal::new(Reason::Malformed, detail));
     };
-    let version = newest.min(VERSION);
-    if version < oldest.max(VERSION_WITHOUT_TENANTS) {
-        let detail = format!(
-            "the master speaks store protocol {VERSION_WITHOUT_TENANTS} to {VERSION} and the \
-             caller {oldest} to {newest}; upgrade the older one"
-        );
-        return Err(Refusal::new(Reason::Incompatible, detail));
-    }
-    Ok((version, caller))
+    let (theirs, older) = if hello.newest < VERSION {
+        (hello.newest, "the client or donor")
+    } else if hello.oldest > VERSION {
+        (hello.oldest, "the master")
+    } else {
+        return Ok(hello.caller);
+    };
+    let detail = format!(
+        "the master speaks store protocol {VERSION} and the client or donor speaks {theirs}; \
+         upgrade kvferry on {older}"
+    );
+    Err(Refusal::new(Reason::Incompatible, detail))
 }

@@ -1,8 +1,7 @@
 //! The messages of the KV cache store, and the connection that carries them.
 //!
-//! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. What stays
-//! stable here is the wire: the Rust types gain a field whenever a message does. Only [`Tenant`],
-//! [`Report`] and their parts are passed on to programs.
+//! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. Only [`Tenant`],
+//! [`Report`] and their parts are passed on to programs. Both ends must speak the same [`VERSION`].
 //!
 //! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
 //! from each side. Then come [`Hello`] and its answer. After

@@ -47,7 +47,6 @@ pub enum Status {
     /// The tenant has no quota, or none of its own objects can make room within it.
     OverQuota = 12,
     /// The value was not stored, since all that could give way to it is likely to be used sooner.
-    /// Only for a put that [allows it](crate::PutStart::may_decline).
     Declined = 13,
 }
 

@@ -38,9 +38,6 @@ pub struct Join {
     /// Counts the starts of a donor that has a disk.
     #[prost(uint64, tag = "10")]
     pub start_count: u64,
-    /// Its [`VERSION`](crate::VERSION) of the protocol. Zero before version 3.
-    #[prost(uint32, tag = "12")]
-    pub version: u32,
     /// The latest revision of the roster that it knows of. After a restart that is only the epoch
     /// of the latest version on its disk.
     #[prost(message, required, tag = "13")]
@@ -260,8 +257,7 @@ pub struct Commit {
     /// Whether the extents are the disk's.
     #[prost(bool, tag = "8")]
     pub is_on_disk: bool,
-    /// The key of any other tenant. It has a field of its own, so that a release that knows no
-    /// tenants finds no key here, and not one that it takes for everybody's.
+    /// The key of any other tenant. Boxed, since a donor keeps a commit for each copy.
     #[prost(message, optional, boxed, tag = "9")]
     pub tenant_key: Option<Box<TenantKey>>,
 }

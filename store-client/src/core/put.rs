@@ -214,7 +214,6 @@ impl Put {
             replicas: self.options.replicas,
             params: self.options.params_for(&self.open, inherited.collect()),
             avoid: suspects.into_keys().collect(),
-            may_decline: true,
         }
     }
 

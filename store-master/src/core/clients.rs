@@ -44,10 +44,8 @@ impl Core {
             guard_micros: micros(self.config.guard),
             renew_micros: micros(self.config.renewal()),
             silence_micros: micros(self.config.donor_timeout),
-            knows_terms: true,
             is_rebuilding: self.recovery.is_some(),
             disk: self.config.disk_grant.clone(),
-            ..Welcome::default()
         })
     }
 

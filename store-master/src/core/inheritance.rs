@@ -20,7 +20,7 @@ const MAX_GROUP_BYTES: usize = MAX_BATCH_KEY_BYTES / 2;
 impl Core {
     /// The answer to an upsert whose writer does not yet know all that it inherits.
     pub(super) fn tell_inheritance(&self, put: CallId, start: &PutStart) -> Option<Reply> {
-        let params = start.params.as_deref().filter(|it| it.recalls)?;
+        let params = start.params.as_deref().filter(|it| it.replace)?;
         let (catalog, tenant) = (&self.catalog, self.tenant_of(put.session));
         let (mut inherited, mut group_bytes) = (Vec::new(), 0);
         for (at, key) in start.keys.iter().enumerate() {

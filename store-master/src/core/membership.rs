@@ -18,19 +18,12 @@ const MAX_ADDRESS_BYTES: usize = 512;
 /// How long a store with no donor makes puts wait for one, before it refuses them.
 const DONOR_GRACE: Duration = Duration::from_secs(5);
 
-/// An earlier donor cannot keep a copy of the roster, nor make a forget durable.
-const OLDEST_DONOR_VERSION: u32 = 3;
-
 impl Core {
     pub(super) fn join(&mut self, call: CallId, mut join: Join) {
         let donors = &self.catalog.donors;
         let is_known = |it: &Donor| it.site.donor == join.donor && !it.is_expelled();
         let known = donors.matching(is_known).pop();
-        let refusal = if join.version < OLDEST_DONOR_VERSION {
-            let detail = "this donor is of an earlier release than the master; stop it, upgrade \
-                kvferry on its host, and start it again, which keeps the objects on its disk";
-            Some((Reason::Incompatible, detail))
-        } else if !is_well_formed(&join) || donors.of_session(call.session).is_some() {
+        let refusal = if !is_well_formed(&join) || donors.of_session(call.session).is_some() {
             let detail =
                 "a connection joins once, with a valid name and address and 1 byte to 512 TiB";
             Some((Reason::Malformed, detail))

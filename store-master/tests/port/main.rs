@@ -8,7 +8,7 @@ use prost::Message;
 use store_master::{Config, Error, Master};
 use store_protocol::limits::MAX_BATCH_KEYS;
 use store_protocol::{
-    Call, Exists, FromMaster, Hello, Reason, Reply, ToMaster, UsageQuery, VERSION,
+    Call, Exists, FromMaster, Hello, Reason, Refusal, Reply, ToMaster, UsageQuery, VERSION,
 };
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
@@ -42,9 +42,9 @@ async fn greet(master: &Master, oldest: u32, newest: u32) -> (TcpStream, FromMas
     (stream, answer)
 }
 
-fn reason(message: FromMaster) -> Reason {
+fn refusal(message: FromMaster) -> Refusal {
     match message.reply {
-        Some(Reply::Refusal(refusal)) => refusal.reason(),
+        Some(Reply::Refusal(refusal)) => refusal,
         other => panic!("expected a refusal, got {other:?}"),
     }
 }
@@ -66,23 +66,36 @@ async fn a_stranger_is_told_what_the_port_is() {
 }
 
 #[tokio::test]
-async fn a_caller_with_no_version_in_common_is_refused_by_name() {
+async fn a_caller_of_a_later_release_is_told_to_upgrade_the_master() {
     let (_, answer) = greet(&start().await, VERSION + 1, VERSION + 2).await;
-    assert_eq!(reason(answer), Reason::Incompatible);
+    let refusal = refusal(answer);
+    assert_eq!(refusal.reason(), Reason::Incompatible);
+    let advice = format!("speaks {}; upgrade kvferry on the master", VERSION + 1);
+    assert!(refusal.detail.ends_with(&advice), "{refusal}");
 }
 
 #[tokio::test]
-async fn a_caller_from_a_later_release_gets_the_version_in_common() {
-    let (_, welcome) = greet(&start().await, 1, 9).await;
-    assert!(matches!(welcome.reply, Some(Reply::Welcome(it)) if it.version == VERSION));
+async fn a_later_caller_that_speaks_this_version_too_loses_only_its_unknown_calls() {
+    let (mut stream, welcome) = greet(&start().await, VERSION, VERSION + 1).await;
+    assert!(matches!(welcome.reply, Some(Reply::Welcome(_))));
+
+    let unknown_field = b"\xa2\x06\x00";
+    let unknown_call = [b"\x08\x07", &unknown_field[..]].concat();
+    let answer = exchange(&mut stream, &unknown_call).await;
+    assert_eq!(refusal(answer).reason(), Reason::UnknownCall);
+
+    let mut usage = ToMaster::new(1, Call::Usage(UsageQuery {})).encode_to_vec();
+    usage.extend(unknown_field);
+    let answer = exchange(&mut stream, &usage).await;
+    assert!(matches!(answer.reply, Some(Reply::Usage(_))));
 }
 
 #[tokio::test]
 async fn an_absurd_or_garbled_frame_ends_only_its_own_connection() {
     let master = start().await;
-    let (mut bystander, _) = greet(&master, 1, 1).await;
+    let (mut bystander, _) = greet(&master, VERSION, VERSION).await;
     for bytes in [&b"\xff\xff\xff\xff"[..], b"\0\0\0\x02\xff\xff"] {
-        let (mut stream, _) = greet(&master, 1, 1).await;
+        let (mut stream, _) = greet(&master, VERSION, VERSION).await;
         stream.write_all(bytes).await.unwrap();
         assert_eq!(stream.read(&mut [0]).await.unwrap(), 0);
     }

@@ -98,7 +98,6 @@ fn tempting_calls(key: usize) -> [ToMaster; 3] {
         force: true,
     };
     let join = Join {
-        version: store_protocol::VERSION,
         name: "newcomer".into(),
         memory: Extent { addr: 0, len: 4096 },
         ..Join::default()

@@ -74,7 +74,7 @@ fn withdraw_disk(py: Python<'_>, store: &Store, grace: u32) -> PyResult<i64> {
     let withdrawn = attempt(py, store, "unmount_local_disk_segment", |call| async move {
         if let Some(donor) = call.connection.donor_with_disk() {
             if !donor.withdraw_disk().await {
-                return Err("the master does not answer, or is of an earlier release");
+                return Err("the master does not answer");
             }
             tokio::time::sleep(Duration::from_secs(grace.into())).await;
         }

@@ -273,7 +273,6 @@ impl From<Ask> for Call {
                 attempt,
                 disk,
             } => Self::Join(Join {
-                version: store_protocol::VERSION,
                 may_testify: true,
                 donor: donor.into(),
                 address: segment(donor),
@@ -302,7 +301,6 @@ impl From<Ask> for Call {
                 lens: values.iter().map(|(_, len)| len.get()).collect(),
                 replicas: replicas.into(),
                 avoid: Vec::new(),
-                may_decline: true,
                 params: params.map(|(replace, pinning, micros, groups)| {
                     Box::new(PutParams {
                         replace,
@@ -310,7 +308,6 @@ impl From<Ask> for Call {
                         soft_pin_micros: micros.map(Number::get),
                         prefer: Vec::new(),
                         groups: groups.map(keys),
-                        recalls: replace,
                         inherited: Vec::new(),
                     })
                 }),

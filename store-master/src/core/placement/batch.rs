@@ -73,8 +73,7 @@ impl Core {
             replaces: params.replace,
             prompt,
             // Only a plain fill of the cache, where what gives way to it would be lost.
-            may_decline: start.may_decline
-                && prompt.asks > 0
+            may_decline: prompt.asks > 0
                 && catalog.tenants[seen.tenant].asks_first()
                 && (start.replicas, params) == (1, &plain)
                 && catalog.evict_from_memory

@@ -31,7 +31,7 @@ use std::time::Duration;
 use store_protocol::{
     Ack, Call, CallRef, Commit, DonorIdentity, Exists, Extent, Id, Join, Located, Lookup,
     ManifestPage, Orders, Pinning, PutEnd, PutParams, PutStart, Remove, Reply, Roster, Status,
-    Synced, ToMaster, VERSION,
+    Synced, ToMaster,
 };
 
 use super::{CallId, Core, Event, Output, SessionId, StoredRoster};
@@ -83,7 +83,6 @@ fn no_lease() -> Config {
 fn offer(donor: SessionId, bytes: u64) -> Join {
     Join {
         donor: donor.0,
-        version: VERSION,
         may_testify: true,
         memory: Extent {
             addr: donor.0 << 40,
@@ -339,9 +338,13 @@ impl Rig {
     }
 
     #[track_caller]
-    fn store_as(&mut self, start: PutStart) -> Located {
-        let put = self.send(CLIENT, Call::PutStart(start));
+    fn store_as(&mut self, mut start: PutStart) -> Located {
+        let put = self.send(CLIENT, Call::PutStart(start.clone()));
         let located = self.located(put);
+        if !located.inherited.is_empty() {
+            start.params.as_mut().unwrap().inherited = located.inherited;
+            return self.store_as(start);
+        }
         let end = self.end_put(put, Vec::new());
         assert!(self.statuses(end).iter().all(|&it| it == Status::Done));
         located

@@ -178,7 +178,6 @@ impl Cluster {
             let round = PutStart {
                 keys: start.keys.select(&open),
                 lens: open.iter().map(|&at| start.lens[at]).collect(),
-                may_decline: true,
                 ..start.clone()
             };
             let Reply::Located(located) = self.call(session, Call::PutStart(round)) else {

@@ -80,7 +80,7 @@ struct Upsert(PutStart);
 
 impl Upsert {
     fn of(key: &str) -> Self {
-        Self(put_on(&[key], |it| (it.replace, it.recalls) = (true, true)))
+        Self(upsert_of(&[key]))
     }
 
     fn reserve(&mut self, rig: &mut Rig) -> CallId {
