@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use store_protocol::{
-    Call, ClearReplicas, Id, Keys, Reply, StartTask, TaskQuery, TaskReport, TaskStage,
+    Call, ClearReplicas, Id, Keys, Reply, StartTask, TaskQuery, TaskReport, TaskState,
 };
 
 use crate::core::answers::done;
@@ -88,11 +88,11 @@ impl Client {
             is_move: report.is_move,
             created_at: time(report.created_micros),
             updated_at: time(report.updated_micros),
-            status: match report.stage() {
-                TaskStage::Pending => TaskStatus::Pending,
-                TaskStage::Processing => TaskStatus::Processing,
-                TaskStage::Succeeded => TaskStatus::Succeeded,
-                TaskStage::Failed => TaskStatus::Failed(report.failure),
+            status: match report.state() {
+                TaskState::Pending => TaskStatus::Pending,
+                TaskState::Processing => TaskStatus::Processing,
+                TaskState::Succeeded => TaskStatus::Succeeded,
+                TaskState::Failed => TaskStatus::Failed(report.failure),
             },
         })
     }

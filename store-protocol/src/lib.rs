@@ -44,7 +44,7 @@ pub use orders::{
     PinAndGroup, Spill, Synced, TenantKey, WithdrawDisk,
 };
 pub use ping::{Ping, Pong, Readiness};
-pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskStage};
+pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskState};
 pub use report::{
     Blocks, ClientReport, DonorReport, Estimate, Miss, Report, ReportQuery, TenantReport, Traffic,
 };

@@ -45,24 +45,24 @@ pub struct TaskReport {
     /// Whether it is a move.
     #[prost(bool, tag = "2")]
     pub is_move: bool,
-    /// Its stage.
+    /// Its state.
     #[prost(enumeration = "TaskStage", tag = "3")]
-    pub stage: i32,
+    pub state: i32,
     /// Why it has failed, if it has.
     #[prost(string, tag = "4")]
     pub failure: String,
     /// When it was made, in Unix time by the master's clock.
     #[prost(uint64, tag = "5")]
     pub created_micros: u64,
-    /// When it reached its stage.
+    /// When it reached its state.
     #[prost(uint64, tag = "6")]
     pub updated_micros: u64,
 }
 
-/// The stages of a task.
+/// The states of a task.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
-pub enum TaskStage {
+pub enum TaskState {
     /// It waits for its turn.
     Pending = 0,
     /// It has begun.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
-use store_protocol::{Id, TaskReport, TaskStage, Tenant, micros};
+use store_protocol::{Id, TaskReport, TaskState, Tenant, micros};
 
 use crate::TaskLimits;
 use crate::core::index::Slot;
@@ -26,7 +26,7 @@ struct Record {
     /// By name, since a tenant's id is reused once it has nothing in the store.
     tenant: Tenant,
     is_move: bool,
-    stage: TaskStage,
+    state: TaskState,
     failure: &'static str,
     created_at: Duration,
     updated_at: Duration,
@@ -65,7 +65,7 @@ impl Tasks {
         let record = Record {
             tenant,
             is_move: job.source.is_some(),
-            stage: TaskStage::Pending,
+            state: TaskState::Pending,
             failure: "",
             created_at: now,
             updated_at: now,
@@ -79,7 +79,7 @@ impl Tasks {
         Some(TaskReport {
             id,
             is_move: record.is_move,
-            stage: record.stage.into(),
+            state: record.state.into(),
             failure: record.failure.into(),
             created_micros: self.started_micros + micros(record.created_at),
             updated_micros: self.started_micros + micros(record.updated_at),
@@ -98,7 +98,7 @@ impl Tasks {
         }
         let (id, job) = self.pending.pop_first()?;
         self.processing.insert(id, job);
-        self.enter(now, id, TaskStage::Processing, "");
+        self.enter(now, id, TaskState::Processing, "");
         Some(id)
     }
 
@@ -135,8 +135,8 @@ impl Tasks {
             return;
         }
         match outcome {
-            Ok(()) => self.enter(now, id, TaskStage::Succeeded, ""),
-            Err(failure) => self.enter(now, id, TaskStage::Failed, failure),
+            Ok(()) => self.enter(now, id, TaskState::Succeeded, ""),
+            Err(failure) => self.enter(now, id, TaskState::Failed, failure),
         }
         self.finished.push_back(id);
         if self.finished.len() > self.limits.max_finished
@@ -163,8 +163,8 @@ impl Tasks {
         self.ready.extend(self.postponed.drain(..));
     }
 
-    fn enter(&mut self, now: Duration, id: Id, stage: TaskStage, failure: &'static str) {
+    fn enter(&mut self, now: Duration, id: Id, state: TaskState, failure: &'static str) {
         let record = self.records.get_mut(&id).expect("a job has a record");
-        (record.stage, record.failure, record.updated_at) = (stage, failure, now);
+        (record.state, record.failure, record.updated_at) = (state, failure, now);
     }
 }

@@ -1,5 +1,5 @@
 use store_protocol::{
-    Caller, ClearReplicas, Leave, Reason, StartTask, TaskQuery, TaskStage, WithdrawDisk,
+    Caller, ClearReplicas, Leave, Reason, StartTask, TaskQuery, TaskState, WithdrawDisk,
 };
 
 use super::disks::{take_loads, with_disk};
@@ -69,9 +69,9 @@ impl Rig {
             .unwrap()
     }
 
-    fn stage(&mut self, id: Id) -> Result<TaskStage, Reason> {
+    fn state(&mut self, id: Id) -> Result<TaskState, Reason> {
         let query = Call::QueryTask(TaskQuery { id });
-        self.ask_of_task(CLIENT, query).map(|it| it.stage())
+        self.ask_of_task(CLIENT, query).map(|it| it.state())
     }
 
     fn ask_of_task(
@@ -111,9 +111,9 @@ fn a_copy_reaches_each_target_once() {
     let targets = [DONOR, OTHER_DONOR, THIRD_DONOR, OTHER_DONOR];
     let id = rig.start(task(b"a", None, &targets)).unwrap();
     rig.land_on(OTHER_DONOR);
-    assert_eq!(rig.stage(id), Ok(TaskStage::Processing));
+    assert_eq!(rig.state(id), Ok(TaskState::Processing));
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(id), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(id), Ok(TaskState::Succeeded));
     assert_eq!(rig.holders("a"), [DONOR, OTHER_DONOR, THIRD_DONOR]);
 }
 
@@ -127,7 +127,7 @@ fn a_move_keeps_its_source_until_the_target_has_listed_its_copy() {
     assert_eq!(rig.holders("a"), [DONOR]);
 
     rig.wait(Duration::from_secs(11));
-    assert_eq!(rig.stage(id), Ok(TaskStage::Failed));
+    assert_eq!(rig.state(id), Ok(TaskState::Failed));
     assert_eq!(rig.holders("a"), [DONOR]);
 }
 
@@ -151,7 +151,7 @@ fn a_move_waits_for_no_reader_but_its_source_keeps_its_bytes_for_them() {
     let (_, guard) = rig.lookup(&["a"]);
     let id = rig.start_move("a");
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(id), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(id), Ok(TaskState::Succeeded));
     assert_eq!(rig.holders("a"), [THIRD_DONOR]);
     assert_eq!(rig.core.usage().used_bytes, 2 * PAGE);
     rig.tell(Call::Release, guard);
@@ -169,7 +169,7 @@ fn moves_of_an_object_that_is_being_read_do_not_pile_up_its_copies() {
     rig.tell(Call::Release, guard);
     rig.wait(TICK);
     rig.land_on(DONOR);
-    assert_eq!(rig.stage(back), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(back), Ok(TaskState::Succeeded));
 }
 
 #[test]
@@ -179,7 +179,7 @@ fn a_task_does_not_outlive_its_value() {
     let new = rig.store_as(upsert_of(&["a"]));
     rig.land_on(THIRD_DONOR);
     rig.wait(TICK);
-    assert_eq!(rig.stage(id), Ok(TaskStage::Failed));
+    assert_eq!(rig.state(id), Ok(TaskState::Failed));
     assert_eq!(rig.holders("a"), donors_of(&new));
     assert_eq!(rig.core.usage().used_bytes, PAGE);
 }
@@ -196,7 +196,7 @@ fn an_object_on_disk_is_loaded_and_then_leaves_the_disk_too() {
     tell_fetched(&mut rig, DONOR, loads, Vec::new());
     rig.wait(TICK);
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(id), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(id), Ok(TaskState::Succeeded));
     assert!(rig.manifests[&DONOR].values().all(|it| it.key == "b"));
 }
 
@@ -270,8 +270,8 @@ fn copies_that_are_under_way_together_keep_to_the_quota() {
     rig.land_on(OTHER_DONOR);
     rig.wait(12 * TICK);
     assert_eq!(
-        copies.map(|it| rig.stage(it)),
-        [TaskStage::Succeeded, TaskStage::Failed].map(Ok)
+        copies.map(|it| rig.state(it)),
+        [TaskState::Succeeded, TaskState::Failed].map(Ok)
     );
     assert_eq!(rig.core.usage().used_bytes, 3 * PAGE);
 }
@@ -283,7 +283,7 @@ fn a_move_whose_source_has_gone_keeps_to_the_quota() {
     let second = rig.start(task(b"a", Some(DONOR), &[OTHER_DONOR])).unwrap();
     rig.land_on(THIRD_DONOR);
     rig.wait(12 * TICK);
-    assert_eq!(rig.stage(second), Ok(TaskStage::Failed));
+    assert_eq!(rig.state(second), Ok(TaskState::Failed));
     assert_eq!(rig.core.usage().used_bytes, PAGE);
 }
 
@@ -294,23 +294,23 @@ fn a_copy_keeps_to_the_quota_and_a_move_needs_none() {
     rig.wait(12 * TICK);
     let moved = rig.start_move("a");
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(copy), Ok(TaskStage::Failed));
-    assert_eq!(rig.stage(moved), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(copy), Ok(TaskState::Failed));
+    assert_eq!(rig.state(moved), Ok(TaskState::Succeeded));
 }
 
 #[test]
 fn the_tables_of_tasks_keep_to_their_limits() {
     let mut rig = limited(|it| (it.max_pending, it.max_processing, it.max_finished) = (1, 1, 1));
     let (first, second) = (rig.start_move("a"), rig.start_move("b"));
-    assert_eq!(rig.stage(second), Ok(TaskStage::Pending));
+    assert_eq!(rig.state(second), Ok(TaskState::Pending));
     assert_eq!(
         rig.start(task(b"a", None, &[DONOR])),
         Err(Reason::TooManyTasks)
     );
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(first), Ok(TaskStage::Succeeded));
+    assert_eq!(rig.state(first), Ok(TaskState::Succeeded));
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(first), Err(Reason::NoSuchTask));
+    assert_eq!(rig.state(first), Err(Reason::NoSuchTask));
 }
 
 #[test]
@@ -322,12 +322,12 @@ fn a_task_that_has_timed_out_drops_nothing() {
     let tasks = [rig.start_move("a"), rig.start_move("b")];
     rig.wait(2 * TICK);
     assert_eq!(
-        tasks.map(|it| rig.stage(it)),
-        [TaskStage::Processing, TaskStage::Failed].map(Ok)
+        tasks.map(|it| rig.state(it)),
+        [TaskState::Processing, TaskState::Failed].map(Ok)
     );
     rig.wait(2 * TICK);
     rig.land_on(THIRD_DONOR);
-    assert_eq!(rig.stage(tasks[0]), Ok(TaskStage::Failed));
+    assert_eq!(rig.state(tasks[0]), Ok(TaskState::Failed));
     assert_eq!(rig.holders("a"), [DONOR, THIRD_DONOR]);
 }
 
@@ -335,11 +335,11 @@ fn a_task_that_has_timed_out_drops_nothing() {
 fn a_failed_fetch_is_tried_again_as_often_as_allowed() {
     let mut rig = limited(|it| it.max_retries = 1);
     let id = rig.start_move("a");
-    for stage in [TaskStage::Processing, TaskStage::Failed] {
+    for state in [TaskState::Processing, TaskState::Failed] {
         let fetches = take_fetches(&mut rig, THIRD_DONOR);
         tell_fetched(&mut rig, THIRD_DONOR, Vec::new(), fetches);
         rig.wait(TICK);
-        assert_eq!(rig.stage(id), Ok(stage));
+        assert_eq!(rig.state(id), Ok(state));
     }
 }
 
