@@ -46,7 +46,7 @@ pub struct TaskReport {
     #[prost(bool, tag = "2")]
     pub is_move: bool,
     /// Its state.
-    #[prost(enumeration = "TaskStage", tag = "3")]
+    #[prost(enumeration = "TaskState", tag = "3")]
     pub state: i32,
     /// Why it has failed, if it has.
     #[prost(string, tag = "4")]
