@@ -1,22 +1,17 @@
 use std::fmt;
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
 
-use store_protocol::{
-    Call, Caller, Exists, Heartbeat, Keys, Object, Placement, Report, Site, Status, Sweep,
-};
+use store_protocol::{Call, Exists, Keys, Object, Placement, Report, Site, Status};
 use te_metrics::store::InFlight;
-use tokio::runtime::Handle;
 use transfer_engine::Engine;
 
-use crate::get::Get;
-use crate::hot_cache::HotCache;
-use crate::master::Master;
-use crate::put_session::Room;
-use crate::routes::Routes;
+use crate::batch::Batch;
+use crate::driver::{get, put};
+use crate::shared::Shared;
 use crate::{
-    BatchGetState, Buffers, Config, Error, Found, Listing, Outcome, PutOptions, ReadSession,
-    RemoveOptions, Replica, Result, Stat, Stored, Tier, Usage, put, sweep,
+    BatchGetState, Buffers, Config, Error, Found, Outcome, PutOptions, RemoveOptions, Replica,
+    Result, Stat, Stored, Tier, Usage,
 };
 
 /// A connection to a store. Clones share it, and calls may run at once.
@@ -30,35 +25,12 @@ use crate::{
 #[derive(Clone)]
 pub struct Client(pub(crate) Arc<Shared>);
 
-pub(crate) struct Shared {
-    pub(crate) config: Config,
-    pub(crate) master: Master,
-    pub(crate) routes: Routes,
-    pub(crate) hot_cache: Option<HotCache>,
-    pub(crate) session_room: Room,
-    pub(crate) disk_reads: AtomicU64,
-    pub(crate) runtime: Handle,
-}
-
 impl Client {
     /// Connects to the master at `master`, waiting for it up to [`Config::timeout`]. That is
     /// `host:port`, or [names an election](transfer_engine::metadata::MasterAddress) whose leader
     /// is then followed. The client's background work runs on the current runtime.
     pub async fn connect(engine: Engine, master: &str, config: Config) -> Result<Self> {
-        let home = config.home.as_ref().unwrap_or(engine.address()).clone();
-        let caller = Caller::new(&config.tenant, &home);
-        let secret = engine.secret().cloned();
-        let shared = Arc::new(Shared {
-            master: Master::connect(master, secret, caller, &config).await?,
-            routes: Routes::new(engine, home),
-            hot_cache: HotCache::new(&config),
-            session_room: Room::new(config.put_session_bytes),
-            disk_reads: AtomicU64::new(0),
-            runtime: Handle::current(),
-            config,
-        });
-        tokio::spawn(send_heartbeats(Arc::downgrade(&shared)));
-        Ok(Self(shared))
+        Shared::connect(engine, master, config).await.map(Self)
     }
 
     /// The engine that moves this client's bytes.
@@ -100,7 +72,7 @@ impl Client {
         values: impl IntoIterator<Item: Into<Buffers>>,
         options: &PutOptions,
     ) -> Vec<Outcome<Stored>> {
-        put::run(self, Batch::new(keys, values), options).await
+        put::run(&self.0, Batch::new(keys, values), options).await
     }
 
     /// [`batch_get`](Self::batch_get) for one key.
@@ -116,7 +88,7 @@ impl Client {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: Into<Buffers>>,
     ) -> Vec<Outcome<Found>> {
-        Get::run(self.clone(), Batch::new(keys, targets)).await
+        get::run(self.0.clone(), Batch::new(keys, targets)).await
     }
 
     /// Looks the batch up, and starts the transfers of what the hot cache lacks. It waits for the
@@ -128,7 +100,7 @@ impl Client {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: Into<Buffers>>,
     ) -> BatchGetState {
-        BatchGetState::submit(self, Batch::new(keys, targets)).await
+        BatchGetState::submit(&self.0, Batch::new(keys, targets)).await
     }
 
     /// Waits until each key has been read and the read checked, from another copy if one failed.
@@ -187,20 +159,6 @@ impl Client {
         self.0.master.stat(keys.iter().collect(), describe).await
     }
 
-    /// Leases each key's value and notes its version, for reads of its ranges.
-    pub async fn begin_reads(&self, keys: &[impl AsRef<[u8]>]) -> ReadSession {
-        let _in_flight = InFlight::begin();
-        ReadSession::begin(self, keys.iter().collect()).await
-    }
-
-    /// Begins to list the keys that have a value and a match of `pattern`, which is as for
-    /// [`remove_matching`](Self::remove_matching). The empty pattern matches every key.
-    ///
-    /// Listing leases nothing and does not count as a use.
-    pub async fn list(&self, pattern: &str) -> Result<Listing> {
-        Listing::begin(self, pattern, Sweep::default()).await
-    }
-
     /// [`batch_remove`](Self::batch_remove) for one key, unforced.
     pub async fn remove(&self, key: impl AsRef<[u8]>) -> Result<()> {
         only(self.batch_remove(&[key], &RemoveOptions::default()).await)
@@ -214,40 +172,12 @@ impl Client {
     ) -> Vec<Result<()>> {
         let _in_flight = InFlight::begin();
         let keys = keys.iter().collect();
-        self.0.master.remove(&keys, options.force).await
-    }
-
-    /// Removes the objects whose key has a match of the regular expression `pattern`, anywhere in
-    /// it, and returns how many that were. Otherwise like [`remove_all`](Self::remove_all).
-    ///
-    /// The syntax is that of the `regex` crate. The matching is done here, so every key of the
-    /// tenant is sent to this client.
-    pub async fn remove_matching(&self, pattern: &str, options: &RemoveOptions) -> Result<u64> {
-        let _in_flight = InFlight::begin();
-        sweep::remove_matching(self, pattern, options.force).await
-    }
-
-    /// Removes every object of the tenant, leased ones only if forced, and returns how many that were.
-    ///
-    /// It goes through the index in short steps, between which the master serves others, so objects
-    /// that are put meanwhile may stay. An error, or dropping this future, stops it partway.
-    pub async fn remove_all(&self, options: &RemoveOptions) -> Result<u64> {
-        let _in_flight = InFlight::begin();
-        sweep::remove_all(&self.0, options.force).await
+        self.0.master.remove(keys, options.force).await
     }
 
     /// Asks the master how large and how full the store is.
     pub async fn usage(&self) -> Result<Usage> {
-        let usage = self.0.master.usage().await?;
-        Ok(Usage {
-            donors: usage.donors,
-            capacity_bytes: usage.capacity_bytes,
-            used_bytes: usage.used_bytes,
-            disk_capacity_bytes: usage.disk_capacity_bytes,
-            disk_used_bytes: usage.disk_used_bytes,
-            objects: usage.objects,
-            evictions: usage.evictions,
-        })
+        self.0.master.usage().await
     }
 
     /// Asks the master for its donors, its clients and what it has served.
@@ -262,7 +192,7 @@ impl Client {
             Status::NotFound => Ok(false),
             other => Err(Error::from_status(other)),
         };
-        self.0.master.per_status(&keys, call, read).await
+        self.0.master.per_status(keys, call, read).await
     }
 }
 
@@ -271,52 +201,6 @@ impl fmt::Debug for Client {
         f.debug_struct("Client")
             .field("master", &self.0.master.address())
             .finish_non_exhaustive()
-    }
-}
-
-/// The arguments of a put or a get, owned.
-pub(crate) struct Batch {
-    pub(crate) keys: Keys,
-    /// Padded to the number of keys, so that every key and every buffer gets an outcome.
-    pub(crate) buffers: Vec<Buffers>,
-    pub(crate) validity: Result<()>,
-}
-
-impl Batch {
-    pub(crate) fn new(
-        keys: &[impl AsRef<[u8]>],
-        buffers: impl IntoIterator<Item: Into<Buffers>>,
-    ) -> Self {
-        let mut buffers: Vec<_> = buffers.into_iter().map(Into::into).collect();
-        let mismatch = Error::BatchMismatch {
-            keys: keys.len(),
-            buffers: buffers.len(),
-        };
-        let validity = (keys.len() == buffers.len()).then_some(()).ok_or(mismatch);
-        buffers.resize_with(buffers.len().max(keys.len()), Buffers::default);
-        Self {
-            keys: keys.iter().collect(),
-            buffers,
-            validity,
-        }
-    }
-}
-
-/// Runs for as long as anything else holds the client.
-async fn send_heartbeats(client: Weak<Shared>) {
-    while let Some(shared) = client.upgrade() {
-        let engine = shared.routes.engine();
-        let heartbeat = || {
-            Heartbeat::new(
-                engine.incarnation().into(),
-                engine.name(),
-                engine.queue_pairs(),
-            )
-            .with_metrics_at(te_metrics::scrape_address(engine.address().host()))
-        };
-        let pause = shared.master.beat(heartbeat);
-        drop(shared);
-        tokio::time::sleep(pause).await;
     }
 }
 

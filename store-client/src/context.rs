@@ -8,8 +8,8 @@ use parking_lot::{Condvar, Mutex};
 use tokio::sync::Notify;
 use tokio_util::sync::CancellationToken;
 
-use crate::client::Batch;
-use crate::get::Get;
+use crate::batch::Batch;
+use crate::driver::get;
 use crate::{Buffers, Client, Found, Outcome};
 
 /// Runs up to a fixed number of batch gets in the background, and hands each over when it is done.
@@ -94,9 +94,9 @@ impl AsyncGetContext {
             keys: keys.len(),
             outcomes: None,
         };
-        let (client, batch) = (self.client.clone(), Batch::new(keys, targets));
+        let (client, batch) = (self.client.0.clone(), Batch::new(keys, targets));
         let get = async move {
-            envelope.fill(Get::run(client, batch).await);
+            envelope.fill(get::run(client, batch).await);
         };
         let get = self.dropped.clone().run_until_cancelled_owned(get);
         self.client.0.runtime.spawn(get);

@@ -220,7 +220,7 @@ impl Error {
         }
     }
 
-    pub(crate) fn misfit_answer() -> Self {
+    pub(crate) fn unexpected_reply() -> Self {
         Self::Refused {
             reason: "its answer does not fit the call".into(),
         }

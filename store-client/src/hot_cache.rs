@@ -61,7 +61,7 @@ impl HotCache {
         len <= self.budget / 2 && self.is_frequent(version)
     }
 
-    /// Only for an [`Intake`](crate::intake::Intake), whose memory nobody else can write.
+    /// Only for a `CacheFill`, whose memory nobody else can write.
     pub(crate) fn insert(&self, version: Id, value: Value) {
         let mut values = self.values.lock();
         if !values.contains_key(&version) {

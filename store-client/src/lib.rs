@@ -22,48 +22,59 @@
 //! ```
 //!
 //! To overlap gets with other work, use [`Client::batch_get_submit`] or an [`AsyncGetContext`].
+//!
+//! # A way through the source
+//!
+//! `client.rs` has the plain calls, and `context.rs`, `ranges.rs`, `put_session.rs`, `replicas.rs`
+//! and `sweep.rs` each add a family of them. Below those, `core/` decides and does no I/O, `driver/`
+//! carries its decisions out, `master/` makes the calls, and `donors/` moves the bytes.
+//!
+//! | Step | A get | A put |
+//! |---|---|---|
+//! | The loop over the core's actions | `driver/get.rs` | `driver/put.rs` |
+//! | The next action | `core/get/mod.rs` | `core/put.rs` |
+//! | A call, through `master/connector.rs` | `Lookup` gives copies and a guard | `PutStart` reserves space |
+//! | The copies to use | `core/get/key.rs` picks one | All, one after another |
+//! | A batch for each donor, in `donors/transfers.rs` | Reads | Writes |
+//! | The end | The guard is released | `PutEnd` commits |
 
 #![forbid(unsafe_code)]
 
+mod attach;
+mod batch;
 mod client;
 mod config;
 mod context;
 mod core;
+mod donors;
 mod driver;
 mod error;
-mod get;
 mod hot_cache;
-mod intake;
-mod invitation;
-mod line;
-mod local_copies;
 mod master;
 mod options;
 mod outcome;
-mod put;
 mod put_session;
 mod ranges;
 mod registration;
 mod replicas;
-mod routes;
-mod session;
+mod session_budget;
+mod shared;
 mod sweep;
-mod transfers;
 
+pub use attach::AttachInfo;
 pub use client::Client;
 pub use config::Config;
 pub use context::{AsyncGetContext, Completed, ContextFull, Token, WaitError};
+pub use driver::get::BatchGetState;
 pub use error::{Error, Result};
-pub use get::BatchGetState;
-pub use invitation::Invitation;
 pub use options::{Pin, PutOptions, RemoveOptions};
-pub use outcome::{Found, Outcome, Replica, Source, Stat, Stored, Tier, Usage};
+pub use outcome::{Found, Outcome, Replica, Source, Stat, Stored, Tier};
 pub use put_session::PutSession;
 pub use ranges::ReadSession;
 pub use replicas::{Task, TaskId, TaskStatus};
 pub use store_protocol::{
     Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
-    Traffic,
+    Traffic, Usage,
 };
 pub use sweep::Listing;
 /// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
@@ -74,9 +85,9 @@ pub use transport_core::Buffers;
 #[cfg(feature = "simulation")]
 #[doc(hidden)]
 pub mod simulation {
-    pub use crate::core::answers::accepted;
+    pub use crate::core::replies::accepted;
     pub use crate::core::{
-        Action, Distance, Duty, Expiry, Get, Hold, Link, Need, Put, Suspects, Suspicion, Target,
-        Transfer, Wait,
+        Action, CallKind, CallTimer, DetectorAction, Distance, Expiry, FailureDetector, Get,
+        HoldTiming, Put, ReadTarget, Transfer, Unhealthy, UnhealthyDonors,
     };
 }

@@ -110,23 +110,3 @@ pub enum Tier {
     /// On its disk, from which a get first has it loaded.
     Disk,
 }
-
-/// How large and how full a store is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Usage {
-    /// Donors that have joined.
-    pub donors: u64,
-    /// The memory that they lend.
-    pub capacity_bytes: u64,
-    /// The part of it that is not free.
-    pub used_bytes: u64,
-    /// The disk space that they lend.
-    pub disk_capacity_bytes: u64,
-    /// The part of it that is not free.
-    pub disk_used_bytes: u64,
-    /// Keys that have a value or an unfinished put.
-    pub objects: u64,
-    /// Objects that this master has evicted.
-    pub evictions: u64,
-}

@@ -9,14 +9,11 @@ use std::sync::Arc;
 
 use hashbrown::HashMap;
 use store_protocol::Keys;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::OwnedSemaphorePermit;
 use transport_core::Buffer;
 
 use crate::registration::Registration;
 use crate::{Client, Error, PutOptions, Result, Stored};
-
-/// The unit in which sessions count against their limit.
-const PAGE_BYTES: usize = 4096;
 
 /// The value of one key, between [`Client::begin_puts`] and [`Client::end_puts`]. It starts as
 /// zeros. Dropping it revokes the put.
@@ -24,20 +21,17 @@ const PAGE_BYTES: usize = 4096;
 pub struct PutSession {
     key: Box<[u8]>,
     value: Buffer,
-    batch: Arc<Begun>,
+    batch: Arc<SessionBatch>,
     /// Its position in that batch.
     at: usize,
 }
 
 /// What the sessions that were begun together share, until the last of them is gone.
-struct Begun {
+struct SessionBatch {
     options: PutOptions,
     _memory: Registration,
-    _room: Vec<OwnedSemaphorePermit>,
+    _budget: Vec<OwnedSemaphorePermit>,
 }
-
-/// The memory that a client's put sessions may still take.
-pub(crate) struct Room(Arc<Semaphore>);
 
 impl Client {
     /// Begins a put for each key, of a value of the length beside it.
@@ -54,7 +48,7 @@ impl Client {
             return all_fail(error);
         }
         let keys: Vec<_> = values.iter().map(|(key, _)| key.as_ref()).collect();
-        let (mut room, mut total) = (Vec::new(), 0);
+        let (mut permits, mut total) = (Vec::new(), 0);
         let admit = |((key, len), has_value): (&(_, usize), Result<bool>)| {
             let key: &[u8] = AsRef::as_ref(key);
             if !Keys::is_valid(key) {
@@ -64,28 +58,25 @@ impl Client {
             } else if has_value? && !options.replaces() {
                 return Err(Error::Exists);
             }
-            room.push(self.0.session_room.take(len.saturating_add(key.len()))?);
+            permits.push(self.0.session_budget.take(len.saturating_add(key.len()))?);
             total += len;
             Ok((Box::from(key), *len))
         };
         let found = self.batch_probe(&keys).await;
         let admitted: Vec<_> = values.iter().zip(found).map(admit).collect();
         if total == 0 {
-            return admitted
-                .into_iter()
-                .filter_map(Result::err)
-                .map(Err)
-                .collect();
+            let errors = admitted.into_iter().filter_map(Result::err);
+            return errors.map(Err).collect();
         }
 
         let (memory, mut rest) = match Registration::allocate(&self.0, total).await {
             Ok(allocated) => allocated,
             Err(error) => return all_fail(Error::NoSessionMemory(error.to_string())),
         };
-        let batch = Arc::new(Begun {
+        let batch = Arc::new(SessionBatch {
             options: options.clone(),
             _memory: memory,
-            _room: room,
+            _budget: permits,
         });
         let begin = |(at, admitted): (usize, Result<_>)| {
             admitted.map(|(key, len)| PutSession {
@@ -113,13 +104,13 @@ impl Client {
             batches[nth].push((results.len(), session));
             results.push(Err(Error::Lapsed));
         }
-        for mut fellows in batches {
-            fellows.sort_unstable_by_key(|(_, it)| it.at);
+        for mut members in batches {
+            members.sort_unstable_by_key(|(_, it)| it.at);
             // It keeps the memory registered.
-            let batch = fellows[0].1.batch.clone();
+            let batch = members[0].1.batch.clone();
             let split = |(nth, it): (_, PutSession)| (nth, it.at, it.key, it.value);
             let (nths, positions, keys, values): (Vec<_>, Vec<_>, Vec<_>, Vec<_>) =
-                fellows.into_iter().map(split).collect();
+                members.into_iter().map(split).collect();
             let options = batch.options.select(&positions);
             let outcomes = self.batch_put(&keys, values, &options).await;
             for (nth, outcome) in nths.into_iter().zip(outcomes) {
@@ -155,17 +146,5 @@ impl fmt::Debug for PutSession {
         f.debug_struct("PutSession")
             .field("len", &self.value.len())
             .finish_non_exhaustive()
-    }
-}
-
-impl Room {
-    pub(crate) fn new(bytes: usize) -> Self {
-        Self(Arc::new(Semaphore::new(bytes / PAGE_BYTES)))
-    }
-
-    fn take(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        let pages = u32::try_from(bytes.div_ceil(PAGE_BYTES)).ok();
-        let permit = pages.and_then(|pages| self.0.clone().try_acquire_many_owned(pages).ok());
-        permit.ok_or_else(|| Error::NoSessionMemory("the open ones are at their limit".into()))
     }
 }

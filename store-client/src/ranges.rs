@@ -3,15 +3,34 @@
 use std::{fmt, mem};
 
 use hashbrown::HashMap;
-use store_protocol::{Id, Keys};
+use store_protocol::{Id, Keys, Object};
+use te_metrics::store::InFlight;
 use transport_core::Buffer;
 
-use crate::client::Batch;
-use crate::core::Target;
-use crate::get::Get;
+use crate::batch::{Batch, ValueRanges};
+use crate::driver::get;
 use crate::{Buffers, Client, Error, Found, Outcome, Result};
 
 impl Client {
+    /// Leases each key's value and notes its version, for reads of its ranges.
+    pub async fn begin_reads(&self, keys: &[impl AsRef<[u8]>]) -> ReadSession {
+        let _in_flight = InFlight::begin();
+        let keys: Keys = keys.iter().collect();
+        let describe = |it: &Object, _: &_| (it.version, it.len as usize);
+        let found = self.0.master.stat(keys.clone(), describe).await;
+        let mut versions = HashMap::new();
+        let note = |(key, found): (&[u8], Result<_>)| {
+            let (version, len) = found?;
+            versions.insert(key.into(), version);
+            Ok(len)
+        };
+        ReadSession {
+            client: self.clone(),
+            results: keys.iter().zip(found).map(note).collect(),
+            versions,
+        }
+    }
+
     /// Reads ranges of values in one batch, and leases the values. A range is a key, an offset in
     /// its value and the buffer to fill from there, and has its own outcome.
     ///
@@ -21,14 +40,18 @@ impl Client {
         &self,
         ranges: impl IntoIterator<Item = (K, usize, Buffer)>,
     ) -> Vec<Outcome<()>> {
-        let (mut reads, mut outcomes) = Read::by_key(ranges);
+        let (mut reads, mut outcomes) = KeyRanges::by_key(ranges);
         // Only a lookup tells a value's length. A key goes again without the ranges past that.
         while !reads.is_empty() {
             let keys: Vec<_> = reads.iter().map(|it| it.key.clone()).collect();
-            let (targets, ranges): (Vec<_>, _) =
-                reads.iter().map(|it| it.lend(&mut outcomes)).unzip();
-            let got = Get::run_ranged(self.clone(), Batch::new(&keys, targets), ranges).await;
-            let settle = |(read, got): (Read, _)| read.settle(got, &mut outcomes);
+            let (targets, ranges): (Vec<_>, _) = reads
+                .iter()
+                .map(|it| it.take_buffers(&mut outcomes))
+                .unzip();
+            let mut batch = Batch::new(&keys, targets);
+            batch.ranges = ranges;
+            let got = get::run(self.0.clone(), batch).await;
+            let settle = |(read, got): (KeyRanges, _)| read.settle(got, &mut outcomes);
             reads = reads.into_iter().zip(got).filter_map(settle).collect();
         }
         outcomes
@@ -36,13 +59,13 @@ impl Client {
 }
 
 /// The ranges of one key in [`Client::get_ranges`].
-struct Read {
+struct KeyRanges {
     key: Box<[u8]>,
     /// The position of each in the call, and its offset in the value.
     ranges: Vec<(usize, usize)>,
 }
 
-impl Read {
+impl KeyRanges {
     /// Also gives the outcomes, which hold the buffers between gets.
     fn by_key<K: AsRef<[u8]>>(
         ranges: impl IntoIterator<Item = (K, usize, Buffer)>,
@@ -62,9 +85,9 @@ impl Read {
         (reads, outcomes)
     }
 
-    fn lend(&self, outcomes: &mut [Outcome<()>]) -> (Buffers, Result<Ranges>) {
+    fn take_buffers(&self, outcomes: &mut [Outcome<()>]) -> (Buffers, Result<ValueRanges>) {
         let take = |&(at, _): &(usize, _)| mem::take(&mut outcomes[at].buffers);
-        let ranges = Ranges {
+        let ranges = ValueRanges {
             version: None,
             offsets: self.ranges.iter().map(|&(_, offset)| offset).collect(),
         };
@@ -101,26 +124,6 @@ pub struct ReadSession {
 }
 
 impl ReadSession {
-    pub(crate) async fn begin(client: &Client, keys: Keys) -> Self {
-        let found = client
-            .0
-            .master
-            .stat(keys.clone(), |it, _| (it.version, it.len as usize));
-        let mut versions = HashMap::new();
-        let note = |(key, found): (&[u8], Result<_>)| {
-            let (version, len) = found?;
-            versions.insert(key.into(), version);
-            Ok(len)
-        };
-        let found = found.await;
-        let results = keys.iter().zip(found).map(note).collect();
-        Self {
-            client: client.clone(),
-            results,
-            versions,
-        }
-    }
-
     /// The length of each key's value, in the order that the session was begun with.
     pub fn results(&self) -> &[Result<usize>] {
         &self.results
@@ -136,26 +139,25 @@ impl ReadSession {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: IntoIterator<Item = (Buffer, usize)>>,
     ) -> Vec<Outcome<Found>> {
-        let (batch, ranges) = self.plan(keys, targets);
-        Get::run_ranged(self.client.clone(), batch, ranges).await
+        get::run(self.client.0.clone(), self.batch(keys, targets)).await
     }
 
-    fn plan(
+    fn batch(
         &self,
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: IntoIterator<Item = (Buffer, usize)>>,
-    ) -> (Batch, Vec<Result<Ranges>>) {
+    ) -> Batch {
         let split = targets.into_iter().map(|pieces| pieces.into_iter().unzip());
         let (buffers, offsets): (Vec<Vec<Buffer>>, Vec<Vec<usize>>) = split.unzip();
-        let batch = Batch::new(keys, buffers);
+        let mut batch = Batch::new(keys, buffers);
         let ranges = keys.iter().zip(offsets).map(|(key, offsets)| {
             batch.validity.clone()?;
             let &version = self.versions.get(key.as_ref()).ok_or(Error::NotInSession)?;
             let version = Some(version);
-            Ok(Ranges { version, offsets })
+            Ok(ValueRanges { version, offsets })
         });
-        let ranges = ranges.collect();
-        (batch, ranges)
+        batch.ranges = ranges.collect();
+        batch
     }
 }
 
@@ -164,25 +166,5 @@ impl fmt::Debug for ReadSession {
         f.debug_struct("ReadSession")
             .field("keys", &self.results.len())
             .finish_non_exhaustive()
-    }
-}
-
-/// The parts of one value that a key's buffers are to get.
-pub(crate) struct Ranges {
-    /// Absent if any value will do.
-    version: Option<Id>,
-    /// One for each buffer.
-    pub(crate) offsets: Vec<usize>,
-}
-
-impl Ranges {
-    pub(crate) fn target(&self, buffers: &Buffers) -> Target {
-        let end = |(buffer, offset): (&Buffer, &usize)| offset.saturating_add(buffer.len()) as u64;
-        let ends = buffers.iter().zip(&self.offsets).map(end);
-        Target::Ranges {
-            version: self.version,
-            len: buffers.total_len(),
-            end: ends.max().unwrap_or(0),
-        }
     }
 }

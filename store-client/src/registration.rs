@@ -5,7 +5,7 @@ use std::slice;
 use tokio::runtime::Handle;
 use transfer_engine::{Access, Buffer, Engine, Region, Result};
 
-use crate::client::Shared;
+use crate::shared::Shared;
 
 /// Unregisters a region when dropped.
 pub(crate) struct Registration {

@@ -2,11 +2,9 @@
 
 use std::time::{Duration, SystemTime};
 
-use store_protocol::{
-    Call, ClearReplicas, Id, Keys, Reply, StartTask, TaskQuery, TaskReport, TaskState,
-};
+use store_protocol::{Call, ClearReplicas, Id, Reply, StartTask, TaskQuery, TaskReport, TaskState};
 
-use crate::core::answers::done;
+use crate::core::replies::done;
 use crate::{Client, Error, Result};
 
 /// Names a [`Task`] to the master that made it.
@@ -54,8 +52,8 @@ impl Client {
             let segment = segment.into();
             Call::ClearReplicas(ClearReplicas { keys, segment })
         };
-        let keys: Keys = keys.iter().collect();
-        self.0.master.per_status(&keys, call, done).await
+        let keys = keys.iter().collect();
+        self.0.master.per_status(keys, call, done).await
     }
 
     /// Starts to give each of the segments `targets` a copy of an object, evicting there as needed.
@@ -116,7 +114,7 @@ impl Client {
     async fn task_report(&self, call: Call) -> Result<TaskReport> {
         match self.0.master.call(call).await?.0 {
             Reply::Task(report) => Ok(report),
-            _ => Err(Error::misfit_answer()),
+            _ => Err(Error::unexpected_reply()),
         }
     }
 }

@@ -10,7 +10,7 @@ use std::{
 
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
-use store_client::{Invitation, Tenant};
+use store_client::{AttachInfo, Tenant};
 use store_donor::{Config, Donor};
 use tracing::{info, warn};
 use transfer_engine::Engine;
@@ -143,7 +143,7 @@ async fn serve(running: Running, donor: Donor, args: &Args) -> Result<()> {
 }
 
 fn invite(engine: &Engine, args: &Args) {
-    Invitation::post(
+    AttachInfo::publish(
         engine,
         master_for_clients(engine, &args.master),
         &args.tenant,

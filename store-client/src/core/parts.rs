@@ -26,9 +26,16 @@ pub(crate) fn cut(keys: impl IntoIterator<Item = (usize, usize)>) -> Parts {
     parts.into_iter()
 }
 
-/// The keys of each call that `keys` take.
-pub(crate) fn of(keys: &Keys) -> impl Iterator<Item = Keys> {
-    cut(keys.iter().map(<[u8]>::len).enumerate()).map(|part| keys.select(&part))
+/// The keys of each call that `keys` take. A batch that is one call is passed on as it is.
+pub(crate) fn of(keys: Keys) -> impl Iterator<Item = Keys> {
+    let (short, long) = match keys.fit_one_call() {
+        true => (Some(keys).filter(|it| !it.is_empty()), Keys::default()),
+        false => (None, keys),
+    };
+    let parts = cut(long.iter().map(<[u8]>::len).enumerate());
+    short
+        .into_iter()
+        .chain(parts.map(move |part| long.select(&part)))
 }
 
 #[cfg(test)]
@@ -38,6 +45,17 @@ mod tests {
     use store_protocol::limits::MAX_KEY_BYTES;
 
     use super::*;
+
+    #[test]
+    fn a_batch_takes_as_few_calls_as_it_can() {
+        let calls = |count: usize| {
+            let keys = (0..count).map(usize::to_le_bytes).collect();
+            Vec::from_iter(of(keys).map(|it| it.len()))
+        };
+        assert!(calls(0).is_empty());
+        assert_eq!(calls(MAX_BATCH_KEYS), [MAX_BATCH_KEYS]);
+        assert_eq!(calls(MAX_BATCH_KEYS + 1), [MAX_BATCH_KEYS, 1]);
+    }
 
     proptest! {
         #[test]

@@ -12,7 +12,7 @@ use super::faults::{is_donors_fault, is_stall};
 const SHORTEST_RENEWAL: Duration = Duration::from_millis(1);
 
 /// A donor's silence below this says more about the machines' load than about the donor.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+const SHORTEST_STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// What a get or a put needs next.
 #[derive(Debug)]
@@ -27,45 +27,45 @@ pub enum Action {
     Renew,
     /// Release the hold.
     Release,
-    /// Keep this on the donor of the site at this position, until it answers again.
-    Suspect(usize, Suspicion),
+    /// Mark the donor of the site at this position so, until it answers again.
+    MarkUnhealthy(usize, Unhealthy),
     /// Poll again once a transfer has ended, or at this time.
     Wait(Duration),
     /// Release the hold, and take the results.
     Finish,
 }
 
-/// What is held against a donor that has failed a transfer.
+/// The state of a donor that has failed a transfer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Suspicion {
+pub enum Unhealthy {
     /// It is the last choice.
-    Ailing,
+    Degraded,
     /// A call has spent its whole timeout on the donor's silence, so no other waits for it.
-    GivenUp,
+    Down,
 }
 
-/// By donor id.
-pub type Suspects = BTreeMap<u64, Suspicion>;
+/// The donors that have failed lately, by id.
+pub type UnhealthyDonors = BTreeMap<u64, Unhealthy>;
 
-/// The guard or reservation that a call takes.
+/// The times of a call's hold: the guard or reservation that it takes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Hold {
+pub struct HoldTiming {
     pub(crate) call: u64,
     /// When the call was sent, which is when the hold is taken to begin.
     pub(crate) began: Duration,
     pub(super) renewal: Duration,
     /// How long a donor may be silent before a transfer moves on: as long as the master waits.
-    pub(crate) patience: Duration,
+    pub(crate) stall_timeout: Duration,
 }
 
-impl Hold {
+impl HoldTiming {
     /// That of the call with this id, which is sent `now` to the master that gave `welcome`.
     pub fn new(now: Duration, call: u64, welcome: &Welcome) -> Self {
         Self {
             call,
             began: now,
             renewal: Duration::from_micros(welcome.renew_micros).max(SHORTEST_RENEWAL),
-            patience: Duration::from_micros(welcome.guard_micros).max(SHORTEST_PATIENCE),
+            stall_timeout: Duration::from_micros(welcome.guard_micros).max(SHORTEST_STALL_TIMEOUT),
         }
     }
 }
@@ -85,30 +85,30 @@ pub struct Transfer<'a> {
 
 /// The copy that a key's latest transfer was of.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Replica {
+pub(super) struct PlacementRef {
     pub(super) id: Id,
     pub(super) site: u32,
 }
 
-impl From<&Placement> for Replica {
+impl From<&Placement> for PlacementRef {
     fn from(&Placement { id, site, .. }: &Placement) -> Self {
         Self { id, site }
     }
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Round {
+pub(super) struct TransferRound {
     pub(super) located: Located,
-    pub(super) hold: Hold,
+    pub(super) hold: HoldTiming,
     pub(super) in_flight: usize,
     renewed_at: Duration,
     /// The sites that have failed, and how many of them have been reported.
-    suspects: Vec<(u32, Suspicion)>,
+    unhealthy: Vec<(u32, Unhealthy)>,
     reported: usize,
 }
 
-impl Round {
-    pub(super) fn new(located: Located, hold: Hold) -> Self {
+impl TransferRound {
+    pub(super) fn new(located: Located, hold: HoldTiming) -> Self {
         Self {
             located,
             hold,
@@ -121,24 +121,26 @@ impl Round {
     pub(super) fn handle_transfer(&mut self, site: u32, result: &Result<Protocol>, has_time: bool) {
         self.in_flight -= 1;
         match result {
-            Err(error) if is_stall(error) && !has_time => self.suspect(site, Suspicion::GivenUp),
-            Err(error) if is_donors_fault(error) => self.suspect(site, Suspicion::Ailing),
+            Err(error) if is_stall(error) && !has_time => {
+                self.mark_unhealthy(site, Unhealthy::Down)
+            }
+            Err(error) if is_donors_fault(error) => self.mark_unhealthy(site, Unhealthy::Degraded),
             _ => {}
         }
     }
 
-    pub(super) fn suspect(&mut self, site: u32, suspicion: Suspicion) {
-        if !self.suspects.contains(&(site, suspicion)) {
-            self.suspects.push((site, suspicion));
+    pub(super) fn mark_unhealthy(&mut self, site: u32, health: Unhealthy) {
+        if !self.unhealthy.contains(&(site, health)) {
+            self.unhealthy.push((site, health));
         }
     }
 
     /// Gives nothing once all transfers have ended.
     pub(super) fn poll_action(&mut self, now: Duration) -> Option<Action> {
         let renew_at = self.renewed_at + self.hold.renewal;
-        if let Some(&(site, suspicion)) = self.suspects.get(self.reported) {
+        if let Some(&(site, health)) = self.unhealthy.get(self.reported) {
             self.reported += 1;
-            Some(Action::Suspect(site as usize, suspicion))
+            Some(Action::MarkUnhealthy(site as usize, health))
         } else if self.in_flight == 0 {
             None
         } else if now < renew_at {
@@ -150,8 +152,8 @@ impl Round {
     }
 }
 
-/// The error for a transfer that is not even tried, with a donor that was given up.
-pub(super) fn given_up(site: &Site, after: Duration) -> crate::Error {
+/// The error for a transfer that is not even tried, with a donor that is down.
+pub(super) fn donor_is_down(site: &Site, after: Duration) -> crate::Error {
     let peer = site.address.clone();
     Error::TimedOut { peer, after }.into()
 }

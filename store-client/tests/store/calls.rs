@@ -190,7 +190,7 @@ async fn a_large_object_is_put_into_the_holes_of_small_ones_and_read_back() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn the_local_copy_is_read_first() {
-    let cluster = Cluster::start(patient_config(), &[]).await;
+    let cluster = Cluster::start(long_timeouts_config(), &[]).await;
     let remote = cluster.spawn_donor(8).await;
     let client = &cluster.client;
     let _local = lend(client.engine().clone(), &cluster.address, 8 * PAGE).await;

@@ -33,7 +33,7 @@ pub(crate) fn master_config() -> store_master::Config {
 }
 
 /// Neither master nor client gives up on a frozen donor while the test lasts.
-pub(crate) fn patient_config() -> store_master::Config {
+pub(crate) fn long_timeouts_config() -> store_master::Config {
     let mut config = master_config();
     config.guard = TIMEOUT;
     config

@@ -17,7 +17,7 @@ const FAST: u64 = 2;
 
 /// A store in which the donor of [`SLOW`] is frozen, and that of [`FAST`] is not.
 async fn half_frozen() -> (Cluster, Process) {
-    let mut cluster = Cluster::start(patient_config(), &[]).await;
+    let mut cluster = Cluster::start(long_timeouts_config(), &[]).await;
     let frozen = cluster.spawn_donor(1).await;
     store(&cluster.client, [SLOW], 1).await;
     cluster.add_donor(1).await;

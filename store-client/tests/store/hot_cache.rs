@@ -78,7 +78,7 @@ async fn a_fill_that_races_with_a_remove_and_a_new_put_never_brings_the_old_valu
 
 #[tokio::test(flavor = "multi_thread")]
 async fn what_others_write_into_a_target_during_its_get_never_enters_the_cache() {
-    let mut cluster = Cluster::start(patient_config(), &[]).await;
+    let mut cluster = Cluster::start(long_timeouts_config(), &[]).await;
     let slow = cluster.spawn_donor(1).await;
     store(&cluster.client, [2], 1).await;
     cluster.add_donor(1).await;

@@ -15,7 +15,7 @@ use crate::restarts::{first_master, spawn_master};
 /// More than the default `exists_timeout`.
 const LONG: Duration = Duration::from_secs(2);
 
-async fn impatient(address: &str, timeout: Duration) -> Client {
+async fn client_with_timeout(address: &str, timeout: Duration) -> Client {
     let mut config = Config::default();
     config.timeout = timeout;
     connect(address, config).await
@@ -61,7 +61,7 @@ async fn assert_other_calls_wait_once(client: &Client) {
 #[tokio::test(flavor = "multi_thread")]
 async fn the_scheduler_s_calls_do_not_wait_for_a_dead_master_and_the_first_after_it_works() {
     let (mut master, address, _port) = first_master();
-    let client = &impatient(&address, TIMEOUT).await;
+    let client = &client_with_timeout(&address, TIMEOUT).await;
     master.kill();
     assert_scheduler_s_calls_fail_soon(client).await;
     let _master = spawn_master(&address, Duration::ZERO);
@@ -72,7 +72,7 @@ async fn the_scheduler_s_calls_do_not_wait_for_a_dead_master_and_the_first_after
 #[tokio::test(flavor = "multi_thread")]
 async fn the_scheduler_s_calls_do_not_wait_for_a_frozen_master_and_the_first_after_it_works() {
     let (master, address, _port) = first_master();
-    let client = &impatient(&address, TIMEOUT).await;
+    let client = &client_with_timeout(&address, TIMEOUT).await;
     master.freeze();
     assert_scheduler_s_calls_fail_soon(client).await;
     master.thaw();
@@ -85,7 +85,7 @@ async fn a_connection_that_stays_silent_gives_way_to_a_new_one() {
     let (master, address, _port) = first_master();
     let (_successor, next_address, _next_port) = first_master();
     let relay = Relay::to(address.parse().unwrap());
-    let client = &impatient(&relay.address().to_string(), TIMEOUT).await;
+    let client = &client_with_timeout(&relay.address().to_string(), TIMEOUT).await;
     master.freeze();
     assert_scheduler_s_calls_fail_soon(client).await;
     relay.redirect(next_address.parse().unwrap());
@@ -96,7 +96,7 @@ async fn a_connection_that_stays_silent_gives_way_to_a_new_one() {
 async fn the_scheduler_s_calls_do_not_wait_for_a_rebuild() {
     let (mut master, address, _port) = first_master();
     let awaited = spawn_donor(&address, 1);
-    let client = &impatient(&address, TIMEOUT).await;
+    let client = &client_with_timeout(&address, TIMEOUT).await;
     store(client, [1], 1).await;
     awaited.freeze();
     master.kill();
@@ -110,11 +110,11 @@ async fn the_scheduler_s_calls_do_not_wait_for_a_rebuild() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn other_calls_wait_once_for_a_dead_or_frozen_master() {
-    for strike in [Process::kill, |it: &mut Process| it.freeze()] {
+    for fault in [Process::kill, |it: &mut Process| it.freeze()] {
         let (mut master, address, _port) = first_master();
         master_is_ready(&address).await;
-        let client = &impatient(&address, LONG).await;
-        strike(&mut master);
+        let client = &client_with_timeout(&address, LONG).await;
+        fault(&mut master);
         assert_other_calls_wait_once(client).await;
     }
 }
@@ -127,7 +127,7 @@ async fn a_master_that_is_too_busy_to_answer_anything_is_waited_for() {
     let address = port.address().to_string();
     let client = {
         let address = address.clone();
-        tokio::spawn(async move { impatient(&address, TIMEOUT).await })
+        tokio::spawn(async move { client_with_timeout(&address, TIMEOUT).await })
     };
     let master = runtime.spawn(async move { Master::start(&address, master_config()).await });
     let (_master, client) = (master.await.unwrap().unwrap(), client.await.unwrap());
@@ -153,7 +153,7 @@ async fn a_donor_that_answers_its_master_but_not_this_client_is_waited_for_once(
     let lender = runtime.spawn(engine()).await.unwrap();
     let _donor = lend(lender, &cluster.address, PAGE).await;
     store(&cluster.client, [1], 1).await;
-    let client = &impatient(&cluster.address, LONG).await;
+    let client = &client_with_timeout(&cluster.address, LONG).await;
 
     // The donor's engine stands still while its runtime's only thread is held.
     let (release, held) = std::sync::mpsc::channel::<()>();
@@ -201,7 +201,7 @@ async fn master_is_ready(address: &str) {
 te_testkit::role!(caller);
 fn caller(args: &[String]) {
     let outcome = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let client = impatient(&args[0], TIMEOUT).await;
+        let client = client_with_timeout(&args[0], TIMEOUT).await;
         println!("calling");
         let started = Instant::now();
         while started.elapsed() < LONG + LONG / 2 {

@@ -89,7 +89,7 @@ async fn a_reader_that_pauses_after_its_lookup_never_gets_what_refilled_its_spac
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_reader_within_its_guard_gets_the_original_bytes_of_a_removed_object() {
-    let (cluster, relay, reader) = one_page(patient_config()).await;
+    let (cluster, relay, reader) = one_page(long_timeouts_config()).await;
     let other = &cluster.client;
 
     store(other, [0], 1).await;

@@ -6,7 +6,7 @@ mod load;
 use std::{ops::Range, os::unix::net::UnixDatagram};
 
 use rustix::process::{Pid, Signal, kill_process};
-use store_client::{Client, Invitation, PutOptions};
+use store_client::{AttachInfo, Client, PutOptions};
 use store_protocol::{Call, Caller, PutStart, Reply, ToMaster};
 use te_testkit::{Port, Process, Redis, TIMEOUT, assert_pattern, eventually, pattern};
 use tempfile::TempDir;
@@ -122,7 +122,7 @@ async fn a_successor_has_the_ports_and_the_name_and_can_be_replaced_in_turn() {
     assert!(earlier.probe().await.is_err());
     let node = open().await.unwrap();
     assert_eq!(
-        Invitation::ask(&node).await.unwrap().unwrap().master,
+        AttachInfo::fetch(&node).await.unwrap().unwrap().master,
         store.address
     );
     assert_eq!(ask(&metrics, "GET /metrics").0, 200);

@@ -222,9 +222,9 @@ impl Connection {
         let mut config = store_client::Config::default();
         let master = match &settings.node_address {
             Some(address) => {
-                let invitation = host_node::ask(node, address).await?;
-                (config.tenant, config.home) = (invitation.tenant, Some(invitation.home));
-                invitation.master
+                let info = host_node::ask(node, address).await?;
+                (config.tenant, config.home) = (info.tenant, Some(info.home));
+                info.master
             }
             None => {
                 config.tenant = settings.tenant()?;

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use store_client::Invitation;
+use store_client::AttachInfo;
 use transfer_engine::{Error, PeerAddress, TransferError};
 
 use super::{
@@ -17,7 +17,7 @@ const DEFAULT_PORT: u16 = 50052;
 const JOIN_PATIENCE: Duration = Duration::from_secs(10);
 const RETRY_PAUSE: Duration = Duration::from_millis(50);
 
-pub(super) async fn ask(own: &Node, address: &str) -> Result<Invitation, Refusal> {
+pub(super) async fn ask(own: &Node, address: &str) -> Result<AttachInfo, Refusal> {
     let address = PeerAddress::with_default_port(address, DEFAULT_PORT)
         .map_err(|error| bad_setting(format!("server_address: {error}")))?;
     let unanswered = |error: Error| (codes::RPC_FAIL, error.to_string());
@@ -32,9 +32,9 @@ pub(super) async fn ask(own: &Node, address: &str) -> Result<Invitation, Refusal
     );
     let peer = peer.await.map_err(unanswered)?;
     let started = Instant::now();
-    let invitation = loop {
-        match Invitation::ask(&peer).await.map_err(unanswered)? {
-            Some(invitation) => break invitation,
+    let info = loop {
+        match AttachInfo::fetch(&peer).await.map_err(unanswered)? {
+            Some(info) => break info,
             None if started.elapsed() < JOIN_PATIENCE => tokio::time::sleep(RETRY_PAUSE).await,
             None => {
                 let reason =
@@ -43,13 +43,13 @@ pub(super) async fn ask(own: &Node, address: &str) -> Result<Invitation, Refusal
             }
         }
     };
-    if invitation.master.is_empty() {
+    if info.master.is_empty() {
         return Err(bad_setting(format!(
             "the node at {address} does not name its master, since that address holds a \
                  password; give the cluster a secret, with KVFERRY_SECRET_FILE"
         )));
     }
-    Ok(invitation)
+    Ok(info)
 }
 
 fn bad_setting(reason: String) -> Refusal {

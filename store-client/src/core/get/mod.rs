@@ -5,7 +5,7 @@
 //! Placement ids are never reused, so a late read was good if the next lookup still names its
 //! placement. A batch that is too long for one lookup is got one part after another.
 
-mod entry;
+mod key;
 #[cfg(test)]
 mod tests;
 
@@ -13,13 +13,14 @@ use std::mem;
 use std::time::Duration;
 
 use store_protocol::limits::MAX_REPLICAS;
-use store_protocol::{Call, Id, Keys, Lookup, Object, Reply, Site, Status};
+use store_protocol::{Call, Keys, Lookup, Object, Reply, Site, Status};
 use transport_core::Protocol;
 
-use self::entry::{Entry, Progress, Rank};
-use super::answers;
+pub use self::key::{Distance, ReadTarget};
+use self::key::{KeyState, Preference, ReadState};
 use super::parts::{self, Parts};
-use super::round::{Action, Hold, Round, Suspects, Suspicion, Transfer};
+use super::replies;
+use super::round::{Action, HoldTiming, Transfer, TransferRound, Unhealthy, UnhealthyDonors};
 use crate::{Error, Found, Result};
 
 /// Enough to try every copy of an object, and of one that replaces it meanwhile.
@@ -32,14 +33,14 @@ const DOUBT_PAUSE: Duration = Duration::from_millis(25);
 #[derive(Debug)]
 pub struct Get {
     keys: Keys,
-    entries: Vec<Entry>,
+    states: Vec<KeyState>,
     timeout: Duration,
     began: Duration,
-    stage: Stage,
+    phase: Phase,
     /// The positions of the keys in this round.
     open: Vec<usize>,
     later: Parts,
-    round: Round,
+    round: TransferRound,
     /// Whether the last lookup found keys that are on their way from disk.
     awaits_disk: bool,
     /// Whether its keys have been looked up, by an earlier round or by their read session.
@@ -49,35 +50,8 @@ pub struct Get {
     read_at: Option<Duration>,
 }
 
-/// What the buffers of a key are to get.
 #[derive(Clone, Copy, Debug)]
-pub enum Target {
-    /// Whichever value the key has, if it is no longer than this.
-    Whole(usize),
-    /// Parts of one value.
-    Ranges {
-        /// The value, or `None` for whichever the key has.
-        version: Option<Id>,
-        /// The length of the parts together.
-        len: usize,
-        /// Where the part that reaches furthest ends.
-        end: u64,
-    },
-}
-
-/// How far a donor is from the client.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Distance {
-    /// It lends through the client's own engine.
-    ThisEngine,
-    /// It is on the same host.
-    ThisHost,
-    /// It is on another.
-    Elsewhere,
-}
-
-#[derive(Clone, Copy, Debug)]
-enum Stage {
+enum Phase {
     /// The next lookup is due at this time.
     Pausing(Duration),
     Located,
@@ -93,38 +67,38 @@ impl Get {
     pub fn new(
         now: Duration,
         keys: Keys,
-        targets: impl IntoIterator<Item = Result<Target>>,
+        targets: impl IntoIterator<Item = Result<ReadTarget>>,
         timeout: Duration,
     ) -> Self {
-        let entries: Vec<_> = targets.into_iter().map(Entry::new).collect();
+        let states: Vec<_> = targets.into_iter().map(KeyState::new).collect();
         let lens = keys.iter().map(<[u8]>::len).enumerate();
         Self {
-            later: parts::cut(lens.filter(|&(key, _)| !entries[key].is_done())),
+            later: parts::cut(lens.filter(|&(key, _)| !states[key].is_done())),
             keys,
             timeout,
             began: now,
-            stage: Stage::Idle,
+            phase: Phase::Idle,
             open: Vec::new(),
-            round: Round::default(),
+            round: TransferRound::default(),
             awaits_disk: false,
             is_repeat: false,
             reads: 0,
             read_at: None,
-            entries,
+            states,
         }
     }
 
     /// What to do next.
     pub fn poll_action(&mut self, now: Duration) -> Action {
         loop {
-            let action = match self.stage {
-                Stage::Pausing(until) if now < until => Some(Action::Wait(until)),
-                Stage::Pausing(_) => Some(self.look_up()),
-                Stage::Located => Some(Action::Transfer),
-                Stage::Reading { has_read } => {
+            let action = match self.phase {
+                Phase::Pausing(until) if now < until => Some(Action::Wait(until)),
+                Phase::Pausing(_) => Some(self.look_up()),
+                Phase::Located => Some(Action::Transfer),
+                Phase::Reading { has_read } => {
                     (self.round.poll_action(now)).or_else(|| self.end_round(now, has_read))
                 }
-                Stage::Idle => self.begin_part(now),
+                Phase::Idle => self.begin_part(now),
             };
             if let Some(action) = action {
                 return action;
@@ -133,9 +107,12 @@ impl Get {
     }
 
     /// Takes what came of an [`Action::Call`].
-    pub fn handle_reply(&mut self, now: Duration, reply: Result<(Reply, Hold)>) {
+    pub fn handle_reply(&mut self, now: Duration, reply: Result<(Reply, HoldTiming)>) {
         let round = reply.and_then(|(reply, guard)| {
-            Ok(Round::new(answers::located(reply, self.open.len())?, guard))
+            Ok(TransferRound::new(
+                replies::located(reply, self.open.len())?,
+                guard,
+            ))
         });
         self.round = match round {
             Ok(round) => round,
@@ -144,7 +121,7 @@ impl Get {
         let mut objects = self.round.located.objects.iter();
         self.awaits_disk = objects.any(|it| it.status == Status::Loading);
         self.read_at.get_or_insert(now);
-        self.stage = Stage::Located;
+        self.phase = Phase::Located;
     }
 
     /// The donors that the latest reply named.
@@ -153,26 +130,26 @@ impl Get {
     }
 
     /// The reads to start, given how far each of the [sites](Self::sites) is and which donors are
-    /// suspect. Where the hot cache may be believed, `take_cached` is asked to serve the key first.
+    /// unhealthy. Where the hot cache may be believed, `take_cached` is asked to serve the key first.
     pub fn poll_transfers(
         &mut self,
         distances: impl IntoIterator<Item = Distance>,
-        suspects: &Suspects,
+        unhealthy: &UnhealthyDonors,
         mut take_cached: impl FnMut(usize, &Object) -> bool,
     ) -> Vec<Transfer<'_>> {
         let (objects, sites) = (&self.round.located.objects, &self.round.located.sites);
-        let rank = |(site, distance): (&Site, _)| Rank {
-            suspicion: (suspects.get(&site.donor).copied())
-                .or((site.guard_micros == 0).then_some(Suspicion::Ailing)),
+        let preference = |(site, distance): (&Site, _)| Preference {
+            health: (unhealthy.get(&site.donor).copied())
+                .or((site.guard_micros == 0).then_some(Unhealthy::Degraded)),
             distance,
             is_quiet: Duration::from_micros(site.guard_micros) <= self.round.hold.renewal,
         };
-        let ranks: Vec<_> = sites.iter().zip(distances).map(rank).collect();
+        let preferences: Vec<_> = sites.iter().zip(distances).map(preference).collect();
         let mut reads = Vec::with_capacity(self.open.len());
         for (&key, object) in self.open.iter().zip(objects) {
-            let entry = &mut self.entries[key];
-            if !entry.settle(object, sites, self.timeout, || take_cached(key, object))
-                && let Some(placement) = entry.choose(object, &ranks, sites, self.timeout)
+            let state = &mut self.states[key];
+            if !state.settle(object, sites, self.timeout, || take_cached(key, object))
+                && let Some(placement) = state.choose(object, &preferences, sites, self.timeout)
             {
                 reads.push(Transfer {
                     key,
@@ -184,7 +161,7 @@ impl Get {
         }
         self.round.in_flight = reads.len();
         let has_read = !reads.is_empty();
-        self.stage = Stage::Reading { has_read };
+        self.phase = Phase::Reading { has_read };
         reads
     }
 
@@ -195,42 +172,42 @@ impl Get {
         key: usize,
         result: transport_core::Result<Protocol>,
     ) {
-        let entry = &mut self.entries[key];
+        let state = &mut self.states[key];
         let has_time = now - self.began < self.timeout;
-        (self.round).handle_transfer(entry.replica.site, &result, has_time);
-        let site = &self.round.located.sites[entry.replica.site as usize];
+        (self.round).handle_transfer(state.replica.site, &result, has_time);
+        let site = &self.round.located.sites[state.replica.site as usize];
         let guard = Duration::from_micros(site.guard_micros);
         // The margin covers a clock here that runs slower than the master's.
         let is_guarded = now - self.round.hold.began < guard - guard / 64;
-        entry.land(result, site, is_guarded, has_time);
+        state.handle_transfer(result, site, is_guarded, has_time);
     }
 
     /// The result of the key at this position, once nothing can change it.
     pub fn result(&self, key: usize) -> Option<&Result<Found>> {
-        match &self.entries[key].progress {
-            Progress::Done(result) => Some(result),
-            Progress::Unread(_) | Progress::Unconfirmed(_) => None,
+        match &self.states[key].read {
+            ReadState::Done(result) => Some(result),
+            ReadState::Unread(_) | ReadState::Unconfirmed(_) => None,
         }
     }
 
     /// How many keys were found after a wait for their value to come into memory.
     pub fn loaded_keys(&self) -> usize {
-        let is_found = |it: &&Entry| {
+        let is_found = |it: &&KeyState| {
             matches!(
-                it.progress,
-                Progress::Done(Ok(_) | Err(Error::TargetTooSmall { .. }))
+                it.read,
+                ReadState::Done(Ok(_) | Err(Error::TargetTooSmall { .. }))
             )
         };
-        let found = self.entries.iter().filter(is_found);
+        let found = self.states.iter().filter(is_found);
         found.filter(|it| it.was_loading).count()
     }
 
     /// The result of each key.
     pub fn into_results(self) -> impl Iterator<Item = Result<Found>> {
-        self.entries.into_iter().map(|entry| match entry.progress {
-            Progress::Unread(error) => Err(error),
-            Progress::Unconfirmed(_) => Err(Error::Lapsed),
-            Progress::Done(result) => result,
+        self.states.into_iter().map(|state| match state.read {
+            ReadState::Unread(error) => Err(error),
+            ReadState::Unconfirmed(_) => Err(Error::Lapsed),
+            ReadState::Done(result) => result,
         })
     }
 
@@ -239,8 +216,8 @@ impl Get {
         let Some(part) = self.later.next() else {
             return Some(Action::Finish);
         };
-        self.is_repeat = self.entries[part[0]].target.version().is_some();
-        (self.open, self.stage, self.awaits_disk) = (part, Stage::Pausing(now), false);
+        self.is_repeat = self.states[part[0]].target.version().is_some();
+        (self.open, self.phase, self.awaits_disk) = (part, Phase::Pausing(now), false);
         (self.began, self.reads, self.read_at) = (now, 0, None);
         None
     }
@@ -259,10 +236,10 @@ impl Get {
     /// Goes on to another round, unless every key is done or is not worth one.
     fn end_round(&mut self, now: Duration, has_read: bool) -> Option<Action> {
         let were_open = self.open.len();
-        self.open.retain(|&key| !self.entries[key].is_done());
+        self.open.retain(|&key| !self.states[key].is_done());
 
         // Otherwise the old guard is held until there is a new one, so nothing is evicted between.
-        let is_unconfirmed = |&key: &usize| self.entries[key].is_unconfirmed();
+        let is_unconfirmed = |&key: &usize| self.states[key].is_unconfirmed();
         let needs_room = self.awaits_disk && !self.open.iter().any(is_unconfirmed);
         let mut next_at = now;
         if self.awaits_disk && self.open.len() < were_open {
@@ -273,17 +250,17 @@ impl Get {
             next_at += DOUBT_PAUSE;
         }
         let has_time = next_at - self.read_at.unwrap_or(now) < self.timeout;
-        self.stage = match !self.open.is_empty() && self.reads < MAX_READS && has_time {
-            true => Stage::Pausing(next_at),
-            false => Stage::Idle,
+        self.phase = match !self.open.is_empty() && self.reads < MAX_READS && has_time {
+            true => Phase::Pausing(next_at),
+            false => Phase::Idle,
         };
         needs_room.then_some(Action::Release)
     }
 
     fn fail(&mut self, error: &Error) {
         for key in self.open.drain(..).chain(self.later.by_ref().flatten()) {
-            self.entries[key].progress = Progress::Done(Err(error.clone()));
+            self.states[key].read = ReadState::Done(Err(error.clone()));
         }
-        self.stage = Stage::Idle;
+        self.phase = Phase::Idle;
     }
 }

@@ -1,4 +1,4 @@
-use store_protocol::{Extent, Located, Placement, Welcome};
+use store_protocol::{Extent, Id, Located, Placement, Welcome};
 
 use super::*;
 
@@ -24,13 +24,13 @@ fn a_donor_that_the_master_hears_again_is_read_again() {
 
 /// A get of one key whose only donor has been silent for a guard, and the time.
 fn stalled_get() -> (Get, Duration) {
-    let (keys, targets) = (Keys::from_iter(["key"]), [Ok(Target::Whole(1))]);
+    let (keys, targets) = (Keys::from_iter(["key"]), [Ok(ReadTarget::Whole(1))]);
     let mut get = Get::new(Duration::ZERO, keys, targets, 5 * GUARD);
     assert_eq!(look_up(&mut get, Duration::ZERO, Some(GUARD)), 1);
     let (peer, after) = ("donor".into(), GUARD);
     let stall = transport_core::Error::TimedOut { peer, after };
     get.handle_transfer(GUARD, 0, Err(stall));
-    assert!(matches!(get.poll_action(GUARD), Action::Suspect(..)));
+    assert!(matches!(get.poll_action(GUARD), Action::MarkUnhealthy(..)));
     (get, GUARD)
 }
 
@@ -58,8 +58,8 @@ fn look_up(get: &mut Get, now: Duration, guard: Option<Duration>) -> usize {
         renew_micros: micros(GUARD / 4),
         ..Welcome::default()
     };
-    let hold = Hold::new(now, 0, &welcome);
+    let hold = HoldTiming::new(now, 0, &welcome);
     get.handle_reply(now, Ok((Reply::Located(located), hold)));
-    let reads = get.poll_transfers([Distance::Elsewhere], &Suspects::new(), |_, _| false);
+    let reads = get.poll_transfers([Distance::Elsewhere], &UnhealthyDonors::new(), |_, _| false);
     reads.len()
 }

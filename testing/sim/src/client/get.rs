@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use store_client::simulation::{self as core, Action, Distance, Target};
+use store_client::simulation::{self as core, Action, Distance, ReadTarget};
 use store_client::{Error, Source};
 use store_protocol::{Id, Reply};
 
@@ -35,7 +35,7 @@ impl Get {
         };
         let buffers: Vec<_> = keys.into_iter().map(buffer).collect();
         let keys = keys::pack(buffers.iter().map(|it| it.key));
-        let targets = vec![Ok(Target::Whole(LONGEST_VALUE as usize)); buffers.len()];
+        let targets = vec![Ok(ReadTarget::Whole(LONGEST_VALUE as usize)); buffers.len()];
         Self {
             core: core::Get::new(now, keys, targets, TIMEOUT),
             buffers,
@@ -88,7 +88,7 @@ impl World {
                 false => Distance::Elsewhere,
             }
         });
-        let reads = core.poll_transfers(distances, &client.suspects, |key, object| {
+        let reads = core.poll_transfers(distances, &client.unhealthy, |key, object| {
             let cached = (client.hot_cache.as_ref()).and_then(|it| it.get(&object.version));
             cached
                 .map(|it| buffers[key].bytes = Some(it.clone()))

@@ -1,8 +1,10 @@
-//! A client's connection and calls, as its real [`Link`] directs them.
+//! A client's connection and calls, as its real [`FailureDetector`] directs them.
 
 use std::time::Duration;
 
-use store_client::simulation::{Duty, Hold, Link, Need, Wait, accepted};
+use store_client::simulation::{
+    CallKind, CallTimer, DetectorAction, FailureDetector, HoldTiming, accepted,
+};
 use store_client::{Config, Error};
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
 use store_protocol::{self as wire, Call, FromMaster, Reply, Welcome};
@@ -15,7 +17,7 @@ use crate::{Checked, Seen};
 const PING_CALL: u64 = u64::MAX;
 
 pub(super) struct Line {
-    link: Link,
+    detector: FailureDetector,
     connection: Option<(ConnectionId, Welcome)>,
     dials: Vec<ConnectionId>,
     last_call: u64,
@@ -25,9 +27,9 @@ pub(super) struct Line {
 /// A call that has no answer yet.
 pub(super) struct Pending {
     call: Call,
-    wait: Wait,
+    wait: CallTimer,
     began_at: Duration,
-    /// Its latest attempt, or else whether the link knows that it cannot be sent.
+    /// Its latest attempt, or else whether the detector knows that it cannot be sent.
     attempt: Option<Ticket>,
     is_blocked: bool,
 }
@@ -36,7 +38,7 @@ pub(super) struct Pending {
 pub(super) struct Ticket {
     pub(super) connection: ConnectionId,
     id: u64,
-    hold: Hold,
+    hold: HoldTiming,
     /// Whether the master may keep anything under its id.
     is_held: bool,
 }
@@ -50,7 +52,7 @@ impl Line {
             config.exists_timeout = ms(4000);
         }
         Self {
-            link: Link::new(now, &config),
+            detector: FailureDetector::new(now, &config),
             connection: None,
             dials: Vec::new(),
             last_call: 0,
@@ -72,9 +74,9 @@ impl Default for Line {
 impl World {
     pub(super) fn ask(&mut self, task: &mut Task, call: Call) {
         self.tally[Seen::LookupAwaited] += u64::from(matches!(call, Call::AwaitLookup(_)));
-        let link = &self.clients[task.client].line.link;
+        let detector = &self.clients[task.client].line.detector;
         task.call = Some(Pending {
-            wait: link.begin(self.now, Need::of(&call)),
+            wait: detector.begin(self.now, CallKind::of(&call)),
             call,
             began_at: self.now,
             attempt: None,
@@ -96,15 +98,15 @@ impl World {
             return Some(Cue::Reply(Err(Error::Lapsed)));
         }
         self.tally[Seen::CallRepeated] += u64::from(was_lost);
-        if !is_sent && (is_end || line.link.admits(now, &pending.wait)) {
+        if !is_sent && (is_end || line.detector.admits(now, &pending.wait)) {
             self.send_call(at, pending);
         } else if !is_sent && !std::mem::replace(&mut pending.is_blocked, true) {
-            line.link.handle_blocked_call(now, &pending.wait);
+            line.detector.handle_blocked_call(now, &pending.wait);
             line.kept_until = now;
             self.remind_client(at, Duration::ZERO, ClientEvent::Keep);
         }
 
-        let Ok(left) = self.clients[at].line.link.poll_wait(now, &pending.wait) else {
+        let Ok(left) = self.clients[at].line.detector.poll_wait(now, &pending.wait) else {
             let after = now - pending.began_at;
             self.tally.count(match after < ms(100) {
                 true => Seen::CallFailedAtOnce,
@@ -122,14 +124,14 @@ impl World {
         let (connection, welcome) = line
             .connection
             .clone()
-            .expect("the link admits no call without");
+            .expect("the detector admits no call without");
         line.last_call += 1;
         let id = line.last_call;
         pending.is_blocked = false;
         pending.attempt = Some(Ticket {
             connection,
             id,
-            hold: Hold::new(self.now, id, &welcome),
+            hold: HoldTiming::new(self.now, id, &welcome),
             is_held: matches!(
                 pending.call,
                 Call::Lookup(_) | Call::AwaitLookup(_) | Call::PutStart(_)
@@ -166,7 +168,7 @@ impl World {
 
     fn client_hears(&mut self, at: usize, on: ConnectionId, message: FromMaster) -> Checked {
         let client = &mut self.clients[at];
-        let is_news = (client.line.link).handle_reply(self.now, message.reply.as_ref());
+        let is_news = (client.line.detector).handle_reply(self.now, message.reply.as_ref());
         let mut tasks = client.tasks.values_mut().map(|(task, _)| task);
         let answered = tasks.find_map(|task| {
             let ticket = task.call.as_ref()?.attempt?;
@@ -203,11 +205,11 @@ impl World {
 
     fn welcome(&mut self, at: usize, on: ConnectionId, welcome: Welcome) -> Checked {
         let line = &mut self.clients[at].line;
-        if !line.link.needs_connection(self.now) {
+        if !line.detector.needs_connection(self.now) {
             return self.fail_dial(at, on);
         }
         let (earlier, dials) = (line.id(), std::mem::take(&mut line.dials));
-        line.link.handle_welcome(self.now, &welcome);
+        line.detector.handle_welcome(self.now, &welcome);
         line.connection = Some((on, welcome));
         self.tally[Seen::ConnectionReplaced] += u64::from(earlier.is_some());
         for other in dials.into_iter().chain(earlier).filter(|&it| it != on) {
@@ -222,7 +224,7 @@ impl World {
             return Ok(());
         };
         line.dials.remove(nth);
-        line.link.handle_dial_failure(self.now, false);
+        line.detector.handle_dial_failure(self.now, false);
         self.close(Node::Client(at), connection);
         self.keep_line(at)
     }
@@ -230,7 +232,7 @@ impl World {
     fn disconnect(&mut self, at: usize) -> Checked {
         let line = &mut self.clients[at].line;
         let (connection, _) = line.connection.take().expect("a connection");
-        line.link.handle_close(self.now);
+        line.detector.handle_close(self.now);
         self.close(Node::Client(at), connection);
         self.keep_line(at)
     }
@@ -244,20 +246,20 @@ impl World {
 
     fn keep_line(&mut self, at: usize) -> Checked {
         let until = loop {
-            match self.clients[at].line.link.poll_duty(self.now) {
-                Duty::Dial => match self.dial(Node::Client(at)) {
+            match self.clients[at].line.detector.poll_action(self.now) {
+                DetectorAction::Dial => match self.dial(Node::Client(at)) {
                     Some(connection) => {
                         self.clients[at].line.dials.push(connection);
                         let event = ClientEvent::EndHandshake(connection);
                         self.remind_client(at, HANDSHAKE_TIMEOUT, event);
                     }
-                    None => (self.clients[at].line.link).handle_dial_failure(self.now, false),
+                    None => (self.clients[at].line.detector).handle_dial_failure(self.now, false),
                 },
-                Duty::Ping(ping) => {
+                DetectorAction::Ping(ping) => {
                     let connection = self.clients[at].line.id().expect("a connection to ping on");
                     self.call(connection, PING_CALL, Call::Ping(ping));
                 }
-                Duty::Sleep(until) => break until,
+                DetectorAction::Sleep(until) => break until,
             }
         };
         if std::mem::replace(&mut self.clients[at].line.kept_until, until) != until {

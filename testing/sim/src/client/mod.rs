@@ -10,7 +10,7 @@ use std::collections::BTreeMap;
 use std::time::Duration;
 
 use store_client::Error;
-use store_client::simulation::{Action, Hold, Suspects, Transfer};
+use store_client::simulation::{Action, HoldTiming, Transfer, UnhealthyDonors};
 use store_protocol::{Id, Reply, Site};
 
 pub(crate) use self::get::Get;
@@ -37,7 +37,7 @@ type TaskId = u64;
 pub(crate) struct Client {
     line: Line,
     tasks: BTreeMap<TaskId, (Task, Job)>,
-    suspects: Suspects,
+    unhealthy: UnhealthyDonors,
     /// By version. Only some clients have one.
     hot_cache: Option<BTreeMap<Id, Vec<Byte>>>,
     /// What its latest job came to, for the exam.
@@ -63,7 +63,7 @@ struct Task {
 enum Cue {
     /// It is new, or its pause is over.
     Go,
-    Reply(Result<(Reply, Hold), Error>),
+    Reply(Result<(Reply, HoldTiming), Error>),
     Ended(TransferId, usize),
 }
 
@@ -150,7 +150,7 @@ impl World {
             Input::Client(ClientEvent::Recheck(donor, engine)) => {
                 let node = Node::Donor(engine);
                 match (self.stalled_for(node) + self.cut_for(Node::Client(at), node)).is_zero() {
-                    true => _ = self.clients[at].suspects.remove(&donor),
+                    true => _ = self.clients[at].unhealthy.remove(&donor),
                     false => self.remind_client(at, RECHECK, ClientEvent::Recheck(donor, engine)),
                 }
             }
@@ -186,11 +186,11 @@ impl World {
             Action::Wait(until) => self.wake_at(task, until),
             Action::Renew => self.renew_hold(task.hold),
             Action::Release => self.release(task.hold.take()),
-            Action::Suspect(site, suspicion) => {
+            Action::MarkUnhealthy(site, health) => {
                 let (donor, engine) = (sites[site].donor, engine_of(&sites[site]));
-                let suspects = &mut self.clients[task.client].suspects;
-                let earlier = suspects.get(&donor).copied();
-                suspects.insert(donor, earlier.unwrap_or(suspicion).max(suspicion));
+                let unhealthy = &mut self.clients[task.client].unhealthy;
+                let earlier = unhealthy.get(&donor).copied();
+                unhealthy.insert(donor, earlier.unwrap_or(health).max(health));
                 if earlier.is_none() {
                     self.remind_client(task.client, RECHECK, ClientEvent::Recheck(donor, engine));
                 }

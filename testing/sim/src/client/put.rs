@@ -46,7 +46,7 @@ impl World {
             }
         }
         loop {
-            match core.poll_action(self.now, || self.clients[task.client].suspects.clone()) {
+            match core.poll_action(self.now, || self.clients[task.client].unhealthy.clone()) {
                 Action::Transfer => self.start_writes(task, &mut core)?,
                 Action::Finish => return self.end_put(core, put.replaces),
                 action => {
@@ -61,7 +61,7 @@ impl World {
 
     fn start_writes(&mut self, task: &mut Task, core: &mut core::Put) -> Checked {
         let sites = core.sites().to_vec();
-        for transfer in core.poll_transfers(&self.clients[task.client].suspects) {
+        for transfer in core.poll_transfers(&self.clients[task.client].unhealthy) {
             let write = self.oracle.write_of(transfer.object.version)?;
             let token = transfer.token.expect("a write has a token");
             self.start_transfer(task, transfer, &sites, Motion::Write { write, token });

@@ -16,21 +16,21 @@ use crate::Config;
 /// How long a call waits for the master to show that an old outage is over. It takes that long only
 /// to fail where nothing answers, not even with a refusal. Where refusals have been coming within
 /// this time, the first answer that does not may be a welcome, and is given a ping's interval.
-const LAST_CHANCE: Duration = Duration::from_millis(50);
+const GRACE_PERIOD: Duration = Duration::from_millis(50);
 
 const SHORTEST_PING_INTERVAL: Duration = Duration::from_millis(10);
 const LONGEST_PING_INTERVAL: Duration = Duration::from_secs(1);
 
-/// The pause between dials while a call is waiting, and where there is little hope.
+/// The pause between dials while a call is waiting, and where success is unlikely.
 const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
 /// The state of a client's connection to the master.
 #[derive(Debug)]
-pub struct Link {
+pub struct FailureDetector {
     timeout: Duration,
-    /// The age of an outage at which a [prompt](Need::Prompt) call fails.
-    prompt_patience: Duration,
+    /// The age of an outage at which an [urgent](CallKind::Urgent) call fails.
+    urgent_timeout: Duration,
     ping_interval: Duration,
     clock: RunningClock,
 
@@ -41,9 +41,9 @@ pub struct Link {
     silent_since: Option<Duration>,
     out_since: Option<Duration>,
     /// Counts the signs that the outage goes on, and whether the last one says that it will.
-    setbacks: u64,
-    is_hopeless: bool,
-    /// Since when, on the running clock, a dial or a ping has had neither success nor a swift setback.
+    failures: u64,
+    is_permanent: bool,
+    /// Since when, on the running clock, a dial or a ping has had neither success nor a swift failure.
     asked_since: Option<Duration>,
 
     pinged_at: Duration,
@@ -54,9 +54,9 @@ pub struct Link {
     wanted_until: Duration,
 }
 
-/// What a [`Link`] needs done.
+/// What a [`FailureDetector`] needs done.
 #[derive(Debug)]
-pub enum Duty {
+pub enum DetectorAction {
     /// Dial the master, beside any connection or other dials. The first to succeed replaces them.
     Dial,
     /// Send this call.
@@ -67,21 +67,21 @@ pub enum Duty {
 
 /// What a call needs of the master.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Need {
+pub enum CallKind {
     /// That it is there.
     Contact,
     /// Its index.
     Index,
     /// Its index, and soon, since a server's scheduler is waiting.
-    Prompt,
+    Urgent,
 }
 
 /// One call's wait for the master.
 #[derive(Clone, Copy, Debug)]
-pub struct Wait {
-    need: Need,
+pub struct CallTimer {
+    pub(crate) kind: CallKind,
     began: Duration,
-    setbacks: u64,
+    failures: u64,
 }
 
 /// Why a call waits no longer.
@@ -97,41 +97,34 @@ pub enum Expiry {
     Unanswered,
 }
 
-impl Wait {
-    /// What the call needs.
-    pub fn need(&self) -> Need {
-        self.need
-    }
-}
-
-impl Need {
+impl CallKind {
     /// That of `call`.
     pub fn of(call: &Call) -> Self {
         match call {
-            Call::Exists(_) | Call::Probe(_) | Call::LeadingHits(_) => Self::Prompt,
+            Call::Exists(_) | Call::Probe(_) | Call::LeadingHits(_) => Self::Urgent,
             Call::Usage(_) => Self::Contact,
             _ => Self::Index,
         }
     }
 }
 
-impl Link {
-    /// A link that has yet to dial.
+impl FailureDetector {
+    /// A detector that has yet to dial.
     pub fn new(now: Duration, config: &Config) -> Self {
         let limit = config.exists_timeout.min(config.timeout);
         let ping_interval = (limit / 4).clamp(SHORTEST_PING_INTERVAL, LONGEST_PING_INTERVAL);
         Self {
             timeout: config.timeout,
             // A master may freeze a whole interval before the next ping, and timers are late.
-            prompt_patience: limit.saturating_sub(ping_interval * 7 / 5),
+            urgent_timeout: limit.saturating_sub(ping_interval * 7 / 5),
             ping_interval,
             clock: RunningClock::new(now),
             is_connected: false,
             is_rebuilding: false,
             silent_since: Some(now),
             out_since: None,
-            setbacks: 0,
-            is_hopeless: false,
+            failures: 0,
+            is_permanent: false,
             asked_since: None,
             pinged_at: now,
             dials: 0,
@@ -141,9 +134,9 @@ impl Link {
         }
     }
 
-    /// What to do next. Whatever time passes beyond a [`Duty::Sleep`] counts as a pause of this
+    /// What to do next. Whatever time passes beyond a [`DetectorAction::Sleep`] counts as a pause of this
     /// process, in which the master's word could not be heard.
-    pub fn poll_duty(&mut self, now: Duration) -> Duty {
+    pub fn poll_action(&mut self, now: Duration) -> DetectorAction {
         self.clock.wake(now);
         let (dial_at, ping_at) = (self.next_dial(now), self.next_ping(now));
         self.is_check_due = false;
@@ -152,29 +145,29 @@ impl Link {
         }
         if dial_at <= now {
             (self.dials, self.dialled_at) = (self.dials + 1, Some(now));
-            return Duty::Dial;
+            return DetectorAction::Dial;
         }
         if ping_at <= now {
             self.pinged_at = now;
             self.begin_silence(now);
             let interval_micros = micros(self.ping_interval);
-            return Duty::Ping(Ping { interval_micros });
+            return DetectorAction::Ping(Ping { interval_micros });
         }
         let until = dial_at.min(ping_at).min(now + LONGEST_PAUSE);
         self.clock.sleep(until);
-        Duty::Sleep(until)
+        DetectorAction::Sleep(until)
     }
 
     /// Whether a dial that succeeds is to be used. If not, it counts as failed: the connection has
     /// spoken again, and replacing it would repeat the calls that the master is carrying out.
     pub fn needs_connection(&self, now: Duration) -> bool {
-        let is_long = |since| self.clock.read(now) - since >= self.prompt_patience.max(LAST_CHANCE);
+        let is_long = |since| self.clock.read(now) - since >= self.urgent_timeout.max(GRACE_PERIOD);
         !self.is_connected || self.silent_since.is_some_and(is_long)
     }
 
     /// Takes the dial that succeeded. The others have been given up.
     pub fn handle_welcome(&mut self, now: Duration, welcome: &Welcome) {
-        (self.is_connected, self.is_hopeless, self.dials) = (true, false, 0);
+        (self.is_connected, self.is_permanent, self.dials) = (true, false, 0);
         self.handle_readiness(now, welcome.is_rebuilding);
         // The first ping tells the master to keep this client informed.
         self.is_check_due = true;
@@ -184,8 +177,8 @@ impl Link {
     pub fn handle_dial_failure(&mut self, now: Duration, is_permanent: bool) {
         self.dials -= 1;
         if !self.is_connected {
-            self.handle_setback(now);
-            self.is_hopeless = is_permanent;
+            self.handle_failure(now);
+            self.is_permanent = is_permanent;
         }
     }
 
@@ -211,42 +204,42 @@ impl Link {
     }
 
     /// Begins a call's wait.
-    pub fn begin(&self, now: Duration, need: Need) -> Wait {
-        Wait {
-            need,
+    pub fn begin(&self, now: Duration, kind: CallKind) -> CallTimer {
+        CallTimer {
+            kind,
             began: self.clock.read(now),
-            setbacks: self.setbacks,
+            failures: self.failures,
         }
     }
 
     /// Whether a call may be sent. In an old outage none is, lest the master find a heap of calls
     /// that were given up.
-    pub fn admits(&self, now: Duration, wait: &Wait) -> bool {
+    pub fn admits(&self, now: Duration, timer: &CallTimer) -> bool {
         let is_old = |end| end <= self.clock.read(now);
-        self.is_connected && !self.end_of_patience(wait).is_some_and(is_old)
+        self.is_connected && !self.outage_deadline(timer).is_some_and(is_old)
     }
 
     /// Takes a call that cannot be sent, for which the master is tried at once.
-    pub fn handle_blocked_call(&mut self, now: Duration, wait: &Wait) {
+    pub fn handle_blocked_call(&mut self, now: Duration, timer: &CallTimer) {
         self.is_check_due = true;
         self.asked_since.get_or_insert(self.clock.read(now));
-        let left = self.poll_wait(now, wait).unwrap_or_default();
+        let left = self.poll_wait(now, timer).unwrap_or_default();
         self.wanted_until = self.wanted_until.max(now.saturating_add(left));
     }
 
     /// How much longer a call waits before it asks again, or why it is to fail.
-    pub fn poll_wait(&self, now: Duration, wait: &Wait) -> Result<Duration, Expiry> {
+    pub fn poll_wait(&self, now: Duration, timer: &CallTimer) -> Result<Duration, Expiry> {
         let now = self.clock.read(now);
-        let has_had_setback = self.setbacks > wait.setbacks;
-        let deadline = wait.began.saturating_add(self.timeout);
-        let (end, expiry) = match self.end_of_patience(wait) {
-            Some(_) if has_had_setback && self.is_hopeless => (now, self.outage()),
-            Some(end) if has_had_setback => (end, self.outage()),
-            Some(end) => (end.max(self.end_of_last_chance(wait)), self.outage()),
+        let has_seen_failure = self.failures > timer.failures;
+        let deadline = timer.began.saturating_add(self.timeout);
+        let (end, expiry) = match self.outage_deadline(timer) {
+            Some(_) if has_seen_failure && self.is_permanent => (now, self.outage()),
+            Some(end) if has_seen_failure => (end, self.outage()),
+            Some(end) => (end.max(self.end_of_grace_period(timer)), self.outage()),
             // An outage that began now would end the call no sooner.
             None => {
-                let patience = self.patience(wait).max(SHORTEST_PING_INTERVAL);
-                (now.saturating_add(patience), Expiry::Unanswered)
+                let outage_timeout = self.outage_timeout(timer).max(SHORTEST_PING_INTERVAL);
+                (now.saturating_add(outage_timeout), Expiry::Unanswered)
             }
         };
         match end.min(deadline).saturating_sub(now) {
@@ -265,25 +258,25 @@ impl Link {
         }
     }
 
-    fn patience(&self, wait: &Wait) -> Duration {
-        match wait.need {
-            Need::Prompt => self.prompt_patience,
-            Need::Contact | Need::Index => self.timeout,
+    fn outage_timeout(&self, timer: &CallTimer) -> Duration {
+        match timer.kind {
+            CallKind::Urgent => self.urgent_timeout,
+            CallKind::Contact | CallKind::Index => self.timeout,
         }
     }
 
     /// When the outage, if there is one, is too old for a call.
-    fn end_of_patience(&self, wait: &Wait) -> Option<Duration> {
-        let since = match wait.need {
-            Need::Contact => self.silent_since,
-            Need::Index | Need::Prompt => self.out_since,
+    fn outage_deadline(&self, timer: &CallTimer) -> Option<Duration> {
+        let since = match timer.kind {
+            CallKind::Contact => self.silent_since,
+            CallKind::Index | CallKind::Urgent => self.out_since,
         };
-        Some(since?.saturating_add(self.patience(wait)))
+        Some(since?.saturating_add(self.outage_timeout(timer)))
     }
 
-    fn end_of_last_chance(&self, wait: &Wait) -> Duration {
-        let hope = self.asked_since.map(|since| since + self.ping_interval);
-        (wait.began + LAST_CHANCE).max(hope.unwrap_or_default())
+    fn end_of_grace_period(&self, timer: &CallTimer) -> Duration {
+        let answer_due = self.asked_since.map(|since| since + self.ping_interval);
+        (timer.began + GRACE_PERIOD).max(answer_due.unwrap_or_default())
     }
 
     fn begin_silence(&mut self, now: Duration) {
@@ -295,16 +288,16 @@ impl Link {
         (self.is_rebuilding, self.silent_since) = (is_rebuilding, None);
         if is_rebuilding {
             self.out_since.get_or_insert(self.clock.read(now));
-            self.handle_setback(now);
+            self.handle_failure(now);
         } else {
             (self.out_since, self.asked_since) = (None, None);
         }
     }
 
-    fn handle_setback(&mut self, now: Duration) {
-        self.setbacks += 1;
+    fn handle_failure(&mut self, now: Duration) {
+        self.failures += 1;
         let asked_at = self.pinged_at.max(self.dialled_at.unwrap_or_default());
-        if now - asked_at < LAST_CHANCE {
+        if now - asked_at < GRACE_PERIOD {
             self.asked_since = None;
         }
     }
@@ -327,7 +320,7 @@ impl Link {
             (true, false) if self.dials > 0 => Duration::MAX,
             (false, true) => return now,
             (false, false) if now < self.wanted_until => REDIAL_PAUSE,
-            (false, false) if !self.is_hopeless => self.ping_interval.max(REDIAL_PAUSE),
+            (false, false) if !self.is_permanent => self.ping_interval.max(REDIAL_PAUSE),
             (_, false) => LONGEST_PAUSE,
         };
         self.dialled_at.map_or(now, |at| at.saturating_add(pause))
@@ -337,7 +330,7 @@ impl Link {
 /// A clock that stands still while this process does not run, or its runtime does not.
 #[derive(Debug)]
 struct RunningClock {
-    /// When the link is next to be polled.
+    /// When the detector is next to be polled.
     due_at: Duration,
     paused: Duration,
 }

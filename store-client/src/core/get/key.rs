@@ -5,15 +5,41 @@ use std::time::Duration;
 use store_protocol::{Id, Object, Placement, Site, Status};
 use transport_core::Protocol;
 
-use super::{Distance, Target};
 use crate::core::faults::{is_local_fault, is_stall};
-use crate::core::round::{Replica, Suspicion, given_up};
+use crate::core::round::{PlacementRef, Unhealthy, donor_is_down};
 use crate::{Error, Found, Result, Source};
+
+/// What the buffers of a key are to get.
+#[derive(Clone, Copy, Debug)]
+pub enum ReadTarget {
+    /// Whichever value the key has, if it is no longer than this.
+    Whole(usize),
+    /// Parts of one value.
+    Ranges {
+        /// The value, or `None` for whichever the key has.
+        version: Option<Id>,
+        /// The length of the parts together.
+        len: usize,
+        /// Where the part that reaches furthest ends.
+        end: u64,
+    },
+}
+
+/// How far a donor is from the client.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Distance {
+    /// It lends through the client's own engine.
+    ThisEngine,
+    /// It is on the same host.
+    ThisHost,
+    /// It is on another.
+    Elsewhere,
+}
 
 /// Donors are read from in this order.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Rank {
-    pub(super) suspicion: Option<Suspicion>,
+pub(super) struct Preference {
+    pub(super) health: Option<Unhealthy>,
     pub(super) distance: Distance,
     /// Whether the master has not heard from it for most of a guard.
     pub(super) is_quiet: bool,
@@ -21,11 +47,11 @@ pub(super) struct Rank {
 
 /// One key of the batch.
 #[derive(Debug)]
-pub(super) struct Entry {
-    pub(super) target: Target,
-    pub(super) progress: Progress,
+pub(super) struct KeyState {
+    pub(super) target: ReadTarget,
+    pub(super) read: ReadState,
     /// What was last read, or is being read.
-    pub(super) replica: Replica,
+    pub(super) replica: PlacementRef,
     len: usize,
     pub(super) was_loading: bool,
     /// The placements that could not be read, each with its donor's engine. A successor has the
@@ -36,7 +62,7 @@ pub(super) struct Entry {
 }
 
 #[derive(Debug)]
-pub(super) enum Progress {
+pub(super) enum ReadState {
     /// Has the error to give if no copy is left to try.
     Unread(Error),
     /// Read, but after the guard had ended.
@@ -44,16 +70,16 @@ pub(super) enum Progress {
     Done(Result<Found>),
 }
 
-impl Entry {
-    pub(super) fn new(target: Result<Target>) -> Self {
-        let (target, progress) = match target {
-            Ok(target) => (target, Progress::Unread(Error::NotFound)),
-            Err(error) => (Target::Whole(0), Progress::Done(Err(error))),
+impl KeyState {
+    pub(super) fn new(target: Result<ReadTarget>) -> Self {
+        let (target, read) = match target {
+            Ok(target) => (target, ReadState::Unread(Error::NotFound)),
+            Err(error) => (ReadTarget::Whole(0), ReadState::Done(Err(error))),
         };
         Self {
             target,
-            progress,
-            replica: Replica::default(),
+            read,
+            replica: PlacementRef::default(),
             len: 0,
             was_loading: false,
             failed: Vec::new(),
@@ -62,11 +88,11 @@ impl Entry {
     }
 
     pub(super) fn is_done(&self) -> bool {
-        matches!(self.progress, Progress::Done(_))
+        matches!(self.read, ReadState::Done(_))
     }
 
     pub(super) fn is_unconfirmed(&self) -> bool {
-        matches!(self.progress, Progress::Unconfirmed(_))
+        matches!(self.read, ReadState::Unconfirmed(_))
     }
 
     /// Takes a lookup's answer, and says whether that spares the key a read in this round.
@@ -78,28 +104,28 @@ impl Entry {
         take_cached: impl FnOnce() -> bool,
     ) -> bool {
         // With no word from the donor, this master cannot rule out that another took over.
-        let is_vouched = |placement: &Placement| sites[placement.site as usize].guard_micros > 0;
-        if let Progress::Unconfirmed(found) = self.progress {
+        let has_guard = |placement: &Placement| sites[placement.site as usize].guard_micros > 0;
+        if let ReadState::Unconfirmed(found) = self.read {
             let mut placements = object.placements.iter();
             if let Some(placement) = placements.find(|it| it.id == self.replica.id) {
-                if is_vouched(placement) {
-                    self.progress = Progress::Done(Ok(found));
+                if has_guard(placement) {
+                    self.read = ReadState::Done(Ok(found));
                 }
                 return true;
             }
-            self.progress = Progress::Unread(Error::Lapsed);
+            self.read = ReadState::Unread(Error::Lapsed);
         }
 
         if object.status == Status::Loading {
             self.was_loading = true;
-            self.progress = Progress::Unread(Error::TimedOut { after: timeout });
+            self.read = ReadState::Unread(Error::TimedOut { after: timeout });
             return true;
         }
 
-        self.progress = Progress::Done(match self.target.fit(object) {
+        self.read = ReadState::Done(match self.target.fit(object) {
             Ok(len) => {
                 self.len = len;
-                if !(object.placements.iter().any(is_vouched) && take_cached()) {
+                if !(object.placements.iter().any(has_guard) && take_cached()) {
                     return false;
                 }
                 Ok(self.found(Source::HotCache))
@@ -113,26 +139,26 @@ impl Entry {
     pub(super) fn choose<'a>(
         &mut self,
         object: &'a Object,
-        ranks: &[Rank],
+        preferences: &[Preference],
         sites: &[Site],
         timeout: Duration,
     ) -> Option<&'a Placement> {
         let attempt = |it: &Placement| (it.id, sites[it.site as usize].incarnation);
         let untried = (object.placements.iter()).filter(|it| !self.failed.contains(&attempt(it)));
         let stalls = |id| self.stalled.iter().filter(|&&it| it == id).count();
-        let rank = |it: &Placement| ranks[it.site as usize];
-        let is_given_up = |it: &Placement| rank(it).suspicion == Some(Suspicion::GivenUp);
-        let best = untried.min_by_key(|it| (is_given_up(it), stalls(it.id), rank(it)));
-        self.progress = Progress::Done(Err(match (best, &self.progress) {
-            (Some(it), _) if is_given_up(it) => given_up(&sites[it.site as usize], timeout),
+        let preference = |it: &Placement| preferences[it.site as usize];
+        let is_down = |it: &Placement| preference(it).health == Some(Unhealthy::Down);
+        let best = untried.min_by_key(|it| (is_down(it), stalls(it.id), preference(it)));
+        self.read = ReadState::Done(Err(match (best, &self.read) {
+            (Some(it), _) if is_down(it) => donor_is_down(&sites[it.site as usize], timeout),
             // The master is about to hide it, or to hear from it. Either comes sooner than the end
-            // of another read's patience.
-            (Some(it), _) if stalls(it.id) > 0 && rank(it).is_quiet => return None,
+            // of another read's stall timeout.
+            (Some(it), _) if stalls(it.id) > 0 && preference(it).is_quiet => return None,
             (Some(it), _) => {
                 self.replica = it.into();
                 return best;
             }
-            (None, Progress::Unread(error)) => error.clone(),
+            (None, ReadState::Unread(error)) => error.clone(),
             (None, _) => return None,
         }));
         None
@@ -140,23 +166,23 @@ impl Entry {
 
     /// Takes the end of a read. A copy whose donor fell silent stays a candidate while the get
     /// `has_time`.
-    pub(super) fn land(
+    pub(super) fn handle_transfer(
         &mut self,
         result: transport_core::Result<Protocol>,
         site: &Site,
         is_guarded: bool,
         has_time: bool,
     ) {
-        self.progress = match result.map(|protocol| self.found(Source::Transport(protocol))) {
-            Ok(found) if is_guarded => Progress::Done(Ok(found)),
-            Ok(found) => Progress::Unconfirmed(found),
-            Err(error) if is_local_fault(&error) => Progress::Done(Err(error.into())),
+        self.read = match result.map(|protocol| self.found(Source::Transport(protocol))) {
+            Ok(found) if is_guarded => ReadState::Done(Ok(found)),
+            Ok(found) => ReadState::Unconfirmed(found),
+            Err(error) if is_local_fault(&error) => ReadState::Done(Err(error.into())),
             Err(error) => {
                 match has_time && is_stall(&error) {
                     true => self.stalled.push(self.replica.id),
                     false => self.failed.push((self.replica.id, site.incarnation)),
                 }
-                Progress::Unread(error.into())
+                ReadState::Unread(error.into())
             }
         };
     }
@@ -169,7 +195,7 @@ impl Entry {
     }
 }
 
-impl Target {
+impl ReadTarget {
     pub(super) fn version(self) -> Option<Id> {
         match self {
             Self::Whole(_) => None,

@@ -6,7 +6,7 @@ use crate::{Error, Result};
 
 /// The reply unless it is a refusal, or `None` if the call has to go to another master.
 pub fn accepted(reply: Option<Reply>) -> Result<Option<Reply>> {
-    match reply.ok_or_else(Error::misfit_answer)? {
+    match reply.ok_or_else(Error::unexpected_reply)? {
         Reply::Refusal(refusal) if refusal.reason() == Reason::NotLeader => Ok(None),
         Reply::Refusal(refusal) => Err(Error::from_refusal(&refusal)),
         reply => Ok(Some(reply)),
@@ -26,7 +26,7 @@ pub(crate) fn statuses(reply: Reply, count: usize) -> Result<Vec<Status>> {
         Reply::Statuses(it) if it.statuses.len() == count => {
             Ok(it.statuses.into_iter().map(Status::from_wire).collect())
         }
-        _ => Err(Error::misfit_answer()),
+        _ => Err(Error::unexpected_reply()),
     }
 }
 
@@ -52,7 +52,7 @@ fn checked(
     test: impl Fn(&Object, &Placement) -> bool,
 ) -> Result<Located> {
     let Reply::Located(located) = reply else {
-        return Err(Error::misfit_answer());
+        return Err(Error::unexpected_reply());
     };
     let is_sound = |object: &Object, placement: &Placement| {
         (placement.site as usize) < located.sites.len() && test(object, placement)
@@ -60,5 +60,5 @@ fn checked(
     let mut objects = located.objects.iter();
     let fits = objects.len() == count
         && objects.all(|object| object.placements.iter().all(|it| is_sound(object, it)));
-    fits.then_some(located).ok_or_else(Error::misfit_answer)
+    fits.then_some(located).ok_or_else(Error::unexpected_reply)
 }

@@ -1,6 +1,7 @@
 //! Runs a [`core::Get`] against the master, the donors and the hot cache.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 use std::{fmt, mem};
@@ -9,15 +10,20 @@ use te_metrics::store::InFlight;
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::Operation;
 
-use crate::client::Batch;
-use crate::core::{self, Action, Target};
-use crate::driver::Driver;
+use super::Driver;
+use super::cache_fill::CacheFill;
+use super::local_copies::{self, LocalCopy};
+use crate::batch::{Batch, ValueRanges};
+use crate::core::{self, Action, ReadTarget};
+use crate::donors::TransferPlan;
 use crate::hot_cache::Value;
-use crate::intake::Intake;
-use crate::local_copies::{self, Fill};
-use crate::ranges::Ranges;
-use crate::transfers::Plan;
-use crate::{Buffers, Client, Error, Found, Outcome, Result, Source};
+use crate::shared::Shared;
+use crate::{Buffers, Error, Found, Outcome, Result, Source};
+
+/// Both phases in the caller's own task.
+pub(crate) async fn run(client: Arc<Shared>, batch: Batch) -> Vec<Outcome<Found>> {
+    GetDriver::new(client, batch).read().await.finish()
+}
 
 /// A batch get between its two phases. Its transfers run, and its guards are renewed and released,
 /// whether or not anything is polled.
@@ -27,16 +33,16 @@ use crate::{Buffers, Client, Error, Found, Outcome, Result, Source};
 pub struct BatchGetState {
     outcomes: usize,
     /// In a task, so that reads are judged by when they ended and not by when the caller came back.
-    reading: AbortOnDropHandle<Get>,
+    reading: AbortOnDropHandle<GetDriver>,
 }
 
 impl BatchGetState {
-    pub(crate) async fn submit(client: &Client, batch: Batch) -> Self {
-        let mut get = Get::new(client.clone(), batch, Vec::new());
+    pub(crate) async fn submit(client: &Arc<Shared>, batch: Batch) -> Self {
+        let mut get = GetDriver::new(client.clone(), batch);
         while get.step().await == Step::Called {}
         Self {
             outcomes: get.targets.len(),
-            reading: AbortOnDropHandle::new(client.0.runtime.spawn(get.read())),
+            reading: AbortOnDropHandle::new(client.runtime.spawn(get.read())),
         }
     }
 
@@ -47,7 +53,7 @@ impl BatchGetState {
 
     pub(crate) async fn complete(self) -> Vec<Outcome<Found>> {
         match self.reading.await {
-            Ok(get) => get.conclude(),
+            Ok(get) => get.finish(),
             Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
             Err(_) => Outcome::all_closed(self.outcomes),
         }
@@ -64,14 +70,14 @@ impl fmt::Debug for BatchGetState {
 }
 
 /// A batch get, from its first lookup to its outcomes.
-pub(crate) struct Get {
+struct GetDriver {
     core: core::Get,
     driver: Driver,
     /// Each key's buffers, which are empty while a transfer has them.
     targets: Vec<Buffers>,
     /// Each key's ranges, unless the get is of whole values.
-    ranges: Vec<Result<Ranges>>,
-    intake: Intake,
+    ranges: Vec<Result<ValueRanges>>,
+    cache_fill: CacheFill,
     /// The values that keys get by a copy within this process, and how that went.
     local: BTreeMap<usize, Value>,
     copied: Result<()>,
@@ -86,37 +92,23 @@ enum Step {
     Finished,
 }
 
-impl Get {
-    /// Both phases in the caller's own task.
-    pub(crate) async fn run(client: Client, batch: Batch) -> Vec<Outcome<Found>> {
-        Self::run_ranged(client, batch, Vec::new()).await
-    }
-
-    /// Like [`run`](Self::run), with the ranges of each key, or why it is not to be read.
-    pub(crate) async fn run_ranged(
-        client: Client,
-        batch: Batch,
-        ranges: Vec<Result<Ranges>>,
-    ) -> Vec<Outcome<Found>> {
-        Self::new(client, batch, ranges).read().await.conclude()
-    }
-
-    fn new(client: Client, batch: Batch, ranges: Vec<Result<Ranges>>) -> Self {
+impl GetDriver {
+    fn new(client: Arc<Shared>, batch: Batch) -> Self {
         let target = |(key, buffers): (usize, &Buffers)| {
             batch.validity.clone()?;
-            Ok(match ranges.get(key) {
+            Ok(match batch.ranges.get(key) {
                 Some(ranges) => ranges.as_ref().map_err(Error::clone)?.target(buffers),
-                None => Target::Whole(buffers.total_len()),
+                None => ReadTarget::Whole(buffers.total_len()),
             })
         };
         let targets = batch.buffers.iter().enumerate().map(target);
-        let started = client.0.master.now();
+        let started = client.master.now();
         Self {
-            core: core::Get::new(started, batch.keys, targets, client.0.config.timeout),
+            core: core::Get::new(started, batch.keys, targets, client.config.timeout),
             driver: Driver::new(client),
             targets: batch.buffers,
-            ranges,
-            intake: Intake::default(),
+            ranges: batch.ranges,
+            cache_fill: CacheFill::default(),
             local: BTreeMap::new(),
             copied: Ok(()),
             started,
@@ -142,45 +134,48 @@ impl Get {
             Action::Wait(until) => self.await_reads(until).await,
             Action::Renew => self.driver.renew(),
             Action::Release => self.driver.release(),
-            Action::Suspect(site, suspicion) => self.driver.suspect(site, suspicion),
+            Action::MarkUnhealthy(site, health) => self.driver.mark_unhealthy(site, health),
             Action::Finish => return Step::Finished,
         }
         Step::Acted
     }
 
     async fn start_reads(&mut self) {
-        let client = &*self.driver.client.0;
+        let client = &*self.driver.client;
         self.driver.routes = client.routes.to(self.core.sites());
         let distances = self.driver.routes.iter().map(|route| route.distance());
-        let suspects = client.routes.suspects();
+        let unhealthy = client.routes.unhealthy();
         let reads = self
             .core
-            .poll_transfers(distances, &suspects, |key, object| {
+            .poll_transfers(distances, &unhealthy, |key, object| {
                 let value = (client.hot_cache.as_ref()).and_then(|it| it.get(object.version));
                 let value = value.filter(|it| it.len() as u64 == object.len);
                 value.map(|value| self.local.insert(key, value)).is_some()
             });
         if self.ranges.is_empty() {
-            self.intake.select(client, &reads).await;
+            self.cache_fill.select(client, &reads).await;
         }
 
-        let mut plan = Plan::new(Operation::Read, &self.driver.routes);
+        let mut plan = TransferPlan::new(Operation::Read, &self.driver.routes);
         for read in reads {
             let target = &mut self.targets[read.key];
-            let buffers = mem::take(self.intake.buffers(read.key).unwrap_or(target));
+            let buffers = mem::take(self.cache_fill.buffers(read.key).unwrap_or(target));
             match offsets(&self.ranges, read.key) {
                 Some(offsets) => plan.add_ranges(read, buffers, offsets),
                 None => plan.add(read, buffers),
             }
         }
-        self.driver.transfers = self.driver.launch(plan);
+        self.driver.transfers = self.driver.submit(plan);
     }
 
     async fn await_reads(&mut self, until: Duration) {
-        if let Some(arrival) = self.driver.wait(until).await {
+        if let Some(results) = self.driver.wait(until).await {
             let now = self.driver.now();
-            arrival.unload(|key, buffers, result| {
-                *self.intake.buffers(key).unwrap_or(&mut self.targets[key]) = buffers;
+            results.for_each(|key, buffers, result| {
+                *self
+                    .cache_fill
+                    .buffers(key)
+                    .unwrap_or(&mut self.targets[key]) = buffers;
                 self.core.handle_transfer(now, key, result);
             });
         }
@@ -192,23 +187,23 @@ impl Get {
             let found = self.core.result(key).and_then(|it| it.as_ref().ok());
             found.is_some_and(|it| it.source != Source::HotCache)
         };
-        let admitted = mem::take(&mut self.intake).admit(&self.driver.client.0, is_read);
+        let admitted = mem::take(&mut self.cache_fill).admit(&self.driver.client, is_read);
         self.local.extend(admitted);
-        let fill = |(&key, value): (&usize, &Value)| Fill {
+        let copy = |(&key, value): (&usize, &Value)| LocalCopy {
             key,
             value: value.clone(),
             offsets: offsets(&self.ranges, key),
         };
-        let fills: Vec<_> = self.local.iter().map(fill).collect();
-        if !fills.is_empty() {
-            let copied = local_copies::scatter(&mut self.targets, &fills).await;
+        let copies: Vec<_> = self.local.iter().map(copy).collect();
+        if !copies.is_empty() {
+            let copied = local_copies::scatter(&mut self.targets, &copies).await;
             self.copied = copied.map_err(Error::from);
         }
     }
 
-    fn conclude(self) -> Vec<Outcome<Found>> {
+    fn finish(self) -> Vec<Outcome<Found>> {
         let loaded = self.core.loaded_keys() as u64;
-        (self.driver.client.0.disk_reads).fetch_add(loaded, Ordering::Relaxed);
+        (self.driver.client.disk_reads).fetch_add(loaded, Ordering::Relaxed);
         let (mut hits, mut hot_hits, mut misses, mut bytes) = (0, 0, 0, 0);
         let results = self.core.into_results().zip(self.targets).enumerate();
         let outcomes = results.map(|(key, (result, buffers))| {
@@ -231,6 +226,6 @@ impl Get {
     }
 }
 
-fn offsets(ranges: &[Result<Ranges>], key: usize) -> Option<&[usize]> {
+fn offsets(ranges: &[Result<ValueRanges>], key: usize) -> Option<&[usize]> {
     Some(&ranges.get(key)?.as_ref().ok()?.offsets)
 }

@@ -3,52 +3,45 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-use futures::stream::{FuturesUnordered, StreamExt};
+use futures::future::{BoxFuture, FutureExt, ready};
+use futures::stream::FuturesUnordered;
 use store_protocol::{Extent, Id};
 use tokio::runtime::Handle;
 use tokio_util::task::AbortOnDropHandle;
 use transport_core::{Error, Operation, Outcome, Protocol, Request, Result, Span, TransferFuture};
 
+use super::routes::Route;
 use crate::Buffers;
 use crate::core::Transfer;
-use crate::routes::Route;
 
 /// Transfers that are being gathered.
-pub(crate) struct Plan<'a> {
+pub(crate) struct TransferPlan<'a> {
     operation: Operation,
     routes: &'a [Arc<Route>],
     /// For each route, the positions of the keys and a request for each.
-    legs: Vec<(Vec<usize>, Vec<Request>)>,
+    batches: Vec<(Vec<usize>, Vec<Request>)>,
     token: Option<Id>,
 }
 
-/// Transfers in flight, with one future for each donor. Dropping them cancels them.
-#[derive(Default)]
-pub(crate) struct Transfers(FuturesUnordered<BoxFuture<'static, Arrival>>);
+/// Transfers in state, with one future for each donor. Dropping them cancels them.
+pub(crate) type Transfers = FuturesUnordered<BoxFuture<'static, DonorResults>>;
 
 /// The finished transfers with one donor.
-pub(crate) struct Arrival {
+pub(crate) struct DonorResults {
     keys: Vec<usize>,
     /// If they were given up, the error is the reason.
-    outcomes: Result<(Vec<Outcome>, Option<Error>), Unsent>,
-}
-
-enum Flight {
-    Submitted(TransferFuture),
-    /// The first contact with a donor is made in a task, so that it holds up no other leg.
-    Opening(AbortOnDropHandle<Result<TransferFuture, Unsent>>),
+    outcomes: Result<(Vec<Outcome>, Option<Error>), Unsubmitted>,
 }
 
 /// Requests that were never submitted, and why.
-type Unsent = (Error, Vec<Request>);
+type Unsubmitted = (Error, Vec<Request>);
 
-impl<'a> Plan<'a> {
+impl<'a> TransferPlan<'a> {
     pub(crate) fn new(operation: Operation, routes: &'a [Arc<Route>]) -> Self {
         Self {
             operation,
             routes,
-            legs: routes.iter().map(|_| Default::default()).collect(),
+            batches: routes.iter().map(|_| Default::default()).collect(),
             token: None,
         }
     }
@@ -56,7 +49,7 @@ impl<'a> Plan<'a> {
     /// Adds the whole value and the front of `buffers`, which must be as long.
     pub(crate) fn add(&mut self, transfer: Transfer<'_>, buffers: Buffers) {
         let (extents, len) = (&transfer.placement.extents, transfer.object.len as usize);
-        self.load(transfer, buffers, spans(extents, 0, 0, len));
+        self.push(transfer, buffers, spans(extents, 0, 0, len));
     }
 
     /// Adds each buffer whole, paired with the bytes of the value from its offset on. Those must
@@ -72,60 +65,53 @@ impl<'a> Plan<'a> {
             all.extend(spans(extents, start, offset, buffer.len()));
             start += buffer.len();
         }
-        self.load(transfer, buffers, all);
+        self.push(transfer, buffers, all);
     }
 
-    fn load(
+    fn push(
         &mut self,
         transfer: Transfer<'_>,
         buffers: Buffers,
         spans: impl IntoIterator<Item = Span>,
     ) {
-        let (keys, requests) = &mut self.legs[transfer.placement.site as usize];
+        let (keys, requests) = &mut self.batches[transfer.placement.site as usize];
         keys.push(transfer.key);
         requests.push(Request::with_spans(self.operation, buffers, spans));
         self.token = transfer.token;
     }
 
-    /// Starts the transfers. Those with a donor that is silent for `patience` are given up.
-    pub(crate) fn launch(self, runtime: &Handle, patience: Duration) -> Transfers {
-        let legs = self.routes.iter().zip(self.legs);
-        let legs = legs.filter(|(_, (keys, _))| !keys.is_empty());
-        let legs = legs.map(|(route, (keys, requests))| -> BoxFuture<'static, _> {
-            let flight = Flight::start(runtime, route, self.token, requests, patience);
+    /// Starts the transfers. Those with a donor that is silent for `stall_timeout` are given up.
+    pub(crate) fn submit(self, runtime: &Handle, stall_timeout: Duration) -> Transfers {
+        let batches = self.routes.iter().zip(self.batches);
+        let batches = batches.filter(|(_, (keys, _))| !keys.is_empty());
+        let batches = batches.map(|(route, (keys, requests))| -> BoxFuture<'static, _> {
+            let submitted = submit(runtime, route, self.token, requests, stall_timeout);
             let route = route.clone();
             Box::pin(async move {
-                let outcomes = match flight.submitted().await {
-                    Ok(transfer) => Ok(watch(transfer, &route, patience).await),
-                    Err(unsent) => Err(unsent),
+                let outcomes = match submitted.await {
+                    Ok(transfer) => Ok(watch(transfer, &route, stall_timeout).await),
+                    Err(unsubmitted) => Err(unsubmitted),
                 };
-                Arrival { keys, outcomes }
+                DonorResults { keys, outcomes }
             })
         });
-        Transfers(legs.collect())
+        batches.collect()
     }
 }
 
-impl Transfers {
-    /// The next donor's to end, if any are left. Dropping this future loses none.
-    pub(crate) async fn next(&mut self) -> Option<Arrival> {
-        self.0.next().await
-    }
-}
-
-impl Arrival {
-    /// Gives `land` the position of each key, its buffers and its result.
-    pub(crate) fn unload(self, mut land: impl FnMut(usize, Buffers, Result<Protocol>)) {
+impl DonorResults {
+    /// Gives `handle` the position of each key, its buffers and its result.
+    pub(crate) fn for_each(self, mut handle: impl FnMut(usize, Buffers, Result<Protocol>)) {
         let keys = self.keys.into_iter();
         match self.outcomes {
             Ok((outcomes, stall)) => keys.zip(outcomes).for_each(|(key, outcome)| {
                 let result = result_of(&outcome, stall.as_ref());
-                land(key, outcome.into_buffers(), result);
+                handle(key, outcome.into_buffers(), result);
             }),
             Err((error, requests)) => {
                 let mut buffers = requests.into_iter().map(Request::into_buffers);
                 keys.for_each(|key| {
-                    land(key, buffers.next().unwrap_or_default(), Err(error.clone()))
+                    handle(key, buffers.next().unwrap_or_default(), Err(error.clone()))
                 });
             }
         }
@@ -136,12 +122,12 @@ impl Arrival {
 async fn watch(
     mut transfer: TransferFuture,
     route: &Route,
-    patience: Duration,
+    stall_timeout: Duration,
 ) -> (Vec<Outcome>, Option<Error>) {
     tokio::select! {
         biased;
         outcomes = &mut transfer => (outcomes, None),
-        stall = route.silence(patience) => {
+        stall = route.silence(stall_timeout) => {
             transfer.cancel();
             (transfer.await, Some(stall))
         }
@@ -159,32 +145,26 @@ fn result_of(outcome: &Outcome, stall: Option<&Error>) -> Result<Protocol> {
     outcome.protocol().ok_or_else(nothing_moved)
 }
 
-impl Flight {
-    fn start(
-        runtime: &Handle,
-        route: &Arc<Route>,
-        token: Option<Id>,
-        requests: Vec<Request>,
-        patience: Duration,
-    ) -> Self {
-        if let Some(peer) = route.peer(token) {
-            return Self::Submitted(peer.submit(requests));
-        }
-        let route = route.clone();
-        Self::Opening(AbortOnDropHandle::new(runtime.spawn(async move {
-            match route.open(token, patience).await {
-                Ok(peer) => Ok(peer.submit(requests)),
-                Err(error) => Err((error, requests)),
-            }
-        })))
+/// Submits at once, but for the first contact with a donor. That is made in a task, so that it holds
+/// up no other donor.
+fn submit(
+    runtime: &Handle,
+    route: &Arc<Route>,
+    token: Option<Id>,
+    requests: Vec<Request>,
+    stall_timeout: Duration,
+) -> impl Future<Output = Result<TransferFuture, Unsubmitted>> + use<> {
+    if let Some(peer) = route.peer(token) {
+        return ready(Ok(peer.submit(requests))).left_future();
     }
-
-    async fn submitted(self) -> Result<TransferFuture, Unsent> {
-        match self {
-            Self::Submitted(future) => Ok(future),
-            Self::Opening(task) => task.await.unwrap_or(Err((Error::Closed, Vec::new()))),
+    let route = route.clone();
+    let task = AbortOnDropHandle::new(runtime.spawn(async move {
+        match route.open(token, stall_timeout).await {
+            Ok(peer) => Ok(peer.submit(requests)),
+            Err(error) => Err((error, requests)),
         }
-    }
+    }));
+    async { task.await.unwrap_or(Err((Error::Closed, Vec::new()))) }.right_future()
 }
 
 /// Pairs `len` bytes of the buffers from `start` on with those of the object from `offset` on.

@@ -13,7 +13,7 @@ use tokio_util::task::AbortOnDropHandle;
 use transfer_engine::{Engine, Peer};
 use transport_core::{Error, LinkToken, PeerAddress, Result};
 
-use crate::core::{Distance, Suspects, Suspicion};
+use crate::core::{Distance, Unhealthy, UnhealthyDonors};
 
 /// How often a donor that failed a transfer is asked whether it is back.
 const RECHECK: Duration = Duration::from_secs(2);
@@ -32,10 +32,10 @@ pub(crate) struct Routes {
     /// By donor id, with the time of the last use.
     known: Mutex<HashMap<u64, (Arc<Route>, Instant)>>,
     /// By donor id, the task that waits for the donor to answer again.
-    suspects: Mutex<HashMap<u64, (Suspicion, AbortOnDropHandle<()>)>>,
+    unhealthy: Mutex<HashMap<u64, (Unhealthy, AbortOnDropHandle<()>)>>,
 }
 
-/// The way to one life of one donor.
+/// The way to one incarnation of one donor.
 pub(crate) struct Route {
     engine: Engine,
     site: Site,
@@ -54,7 +54,7 @@ impl Routes {
             home,
             runtime: Handle::current(),
             known: Mutex::default(),
-            suspects: Mutex::default(),
+            unhealthy: Mutex::default(),
         }
     }
 
@@ -67,14 +67,14 @@ impl Routes {
         let now = Instant::now();
         let mut known = self.known.lock();
         let route_to = |site: &Site| {
-            // A donor with a disk keeps its id from one life to the next.
+            // A donor with a disk keeps its id from one incarnation to the next.
             if let Some((route, used_at)) = known.get_mut(&site.donor)
                 && route.site.incarnation == site.incarnation
             {
                 *used_at = now;
                 return route.clone();
             }
-            self.suspects.lock().remove(&site.donor);
+            self.unhealthy.lock().remove(&site.donor);
             known.retain(|_, (route, used_at)| {
                 let is_sibling = route.site.incarnation == site.incarnation;
                 let kept_for = if is_sibling { IDLE_SIBLING } else { IDLE_ROUTE };
@@ -87,26 +87,26 @@ impl Routes {
         sites.iter().map(route_to).collect()
     }
 
-    /// Keeps `suspicion`, or a graver one that it has, on a donor until that answers again.
-    pub(crate) fn suspect(&self, route: &Arc<Route>, suspicion: Suspicion) {
-        let mut suspects = self.suspects.lock();
-        match suspects.get(&route.site.donor) {
-            Some((held, recovery)) if *held >= suspicion && !recovery.is_finished() => {}
+    /// Marks a donor until it answers again. A graver mark that it has stays.
+    pub(crate) fn mark_unhealthy(&self, route: &Arc<Route>, health: Unhealthy) {
+        let mut unhealthy = self.unhealthy.lock();
+        match unhealthy.get(&route.site.donor) {
+            Some((held, recovery)) if *held >= health && !recovery.is_finished() => {}
             _ => {
-                let recovery = route.clone().recovery(suspicion);
+                let recovery = route.clone().recovery(health);
                 // One that stays away for this long may be offered no more.
                 let task = self.runtime.spawn(async {
                     let _ = timeout(IDLE_ROUTE, recovery).await;
                 });
-                suspects.insert(route.site.donor, (suspicion, AbortOnDropHandle::new(task)));
+                unhealthy.insert(route.site.donor, (health, AbortOnDropHandle::new(task)));
             }
         }
     }
 
-    pub(crate) fn suspects(&self) -> Suspects {
-        let mut suspects = self.suspects.lock();
-        suspects.retain(|_, (_, recovery)| !recovery.is_finished());
-        suspects.iter().map(|(&donor, it)| (donor, it.0)).collect()
+    pub(crate) fn unhealthy(&self) -> UnhealthyDonors {
+        let mut unhealthy = self.unhealthy.lock();
+        unhealthy.retain(|_, (_, recovery)| !recovery.is_finished());
+        unhealthy.iter().map(|(&donor, it)| (donor, it.0)).collect()
     }
 }
 
@@ -139,17 +139,17 @@ impl Route {
         self.under(token, self.reader.get()?).ok()
     }
 
-    /// Like [`peer`](Self::peer), but opens the route first, within `patience`.
-    pub(crate) async fn open(&self, token: Option<Id>, patience: Duration) -> Result<Peer> {
+    /// Like [`peer`](Self::peer), but opens the route first, within `stall_timeout`.
+    pub(crate) async fn open(&self, token: Option<Id>, stall_timeout: Duration) -> Result<Peer> {
         // Callers take turns to open, so without this their waits for a frozen donor would add up.
-        let reader = timeout(patience, self.reader()).await;
-        self.under(token, reader.map_err(|_| self.timed_out(patience))??)
+        let reader = timeout(stall_timeout, self.reader()).await;
+        self.under(token, reader.map_err(|_| self.timed_out(stall_timeout))??)
     }
 
-    /// Resolves once the donor has gone `patience` without answering on its peer port. Unlike a
+    /// Resolves once the donor has gone `stall_timeout` without answering on its peer port. Unlike a
     /// deadline, that tells a frozen or cut-off donor from a long transfer.
-    pub(crate) async fn silence(&self, patience: Duration) -> Error {
-        let pause = patience / 4;
+    pub(crate) async fn silence(&self, stall_timeout: Duration) -> Error {
+        let pause = stall_timeout / 4;
         let answer = async || {
             loop {
                 sleep(pause).await;
@@ -158,14 +158,14 @@ impl Route {
                 }
             }
         };
-        while timeout(patience, answer()).await.is_ok() {}
-        self.timed_out(patience)
+        while timeout(stall_timeout, answer()).await.is_ok() {}
+        self.timed_out(stall_timeout)
     }
 
     /// Resolves once the donor answers, or is known to be gone for good.
-    async fn recovery(self: Arc<Self>, suspicion: Suspicion) {
-        // Calls fail while a donor is given up, and the silence may have been this process's own.
-        if suspicion < Suspicion::GivenUp {
+    async fn recovery(self: Arc<Self>, health: Unhealthy) {
+        // Calls fail while a donor is down, and the silence may have been this process's own.
+        if health < Unhealthy::Down {
             sleep(RECHECK).await;
         }
         loop {
@@ -197,7 +197,7 @@ impl Route {
         let opening = self.reader.get_or_try_init(async || {
             let opened = self.engine.open_at(&self.site.address.parse()?).await;
             let opened = opened.map_err(|error| self.explain(error))?;
-            // Another life of the engine may have anything at the donor's addresses.
+            // Another incarnation of the engine may have anything at the donor's addresses.
             match opened.incarnation() == Some(self.site.incarnation.into()) {
                 true => Ok(opened),
                 false => Err(Error::Stale {
@@ -248,7 +248,7 @@ mod tests {
 
     use super::*;
 
-    const PATIENCE: Duration = Duration::from_secs(1);
+    const STALL_TIMEOUT: Duration = Duration::from_secs(1);
 
     async fn tcp_engine() -> Engine {
         let mut config = EngineConfig::default();
@@ -276,7 +276,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn a_donor_is_silent_or_suspect_only_while_it_does_not_answer() {
+    async fn a_donor_is_silent_or_unhealthy_only_while_it_does_not_answer() {
         let engine = tcp_engine().await;
         let mute = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
         let site = |donor, address| Site {
@@ -291,22 +291,22 @@ mod tests {
         ];
         let routes = Routes::new(engine.clone(), engine.address().clone());
         let [live, frozen] = routes.to(&sites).try_into().ok().unwrap();
-        routes.suspect(&live, Suspicion::GivenUp);
-        routes.suspect(&frozen, Suspicion::Ailing);
-        assert_eq!(routes.suspects().len(), 2);
+        routes.mark_unhealthy(&live, Unhealthy::Down);
+        routes.mark_unhealthy(&frozen, Unhealthy::Degraded);
+        assert_eq!(routes.unhealthy().len(), 2);
 
         let watch = async {
-            frozen.silence(PATIENCE).await;
-            while routes.suspects().into_keys().ne([2]) {
-                sleep(PATIENCE / 10).await;
+            frozen.silence(STALL_TIMEOUT).await;
+            while routes.unhealthy().into_keys().ne([2]) {
+                sleep(STALL_TIMEOUT / 10).await;
             }
         };
         tokio::select! {
-            error = live.silence(PATIENCE) => panic!("{error}"),
-            watched = timeout(30 * PATIENCE, watch) => watched.unwrap(),
+            error = live.silence(STALL_TIMEOUT) => panic!("{error}"),
+            watched = timeout(30 * STALL_TIMEOUT, watch) => watched.unwrap(),
         }
 
-        let asked = timeout(RECHECK, live.recovery(Suspicion::GivenUp)).await;
-        asked.expect("a donor that was given up is asked at once");
+        let asked = timeout(RECHECK, live.recovery(Unhealthy::Down)).await;
+        asked.expect("a donor that is down is asked at once");
     }
 }

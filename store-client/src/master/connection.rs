@@ -13,7 +13,7 @@ use tokio::sync::{Notify, oneshot};
 use transfer_engine::Secret;
 use transfer_engine::metadata::{self, MasterAddress};
 
-use crate::core::{Hold, answers};
+use crate::core::{HoldTiming, replies};
 use crate::{Error, Result};
 
 /// How long the release of a guard waits for a call to travel with. Alone it costs a fifth of a small get.
@@ -22,11 +22,11 @@ const RELEASE_DELAY: Duration = Duration::from_millis(1);
 /// An id whose answers no call waits for.
 const PING_CALL: u64 = u64::MAX;
 
-pub(crate) struct Session {
+pub(super) struct Connection {
     sender: Sender<ToMaster>,
     calls: Arc<Mutex<Calls>>,
     has_unsent: Arc<Notify>,
-    welcome: Welcome,
+    pub(super) welcome: Welcome,
 }
 
 #[derive(Default)]
@@ -37,9 +37,9 @@ struct Calls {
 }
 
 /// A call, and the guard or reservation that it takes. Dropping it releases that, answered or not.
-pub(crate) struct Ticket {
-    session: Arc<Session>,
-    hold: Hold,
+pub(crate) struct CallHandle {
+    connection: Arc<Connection>,
+    pub(crate) hold: HoldTiming,
     is_answered: bool,
     held: Option<Held>,
 }
@@ -51,7 +51,7 @@ enum Held {
 }
 
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum DialError {
+pub(super) enum DialError {
     #[error(transparent)]
     Election(#[from] metadata::Error),
     #[error(transparent)]
@@ -62,7 +62,7 @@ pub(crate) enum DialError {
 
 impl DialError {
     /// Whether dialling again would end the same way.
-    pub(crate) fn is_permanent(&self) -> bool {
+    pub(super) fn is_permanent(&self) -> bool {
         match self {
             Self::Connection(error) => error.is_permanent(),
             Self::Election(error) => error.is_permanent(),
@@ -71,14 +71,14 @@ impl DialError {
     }
 }
 
-impl Session {
-    /// Connects to the master that leads. The future serves the connection, and shows `hear` each
+impl Connection {
+    /// Connects to the master that leads. The future serves the connection, and shows `on_frame` each
     /// frame or part of one. It ends with the connection, or as soon as another master leads.
-    pub(crate) async fn dial<H: Fn(Option<&Reply>) + Send>(
+    pub(super) async fn dial<H: Fn(Option<&Reply>) + Send>(
         master: &MasterAddress,
         secret: Option<&Secret>,
         caller: Caller,
-        hear: H,
+        on_frame: H,
     ) -> Result<(Self, impl Future<Output = ()> + Send + use<H>), DialError> {
         let leader = master.resolve().await?;
         let mut superseded = Box::pin({
@@ -90,9 +90,9 @@ impl Session {
             () = &mut superseded => return Err(DialError::Superseded),
         };
         let calls = Arc::<Mutex<Calls>>::default();
-        let dispatch = Dispatcher(calls.clone()).run(receiver, hear);
+        let dispatch = Dispatcher(calls.clone()).run(receiver, on_frame);
         let has_unsent = Arc::<Notify>::default();
-        let flush = flush_stragglers(sender.clone(), has_unsent.clone());
+        let flush = flush_releases(sender.clone(), has_unsent.clone());
         let serve = async {
             tokio::select! {
                 () = dispatch => {}
@@ -100,47 +100,43 @@ impl Session {
                 () = superseded => tracing::debug!("another master leads now"),
             }
         };
-        let session = Self {
+        let connection = Self {
             sender,
             calls,
             has_unsent,
             welcome,
         };
-        Ok((session, serve))
+        Ok((connection, serve))
     }
 
-    pub(crate) fn welcome(&self) -> &Welcome {
-        &self.welcome
-    }
-
-    pub(crate) fn is_open(&self) -> bool {
+    pub(super) fn is_open(&self) -> bool {
         !self.calls.lock().is_closed
     }
 
-    pub(crate) fn ping(&self, ping: Ping) {
+    pub(super) fn ping(&self, ping: Ping) {
         let message = ToMaster::new(PING_CALL, Call::Ping(ping));
         self.sender.send(&message).expect("a ping fits a frame");
     }
 
     /// Sends `heartbeat`, and returns the time until the next.
-    pub(crate) fn beat(&self, heartbeat: Heartbeat) -> Duration {
+    pub(super) fn send_heartbeat(&self, heartbeat: Heartbeat) -> Duration {
         let message = ToMaster::one_way(Call::Heartbeat(heartbeat));
         self.sender.send(&message).expect("a name fits a frame");
         self.welcome.heartbeat_interval()
     }
 
-    pub(crate) fn close(&self) {
+    fn close(&self) {
         self.calls.lock().is_closed = true;
         self.sender.close();
     }
 
     /// Gives `message` an id, sends it, and waits for its answer; `None` if the connection ends, or
     /// the master no longer leads.
-    pub(crate) async fn call(
+    pub(super) async fn call(
         self: &Arc<Self>,
         now: Duration,
         message: &mut ToMaster,
-    ) -> Result<Option<(Reply, Ticket)>> {
+    ) -> Result<Option<(Reply, CallHandle)>> {
         let (answer, answered) = oneshot::channel();
         {
             let mut calls = self.calls.lock();
@@ -151,9 +147,9 @@ impl Session {
             message.id = calls.last_id;
             calls.unanswered.insert(message.id, answer);
         }
-        let mut ticket = Ticket {
-            session: self.clone(),
-            hold: Hold::new(now, message.id, &self.welcome),
+        let mut handle = CallHandle {
+            connection: self.clone(),
+            hold: HoldTiming::new(now, message.id, &self.welcome),
             is_answered: false,
             held: match message.call {
                 Some(Call::Lookup(_) | Call::AwaitLookup(_)) => Some(Held::Guard),
@@ -168,71 +164,71 @@ impl Session {
         let Ok(reply) = answered.await else {
             return Ok(None);
         };
-        ticket.is_answered = true;
+        handle.is_answered = true;
         if !matches!(&reply, Some(Reply::Located(it)) if !it.sites.is_empty()) {
-            ticket.held = None;
+            handle.held = None;
         }
-        let reply = answers::accepted(reply)?;
+        let reply = replies::accepted(reply)?;
         if reply.is_none() {
             self.close();
         }
-        Ok(reply.map(|reply| (reply, ticket)))
+        Ok(reply.map(|reply| (reply, handle)))
     }
 }
 
-impl Drop for Session {
+impl Drop for Connection {
     fn drop(&mut self) {
         self.sender.flush();
         self.sender.close();
     }
 }
 
-impl Ticket {
-    pub(crate) fn hold(&self) -> Hold {
-        self.hold
-    }
-
-    pub(crate) fn shares_connection_with(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.session, &other.session)
+impl CallHandle {
+    pub(super) fn shares_connection_with(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.connection, &other.connection)
     }
 
     pub(crate) fn renew(&self) {
         self.queue(Call::Renew);
-        self.session.sender.flush();
+        self.connection.sender.flush();
     }
 
     /// The call's connection, for the one later call that ends its hold instead of a release.
-    pub(crate) fn into_session(mut self) -> Arc<Session> {
+    pub(super) fn into_connection(mut self) -> Arc<Connection> {
         self.held = None;
-        self.session.clone()
+        self.connection.clone()
     }
 
     fn queue(&self, verb: fn(store_protocol::CallRef) -> Call) {
         let call = self.hold.call;
         let message = ToMaster::one_way(verb(store_protocol::CallRef { call }));
-        self.session
+        self.connection
             .sender
             .queue(&message)
             .expect("an id fits a frame");
     }
 }
 
-impl Drop for Ticket {
+impl Drop for CallHandle {
     fn drop(&mut self) {
         if !self.is_answered {
-            self.session.calls.lock().unanswered.remove(&self.hold.call);
+            self.connection
+                .calls
+                .lock()
+                .unanswered
+                .remove(&self.hold.call);
         }
         if let Some(held) = self.held {
             self.queue(Call::Release);
             match held {
-                Held::Reservation => self.session.sender.flush(),
-                Held::Guard => self.session.has_unsent.notify_one(),
+                Held::Reservation => self.connection.sender.flush(),
+                Held::Guard => self.connection.has_unsent.notify_one(),
             }
         }
     }
 }
 
-async fn flush_stragglers(sender: Sender<ToMaster>, has_unsent: Arc<Notify>) {
+async fn flush_releases(sender: Sender<ToMaster>, has_unsent: Arc<Notify>) {
     loop {
         has_unsent.notified().await;
         tokio::time::sleep(RELEASE_DELAY).await;
@@ -244,13 +240,13 @@ async fn flush_stragglers(sender: Sender<ToMaster>, has_unsent: Arc<Notify>) {
 struct Dispatcher(Arc<Mutex<Calls>>);
 
 impl Dispatcher {
-    async fn run(self, mut receiver: Receiver<FromMaster>, hear: impl Fn(Option<&Reply>)) {
+    async fn run(self, mut receiver: Receiver<FromMaster>, on_frame: impl Fn(Option<&Reply>)) {
         loop {
             let message = match receiver.next_or_part().await {
                 Ok(message) => message,
                 Err(error) => return tracing::debug!(%error, "the master's connection ended"),
             };
-            hear(message.as_ref().and_then(|it| it.reply.as_ref()));
+            on_frame(message.as_ref().and_then(|it| it.reply.as_ref()));
             let Some(FromMaster { id, reply }) = message else {
                 continue;
             };

@@ -1,4 +1,4 @@
-//! A link against a scripted master, a millisecond at a time.
+//! A detector against a scripted master, a millisecond at a time.
 
 use std::mem;
 
@@ -22,7 +22,7 @@ enum Master {
 }
 
 struct Rig {
-    link: Link,
+    detector: FailureDetector,
     now: Duration,
     master: Master,
     has_unanswered_ping: bool,
@@ -33,7 +33,7 @@ impl Rig {
     /// A client that has been connected, and idle, for so long.
     fn idle_for(time: Duration) -> Self {
         let mut rig = Self {
-            link: Link::new(Duration::ZERO, &Config::default()),
+            detector: FailureDetector::new(Duration::ZERO, &Config::default()),
             now: Duration::ZERO,
             master: Master::Ready,
             has_unanswered_ping: false,
@@ -49,7 +49,7 @@ impl Rig {
 
     fn step(&mut self) {
         self.now += ms(1);
-        let (link, now) = (&mut self.link, self.now);
+        let (detector, now) = (&mut self.detector, self.now);
         let readiness = match self.master {
             Master::Ready => Some(Readiness::Ready),
             Master::Rebuilding => Some(Readiness::Rebuilding),
@@ -57,52 +57,52 @@ impl Rig {
             Master::Frozen | Master::Dead => None,
         };
         loop {
-            match link.poll_duty(now) {
-                Duty::Dial => self.dials += 1,
-                Duty::Ping(_) => self.has_unanswered_ping = true,
-                Duty::Sleep(_) => break,
+            match detector.poll_action(now) {
+                DetectorAction::Dial => self.dials += 1,
+                DetectorAction::Ping(_) => self.has_unanswered_ping = true,
+                DetectorAction::Sleep(_) => break,
             }
         }
         if self.master == Master::Dead {
-            if link.is_connected {
-                link.handle_close(now);
+            if detector.is_connected {
+                detector.handle_close(now);
             }
-            (0..mem::take(&mut self.dials)).for_each(|_| link.handle_dial_failure(now, false));
+            (0..mem::take(&mut self.dials)).for_each(|_| detector.handle_dial_failure(now, false));
         } else if let Some(readiness) = readiness {
             if mem::take(&mut self.dials) > 0 {
                 let welcome = Welcome {
                     is_rebuilding: readiness == Readiness::Rebuilding,
                     ..Welcome::default()
                 };
-                link.handle_welcome(now, &welcome);
-            } else if link.is_connected && mem::take(&mut self.has_unanswered_ping) {
-                link.handle_reply(now, Some(&Reply::Pong(readiness.into())));
+                detector.handle_welcome(now, &welcome);
+            } else if detector.is_connected && mem::take(&mut self.has_unanswered_ping) {
+                detector.handle_reply(now, Some(&Reply::Pong(readiness.into())));
             }
         }
     }
 
     /// How a call ends, and how long that takes. The master turns `Ready` after `recovery`.
-    fn call_until(&mut self, need: Need, recovery: Duration) -> (Result<(), Expiry>, Duration) {
-        let (began, wait) = (self.now, self.link.begin(self.now, need));
+    fn call_until(&mut self, kind: CallKind, recovery: Duration) -> (Result<(), Expiry>, Duration) {
+        let (began, wait) = (self.now, self.detector.begin(self.now, kind));
         let mut is_blocked = false;
         loop {
-            if !self.link.admits(self.now, &wait) && !mem::replace(&mut is_blocked, true) {
-                self.link.handle_blocked_call(self.now, &wait);
+            if !self.detector.admits(self.now, &wait) && !mem::replace(&mut is_blocked, true) {
+                self.detector.handle_blocked_call(self.now, &wait);
             }
             if self.now - began >= recovery {
                 self.master = Master::Ready;
             }
-            if self.master == Master::Ready && self.link.admits(self.now, &wait) {
+            if self.master == Master::Ready && self.detector.admits(self.now, &wait) {
                 return (Ok(()), self.now - began);
-            } else if let Err(expiry) = self.link.poll_wait(self.now, &wait) {
+            } else if let Err(expiry) = self.detector.poll_wait(self.now, &wait) {
                 return (Err(expiry), self.now - began);
             }
             self.step();
         }
     }
 
-    fn call(&mut self, need: Need) -> (Result<(), Expiry>, Duration) {
-        self.call_until(need, Duration::MAX)
+    fn call(&mut self, kind: CallKind) -> (Result<(), Expiry>, Duration) {
+        self.call_until(kind, Duration::MAX)
     }
 }
 
@@ -132,22 +132,22 @@ proptest! {
         let began = rig.now;
         rig.master = outage;
         rig.idle(idle);
-        let at_once = if outage == Master::Frozen { LAST_CHANCE } else { ms(2) };
+        let at_once = if outage == Master::Frozen { GRACE_PERIOD } else { ms(2) };
 
-        prop_assert_eq!(rig.call(Need::Prompt).0, Err(expiry));
+        prop_assert_eq!(rig.call(CallKind::Urgent).0, Err(expiry));
         prop_assert!(rig.now - began <= ms(950).max(idle + at_once));
-        prop_assert!(rig.call(Need::Prompt).1 <= at_once);
+        prop_assert!(rig.call(CallKind::Urgent).1 <= at_once);
 
-        prop_assert!(rig.call(Need::Index).0.is_err());
+        prop_assert!(rig.call(CallKind::Index).0.is_err());
         prop_assert!((TIMEOUT..TIMEOUT + ms(300)).contains(&(rig.now - began)));
         rig.idle(ms(300));
-        for need in [Need::Index, Need::Prompt] {
-            let (result, took) = rig.call(need);
+        for kind in [CallKind::Index, CallKind::Urgent] {
+            let (result, took) = rig.call(kind);
             prop_assert_eq!((result, took <= at_once), (Err(expiry), true));
         }
 
         rig.idle(idle_at_the_end);
-        prop_assert_eq!(rig.call_until(Need::Prompt, Duration::ZERO).0, Ok(()));
+        prop_assert_eq!(rig.call_until(CallKind::Urgent, Duration::ZERO).0, Ok(()));
     }
 
     #[test]
@@ -160,14 +160,14 @@ proptest! {
         rig.master = outage;
         rig.idle(ms(2000) + idle);
         rig.master = Master::Frozen;
-        prop_assert_eq!(rig.call_until(Need::Prompt, delay).0, Ok(()));
+        prop_assert_eq!(rig.call_until(CallKind::Urgent, delay).0, Ok(()));
     }
 
     #[test]
     fn other_calls_ride_out_a_takeover((outage, _) in outage(), length in up_to(9900)) {
         let mut rig = Rig::idle_for(ms(100));
         rig.master = outage;
-        let (result, took) = rig.call_until(Need::Index, length);
+        let (result, took) = rig.call_until(CallKind::Index, length);
         prop_assert_eq!((result, took <= length + ms(60)), (Ok(()), true));
     }
 
@@ -176,10 +176,10 @@ proptest! {
         let mut rig = Rig::idle_for(before);
         rig.master = Master::Frozen;
         rig.idle(ms(250));
-        let wait = rig.link.begin(rig.now, Need::Prompt);
+        let wait = rig.detector.begin(rig.now, CallKind::Urgent);
         rig.now += pause;
         for _ in 0..100 {
-            prop_assert!(rig.link.poll_wait(rig.now, &wait).is_ok());
+            prop_assert!(rig.detector.poll_wait(rig.now, &wait).is_ok());
             rig.step();
         }
     }
@@ -191,8 +191,8 @@ fn refusals_that_give_way_to_silence_hold_up_one_call() {
     rig.master = Master::Dead;
     rig.idle(ms(2000));
     rig.master = Master::Frozen;
-    let waits = [(); 3].map(|()| rig.call(Need::Prompt).1);
-    assert_eq!(waits, [ms(250), LAST_CHANCE, LAST_CHANCE]);
+    let waits = [(); 3].map(|()| rig.call(CallKind::Urgent).1);
+    assert_eq!(waits, [ms(250), GRACE_PERIOD, GRACE_PERIOD]);
 }
 
 #[test]
@@ -200,28 +200,34 @@ fn a_connection_that_speaks_again_is_kept() {
     let mut rig = Rig::idle_for(ms(100));
     rig.master = Master::Frozen;
     rig.idle(ms(2000));
-    assert!(rig.dials > 0 && rig.link.needs_connection(rig.now));
-    rig.link.handle_reply(rig.now, None);
-    assert!(!rig.link.needs_connection(rig.now));
+    assert!(rig.dials > 0 && rig.detector.needs_connection(rig.now));
+    rig.detector.handle_reply(rig.now, None);
+    assert!(!rig.detector.needs_connection(rig.now));
 }
 
 #[test]
 fn a_busy_master_has_the_whole_timeout() {
     let mut rig = Rig::idle_for(ms(100));
     rig.master = Master::Busy;
-    assert_eq!(rig.call(Need::Prompt), (Err(Expiry::Unanswered), TIMEOUT));
-    assert_eq!(rig.call_until(Need::Prompt, ms(5000)), (Ok(()), ms(5000)));
+    assert_eq!(
+        rig.call(CallKind::Urgent),
+        (Err(Expiry::Unanswered), TIMEOUT)
+    );
+    assert_eq!(
+        rig.call_until(CallKind::Urgent, ms(5000)),
+        (Ok(()), ms(5000))
+    );
 }
 
 #[test]
 fn a_long_answer_that_keeps_arriving_is_no_outage() {
     let mut rig = Rig::idle_for(ms(100));
-    let wait = rig.link.begin(rig.now, Need::Prompt);
+    let wait = rig.detector.begin(rig.now, CallKind::Urgent);
     rig.master = Master::Frozen;
     for _ in 0..10 {
         rig.idle(ms(500));
-        assert!(rig.link.poll_wait(rig.now, &wait).is_ok());
-        rig.link.handle_reply(rig.now, None);
+        assert!(rig.detector.poll_wait(rig.now, &wait).is_ok());
+        rig.detector.handle_reply(rig.now, None);
     }
 }
 
@@ -230,6 +236,12 @@ fn a_rebuild_holds_up_no_call_that_needs_no_index() {
     let mut rig = Rig::idle_for(ms(100));
     rig.master = Master::Rebuilding;
     rig.idle(2 * TIMEOUT);
-    let admits = |need| rig.link.admits(rig.now, &rig.link.begin(rig.now, need));
-    assert_eq!((admits(Need::Contact), admits(Need::Index)), (true, false));
+    let admits = |kind| {
+        rig.detector
+            .admits(rig.now, &rig.detector.begin(rig.now, kind))
+    };
+    assert_eq!(
+        (admits(CallKind::Contact), admits(CallKind::Index)),
+        (true, false)
+    );
 }

@@ -1,23 +1,25 @@
 //! Runs a [`Put`] against the master and the donors.
 
 use std::mem;
+use std::sync::Arc;
 
 use te_metrics::store::InFlight;
 use transport_core::Operation;
 
-use crate::client::Batch;
+use super::Driver;
+use crate::batch::Batch;
 use crate::core::{Action, Put};
-use crate::driver::Driver;
-use crate::transfers::Plan;
-use crate::{Buffers, Client, Outcome, PutOptions, Stored};
+use crate::donors::TransferPlan;
+use crate::shared::Shared;
+use crate::{Buffers, Outcome, PutOptions, Stored};
 
 pub(crate) async fn run(
-    client: &Client,
+    client: &Arc<Shared>,
     batch: Batch,
     options: &PutOptions,
 ) -> Vec<Outcome<Stored>> {
     let (_in_flight, driver) = (InFlight::begin(), Driver::new(client.clone()));
-    let (started, timeout, mut values) = (driver.now(), client.0.config.timeout, batch.buffers);
+    let (started, timeout, mut values) = (driver.now(), client.config.timeout, batch.buffers);
     let len = |value: &Buffers| batch.validity.clone().map(|()| value.total_len());
     let mut put = Put::new(
         started,
@@ -36,30 +38,30 @@ pub(crate) async fn run(
         Outcome { result, buffers }
     });
     let outcomes = outcomes.collect();
-    te_metrics::store::record_put(bytes, client.0.master.now() - started);
+    te_metrics::store::record_put(bytes, client.master.now() - started);
     outcomes
 }
 
 /// A value's buffers are empty while a transfer has them.
 async fn drive(put: &mut Put, mut driver: Driver, values: &mut [Buffers]) {
     loop {
-        match put.poll_action(driver.now(), || driver.client.0.routes.suspects()) {
+        match put.poll_action(driver.now(), || driver.client.routes.unhealthy()) {
             Action::Call(call) => {
                 let reply = driver.call(call).await;
                 put.handle_reply(driver.now(), reply);
             }
             Action::Transfer => {
-                driver.routes = driver.client.0.routes.to(put.sites());
-                let mut plan = Plan::new(Operation::Write, &driver.routes);
-                for write in put.poll_transfers(&driver.client.0.routes.suspects()) {
+                driver.routes = driver.client.routes.to(put.sites());
+                let mut plan = TransferPlan::new(Operation::Write, &driver.routes);
+                for write in put.poll_transfers(&driver.client.routes.unhealthy()) {
                     plan.add(write, mem::take(&mut values[write.key]));
                 }
-                driver.transfers = driver.launch(plan);
+                driver.transfers = driver.submit(plan);
             }
             Action::Wait(until) => {
-                if let Some(arrival) = driver.wait(until).await {
+                if let Some(results) = driver.wait(until).await {
                     let now = driver.now();
-                    arrival.unload(|key, buffers, result| {
+                    results.for_each(|key, buffers, result| {
                         values[key] = buffers;
                         put.handle_transfer(now, key, result);
                     });
@@ -67,7 +69,7 @@ async fn drive(put: &mut Put, mut driver: Driver, values: &mut [Buffers]) {
             }
             Action::Renew => driver.renew(),
             Action::Release => driver.release(),
-            Action::Suspect(site, suspicion) => driver.suspect(site, suspicion),
+            Action::MarkUnhealthy(site, health) => driver.mark_unhealthy(site, health),
             Action::Finish => return,
         }
     }

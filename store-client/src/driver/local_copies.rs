@@ -10,37 +10,37 @@ use crate::Buffers;
 use crate::hot_cache::Value;
 
 /// What the buffers of one object are to get.
-pub(crate) struct Fill<'a> {
+pub(super) struct LocalCopy<'a> {
     /// The position of the object's buffers.
-    pub(crate) key: usize,
-    pub(crate) value: Value,
+    pub(super) key: usize,
+    pub(super) value: Value,
     /// Where in the value each buffer starts, if not after the one before.
-    pub(crate) offsets: Option<&'a [usize]>,
+    pub(super) offsets: Option<&'a [usize]>,
 }
 
 /// Copies here, or on a thread that may block if the copy waits for a device.
-pub(crate) async fn scatter(objects: &mut [Buffers], fills: &[Fill<'_>]) -> Result<()> {
+pub(super) async fn scatter(objects: &mut [Buffers], copies: &[LocalCopy<'_>]) -> Result<()> {
     let (mut sources, mut counts) = (Vec::new(), Vec::new());
-    for fill in fills {
-        let buffers = &objects[fill.key];
-        let ranges = ranges(buffers, fill.value.len(), fill.offsets);
-        sources.extend(ranges.map(|range| (fill.value.clone(), range)));
+    for copy in copies {
+        let buffers = &objects[copy.key];
+        let ranges = ranges(buffers, copy.value.len(), copy.offsets);
+        sources.extend(ranges.map(|range| (copy.value.clone(), range)));
         counts.push(buffers.len());
     }
-    let all = fills.iter().flat_map(|it| mem::take(&mut objects[it.key]));
+    let all = copies.iter().flat_map(|it| mem::take(&mut objects[it.key]));
     let mut all: Buffers = all.collect();
     let is_on_device = all.is_on_device();
-    let copy = move || {
+    let run = move || {
         let sources = sources.iter().map(|(value, range)| &value[range.clone()]);
         (all.scatter(sources), all)
     };
     let (result, all) = match is_on_device {
-        true => (tokio::task::spawn_blocking(copy).await).or(Err(Error::Closed))?,
-        false => copy(),
+        true => (tokio::task::spawn_blocking(run).await).or(Err(Error::Closed))?,
+        false => run(),
     };
     let mut all = all.into_iter();
-    for (fill, count) in fills.iter().zip(counts) {
-        objects[fill.key] = all.by_ref().take(count).collect();
+    for (copy, count) in copies.iter().zip(counts) {
+        objects[copy.key] = all.by_ref().take(count).collect();
     }
     result
 }

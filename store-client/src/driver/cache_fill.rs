@@ -10,22 +10,22 @@ use std::sync::Arc;
 use store_protocol::Id;
 
 use crate::Buffers;
-use crate::client::Shared;
 use crate::core::Transfer;
 use crate::hot_cache::Value;
 use crate::registration::Registration;
+use crate::shared::Shared;
 
 /// The values that one get reads for the hot cache. Together they fit its budget.
 #[derive(Default)]
-pub(crate) struct Intake {
+pub(super) struct CacheFill {
     /// By the position of their key.
     values: BTreeMap<usize, (Id, Buffers)>,
     memory: Vec<Registration>,
 }
 
-impl Intake {
+impl CacheFill {
     /// Finds room for those of `reads` that the cache wants, in place of their keys' earlier reads.
-    pub(crate) async fn select(&mut self, client: &Shared, reads: &[Transfer<'_>]) {
+    pub(super) async fn select(&mut self, client: &Shared, reads: &[Transfer<'_>]) {
         let Some(cache) = &client.hot_cache else {
             return;
         };
@@ -53,12 +53,12 @@ impl Intake {
     }
 
     /// What the key at this position is read into, if not its caller's buffers.
-    pub(crate) fn buffers(&mut self, key: usize) -> Option<&mut Buffers> {
+    pub(super) fn buffers(&mut self, key: usize) -> Option<&mut Buffers> {
         self.values.get_mut(&key).map(|(_, buffers)| buffers)
     }
 
     /// Puts the value of each key that `is_read` into the cache, and returns those.
-    pub(crate) fn admit(
+    pub(super) fn admit(
         self,
         client: &Shared,
         is_read: impl Fn(usize) -> bool,

@@ -1,0 +1,61 @@
+//! What the clones of a client, and its calls in flight, have in common.
+
+use std::sync::atomic::AtomicU64;
+use std::sync::{Arc, Weak};
+
+use store_protocol::{Caller, Heartbeat};
+use tokio::runtime::Handle;
+use transfer_engine::Engine;
+
+use crate::donors::Routes;
+use crate::hot_cache::HotCache;
+use crate::master::Master;
+use crate::session_budget::SessionBudget;
+use crate::{Config, Result};
+
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) master: Master,
+    pub(crate) routes: Routes,
+    pub(crate) hot_cache: Option<HotCache>,
+    pub(crate) session_budget: SessionBudget,
+    pub(crate) disk_reads: AtomicU64,
+    pub(crate) runtime: Handle,
+}
+
+impl Shared {
+    pub(crate) async fn connect(engine: Engine, master: &str, config: Config) -> Result<Arc<Self>> {
+        let home = config.home.as_ref().unwrap_or(engine.address()).clone();
+        let caller = Caller::new(&config.tenant, &home);
+        let secret = engine.secret().cloned();
+        let shared = Arc::new(Self {
+            master: Master::connect(master, secret, caller, &config).await?,
+            routes: Routes::new(engine, home),
+            hot_cache: HotCache::new(&config),
+            session_budget: SessionBudget::new(config.put_session_bytes),
+            disk_reads: AtomicU64::new(0),
+            runtime: Handle::current(),
+            config,
+        });
+        tokio::spawn(send_heartbeats(Arc::downgrade(&shared)));
+        Ok(shared)
+    }
+}
+
+/// Runs for as long as anything else holds the client.
+async fn send_heartbeats(client: Weak<Shared>) {
+    while let Some(shared) = client.upgrade() {
+        let engine = shared.routes.engine();
+        let heartbeat = || {
+            Heartbeat::new(
+                engine.incarnation().into(),
+                engine.name(),
+                engine.queue_pairs(),
+            )
+            .with_metrics_at(te_metrics::scrape_address(engine.address().host()))
+        };
+        let pause = shared.master.send_heartbeat(heartbeat);
+        drop(shared);
+        tokio::time::sleep(pause).await;
+    }
+}
