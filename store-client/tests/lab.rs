@@ -264,7 +264,7 @@ async fn a_lost_copy_is_rebuilt_over_rdma() {
 
     first.kill();
     check(&client, 1).await;
-    eventually_async(TIMEOUT, async || third.holdings().copies == 1).await;
+    eventually_async(TIMEOUT, async || third.usage().copies == 1).await;
     assert_eq!(master.stat(1_u64.to_be_bytes()).unwrap().segments.len(), 2);
     assert_eq!(second.shutdown().await.lost_objects, Some(0));
     check(&client, 1).await;

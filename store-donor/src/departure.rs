@@ -9,7 +9,7 @@ use tokio::time::{Duration, Instant, sleep, timeout, timeout_at};
 use crate::service::Standing;
 
 /// Enough for a standby to take over from a master that has died, under default settings.
-pub const TAKEOVER_TIME: Duration = Duration::from_secs(3);
+pub const FAILOVER_TIME: Duration = Duration::from_secs(3);
 
 /// How a donor left its store.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -12,10 +12,10 @@ use transfer_engine::{Buffer, Engine};
 
 use crate::adoption::Adopter;
 use crate::backing::set_aside;
-use crate::departure::{Departure, Notice, TAKEOVER_TIME};
+use crate::departure::{Departure, FAILOVER_TIME, Notice};
 use crate::disk::Disk;
 use crate::ledger::{Ledger, Legacy};
-use crate::manifest::Holdings;
+use crate::manifest::DonorUsage;
 use crate::service::{DiskUse, Service, Standing};
 use crate::succession::{Inheritance, Offering};
 use crate::{Backing, Config, Error, SuccessorListener};
@@ -109,7 +109,7 @@ impl Donor {
         let name = config.name.unwrap_or_else(|| engine.name().to_owned());
         let folder = config.disk.map(|it| it.folder);
         let (mut donor, mut service) = Self::new(engine, name, memory, disk, master, folder);
-        service.leave_patience = config.leave_patience;
+        service.outage_timeout = config.outage_timeout;
         service.file = file;
         let is_replaceable = config.is_replaceable && config.backing == Backing::Anonymous;
         donor.offering = is_replaceable.then(|| service.offering());
@@ -198,19 +198,19 @@ impl Donor {
     }
 
     /// What the master has committed here.
-    pub fn holdings(&self) -> Holdings {
-        self.ledger.lock().holdings()
+    pub fn usage(&self) -> DonorUsage {
+        self.ledger.lock().usage()
     }
 
     /// Has the master hide the objects on its disk and write no more there, while its memory stays
     /// in the store. The disk keeps them for its next donor. Says whether a master has agreed
-    /// within [`TAKEOVER_TIME`]; if not, the next one is told.
+    /// within [`FAILOVER_TIME`]; if not, the next one is told.
     pub async fn withdraw_disk(&self) -> bool {
         self.disk_use
             .send_modify(|it| *it = DiskUse::Withdrawing.max(*it));
         let mut answers = self.disk_use.subscribe();
         let answer = answers.wait_for(|it| *it == DiskUse::Withdrawn);
-        tokio::time::timeout(TAKEOVER_TIME, answer).await.is_ok()
+        tokio::time::timeout(FAILOVER_TIME, answer).await.is_ok()
     }
 
     /// Takes no more puts, hands its objects over, and leaves at the end of `grace` (at most a day).

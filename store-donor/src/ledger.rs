@@ -13,7 +13,7 @@ use std::time::Duration;
 use store_protocol::{Ack, Commit, Extent, Fetch, Id, Join, Joined, Load, Orders, Spill, micros};
 
 pub(crate) use self::transfer::LedgerState;
-use crate::manifest::{Holdings, Manifest};
+use crate::manifest::{DonorUsage, Manifest};
 use crate::witness::Witness;
 
 /// A donor's manifest, and its place in the master's stream of orders.
@@ -130,7 +130,7 @@ impl Ledger {
             attempt: self.joins,
             start_count: self.start_count,
             predecessor: self.predecessor,
-            has_copies: self.holdings().copies > 0,
+            has_copies: self.usage().copies > 0,
             is_migrated: self.is_migrated,
             ..offer
         };
@@ -237,8 +237,8 @@ impl Ledger {
         self.manifest.copies()
     }
 
-    pub fn holdings(&self) -> Holdings {
-        self.manifest.holdings()
+    pub fn usage(&self) -> DonorUsage {
+        self.manifest.usage()
     }
 }
 
@@ -289,19 +289,19 @@ mod tests {
             ..heartbeat(2)
         };
         assert_eq!(ledger.obey(START, GUARD, orders).unwrap().ack.sequence, 2);
-        let Holdings { copies, bytes } = ledger.holdings();
+        let DonorUsage { copies, bytes } = ledger.usage();
         assert_eq!((copies, bytes), (1, 200));
 
         ledger.join(START, Join::default());
         ledger.obey(START, GUARD, first_orders(8)).unwrap();
-        assert_eq!(ledger.holdings().copies, 1);
+        assert_eq!(ledger.usage().copies, 1);
 
         let wipe = Orders {
             wipe: true,
             ..heartbeat(2)
         };
         ledger.obey(START, GUARD, wipe).unwrap();
-        assert_eq!(ledger.holdings(), Holdings::default());
+        assert_eq!(ledger.usage(), DonorUsage::default());
     }
 
     #[test]

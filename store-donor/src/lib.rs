@@ -40,11 +40,11 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 pub use backing::Backing;
-pub use departure::{Departure, TAKEOVER_TIME};
+pub use departure::{Departure, FAILOVER_TIME};
 #[cfg(fuzzing)]
 pub use disk::fuzzing;
 pub use donor::Donor;
-pub use manifest::Holdings;
+pub use manifest::DonorUsage;
 pub use mounts::{MountId, Mounts};
 pub use succession::{Replacement, Successor, SuccessorListener, TakeOverError};
 
@@ -66,8 +66,8 @@ pub struct Config {
     /// How long [`Donor::start`] keeps trying to reach the master. Default: 10 s.
     pub join_timeout: Duration,
     /// How long the master may have been away before [`Donor::hand_over`] stops waiting for it. With
-    /// a disk that is at most [`TAKEOVER_TIME`]. Default: the whole of the handover's time.
-    pub leave_patience: Option<Duration>,
+    /// a disk that is at most [`FAILOVER_TIME`]. Default: the whole of the handover's time.
+    pub outage_timeout: Option<Duration>,
     /// The name of its segment, by which puts prefer it. Default: the engine's.
     pub name: Option<String>,
     /// Where objects go when the memory is full. Default: nowhere.
@@ -130,7 +130,7 @@ impl Config {
             capacity,
             backing: Backing::default(),
             join_timeout: Duration::from_secs(10),
-            leave_patience: None,
+            outage_timeout: None,
             name: None,
             disk: None,
             takes_granted_disk: true,

@@ -23,7 +23,7 @@ pub(crate) struct Manifest {
 /// How much a donor holds.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
-pub struct Holdings {
+pub struct DonorUsage {
     /// Copies of objects, in memory and on disk.
     pub copies: usize,
     /// The sum of their lengths.
@@ -74,8 +74,8 @@ impl Manifest {
         page
     }
 
-    pub(crate) fn holdings(&self) -> Holdings {
-        Holdings {
+    pub(crate) fn usage(&self) -> DonorUsage {
+        DonorUsage {
             copies: self.copies.len(),
             bytes: self.bytes,
         }

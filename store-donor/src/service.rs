@@ -19,7 +19,7 @@ use transfer_engine::metadata::{self, MasterAddress};
 use transfer_engine::{Buffer, Engine, FileRange, LinkToken};
 
 use crate::backing;
-use crate::departure::{Departure, Notice, TAKEOVER_TIME};
+use crate::departure::{Departure, FAILOVER_TIME, Notice};
 use crate::disk::Disk;
 use crate::fetcher::Fetcher;
 use crate::ledger::{BadOrders, Ledger, Legacy};
@@ -63,7 +63,7 @@ pub(crate) struct Service {
     ledger: Arc<Mutex<Ledger>>,
     standing: watch::Sender<Standing>,
     notice: Notice,
-    pub(crate) leave_patience: Option<Duration>,
+    pub(crate) outage_timeout: Option<Duration>,
     pauses: mpsc::Receiver<Pause>,
 }
 
@@ -147,7 +147,7 @@ impl Service {
             ledger: Arc::new(Ledger::inheriting(legacy.unwrap_or_default()).into()),
             standing,
             notice,
-            leave_patience: None,
+            outage_timeout: None,
             pauses: mpsc::channel(1).1,
         }
     }
@@ -159,8 +159,8 @@ impl Service {
     pub(crate) async fn run(mut self) {
         let notice = self.notice.clone();
         // With a disk it can do without a master.
-        let own = self.disk.as_ref().map(|_| TAKEOVER_TIME);
-        let patience = self.leave_patience.into_iter().chain(own).min();
+        let own = self.disk.as_ref().map(|_| FAILOVER_TIME);
+        let patience = self.outage_timeout.into_iter().chain(own).min();
         let forsaken = notice.forsaken(self.standing.subscribe(), patience);
         let file = self.file.take();
         let left = tokio::select! {
@@ -225,7 +225,7 @@ impl Service {
     /// Resolves once a donor that is to leave has no reason to wait for a master.
     async fn time_to_go(&self) {
         self.notice.changed_from(None).await;
-        if self.ledger.lock().holdings().copies > 0 {
+        if self.ledger.lock().usage().copies > 0 {
             self.notice.overdue_by(Duration::ZERO).await;
         }
     }

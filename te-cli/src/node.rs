@@ -173,7 +173,7 @@ fn master_for_clients<'a>(engine: &Engine, master: &'a str) -> &'a str {
 }
 
 async fn leave(donor: Donor, within: Duration, mut signals: StopSignals) {
-    let copies = donor.holdings().copies;
+    let copies = donor.usage().copies;
     if copies > 0 && !within.is_zero() {
         info!("handing over for up to {within:?}; another signal cuts that short");
     }

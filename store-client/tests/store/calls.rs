@@ -30,7 +30,7 @@ async fn a_value_is_put_found_read_and_removed() {
         })
     ));
     assert!(client.exists(odd_key).await.unwrap());
-    assert_eq!(cluster.donors[0].holdings().bytes, 5001);
+    assert_eq!(cluster.donors[0].usage().bytes, 5001);
 
     let got = client.get(odd_key, blank(client, 6000).await).await;
     assert_found(&got, 1, 5001);
@@ -42,7 +42,7 @@ async fn a_value_is_put_found_read_and_removed() {
     );
 
     client.remove(odd_key).await.unwrap();
-    assert_eq!(cluster.donors[0].holdings().copies, 0);
+    assert_eq!(cluster.donors[0].usage().copies, 0);
     assert_fails!(client.remove(odd_key).await, Error::NotFound);
     assert_fails!(
         client.get(odd_key, got.buffers).await.result,
@@ -246,12 +246,7 @@ fn results_and_buffers_come_back_in_the_callers_order() {
             let value = value(&client, seed, len_of(seed)).await;
             client.put(key(seed), value).await.result.unwrap();
         }
-        assert!(
-            cluster
-                .donors
-                .iter()
-                .all(|donor| donor.holdings().copies > 0)
-        );
+        assert!(cluster.donors.iter().all(|donor| donor.usage().copies > 0));
         (cluster, client)
     });
 

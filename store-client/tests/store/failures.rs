@@ -103,7 +103,7 @@ async fn a_new_master_reuses_no_space_that_a_reader_of_the_old_one_may_trust() {
     assert_fails!(get_page(&client, 1).await.result, Error::NotFound);
     assert_found(&get_page(&client, 2).await, 2, PAGE);
     assert!(donors[0].is_joined());
-    assert_eq!(donors[0].holdings().copies, 1);
+    assert_eq!(donors[0].usage().copies, 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]
@@ -162,5 +162,5 @@ async fn puts_go_around_a_donor_that_turns_every_token_away() {
     cluster.add_donor(4).await;
 
     store(&cluster.client, 0..4, 1).await;
-    assert_eq!(cluster.donors[0].holdings().copies, 4);
+    assert_eq!(cluster.donors[0].usage().copies, 4);
 }

@@ -38,7 +38,7 @@ async fn readers_of_a_key_that_is_being_replaced_get_whole_values_that_never_go_
         }
     };
     tokio::join!(write, read);
-    assert_eq!(cluster.donors[0].holdings().copies, 1);
+    assert_eq!(cluster.donors[0].usage().copies, 1);
 }
 
 #[tokio::test(flavor = "multi_thread")]

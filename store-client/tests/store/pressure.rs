@@ -18,7 +18,7 @@ async fn a_burst_of_puts_at_a_full_store_evicts_and_succeeds() {
 
     let usage = client.usage().await.unwrap();
     assert_eq!((usage.objects, usage.evictions), (16, 12 * 20));
-    let held = cluster.donors.iter().map(|donor| donor.holdings().copies);
+    let held = cluster.donors.iter().map(|donor| donor.usage().copies);
     assert_eq!(held.sum::<usize>(), 16);
 }
 

@@ -51,8 +51,7 @@ async fn lose_one_donor_and_then_the_other(fail: fn(&mut Process)) {
             .is_some_and(|it| it.segments.len() == 2)
     };
     let is_rebuilt = async || {
-        cluster.donors[0].holdings().copies > KEYS as usize
-            && keys(0..KEYS).into_iter().all(is_whole)
+        cluster.donors[0].usage().copies > KEYS as usize && keys(0..KEYS).into_iter().all(is_whole)
     };
     eventually_async(TIMEOUT, is_rebuilt).await;
     second.kill();
@@ -149,7 +148,7 @@ async fn a_copy_that_its_writer_could_not_make_is_made_in_the_background() {
         put[0].result,
         Ok(Stored::Written { replicas: 1, .. })
     ));
-    eventually_async(TIMEOUT, async || shut.holdings().copies == 1).await;
+    eventually_async(TIMEOUT, async || shut.usage().copies == 1).await;
     cluster.donors[0].hand_over(Duration::ZERO).await;
     check_pages(client, 1..2).await;
 }

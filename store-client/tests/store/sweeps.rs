@@ -25,7 +25,7 @@ async fn bulk_removals_cover_an_index_of_many_steps_and_spare_leases_unless_forc
     assert_eq!(client.remove_all(&plain).await.unwrap(), 2248);
     assert_eq!(master.remove_all(false).await, 0);
     assert_eq!(master.remove_all(true).await, 2);
-    assert_eq!(cluster.donors[0].holdings().copies, 0);
+    assert_eq!(cluster.donors[0].usage().copies, 0);
 }
 
 #[tokio::test(flavor = "multi_thread")]

@@ -50,5 +50,5 @@ pub fn read_journal(pieces: &[(&[u8], &[u8])], junk_at_end: &[u8]) {
     let copies = found.into_iter().map(|it| it.copy);
     copies.for_each(|copy| manifest.commit(copy, Duration::ZERO));
     let page = manifest.page_after(None, Duration::ZERO);
-    assert!(!page.is_last || page.copies.len() == manifest.holdings().copies);
+    assert!(!page.is_last || page.copies.len() == manifest.usage().copies);
 }

@@ -103,7 +103,7 @@ mod tests {
         let mut new = Ledger::succeeding(42);
         old.start_export();
         assert!(new.import(secs(5), old.export(secs(101)).unwrap()));
-        assert_eq!(new.holdings(), old.holdings());
+        assert_eq!(new.usage(), old.usage());
         let expected = Join {
             predecessor: 42,
             ..old.join(secs(102), Join::default())

@@ -133,7 +133,7 @@ impl Successor {
             Some(preview) => Some(preview.open().await.map_err(TakeOverError::Lost)?),
             None => None,
         };
-        let copies = ledger.holdings().copies;
+        let copies = ledger.usage().copies;
         let inheritance = Inheritance {
             donor: self.offer.donor,
             ledger,

@@ -260,7 +260,7 @@ impl Connection {
         let mut config = store_donor::Config::new(settings.global_segment_size);
         config.name = Some(segment.own());
         // A server's exit does not wait long for a master that is gone.
-        config.leave_patience = Some(store_donor::TAKEOVER_TIME);
+        config.outage_timeout = Some(store_donor::FAILOVER_TIME);
         let mounts = Mounts::new(engine.clone(), &master, &config);
         let mut donor = None;
         if settings.global_segment_size > 0 {

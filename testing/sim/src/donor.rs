@@ -211,8 +211,8 @@ impl World {
                 self.disks[at].list(copy)?;
             }
         }
-        let holdings = self.donors[at].ledger.holdings();
-        assert_eq!(holdings.copies, self.listed_copies(at).count());
+        let usage = self.donors[at].ledger.usage();
+        assert_eq!(usage.copies, self.listed_copies(at).count());
         self.donors[at].duties = Some(duties);
 
         if self.mishap(1) {
