@@ -172,15 +172,3 @@ fn a_donor_takes_no_put_before_it_is_on_the_roster() {
     rig.event(Event::RosterSaved);
     assert_eq!(statuses_of(&rig.located(put)), [Status::Done]);
 }
-
-#[test]
-fn a_donor_of_an_earlier_release_is_told_to_upgrade() {
-    let mut rig = Rig::without_donors(no_lease());
-    let old = Join {
-        version: 0,
-        ..offer(DONOR, PAGE)
-    };
-    let join = rig.send(DONOR, Call::Join(old));
-    assert!(matches!(rig.answer(join), Some(Reply::Refusal(it))
-        if it.reason() == Reason::Incompatible && it.detail.contains("upgrade")));
-}

@@ -51,7 +51,6 @@ impl Cluster {
 
     pub(super) fn join(&mut self, donor: u64, address: &str, pages: u64, disk_pages: u64) {
         let join = Join {
-            version: VERSION,
             address: address.into(),
             disk_bytes: disk_pages * PAGE,
             ..offer(SessionId(donor), pages * PAGE)
