@@ -178,7 +178,8 @@ impl Fetcher {
 
 impl Batch {
     async fn run(self, engine: Engine, cancel: CancellationToken) -> Ended {
-        let opened = cancel.run_until_cancelled(open(&engine, &self.source));
+        let open = engine.open_exact(&self.source.address, self.source.incarnation.into());
+        let opened = cancel.run_until_cancelled(open);
         let peer = match opened.await.unwrap_or(Err(TransferError::Cancelled.into())) {
             Ok(peer) => peer,
             Err(error) => return self.turn_back(&error),
@@ -222,16 +223,6 @@ impl Batch {
             source: None,
         }
     }
-}
-
-async fn open(engine: &Engine, source: &Site) -> transfer_engine::Result<Peer> {
-    let peer = engine.open_at(&source.address.parse()?).await?;
-    // Another life of the engine may have anything at the source's addresses.
-    if peer.incarnation() != Some(source.incarnation.into()) {
-        let peer = source.address.clone();
-        return Err(TransferError::Stale { peer }.into());
-    }
-    Ok(peer)
 }
 
 /// Each local range that gets some of the object's bytes, with where the source has those. `None`

@@ -105,30 +105,19 @@ impl EngineFlags {
             listen_on(&mut config, address, is_address)?;
         }
 
-        let (devices, matrix) = (self.devices(), self.matrix()?);
+        config.set_mooncake_devices(self.device_name.as_deref().unwrap_or_default());
+        let matrix = self.matrix()?;
         #[cfg(feature = "rdma")]
         {
             let rdma = &mut config.rdma;
-            if !devices.is_empty() {
-                rdma.devices = devices;
-            }
             let all_near = (!self.auto_discovery).then(PriorityMatrix::default);
             rdma.priority_matrix = matrix.or(rdma.priority_matrix.take()).or(all_near);
         }
         #[cfg(not(feature = "rdma"))]
-        if !devices.is_empty() || matrix.is_some() {
-            tracing::warn!("the choice of devices does nothing, since this build has no RDMA");
+        if matrix.is_some() {
+            tracing::warn!("the priority matrix does nothing, since this build has no RDMA");
         }
         Ok(config)
-    }
-
-    fn devices(&self) -> Vec<String> {
-        let names = self.device_name.iter().flat_map(|names| names.split(','));
-        names
-            .map(str::trim)
-            .filter(|name| !name.is_empty())
-            .map(str::to_owned)
-            .collect()
     }
 
     fn matrix(&self) -> Result<Option<PriorityMatrix>> {

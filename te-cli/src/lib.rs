@@ -44,7 +44,7 @@ use crate::{child::Launcher, ignored::DeferredLog, logging::LogFlags};
 #[doc(hidden)]
 pub use crate::{
     http::relay::{Exchange, relay},
-    logging::{Suppressed, Throttle, one_line},
+    logging::{LogQueue, one_line},
 };
 
 /// Moves and stores LLM KV cache across an inference cluster

@@ -7,7 +7,6 @@ mod logging;
 #[allow(unsafe_code)]
 mod memory;
 mod node;
-mod peers;
 #[allow(unsafe_code)]
 mod process;
 mod runtime;

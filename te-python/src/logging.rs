@@ -3,59 +3,38 @@
 //! The threads that move data only queue their events. A thread of this module waits for the GIL.
 
 use std::{
-    fmt::{self, Write},
-    mem,
+    fmt,
     sync::{
         OnceLock,
-        atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering},
+        atomic::{AtomicBool, AtomicI64, AtomicUsize, Ordering},
     },
-    thread::{self, Thread},
+    thread,
     time::{Duration, Instant},
 };
 
-use parking_lot::Mutex;
 use pyo3::{intern, prelude::*};
-use te_cli::{Throttle, one_line};
-use tracing::{Event, Level, Metadata, Subscriber, field::Field, span, subscriber::Interest};
+use te_cli::{LogQueue, one_line};
+use tracing::Level;
 
 use crate::process::{self, PerProcess};
 
-const MAX_QUEUED: usize = 4096;
 /// How soon a change of the logger's level to `DEBUG` or below is noticed, and how often
 /// suppressed lines are counted.
 const TICK: Duration = Duration::from_secs(1);
 /// How long the exit waits for handlers that run on other threads.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
-/// The starts of this project's crate names. Other crates are heard only when they warn.
-const OWN_CRATES: [&str; 7] = [
-    "kvferry",
-    "memory_cuda",
-    "metadata",
-    "store_",
-    "te_",
-    "transfer_engine",
-    "transport_",
-];
+const EXIT_TIMEOUT: Duration = Duration::from_secs(2);
 
 static LOG: PerProcess<Log> = PerProcess::new();
 /// Events below this Python level are not even formatted. Those from `INFO` up are rare, so they
 /// are always left to the logger.
-static THRESHOLD: AtomicU8 = AtomicU8::new(number(Level::INFO));
+static THRESHOLD: AtomicI64 = AtomicI64::new(number(Level::INFO));
 
 #[derive(Default)]
 struct Log {
-    queue: Mutex<Queue>,
-    throttle: Throttle,
-    courier: OnceLock<Thread>,
+    queue: LogQueue,
     /// How many threads are inside Python's `logging` on this module's behalf.
     delivering: AtomicUsize,
     is_closed: AtomicBool,
-}
-
-#[derive(Default)]
-struct Queue {
-    records: Vec<(Level, String)>,
-    dropped: usize,
 }
 
 /// Applies `MC_LOG_LEVEL` and starts forwarding events. It may be repeated.
@@ -63,12 +42,13 @@ struct Queue {
 /// The import does not do this, since the `kvferry` command has a subscriber of its own.
 pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
     helper(py)?.call_method0("apply_environment")?;
-    let _ = tracing::subscriber::set_global_default(Forwarder);
+    let is_wanted = |level| number(level) >= THRESHOLD.load(Ordering::Relaxed);
+    LogQueue::subscribe(|| &Log::get().queue, is_wanted);
     let log = Log::get();
-    if log.courier.get().is_none() {
+    if log.queue.reader.get().is_none() {
         let builder = thread::Builder::new().name("kvferry-log".to_owned());
-        let courier = builder.spawn(|| log.carry())?;
-        log.courier.get_or_init(|| courier.thread().clone());
+        let reader = builder.spawn(|| log.forward())?;
+        log.queue.reader.get_or_init(|| reader.thread().clone());
     }
     log.deliver(py, None)
 }
@@ -97,11 +77,11 @@ pub(crate) fn close(py: Python<'_>) -> PyResult<()> {
     log.is_closed.store(true, Ordering::SeqCst);
     py.detach(|| {
         let started = Instant::now();
-        while log.delivering.load(Ordering::SeqCst) > 0 && started.elapsed() < EXIT_PATIENCE {
+        while log.delivering.load(Ordering::SeqCst) > 0 && started.elapsed() < EXIT_TIMEOUT {
             thread::sleep(Duration::from_millis(1));
         }
     });
-    log.queue_suppressed();
+    log.queue.count_suppressed();
     log.deliver(py, None)
 }
 
@@ -110,27 +90,11 @@ impl Log {
         LOG.cell().get_or_init(Self::default)
     }
 
-    fn push(&self, level: Level, message: String) {
-        let mut queue = self.queue.lock();
-        match queue.records.len() < MAX_QUEUED {
-            true => queue.records.push((level, message)),
-            false => queue.dropped += 1,
-        }
-        drop(queue);
-        self.courier.get().map(Thread::unpark);
-    }
-
-    fn queue_suppressed(&self) {
-        for suppressed in self.throttle.take_suppressed() {
-            self.push(Level::WARN, suppressed.to_string());
-        }
-    }
-
-    fn carry(&self) {
+    fn forward(&self) {
         let mut counted = Instant::now();
         while !self.is_closed.load(Ordering::SeqCst) {
             if counted.elapsed() >= TICK {
-                self.queue_suppressed();
+                self.queue.count_suppressed();
                 counted = Instant::now();
             }
             Python::try_attach(|py| {
@@ -146,23 +110,15 @@ impl Log {
         if self.is_closed.load(Ordering::SeqCst) && !process::is_main_thread() {
             return Ok(());
         }
-        let Queue { records, dropped } = mem::take(&mut *self.queue.lock());
-        let gap = (dropped > 0).then(|| {
-            let message = format!("{dropped} log records were dropped, as they came too fast");
-            (Level::WARN, message)
-        });
-        let records = records.into_iter().chain(gap).chain(last);
-        let records: Vec<_> = records
+        let records: Vec<_> = (self.queue.take().into_iter().chain(last))
             .map(|(level, text)| (number(level), one_line(&text)))
             .collect();
 
         self.delivering.fetch_add(1, Ordering::SeqCst);
         let level = helper(py).and_then(|it| it.call_method1(intern!(py, "deliver"), (records,)));
         self.delivering.fetch_sub(1, Ordering::SeqCst);
-        let threshold = level?
-            .extract::<i64>()?
-            .clamp(0, number(Level::INFO).into());
-        THRESHOLD.store(threshold as u8, Ordering::Relaxed);
+        let level: i64 = level?.extract()?;
+        THRESHOLD.store(level.min(number(Level::INFO)), Ordering::Relaxed);
         Ok(())
     }
 }
@@ -177,7 +133,7 @@ fn helper(py: Python<'_>) -> PyResult<&Bound<'_, PyModule>> {
     Ok(HELPER.get_or_init(|| helper).bind(py))
 }
 
-const fn number(level: Level) -> u8 {
+const fn number(level: Level) -> i64 {
     match level {
         Level::ERROR => 40,
         Level::WARN => 30,
@@ -185,48 +141,4 @@ const fn number(level: Level) -> u8 {
         Level::DEBUG => 10,
         Level::TRACE => 5,
     }
-}
-
-/// Queues events, and has no use for spans.
-struct Forwarder;
-
-impl Subscriber for Forwarder {
-    fn register_callsite(&self, site: &'static Metadata<'static>) -> Interest {
-        let is_own = (OWN_CRATES.iter()).any(|name| site.target().starts_with(name));
-        match site.is_event() && (is_own || *site.level() <= Level::WARN) {
-            true => Interest::sometimes(),
-            false => Interest::never(),
-        }
-    }
-
-    fn enabled(&self, site: &Metadata<'_>) -> bool {
-        number(*site.level()) >= THRESHOLD.load(Ordering::Relaxed)
-    }
-
-    fn event(&self, event: &Event<'_>) {
-        let log = Log::get();
-        if !log.throttle.admits(event.metadata(), Instant::now()) {
-            return;
-        }
-        let (mut message, mut fields) = (String::new(), String::new());
-        event.record(&mut |field: &Field, value: &dyn fmt::Debug| {
-            let _ = match field.name() {
-                "message" => write!(message, "{value:?}"),
-                name => write!(fields, " {name}={value:?}"),
-            };
-        });
-        log.push(*event.metadata().level(), message + &fields);
-    }
-
-    fn new_span(&self, _: &span::Attributes<'_>) -> span::Id {
-        span::Id::from_u64(1)
-    }
-
-    fn record(&self, _: &span::Id, _: &span::Record<'_>) {}
-
-    fn record_follows_from(&self, _: &span::Id, _: &span::Id) {}
-
-    fn enter(&self, _: &span::Id) {}
-
-    fn exit(&self, _: &span::Id) {}
 }

@@ -10,12 +10,9 @@ use std::{
 };
 
 use memory_cuda::{Cuda, gpu_of};
-use pyo3::prelude::*;
 use rustix::mm::{MsyncFlags, msync};
 use tokio::sync::oneshot;
 use transport_core::{Access, Buffer, Error, Memory, Region, Result};
-
-use crate::runtime;
 
 /// The memory that a caller lends to one call. It tells when all of that has been let go.
 #[derive(Debug)]
@@ -54,11 +51,6 @@ impl Loan {
     pub(crate) async fn returned(self) {
         drop(self.guard);
         let _ = self.guard_dropped.await;
-    }
-
-    /// Blocks until the loan is [returned](Self::returned).
-    pub(crate) fn wait(self, py: Python<'_>) {
-        runtime::wait(py, self.returned());
     }
 }
 

@@ -1,4 +1,4 @@
-//! An engine as Python sees it: memory by address, and peers by name.
+//! An engine as Python sees it: memory by address.
 
 use std::{
     sync::{Arc, Weak},
@@ -8,15 +8,12 @@ use std::{
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
 use pyo3::{exceptions::PyValueError, prelude::*};
-use transfer_engine::{
-    Access, Buffer, Engine, EngineConfig, Protocol, Region, Result, TransferError,
-};
+use transfer_engine::{Access, Buffer, Engine, EngineConfig, Region, Result, TransferError};
 use transport_core::provider::RegionTable;
 
 use crate::{
     logging,
     memory::{self, Loan},
-    peers::Peers,
     process::PerProcess,
     runtime,
 };
@@ -31,7 +28,6 @@ static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
 pub(crate) struct Node {
     engine: Engine,
     regions: RwLock<RegionTable<()>>,
-    peers: Peers,
     /// How long it waits for a server that has yet to start.
     pub(crate) start_timeout: Duration,
 }
@@ -54,7 +50,8 @@ impl Node {
         }
         Ok(py.detach(|| {
             let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
-            choose_transport(&mut config, protocol, device_name)?;
+            config.set_mooncake_protocol(protocol)?;
+            config.set_mooncake_devices(device_name);
             Ok(config)
         }))
     }
@@ -63,7 +60,6 @@ impl Node {
         let start_timeout = config.start_timeout;
         let engine = Engine::start(config).await?;
         let node = Arc::new(Self {
-            peers: Peers::new(engine.clone()),
             regions: RwLock::default(),
             engine,
             start_timeout,
@@ -76,10 +72,6 @@ impl Node {
 
     pub(crate) fn engine(&self) -> &Engine {
         &self.engine
-    }
-
-    pub(crate) fn peers(&self) -> &Peers {
-        &self.peers
     }
 
     /// The `len` bytes at `addr`, on the host or a GPU. If no registered region holds them all,
@@ -173,38 +165,4 @@ pub(crate) fn shut_down_all(py: Python<'_>) {
     let nodes: Vec<_> = nodes.lock().iter().filter_map(Weak::upgrade).collect();
     let shutdowns = nodes.iter().map(|node| node.engine.shutdown());
     runtime::wait(py, join_all(shutdowns));
-}
-
-fn choose_transport(config: &mut EngineConfig, protocol: &str, device_name: &str) -> Result<()> {
-    match protocol.trim().to_ascii_lowercase().as_str() {
-        // Frameworks pass "rdma" on hosts with no device too.
-        "" | "auto" | "rdma" => {}
-        // `MC_FORCE_TCP` is set.
-        "tcp" if config.protocols == Protocol::Tcp.into() => {}
-        // The frameworks' default, which says only that there is no RDMA.
-        "tcp" => config.protocols = "local,tcp".parse()?,
-        list if list.contains(',') => config.protocols = list.parse()?,
-        _ => {
-            let reason = format!(
-                "there is no protocol {protocol:?}; use \"rdma\", \"tcp\" or \"local,tcp\""
-            );
-            return Err(TransferError::Invalid(reason).into());
-        }
-    }
-    let devices = device_names(device_name);
-    if !devices.is_empty() {
-        #[cfg(feature = "rdma")]
-        {
-            config.rdma.devices = devices;
-        }
-        #[cfg(not(feature = "rdma"))]
-        tracing::warn!("the choice of devices does nothing, since this build has no RDMA");
-    }
-    Ok(())
-}
-
-/// The names in a list that commas separate.
-pub(crate) fn device_names(list: &str) -> Vec<String> {
-    let names = list.split(',').map(str::trim);
-    (names.filter(|name| !name.is_empty()).map(str::to_owned)).collect()
 }

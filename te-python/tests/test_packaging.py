@@ -31,7 +31,7 @@ def test_the_second_distribution_asks_no_index_for_kvferry():
 
 def test_the_package_is_typed_and_bundles_no_library():
     files = [file.name for file in importlib.metadata.files("kvferry")]
-    assert {"py.typed", "engine.pyi"} <= set(files)
+    assert {"py.typed", "_native.pyi"} <= set(files)
     assert [name for name in files if ".so" in name] == ["_native.abi3.so"]
 
 

@@ -42,8 +42,8 @@ pub struct EngineConfig {
     pub default_peer_port: u16,
     /// The most TCP connections to one peer. Default: one per CPU, from 2 to 8.
     pub tcp_connections: usize,
-    /// The runtime for the first TCP connection to each peer, which carries all of a light load. One
-    /// that the submitting thread drives itself spares each batch two wake-ups. It must keep
+    /// The runtime for the first TCP connection to each peer, which carries all of a light load. A
+    /// [`LeadRuntime`](crate::LeadRuntime) spares each batch two wake-ups. It must keep
     /// running. Default: the same as for the others.
     pub tcp_lead_runtime: Option<Handle>,
     /// The cluster secret, which peers, an HTTP metadata server and a store's master must share.

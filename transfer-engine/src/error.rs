@@ -35,3 +35,16 @@ pub enum Error {
         peer: String,
     },
 }
+
+impl Error {
+    /// This error as that of a request to `peer`: any other kind makes the peer unreachable.
+    pub fn into_transfer(self, peer: &str) -> TransferError {
+        match self {
+            Self::Transfer(error) => error,
+            other => TransferError::Unreachable {
+                peer: peer.to_owned(),
+                reason: other.to_string(),
+            },
+        }
+    }
+}

@@ -20,6 +20,7 @@ mod address;
 mod config;
 mod engine;
 mod error;
+mod lead_runtime;
 mod mailbox;
 mod mooncake;
 mod node;
@@ -28,18 +29,22 @@ mod peer_port;
 mod ports;
 mod protocols;
 mod resolver;
+mod transfer;
 
 pub use address::address_to_publish;
 pub use config::EngineConfig;
 pub use engine::Engine;
 pub use error::{Error, Result};
+pub use lead_runtime::{LeadRuntime, Unattended};
 pub use mailbox::Notify;
 pub use metadata;
+pub use mooncake::local_topology;
 pub use peer::Peer;
 #[cfg(fuzzing)]
 pub use peer_port::fuzzing;
 pub use protocols::Protocols;
 pub use te_net::auth::Secret;
+pub use transfer::{Transfer, TransferTable};
 pub use transport_core::{
     Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, Incarnation, InjectedFault,
     LinkToken, Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress,

@@ -92,12 +92,8 @@ impl Node {
         let started = Instant::now();
         for (done, transport) in self.transports.iter().enumerate() {
             if let Err(error) = transport.register(regions).await {
-                join_all(
-                    self.transports[..done]
-                        .iter()
-                        .map(|other| other.unregister(regions)),
-                )
-                .await;
+                let earlier = self.transports[..done].iter();
+                join_all(earlier.map(|it| it.unregister(regions))).await;
                 return Err(error);
             }
         }
@@ -107,22 +103,14 @@ impl Node {
 
     pub(crate) async fn unregister(&self, regions: &[Region]) -> Result<()> {
         let started = Instant::now();
-        let results = join_all(
-            self.transports
-                .iter()
-                .map(|transport| transport.unregister(regions)),
-        );
+        let results = join_all(self.transports.iter().map(|it| it.unregister(regions)));
         results.await.into_iter().collect::<Result<()>>()?;
         self.record(Registration::Unregister, started);
         Ok(())
     }
 
     pub(crate) async fn fence(&self, fence: Fence) -> Result<()> {
-        let results = join_all(
-            self.transports
-                .iter()
-                .map(|transport| transport.fence(fence)),
-        );
+        let results = join_all(self.transports.iter().map(|it| it.fence(fence)));
         results.await.into_iter().collect()
     }
 

@@ -10,29 +10,29 @@ use crate::{
 };
 
 /// How long the holder of a name has to answer before it is taken for dead.
-const HOLDER_PATIENCE: Duration = Duration::from_secs(3);
+const HOLDER_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// Finds peers. The metadata store only says where to ask; what a peer says of itself wins.
 #[derive(Debug)]
 pub(crate) struct Resolver {
     directory: Option<Directory>,
     /// The node's own address, and the way there that a NAT cannot refuse.
-    shortcut: Option<(PeerAddress, PeerAddress)>,
+    own_address: Option<(PeerAddress, PeerAddress)>,
     default_port: u16,
     timeout: Duration,
     secret: Option<Secret>,
 }
 
 /// What a peer was opened by.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Origin {
+#[derive(Clone, Debug)]
+pub(crate) enum PeerKey {
     Name(String),
     Address(PeerAddress),
 }
 
 /// A peer as it was just found.
 #[derive(Debug)]
-pub(crate) struct Sighting {
+pub(crate) struct Resolved {
     pub(crate) client: Client,
     pub(crate) descriptor: SegmentDescriptor,
 }
@@ -50,37 +50,37 @@ impl Resolver {
         };
         Self {
             directory,
-            shortcut: (bound.ip().is_unspecified()).then(|| (own.clone(), loopback.into())),
+            own_address: (bound.ip().is_unspecified()).then(|| (own.clone(), loopback.into())),
             default_port: config.default_peer_port,
             timeout: config.timeout,
             secret: config.secret.clone(),
         }
     }
 
-    pub(crate) async fn resolve(&self, origin: &Origin) -> Result<Sighting> {
-        let address = match (origin, &self.directory) {
-            (Origin::Address(address), _) => address.clone(),
-            (Origin::Name(name), Some(directory)) => directory.locate_fresh(name).await?,
-            (Origin::Name(name), None) => PeerAddress::with_default_port(name, self.default_port)?,
+    pub(crate) async fn resolve(&self, key: &PeerKey) -> Result<Resolved> {
+        let address = match (key, &self.directory) {
+            (PeerKey::Address(address), _) => address.clone(),
+            (PeerKey::Name(name), Some(directory)) => directory.locate_fresh(name).await?,
+            (PeerKey::Name(name), None) => PeerAddress::with_default_port(name, self.default_port)?,
         };
-        self.ask(origin, address).await
+        self.ask(key, address).await
     }
 
     /// Looks for a known peer where it was last seen, so that a metadata outage does not matter,
     /// and then wherever its name now leads.
-    pub(crate) async fn revisit(
+    pub(crate) async fn resolve_again(
         &self,
-        origin: &Origin,
+        key: &PeerKey,
         last_seen: &PeerAddress,
-    ) -> Result<Sighting> {
-        let error = match self.ask(origin, last_seen.clone()).await {
-            Ok(sighting) => return Ok(sighting),
+    ) -> Result<Resolved> {
+        let error = match self.ask(key, last_seen.clone()).await {
+            Ok(resolved) => return Ok(resolved),
             Err(error) => error,
         };
-        if let (Origin::Name(name), Some(directory)) = (origin, &self.directory) {
+        if let (PeerKey::Name(name), Some(directory)) = (key, &self.directory) {
             let address = directory.locate_fresh(name).await?;
             if address != *last_seen {
-                return self.ask(origin, address).await;
+                return self.ask(key, address).await;
             }
         }
         Err(error)
@@ -97,7 +97,7 @@ impl Resolver {
 
     /// Whether the node at `holder` answers to `name`. Another node may have its port by now.
     async fn is_held(&self, name: &str, holder: PeerAddress) -> bool {
-        match Client::new(holder, HOLDER_PATIENCE, self.secret.clone())
+        match Client::new(holder, HOLDER_TIMEOUT, self.secret.clone())
             .descriptor()
             .await
         {
@@ -106,15 +106,15 @@ impl Resolver {
         }
     }
 
-    async fn ask(&self, origin: &Origin, address: PeerAddress) -> Result<Sighting> {
-        let address = match &self.shortcut {
+    async fn ask(&self, key: &PeerKey, address: PeerAddress) -> Result<Resolved> {
+        let address = match &self.own_address {
             Some((own, loopback)) if *own == address => loopback.clone(),
             _ => address,
         };
         let client = Client::new(address, self.timeout, self.secret.clone());
         let address = client.address();
-        let listed = match (origin, &self.directory) {
-            (Origin::Name(name), Some(directory)) => Some((name, directory)),
+        let listed = match (key, &self.directory) {
+            (PeerKey::Name(name), Some(directory)) => Some((name, directory)),
             _ => None,
         };
         let mut descriptor = match (client.descriptor().await?, listed) {
@@ -140,7 +140,7 @@ impl Resolver {
         if descriptor.tcp_data_host.is_empty() {
             descriptor.tcp_data_host = address.host().to_owned();
         }
-        Ok(Sighting { client, descriptor })
+        Ok(Resolved { client, descriptor })
     }
 }
 

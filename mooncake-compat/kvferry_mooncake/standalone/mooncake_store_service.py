@@ -13,8 +13,9 @@ from typing import Any
 from kvferry import _native
 from kvferry.store import MooncakeDistributedStore
 from kvferry.store._settings import INVALID_PARAMS
-from kvferry_mooncake._config import MooncakeConfig
 from kvferry_mooncake._rest import Response, Routes
+
+from .mooncake_config import MooncakeConfig
 
 _RETRY_SECONDS = 1
 # As many as the port lets in at a time.
@@ -66,8 +67,8 @@ def _config(path: str | None, definitions: list[str]) -> MooncakeConfig:
     return dataclasses.replace(config, **changes)
 
 
-def _set_up(store: MooncakeDistributedStore, config: MooncakeConfig, patience: float) -> int:
-    deadline = time.monotonic() + patience
+def _set_up(store: MooncakeDistributedStore, config: MooncakeConfig, timeout: float) -> int:
+    deadline = time.monotonic() + timeout
     while (code := store.setup(dataclasses.asdict(config))) not in (0, INVALID_PARAMS):
         if time.monotonic() >= deadline:
             break

@@ -190,22 +190,14 @@ impl Route {
 
     async fn ask(&self) -> Result<()> {
         let answer = self.reader().await?.probe().await;
-        answer.map_err(|error| self.explain(error))
+        answer.map_err(|error| error.into_transfer(&self.site.address))
     }
 
     async fn reader(&self) -> Result<&Peer> {
-        let opening = self.reader.get_or_try_init(async || {
-            let opened = self.engine.open_at(&self.site.address.parse()?).await;
-            let opened = opened.map_err(|error| self.explain(error))?;
-            // Another incarnation of the engine may have anything at the donor's addresses.
-            match opened.incarnation() == Some(self.site.incarnation.into()) {
-                true => Ok(opened),
-                false => Err(Error::Stale {
-                    peer: self.site.address.clone(),
-                }),
-            }
-        });
-        opening.await
+        let (address, incarnation) = (&self.site.address, self.site.incarnation.into());
+        let open = || self.engine.open_exact(address, incarnation);
+        let opened = self.reader.get_or_try_init(open).await;
+        opened.map_err(|error| error.into_transfer(&self.site.address))
     }
 
     fn timed_out(&self, after: Duration) -> Error {
@@ -222,19 +214,9 @@ impl Route {
             return Ok(peer.clone());
         }
         let peer = reader.with_token(LinkToken { epoch, serial });
-        let peer = peer.map_err(|error| self.explain(error))?;
+        let peer = peer.map_err(|error| error.into_transfer(&self.site.address))?;
         *writer = Some((token, peer.clone()));
         Ok(peer)
-    }
-
-    fn explain(&self, error: transfer_engine::Error) -> Error {
-        match error {
-            transfer_engine::Error::Transfer(error) => error,
-            other => Error::Unreachable {
-                peer: self.site.address.clone(),
-                reason: other.to_string(),
-            },
-        }
     }
 
     fn is_superseded_by(&self, site: &Site) -> bool {

@@ -1,6 +1,7 @@
 //! The log: one line for each event, as text or JSON, at a limited rate.
 
 pub(crate) mod glog;
+mod queue;
 mod throttle;
 
 use std::{
@@ -22,8 +23,11 @@ use tracing_subscriber::{
     util::SubscriberInitExt,
 };
 
-use self::glog::GlogFlags;
-pub use self::throttle::{Suppressed, Throttle};
+pub use self::queue::LogQueue;
+use self::{
+    glog::GlogFlags,
+    throttle::{Suppressed, Throttle},
+};
 
 /// The target of the lines that no filter hides and no limit holds back.
 const ALWAYS: &str = "kvferry";

@@ -1,6 +1,6 @@
 use std::{
     collections::HashMap,
-    fmt, mem,
+    mem,
     time::{Duration, Instant},
 };
 
@@ -12,7 +12,7 @@ const LINES_PER_WINDOW: u32 = 100;
 
 /// Limits the rate of each place that logs, so that a flood from one hides nothing from another.
 #[derive(Debug, Default)]
-pub struct Throttle(Mutex<HashMap<Identifier, CallSite>>);
+pub(super) struct Throttle(Mutex<HashMap<Identifier, CallSite>>);
 
 #[derive(Debug)]
 struct CallSite {
@@ -24,14 +24,14 @@ struct CallSite {
 
 /// The lines of one place that were not logged.
 #[derive(Debug)]
-pub struct Suppressed {
+pub(super) struct Suppressed {
     pub(super) site: String,
     pub(super) lines: u64,
 }
 
 impl Throttle {
     /// Whether a line from this place may be logged.
-    pub fn admits(&self, metadata: &'static Metadata<'static>, now: Instant) -> bool {
+    pub(super) fn admits(&self, metadata: &'static Metadata<'static>, now: Instant) -> bool {
         let mut sites = self.0.lock();
         let site = sites.entry(metadata.callsite()).or_insert(CallSite {
             metadata,
@@ -51,7 +51,7 @@ impl Throttle {
     }
 
     /// What was suppressed since the last call.
-    pub fn take_suppressed(&self) -> Vec<Suppressed> {
+    pub(super) fn take_suppressed(&self) -> Vec<Suppressed> {
         let mut sites = self.0.lock();
         let flooding = sites.values_mut().filter(|site| site.suppressed > 0);
         let take = |site: &mut CallSite| {
@@ -67,13 +67,6 @@ impl Throttle {
 
 impl Suppressed {
     pub(super) const MESSAGE: &str = "suppressed lines that came too fast";
-}
-
-impl fmt::Display for Suppressed {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { site, lines } = self;
-        write!(f, "{} site={site:?} lines={lines}", Self::MESSAGE)
-    }
 }
 
 #[cfg(test)]

@@ -1,10 +1,8 @@
-# The engine's classes are described in engine.pyi.
-
 from collections.abc import Sequence
 from datetime import timedelta
-from typing import Final, TypeAlias, final
+from typing import ClassVar, Final, TypeAlias, final
 
-from typing_extensions import Buffer
+from typing_extensions import Buffer, Self, disjoint_base
 
 from kvferry.store._settings import PutSettings, Settings
 
@@ -20,6 +18,147 @@ def shut_down() -> None: ...
 def bind_to_numa_node(node: int) -> None: ...
 def get_alloc_func_addr() -> int: ...
 def get_free_func_addr() -> int: ...
+
+@final
+class TransferOpcode:
+    Read: ClassVar[TransferOpcode]
+    Write: ClassVar[TransferOpcode]
+    @property
+    def name(self) -> str: ...
+    @property
+    def value(self) -> int: ...
+    def __int__(self) -> int: ...
+
+_Opcode = TransferOpcode
+
+@final
+class TransferNotify:
+    name: str
+    msg: str
+    def __new__(cls, name: str = "", msg: str = "") -> Self: ...
+
+@disjoint_base
+class TransferEngine:
+    TransferOpcode: ClassVar[type[_Opcode]]
+    def __new__(cls) -> Self: ...
+    def initialize(
+        self, local_hostname: str, metadata_server: str, protocol: str, device_name: str | None, /
+    ) -> int: ...
+    def initialize_ext(
+        self,
+        local_hostname: str,
+        metadata_server: str,
+        protocol: str,
+        device_name: str | None,
+        metadata_type: str,
+        /,
+    ) -> int: ...
+    def get_rpc_port(self) -> int: ...
+    def get_total_qp_num(self) -> int: ...
+    def get_engine(self) -> Self: ...
+    def get_local_topology(self, device_name: str | None = None) -> str: ...
+    def register_memory(self, buffer_addr: int, capacity: int, location: str = "*") -> int: ...
+    def batch_register_memory(
+        self, buffer_addresses: _Ints, capacities: _Ints, location: str = "*"
+    ) -> int: ...
+    def unregister_memory(self, addr: int, /) -> int: ...
+    def batch_unregister_memory(self, addrs: _Ints, /) -> int: ...
+    def allocate_managed_buffer(self, length: int, /) -> int: ...
+    def free_managed_buffer(self, addr: int, length: int, /) -> int: ...
+    def write_bytes_to_buffer(
+        self, addr: int, data: bytes | bytearray | str, length: int, /
+    ) -> int: ...
+    def read_bytes_from_buffer(self, addr: int, length: int, /) -> bytes: ...
+    def get_first_buffer_address(self, segment_name: str, /) -> int: ...
+    def send_probe(self, peer_server_name: str) -> int: ...
+    def get_notifies(self) -> list[TransferNotify]: ...
+    def transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int: ...
+    def transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int: ...
+    def transfer_sync(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_sync_write(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_sync_read(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_sync(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        opcode: _Opcode,
+        notify: TransferNotify | None = None,
+        transport_hint: str = "",
+    ) -> int: ...
+    def transfer_submit_write(
+        self,
+        target_hostname: str,
+        buffer: int,
+        peer_buffer_address: int,
+        length: int,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_async_write(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_async_read(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        transport_hint: str = "",
+    ) -> int: ...
+    def batch_transfer_async(
+        self,
+        target_hostname: str,
+        buffers: _Ints,
+        peer_buffer_addresses: _Ints,
+        lengths: _Ints,
+        opcode: _Opcode,
+        transport_hint: str = "",
+    ) -> int: ...
+    def get_batch_transfer_status(self, batch_ids: _Ints, /) -> int: ...
+    def transfer_check_status(self, batch_id: int, /) -> int: ...
 
 @final
 class HttpPort:

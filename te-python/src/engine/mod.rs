@@ -1,19 +1,27 @@
 //! `kvferry.engine`: Mooncake's `TransferEngine`.
 
-mod batches;
 mod calls;
+mod transfers;
 mod types;
 
-use std::sync::{Arc, OnceLock};
+use std::{
+    fmt::Display,
+    sync::{Arc, OnceLock},
+};
 
 use pyo3::{prelude::*, types::PyBytes};
-use transfer_engine::{Access, Operation, Result, TransferError};
+use transfer_engine::{
+    Access, Error,
+    Operation::{self, Read, Write},
+    Result, TransferError,
+};
 
 use self::{
-    calls::{Failure, Pieces, State},
+    calls::{Failure, Ranges, State},
+    transfers::with_transfer_methods,
     types::{TransferNotify, TransferOpcode},
 };
-use crate::{logging, node::Node, process::ProcessBound, runtime};
+use crate::{logging, memory::Loan, node::Node, process::ProcessBound, runtime};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<TransferEngine>()?;
@@ -39,19 +47,18 @@ impl TransferEngine {
     }
 
     /// Runs `work`. Its failure is logged, and becomes the value that `code` gives it.
-    fn call<T: std::fmt::Display>(
+    fn call<T: Display>(
         &self,
         py: Python<'_>,
         name: &str,
-        code: fn(&transfer_engine::Error) -> T,
+        code: fn(&Error) -> T,
         work: impl FnOnce(&State) -> Result<T, Failure>,
     ) -> PyResult<T> {
         match self.state().map_err(Failure::from).and_then(work) {
             Ok(value) => Ok(value),
             Err(Failure::Raised(exception)) => Err(exception),
-            Err(Failure::Local(error)) => logging::failed(py, name, code(&error), error),
-            Err(Failure::WithPeer(peer, error)) => {
-                logging::failed(py, name, code(&error), format_args!("{peer:?}: {error}"))
+            Err(ref failure @ (Failure::Local(ref error) | Failure::WithPeer(_, ref error))) => {
+                logging::failed(py, name, code(error), failure)
             }
         }
     }
@@ -60,12 +67,12 @@ impl TransferEngine {
         &self,
         py: Python<'_>,
         name: &str,
-        pieces: Pieces<'_>,
+        ranges: Ranges<'_>,
         operation: Operation,
-        notify: Option<&TransferNotify>,
+        notify: Option<TransferNotify>,
     ) -> PyResult<i32> {
         self.call(py, name, failure, |state| {
-            state.transfer(py, &pieces, operation, notify).map(|()| 0)
+            state.transfer(py, ranges, operation, notify).map(|()| 0)
         })
     }
 
@@ -73,17 +80,15 @@ impl TransferEngine {
         &self,
         py: Python<'_>,
         name: &str,
-        pieces: Pieces<'_>,
+        ranges: Ranges<'_>,
         operation: Operation,
     ) -> PyResult<u64> {
-        self.call(py, name, zero, |state| state.submit(py, &pieces, operation))
+        self.call(py, name, zero, |state| state.submit(py, ranges, operation))
     }
 }
 
-// The signatures are Mooncake's. `location` is found from the address, and `transport_hint` has
-// no meaning in Mooncake's engine either.
-#[expect(clippy::too_many_arguments, unused_variables)]
-#[pymethods]
+// The signatures are Mooncake's.
+with_transfer_methods!(
 impl TransferEngine {
     #[new]
     fn new() -> Self {
@@ -162,7 +167,8 @@ impl TransferEngine {
     /// The NICs that suit each memory location, as JSON.
     #[pyo3(signature = (device_name=None))]
     fn get_local_topology(&self, py: Python<'_>, device_name: Option<&str>) -> String {
-        py.detach(|| calls::topology(device_name.unwrap_or_default()))
+        let matrix = py.detach(|| transfer_engine::local_topology(device_name.unwrap_or_default()));
+        serde_json::json!(matrix).to_string()
     }
 
     /// Offers host or GPU memory to peers. Returns 0, -7 for an overlap, or another negative code.
@@ -241,7 +247,12 @@ impl TransferEngine {
         length: usize,
     ) -> PyResult<i32> {
         self.call(py, "write_bytes_to_buffer", failure, |state| {
-            py.detach(|| state.copy_in(addr, data.as_slice(), length))?;
+            let data = data.as_slice();
+            let short =
+                || calls::invalid(format!("the data has {} bytes, not {length}", data.len()));
+            let data = data.get(..length).ok_or_else(short)?;
+            let buffer = || state.node.buffer(&Loan::new(), addr, length);
+            py.detach(|| buffer()?.copy_in(0, data))?;
             Ok(0)
         })
     }
@@ -254,13 +265,10 @@ impl TransferEngine {
         addr: u64,
         length: usize,
     ) -> PyResult<Bound<'py, PyBytes>> {
-        let bytes = match py.detach(|| self.state()?.copy_out(addr, length)) {
-            Ok(bytes) => bytes,
-            Err(error) => {
-                logging::failed(py, "read_bytes_from_buffer", "no bytes", error)?;
-                Vec::new()
-            }
-        };
+        let buffer = || self.state()?.node.buffer(&Loan::new(), addr, length);
+        let bytes = py.detach(|| buffer()?.to_vec()).or_else(|error| {
+            logging::failed(py, "read_bytes_from_buffer", "no bytes", error).map(|_| Vec::new())
+        })?;
         Ok(PyBytes::new(py, &bytes))
     }
 
@@ -283,199 +291,9 @@ impl TransferEngine {
     fn get_notifies(&self, py: Python<'_>) -> PyResult<Vec<TransferNotify>> {
         let notifies = match self.state() {
             Ok(state) => state.node.engine().take_notifies(),
-            Err(error) => {
-                logging::failed(py, "get_notifies", "nothing", error)?;
-                Vec::new()
-            }
+            Err(error) => logging::failed(py, "get_notifies", "nothing", error).map(|_| vec![])?,
         };
         Ok(notifies.into_iter().map(Into::into).collect())
-    }
-
-    /// Writes to a peer. Returns 0 once the bytes are in its memory, or -1.
-    #[pyo3(signature = (target_hostname, buffer, peer_buffer_address, length, transport_hint=""))]
-    fn transfer_sync_write(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffer: u64,
-        peer_buffer_address: u64,
-        length: usize,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::one(target_hostname, &buffer, &peer_buffer_address, &length);
-        self.transfer(py, "transfer_sync_write", pieces, Operation::Write, None)
-    }
-
-    /// Reads from a peer. Returns 0 or -1.
-    #[pyo3(signature = (target_hostname, buffer, peer_buffer_address, length, transport_hint=""))]
-    fn transfer_sync_read(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffer: u64,
-        peer_buffer_address: u64,
-        length: usize,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::one(target_hostname, &buffer, &peer_buffer_address, &length);
-        self.transfer(py, "transfer_sync_read", pieces, Operation::Read, None)
-    }
-
-    /// Reads or writes, and then sends `notify`. Returns 0 if both worked, or -1.
-    #[pyo3(signature = (
-        target_hostname, buffer, peer_buffer_address, length, opcode, notify=None, transport_hint=""
-    ))]
-    fn transfer_sync(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffer: u64,
-        peer_buffer_address: u64,
-        length: usize,
-        opcode: TransferOpcode,
-        notify: Option<TransferNotify>,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::one(target_hostname, &buffer, &peer_buffer_address, &length);
-        self.transfer(py, "transfer_sync", pieces, opcode.into(), notify.as_ref())
-    }
-
-    /// `transfer_sync_write` for many ranges, in no particular order.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, transport_hint=""
-    ))]
-    fn batch_transfer_sync_write(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.transfer(
-            py,
-            "batch_transfer_sync_write",
-            pieces,
-            Operation::Write,
-            None,
-        )
-    }
-
-    /// `transfer_sync_read` for many ranges, in no particular order.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, transport_hint=""
-    ))]
-    fn batch_transfer_sync_read(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.transfer(
-            py,
-            "batch_transfer_sync_read",
-            pieces,
-            Operation::Read,
-            None,
-        )
-    }
-
-    /// `transfer_sync` for many ranges, in no particular order.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, opcode, notify=None, transport_hint=""
-    ))]
-    fn batch_transfer_sync(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        opcode: TransferOpcode,
-        notify: Option<TransferNotify>,
-        transport_hint: &str,
-    ) -> PyResult<i32> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.transfer(
-            py,
-            "batch_transfer_sync",
-            pieces,
-            opcode.into(),
-            notify.as_ref(),
-        )
-    }
-
-    /// Starts a write. Returns a batch id, or 0.
-    #[pyo3(signature = (target_hostname, buffer, peer_buffer_address, length, transport_hint=""))]
-    fn transfer_submit_write(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffer: u64,
-        peer_buffer_address: u64,
-        length: usize,
-        transport_hint: &str,
-    ) -> PyResult<u64> {
-        let pieces = Pieces::one(target_hostname, &buffer, &peer_buffer_address, &length);
-        self.submit(py, "transfer_submit_write", pieces, Operation::Write)
-    }
-
-    /// Starts writes. Returns a batch id, or 0.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, transport_hint=""
-    ))]
-    fn batch_transfer_async_write(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        transport_hint: &str,
-    ) -> PyResult<u64> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.submit(py, "batch_transfer_async_write", pieces, Operation::Write)
-    }
-
-    /// Starts reads. Returns a batch id, or 0.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, transport_hint=""
-    ))]
-    fn batch_transfer_async_read(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        transport_hint: &str,
-    ) -> PyResult<u64> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.submit(py, "batch_transfer_async_read", pieces, Operation::Read)
-    }
-
-    /// Starts reads or writes. Returns a batch id, or 0.
-    #[pyo3(signature = (
-        target_hostname, buffers, peer_buffer_addresses, lengths, opcode, transport_hint=""
-    ))]
-    fn batch_transfer_async(
-        &self,
-        py: Python<'_>,
-        target_hostname: &str,
-        buffers: Vec<u64>,
-        peer_buffer_addresses: Vec<u64>,
-        lengths: Vec<usize>,
-        opcode: TransferOpcode,
-        transport_hint: &str,
-    ) -> PyResult<u64> {
-        let pieces = Pieces::many(target_hostname, &buffers, &peer_buffer_addresses, &lengths);
-        self.submit(py, "batch_transfer_async", pieces, opcode.into())
     }
 
     /// Waits for the batches, and frees their ids. Returns 0 if all succeeded, or -1.
@@ -490,16 +308,23 @@ impl TransferEngine {
     /// timeout, or -1.
     #[pyo3(signature = (batch_id, /))]
     fn transfer_check_status(&self, py: Python<'_>, batch_id: u64) -> PyResult<i32> {
-        self.call(py, "transfer_check_status", types::status, |state| {
-            state.collect_if_ready(py, batch_id).map(i32::from)
-        })
+        self.call(
+            py,
+            "transfer_check_status",
+            types::status,
+            |state| match state.transfers.is_pending(batch_id) {
+                true => Ok(0),
+                false => state.collect(py, vec![batch_id]).map(|()| 1),
+            },
+        )
     }
 }
+);
 
-fn failure(_: &transfer_engine::Error) -> i32 {
+fn failure(_: &Error) -> i32 {
     -1
 }
 
-fn zero(_: &transfer_engine::Error) -> u64 {
+fn zero(_: &Error) -> u64 {
     0
 }

@@ -19,7 +19,7 @@ use super::{
     codes::PerKey,
     direct,
 };
-use crate::runtime::{self, Lead};
+use crate::runtime;
 
 /// Dropping it stops the gets, and waits until they have let go of their memory.
 #[derive(Debug, Default)]
@@ -55,7 +55,7 @@ impl Background {
         limit: usize,
         announce: impl FnOnce() + Send + 'static,
     ) -> PyResult<Option<u64>> {
-        let lead = Lead::get()?;
+        let lead = runtime::lead_runtime()?;
         let connection = store.connection();
         let home = connection.as_ref().map_or(lead.handle(), |it| it.home);
         let mut state = self.0.state.lock();

@@ -39,12 +39,7 @@ use super::{
     staging::Staging,
 };
 use crate::{
-    engine::TransferEngine,
-    logging,
-    memory::Loan,
-    node::Node,
-    process::PerProcess,
-    runtime::{self, Lead},
+    engine::TransferEngine, logging, memory::Loan, node::Node, process::PerProcess, runtime,
 };
 
 static CONNECTIONS: PerProcess<Mutex<Vec<Weak<Connection>>>> = PerProcess::new();
@@ -93,7 +88,7 @@ impl Settings {
             Some(_) => ("", "P2PHANDSHAKE", "tcp"),
         };
         let config = Node::configure(py, name, metadata, protocol, &self.rdma_devices)?;
-        let (lead, master) = (Lead::get()?, &*self.master_server_addr);
+        let (lead, master) = (runtime::lead_runtime()?, &*self.master_server_addr);
         runtime::block_on(py, async {
             let mut config = config?;
             config.tcp_lead_runtime = Some(lead.handle().clone());
@@ -187,7 +182,7 @@ impl Connection {
                 name,
                 claim,
                 settings,
-                Lead::get()?,
+                runtime::lead_runtime()?,
                 runtime::handle()?,
             ),
         )? {
@@ -210,7 +205,7 @@ impl Connection {
         name: String,
         name_claim: Option<NameClaim>,
         settings: &Settings,
-        lead: &'static Lead,
+        lead: &'static transfer_engine::LeadRuntime,
         pool: &'static Handle,
     ) -> Result<Self, Refusal> {
         let refusal = |error| (codes::code(&error), error.to_string());

@@ -15,7 +15,7 @@ const LISTENING: &str = "0A";
 
 /// What a host name or an IP address is to this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Kind {
+pub(super) enum HostKind {
     /// An address of one of its interfaces, or a name for that.
     Own,
     /// `localhost` or a loopback address.
@@ -28,7 +28,7 @@ pub(super) enum Kind {
     Unresolved,
 }
 
-impl Kind {
+impl HostKind {
     pub(super) async fn of(address: &PeerAddress) -> Self {
         if address.is_wildcard() {
             return Self::Wildcard;

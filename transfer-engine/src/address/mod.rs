@@ -13,11 +13,11 @@ use tokio::time::timeout;
 use tracing::info;
 
 pub use self::host::address_to_publish;
-use self::{host::Kind, route::Route};
+use self::{host::HostKind, route::ServerRoute};
 use crate::{EngineConfig, PeerAddress, Result, peer_port, ports};
 
 /// How long a call to this node's own address has to come back through a NAT.
-const ECHO_PATIENCE: Duration = Duration::from_secs(1);
+const ECHO_TIMEOUT: Duration = Duration::from_secs(1);
 
 impl EngineConfig {
     /// Waits for the metadata store, and for the `master` of a store that the node is to join, up to
@@ -34,9 +34,9 @@ impl EngineConfig {
         }
         if self.listen.is_wildcard() && self.advertised_host.is_none() {
             let ip = match route {
-                Route::Through(ip) => Some(ip),
-                Route::Loopback => None,
-                Route::Unknown => host::main_address(self.listen.host().contains(':')),
+                ServerRoute::Through(ip) => Some(ip),
+                ServerRoute::Loopback => None,
+                ServerRoute::Unknown => host::main_address(self.listen.host().contains(':')),
             };
             self.advertised_host = Some(ip.unwrap_or(Ipv4Addr::LOCALHOST.into()).to_string());
         }
@@ -65,16 +65,16 @@ impl EngineConfig {
         (self.advertised_host.as_deref()).unwrap_or(self.listen.host())
     }
 
-    async fn settle_host(&mut self, mut route: Route) {
+    async fn settle_host(&mut self, mut route: ServerRoute) {
         let (given, port) = (self.listen.host().to_owned(), self.listen.port());
-        let kind = Kind::of(&self.listen).await;
+        let kind = HostKind::of(&self.listen).await;
         // With no metadata store, peers have nothing but the name.
         let is_meant_for_peers = self.advertised_host.take().is_some()
-            || kind == Kind::Foreign
+            || kind == HostKind::Foreign
                 && (self.metadata.is_peer_to_peer()
-                    || route != Route::Loopback && self.echoes().await);
+                    || route != ServerRoute::Loopback && self.echoes().await);
         if is_meant_for_peers {
-            route = Route::Unknown;
+            route = ServerRoute::Unknown;
         }
         let (bound, advertised) = choose(&given, kind, route, port != 0, self.prefers_ipv6);
         (self.listen, self.advertised_host) = (PeerAddress::new(bound, port), advertised);
@@ -97,30 +97,32 @@ impl EngineConfig {
             let _call = te_net::connect((host, bound.port())).await?;
             listener.accept().await
         };
-        matches!(timeout(ECHO_PATIENCE, echo).await, Ok(Ok(_)))
+        matches!(timeout(ECHO_TIMEOUT, echo).await, Ok(Ok(_)))
     }
 }
 
 /// The host to bind for the `given` one, and the host to advertise if that is another.
 fn choose(
     given: &str,
-    kind: Kind,
-    route: Route,
+    kind: HostKind,
+    route: ServerRoute,
     is_port_fixed: bool,
     prefers_ipv6: bool,
 ) -> (String, Option<String>) {
     let everywhere = |host: String| (wildcard_for(&host, prefers_ipv6), Some(host));
     match (kind, route) {
-        (Kind::Own, _)
-        | (Kind::Loopback | Kind::Alias, Route::Loopback)
-        | (Kind::Loopback | Kind::Wildcard, Route::Unknown) => (given.to_owned(), None),
-        (_, Route::Loopback) => (Ipv4Addr::LOCALHOST.to_string(), None),
-        (_, Route::Unknown) => everywhere(given.to_owned()),
+        (HostKind::Own, _)
+        | (HostKind::Loopback | HostKind::Alias, ServerRoute::Loopback)
+        | (HostKind::Loopback | HostKind::Wildcard, ServerRoute::Unknown) => {
+            (given.to_owned(), None)
+        }
+        (_, ServerRoute::Loopback) => (Ipv4Addr::LOCALHOST.to_string(), None),
+        (_, ServerRoute::Unknown) => everywhere(given.to_owned()),
         // Whoever fixed the port may call it by the given name.
-        (_, Route::Through(ip)) if is_port_fixed || kind == Kind::Wildcard => {
+        (_, ServerRoute::Through(ip)) if is_port_fixed || kind == HostKind::Wildcard => {
             everywhere(ip.to_string())
         }
-        (_, Route::Through(ip)) => (ip.to_string(), None),
+        (_, ServerRoute::Through(ip)) => (ip.to_string(), None),
     }
 }
 
@@ -139,14 +141,14 @@ mod tests {
     #[test]
     fn a_cluster_on_loopback_binds_nothing_else_unless_it_is_told_to() {
         for (given, kind, bound) in [
-            ("localhost", Kind::Loopback, "localhost"),
-            ("alpha", Kind::Alias, "alpha"),
-            ("::", Kind::Wildcard, "127.0.0.1"),
-            ("192.0.2.1", Kind::Foreign, "127.0.0.1"),
-            ("nowhere", Kind::Unresolved, "127.0.0.1"),
+            ("localhost", HostKind::Loopback, "localhost"),
+            ("alpha", HostKind::Alias, "alpha"),
+            ("::", HostKind::Wildcard, "127.0.0.1"),
+            ("192.0.2.1", HostKind::Foreign, "127.0.0.1"),
+            ("nowhere", HostKind::Unresolved, "127.0.0.1"),
         ] {
             for is_port_fixed in [false, true] {
-                let chosen = choose(given, kind, Route::Loopback, is_port_fixed, false);
+                let chosen = choose(given, kind, ServerRoute::Loopback, is_port_fixed, false);
                 assert_eq!(chosen, (bound.to_owned(), None));
             }
         }
@@ -154,8 +156,8 @@ mod tests {
 
     #[test]
     fn a_wildcard_is_of_the_family_that_is_advertised() {
-        let route = Route::Through("2001:db8::1".parse().unwrap());
-        let (bound, advertised) = choose("0.0.0.0", Kind::Wildcard, route, false, false);
+        let route = ServerRoute::Through("2001:db8::1".parse().unwrap());
+        let (bound, advertised) = choose("0.0.0.0", HostKind::Wildcard, route, false, false);
         assert_eq!(
             (&*bound, advertised.as_deref()),
             ("::", Some("2001:db8::1"))

@@ -13,11 +13,11 @@ use tokio::time::timeout;
 use super::host;
 use crate::{EngineConfig, Error, PeerAddress, Result, TransferError};
 
-const CONNECT_PATIENCE: Duration = Duration::from_secs(3);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(3);
 
 /// How the other clients of a node's servers can reach its host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Route {
+pub(super) enum ServerRoute {
     /// It has no server.
     Unknown,
     /// Its servers serve only this host.
@@ -25,28 +25,31 @@ pub(super) enum Route {
     Through(IpAddr),
 }
 
-pub(super) async fn find(config: &EngineConfig, master: Option<&MasterAddress>) -> Result<Route> {
+pub(super) async fn find(
+    config: &EngineConfig,
+    master: Option<&MasterAddress>,
+) -> Result<ServerRoute> {
     let by_master = async {
         match master {
             Some(master) => to_master(config, master).await,
-            None => Ok(Route::Unknown),
+            None => Ok(ServerRoute::Unknown),
         }
     };
     // Whatever a metadata store listens on, only a master's clients have a use for its nodes.
     let routes = tokio::try_join!(by_master, to_metadata_store(config))?;
     Ok(match routes {
-        (Route::Unknown, route) | (route, _) => route,
+        (ServerRoute::Unknown, route) | (route, _) => route,
     })
 }
 
-async fn to_master(config: &EngineConfig, master: &MasterAddress) -> Result<Route> {
+async fn to_master(config: &EngineConfig, master: &MasterAddress) -> Result<ServerRoute> {
     let attempt = || async {
         let leader = (master.resolve().await).map_err(|it| (it.is_permanent(), it.to_string()))?;
         let (own, server) = (call(&leader).await).map_err(|cause| (false, cause.to_string()))?;
         // A master has one listener, so any other on its port is a stranger's.
         let is_private = || host::listeners(server.port()).any(|ip| ip == server.ip());
         Ok(match server.ip().is_loopback() && is_private() {
-            true => Route::Loopback,
+            true => ServerRoute::Loopback,
             false => through(own, server, config.prefers_ipv6),
         })
     };
@@ -62,11 +65,11 @@ async fn to_master(config: &EngineConfig, master: &MasterAddress) -> Result<Rout
     })
 }
 
-async fn to_metadata_store(config: &EngineConfig) -> Result<Route> {
+async fn to_metadata_store(config: &EngineConfig) -> Result<ServerRoute> {
     let location = &config.metadata.clone().with_secret(config.secret.clone());
     let servers = location.servers();
     if servers.is_empty() {
-        return Ok(Route::Unknown);
+        return Ok(ServerRoute::Unknown);
     }
     te_net::wait_for(
         format!("the metadata store {location}"),
@@ -83,7 +86,7 @@ async fn to_metadata_store(config: &EngineConfig) -> Result<Route> {
     let ((own, server), _) = first.map_err(failure)?;
     // A redis listens everywhere by default, which is no reason to open an engine's memory.
     Ok(match own.is_loopback() && is_named_by_loopback(config) {
-        true => Route::Loopback,
+        true => ServerRoute::Loopback,
         false => through(own, server, config.prefers_ipv6),
     })
 }
@@ -97,13 +100,13 @@ fn is_named_by_loopback(config: &EngineConfig) -> bool {
 
 /// Connects to `server`, and hangs up. Gives this end and the other.
 async fn call(server: &str) -> io::Result<(IpAddr, SocketAddr)> {
-    let stream = timeout(CONNECT_PATIENCE, te_net::connect(server)).await??;
+    let stream = timeout(CONNECT_TIMEOUT, te_net::connect(server)).await??;
     let (own, server) = (stream.local_addr()?, stream.peer_addr()?);
     let server = SocketAddr::new(server.ip().to_canonical(), server.port());
     Ok((own.ip().to_canonical(), server))
 }
 
-fn through(own: IpAddr, server: SocketAddr, prefers_ipv6: bool) -> Route {
+fn through(own: IpAddr, server: SocketAddr, prefers_ipv6: bool) -> ServerRoute {
     let ip = match own.is_loopback() {
         false if own.is_ipv4() && prefers_ipv6 => host::main_address(true),
         false => Some(own),
@@ -113,5 +116,5 @@ fn through(own: IpAddr, server: SocketAddr, prefers_ipv6: bool) -> Route {
             _ => (!ip.is_loopback()).then_some(ip),
         }),
     };
-    ip.map_or(Route::Loopback, Route::Through)
+    ip.map_or(ServerRoute::Loopback, ServerRoute::Through)
 }

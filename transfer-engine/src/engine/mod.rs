@@ -14,14 +14,14 @@ use crate::{
     PeerAddress, Protocol, RailStatus, Region, Request, Result, Secret, TransferError,
     TransferFuture,
     node::Node,
-    peer::Peers,
+    peer::{Registry, Shared},
     peer_port::{self, Server},
     ports,
-    resolver::{Origin, Resolver},
+    resolver::{PeerKey, Resolver},
 };
 
 /// How long a registration waits for the metadata store. The heartbeat publishes what it misses.
-const PUBLISH_PATIENCE: Duration = Duration::from_secs(1);
+const PUBLISH_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// A node: its registered memory, its ports, and its links to peers.
 ///
@@ -36,7 +36,7 @@ struct Inner {
     address: PeerAddress,
     local_addr: SocketAddr,
     server: Server,
-    peers: Arc<Peers>,
+    peers: Registry,
     claim: Mutex<Option<Arc<Claim>>>,
     /// Held while describing, so that a later descriptor is never replaced by an earlier one.
     publishing: Mutex<()>,
@@ -86,9 +86,14 @@ impl Engine {
         let server = Server::new();
         server.serve(listener, node.clone());
 
-        let resolver = Resolver::new(directory, config, &address, bound);
+        let peers = Registry::new(Shared {
+            node: Arc::downgrade(&node),
+            resolver: Resolver::new(directory, config, &address, bound),
+            runtime: Handle::current(),
+            stopped: server.stopped().clone(),
+        });
         let inner = Inner {
-            peers: Arc::new(Peers::new(&node, resolver, server.stopped().clone())),
+            peers,
             node,
             address,
             local_addr: bound,
@@ -131,7 +136,7 @@ impl Engine {
         *self.0.node.note.lock() = Some(note.into());
     }
 
-    /// This life of the node.
+    /// What tells this start of the node from every other.
     pub fn incarnation(&self) -> Incarnation {
         self.0.node.identity.incarnation
     }
@@ -243,14 +248,44 @@ impl Engine {
     /// Finds the node that now has `name`. With `P2PHANDSHAKE` a name is a `host:port`.
     ///
     /// Each call asks the peer, so it notices a restart. Keep the handle: connections last as long
-    /// as any handle to that life of the peer does.
+    /// as any handle to that incarnation of the peer does.
     pub async fn open(&self, name: &str) -> Result<Peer> {
-        self.0.peers.open(Origin::Name(name.to_owned())).await
+        self.0.peers.open(PeerKey::Name(name.to_owned())).await
     }
 
     /// Like [`open`](Self::open), for the node whose peer port is at `address`.
     pub async fn open_at(&self, address: &PeerAddress) -> Result<Peer> {
-        self.0.peers.open(Origin::Address(address.clone())).await
+        self.0.peers.open(PeerKey::Address(address.clone())).await
+    }
+
+    /// Like [`open_at`](Self::open_at), but fails as [`Stale`](TransferError::Stale) unless the node
+    /// there is `incarnation`. Any other may have anything at the addresses that the caller knows.
+    pub async fn open_exact(&self, address: &str, incarnation: Incarnation) -> Result<Peer> {
+        let opened = self.open_at(&address.parse()?).await?;
+        if opened.incarnation() != Some(incarnation) {
+            let peer = address.to_owned();
+            return Err(TransferError::Stale { peer }.into());
+        }
+        Ok(opened)
+    }
+
+    /// The peer called `name`, for callers that keep no handle. The engine keeps it for them, until
+    /// it has gone unused for an hour.
+    ///
+    /// The name is looked up again only after a [`Transfer`](crate::Transfer), a notify or a probe has
+    /// reported a failure. So a caller hears of a restart before its addresses reach the new
+    /// incarnation.
+    pub async fn peer(&self, name: &str) -> Result<Peer> {
+        match self.0.peers.kept(name) {
+            Some(peer) => Ok(peer),
+            None => self.peer_fresh(name).await,
+        }
+    }
+
+    /// Like [`peer`](Self::peer), but always looks the name up. If the metadata store fails, the
+    /// peer that was kept stays.
+    pub async fn peer_fresh(&self, name: &str) -> Result<Peer> {
+        self.0.peers.open_and_keep(name).await
     }
 
     /// Starts one batch that goes to several peers, none of which delays another's requests.
@@ -308,14 +343,7 @@ impl Engine {
         }
         self.0.server.stop().await;
         self.0.finish_registrations().await;
-        join_all(
-            self.0
-                .node
-                .transports
-                .iter()
-                .map(|transport| transport.shutdown()),
-        )
-        .await;
+        join_all(self.0.node.transports.iter().map(|it| it.shutdown())).await;
     }
 
     async fn run_to_end(
@@ -331,7 +359,7 @@ impl Inner {
     async fn claim_name(&self) -> Result<()> {
         if self.claim().is_none() {
             let (name, address) = (&self.node.identity.name, self.address.clone());
-            let claim = self.peers.resolver.claim(name, address).await?;
+            let claim = self.peers.shared.resolver.claim(name, address).await?;
             *self.claim.lock() = claim.map(Arc::new);
         }
         self.publish().await;
@@ -355,10 +383,7 @@ impl Inner {
     }
 
     async fn publish_change(&self, regions: &[Region]) {
-        if regions
-            .iter()
-            .any(|region| region.access() != Access::Local)
-        {
+        if regions.iter().any(|it| it.access() != Access::Local) {
             self.publish().await;
         }
     }
@@ -372,7 +397,7 @@ impl Inner {
             let _in_order = self.publishing.lock();
             claim.publish(&self.node.describe())
         };
-        if let Ok(Err(error)) = time::timeout(PUBLISH_PATIENCE, published).await {
+        if let Ok(Err(error)) = time::timeout(PUBLISH_TIMEOUT, published).await {
             warn!(%error, "Mooncake peers do not see this node's latest regions");
         }
     }

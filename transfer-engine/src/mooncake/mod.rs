@@ -8,9 +8,10 @@ mod variables;
 use std::{env, sync::Once, time::Duration};
 
 use tracing::warn;
+use transport_core::Topology;
 
 use self::variables::{Variables, expected, text, within};
-use crate::{EngineConfig, PeerAddress, Protocol, Result, Secret, TransferError};
+use crate::{EngineConfig, PeerAddress, PriorityMatrix, Protocol, Result, Secret, TransferError};
 
 /// Long enough for servers that are started together, on other hosts, to come up.
 const START_TIMEOUT: Duration = Duration::from_secs(60);
@@ -46,6 +47,54 @@ impl EngineConfig {
         });
         Ok(config)
     }
+
+    /// Applies Mooncake's `protocol`. Unlike [`Protocols`](crate::Protocols), one name there does not
+    /// rule the other transports out.
+    pub fn set_mooncake_protocol(&mut self, protocol: &str) -> Result<()> {
+        match protocol.trim().to_ascii_lowercase().as_str() {
+            // Frameworks pass "rdma" on hosts with no device too.
+            "" | "auto" | "rdma" => {}
+            // `MC_FORCE_TCP` is set.
+            "tcp" if self.protocols == Protocol::Tcp.into() => {}
+            // The frameworks' default, which says only that there is no RDMA.
+            "tcp" => self.protocols = "local,tcp".parse()?,
+            list if list.contains(',') => self.protocols = list.parse()?,
+            _ => {
+                let reason = format!(
+                    "there is no protocol {protocol:?}; use \"rdma\", \"tcp\" or \"local,tcp\""
+                );
+                return Err(TransferError::Invalid(reason).into());
+            }
+        }
+        Ok(())
+    }
+
+    /// Applies Mooncake's `device_name`: the RDMA devices, with commas. An empty list changes nothing.
+    pub fn set_mooncake_devices(&mut self, device_name: &str) {
+        let devices = device_names(device_name);
+        if !devices.is_empty() {
+            #[cfg(feature = "rdma")]
+            {
+                self.rdma.devices = devices;
+            }
+            #[cfg(not(feature = "rdma"))]
+            warn!("the choice of devices does nothing, since this build has no RDMA");
+        }
+    }
+}
+
+/// This host's priority matrix over the devices in Mooncake's `device_name`, or over all if that is
+/// empty.
+pub fn local_topology(device_name: &str) -> PriorityMatrix {
+    let (topology, wanted) = (Topology::discover(), device_names(device_name));
+    let mut nics = topology.nics();
+    nics.retain(|nic| wanted.is_empty() || wanted.contains(nic));
+    topology.matrix(&nics)
+}
+
+fn device_names(list: &str) -> Vec<String> {
+    let names = list.split(',').map(str::trim);
+    (names.filter(|name| !name.is_empty()).map(str::to_owned)).collect()
 }
 
 fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<EngineConfig> {
@@ -224,6 +273,22 @@ mod tests {
         );
         assert_eq!((config.timeout.as_secs(), config.tcp_connections), (7, 3));
         assert_eq!(unread::review(&variables).unwrap(), ["MC_TE_METRIC"]);
+    }
+
+    #[test]
+    fn mooncakes_protocol_narrows_the_transports_and_yields_to_a_variable() {
+        for (protocol, variables, expected) in [
+            ("rdma", &[][..], Some("auto")),
+            (" TCP", &[], Some("local,tcp")),
+            ("tcp", &[("MC_FORCE_TCP", "1")], Some("tcp")),
+            ("rdma,tcp", &[], Some("rdma,tcp")),
+            ("nvlink", &[], None),
+        ] {
+            let mut config = configured("", STORE, variables).unwrap();
+            let set = config.set_mooncake_protocol(protocol).ok();
+            let protocols = set.map(|()| config.protocols.to_string());
+            assert_eq!(protocols.as_deref(), expected);
+        }
     }
 
     #[test]

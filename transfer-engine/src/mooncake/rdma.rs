@@ -75,8 +75,7 @@ fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Result<T, Transfer
 }
 
 fn names(text: &str) -> Result<Vec<String>, TransferError> {
-    let names = text.split(',').map(str::trim).filter(|n| !n.is_empty());
-    let names: Vec<_> = names.map(str::to_owned).collect();
+    let names = super::device_names(text);
     match names.is_empty() {
         true => Err(expected("a list of devices")),
         false => Ok(names),

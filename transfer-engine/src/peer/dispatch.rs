@@ -12,7 +12,7 @@ use tokio::time;
 use tracing::debug;
 use transport_core::provider::Batch;
 
-use super::contact::Contact;
+use super::state::PeerState;
 use crate::{Operation, TransferError};
 
 /// How often a batch that waits for a refresh looks whether it was cancelled.
@@ -21,30 +21,30 @@ const CANCEL_TICK: Duration = Duration::from_millis(20);
 #[derive(Debug, Default)]
 struct Attempt {
     route: usize,
-    shortcut: Shortcut,
+    same_host: SameHost,
     /// How the batch's one refresh went, once it has had it.
     refresh: Option<Result<(), TransferError>>,
 }
 
 /// What the same-host link has had to do with a batch.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-enum Shortcut {
+enum SameHost {
     #[default]
     Open,
     Taken,
     Failed,
 }
 
-pub(super) fn submit(contact: &Arc<Contact>, batch: Batch) {
-    send(contact, batch, Attempt::default());
+pub(super) fn submit(peer: &Arc<PeerState>, batch: Batch) {
+    send(peer, batch, Attempt::default());
 }
 
-fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
-    attempt.route = contact.choose_route(attempt.route);
-    let route = &contact.routes[attempt.route];
+fn send(peer: &Arc<PeerState>, mut batch: Batch, mut attempt: Attempt) {
+    attempt.route = peer.choose_route(attempt.route);
+    let route = &peer.routes[attempt.route];
 
-    let (view, alive) = (contact.view(), contact.check_alive());
-    let is_last_word = attempt.refresh.is_some() || alive.is_err();
+    let (regions, current) = (peer.regions(), peer.check_current());
+    let is_last_word = attempt.refresh.is_some() || current.is_err();
     let mut refused = [(Operation::Read, 0), (Operation::Write, 0)];
     batch.screen(|request| {
         // Only a peer that has answered is known to lack a range.
@@ -55,7 +55,7 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
                 .and_then(Result::err)
                 .unwrap_or(refusal)
         };
-        let verdict = (alive.clone()).and_then(|()| view.check(request).map_err(explain));
+        let verdict = (current.clone()).and_then(|()| regions.check(request).map_err(explain));
         refused[request.operation() as usize].1 += u64::from(verdict.is_err() && is_last_word);
         verdict
     });
@@ -64,17 +64,17 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
     }
 
     let mut link = &route.link;
-    if attempt.shortcut == Shortcut::Open
-        && let Some(shortcut) = contact.shortcut_for(&batch, attempt.route)
+    if attempt.same_host == SameHost::Open
+        && let Some(same_host) = peer.same_host_for(&batch, attempt.route)
     {
-        (link, attempt.shortcut) = (shortcut, Shortcut::Taken);
+        (link, attempt.same_host) = (same_host, SameHost::Taken);
     }
-    let owner = contact.clone();
+    let owner = peer.clone();
     batch.on_return(move |batch| {
         if batch.is_cancelled() {
             give_up(batch, &TransferError::Cancelled);
         } else if batch.failures().next().is_some() {
-            let runtime = owner.peers.runtime.clone();
+            let runtime = owner.shared.runtime.clone();
             runtime.spawn(recover(owner, batch, attempt));
         }
     });
@@ -82,32 +82,32 @@ fn send(contact: &Arc<Contact>, mut batch: Batch, mut attempt: Attempt) {
 }
 
 /// The batch's future resolves when this drops it.
-async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
+async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
     let Attempt {
         route,
-        shortcut,
+        same_host,
         mut refresh,
     } = attempt;
     let may_ask = refresh.is_none();
     if find(&batch, |error| matches!(error, TransferError::Stale { .. })).is_some() {
-        contact.mark_stale();
+        peer.mark_stale();
     } else if let Some(timed_out) = find(&batch, |error| {
         matches!(error, TransferError::TimedOut { .. })
     }) {
         // The caller has waited long enough. What this finds out serves the next batch.
         if may_ask {
             give_up(batch, &timed_out);
-            let _ = contact.refresh().await;
+            let _ = peer.refresh().await;
         }
         return;
     } else if may_ask && find(&batch, may_be_outdated).is_some() {
         tokio::select! {
-            result = contact.refresh() => refresh = Some(result),
+            result = peer.refresh() => refresh = Some(result),
             () = cancelled(&batch) => return give_up(batch, &TransferError::Cancelled),
         }
     }
 
-    if let Err(stale) = contact.check_alive() {
+    if let Err(stale) = peer.check_current() {
         return batch.revise(|error| match may_be_outdated(error.reason()) {
             true if error.is_outcome_unknown() => *error = stale.clone().with_unknown_outcome(),
             true => *error = stale.clone(),
@@ -115,42 +115,42 @@ async fn recover(contact: Arc<Contact>, mut batch: Batch, attempt: Attempt) {
         });
     }
 
-    let took_shortcut = shortcut == Shortcut::Taken;
-    let shortcut = if took_shortcut {
-        Shortcut::Open
+    let took_same_host = same_host == SameHost::Taken;
+    let same_host = if took_same_host {
+        SameHost::Open
     } else {
-        shortcut
+        same_host
     };
     let mut next = Attempt {
         route,
-        shortcut,
+        same_host,
         refresh,
     };
-    let has_fallback = route + 1 < contact.routes.len();
+    let has_fallback = route + 1 < peer.routes.len();
     let goes_again = batch.retry(|_, error| match error {
         TransferError::OutOfRange { .. } => may_ask,
         TransferError::Unreachable { .. }
         | TransferError::Unsupported { .. }
         | TransferError::Denied { .. }
-            if took_shortcut =>
+            if took_same_host =>
         {
-            if mem::replace(&mut next.shortcut, Shortcut::Failed) != Shortcut::Failed {
-                debug!(peer = contact.name, "leaving shared memory: {error}");
+            if mem::replace(&mut next.same_host, SameHost::Failed) != SameHost::Failed {
+                debug!(peer = peer.name, "leaving shared memory: {error}");
             }
             true
         }
         TransferError::Unreachable { .. } if has_fallback => {
-            next.route = contact.log_route(route + 1, Some(error));
+            next.route = peer.log_route(route + 1, Some(error));
             true
         }
         TransferError::NotRegistered { .. } if has_fallback => {
-            next.route = contact.log_unregistered(route + 1, error);
+            next.route = peer.log_unregistered(route + 1, error);
             true
         }
         _ => false,
     });
     if goes_again {
-        send(&contact, batch, next);
+        send(&peer, batch, next);
     }
 }
 

@@ -1,26 +1,26 @@
-//! A handle to one life of another node.
+//! A handle to one incarnation of another node.
 
-mod contact;
 mod dispatch;
+mod regions;
 mod registry;
-mod view;
+mod state;
 
-use std::sync::Arc;
+use std::sync::{Arc, atomic::Ordering};
 
 use transport_core::provider::Batch;
 
-use self::contact::Contact;
-pub(crate) use self::registry::Peers;
+use self::state::PeerState;
+pub(crate) use self::{registry::Registry, state::Shared};
 use crate::{
     Error, Incarnation, LinkToken, PeerAddress, Protocol, Request, Result, SegmentDescriptor,
     TransferError, TransferFuture,
 };
 
-/// One life of another node. Clones share its connections, and are equal.
+/// One incarnation of another node. Clones share its connections, and are equal.
 ///
 /// Once the node has restarted, every call fails as [`Stale`](TransferError::Stale): open it again.
 #[derive(Clone, Debug)]
-pub struct Peer(Arc<Contact>);
+pub struct Peer(Arc<PeerState>);
 
 impl Peer {
     /// Starts a batch, on the best transport that works. It does not block, and works on any
@@ -35,15 +35,8 @@ impl Peer {
     ///
     /// If this times out or is dropped, the notify may still arrive.
     pub async fn notify(&self, name: &str, message: &str) -> Result<()> {
-        self.0.check_alive()?;
-        let meant = self.incarnation();
-        let receipt = match self.0.client.notify(meant, name, message).await {
-            Ok(receipt) => receipt,
-            Err(error) => return Err(self.explain(error).await),
-        };
-        if receipt.reached != meant {
-            return Err(self.0.mark_stale().into());
-        }
+        let notify = self.0.client.notify(self.incarnation(), name, message);
+        let receipt = self.call(notify, |receipt| receipt.reached).await?;
         match receipt.is_accepted {
             true => Ok(()),
             false => Err(Error::NotifyRefused {
@@ -52,14 +45,9 @@ impl Peer {
         }
     }
 
-    /// Checks that this life of the peer answers on its port.
+    /// Checks that this incarnation of the peer answers on its port.
     pub async fn probe(&self) -> Result<()> {
-        self.0.check_alive()?;
-        match self.0.client.probe().await {
-            Ok(reached) if reached == self.incarnation() => Ok(()),
-            Ok(_) => Err(self.0.mark_stale().into()),
-            Err(error) => Err(self.explain(error).await),
-        }
+        self.call(self.0.client.probe(), |it| *it).await.map(drop)
     }
 
     /// A handle with connections of its own, which the peer can [fence](crate::Engine::fence) by
@@ -78,7 +66,7 @@ impl Peer {
         self.0.client.address()
     }
 
-    /// The life of the peer that this handle is for. `None` for a Mooncake node.
+    /// The incarnation of the peer that this handle is for. `None` for a Mooncake node.
     pub fn incarnation(&self) -> Option<Incarnation> {
         self.descriptor().incarnation
     }
@@ -86,12 +74,12 @@ impl Peer {
     /// What the peer offered when it was last asked. Requests need no newer one: a range that it
     /// lacks makes the engine ask again.
     pub fn descriptor(&self) -> Arc<SegmentDescriptor> {
-        self.0.view().descriptor.clone()
+        self.0.regions().descriptor.clone()
     }
 
     /// Asks for what the peer has [noted](crate::Engine::set_note). Only kvferry nodes answer.
     pub async fn note(&self) -> Result<Option<String>> {
-        self.0.check_alive()?;
+        self.0.check_current()?;
         Ok(self.0.client.note().await?)
     }
 
@@ -105,12 +93,29 @@ impl Peer {
         dispatch::submit(&self.0, batch);
     }
 
-    /// A closed port may mean that the peer has restarted on another.
-    async fn explain(&self, error: TransferError) -> Error {
+    /// Has [`Engine::peer`](crate::Engine::peer) look the name up again.
+    pub(crate) fn failed(&self, error: impl Into<Error>) -> Error {
+        self.0.has_failed.store(true, Ordering::Relaxed);
+        error.into()
+    }
+
+    /// Makes a `call` on the peer port, whose reply names the incarnation that it `reached`.
+    async fn call<T>(
+        &self,
+        call: impl Future<Output = Result<T, TransferError>>,
+        reached: fn(&T) -> Option<Incarnation>,
+    ) -> Result<T> {
+        self.0.check_current().map_err(|stale| self.failed(stale))?;
+        let error = match call.await {
+            Ok(reply) if reached(&reply) == self.incarnation() => return Ok(reply),
+            Ok(_) => self.0.mark_stale(),
+            Err(error) => error,
+        };
+        // A closed port may mean that the peer has restarted on another.
         if matches!(error, TransferError::Unreachable { .. }) {
             let _ = self.0.refresh().await;
         }
-        self.0.check_alive().err().unwrap_or(error).into()
+        Err(self.failed(self.0.check_current().err().unwrap_or(error)))
     }
 }
 

@@ -1,4 +1,4 @@
-//! A handle is for one life of its peer.
+//! A handle is for one incarnation of its peer.
 
 use te_testkit::Redis;
 use transfer_engine::{Error, TransferError};

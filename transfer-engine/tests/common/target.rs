@@ -1,6 +1,6 @@
 //! A node in a process of its own.
 //!
-//! Its memory is at the same address in every life, so a write that should have been refused as
+//! Its memory is at the same address in every incarnation, so a write that should have been refused as
 //! stale would find a valid range.
 
 use std::{collections::HashMap, ops::Range, ptr, ptr::NonNull};

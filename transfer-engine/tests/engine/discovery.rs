@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use te_testkit::{Redis, eventually};
 use tokio::{sync::watch, task::JoinHandle};
-use transfer_engine::{Engine, Error, Peer, metadata};
+use transfer_engine::{
+    Access, Buffer, Engine, Error, Peer, Request, Transfer, TransferError, TransferTable, metadata,
+};
 
 use crate::{
     common::{Initiator, Offer, Order, Rig, Target, UNTOUCHED, assert_matches, run},
@@ -92,6 +94,39 @@ async fn a_node_that_shuts_down_gives_up_its_name() {
         opened,
         Err(Error::Metadata(metadata::Error::NotFound { .. }))
     );
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_kept_peer_gives_way_to_a_new_incarnation_only_after_a_failure_is_reported() {
+    let rig = tcp().with_store("memory://kept-peer");
+    let start = async || {
+        let target = Engine::start(rig.far.config()).await.unwrap();
+        let offered = target.allocate(1, Access::ReadWrite).await.unwrap();
+        let page = Buffer::allocate(1, Access::Local).unwrap();
+        (target, vec![Request::write(page, offered.addr())])
+    };
+    let engine = Engine::start(rig.near.config()).await.unwrap();
+    let (first, write) = start().await;
+    let kept = engine.peer("target").await.unwrap();
+    assert_eq!(kept, engine.open("target").await.unwrap());
+
+    first.shutdown().await;
+    assert_eq!(kept, engine.peer_fresh("target").await.unwrap());
+    let (second, second_write) = start().await;
+    let table = TransferTable::default();
+    let id = table.start(kept.clone(), write).unwrap();
+    eventually(te_testkit::TIMEOUT, || !table.is_pending(id));
+    assert_eq!(kept, engine.peer("target").await.unwrap());
+    let failed = table.take(id).unwrap().finish().await;
+    assert_matches!(failed, Err(Error::Transfer(TransferError::Stale { .. })));
+    assert!(table.take(id).is_err());
+
+    let found = engine.peer("target").await.unwrap();
+    assert_eq!(found.incarnation(), Some(second.incarnation()));
+    Transfer::start(found, second_write).finish().await.unwrap();
+    let address = second.address().to_string();
+    let earlier = engine.open_exact(&address, first.incarnation()).await;
+    assert_matches!(earlier, Err(Error::Transfer(TransferError::Stale { .. })));
 }
 
 async fn assert_name_is_exclusive(url: &str) {

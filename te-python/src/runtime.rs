@@ -2,8 +2,6 @@
 //!
 //! A call's future is polled on the calling thread, so a call costs no task and no hand-over.
 
-mod lead;
-
 use std::{
     cell::Cell,
     io,
@@ -17,8 +15,8 @@ use std::{
 
 use pyo3::{exceptions::PyOSError, prelude::*};
 use tokio::runtime::{Builder, Handle, Runtime};
+use transfer_engine::LeadRuntime;
 
-pub(crate) use self::lead::Lead;
 use crate::process::{self, PerProcess};
 
 /// How often a blocked main thread lets Python handle signals.
@@ -27,6 +25,7 @@ const SIGNAL_TICK: Duration = Duration::from_millis(50);
 const MAX_WORKERS: usize = 16;
 
 static RUNTIME: PerProcess<io::Result<Runtime>> = PerProcess::new();
+static LEAD: PerProcess<io::Result<&LeadRuntime>> = PerProcess::new();
 
 thread_local! {
     static IS_WORKER: Cell<bool> = const { Cell::new(false) };
@@ -44,6 +43,13 @@ pub(crate) fn handle() -> PyResult<&'static Handle> {
             .build()
     });
     started.as_ref().map(Runtime::handle).map_err(cannot_start)
+}
+
+/// This process's runtime for the store's calls, its master and its first connection to each donor.
+pub(crate) fn lead_runtime() -> PyResult<&'static LeadRuntime> {
+    let start = || LeadRuntime::start(|| IS_WORKER.set(true));
+    let started = LEAD.cell().get_or_init(start);
+    started.as_ref().copied().map_err(cannot_start)
 }
 
 fn cannot_start(error: &io::Error) -> PyErr {
@@ -66,15 +72,18 @@ where
     })
 }
 
-/// [`block_on`] for a future whose work is on the [`Lead`].
+/// [`block_on`] for a future whose work is on the [`lead_runtime`].
 pub(crate) fn lead<F>(py: Python<'_>, future: F) -> PyResult<F::Output>
 where
     F: Future<Output: Send> + Send,
 {
-    Lead::get()?;
+    lead_runtime()?;
     // Asked for each time: a child that a signal's handler forked must not read its parent's sockets.
     interruptible(py, future, |future| {
-        Lead::get().map_or(Poll::Pending, |lead| lead.drive(future))
+        let was_worker = IS_WORKER.replace(true);
+        let polled = lead_runtime().map_or(Poll::Pending, |lead| lead.drive(future, SIGNAL_TICK));
+        IS_WORKER.set(was_worker);
+        polled
     })
 }
 

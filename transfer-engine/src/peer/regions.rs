@@ -6,11 +6,11 @@ use crate::{Operation, Request, SegmentDescriptor};
 
 /// A peer's descriptor, with its ranges sorted for checking requests.
 #[derive(Debug)]
-pub(super) struct View {
+pub(super) struct RemoteRegions {
     pub(super) descriptor: Arc<SegmentDescriptor>,
     /// The descriptor is no older than this.
     pub(super) asked: Instant,
-    regions: Vec<Offered>,
+    offered: Vec<Offered>,
 }
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ struct Offered {
     is_writable: bool,
 }
 
-impl View {
+impl RemoteRegions {
     pub(super) fn new(descriptor: SegmentDescriptor, asked: Instant) -> Self {
         // Mooncake does not mark the chunks of a region, so all its RDMA buffers that touch count.
         let is_chunk = |buffer: &BufferDescriptor| {
@@ -28,15 +28,15 @@ impl View {
         let mut buffers: Vec<_> = descriptor.buffers.iter().collect();
         buffers.sort_unstable_by_key(|buffer| buffer.addr);
 
-        let mut regions = Vec::<Offered>::with_capacity(buffers.len());
+        let mut offered = Vec::<Offered>::with_capacity(buffers.len());
         for buffer in buffers {
             let range = buffer.addr..buffer.addr.saturating_add(buffer.length);
-            match regions.last_mut() {
+            match offered.last_mut() {
                 Some(last) if range.end <= last.range.end => {}
                 Some(last) if range.start <= last.range.end && is_chunk(buffer) => {
                     last.range.end = range.end;
                 }
-                _ => regions.push(Offered {
+                _ => offered.push(Offered {
                     range,
                     is_writable: !buffer.read_only,
                 }),
@@ -45,7 +45,7 @@ impl View {
         Self {
             descriptor: Arc::new(descriptor),
             asked,
-            regions,
+            offered,
         }
     }
 
@@ -54,9 +54,9 @@ impl View {
     pub(super) fn check(&self, request: &Request) -> Result<()> {
         for span in request.spans().filter(|span| span.len > 0) {
             let index = self
-                .regions
+                .offered
                 .partition_point(|region| region.range.end <= span.remote);
-            let is_offered = self.regions.get(index).is_some_and(|region| {
+            let is_offered = self.offered.get(index).is_some_and(|region| {
                 region.range.start <= span.remote
                     && span.len as u64 <= region.range.end - span.remote
                     && (region.is_writable || request.operation() == Operation::Read)
@@ -69,9 +69,9 @@ impl View {
     }
 
     /// Mooncake has no incarnation, but takes a random data port each time it starts.
-    pub(super) fn is_same_life(&self, other: &Self) -> bool {
-        let life = |view: &Self| (view.descriptor.incarnation, view.descriptor.tcp_data_port);
-        life(self) == life(other)
+    pub(super) fn is_same_incarnation(&self, other: &Self) -> bool {
+        let incarnation = |it: &Self| (it.descriptor.incarnation, it.descriptor.tcp_data_port);
+        incarnation(self) == incarnation(other)
     }
 }
 
@@ -89,10 +89,13 @@ mod tests {
             {"addr": 100, "length": 100},
             {"addr": 200, "length": 100, "kvferry_continues": true},
         ]});
-        let view = View::new(serde_json::from_value(descriptor).unwrap(), Instant::now());
+        let regions =
+            RemoteRegions::new(serde_json::from_value(descriptor).unwrap(), Instant::now());
         let allows = |operation, addr, len| {
             let buffer = Buffer::allocate(len, Access::Local).unwrap();
-            view.check(&Request::new(operation, buffer, addr)).is_ok()
+            regions
+                .check(&Request::new(operation, buffer, addr))
+                .is_ok()
         };
         assert!(allows(Operation::Write, 100, 200) && allows(Operation::Read, 300, 100));
         assert!(!allows(Operation::Read, 99, 2) && !allows(Operation::Read, 299, 2));

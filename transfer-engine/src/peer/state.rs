@@ -1,33 +1,62 @@
+//! What this node knows of one incarnation of a peer, and its links to it.
+
 use std::{
     sync::{
-        Arc, Once,
+        Arc, Once, Weak,
         atomic::{AtomicBool, AtomicUsize, Ordering},
     },
     time::Instant,
 };
 
 use parking_lot::RwLock;
+use tokio::runtime::Handle;
+use tokio_util::sync::CancellationToken;
 use tracing::{debug, info, warn};
 use transport_core::{Link, Remote, Result, provider::Batch};
 
-use super::{Peers, view::View};
+use super::regions::RemoteRegions;
 use crate::{
-    Error, LinkToken, PeerAddress, Protocol, TransferError, peer_port::Client, resolver::Origin,
+    LinkToken, PeerAddress, Protocol, TransferError,
+    node::Node,
+    peer_port::Client,
+    resolver::{PeerKey, Resolver},
 };
 
-/// What this node knows of one life of a peer, and its links to it.
+/// What all the peers of an engine need of it.
 #[derive(Debug)]
-pub(super) struct Contact {
+pub(crate) struct Shared {
+    /// Weak, so that a handle to a peer does not keep the engine's ports open.
+    pub(crate) node: Weak<Node>,
+    pub(crate) resolver: Resolver,
+    pub(crate) runtime: Handle,
+    pub(crate) stopped: CancellationToken,
+}
+
+impl Shared {
+    /// Gives `work` up when the engine stops.
+    pub(super) async fn while_running<T>(
+        &self,
+        work: impl Future<Output = crate::Result<T>>,
+    ) -> crate::Result<T> {
+        let ended = self.stopped.run_until_cancelled(work).await;
+        ended.unwrap_or(Err(TransferError::Closed.into()))
+    }
+}
+
+#[derive(Debug)]
+pub(super) struct PeerState {
     pub(super) name: String,
     pub(super) client: Client,
     /// Best first, and never empty.
     pub(super) routes: Vec<Route>,
     /// The same-host link, which takes only some batches, and the first route that it is better than.
-    shortcut: Option<(Arc<dyn Link>, usize)>,
-    pub(super) peers: Arc<Peers>,
-    origin: Origin,
-    view: RwLock<Arc<View>>,
+    same_host: Option<(Arc<dyn Link>, usize)>,
+    pub(super) shared: Arc<Shared>,
+    key: PeerKey,
+    regions: RwLock<Arc<RemoteRegions>>,
     is_stale: AtomicBool,
+    /// A caller was told of a failure, so the name may belong to a new incarnation by now.
+    pub(super) has_failed: AtomicBool,
     /// When the last refresh began, and how it went. Held during one, so that callers share it.
     refreshed: tokio::sync::Mutex<(Instant, Result<()>)>,
     /// The route in use, so that a change is logged once.
@@ -41,27 +70,27 @@ pub(super) struct Route {
     pub(super) link: Arc<dyn Link>,
 }
 
-impl Contact {
+impl PeerState {
     /// Opens a link on each transport that both ends have.
     pub(super) fn new(
-        peers: Arc<Peers>,
-        origin: Origin,
+        shared: Arc<Shared>,
+        key: PeerKey,
         client: Client,
-        view: Arc<View>,
+        regions: Arc<RemoteRegions>,
         token: Option<LinkToken>,
     ) -> Result<Arc<Self>> {
-        let node = peers.node.upgrade().ok_or(TransferError::Closed)?;
-        let name = view.descriptor.name.clone();
+        let node = shared.node.upgrade().ok_or(TransferError::Closed)?;
+        let name = regions.descriptor.name.clone();
         let mut remote =
-            Remote::new(view.descriptor.clone()).with_handshake(Arc::new(client.clone()));
+            Remote::new(regions.descriptor.clone()).with_handshake(Arc::new(client.clone()));
         remote.token = token;
 
-        let (mut routes, mut shortcut, mut first_lack) = (Vec::new(), None, None);
+        let (mut routes, mut same_host, mut first_lack) = (Vec::new(), None, None);
         for transport in &node.transports {
-            let is_shortcut = transport.protocol() == Protocol::Local;
+            let is_same_host = transport.protocol() == Protocol::Local;
             match transport.open(remote.clone()) {
-                Ok(link) if is_shortcut => shortcut = Some((link, routes.len())),
-                Err(lack) if is_shortcut => debug!(peer = name, "{lack}"),
+                Ok(link) if is_same_host => same_host = Some((link, routes.len())),
+                Err(lack) if is_same_host => debug!(peer = name, "{lack}"),
                 Ok(link) => routes.push(Route {
                     protocol: transport.protocol(),
                     link,
@@ -79,25 +108,32 @@ impl Contact {
             name,
             client,
             routes,
-            shortcut,
-            peers,
-            origin,
-            refreshed: tokio::sync::Mutex::new((view.asked, Ok(()))),
-            view: RwLock::new(view),
+            same_host,
+            shared,
+            key,
+            refreshed: tokio::sync::Mutex::new((regions.asked, Ok(()))),
+            regions: RwLock::new(regions),
             is_stale: AtomicBool::new(false),
+            has_failed: AtomicBool::new(false),
             logged_route: AtomicUsize::new(0),
             logged_unregistered: Once::new(),
         }))
     }
 
     pub(super) fn with_token(&self, token: LinkToken) -> Result<Arc<Self>> {
-        self.check_alive()?;
-        let (peers, origin) = (self.peers.clone(), self.origin.clone());
-        Self::new(peers, origin, self.client.clone(), self.view(), Some(token))
+        self.check_current()?;
+        let (shared, key) = (self.shared.clone(), self.key.clone());
+        Self::new(
+            shared,
+            key,
+            self.client.clone(),
+            self.regions(),
+            Some(token),
+        )
     }
 
-    pub(super) fn view(&self) -> Arc<View> {
-        self.view.read().clone()
+    pub(super) fn regions(&self) -> Arc<RemoteRegions> {
+        self.regions.read().clone()
     }
 
     /// The first route from `first` on that is not known to be down, or else the last of all.
@@ -119,8 +155,8 @@ impl Contact {
     }
 
     /// The same-host link, if it takes `batch` and is better than route `index`.
-    pub(super) fn shortcut_for(&self, batch: &Batch, index: usize) -> Option<&Arc<dyn Link>> {
-        let (link, first_worse) = self.shortcut.as_ref()?;
+    pub(super) fn same_host_for(&self, batch: &Batch, index: usize) -> Option<&Arc<dyn Link>> {
+        let (link, first_worse) = self.same_host.as_ref()?;
         (index >= *first_worse && link.takes(batch)).then_some(link)
     }
 
@@ -148,7 +184,7 @@ impl Contact {
         index
     }
 
-    pub(super) fn check_alive(&self) -> Result<()> {
+    pub(super) fn check_current(&self) -> Result<()> {
         match self.is_stale.load(Ordering::Relaxed) {
             true => Err(self.mark_stale()),
             false => Ok(()),
@@ -166,50 +202,43 @@ impl Contact {
     pub(super) async fn refresh(&self) -> Result<()> {
         let wanted = Instant::now();
         let mut refreshed = self.refreshed.lock().await;
-        self.check_alive()?;
+        self.check_current()?;
         if refreshed.0 <= wanted {
             let asked = Instant::now();
-            *refreshed = (asked, self.revisit(asked).await);
+            *refreshed = (asked, self.ask(asked).await);
         }
         refreshed.1.clone()
     }
 
-    async fn revisit(&self, asked: Instant) -> Result<()> {
-        let sighting = (self.peers.resolver).revisit(&self.origin, self.client.address());
-        match self.peers.while_running(sighting).await {
-            Ok(sighting) => {
-                let view = Arc::new(View::new(sighting.descriptor, asked));
-                self.observe(sighting.client.address(), view)
-            }
-            Err(Error::Transfer(error)) => Err(error),
-            Err(error) => Err(TransferError::Unreachable {
-                peer: self.name.clone(),
-                reason: error.to_string(),
-            }),
-        }
+    async fn ask(&self, asked: Instant) -> Result<()> {
+        let resolving = (self.shared.resolver).resolve_again(&self.key, self.client.address());
+        let resolved = self.shared.while_running(resolving).await;
+        let resolved = resolved.map_err(|error| error.into_transfer(&self.name))?;
+        let regions = Arc::new(RemoteRegions::new(resolved.descriptor, asked));
+        self.observe(resolved.client.address(), regions)
     }
 
     /// Takes in what was seen under this peer's name, which may show that it has restarted.
-    pub(super) fn observe(&self, address: &PeerAddress, seen: Arc<View>) -> Result<()> {
-        self.check_alive()?;
-        let mut view = self.view.write();
-        if address != self.client.address() || !view.is_same_life(&seen) {
-            // An answer from before this life was seen says nothing about it.
-            return Err(match seen.asked < view.asked {
+    pub(super) fn observe(&self, address: &PeerAddress, seen: Arc<RemoteRegions>) -> Result<()> {
+        self.check_current()?;
+        let mut regions = self.regions.write();
+        if address != self.client.address() || !regions.is_same_incarnation(&seen) {
+            // An answer from before this incarnation was seen says nothing about it.
+            return Err(match seen.asked < regions.asked {
                 true => TransferError::Stale {
                     peer: self.name.clone(),
                 },
                 false => self.mark_stale(),
             });
         }
-        if seen.asked > view.asked {
-            if seen.descriptor != view.descriptor {
-                let shortcut = self.shortcut.iter().map(|(link, _)| link);
-                for link in self.routes.iter().map(|route| &route.link).chain(shortcut) {
+        if seen.asked > regions.asked {
+            if seen.descriptor != regions.descriptor {
+                let same_host = self.same_host.iter().map(|(link, _)| link);
+                for link in self.routes.iter().map(|route| &route.link).chain(same_host) {
                     link.update(seen.descriptor.clone());
                 }
             }
-            *view = seen;
+            *regions = seen;
         }
         Ok(())
     }
