@@ -10,6 +10,8 @@ use te_metrics::Registration;
 use tracing::{info, warn};
 use transport_core::{Fence, Identity, Result, Topology, Transport};
 use transport_local::{LocalConfig, LocalTransport};
+#[cfg(feature = "rdma")]
+use transport_rdma::RdmaTransport;
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{
@@ -23,6 +25,9 @@ pub(crate) struct Node {
     pub(crate) identity: Identity,
     /// Best first. There is at least one besides the same-host transport.
     pub(crate) transports: Vec<Arc<dyn Transport>>,
+    /// One of them, for what no other transport has.
+    #[cfg(feature = "rdma")]
+    pub(crate) rdma: Option<Arc<RdmaTransport>>,
     pub(crate) mailbox: Mailbox,
     pub(crate) note: Mutex<Option<String>>,
     pub(crate) secret: Option<Secret>,
@@ -37,10 +42,20 @@ impl Node {
     ) -> Result<Self> {
         config.protocols.validate()?;
         let (mut transports, mut lacks) = (Vec::new(), Vec::new());
+        #[cfg(feature = "rdma")]
+        let mut rdma = None;
         for protocol in config.protocols.in_order() {
             let started = match protocol {
                 Protocol::Local => start_local(&identity, config).await,
-                Protocol::Rdma => start_rdma(&identity, config),
+                #[cfg(feature = "rdma")]
+                Protocol::Rdma => {
+                    start_rdma(&identity, config).map(|it| rdma.insert(it).clone() as _)
+                }
+                #[cfg(not(feature = "rdma"))]
+                Protocol::Rdma => Err(TransferError::Unsupported {
+                    protocol: Protocol::Rdma,
+                    reason: "this build lacks the cargo feature `rdma`".to_owned(),
+                }),
                 _ => {
                     let start = |port| start_tcp(&identity, (ip, port).into(), config);
                     ports::bind(config.tcp_port, config.free_ports.as_ref(), start).await
@@ -67,6 +82,8 @@ impl Node {
         Ok(Self {
             identity,
             transports,
+            #[cfg(feature = "rdma")]
+            rdma,
             mailbox: Mailbox::default(),
             note: Mutex::default(),
             secret: config.secret.clone(),
@@ -144,19 +161,8 @@ async fn start_tcp(
 }
 
 #[cfg(feature = "rdma")]
-fn start_rdma(identity: &Identity, config: &EngineConfig) -> Result<Arc<dyn Transport>> {
+fn start_rdma(identity: &Identity, config: &EngineConfig) -> Result<Arc<RdmaTransport>> {
     let mut rdma = config.rdma.clone();
     rdma.timeout = config.timeout;
-    Ok(Arc::new(transport_rdma::RdmaTransport::new(
-        identity.clone(),
-        rdma,
-    )?))
-}
-
-#[cfg(not(feature = "rdma"))]
-fn start_rdma(_: &Identity, _: &EngineConfig) -> Result<Arc<dyn Transport>> {
-    Err(TransferError::Unsupported {
-        protocol: Protocol::Rdma,
-        reason: "this build lacks the cargo feature `rdma`".to_owned(),
-    })
+    RdmaTransport::new(identity.clone(), rdma).map(Arc::new)
 }

@@ -52,6 +52,6 @@ pub use identity::{Fence, Identity, Incarnation, LinkToken};
 pub use memory::Memory;
 pub use region::{Access, Region, RegionId};
 pub use request::{Operation, Outcome, Request, Span};
-pub use status::{GidStatus, PathState, PathStatus, PortStatus, RailStatus};
+pub use status::{PathState, PathStatus, RailStatus};
 pub use topology::{MemoryLocation, PriorityMatrix, Topology};
 pub use transport::{Handshake, Link, Protocol, Remote, Transport};

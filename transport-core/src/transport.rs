@@ -4,8 +4,7 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::{
-    Error, Faults, Fence, LinkToken, PathStatus, RailStatus, Region, Request, Result,
-    SegmentDescriptor, TransferFuture, provider::Batch,
+    Fence, LinkToken, Region, Request, Result, SegmentDescriptor, TransferFuture, provider::Batch,
 };
 
 /// One way of moving bytes between nodes. It is both the target of peers' requests and the source
@@ -31,43 +30,12 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     fn describe(&self, descriptor: &mut SegmentDescriptor);
 
     /// A link to a peer, which connects when it is first used. Fails as
-    /// [`Unsupported`](Error::Unsupported) if the peer does not offer this transport.
+    /// [`Unsupported`](crate::Error::Unsupported) if the peer does not offer this transport.
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>>;
 
-    /// Answers a message that a peer sent through its [`Handshake`].
-    async fn accept(&self, _message: Value) -> Result<Value> {
-        Err(Error::Invalid(format!(
-            "{} takes no handshake",
-            self.protocol()
-        )))
-    }
-
     /// Shuts out the links that `fence` names. Once this has returned `Ok` nothing from them can
-    /// land, and their requests fail as [`Fenced`](Error::Fenced).
+    /// land, and their requests fail as [`Fenced`](crate::Error::Fenced).
     async fn fence(&self, fence: Fence) -> Result<()>;
-
-    /// How many RDMA queue pairs the transport holds, draining ones included.
-    fn queue_pairs(&self) -> usize {
-        0
-    }
-
-    /// The paths between NICs of every open link.
-    fn paths(&self) -> Vec<PathStatus> {
-        Vec::new()
-    }
-
-    /// The local NICs.
-    fn rails(&self) -> Vec<RailStatus> {
-        Vec::new()
-    }
-
-    /// Replaces the failures that are injected. After an error the earlier ones stay.
-    fn inject(&self, _faults: Faults) -> Result<()> {
-        Err(Error::Invalid(format!(
-            "{} takes no injected faults",
-            self.protocol()
-        )))
-    }
 
     /// Stops serving, fails requests in flight, and lets go of all memory.
     async fn shutdown(&self);
@@ -88,7 +56,7 @@ pub trait Link: fmt::Debug + Send + Sync + 'static {
     }
 
     /// Whether the link would carry the pending requests of `batch`. One that serves only some
-    /// kinds fails the others as [`Unsupported`](Error::Unsupported).
+    /// kinds fails the others as [`Unsupported`](crate::Error::Unsupported).
     fn takes(&self, _batch: &Batch) -> bool {
         true
     }
@@ -102,7 +70,7 @@ pub trait Link: fmt::Debug + Send + Sync + 'static {
     }
 }
 
-/// Carries a transport's connection messages to a peer's [`Transport::accept`].
+/// Carries a transport's connection messages to its counterpart in the peer.
 #[async_trait]
 pub trait Handshake: fmt::Debug + Send + Sync + 'static {
     /// Sends `message` and returns the answer, within a deadline of its own.

@@ -8,7 +8,8 @@
 //! the target can refuse, and its memory stays sealed. Between two GPUs the stage is on a GPU too,
 //! and serves reads as well.
 //!
-//! What is none of these is handed on to a [carrier](LocalConfig::carrier).
+//! Any other batch fails as unsupported, so a caller with other transports first asks
+//! [`Link::takes`](transport_core::Link::takes).
 //!
 //! ```
 #![doc = include_str!("../examples/local_read.rs")]

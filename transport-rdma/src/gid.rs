@@ -7,8 +7,6 @@ use std::{
     str::FromStr,
 };
 
-use transport_core::GidStatus;
-
 /// A port's global address. On RoCE v2 it is an IP address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Gid(pub [u8; 16]);
@@ -58,6 +56,24 @@ pub(crate) enum GidKind {
     RoceV2,
 }
 
+/// One address of a port.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct GidStatus {
+    /// Its place in the port's table.
+    pub index: u8,
+    /// The GID, written as an IP address.
+    pub address: String,
+    /// `InfiniBand`, `RoCE v1` or `RoCE v2`.
+    pub kind: &'static str,
+    /// The network interface that it belongs to, on RoCE.
+    pub interface: Option<String>,
+    /// Whether a node would publish this one.
+    pub is_chosen: bool,
+    /// Whether it is of a kind that can reach other subnets.
+    pub is_routable: bool,
+}
+
 /// Best first. The order is Mooncake's, so that both kinds of node settle on the same network.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
 enum Reach {
@@ -72,16 +88,18 @@ const OVERLAY_PREFIXES: [&str; 6] = ["calico", "cni", "docker", "flannel", "tunl
 
 impl GidEntry {
     pub(crate) fn status(&self, is_chosen: bool) -> GidStatus {
-        let mut status = GidStatus::default();
-        (status.index, status.address) = (self.index, self.gid.ip().to_string());
-        status.kind = match self.kind {
-            GidKind::InfiniBand => "InfiniBand",
-            GidKind::RoceV1 => "RoCE v1",
-            GidKind::RoceV2 => "RoCE v2",
-        };
-        status.interface.clone_from(&self.netdev);
-        (status.is_chosen, status.is_routable) = (is_chosen, self.reach() <= Reach::Private);
-        status
+        GidStatus {
+            index: self.index,
+            address: self.gid.ip().to_string(),
+            kind: match self.kind {
+                GidKind::InfiniBand => "InfiniBand",
+                GidKind::RoceV1 => "RoCE v1",
+                GidKind::RoceV2 => "RoCE v2",
+            },
+            interface: self.netdev.clone(),
+            is_chosen,
+            is_routable: self.reach() <= Reach::Private,
+        }
     }
 
     fn reach(&self) -> Reach {

@@ -33,4 +33,6 @@ mod worker;
 mod tests;
 
 pub use config::{RdmaConfig, RegistrationMode};
+pub use gid::GidStatus;
+pub use survey::PortStatus;
 pub use transport::RdmaTransport;

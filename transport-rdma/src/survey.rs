@@ -2,7 +2,7 @@
 
 use std::io;
 
-use transport_core::{Error, PortStatus, Result};
+use transport_core::{Error, Result};
 
 use crate::{
     RdmaConfig,
@@ -10,9 +10,29 @@ use crate::{
         Device,
         verbs::{self, VerbsDevice},
     },
-    gid::{self, GidEntry},
+    gid::{self, GidEntry, GidStatus},
     transport::{present, select},
 };
+
+/// One port of an RDMA device of this host.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct PortStatus {
+    /// The device's name.
+    pub nic: String,
+    /// The port's number on the device, from 1.
+    pub number: u8,
+    /// Whether the settings name this port. A node uses one port of each device.
+    pub is_selected: bool,
+    /// Why the port cannot be used, if it cannot.
+    pub outage: Option<String>,
+    /// The MTU in bytes, while the port is active.
+    pub mtu: Option<u32>,
+    /// The LID, on InfiniBand.
+    pub lid: Option<u16>,
+    /// The GID table, while the port is active.
+    pub gids: Vec<GidStatus>,
+}
 
 impl RdmaConfig {
     /// Every port of the devices that these settings select: none on a host without devices. It
@@ -33,9 +53,12 @@ impl RdmaConfig {
             // The selected port is listed in any case, to say why it cannot be used.
             let count = VerbsDevice::open(&nic, self).map_or(0, |device| device.port_count());
             for number in (1..=count).chain((self.port > count).then_some(self.port)) {
-                let mut status = PortStatus::default();
-                (status.nic, status.number) = (nic.clone(), number);
-                status.is_selected = number == self.port;
+                let mut status = PortStatus {
+                    nic: nic.clone(),
+                    number,
+                    is_selected: number == self.port,
+                    ..PortStatus::default()
+                };
                 status.outage = self.inspect(&mut status).err().map(|why| why.to_string());
                 ports.push(status);
             }

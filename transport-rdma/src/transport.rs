@@ -73,6 +73,41 @@ impl RdmaTransport {
         Self::on_devices(identity, config.clone(), devices)
     }
 
+    /// Answers a message that a peer sent through its [`Handshake`](transport_core::Handshake).
+    pub async fn accept(&self, message: Value) -> Result<Value> {
+        let answer = |node: &Node| node.acceptor.answer(node, message);
+        self.node.blocking(answer).await
+    }
+
+    /// How many queue pairs the transport holds, draining ones included.
+    pub fn queue_pairs(&self) -> usize {
+        self.node.nics.iter().map(Nic::queue_pairs).sum()
+    }
+
+    /// The paths between NICs of every open link.
+    pub fn paths(&self) -> Vec<PathStatus> {
+        let links = self.node.open_links();
+        links.iter().flat_map(|link| link.statuses()).collect()
+    }
+
+    /// The local NICs.
+    pub fn rails(&self) -> Vec<RailStatus> {
+        self.node.nics.iter().map(Nic::status).collect()
+    }
+
+    /// Replaces the failures that are injected. After an error the earlier ones stay.
+    pub fn inject(&self, faults: Faults) -> Result<()> {
+        admit_faults(&faults, &self.node.nics)?;
+        *self.node.faults.write() = faults;
+        for link in self.node.open_links() {
+            link.warn_of_unknown_nics();
+        }
+        self.node.review_paths();
+        let node = self.node.clone();
+        (self.node.runtime).spawn_blocking(move || node.acceptor.review(&node));
+        Ok(())
+    }
+
     pub(crate) fn on_devices(
         identity: Identity,
         config: RdmaConfig,
@@ -172,39 +207,9 @@ impl Transport for RdmaTransport {
         RdmaLink::open(&self.node, remote).map(behind_default_streams)
     }
 
-    async fn accept(&self, message: Value) -> Result<Value> {
-        let answer = |node: &Node| node.acceptor.answer(node, message);
-        self.node.blocking(answer).await
-    }
-
     async fn fence(&self, fence: Fence) -> Result<()> {
         let fence = move |node: &Node| node.acceptor.fence(fence);
         self.node.blocking(fence).await
-    }
-
-    fn queue_pairs(&self) -> usize {
-        self.node.nics.iter().map(Nic::queue_pairs).sum()
-    }
-
-    fn paths(&self) -> Vec<PathStatus> {
-        let links = self.node.open_links();
-        links.iter().flat_map(|link| link.statuses()).collect()
-    }
-
-    fn rails(&self) -> Vec<RailStatus> {
-        self.node.nics.iter().map(Nic::status).collect()
-    }
-
-    fn inject(&self, faults: Faults) -> Result<()> {
-        admit_faults(&faults, &self.node.nics)?;
-        *self.node.faults.write() = faults;
-        for link in self.node.open_links() {
-            link.warn_of_unknown_nics();
-        }
-        self.node.review_paths();
-        let node = self.node.clone();
-        (self.node.runtime).spawn_blocking(move || node.acceptor.review(&node));
-        Ok(())
     }
 
     async fn shutdown(&self) {

@@ -2,7 +2,10 @@
 
 use std::sync::Arc;
 
-use transport_core::{Identity, Transport, conformance::Side};
+use transport_core::{
+    Identity, Transport,
+    conformance::{Fallback, Side},
+};
 use transport_local::{LocalConfig, LocalTransport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
@@ -12,9 +15,11 @@ async fn tcp(identity: Identity, _: Side) -> Arc<dyn Transport> {
 }
 
 async fn local(identity: Identity, side: Side) -> Arc<dyn Transport> {
-    let mut config = LocalConfig::default();
-    config.carrier = Some(tcp(identity.clone(), side).await);
-    Arc::new(LocalTransport::bind(&identity, config).await.unwrap())
+    let local = LocalTransport::bind(&identity, LocalConfig::default()).await;
+    Arc::new(Fallback(
+        Arc::new(local.unwrap()),
+        tcp(identity, side).await,
+    ))
 }
 
 macro_rules! suite {

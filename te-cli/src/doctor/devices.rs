@@ -4,7 +4,7 @@ use std::{collections::BTreeSet, fmt};
 
 use serde::Serialize;
 use transfer_engine::EngineConfig;
-use transport_core::{Error, GidStatus, PortStatus, Topology};
+use transport_core::{Error, Topology};
 
 use super::findings::Findings;
 
@@ -47,11 +47,10 @@ impl Devices {
             built_in: cfg!(feature = "rdma"),
             ports: Vec::new(),
         };
-        match survey(config) {
+        match survey(config, &topology) {
             Ok(ports) if ports.is_empty() => devices.explain_absence(&topology.nics(), findings),
             Ok(ports) => {
-                let ports = ports.into_iter().map(|port| Port::new(port, &topology));
-                devices.ports = ports.collect();
+                devices.ports = ports;
                 devices.judge(findings);
             }
             Err(error @ Error::Io { .. }) => advise_installing(&error, &topology.nics(), findings),
@@ -120,37 +119,34 @@ fn advise_installing(error: &Error, in_kernel: &[String], findings: &mut Finding
 }
 
 #[cfg(feature = "rdma")]
-fn survey(config: &EngineConfig) -> transport_core::Result<Vec<PortStatus>> {
-    config.rdma.survey()
+fn survey(config: &EngineConfig, topology: &Topology) -> Result<Vec<Port>, Error> {
+    let gid = |gid: transfer_engine::GidStatus| Gid {
+        index: gid.index,
+        address: gid.address,
+        kind: gid.kind,
+        interface: gid.interface,
+        chosen: gid.is_chosen,
+        routable: gid.is_routable,
+    };
+    let port = |port: transfer_engine::PortStatus| Port {
+        numa_node: topology.node_of_nic(&port.nic),
+        device: port.nic,
+        port: port.number,
+        selected: port.is_selected,
+        outage: port.outage,
+        mtu: port.mtu,
+        lid: port.lid,
+        gids: port.gids.into_iter().map(gid).collect(),
+    };
+    Ok(config.rdma.survey()?.into_iter().map(port).collect())
 }
 
 #[cfg(not(feature = "rdma"))]
-fn survey(_: &EngineConfig) -> transport_core::Result<Vec<PortStatus>> {
+fn survey(_: &EngineConfig, _: &Topology) -> Result<Vec<Port>, Error> {
     Ok(Vec::new())
 }
 
 impl Port {
-    fn new(port: PortStatus, topology: &Topology) -> Self {
-        let gid = |gid: GidStatus| Gid {
-            index: gid.index,
-            address: gid.address,
-            kind: gid.kind,
-            interface: gid.interface,
-            chosen: gid.is_chosen,
-            routable: gid.is_routable,
-        };
-        Self {
-            numa_node: topology.node_of_nic(&port.nic),
-            device: port.nic,
-            port: port.number,
-            selected: port.is_selected,
-            outage: port.outage,
-            mtu: port.mtu,
-            lid: port.lid,
-            gids: port.gids.into_iter().map(gid).collect(),
-        }
-    }
-
     fn judge(&self, findings: &mut Findings) {
         let device = &self.device;
         if let Some(outage) = &self.outage {

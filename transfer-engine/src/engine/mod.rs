@@ -158,34 +158,42 @@ impl Engine {
 
     /// How many RDMA queue pairs the node holds, draining ones included.
     pub fn queue_pairs(&self) -> usize {
-        self.0
-            .node
-            .transports
-            .iter()
-            .map(|transport| transport.queue_pairs())
-            .sum()
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.0.node.rdma {
+            return rdma.queue_pairs();
+        }
+        0
     }
 
     /// Every pair of a local and a remote NIC, for each peer that is open over RDMA.
     pub fn paths(&self) -> Vec<PathStatus> {
-        let transports = self.0.node.transports.iter();
-        transports.flat_map(|transport| transport.paths()).collect()
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.0.node.rdma {
+            return rdma.paths();
+        }
+        Vec::new()
     }
 
     /// The node's RDMA NICs, with the bytes that each has carried since the start.
     pub fn rails(&self) -> Vec<RailStatus> {
-        let transports = self.0.node.transports.iter();
-        transports.flat_map(|transport| transport.rails()).collect()
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.0.node.rdma {
+            return rdma.rails();
+        }
+        Vec::new()
     }
 
     /// Replaces the failures that are injected into RDMA paths. `Faults::default()` clears them.
     ///
     /// Fails, and changes nothing, if `faults` names a local NIC that the node does not use.
     pub fn inject(&self, faults: Faults) -> Result<()> {
-        match self.0.node.transport(Protocol::Rdma) {
-            Some(rdma) => Ok(rdma.inject(faults)?),
-            None if faults.is_empty() => Ok(()),
-            None => Err(TransferError::Unsupported {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.0.node.rdma {
+            return Ok(rdma.inject(faults)?);
+        }
+        match faults.is_empty() {
+            true => Ok(()),
+            false => Err(TransferError::Unsupported {
                 protocol: Protocol::Rdma,
                 reason: "this node runs without it, so there is no NIC to fail".to_owned(),
             }

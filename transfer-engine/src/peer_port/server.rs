@@ -22,7 +22,7 @@ use tracing::{debug, warn};
 use transport_core::Result;
 
 use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply};
-use crate::{Notify, PeerAddress, Protocol, TransferError, node::Node};
+use crate::{Notify, PeerAddress, TransferError, node::Node};
 
 /// Connections past this many are closed at once.
 const MAX_CONNECTIONS: usize = 4096;
@@ -179,15 +179,15 @@ async fn admit(
     Ok(wire::receive(&mut (&start[..]).chain(stream), MAX_REQUEST_LEN).await?)
 }
 
+#[cfg_attr(not(feature = "rdma"), expect(unused_variables))]
 async fn connect(node: &Node, message: Value) -> Value {
-    let refusal = match node.transport(Protocol::Rdma) {
-        Some(rdma) => match rdma.accept(message).await {
-            Ok(answer) => return answer,
-            Err(error) => error.to_string(),
-        },
-        None => format!("{} does not use RDMA", node.identity.name),
-    };
-    json!({"qp_num": [], "reply_msg": refusal})
+    let refusal = |reason: String| json!({"qp_num": [], "reply_msg": reason});
+    #[cfg(feature = "rdma")]
+    if let Some(rdma) = &node.rdma {
+        let answer = rdma.accept(message).await;
+        return answer.unwrap_or_else(|error| refusal(error.to_string()));
+    }
+    refusal(format!("{} does not use RDMA", node.identity.name))
 }
 
 fn deliver(node: &Node, notify: NotifyMessage) -> NotifyMessage {

@@ -14,15 +14,18 @@
 //! transport_core::conformance_tests!(start);
 //! ```
 //!
+//! For a transport that needs a [`Handshake`](crate::Handshake), the function returns a [`Started`].
 //! Buffers are in host memory, unless a second argument, a `fn(Side, usize) -> Memory`, makes them.
 
 mod access;
 mod crashes;
 mod data;
+mod fallback;
 mod lifetime;
 mod pair;
 
-pub use pair::Side;
+pub use fallback::Fallback;
+pub use pair::{Side, Started};
 
 /// Defines one test for each case of the [suite](crate::conformance).
 #[macro_export]

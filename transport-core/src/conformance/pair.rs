@@ -3,12 +3,10 @@ use std::{
     time::Duration,
 };
 
-use async_trait::async_trait;
-use serde_json::Value;
 use tokio::{runtime, time::timeout};
 
 use crate::{
-    Access, Buffer, Handshake, Identity, Link, Memory, Outcome, Remote, Result, SegmentDescriptor,
+    Access, Buffer, Handshake, Identity, Link, Memory, Outcome, Remote, SegmentDescriptor,
     Transport,
 };
 
@@ -26,9 +24,27 @@ pub enum Side {
     Target,
 }
 
+/// A transport under test.
+#[derive(Debug)]
+pub struct Started {
+    /// The transport.
+    pub transport: Arc<dyn Transport>,
+    /// The way to it, if its links cannot connect on their own.
+    pub handshake: Option<Arc<dyn Handshake>>,
+}
+
+impl From<Arc<dyn Transport>> for Started {
+    fn from(transport: Arc<dyn Transport>) -> Self {
+        Self {
+            transport,
+            handshake: None,
+        }
+    }
+}
+
 /// Runs one case on a new pair of transports.
-pub fn run(
-    start: impl AsyncFn(Identity, Side) -> Arc<dyn Transport>,
+pub fn run<S: Into<Started>>(
+    start: impl AsyncFn(Identity, Side) -> S,
     allocate: fn(Side, usize) -> Memory,
     case: impl AsyncFnOnce(&Pair),
 ) {
@@ -41,9 +57,12 @@ pub fn run(
             .unwrap()
     });
     let identity = Identity::new("target");
+    let initiator = near.block_on(start(Identity::new("initiator"), Side::Initiator));
+    let target = far.block_on(start(identity.clone(), Side::Target)).into();
     let pair = Pair {
-        initiator: near.block_on(start(Identity::new("initiator"), Side::Initiator)),
-        target: far.block_on(start(identity.clone(), Side::Target)),
+        initiator: initiator.into().transport,
+        target: target.transport,
+        handshake: target.handshake,
         runtimes: [&near, &far].map(|it| it.handle().clone()),
         identity,
         allocate,
@@ -67,6 +86,7 @@ pub fn on_host(_: Side, len: usize) -> Memory {
 pub struct Pair {
     pub(super) initiator: Arc<dyn Transport>,
     pub(super) target: Arc<dyn Transport>,
+    handshake: Option<Arc<dyn Handshake>>,
     runtimes: [runtime::Handle; 2],
     identity: Identity,
     allocate: fn(Side, usize) -> Memory,
@@ -117,7 +137,10 @@ impl Pair {
     }
 
     pub(super) fn remote(&self, descriptor: SegmentDescriptor) -> Remote {
-        Remote::new(descriptor).with_handshake(Arc::new(Direct(self.target.clone())))
+        Remote {
+            handshake: self.handshake.clone(),
+            ..Remote::new(descriptor)
+        }
     }
 
     /// A link that knows the regions registered so far.
@@ -142,16 +165,6 @@ pub(super) struct Frozen(Arc<Barrier>);
 impl Drop for Frozen {
     fn drop(&mut self) {
         self.0.wait();
-    }
-}
-
-#[derive(Debug)]
-struct Direct(Arc<dyn Transport>);
-
-#[async_trait]
-impl Handshake for Direct {
-    async fn exchange(&self, message: Value) -> Result<Value> {
-        self.0.accept(message).await
     }
 }
 

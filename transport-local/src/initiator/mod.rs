@@ -39,37 +39,33 @@ const REST: Duration = Duration::from_secs(10);
 const DEVICE_COPIERS: usize = 8;
 
 #[derive(Debug)]
-pub(crate) struct LocalLink {
-    pub(crate) peer: Arc<Peer>,
-    pub(crate) carrier: Option<Arc<dyn Link>>,
+pub(crate) struct LocalLink(Arc<Peer>);
+
+impl LocalLink {
+    /// `here` is the target of the transport that opens the link.
+    pub(crate) fn open(remote: &Remote, config: &LocalConfig, here: &Arc<Target>) -> Result<Self> {
+        Peer::open(remote, config, here).map(Self)
+    }
 }
 
 impl Link for LocalLink {
     fn submit(&self, batch: Batch) {
-        let start = |batch: Batch| batch.start(Protocol::Local, te_metrics::record_batch);
-        match (self.peer.way_for(&batch), &self.carrier) {
-            (_, Some(carrier)) if self.peer.is_resting() => carrier.submit(batch),
-            (Some(way), _) => self.peer.carry(start(batch), way),
-            (None, Some(carrier)) => carrier.submit(batch),
-            (None, None) => start(batch).fail_rest(unsupported(
+        let way = self.0.way_for(&batch);
+        let batch = batch.start(Protocol::Local, te_metrics::record_batch);
+        match way {
+            Some(way) => self.0.carry(batch, way),
+            None => batch.fail_rest(unsupported(
                 "a batch must only write, or only read shared memory or between two GPUs",
             )),
         }
     }
 
     fn takes(&self, batch: &Batch) -> bool {
-        self.carrier.is_some() || !self.peer.is_resting() && self.peer.way_for(batch).is_some()
+        !self.0.is_resting() && self.0.way_for(batch).is_some()
     }
 
     fn update(&self, descriptor: Arc<SegmentDescriptor>) {
-        *self.peer.layout.write() = Layout::of(&descriptor);
-        if let Some(carrier) = &self.carrier {
-            carrier.update(descriptor);
-        }
-    }
-
-    fn health(&self) -> Result<()> {
-        self.carrier.as_deref().map_or(Ok(()), Link::health)
+        *self.0.layout.write() = Layout::of(&descriptor);
     }
 }
 

@@ -10,16 +10,15 @@ use std::sync::Arc;
 use te_testkit::pattern;
 use transport_core::{
     Access, Buffer, Identity, Link, Memory, Outcome, Request, SegmentDescriptor, Transport,
-    conformance::Side,
+    conformance::{Fallback, Side},
 };
 use transport_local::{LocalConfig, LocalTransport};
 use transport_tcp::{TcpConfig, TcpTransport};
 
 async fn start(identity: Identity, _: Side) -> Arc<dyn Transport> {
     let tcp = TcpTransport::bind(&identity, TcpConfig::default()).await;
-    let mut config = LocalConfig::default();
-    config.carrier = Some(Arc::new(tcp.unwrap()));
-    Arc::new(LocalTransport::bind(&identity, config).await.unwrap())
+    let local = LocalTransport::bind(&identity, LocalConfig::default()).await;
+    Arc::new(Fallback(Arc::new(local.unwrap()), Arc::new(tcp.unwrap())))
 }
 
 fn shared(_: Side, len: usize) -> Memory {
@@ -33,7 +32,7 @@ transport_core::conformance_tests!(start, shared);
 /// The length of what a [`Node`] offers: a few turns, and no whole number of pages.
 const LEN: usize = (5 << 20) + 77;
 
-/// A transport with no carrier, so that whatever succeeds has crossed no socket.
+/// A transport with no fallback, so that whatever succeeds has crossed no socket.
 struct Node {
     identity: Identity,
     transport: LocalTransport,

@@ -21,7 +21,7 @@ fn link(reader: &Node, descriptor: SegmentDescriptor) -> Arc<dyn Link> {
 }
 
 #[tokio::test]
-async fn only_reads_that_no_mapping_can_serve_go_to_the_carrier() {
+async fn only_reads_that_no_mapping_can_serve_fall_back() {
     let identity = Identity::new("target");
     let target = start(identity.clone(), Side::Target).await;
     let reader = start(Identity::new("reader"), Side::Initiator).await;

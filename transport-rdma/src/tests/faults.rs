@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use te_testkit::{TIMEOUT, eventually_async};
-use transport_core::{Access, Error, Operation};
+use transport_core::{Access, Error, Operation, Transport};
 
 use super::{
     Cluster, MIB, impatient, peer,

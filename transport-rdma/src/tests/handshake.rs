@@ -6,7 +6,7 @@ use async_trait::async_trait;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use te_testkit::{TIMEOUT, eventually_async};
-use transport_core::{Access, Error, Handshake, Operation, Remote, Request, Result};
+use transport_core::{Access, Error, Handshake, Operation, Remote, Request, Result, Transport};
 
 use super::{
     MIB, impatient, peer,

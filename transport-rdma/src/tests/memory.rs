@@ -3,7 +3,7 @@
 use std::{pin::pin, time::Duration};
 
 use tokio::time::timeout;
-use transport_core::{Access, Buffer, Error, Operation, Request};
+use transport_core::{Access, Buffer, Error, Operation, Request, Transport};
 
 use super::{Cluster, MIB, peer, support::only};
 use crate::{

@@ -113,7 +113,7 @@ mod conformance {
     }
 
     /// Two devices a side, unequal MTUs, one path cut and one silent, and regions in chunks.
-    async fn start(identity: Identity, side: Side) -> Arc<dyn Transport> {
+    async fn start(identity: Identity, side: Side) -> Peer {
         let fabric = FABRIC.with(Fabric::clone);
         let (names, mtu) = match side {
             Side::Initiator => (["a0", "a1"], 4096),
@@ -128,7 +128,7 @@ mod conformance {
             max_region_bytes: 700_001,
             ..RdmaConfig::default()
         };
-        Arc::new(transport(&identity, config, devices))
+        Peer::new(identity.clone(), transport(&identity, config, devices))
     }
 
     transport_core::conformance_tests!(start);

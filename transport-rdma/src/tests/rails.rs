@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use futures::future::join_all;
 use te_testkit::{TIMEOUT, eventually_async};
-use transport_core::{Access, Buffer, Error, Identity, Memory, Operation, PathState, Request};
+use transport_core::{
+    Access, Buffer, Error, Identity, Memory, Operation, PathState, Request, Transport,
+};
 
 use super::{
     Cluster, MIB, impatient, peer,

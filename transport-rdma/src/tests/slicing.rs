@@ -9,7 +9,7 @@ use std::{
 use proptest::{collection::vec, prelude::*};
 use transport_core::{
     Access, Buffer, BufferDescriptor, DeviceDescriptor, Error, Operation, Protocol, Request,
-    SegmentDescriptor, Span, TransferFuture, provider::Batch,
+    SegmentDescriptor, Span, TransferFuture, Transport, provider::Batch,
 };
 
 use super::MIB;

@@ -7,10 +7,8 @@ mod processes;
 #[expect(dead_code, reason = "shared with the tests on the simulated fabric")]
 mod support;
 
-use std::sync::Arc;
-
 use te_testkit::lab;
-use transport_core::{Identity, Transport, conformance::Side};
+use transport_core::{Identity, conformance::Side};
 use transport_rdma::{RdmaConfig, RdmaTransport};
 
 use self::support::Peer;
@@ -34,12 +32,13 @@ fn peer(name: &str, config: RdmaConfig) -> Peer {
 mod conformance {
     use super::*;
 
-    async fn start(identity: Identity, side: Side) -> Arc<dyn Transport> {
+    async fn start(identity: Identity, side: Side) -> Peer {
         let devices = match side {
             Side::Initiator => lab::side_a(),
             Side::Target => lab::side_b(),
         };
-        Arc::new(RdmaTransport::new(identity, config(devices)).unwrap())
+        let transport = RdmaTransport::new(identity.clone(), config(devices));
+        Peer::new(identity, transport.unwrap())
     }
 
     transport_core::conformance_tests!(

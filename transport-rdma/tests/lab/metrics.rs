@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use te_testkit::{TIMEOUT, eventually_async, lab};
-use transport_core::{Access, Buffer};
+use transport_core::{Access, Buffer, Transport};
 
 use crate::{MIB, config, peer};
 

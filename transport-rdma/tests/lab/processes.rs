@@ -7,7 +7,9 @@ use parking_lot::Mutex;
 use serde_json::Value;
 use te_testkit::{Process, TIMEOUT, eventually, eventually_async, lab};
 use tokio::{runtime::Runtime, task::block_in_place};
-use transport_core::{Access, Error, Handshake, Remote, Request, Result, SegmentDescriptor};
+use transport_core::{
+    Access, Error, Handshake, Remote, Request, Result, SegmentDescriptor, Transport,
+};
 
 use crate::{
     config, peer,

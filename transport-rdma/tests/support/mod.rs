@@ -11,19 +11,21 @@ use serde_json::Value;
 use te_testkit::{assert_pattern, pattern};
 use transport_core::{
     Access, Buffer, Error, Handshake, Identity, Link, Operation, Remote, Request, Result,
-    SegmentDescriptor, TransferFuture, Transport,
+    SegmentDescriptor, TransferFuture, Transport, conformance::Started,
 };
+
+use super::RdmaTransport;
 
 /// A transport, and a stand-in for the port where it takes handshakes.
 pub(crate) struct Peer {
     identity: Identity,
-    transport: Arc<dyn Transport>,
+    transport: Arc<RdmaTransport>,
     pub port: Arc<Port>,
 }
 
 impl Peer {
-    pub(crate) fn new(identity: Identity, transport: impl Transport) -> Self {
-        let transport: Arc<dyn Transport> = Arc::new(transport);
+    pub(crate) fn new(identity: Identity, transport: RdmaTransport) -> Self {
+        let transport = Arc::new(transport);
         let port = Arc::new(Port(Mutex::new(Some(Arc::downgrade(&transport)))));
         Self {
             identity,
@@ -77,16 +79,25 @@ impl Peer {
 }
 
 impl Deref for Peer {
-    type Target = dyn Transport;
+    type Target = RdmaTransport;
 
     fn deref(&self) -> &Self::Target {
         &*self.transport
     }
 }
 
+impl From<Peer> for Started {
+    fn from(peer: Peer) -> Self {
+        Self {
+            transport: peer.transport,
+            handshake: Some(peer.port),
+        }
+    }
+}
+
 /// Refuses handshakes once its transport is gone.
 #[derive(Debug)]
-pub(crate) struct Port(Mutex<Option<Weak<dyn Transport>>>);
+pub(crate) struct Port(Mutex<Option<Weak<RdmaTransport>>>);
 
 impl Port {
     /// Has `peer` answer from now on. With none, handshakes hang, as with a frozen process.
