@@ -40,7 +40,7 @@ fn try_batch(gpu: &'static Gpu) -> Result<()> {
     let target = GpuMemory::allocate(gpu, TRIAL_LEN)?;
     let target = Buffer::new(Memory::on_device(target)?, Access::Local);
     let whole = Piece {
-        from: gpu.allocate_host(TRIAL_LEN)?.as_ptr().expose_provenance() as u64,
+        from: gpu.allocate_pinned(TRIAL_LEN)?.as_ptr().expose_provenance() as u64,
         to: target.addr(),
         len: TRIAL_LEN as u64,
     };

@@ -80,8 +80,14 @@ unsafe impl Device for Gpu {
         let _ = self.call("unpin", |driver| unsafe { (driver.unpin)(pointer(addr)) });
     }
 
+    /// It is never freed: that would wait for the whole GPU.
     fn allocate_pinned(&self, len: usize) -> Result<NonNull<u8>> {
-        self.allocate_host(len)
+        let mut start = ptr::null_mut();
+        // SAFETY: `start` is valid for the call.
+        self.call("allocate pinned memory", |driver| unsafe {
+            (driver.allocate_pinned)(&mut start, len, HOST_FOR_ALL_GPUS)
+        })?;
+        Ok(NonNull::new(start).expect("the driver reported success"))
     }
 
     fn allocate_exported(&'static self, len: usize) -> Result<(Memory, IpcHandle)> {

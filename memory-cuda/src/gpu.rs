@@ -2,14 +2,13 @@ use std::{
     cell::Cell,
     ffi::{CStr, c_int, c_uint},
     fmt,
-    ptr::{self, NonNull},
     sync::OnceLock,
 };
 
 use transport_core::{Result, copy::DeviceQueue};
 
 use crate::{
-    driver::{CAPTURE_MODE_RELAXED, Driver, HOST_FOR_ALL_GPUS, Handle, Status},
+    driver::{CAPTURE_MODE_RELAXED, Driver, Handle, Status},
     stream::Streams,
 };
 
@@ -105,16 +104,6 @@ impl Gpu {
             (driver.create_event)(&mut event, flags)
         })?;
         Ok(event)
-    }
-
-    /// Pinned memory, which is never freed: that would wait for the whole GPU.
-    pub(crate) fn allocate_host(&self, len: usize) -> Result<NonNull<u8>> {
-        let mut start = ptr::null_mut();
-        // SAFETY: `start` is valid for the call.
-        self.call("allocate pinned memory", |driver| unsafe {
-            (driver.allocate_pinned)(&mut start, len, HOST_FOR_ALL_GPUS)
-        })?;
-        Ok(NonNull::new(start).expect("the driver reported success"))
     }
 
     fn check(&self, status: Status, action: impl fmt::Display) -> Result<()> {

@@ -7,7 +7,7 @@ use std::{
     slice,
 };
 
-use transport_core::{Error, Result, copy::Piece};
+use transport_core::{Device, Error, Result, copy::Piece};
 
 use crate::{driver::Handle, gpu::Gpu};
 
@@ -80,7 +80,7 @@ impl Kernel {
             expected.copy_within(from..from + len, HALF + to);
         }
 
-        let start = gpu.allocate_host(before.len())?.as_ptr();
+        let start = gpu.allocate_pinned(before.len())?.as_ptr();
         let addr = |offset| (start.expose_provenance() + offset) as u64;
         let pieces = pieces.into_iter().map(|(from, to, len)| Piece {
             from: addr(from),

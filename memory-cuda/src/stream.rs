@@ -4,7 +4,7 @@ use std::{num::NonZero, ptr::NonNull, sync::OnceLock, thread};
 
 use parking_lot::Mutex;
 use tracing::warn;
-use transport_core::{Error, OtherEnd, Result, copy::Piece};
+use transport_core::{Device, Error, OtherEnd, Result, copy::Piece};
 
 use crate::{
     driver::{
@@ -54,7 +54,7 @@ impl Gpu {
 
     /// # Safety
     ///
-    /// As for [`Device::copy`](transport_core::Device::copy).
+    /// As for [`Device::copy`].
     pub(crate) unsafe fn copy_pieces(&self, pieces: &[Piece], other: OtherEnd) -> Result<()> {
         let is_many = pieces.len() > 1 && other != OtherEnd::Pageable;
         let can_batch = is_many && self.batching().is_ok();
@@ -191,7 +191,7 @@ impl Stream {
     fn table(&mut self, gpu: &Gpu) -> Result<NonNull<Piece>> {
         let table = match self.table {
             Some(table) => table,
-            None => (gpu.allocate_host(TABLE_LEN * size_of::<Piece>())?).expose_provenance(),
+            None => (gpu.allocate_pinned(TABLE_LEN * size_of::<Piece>())?).expose_provenance(),
         };
         self.table = Some(table);
         Ok(NonNull::with_exposed_provenance(table))

@@ -20,8 +20,8 @@ pub struct SegmentDescriptor {
         skip_serializing_if = "Vec::is_empty"
     )]
     pub devices: Vec<DeviceDescriptor>,
-    /// This life of the node. Only kvferry nodes have one, so it also announces our additions to
-    /// the wire protocols.
+    /// This incarnation of the node. Only kvferry nodes have one, so it also announces our
+    /// additions to the wire protocols.
     #[serde(
         rename = "kvferry_incarnation",
         skip_serializing_if = "Option::is_none"

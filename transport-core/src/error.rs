@@ -157,6 +157,12 @@ impl Error {
         }
     }
 
+    /// An [`OutOfRange`](Self::OutOfRange) error.
+    pub fn out_of_range(addr: u64, len: usize) -> Self {
+        let len = len as u64;
+        Self::OutOfRange { addr, len }
+    }
+
     /// This error, as the cause of an [`OutcomeUnknown`](Self::OutcomeUnknown).
     pub fn with_unknown_outcome(self) -> Self {
         match self {

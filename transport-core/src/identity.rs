@@ -7,18 +7,18 @@ use std::{
 
 use serde::{Deserialize, Serialize};
 
-/// Who a node is: its name, and which life of that name.
+/// Who a node is: its name, and which incarnation of that name.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Identity {
     /// The name by which peers open the node.
     pub name: String,
-    /// This life of the name.
+    /// This incarnation of the name.
     pub incarnation: Incarnation,
 }
 
 impl Identity {
-    /// A new life of `name`.
+    /// A new incarnation of `name`.
     pub fn new(name: impl Into<String>) -> Self {
         // `RandomState` is keyed by the system. The input tells forked children apart.
         let incarnation = RandomState::new().hash_one((process::id(), SystemTime::now()));

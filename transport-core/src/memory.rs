@@ -4,7 +4,7 @@ use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::{
     DeviceMemory, Error, MemoryLocation, Result,
-    copy::{DeviceQueue, Pins},
+    copy::{DeviceQueue, PinnedPages},
     shared::{Mapping, SharedMemory},
 };
 
@@ -16,7 +16,7 @@ pub struct Memory {
     location: MemoryLocation,
     backing: Backing,
     /// Only for memory that outlives its users, and that nobody else would pin.
-    pins: Option<Pins>,
+    pins: Option<PinnedPages>,
     is_public: bool,
     _owner: Option<Box<dyn Any + Send + Sync>>,
 }
@@ -127,7 +127,7 @@ impl Memory {
         });
         let shared = shared.map_err(|why| Error::io(format!("share {} bytes", self.len), why))?;
         (self.addr, self.is_public) = (shared.addr(), true);
-        self.pins = Some(Pins::new(self.addr, self.len, shared.mapping()));
+        self.pins = Some(PinnedPages::new(self.addr, self.len, shared.mapping()));
         self.backing = Backing::Shared(shared);
         Ok(())
     }
@@ -155,7 +155,7 @@ impl Memory {
     fn around(shared: SharedMemory, len: usize) -> Self {
         let addr = shared.addr();
         Self {
-            pins: Some(Pins::new(addr, len, shared.mapping())),
+            pins: Some(PinnedPages::new(addr, len, shared.mapping())),
             is_public: true,
             ..Self::new(addr, len, Backing::Shared(shared))
         }
@@ -167,7 +167,7 @@ impl Memory {
         if let Backing::Mapped(mapping) = &memory.backing {
             // Before Linux 5.9, a write after a fork would leave the device with the old page.
             (mapping.advise(Advice::DontFork)).map_err(|why| Error::io("allocate a stage", why))?;
-            memory.pins = Some(Pins::new(memory.addr, len, mapping.clone()));
+            memory.pins = Some(PinnedPages::new(memory.addr, len, mapping.clone()));
         }
         Ok(memory)
     }
@@ -176,7 +176,7 @@ impl Memory {
     pub(crate) fn view(mapping: Mapping, len: usize) -> Self {
         let addr = mapping.addr();
         Self {
-            pins: Some(Pins::new(addr, len, Arc::new(mapping))),
+            pins: Some(PinnedPages::new(addr, len, Arc::new(mapping))),
             ..Self::new(addr, len, Backing::View)
         }
     }
@@ -193,7 +193,7 @@ impl Memory {
         }
     }
 
-    pub(crate) fn pins(&self) -> Option<&Pins> {
+    pub(crate) fn pins(&self) -> Option<&PinnedPages> {
         self.pins.as_ref()
     }
 

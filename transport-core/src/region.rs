@@ -6,7 +6,7 @@ use std::{
     },
 };
 
-use crate::{DeviceMemory, Memory, MemoryLocation, Operation, copy::DeviceQueue};
+use crate::{Access, DeviceMemory, Memory, MemoryLocation, copy::DeviceQueue};
 
 /// The unit of registration: some [`Memory`], and what peers may do with it.
 ///
@@ -105,26 +105,3 @@ impl Region {
 /// The identity of a [`Region`] in this process. Later regions have greater ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct RegionId(u64);
-
-/// What peers may do with a registered [`Region`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Access {
-    /// Nothing. The region serves only as the local side of this node's requests.
-    Local,
-    /// Read it.
-    ReadOnly,
-    /// Read and write it.
-    ReadWrite,
-}
-
-impl Access {
-    /// Whether a peer may perform `operation`.
-    pub fn allows(self, operation: Operation) -> bool {
-        match self {
-            Self::Local => false,
-            Self::ReadOnly => operation == Operation::Read,
-            Self::ReadWrite => true,
-        }
-    }
-}

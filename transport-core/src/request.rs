@@ -1,10 +1,12 @@
-use std::{fmt, sync::atomic::AtomicUsize};
+use std::sync::atomic::AtomicUsize;
 
 use smallvec::{SmallVec, smallvec};
 
-use crate::{Buffer, Buffers, Error, Protocol, Result, buffer::check_bounds};
+use crate::{Buffer, Buffers, Error, Operation, Protocol, Result, buffer::check_bounds};
 
 const NOT_ONE_BUFFER: &str = "the request has not just one buffer; use `buffers` or `into_buffers`";
+
+type Spans = SmallVec<[Span; 1]>;
 
 /// One read or write between local memory and a peer's.
 ///
@@ -14,7 +16,7 @@ const NOT_ONE_BUFFER: &str = "the request has not just one buffer; use `buffers`
 pub struct Request {
     operation: Operation,
     buffers: Buffers,
-    spans: SmallVec<[Span; 1]>,
+    spans: Spans,
     len: usize,
     /// It was made from page lists of different lengths.
     is_lopsided: bool,
@@ -41,15 +43,12 @@ impl Request {
     pub fn new(operation: Operation, buffers: impl Into<Buffers>, remote: u64) -> Self {
         let buffers = buffers.into();
         let len = buffers.total_len();
-        Self {
+        Self::from_parts(
             operation,
-            spans: smallvec![Span::new(0, remote, len)],
-            len,
             buffers,
-            is_lopsided: false,
-            protocol: None,
-            progress: Progress::default(),
-        }
+            smallvec![Span::new(0, remote, len)],
+            len,
+        )
     }
 
     /// Moves only the given parts of `buffers`, with one result for them all.
@@ -58,19 +57,9 @@ impl Request {
         buffers: impl Into<Buffers>,
         spans: impl IntoIterator<Item = Span>,
     ) -> Self {
-        let spans: SmallVec<[Span; 1]> = spans.into_iter().collect();
-        Self {
-            operation,
-            buffers: buffers.into(),
-            len: spans
-                .iter()
-                .map(|span| span.len)
-                .fold(0, usize::saturating_add),
-            spans,
-            is_lopsided: false,
-            protocol: None,
-            progress: Progress::default(),
-        }
+        let spans: Spans = spans.into_iter().collect();
+        let len = spans.iter().map(|it| it.len).fold(0, usize::saturating_add);
+        Self::from_parts(operation, buffers.into(), spans, len)
     }
 
     /// Moves pages of `page_len` bytes, with one result for them all. Page `local_pages[n]` of
@@ -97,12 +86,21 @@ impl Request {
                 _ => spans.push(page),
             }
         }
+        let len = page_len.saturating_mul(local_pages.len());
+        Self {
+            is_lopsided: local_pages.len() != remote_pages.len(),
+            ..Self::from_parts(operation, buffers.into(), spans.into(), len)
+        }
+    }
+
+    #[inline]
+    fn from_parts(operation: Operation, buffers: Buffers, spans: Spans, len: usize) -> Self {
         Self {
             operation,
-            buffers: buffers.into(),
-            len: page_len.saturating_mul(local_pages.len()),
-            spans: spans.into(),
-            is_lopsided: local_pages.len() != remote_pages.len(),
+            buffers,
+            spans,
+            len,
+            is_lopsided: false,
             protocol: None,
             progress: Progress::default(),
         }
@@ -216,43 +214,7 @@ impl Span {
 
     /// The error for a peer that does not offer this span.
     pub fn out_of_range(&self) -> Error {
-        Error::OutOfRange {
-            addr: self.remote,
-            len: self.len as u64,
-        }
-    }
-}
-
-/// The direction of a [`Request`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Operation {
-    /// From the peer's memory into the local buffer.
-    Read,
-    /// From the local buffer into the peer's memory.
-    Write,
-}
-
-impl Operation {
-    /// `read` or `write`.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Read => "read",
-            Self::Write => "write",
-        }
-    }
-
-    /// The source and the destination, of the initiator's end `here` and the target's end `there`.
-    pub fn ends<T>(self, here: T, there: T) -> (T, T) {
-        match self {
-            Self::Read => (there, here),
-            Self::Write => (here, there),
-        }
-    }
-}
-
-impl fmt::Display for Operation {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
+        Error::out_of_range(self.remote, self.len)
     }
 }
 

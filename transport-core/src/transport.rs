@@ -4,7 +4,8 @@ use async_trait::async_trait;
 use serde_json::Value;
 
 use crate::{
-    Fence, LinkToken, Region, Request, Result, SegmentDescriptor, TransferFuture, provider::Batch,
+    Fence, LinkToken, Protocol, Region, Request, Result, SegmentDescriptor, TransferFuture,
+    provider::Batch,
 };
 
 /// One way of moving bytes between nodes. It is both the target of peers' requests and the source
@@ -41,7 +42,7 @@ pub trait Transport: fmt::Debug + Send + Sync + 'static {
     async fn shutdown(&self);
 }
 
-/// One transport's way to one life of one peer.
+/// One transport's way to one incarnation of one peer.
 ///
 /// Batches that were submitted go on when the link is dropped.
 pub trait Link: fmt::Debug + Send + Sync + 'static {
@@ -61,7 +62,7 @@ pub trait Link: fmt::Debug + Send + Sync + 'static {
         true
     }
 
-    /// Takes a newer descriptor of the same life of the peer, for batches submitted from now on.
+    /// Takes a newer descriptor of the same incarnation, for batches submitted from now on.
     fn update(&self, _descriptor: Arc<SegmentDescriptor>) {}
 
     /// Why the link is known to be unable to carry a batch now, if it is. Asked once per batch.
@@ -109,34 +110,5 @@ impl Remote {
     pub fn with_token(mut self, token: LinkToken) -> Self {
         self.token = Some(token);
         self
-    }
-}
-
-/// The name of a [`Transport`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[non_exhaustive]
-pub enum Protocol {
-    /// Shared memory, between the processes of one host.
-    Local,
-    /// One-sided verbs on InfiniBand or RoCE.
-    Rdma,
-    /// Sockets.
-    Tcp,
-}
-
-impl Protocol {
-    /// The name in lower case, as settings, reports and metrics spell it.
-    pub fn as_str(self) -> &'static str {
-        match self {
-            Self::Local => "local",
-            Self::Rdma => "rdma",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-impl fmt::Display for Protocol {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.as_str())
     }
 }

@@ -21,7 +21,7 @@ pub async fn answer(mut stream: UnixStream, regions: &[Region], secret: Option<S
     let _ = target(regions, secret).serve(&mut stream).await;
 }
 
-/// Carries out the orders on `stream`, from a stage that is full of ones.
+/// Carries out the requests on `stream`, from a stage that is full of ones.
 pub async fn serve_channel(mut stream: UnixStream, regions: &[Region]) {
     let hello = Hello {
         token: None,

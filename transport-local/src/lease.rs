@@ -58,12 +58,12 @@ pub(crate) struct Lease {
     socket: AsyncFd<OwnedFd>,
     /// Tells of a death that the socket would not, as a child of the target keeps that open.
     process: AsyncFd<OwnedFd>,
-    lapse: OnceLock<Lapse>,
+    end: OnceLock<LeaseEnd>,
 }
 
 /// Why a lease has ended.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Lapse {
+pub(crate) enum LeaseEnd {
     Unregistered,
     TargetGone,
 }
@@ -73,38 +73,38 @@ impl Lease {
         Ok(Self {
             socket: watch(socket)?,
             process: watch(process)?,
-            lapse: OnceLock::new(),
+            end: OnceLock::new(),
         })
     }
 
     /// Asks the kernel. `Ok` vouches for every byte that this thread has read so far.
-    pub(crate) fn check(&self) -> Result<(), Lapse> {
+    pub(crate) fn check(&self) -> Result<(), LeaseEnd> {
         fence(Ordering::SeqCst);
         let mut both = [&self.socket, &self.process].map(|fd| PollFd::new(fd, PollFlags::IN));
         if retry_on_intr(|| poll(&mut both, Some(&Timespec::default()))) != Ok(0) {
-            self.lapse.get_or_init(|| self.cause());
+            self.end.get_or_init(|| self.cause());
         }
         self.as_last_checked()
     }
 
-    pub(crate) fn as_last_checked(&self) -> Result<(), Lapse> {
-        self.lapse.get().map_or(Ok(()), |&lapse| Err(lapse))
+    pub(crate) fn as_last_checked(&self) -> Result<(), LeaseEnd> {
+        self.end.get().map_or(Ok(()), |&end| Err(end))
     }
 
-    pub(crate) async fn lapsed(&self) {
+    pub(crate) async fn ended(&self) {
         tokio::select! {
             _ = self.socket.readable() => {}
             _ = self.process.readable() => {}
         }
-        self.lapse.get_or_init(|| self.cause());
+        self.end.get_or_init(|| self.cause());
     }
 
-    fn cause(&self) -> Lapse {
+    fn cause(&self) -> LeaseEnd {
         // The word stays there for the other readers.
         let flags = RecvFlags::PEEK | RecvFlags::DONTWAIT;
         match net::recv(&self.socket, &mut [0], flags) {
-            Ok((1, _)) => Lapse::Unregistered,
-            _ => Lapse::TargetGone,
+            Ok((1, _)) => LeaseEnd::Unregistered,
+            _ => LeaseEnd::TargetGone,
         }
     }
 }

@@ -200,10 +200,7 @@ impl Slice {
     }
 
     pub(crate) fn out_of_range(&self) -> Error {
-        Error::OutOfRange {
-            addr: self.remote,
-            len: self.len as u64,
-        }
+        Error::out_of_range(self.remote, self.len)
     }
 }
 

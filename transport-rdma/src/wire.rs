@@ -37,7 +37,7 @@ pub(crate) struct Message {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Extension {
-    /// The target's life: as the request expects it, and as the reply has it.
+    /// The target's incarnation: as the request expects it, and as the reply has it.
     pub incarnation: Option<Incarnation>,
     /// The initiator's random name for the connection.
     pub connection: u64,

@@ -22,7 +22,7 @@ pub(crate) type ConnectionId = u64;
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub(crate) struct Greeting {
-    /// The life of the target that the initiator means.
+    /// The incarnation of the target that the initiator means.
     pub(crate) incarnation: Incarnation,
     pub(crate) token: Option<LinkToken>,
     /// An earlier connection, which the target fences before it answers.

@@ -23,10 +23,10 @@ const PIPE_LEN: usize = 512 << 10;
 
 /// The pipes of one target.
 #[derive(Debug, Default)]
-pub(crate) struct Pipes(Mutex<Stock>);
+pub(crate) struct Pipes(Mutex<State>);
 
 #[derive(Debug, Default)]
-struct Stock {
+struct State {
     empty: Vec<Ends>,
     lent: usize,
     /// A sandbox or a quota said no, and would again.
@@ -41,19 +41,19 @@ struct Ends {
 
 impl Pipes {
     pub(crate) fn borrow(&self) -> Option<Pipe<'_>> {
-        let mut stock = self.0.lock();
-        if stock.empty.is_empty() && stock.lent < MAX_PIPES && !stock.is_refused {
+        let mut state = self.0.lock();
+        if state.empty.is_empty() && state.lent < MAX_PIPES && !state.is_refused {
             match Ends::open() {
-                Ok(ends) => stock.empty.push(ends),
+                Ok(ends) => state.empty.push(ends),
                 Err(error) => {
                     let passing = [libc::EMFILE, libc::ENFILE, libc::ENOMEM].map(Some);
-                    stock.is_refused = !passing.contains(&error.raw_os_error());
+                    state.is_refused = !passing.contains(&error.raw_os_error());
                     debug!(%error, "reads are served with a copy, for lack of a pipe");
                 }
             }
         }
-        let ends = Some(stock.empty.pop()?);
-        stock.lent += 1;
+        let ends = Some(state.empty.pop()?);
+        state.lent += 1;
         Some(Pipe {
             pipes: self,
             ends,
@@ -75,7 +75,7 @@ impl Ends {
     }
 }
 
-/// A pipe that one connection has to itself. It goes back to its stock when dropped.
+/// A pipe that one connection has to itself. It goes back to the pool when dropped.
 #[derive(Debug)]
 pub(crate) struct Pipe<'a> {
     pipes: &'a Pipes,
@@ -121,9 +121,9 @@ impl Pipe<'_> {
 impl Drop for Pipe<'_> {
     fn drop(&mut self) {
         let ends = self.ends.take().filter(|_| self.is_empty());
-        let mut stock = self.pipes.0.lock();
-        stock.lent -= 1;
-        stock.empty.extend(ends);
+        let mut state = self.pipes.0.lock();
+        state.lent -= 1;
+        state.empty.extend(ends);
     }
 }
 

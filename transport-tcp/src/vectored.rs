@@ -20,7 +20,7 @@ use transport_core::{
 };
 
 /// How many bytes a task moves before it lets the others on its thread run.
-pub(crate) const TURN_LEN: usize = 1 << 20;
+pub(crate) const POLL_BUDGET: usize = 1 << 20;
 
 /// Half the kernel's limit.
 const MAX_VECTORS: usize = 512;

@@ -165,15 +165,15 @@ pub async fn nothing_lands_after_a_fence(pair: &Pair) {
 }
 
 /// A descriptor that is right in all but the incarnation, as after a restart on the same ports.
-pub async fn another_life_of_the_peer_takes_no_write(pair: &Pair) {
-    let offered = pair.offered(b"new life", Access::ReadWrite).await;
+pub async fn another_incarnation_of_the_peer_takes_no_write(pair: &Pair) {
+    let offered = pair.offered(b"restarts", Access::ReadWrite).await;
     let mut earlier = pair.descriptor();
     earlier.incarnation = Some(Identity::new("target").incarnation);
     let link = pair.initiator.open(pair.remote(earlier)).unwrap();
 
     let error = write_once(pair, &link, &offered).await.unwrap_err();
     assert!(matches!(error, Error::Stale { .. }), "{error}");
-    assert_holds(&offered, b"new life");
+    assert_holds(&offered, b"restarts");
 }
 
 const FLOOD_LEN: usize = 1 << 20;

@@ -46,7 +46,7 @@ macro_rules! conformance_tests {
             registration_is_all_or_nothing
             nothing_lands_after_unregistering
             nothing_lands_after_a_fence
-            another_life_of_the_peer_takes_no_write
+            another_incarnation_of_the_peer_takes_no_write
             a_cancelled_batch_lets_go_of_its_buffers
             a_dropped_future_disturbs_no_other
             a_batch_outlives_its_link

@@ -8,8 +8,8 @@ use tracing::warn;
 use super::{Piece, device_queue::Direction};
 use crate::{Device, OtherEnd, Result};
 
-/// The length of a transport's turn on a device, so that one takes one round.
-const BOUNCE_LEN: u64 = super::CopyQueue::DEVICE_TURN_LEN as u64;
+/// The usual length of a device's list, so that one fills the buffer once.
+const BOUNCE_LEN: u64 = super::CopyQueue::DEVICE_LIST_LEN as u64;
 /// Pieces start on such a boundary, where a device copies fastest.
 const ALIGNMENT: u64 = 16;
 
@@ -40,7 +40,7 @@ impl Bounces {
             // SAFETY: the caller vouches for the pieces.
             return unsafe { device.copy(pieces, OtherEnd::Pageable) };
         };
-        let result = rounds(pieces, bounce).try_for_each(|(inward, outward)| {
+        let result = fillings(pieces, bounce).try_for_each(|(inward, outward)| {
             // SAFETY: the caller vouches for the outer ends, and the buffer is this thread's.
             unsafe {
                 if direction == Direction::In {
@@ -73,7 +73,7 @@ impl Bounces {
 }
 
 /// For each filling of the buffer at `bounce`, the copies into it and the copies out of it.
-fn rounds(pieces: &[Piece], bounce: u64) -> impl Iterator<Item = (Vec<Piece>, Vec<Piece>)> {
+fn fillings(pieces: &[Piece], bounce: u64) -> impl Iterator<Item = (Vec<Piece>, Vec<Piece>)> {
     let fitting = pieces.iter().flat_map(|piece| piece.cut(|_| BOUNCE_LEN));
     let mut pieces = fitting.peekable();
     std::iter::from_fn(move || {

@@ -25,7 +25,7 @@ pub struct DeviceQueue {
     default_stream: DefaultStream,
     bounces: Bounces,
     pub(super) stages: Stages,
-    /// Pins and unpins, one step at a time.
+    /// PinnedPages and unpins, one step at a time.
     pub(super) pinner: Workers,
     /// For memory that is read-only, and for memory that is not.
     told_of_no_pin: [Once; 2],

@@ -15,7 +15,7 @@ mod device_queue;
 #[allow(unsafe_code)]
 mod list;
 #[allow(unsafe_code)]
-mod pins;
+mod pinning;
 mod queue;
 #[allow(unsafe_code)]
 mod stage;
@@ -24,6 +24,6 @@ mod workers;
 pub use default_stream::after_default_streams;
 pub use device_queue::DeviceQueue;
 pub use list::{CopyList, Piece, Place};
-pub(crate) use pins::Pins;
+pub(crate) use pinning::PinnedPages;
 pub use queue::CopyQueue;
 pub use stage::Stage;

@@ -11,9 +11,9 @@ pub struct CopyQueue(pub(super) Arc<Workers>);
 
 impl CopyQueue {
     /// A good length for a list within the host: long beside a wake-up, and short beside a cache.
-    pub const HOST_TURN_LEN: usize = 1 << 20;
+    pub const HOST_LIST_LEN: usize = 1 << 20;
     /// A good length for a list of a device, which costs three calls to its driver.
-    pub const DEVICE_TURN_LEN: usize = 8 << 20;
+    pub const DEVICE_LIST_LEN: usize = 8 << 20;
 
     /// A queue that copies within the host on up to `threads` threads, started as they are needed.
     pub fn new(threads: NonZero<usize>) -> Self {
@@ -34,20 +34,20 @@ impl CopyQueue {
         });
     }
 
-    /// Makes the copies, and gives `hold` back with their result. A [brief](CopyList::is_brief)
-    /// list is copied on this thread.
+    /// Makes the copies, and gives `retained` back with their result. A
+    /// [brief](CopyList::is_brief) list is copied on this thread.
     ///
-    /// If this future is dropped the copies go on, and `hold` is dropped when they have ended.
+    /// If this future is dropped the copies go on, and `retained` is dropped when they have ended.
     pub async fn copy<H: Send + 'static>(
         &self,
         list: CopyList,
-        hold: H,
+        retained: H,
     ) -> Result<(H, Result<()>)> {
         if list.is_brief() {
-            return Ok((hold, list.wait()));
+            return Ok((retained, list.wait()));
         }
         let (sender, ended) = oneshot::channel();
-        self.submit(list, |result| drop(sender.send((hold, result))));
+        self.submit(list, |result| drop(sender.send((retained, result))));
         ended.await.map_err(|_| Error::Closed)
     }
 }

@@ -59,7 +59,7 @@ pub struct Stage {
 }
 
 impl Stage {
-    /// An empty stage, from the stock of `queue`.
+    /// An empty stage, from the pool of `queue`.
     pub fn new(queue: &'static DeviceQueue) -> Result<Self> {
         Ok(Self {
             queue,
@@ -87,7 +87,7 @@ impl Stage {
     ///
     /// # Safety
     ///
-    /// The range must stay allocated until the `hold` of [`copy`](Self::copy) is dropped.
+    /// The range must stay allocated until the `retained` of [`copy`](Self::copy) is dropped.
     pub unsafe fn push(&mut self, region: &Region, addr: u64, len: usize) {
         assert!(len <= self.buffer.len() - self.len);
         assert!(region.device().is_some() && region.contains(addr, len as u64));
@@ -97,8 +97,8 @@ impl Stage {
 
     /// Reads the ranges into the stage or writes them from it, behind their default streams.
     ///
-    /// `hold` is dropped once the ranges are no longer touched, even if this future is dropped.
-    pub async fn copy(self, operation: Operation, hold: impl Send + 'static) -> Result<Self> {
+    /// `retained` is dropped once the ranges are no longer touched, even if this future is dropped.
+    pub async fn copy(self, operation: Operation, retained: impl Send + 'static) -> Result<Self> {
         let regions: Vec<_> = self.ranges.iter().map(|(region, ..)| region).collect();
         after_default_streams(regions).await?;
         let (mut list, mut at) = (CopyList::default(), self.buffer.addr());
@@ -113,7 +113,7 @@ impl Stage {
             unsafe { list.push(from, to, *len) };
             at += *len as u64;
         }
-        let ((stage, _), result) = self.queue.copies().copy(list, (self, hold)).await?;
+        let ((stage, _), result) = self.queue.copies().copy(list, (self, retained)).await?;
         result.map(|()| stage)
     }
 }

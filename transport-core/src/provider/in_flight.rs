@@ -22,7 +22,7 @@ pub type Observer = fn(
     latency: Duration,
 );
 
-/// A transport's hold on the memory of a [`Batch`].
+/// A transport's handle to the memory of a [`Batch`].
 ///
 /// The buffers stay valid, and out of the caller's reach, until the last clone is dropped. A
 /// request then succeeds only if all its bytes were reported [`landed`](Self::landed).
@@ -148,27 +148,27 @@ impl Drop for Attempt {
         };
         let failures = self.failures.get_mut();
         let interruption = batch.interruption();
-        let mut tallies = [Operation::Read, Operation::Write].map(Tally::new);
+        let mut totals = [Totals::default(); 2];
         for (index, request) in batch.requests.iter_mut().enumerate() {
             if request.is_pending() {
                 let error = failures.take(index, request, &interruption);
-                tallies[request.operation() as usize].add(request, error.is_none());
+                totals[request.operation() as usize].add(request, error.is_none());
                 request.protocol = Some(self.protocol);
                 request.progress.result = Some(error.map_or(Ok(()), |error| Err(Box::new(error))));
             }
         }
 
         let latency = self.started.elapsed();
-        for tally in tallies.iter().filter(|tally| tally.requests > 0) {
-            let (transport, operation) = (self.protocol.as_str(), tally.operation.as_str());
-            (self.observer)(
-                transport,
-                operation,
-                tally.bytes,
-                tally.requests,
-                tally.errors,
-                latency,
-            );
+        for operation in [Operation::Read, Operation::Write] {
+            let Totals {
+                bytes,
+                requests,
+                errors,
+            } = totals[operation as usize];
+            if requests > 0 {
+                let (transport, operation) = (self.protocol.as_str(), operation.as_str());
+                (self.observer)(transport, operation, bytes, requests, errors, latency);
+            }
         }
         if let Some(on_return) = batch.on_return.take() {
             on_return(batch);
@@ -192,23 +192,14 @@ impl Failures {
     }
 }
 
-struct Tally {
-    operation: Operation,
+#[derive(Clone, Copy, Default)]
+struct Totals {
     bytes: u64,
     requests: u64,
     errors: u64,
 }
 
-impl Tally {
-    fn new(operation: Operation) -> Self {
-        Self {
-            operation,
-            bytes: 0,
-            requests: 0,
-            errors: 0,
-        }
-    }
-
+impl Totals {
     fn add(&mut self, request: &Request, succeeded: bool) {
         self.requests += 1;
         match succeeded {

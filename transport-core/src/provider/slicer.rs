@@ -146,10 +146,7 @@ impl Slice {
 
     /// The error for a peer that refuses this slice.
     pub fn out_of_range(&self) -> Error {
-        Error::OutOfRange {
-            addr: self.remote,
-            len: self.len as u64,
-        }
+        Error::out_of_range(self.remote, self.len)
     }
 }
 
@@ -198,9 +195,6 @@ impl Run {
 
     /// The error for a peer that refuses this run.
     pub fn out_of_range(&self) -> Error {
-        Error::OutOfRange {
-            addr: self.remote,
-            len: self.len as u64,
-        }
+        Error::out_of_range(self.remote, self.len)
     }
 }

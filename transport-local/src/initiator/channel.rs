@@ -24,14 +24,14 @@ use tokio::{
 use transport_core::{
     Access, Buffer, Error, Memory, Region, Result,
     copy::DeviceQueue,
-    provider::{Run, Turn, Turns},
+    provider::{Run, SubBatch, SubBatches},
 };
 
-use super::Peer;
+use super::peer::Peer;
 use crate::{
     errors::cannot_open,
     lease::watch,
-    wire::channel::{Fate, Order, STAGE_LEN, Stage},
+    wire::channel::{CopyRequest, RangeStatus, STAGE_LEN, Stage},
 };
 
 #[derive(Debug)]
@@ -40,7 +40,7 @@ pub(super) struct Channel {
     /// Tells of a death that the socket would not, as a child of the target keeps that open.
     target: AsyncFd<OwnedFd>,
     stage: Buffer,
-    last_batch: Weak<Turns>,
+    last_batch: Weak<SubBatches>,
 }
 
 #[derive(Debug)]
@@ -112,52 +112,61 @@ impl Channel {
         })
     }
 
-    /// Carries the next of `turns`. An error is the peer's or a cancel, and ends the channel.
-    pub(super) async fn take_turn(mut self, peer: &Peer, turns: &Arc<Turns>) -> Result<Self> {
-        let Some(mut turn) = turns.next(turns.usual_len()) else {
+    /// Carries the next of `sub_batches`. An error is the peer's or a cancel, and ends the channel.
+    pub(super) async fn carry_next(
+        mut self,
+        peer: &Peer,
+        sub_batches: &Arc<SubBatches>,
+    ) -> Result<Self> {
+        let Some(mut sub_batch) = sub_batches.next(sub_batches.usual_len()) else {
             return Ok(self);
         };
-        (turn, self.stage) = turn.load(self.stage, &peer.queue).await?;
-        if turn.runs().len() > 0 {
-            let exchanged = self.exchange(peer, turns, &mut turn).await;
-            exchanged.inspect_err(|error| turn.settle(Err(error.clone())))?;
+        (sub_batch, self.stage) = sub_batch.load(self.stage, &peer.queue).await?;
+        if sub_batch.runs().len() > 0 {
+            let exchanged = self.exchange(peer, sub_batches, &mut sub_batch).await;
+            exchanged.inspect_err(|error| sub_batch.settle(Err(error.clone())))?;
         }
-        self.stage = turn.unload(self.stage, &peer.queue).await?;
+        self.stage = sub_batch.unload(self.stage, &peer.queue).await?;
         Ok(self)
     }
 
-    /// Has the target copy the runs of `turn`, and fails those that it does not offer.
-    async fn exchange(&mut self, peer: &Peer, turns: &Arc<Turns>, turn: &mut Turn) -> Result<()> {
-        let order = Order {
-            operation: turn.operation(),
-            follows: self.last_batch.as_ptr() == Arc::as_ptr(turns),
-            ranges: turn.runs().map(|run| (run.remote, run.len)).collect(),
+    /// Has the target copy the runs of `sub_batch`, and fails those that it does not offer.
+    async fn exchange(
+        &mut self,
+        peer: &Peer,
+        sub_batches: &Arc<SubBatches>,
+        sub_batch: &mut SubBatch,
+    ) -> Result<()> {
+        let request = CopyRequest {
+            operation: sub_batch.operation(),
+            follows: self.last_batch.as_ptr() == Arc::as_ptr(sub_batches),
+            ranges: sub_batch.runs().map(|run| (run.remote, run.len)).collect(),
         };
-        self.last_batch = Arc::downgrade(turns);
-        turn.set_at_large(true);
-        let fates = peer.within_deadline(turns, async {
+        self.last_batch = Arc::downgrade(sub_batches);
+        sub_batch.set_in_doubt(true);
+        let statuses = peer.within_deadline(sub_batches, async {
             let stream = &mut self.connection.stream;
-            stream.write_all(&order.encode()).await?;
+            stream.write_all(&request.encode()).await?;
             tokio::select! {
                 biased;
-                fates = Fate::receive(stream, order.ranges.len()) => fates,
+                statuses = RangeStatus::receive(stream, request.ranges.len()) => statuses,
                 _ = self.target.readable() => Err(io::ErrorKind::ConnectionReset.into()),
             }
         });
-        let fates = fates.await?;
-        turn.set_at_large(fates.as_ref().is_err_and(|cause| !is_closed(cause)));
-        let fates = fates.map_err(|cause| peer.dialer.unreachable(cause))?;
+        let statuses = statuses.await?;
+        sub_batch.set_in_doubt(statuses.as_ref().is_err_and(|cause| !is_closed(cause)));
+        let statuses = statuses.map_err(|cause| peer.dialer.unreachable(cause))?;
 
-        if fates.contains(&Fate::Fenced) {
+        if statuses.contains(&RangeStatus::Fenced) {
             return Err(peer.dialer.fenced());
-        } else if fates.contains(&Fate::Failed) {
+        } else if statuses.contains(&RangeStatus::Failed) {
             return Err(peer
                 .dialer
                 .unreachable("its GPU failed a copy; see its log"));
         }
-        let mut fates = fates.into_iter();
-        turn.screen(|run: &Run| match fates.next() {
-            Some(Fate::Copied) => Ok(()),
+        let mut statuses = statuses.into_iter();
+        sub_batch.screen(|run: &Run| match statuses.next() {
+            Some(RangeStatus::Copied) => Ok(()),
             _ => Err(run.out_of_range()),
         });
         Ok(())

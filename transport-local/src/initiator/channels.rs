@@ -1,4 +1,4 @@
-//! A link's channels of one kind, which its batches share a turn at a time.
+//! A link's channels of one kind, which its batches share a sub-batch at a time.
 
 use std::sync::{
     Arc,
@@ -11,10 +11,10 @@ use tracing::warn;
 use transport_core::{
     Error, Result,
     copy::DeviceQueue,
-    provider::{Turns, Window},
+    provider::{SubBatches, Window},
 };
 
-use super::{Peer, channel::Channel};
+use super::{channel::Channel, peer::Peer};
 
 /// Enough for both ends to copy on several threads.
 pub(super) const HOST_CHANNELS: usize = 8;
@@ -46,32 +46,32 @@ impl Channels {
         }
     }
 
-    /// Takes turns until none is left. It fails, and leaves the rest, if a channel that `open`
-    /// should have made is not to be had.
+    /// Takes sub-batches until none is left. It fails, and leaves the rest, if a channel that
+    /// `open` should have made is not to be had.
     pub(super) async fn carry<F: Future<Output = Result<Channel>>>(
         &self,
         peer: &Peer,
-        turns: &Arc<Turns>,
+        sub_batches: &Arc<SubBatches>,
         open: impl Fn() -> F,
     ) -> Result<()> {
-        while let Some(place) = self.window.enter(turns).await {
+        while let Some(permit) = self.window.enter(sub_batches).await {
             let idle = self.idle.lock().pop();
             let channel = match idle {
                 Some(channel) => Ok(channel),
-                None => match peer.within_deadline(turns, open()).await {
+                None => match peer.within_deadline(sub_batches, open()).await {
                     // Memory or descriptors have run short, so the channels that exist must do.
-                    Ok(Err(error @ Error::Io { .. })) => match self.window.narrow(place) {
+                    Ok(Err(error @ Error::Io { .. })) => match self.window.narrow(permit) {
                         true => continue,
                         false => return Err(error),
                     },
                     Ok(opened) => Ok(opened?),
-                    Err(error) => Err(peer.rest_after(error)),
+                    Err(error) => Err(peer.back_off_after(error)),
                 },
             };
-            match async { channel?.take_turn(peer, turns).await }.await {
+            match async { channel?.carry_next(peer, sub_batches).await }.await {
                 Ok(channel) => self.idle.lock().push(channel),
                 Err(Error::Cancelled) => break,
-                Err(error) => self.window.fail(turns, &error),
+                Err(error) => self.window.fail(sub_batches, &error),
             }
         }
         Ok(())
@@ -94,12 +94,17 @@ impl DeviceChannels {
     }
 
     /// As [`Channels::carry`]. `near` is an address on the peer's device.
-    pub(super) async fn carry(&self, peer: &Peer, turns: &Arc<Turns>, near: u64) -> Result<()> {
+    pub(super) async fn carry(
+        &self,
+        peer: &Peer,
+        sub_batches: &Arc<SubBatches>,
+        near: u64,
+    ) -> Result<()> {
         let open = || async {
             let permit = self.stages.clone().acquire_owned().await;
             Channel::open_on_device(peer, self.queue, near, permit.or(Err(Error::Closed))?).await
         };
-        let carried = self.channels.carry(peer, turns, open).await;
+        let carried = self.channels.carry(peer, sub_batches, open).await;
         carried.inspect_err(|error| {
             if !matches!(error, Error::Unreachable { .. }) && !self.is_refused.swap(true, Relaxed) {
                 warn!(

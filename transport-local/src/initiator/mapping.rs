@@ -17,13 +17,13 @@ use transport_core::{
 
 use super::dial::Dialer;
 use crate::{
-    lease::{Lapse, Lease},
+    lease::{Lease, LeaseEnd},
     slow_drop::SlowToDrop,
 };
 
 #[derive(Debug)]
 pub(super) struct Mappings {
-    /// A task keeps each, until its lease lapses or this is dropped.
+    /// A task keeps each, until its lease ends or this is dropped.
     kept: Mutex<Vec<Weak<Mapping>>>,
     /// Held while a region is being mapped, so that batches share the result.
     dialing: tokio::sync::Mutex<()>,
@@ -66,7 +66,7 @@ impl Mappings {
         dialer: &Dialer,
         tasks: &Tasks,
     ) -> Result<Arc<Mapping>> {
-        let _turn = self.dialing.lock().await;
+        let _dialing = self.dialing.lock().await;
         if let Some(mapping) = self.known(region) {
             return Ok(mapping);
         }
@@ -77,7 +77,7 @@ impl Mappings {
 
         let (kept, alive) = (mapping.clone(), self.alive.token().clone());
         tasks.spawn(async move {
-            alive.run_until_cancelled(kept.lease.lapsed()).await;
+            alive.run_until_cancelled(kept.lease.ended()).await;
         });
         Ok(mapping)
     }
@@ -109,10 +109,10 @@ impl Mapping {
         Place::new(view, view.addr() + (remote - self.region.start))
     }
 
-    pub(super) fn explain(&self, lapse: Lapse, run: &Run) -> Error {
-        match lapse {
-            Lapse::Unregistered => run.out_of_range(),
-            Lapse::TargetGone => Error::Unreachable {
+    pub(super) fn explain(&self, end: LeaseEnd, run: &Run) -> Error {
+        match end {
+            LeaseEnd::Unregistered => run.out_of_range(),
+            LeaseEnd::TargetGone => Error::Unreachable {
                 peer: self.peer.clone(),
                 reason: "it has stopped".to_owned(),
             },

@@ -1,59 +1,59 @@
-//! The end that submits requests: a link, which chooses the way for each batch.
+//! The end that submits requests: a link, which chooses the mode for each batch.
 
 mod channel;
 mod channels;
 mod dial;
 #[allow(unsafe_code)]
-mod job;
+mod direct;
 mod layout;
 mod mapping;
+mod peer;
 
-use std::{
-    collections::HashMap,
-    sync::Arc,
-    time::{Duration, Instant},
-};
+use std::{collections::HashMap, sync::Arc, time::Instant};
 
 use parking_lot::{Mutex, RwLock};
 use smallvec::SmallVec;
-use tokio::time;
 use transport_core::{
-    Error, Link, LinkToken, MemoryLocation, Operation, Protocol, Remote, Result, SegmentDescriptor,
-    copy::CopyQueue,
-    provider::{Backlog, Batch, InFlight, Tasks, Turns},
+    Error, Link, MemoryLocation, Operation, Protocol, Remote, Result, SegmentDescriptor,
+    provider::{Batch, BatchLimit, InFlight, SubBatches},
 };
 
 use self::{
     channel::Channel,
     channels::{Channels, DEVICE_CHANNELS, DeviceChannels, HOST_CHANNELS},
     dial::Dialer,
-    job::{Job, Reach},
+    direct::{DirectCopy, TargetMemory},
     layout::{Layout, Regions},
     mapping::Mappings,
+    peer::Peer,
 };
 use crate::{LocalConfig, errors::unsupported, target::Target};
 
-/// How long a link leaves batches to other transports after it has failed to connect.
-const REST: Duration = Duration::from_secs(10);
-/// As many as a device has threads.
-const DEVICE_COPIERS: usize = 8;
-
 #[derive(Debug)]
-pub(crate) struct LocalLink(Arc<Peer>);
+pub(crate) struct LocalLink(Arc<LinkState>);
 
 impl LocalLink {
     /// `here` is the target of the transport that opens the link.
     pub(crate) fn open(remote: &Remote, config: &LocalConfig, here: &Arc<Target>) -> Result<Self> {
-        Peer::open(remote, config, here).map(Self)
+        let dialer = Dialer::find(remote, config.secret.clone())?;
+        Ok(Self(Arc::new(LinkState {
+            own: (*dialer.address() == here.address).then(|| here.clone()),
+            peer: Arc::new(Peer::new(dialer, remote.token, config, here)),
+            layout: RwLock::new(Layout::of(&remote.descriptor)),
+            mappings: Mappings::new(),
+            channels: Channels::new(HOST_CHANNELS),
+            device_channels: Mutex::default(),
+            batch_limit: BatchLimit::default(),
+        })))
     }
 }
 
 impl Link for LocalLink {
     fn submit(&self, batch: Batch) {
-        let way = self.0.way_for(&batch);
+        let mode = self.0.mode_for(&batch);
         let batch = batch.start(Protocol::Local, te_metrics::record_batch);
-        match way {
-            Some(way) => self.0.carry(batch, way),
+        match mode {
+            Some(mode) => self.0.carry(batch, mode),
             None => batch.fail_rest(unsupported(
                 "a batch must only write, or only read shared memory or between two GPUs",
             )),
@@ -61,7 +61,7 @@ impl Link for LocalLink {
     }
 
     fn takes(&self, batch: &Batch) -> bool {
-        !self.0.is_resting() && self.0.way_for(batch).is_some()
+        !self.0.peer.is_backing_off() && self.0.mode_for(batch).is_some()
     }
 
     fn update(&self, descriptor: Arc<SegmentDescriptor>) {
@@ -69,11 +69,10 @@ impl Link for LocalLink {
     }
 }
 
-/// The ways to one life of one peer. Its link and its batches keep it.
+/// The link and its batches keep it.
 #[derive(Debug)]
-pub(crate) struct Peer {
-    dialer: Dialer,
-    token: Option<LinkToken>,
+struct LinkState {
+    peer: Arc<Peer>,
     /// If the peer is this very transport.
     own: Option<Arc<Target>>,
     layout: RwLock<Layout>,
@@ -81,16 +80,11 @@ pub(crate) struct Peer {
     channels: Channels,
     /// By the device here and the device there.
     device_channels: Mutex<HashMap<[MemoryLocation; 2], Arc<DeviceChannels>>>,
-    backlog: Backlog,
-    failed_at: Mutex<Option<Instant>>,
-    queue: CopyQueue,
-    host_copiers: usize,
-    timeout: Duration,
-    tasks: Tasks,
+    batch_limit: BatchLimit,
 }
 
 /// How a batch gets to the peer's memory.
-enum Way {
+enum Mode {
     /// In place, in the shared memory of this very transport.
     Own(Arc<Target>),
     /// Reads, from mappings of these.
@@ -101,48 +95,24 @@ enum Way {
     DeviceChannels(Arc<DeviceChannels>, u64, Operation),
 }
 
-impl Peer {
-    /// `here` is the target of the transport that opens the link.
-    pub(crate) fn open(
-        remote: &Remote,
-        config: &LocalConfig,
-        here: &Arc<Target>,
-    ) -> Result<Arc<Self>> {
-        let dialer = Dialer::find(remote, config.secret.clone())?;
-        Ok(Arc::new(Self {
-            own: (*dialer.address() == here.address).then(|| here.clone()),
-            dialer,
-            token: remote.token,
-            layout: RwLock::new(Layout::of(&remote.descriptor)),
-            mappings: Mappings::new(),
-            channels: Channels::new(HOST_CHANNELS),
-            device_channels: Mutex::default(),
-            backlog: Backlog::default(),
-            failed_at: Mutex::default(),
-            queue: here.queue.clone(),
-            host_copiers: config.copiers.get(),
-            timeout: config.timeout,
-            tasks: here.tasks.clone(),
-        }))
-    }
-
-    fn way_for(&self, batch: &Batch) -> Option<Way> {
+impl LinkState {
+    fn mode_for(&self, batch: &Batch) -> Option<Mode> {
         let operation = batch.pending().next()?.operation();
         let is_uniform = batch.pending().all(|it| it.operation() == operation);
         let layout = self.layout.read();
         // A mapping can neither be written nor fenced.
-        let may_map = is_uniform && operation == Operation::Read && self.token.is_none();
+        let may_map = is_uniform && operation == Operation::Read && self.peer.token.is_none();
         if (may_map || self.own.is_some())
             && let Some(regions) = layout.shared_regions(batch)
         {
-            return Some(self.own.clone().map_or(Way::Mapped(regions), Way::Own));
+            return Some(self.own.clone().map_or(Mode::Mapped(regions), Mode::Own));
         }
         if !is_uniform {
             return None;
         }
         match self.device_channels_for(batch, &layout) {
-            Some((channels, near)) => Some(Way::DeviceChannels(channels, near, operation)),
-            None => (operation == Operation::Write).then_some(Way::Channels),
+            Some((channels, near)) => Some(Mode::DeviceChannels(channels, near, operation)),
+            None => (operation == Operation::Write).then_some(Mode::Channels),
         }
     }
 
@@ -171,26 +141,39 @@ impl Peer {
         (!channels.is_refused()).then(|| (channels.clone(), near))
     }
 
-    fn carry(self: &Arc<Self>, batch: InFlight, way: Way) {
-        let Some(turns) = self.backlog.admit(batch) else {
+    fn carry(self: &Arc<Self>, batch: InFlight, mode: Mode) {
+        let Some(sub_batches) = self.batch_limit.admit(batch) else {
             return;
         };
-        let tasks = |most| 0..turns.batch().len().div_ceil(turns.usual_len()).min(most);
-        match way {
-            Way::Own(target) => self.clone().copy_in_place(turns, Reach::Own(target)),
-            Way::Mapped(regions) => self.clone().read(turns, regions),
-            Way::Channels => {
-                tasks(HOST_CHANNELS)
-                    .for_each(|_| self.tasks.spawn(self.clone().write(turns.clone())));
+        let tasks = |most| {
+            0..sub_batches
+                .batch()
+                .len()
+                .div_ceil(sub_batches.usual_len())
+                .min(most)
+        };
+        match mode {
+            Mode::Own(target) => self.copy_in_place(sub_batches, TargetMemory::Own(target)),
+            Mode::Mapped(regions) => self.read(sub_batches, regions),
+            Mode::Channels => {
+                tasks(HOST_CHANNELS).for_each(|_| {
+                    self.peer
+                        .tasks
+                        .spawn(self.clone().write(sub_batches.clone()))
+                });
             }
-            Way::DeviceChannels(channels, near, operation) => {
+            Mode::DeviceChannels(channels, near, operation) => {
                 for _ in tasks(DEVICE_CHANNELS) {
-                    let (peer, channels, turns) = (self.clone(), channels.clone(), turns.clone());
-                    self.tasks.spawn(async move {
-                        match (channels.carry(&peer, &turns, near).await, operation) {
+                    let (link, channels, sub_batches) =
+                        (self.clone(), channels.clone(), sub_batches.clone());
+                    self.peer.tasks.spawn(async move {
+                        match (
+                            channels.carry(&link.peer, &sub_batches, near).await,
+                            operation,
+                        ) {
                             (Ok(()), _) => {}
-                            (Err(_), Operation::Write) => peer.write(turns).await,
-                            (Err(error), Operation::Read) => turns.abort(for_fallback(error)),
+                            (Err(_), Operation::Write) => link.write(sub_batches).await,
+                            (Err(error), Operation::Read) => sub_batches.abort(for_fallback(error)),
                         }
                     });
                 }
@@ -198,68 +181,42 @@ impl Peer {
         }
     }
 
-    fn copy_in_place(self: Arc<Self>, turns: Arc<Turns>, reach: Reach) {
-        let peer = self;
-        Job { reach, peer, turns }.start();
+    fn copy_in_place(&self, sub_batches: Arc<SubBatches>, memory: TargetMemory) {
+        let peer = self.peer.clone();
+        DirectCopy {
+            memory,
+            peer,
+            sub_batches,
+        }
+        .start();
     }
 
-    fn read(self: Arc<Self>, turns: Arc<Turns>, regions: Regions) {
+    fn read(self: &Arc<Self>, sub_batches: Arc<SubBatches>, regions: Regions) {
         let known = |region: &_| Some((Clone::clone(region), Ok(self.mappings.known(region)?)));
         if let Some(sources) = regions.iter().map(known).collect() {
-            return self.copy_in_place(turns, Reach::Mapped(sources));
+            return self.copy_in_place(sub_batches, TargetMemory::Mapped(sources));
         }
-        self.tasks.clone().spawn(async move {
+        let link = self.clone();
+        self.peer.tasks.spawn(async move {
+            let peer = &link.peer;
             let (mut sources, started) = (SmallVec::new(), Instant::now());
             for region in regions {
-                let mapping = self.mappings.map(&region, &self.dialer, &self.tasks);
-                let left = self.timeout.saturating_sub(started.elapsed());
-                let mapping = self.within(left, &turns, mapping).await.flatten();
-                sources.push((region, mapping.map_err(|error| self.rest_after(error))));
+                let mapping = link.mappings.map(&region, &peer.dialer, &peer.tasks);
+                let left = peer.timeout.saturating_sub(started.elapsed());
+                let mapping = peer.within(left, &sub_batches, mapping).await.flatten();
+                sources.push((region, mapping.map_err(|error| peer.back_off_after(error))));
             }
-            self.copy_in_place(turns, Reach::Mapped(sources));
+            link.copy_in_place(sub_batches, TargetMemory::Mapped(sources));
         });
     }
 
-    async fn write(self: Arc<Self>, turns: Arc<Turns>) {
-        let carried = self.channels.carry(&self, &turns, || Channel::open(&self));
+    async fn write(self: Arc<Self>, sub_batches: Arc<SubBatches>) {
+        let carried = self
+            .channels
+            .carry(&self.peer, &sub_batches, || Channel::open(&self.peer));
         if let Err(error) = carried.await {
-            turns.abort(for_fallback(self.rest_after(error)));
+            sub_batches.abort(for_fallback(self.peer.back_off_after(error)));
         }
-    }
-
-    fn copiers(&self, batch: &InFlight) -> usize {
-        batch.device().map_or(self.host_copiers, |_| DEVICE_COPIERS)
-    }
-
-    /// Waits for `work`, unless the batch is cancelled or the peer takes too long.
-    async fn within_deadline<T>(&self, turns: &Turns, work: impl Future<Output = T>) -> Result<T> {
-        self.within(self.timeout, turns, work).await
-    }
-
-    async fn within<T>(
-        &self,
-        left: Duration,
-        turns: &Turns,
-        work: impl Future<Output = T>,
-    ) -> Result<T> {
-        tokio::select! {
-            biased;
-            done = time::timeout(left, work) => done.map_err(|_| self.dialer.timed_out(self.timeout)),
-            () = turns.batch().cancelled() => Err(Error::Cancelled),
-        }
-    }
-
-    /// Takes a failure to connect. Any process of this host may have taken the name of a distant
-    /// peer's socket, so the next batches go another way.
-    fn rest_after(&self, error: Error) -> Error {
-        if !matches!(error, Error::Cancelled | Error::OutOfRange { .. }) {
-            *self.failed_at.lock() = Some(Instant::now());
-        }
-        error
-    }
-
-    fn is_resting(&self) -> bool {
-        self.failed_at.lock().is_some_and(|at| at.elapsed() < REST)
     }
 }
 

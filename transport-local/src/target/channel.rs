@@ -25,7 +25,7 @@ use crate::{
     lease::watch,
     slow_drop::SlowToDrop,
     wire::{
-        channel::{Answer, Fate, Hello, Order, STAGE_LEN, Stage},
+        channel::{Answer, CopyRequest, Hello, RangeStatus, STAGE_LEN, Stage},
         check_trust,
     },
 };
@@ -55,7 +55,7 @@ impl Drop for Hangup {
     }
 }
 
-/// Serves orders until the initiator leaves or dies.
+/// Serves requests until the initiator leaves or dies.
 pub(crate) async fn serve(
     target: &Target,
     stream: &mut UnixStream,
@@ -111,50 +111,55 @@ impl Attachment {
 impl Channel<'_> {
     async fn serve(&mut self, mut stream: BufReader<&mut UnixStream>) -> io::Result<()> {
         loop {
-            let order = Order::receive(&mut stream).await?;
-            if order.operation == Operation::Read && self.attachment.stage.device().is_none() {
+            let request = CopyRequest::receive(&mut stream).await?;
+            if request.operation == Operation::Read && self.attachment.stage.device().is_none() {
                 return Err(io::Error::other("it asked for a read into sealed memory"));
             }
-            let fates = self.carry_out(&order).await.unwrap_or_else(|error| {
+            let statuses = self.carry_out(&request).await.unwrap_or_else(|error| {
                 warn!(%error, "cannot serve a peer on this host");
-                vec![Fate::Failed; order.ranges.len()]
+                vec![RangeStatus::Failed; request.ranges.len()]
             });
-            let fates: Vec<_> = fates.into_iter().map(|fate| fate as u8).collect();
-            stream.write_all(&fates).await?;
+            let statuses: Vec<_> = statuses.into_iter().map(|status| status as u8).collect();
+            stream.write_all(&statuses).await?;
         }
     }
 
-    async fn carry_out(&mut self, order: &Order) -> Result<Vec<Fate>> {
-        let Some(permit) = self.admit(order).await? else {
-            return Ok(vec![Fate::Fenced; order.ranges.len()]);
+    async fn carry_out(&mut self, request: &CopyRequest) -> Result<Vec<RangeStatus>> {
+        let Some(permit) = self.admit(request).await? else {
+            return Ok(vec![RangeStatus::Fenced; request.ranges.len()]);
         };
         let stage = &self.attachment.stage;
-        let (mut list, mut at, mut fates) = (CopyList::default(), stage.addr(), Vec::new());
-        for (&(addr, len), region) in order.ranges.iter().zip(permit.regions()) {
+        let (mut list, mut at, mut statuses) = (CopyList::default(), stage.addr(), Vec::new());
+        for (&(addr, len), region) in request.ranges.iter().zip(permit.regions()) {
             let region =
                 region.filter(|it| stage.device().is_none() || it.queue() == stage.queue());
             if let Some(region) = region {
                 let (from, to) =
-                    (order.operation).ends(Place::new(stage, at), Place::new(region, addr));
+                    (request.operation).ends(Place::new(stage, at), Place::new(region, addr));
                 // SAFETY: the copy holds the stage, to which no reference exists, and the permit.
                 // The buffers of a region give out no reference that its access conflicts with.
                 unsafe { list.push(from, to, len) };
             }
-            fates.push(region.map_or(Fate::NotOffered, |_| Fate::Copied));
+            statuses.push(region.map_or(RangeStatus::NotOffered, |_| RangeStatus::Copied));
             at += len as u64;
         }
-        let hold = (permit, self.attachment.clone(), self.target.tasks.enter()?);
-        self.target.queue.copy(list, hold).await?.1.map(|()| fates)
+        let retained = (permit, self.attachment.clone(), self.target.tasks.enter()?);
+        self.target
+            .queue
+            .copy(list, retained)
+            .await?
+            .1
+            .map(|()| statuses)
     }
 
     /// Waits for default streams with no permit, so that no fence waits for them too.
-    async fn admit(&mut self, order: &Order) -> Result<Option<Permit>> {
-        if !order.follows {
+    async fn admit(&mut self, request: &CopyRequest) -> Result<Option<Permit>> {
+        if !request.follows {
             self.waited.clear();
         }
         loop {
-            let ranges = order.ranges.iter().copied();
-            let permit = (self.target.offers).admit(self.token, order.operation, ranges);
+            let ranges = request.ranges.iter().copied();
+            let permit = (self.target.offers).admit(self.token, request.operation, ranges);
             let is_new =
                 |it: &&Region| it.device().is_some() && !self.waited.contains(&it.location());
             let new = (permit.iter().flat_map(Permit::regions).flatten())

@@ -1,4 +1,5 @@
-//! A channel: one [`Hello`] and its [`Answer`], then any number of [`Order`]s and their [`Fate`]s.
+//! A channel: one [`Hello`] and its [`Answer`], then any number of [`CopyRequest`]s, each answered
+//! by a [`RangeStatus`] for each range.
 //!
 //! Numbers are little-endian.
 
@@ -11,12 +12,12 @@ use tokio::{
     io::{AsyncRead, AsyncReadExt, AsyncWriteExt},
     net::UnixStream,
 };
-use transport_core::{IpcHandle, LinkToken, Operation, copy::CopyQueue, provider::Turn};
+use transport_core::{IpcHandle, LinkToken, Operation, copy::CopyQueue, provider::SubBatch};
 
 use super::{DENIED, receive_files, send_files};
 
 /// The length of the memory that an initiator shares for one channel.
-pub(crate) const STAGE_LEN: usize = CopyQueue::DEVICE_TURN_LEN;
+pub(crate) const STAGE_LEN: usize = CopyQueue::DEVICE_LIST_LEN;
 
 /// [`OPENING`], whether there is a token, its two numbers, and a byte with the
 /// files. For a stage on a device, its `near` and `handle` follow.
@@ -116,15 +117,15 @@ impl Answer<OwnedFd> {
 ///
 /// A byte each for `operation` and `follows`, a `u16` count, and two `u64`s for each range.
 #[derive(Debug)]
-pub(crate) struct Order {
+pub(crate) struct CopyRequest {
     pub(crate) operation: Operation,
-    /// The last order was of the same batch, and has waited for the default streams.
+    /// The last request was of the same batch, and has waited for the default streams.
     pub(crate) follows: bool,
     /// Each an address and a length.
     pub(crate) ranges: Vec<(u64, usize)>,
 }
 
-impl Order {
+impl CopyRequest {
     pub(crate) fn encode(&self) -> Vec<u8> {
         let mut bytes = vec![
             (self.operation == Operation::Write).into(),
@@ -147,8 +148,8 @@ impl Order {
         let (mut ranges, mut room) = (Vec::new(), STAGE_LEN as u64);
         for _ in 0..count {
             let (addr, len) = (stream.read_u64_le().await?, stream.read_u64_le().await?);
-            if len > room || ranges.len() == Turn::MAX_RUNS {
-                return Err(io::Error::other("its order does not fit a stage"));
+            if len > room || ranges.len() == SubBatch::MAX_RUNS {
+                return Err(io::Error::other("its request does not fit a stage"));
             }
             room -= len;
             ranges.push((addr, len as usize));
@@ -161,10 +162,10 @@ impl Order {
     }
 }
 
-/// What became of one range of an order, in one byte.
+/// What became of one range of a request, in one byte.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
-pub(crate) enum Fate {
+pub(crate) enum RangeStatus {
     Copied,
     NotOffered,
     Fenced,
@@ -172,13 +173,13 @@ pub(crate) enum Fate {
     Failed,
 }
 
-impl Fate {
+impl RangeStatus {
     pub(crate) async fn receive(stream: &mut UnixStream, count: usize) -> io::Result<Vec<Self>> {
         let mut bytes = vec![0; count];
         stream.read_exact(&mut bytes).await?;
-        let fates = [Self::Copied, Self::NotOffered, Self::Fenced, Self::Failed];
-        let decode = |&byte| fates.get(usize::from(byte)).copied();
-        let fates: Option<_> = bytes.iter().map(decode).collect();
-        fates.ok_or_else(|| io::Error::other("it gave no valid answer"))
+        let statuses = [Self::Copied, Self::NotOffered, Self::Fenced, Self::Failed];
+        let decode = |&byte| statuses.get(usize::from(byte)).copied();
+        let statuses: Option<_> = bytes.iter().map(decode).collect();
+        statuses.ok_or_else(|| io::Error::other("it gave no valid answer"))
     }
 }

@@ -31,7 +31,7 @@ const FILES: usize = 3;
 /// The answer, to either kind of connection, for a caller that has not proved the cluster secret.
 const DENIED: u8 = b'D';
 
-/// The socket of one life of one node.
+/// The socket of one incarnation of one node.
 ///
 /// It is abstract, so it needs no folder, ends with its process, and is seen by just the processes
 /// of one network namespace.

@@ -29,7 +29,7 @@ fn shared(_: Side, len: usize) -> Memory {
 
 transport_core::conformance_tests!(start, shared);
 
-/// The length of what a [`Node`] offers: a few turns, and no whole number of pages.
+/// The length of what a [`Node`] offers: a few sub-batches, and no whole number of pages.
 const LEN: usize = (5 << 20) + 77;
 
 /// A transport with no fallback, so that whatever succeeds has crossed no socket.

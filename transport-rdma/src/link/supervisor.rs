@@ -144,7 +144,7 @@ impl Supervisor {
                 }
                 Ok(())
             }
-            // The life that could have taken the writes is over.
+            // The incarnation that could have taken the writes is over.
             Err(stale @ Error::Stale { .. }) => {
                 link.end(stale);
                 Ok(())

@@ -5,7 +5,7 @@ use transport_core::{
     provider::{InFlight, Run},
 };
 
-use super::share::Hold;
+use super::stripe::Stripe;
 use crate::{
     vectored::{Gather, Lent, Scatter},
     wire::{HEADER_LEN, Header, Status, Version},
@@ -26,14 +26,14 @@ pub(super) struct Frame {
 #[derive(Debug)]
 enum Payload {
     /// In the caller's buffers.
-    Lent(Arc<Hold>),
+    Lent(Arc<Stripe>),
     /// The batch was cancelled while the frame was on the wire. The exchange runs to its end on
     /// these bytes, so that the frames behind it keep their connection.
     Orphaned(Vec<u8>),
 }
 
 impl Frame {
-    pub(super) fn new(hold: Arc<Hold>, run: Run, version: Version) -> Self {
+    pub(super) fn new(stripe: Arc<Stripe>, run: Run, version: Version) -> Self {
         let header = |operation, len| {
             let (len, addr) = (len as u64, run.remote);
             Header {
@@ -47,7 +47,7 @@ impl Frame {
         let unacknowledged = version == Version::V1 && run.operation == Operation::Write;
         Self {
             run,
-            payload: Payload::Lent(hold),
+            payload: Payload::Lent(stripe),
             version,
             header: header(run.operation, run.len),
             read_back: unacknowledged.then(|| header(Operation::Read, 1)),
@@ -62,7 +62,7 @@ impl Frame {
     /// The batch that waits for this frame, unless the frame is an orphan.
     pub(super) fn batch(&self) -> Option<&InFlight> {
         match &self.payload {
-            Payload::Lent(hold) => Some(&hold.batch),
+            Payload::Lent(stripe) => Some(&stripe.batch),
             Payload::Orphaned(_) => None,
         }
     }
@@ -89,7 +89,7 @@ impl Frame {
         vectors.push(&self.header[..]);
         if self.is_write() {
             match &self.payload {
-                Payload::Lent(hold) => lend(hold, &self.run).for_each(|it| vectors.push(it)),
+                Payload::Lent(stripe) => lend(stripe, &self.run).for_each(|it| vectors.push(it)),
                 Payload::Orphaned(bytes) => vectors.push(&bytes[..]),
             }
         }
@@ -103,7 +103,7 @@ impl Frame {
         vectors.push(&mut self.status[..status_len]);
         if is_read {
             match &mut self.payload {
-                Payload::Lent(hold) => lend(hold, &self.run).for_each(|it| vectors.push(it)),
+                Payload::Lent(stripe) => lend(stripe, &self.run).for_each(|it| vectors.push(it)),
                 Payload::Orphaned(bytes) => vectors.push(&mut bytes[..]),
             }
         }
@@ -115,10 +115,10 @@ impl Frame {
         }
     }
 
-    /// Fails the frame's request. If it `is_at_large`, the peer may yet act on what was sent.
-    pub(super) fn fail(&self, error: &Error, is_at_large: bool) {
+    /// Fails the frame's request. If it `is_in_doubt`, the peer may yet act on what was sent.
+    pub(super) fn fail(&self, error: &Error, is_in_doubt: bool) {
         if let Some(batch) = self.batch() {
-            let error = match is_at_large && self.is_write() {
+            let error = match is_in_doubt && self.is_write() {
                 true => error.clone().with_unknown_outcome(),
                 false => error.clone(),
             };
@@ -128,12 +128,12 @@ impl Frame {
 
     /// Lets go of the caller's buffers.
     pub(super) fn orphan(&mut self, is_sent: bool) {
-        if let Payload::Lent(hold) = &self.payload {
+        if let Payload::Lent(stripe) = &self.payload {
             let mut bytes = Vec::new();
             if !self.is_write() {
                 bytes.resize(self.run.len, 0);
             } else if !is_sent {
-                lend(hold, &self.run).for_each(|source| source.append_to(&mut bytes));
+                lend(stripe, &self.run).for_each(|source| source.append_to(&mut bytes));
             }
             self.payload = Payload::Orphaned(bytes);
         }
@@ -149,8 +149,8 @@ impl Frame {
 }
 
 fn lend<'a, const WRITABLE: bool>(
-    hold: &'a Hold,
+    stripe: &'a Stripe,
     run: &Run,
 ) -> impl Iterator<Item = Lent<'a, WRITABLE>> {
-    (run.slices(&hold.batch)).map(|slice| Lent::of_slice(&hold.batch, &slice))
+    (run.slices(&stripe.batch)).map(|slice| Lent::of_slice(&stripe.batch, &slice))
 }

@@ -7,8 +7,8 @@ use transport_core::{
 };
 
 use super::{
-    pipeline::{Halt, Pipeline},
-    share::Share,
+    cursor::StripeCursor,
+    pipeline::{Pipeline, ReplyError},
 };
 use crate::{
     vectored::{Gather, Scatter},
@@ -20,9 +20,9 @@ use crate::{
 pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) -> Vec<Outcome> {
     let (batch, outcomes) = Batch::new(requests);
     let batch = batch.start(Protocol::Tcp, te_metrics::record_batch);
-    let (len, load) = (batch.len(), Arc::default());
+    let (len, depth) = (batch.len(), Arc::default());
     let mut pipeline = Pipeline::new(if is_v2 { Version::V2 } else { Version::V1 });
-    pipeline.push(Share::new(batch, Slicer::default(), len, load));
+    pipeline.push(StripeCursor::new(batch, Slicer::default(), len, depth));
     loop {
         send(&mut pipeline, &stream).await;
         let received = poll_fn(|cx| {
@@ -32,8 +32,8 @@ pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) ->
             })
         });
         match received.await.map(|len| pipeline.handle_received(len)) {
-            Ok(Ok(_) | Err(Halt::Refused)) => {}
-            Ok(Err(Halt::Garbled(_))) | Err(_) => break,
+            Ok(Ok(_) | Err(ReplyError::Refused)) => {}
+            Ok(Err(ReplyError::Garbled(_))) | Err(_) => break,
         }
     }
     drop(pipeline);

@@ -17,32 +17,32 @@ use transport_core::Error;
 
 use super::{
     dial::{Connection, Dialer},
-    pipeline::{Halt, Pipeline},
-    share::Share,
+    pipeline::{Pipeline, ReplyError},
+    stripe::StripeCursor,
 };
 use crate::{
     greeting::ConnectionId,
     socket,
-    vectored::{Gather, Scatter, TURN_LEN},
+    vectored::{Gather, POLL_BUDGET, Scatter},
 };
 
 /// How often a lane that has work looks at its deadline and for cancelled batches.
 const TICK: Duration = Duration::from_millis(20);
 /// How many connections in a row may break on one frame before the lane's work fails.
-const MAX_BREAKS: u32 = 3;
+const MAX_TRIES: u32 = 3;
 
 /// The task behind one connection of a link. It connects when it has work, and again after a break.
 #[derive(Debug)]
 pub(super) struct Lane {
     dialer: Arc<Dialer>,
-    inbox: mpsc::UnboundedReceiver<Share>,
+    inbox: mpsc::UnboundedReceiver<StripeCursor>,
     pipeline: Pipeline,
     timeout: Duration,
     tick: Interval,
     last_progress: Instant,
     /// The last connection, until the peer has confirmed that it is gone.
     unfenced: Option<ConnectionId>,
-    breaks: u32,
+    failed_tries: u32,
 }
 
 /// Why a lane stopped dialling, or using its connection.
@@ -52,13 +52,13 @@ enum Stop {
     Finished,
     TimedOut,
     Broken(io::Error),
-    Halted(Halt),
+    BadReply(ReplyError),
 }
 
 impl Lane {
     pub(super) async fn run(
         dialer: Arc<Dialer>,
-        inbox: mpsc::UnboundedReceiver<Share>,
+        inbox: mpsc::UnboundedReceiver<StripeCursor>,
         timeout: Duration,
     ) {
         let mut tick = time::interval(TICK);
@@ -71,7 +71,7 @@ impl Lane {
             tick,
             last_progress: Instant::now(),
             unfenced: None,
-            breaks: 0,
+            failed_tries: 0,
         };
         while lane.has_work().await {
             if let Some(connection) = lane.connect().await {
@@ -82,10 +82,10 @@ impl Lane {
 
     async fn has_work(&mut self) -> bool {
         if self.pipeline.is_idle() {
-            let Some(share) = self.inbox.recv().await else {
+            let Some(cursor) = self.inbox.recv().await else {
                 return false;
             };
-            self.pipeline.push(share);
+            self.pipeline.push(cursor);
         }
         true
     }
@@ -95,7 +95,7 @@ impl Lane {
         let mut dial = pin!(dialer.dial(self.unfenced));
         let dialled = poll_fn(|cx| match dial.as_mut().poll(cx) {
             Poll::Ready(dialled) => Poll::Ready(dialled.map_err(Stop::Broken)),
-            Poll::Pending => self.poll_upkeep(cx).map(Err),
+            Poll::Pending => self.poll_while_dialling(cx).map(Err),
         });
         match dialled.await {
             Ok(answer) => {
@@ -105,31 +105,33 @@ impl Lane {
             }
             Err(Stop::Broken(cause)) => self.fail_all(&dialer.unreachable(cause)),
             Err(Stop::TimedOut) => self.fail_all(&dialer.timed_out(self.timeout)),
-            Err(Stop::Finished | Stop::Halted(_)) => self.pipeline.rewind(),
+            Err(Stop::Finished | Stop::BadReply(_)) => self.pipeline.rewind(),
         }
         None
     }
 
     async fn carry(&mut self, Connection { stream, id }: Connection) {
         let stop = loop {
-            match poll_fn(|cx| self.poll_turn(&stream, cx)).await {
+            match poll_fn(|cx| self.poll_io(&stream, cx)).await {
                 Ok(()) => tokio::task::yield_now().await,
                 Err(stop) => break stop,
             }
         };
         match stop {
             Stop::Finished => return,
-            Stop::Halted(Halt::Refused) => {}
-            Stop::Halted(Halt::Garbled(reason)) => self.fail_all(&self.dialer.misbehaved(reason)),
+            Stop::BadReply(ReplyError::Refused) => {}
+            Stop::BadReply(ReplyError::Garbled(reason)) => {
+                self.fail_all(&self.dialer.misbehaved(reason))
+            }
             Stop::TimedOut => self.fail_all(&self.dialer.timed_out(self.timeout)),
             Stop::Broken(cause) => {
                 let error = self.dialer.unreachable(cause);
                 debug!(%error, "a connection broke");
-                self.breaks += u32::from(!self.pipeline.is_idle());
-                if self.breaks >= MAX_BREAKS {
+                self.failed_tries += u32::from(!self.pipeline.is_idle());
+                if self.failed_tries >= MAX_TRIES {
                     self.fail_all(&error);
                 } else if id.is_none() {
-                    self.pipeline.fail_writes_at_large(&error);
+                    self.pipeline.fail_writes_in_doubt(&error);
                 }
             }
         }
@@ -138,9 +140,9 @@ impl Lane {
     }
 
     /// Moves bytes both ways, and is ready once other tasks should have the thread.
-    fn poll_turn(&mut self, stream: &TcpStream, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
+    fn poll_io(&mut self, stream: &TcpStream, cx: &mut Context<'_>) -> Poll<Result<(), Stop>> {
         let mut moved = 0;
-        while moved < TURN_LEN {
+        while moved < POLL_BUDGET {
             let has_ended = self.poll_inbox(cx).is_ready();
             // Receiving goes first: a refusal explains the broken pipe that follows it.
             let received = self.poll_receive(stream, cx)?;
@@ -185,14 +187,14 @@ impl Lane {
             Pipeline::scatter(pipeline, vectors, stray)
         });
         let len = ready!(received).map_err(Stop::Broken)?;
-        if self.pipeline.handle_received(len).map_err(Stop::Halted)? > 0 {
-            self.breaks = 0;
+        if self.pipeline.handle_received(len).map_err(Stop::BadReply)? > 0 {
+            self.failed_tries = 0;
         }
         Poll::Ready(Ok(len))
     }
 
     /// What goes on while dialling, which is given up if all the work is cancelled.
-    fn poll_upkeep(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
+    fn poll_while_dialling(&mut self, cx: &mut Context<'_>) -> Poll<Stop> {
         let _ = self.poll_inbox(cx);
         match self.poll_deadline(cx) {
             Poll::Pending if self.pipeline.is_idle() => Poll::Ready(Stop::Finished),
@@ -202,8 +204,8 @@ impl Lane {
 
     /// Takes in new work, and is ready once no more can come.
     fn poll_inbox(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        while let Some(share) = ready!(self.inbox.poll_recv(cx)) {
-            self.pipeline.push(share);
+        while let Some(cursor) = ready!(self.inbox.poll_recv(cx)) {
+            self.pipeline.push(cursor);
         }
         Poll::Ready(())
     }
@@ -223,7 +225,7 @@ impl Lane {
     }
 
     fn fail_all(&mut self, error: &Error) {
-        self.breaks = 0;
+        self.failed_tries = 0;
         self.pipeline.fail_all(error);
     }
 }

@@ -6,20 +6,20 @@ mod frame;
 pub(crate) mod fuzzing;
 mod lane;
 mod pipeline;
-mod share;
+mod stripe;
 
 use std::sync::{Arc, OnceLock};
 
 use tokio::sync::mpsc;
 use transport_core::{
     Error, Link, Protocol, Remote, Result,
-    provider::{Batch, InFlight, Relay, Slicer, Tasks},
+    provider::{Batch, InFlight, Slicer, Stager, Tasks},
 };
 
 use self::{
     dial::Dialer,
     lane::Lane,
-    share::{Load, Share},
+    stripe::{QueueDepth, StripeCursor},
 };
 use crate::TcpConfig;
 
@@ -32,12 +32,12 @@ const MIN_STRIPE: usize = 1 << 20;
 pub(crate) struct TcpLink {
     lanes: Arc<Lanes>,
     /// For batches with memory that a socket cannot touch.
-    relay: OnceLock<Arc<Relay>>,
+    stager: OnceLock<Arc<Stager>>,
     tasks: Tasks,
 }
 
 #[derive(Debug)]
-struct Lanes(Vec<(mpsc::UnboundedSender<Share>, Arc<Load>)>);
+struct Lanes(Vec<(mpsc::UnboundedSender<StripeCursor>, Arc<QueueDepth>)>);
 
 impl TcpLink {
     pub(crate) fn open(remote: &Remote, config: &TcpConfig, tasks: &Tasks) -> Result<Self> {
@@ -54,14 +54,14 @@ impl TcpLink {
         let lanes = (0..config.connections_per_link).map(start_lane).collect();
         Ok(Self {
             lanes: Arc::new(Lanes(lanes)),
-            relay: OnceLock::new(),
+            stager: OnceLock::new(),
             tasks: tasks.clone(),
         })
     }
 
-    fn start_relay(&self) -> Arc<Relay> {
+    fn start_stager(&self) -> Arc<Stager> {
         let lanes = self.lanes.clone();
-        Relay::new(Protocol::Tcp, move |batch| lanes.deal(batch))
+        Stager::new(Protocol::Tcp, move |batch| lanes.deal(batch))
     }
 }
 
@@ -71,31 +71,31 @@ impl Link for TcpLink {
         let Some(device) = batch.device() else {
             return self.lanes.deal(batch);
         };
-        let relay = self.relay.get_or_init(|| self.start_relay());
-        (relay.carry(batch, device)).for_each(|task| self.tasks.spawn(task));
+        let stager = self.stager.get_or_init(|| self.start_stager());
+        (stager.carry(batch, device)).for_each(|task| self.tasks.spawn(task));
     }
 }
 
 impl Lanes {
     fn deal(&self, batch: InFlight) {
         let (mut slicer, mut left) = (Slicer::default(), batch.len());
-        let stripe = left.div_ceil((left / MIN_STRIPE).clamp(1, self.0.len()));
+        let stripe_len = left.div_ceil((left / MIN_STRIPE).clamp(1, self.0.len()));
 
         // Each stripe goes to the lane with the least to do. Ties go to the first, so a light load
         // opens one connection only.
         while left > 0 {
-            let Some((lane, load)) = self.0.iter().min_by_key(|(_, load)| load.bytes()) else {
+            let Some((lane, depth)) = self.0.iter().min_by_key(|(_, depth)| depth.bytes()) else {
                 return;
             };
-            if load.batches() >= MAX_QUEUED_BATCHES {
+            if depth.batches() >= MAX_QUEUED_BATCHES {
                 return batch.fail_rest(Error::Limit {
                     what: "batches queued for one connection",
                     limit: MAX_QUEUED_BATCHES,
                 });
             }
-            let len = stripe.min(left);
+            let len = stripe_len.min(left);
             if lane
-                .send(Share::new(batch.clone(), slicer, len, load.clone()))
+                .send(StripeCursor::new(batch.clone(), slicer, len, depth.clone()))
                 .is_err()
             {
                 return batch.fail_rest(Error::Closed);

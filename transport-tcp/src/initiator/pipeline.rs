@@ -2,7 +2,7 @@ use std::{collections::VecDeque, mem};
 
 use transport_core::Error;
 
-use super::{frame::Frame, share::Share};
+use super::{frame::Frame, stripe::StripeCursor};
 use crate::{
     vectored::{Gather, Scatter},
     wire::{ACCEPTED, REFUSED, Version},
@@ -18,7 +18,7 @@ const WINDOW_FRAMES: usize = 1024;
 #[derive(Debug)]
 pub(super) struct Pipeline {
     version: Version,
-    shares: VecDeque<Share>,
+    cursors: VecDeque<StripeCursor>,
     /// In the order of the wire. The front is the next to be answered.
     frames: VecDeque<Frame>,
     framed_len: usize,
@@ -33,7 +33,7 @@ pub(super) struct Pipeline {
 
 /// A reply after which the connection cannot go on.
 #[derive(Debug)]
-pub(super) enum Halt {
+pub(super) enum ReplyError {
     /// The peer refused a range, and has read nothing behind it.
     Refused,
     Garbled(&'static str),
@@ -43,7 +43,7 @@ impl Pipeline {
     pub(super) fn new(version: Version) -> Self {
         Self {
             version,
-            shares: VecDeque::new(),
+            cursors: VecDeque::new(),
             frames: VecDeque::new(),
             framed_len: 0,
             window_frames: WINDOW_FRAMES,
@@ -53,14 +53,14 @@ impl Pipeline {
         }
     }
 
-    pub(super) fn push(&mut self, share: Share) {
+    pub(super) fn push(&mut self, cursor: StripeCursor) {
         // The deadline runs from when there is work.
         self.has_progressed |= self.is_idle();
-        self.shares.push_back(share);
+        self.cursors.push_back(cursor);
     }
 
     pub(super) fn is_idle(&self) -> bool {
-        self.frames.is_empty() && self.shares.is_empty()
+        self.frames.is_empty() && self.cursors.is_empty()
     }
 
     /// Whether the oldest frame has advanced since the last call. Sending later ones does not
@@ -69,22 +69,22 @@ impl Pipeline {
         mem::take(&mut self.has_progressed)
     }
 
-    /// Fills the window from each share in turn, and returns whether there is something to send.
+    /// Fills the window from each stripe in turn, and returns whether there is something to send.
     pub(super) fn has_output(&mut self) -> bool {
         while self.has_room()
-            && let Some(mut share) = self.shares.pop_front()
+            && let Some(mut cursor) = self.cursors.pop_front()
         {
-            let turn_ends_at = self.framed_len + MAX_FRAME_LEN;
+            let quantum_end = self.framed_len + MAX_FRAME_LEN;
             while self.has_room()
-                && self.framed_len < turn_ends_at
-                && let Some(run) = share.next(MAX_FRAME_LEN)
+                && self.framed_len < quantum_end
+                && let Some(run) = cursor.next(MAX_FRAME_LEN)
             {
                 self.framed_len += run.len;
                 self.frames
-                    .push_back(Frame::new(share.hold.clone(), run, self.version));
+                    .push_back(Frame::new(cursor.stripe.clone(), run, self.version));
             }
-            if !share.is_spent() {
-                self.shares.push_back(share);
+            if !cursor.is_spent() {
+                self.cursors.push_back(cursor);
             }
         }
         self.sent.0 < self.frames.len().min(self.window_frames)
@@ -138,24 +138,24 @@ impl Pipeline {
     }
 
     /// Returns how many frames the bytes completed.
-    pub(super) fn handle_received(&mut self, len: usize) -> Result<usize, Halt> {
+    pub(super) fn handle_received(&mut self, len: usize) -> Result<usize, ReplyError> {
         let unanswered = self.frames.len();
         self.has_progressed |= len > 0;
         self.received += len;
         while self.received > 0 {
             let Some(front) = self.frames.front().filter(|_| self.started() > 0) else {
-                return Err(Halt::Garbled("it sent bytes that nobody asked for"));
+                return Err(ReplyError::Garbled("it sent bytes that nobody asked for"));
             };
             match front.status(self.received) {
                 None | Some(ACCEPTED) => {}
                 Some(REFUSED) => return Err(self.refuse_front()),
-                Some(_) => return Err(Halt::Garbled("a reply has no valid status")),
+                Some(_) => return Err(ReplyError::Garbled("a reply has no valid status")),
             }
             let Some(rest) = self.received.checked_sub(front.reply_len()) else {
                 break;
             };
             let Some(sent) = self.sent.0.checked_sub(1) else {
-                return Err(Halt::Garbled("it answered a request before its end"));
+                return Err(ReplyError::Garbled("it answered a request before its end"));
             };
             (self.received, self.sent.0) = (rest, sent);
             self.window_frames = WINDOW_FRAMES.min(self.window_frames + 1);
@@ -168,14 +168,14 @@ impl Pipeline {
     }
 
     /// Starts again from the oldest unanswered frame, for a new connection. The old one must be
-    /// unable to land anything, or [`fail_writes_at_large`](Self::fail_writes_at_large) come first.
+    /// unable to land anything, or [`fail_writes_in_doubt`](Self::fail_writes_in_doubt) come first.
     pub(super) fn rewind(&mut self) {
         (self.sent, self.received) = ((0, 0), 0);
         self.retain(|_, frame| frame.batch().is_some());
     }
 
     /// Fails the writes that were sent and not answered, for a peer that offers no fence.
-    pub(super) fn fail_writes_at_large(&mut self, error: &Error) {
+    pub(super) fn fail_writes_in_doubt(&mut self, error: &Error) {
         let started = self.started();
         self.retain(|index, frame| {
             let is_lost = index < started && frame.is_write();
@@ -189,8 +189,8 @@ impl Pipeline {
 
     /// Lets go of the batches that were cancelled.
     pub(super) fn drop_cancelled(&mut self) {
-        self.shares.retain(|share| {
-            let batch = &share.hold.batch;
+        self.cursors.retain(|cursor| {
+            let batch = &cursor.stripe.batch;
             let is_cancelled = batch.is_cancelled();
             if is_cancelled {
                 batch.fail_rest(Error::Cancelled);
@@ -217,8 +217,8 @@ impl Pipeline {
         for (index, frame) in self.frames.drain(..).enumerate() {
             frame.fail(error, index < started);
         }
-        for share in self.shares.drain(..) {
-            share.hold.batch.fail_rest(error.clone());
+        for cursor in self.cursors.drain(..) {
+            cursor.stripe.batch.fail_rest(error.clone());
         }
         self.rewind();
     }
@@ -233,7 +233,7 @@ impl Pipeline {
     }
 
     /// Fails the request of the front frame, and drops the rest of that request.
-    fn refuse_front(&mut self) -> Halt {
+    fn refuse_front(&mut self) -> ReplyError {
         if let Some(front) = self.frames.pop_front() {
             let run = front.run();
             front.fail(&run.out_of_range(), false);
@@ -242,16 +242,16 @@ impl Pipeline {
                     frame.run().request != run.request
                         || !frame.batch().is_some_and(|other| other.is_same(batch))
                 });
-                for share in &mut self.shares {
-                    if share.hold.batch.is_same(batch) {
-                        share.skip(run.request);
+                for cursor in &mut self.cursors {
+                    if cursor.stripe.batch.is_same(batch) {
+                        cursor.skip(run.request);
                     }
                 }
             }
         }
         self.window_frames = 1;
         self.rewind();
-        Halt::Refused
+        ReplyError::Refused
     }
 
     fn retain(&mut self, mut keep: impl FnMut(usize, &mut Frame) -> bool) {

@@ -32,7 +32,7 @@ pub(super) struct Offer {
 }
 
 /// A checked range of an offered region.
-pub(super) struct Extent {
+pub(super) struct OfferedRange {
     pub(super) offer: Arc<Offer>,
     pub(super) addr: u64,
     pub(super) len: usize,
@@ -93,10 +93,10 @@ impl Offers {
     }
 
     /// The range of `header`, if one region holds all of it and allows its operation.
-    pub(super) fn find(&self, header: &Header) -> Option<Extent> {
+    pub(super) fn find(&self, header: &Header) -> Option<OfferedRange> {
         let table = self.table.read();
         let (region, offer) = table.containing(header.addr, header.len)?;
-        (header.len > 0 && region.access().allows(header.operation)).then(|| Extent {
+        (header.len > 0 && region.access().allows(header.operation)).then(|| OfferedRange {
             offer: offer.clone(),
             addr: header.addr,
             // It fits a region, and so a `usize`.
@@ -116,7 +116,7 @@ impl Offer {
     }
 }
 
-impl Extent {
+impl OfferedRange {
     /// The first `len` bytes.
     pub(super) fn lend<const WRITABLE: bool>(&self, len: usize) -> Lent<'_, WRITABLE> {
         Lent::of_region(&self.offer.region, self.addr, len)

@@ -13,7 +13,7 @@ use transport_core::{
     copy::{DeviceQueue, Stage},
 };
 
-use super::{fenceable::FenceableConnection, offers::Extent, staged::Staged};
+use super::{fenceable::FenceableConnection, offers::OfferedRange, staged::Staged};
 use crate::vectored::Gather;
 
 /// From this length on, a reference to each page costs less than a copy.
@@ -37,7 +37,7 @@ pub(super) struct Reply {
 
 enum Body {
     None,
-    Offered(Extent),
+    Offered(OfferedRange),
     Staged(Arc<Stage>, Range<usize>),
 }
 
@@ -60,7 +60,12 @@ impl Replies {
     }
 
     /// Adds a reply. One that `is_held` waits for [`release`](Self::release).
-    pub(super) fn push(&mut self, status: &'static [u8], body: Option<Extent>, is_held: bool) {
+    pub(super) fn push(
+        &mut self,
+        status: &'static [u8],
+        body: Option<OfferedRange>,
+        is_held: bool,
+    ) {
         let body = body.map_or(Body::None, Body::Offered);
         let reply = Reply { status, body };
         if reply.len() > 0 {
@@ -74,8 +79,8 @@ impl Replies {
     }
 
     /// The ranges that are yet to be read.
-    pub(super) fn extents(&self) -> impl Iterator<Item = &Extent> {
-        self.queue.iter().filter_map(Reply::extent)
+    pub(super) fn offered_ranges(&self) -> impl Iterator<Item = &OfferedRange> {
+        self.queue.iter().filter_map(Reply::offered)
     }
 
     /// Is ready once some reply is [due](Self::due). With none to send, it is not woken.
@@ -113,10 +118,10 @@ impl Replies {
     /// Starts copying the bodies at the front that are on devices, as far as a stage holds them.
     fn stage_front(&mut self) -> io::Result<()> {
         let released = self.queue.range(..self.queue.len() - self.held);
-        for (extent, queue) in released.map_while(Reply::on_device) {
-            match self.staged.spare(queue)?.len().min(extent.len) {
+        for (offered, queue) in released.map_while(Reply::on_device) {
+            match self.staged.spare(queue)?.len().min(offered.len) {
                 0 => break,
-                len => self.staged.push(&extent.offer, extent.addr, len),
+                len => self.staged.push(&offered.offer, offered.addr, len),
             }
         }
         self.staged.flush();
@@ -128,15 +133,15 @@ impl Replies {
         let (mut index, mut start) = (0, 0);
         while start < stage.bytes().len() {
             let body = &mut self.queue[index].body;
-            let Body::Offered(mut extent) = mem::replace(body, Body::None) else {
+            let Body::Offered(mut offered) = mem::replace(body, Body::None) else {
                 unreachable!("the front of the queue has waited for the stage");
             };
-            let len = extent.len.min(stage.bytes().len() - start);
+            let len = offered.len.min(stage.bytes().len() - start);
             *body = Body::Staged(stage.clone(), start..start + len);
             (index, start) = (index + 1, start + len);
-            extent.advance(len);
-            if extent.len > 0 {
-                let (status, body) = (&[], Body::Offered(extent));
+            offered.advance(len);
+            if offered.len > 0 {
+                let (status, body) = (&[], Body::Offered(offered));
                 self.queue.insert(index, Reply { status, body });
             }
         }
@@ -145,29 +150,30 @@ impl Replies {
 
 impl Reply {
     pub(super) fn is_spliced(&self) -> bool {
-        let qualifies = |it: &Extent| it.len >= MIN_SPLICED_LEN && it.offer.region.is_public();
-        self.extent().is_some_and(qualifies)
+        let qualifies =
+            |it: &OfferedRange| it.len >= MIN_SPLICED_LEN && it.offer.region.is_public();
+        self.offered().is_some_and(qualifies)
     }
 
     fn len(&self) -> usize {
         let body = match &self.body {
             Body::None => 0,
-            Body::Offered(extent) => extent.len,
+            Body::Offered(offered) => offered.len,
             Body::Staged(_, range) => range.len(),
         };
         self.status.len() + body
     }
 
-    fn extent(&self) -> Option<&Extent> {
+    fn offered(&self) -> Option<&OfferedRange> {
         match &self.body {
-            Body::Offered(extent) => Some(extent),
+            Body::Offered(offered) => Some(offered),
             Body::None | Body::Staged(..) => None,
         }
     }
 
-    fn on_device(&self) -> Option<(&Extent, &'static DeviceQueue)> {
-        let extent = self.extent()?;
-        Some((extent, extent.offer.region.queue()?))
+    fn on_device(&self) -> Option<(&OfferedRange, &'static DeviceQueue)> {
+        let offered = self.offered()?;
+        Some((offered, offered.offer.region.queue()?))
     }
 }
 
@@ -178,7 +184,7 @@ pub(super) fn gather<'a>(mut replies: impl Iterator<Item = &'a Reply>, vectors: 
         vectors.push(reply.status);
         match &reply.body {
             Body::None => {}
-            Body::Offered(extent) => vectors.push(extent.lend(extent.len)),
+            Body::Offered(offered) => vectors.push(offered.lend(offered.len)),
             Body::Staged(stage, range) => vectors.push(&stage.bytes()[range.clone()]),
         }
     }

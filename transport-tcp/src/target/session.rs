@@ -15,13 +15,13 @@ use transport_core::Operation;
 use super::{
     Target,
     fenceable::FenceableConnection,
-    offers::Extent,
+    offers::OfferedRange,
     replies::{Replies, Reply, gather},
     staged::Staged,
 };
 use crate::{
     splice::Pipe,
-    vectored::{Gather, Scatter, Sink, TURN_LEN},
+    vectored::{Gather, POLL_BUDGET, Scatter, Sink},
     wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
 };
 
@@ -41,7 +41,7 @@ pub(super) struct Session<'a> {
     /// How much to take into the inbox in one call.
     lookahead: usize,
     /// What is still to come of the current write.
-    write: Option<(Extent, Version)>,
+    write: Option<(OfferedRange, Version)>,
     /// What has been received for devices, and has yet to land.
     staged: Staged,
     replies: Replies,
@@ -88,8 +88,8 @@ impl<'a> Session<'a> {
                 _ = revocations.changed() => if self.holds_revoked() {
                     return Err(io::Error::other("it held on to a region that was unregistered"));
                 },
-                turn = poll_fn(|cx| self.poll_turn(cx)) => {
-                    turn?;
+                polled = poll_fn(|cx| self.poll_io(cx)) => {
+                    polled?;
                     tokio::task::yield_now().await;
                 }
             }
@@ -98,16 +98,16 @@ impl<'a> Session<'a> {
     }
 
     /// Moves bytes both ways, and is ready once other tasks should have the thread.
-    fn poll_turn(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+    fn poll_io(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
         let mut moved = 0;
-        while moved < TURN_LEN && !self.is_finished() {
+        while moved < POLL_BUDGET && !self.is_finished() {
             // Taking in all there is before replying lets one call carry many replies.
-            while moved < TURN_LEN
+            while moved < POLL_BUDGET
                 && let Poll::Ready(len) = self.poll_receive(cx)?
             {
                 moved += len;
             }
-            if moved < TURN_LEN {
+            if moved < POLL_BUDGET {
                 // Nothing more comes for now, so no stage is held for the peer's sake.
                 self.staged.flush();
                 let was_idle = self.staged.is_idle();
@@ -117,7 +117,7 @@ impl<'a> Session<'a> {
             }
             match self.poll_send(cx)? {
                 Poll::Ready(len) => moved += len,
-                Poll::Pending if moved >= TURN_LEN || self.is_finished() => break,
+                Poll::Pending if moved >= POLL_BUDGET || self.is_finished() => break,
                 Poll::Pending => {
                     self.has_progressed |= moved > 0;
                     return self.poll_stall(cx).map(Err);
@@ -157,7 +157,7 @@ impl<'a> Session<'a> {
         self.unparsed = 0..self.unparsed.len();
 
         ready!(self.stream.poll_read_ready(cx))?;
-        let write = self.write.as_ref().map(|(extent, _)| extent);
+        let write = self.write.as_ref().map(|(offered, _)| offered);
         let sink = write.map(|it| sink(it, it.len, &mut self.staged));
         let (sink, room) = (
             sink.transpose()?,
@@ -186,8 +186,8 @@ impl<'a> Session<'a> {
             let unparsed = &self.inbox[self.unparsed.clone()];
             if self.is_closing || self.replies.is_full() || unparsed.is_empty() {
                 break;
-            } else if let Some((extent, _)) = &self.write {
-                let sink = sink(extent, extent.len.min(unparsed.len()), &mut self.staged)?;
+            } else if let Some((offered, _)) = &self.write {
+                let sink = sink(offered, offered.len.min(unparsed.len()), &mut self.staged)?;
                 let len = sink.len();
                 sink.copy_from(&unparsed[..len]);
                 self.unparsed.start += len;
@@ -203,37 +203,37 @@ impl<'a> Session<'a> {
     }
 
     fn handle_header(&mut self, header: Header) {
-        let Some(extent) = self.target.offers.find(&header) else {
+        let Some(offered) = self.target.offers.find(&header) else {
             self.is_closing = true;
             return self.reply(header.version, &REFUSED, None);
         };
         self.lookahead = match header.operation {
-            Operation::Write if extent.len >= MIN_DIRECT_LEN => HEADER_LEN,
+            Operation::Write if offered.len >= MIN_DIRECT_LEN => HEADER_LEN,
             _ => INBOX_LEN,
         };
         match header.operation {
-            Operation::Read => self.reply(header.version, &ACCEPTED, Some(extent)),
-            Operation::Write => self.write = Some((extent, header.version)),
+            Operation::Read => self.reply(header.version, &ACCEPTED, Some(offered)),
+            Operation::Write => self.write = Some((offered, header.version)),
         }
     }
 
     /// Counts `len` bytes of the current write as being in its [`sink`].
     fn advance_write(&mut self, len: usize) {
-        let Some((extent, version)) = self.write.as_mut().filter(|_| len > 0) else {
+        let Some((offered, version)) = self.write.as_mut().filter(|_| len > 0) else {
             return;
         };
-        if extent.offer.region.device().is_some() {
-            self.staged.push(&extent.offer, extent.addr, len);
+        if offered.offer.region.device().is_some() {
+            self.staged.push(&offered.offer, offered.addr, len);
         }
-        extent.advance(len);
-        if extent.len == 0 {
+        offered.advance(len);
+        if offered.len == 0 {
             let version = *version;
             self.write = None;
             self.reply(version, &ACCEPTED, None);
         }
     }
 
-    fn reply(&mut self, version: Version, status: &'static [u8], body: Option<Extent>) {
+    fn reply(&mut self, version: Version, status: &'static [u8], body: Option<OfferedRange>) {
         let status = if version == Version::V2 { status } else { &[] };
         self.replies.push(status, body, !self.staged.is_idle());
     }
@@ -261,14 +261,14 @@ impl<'a> Session<'a> {
     }
 
     fn holds_revoked(&self) -> bool {
-        let write = self.write.iter().map(|(extent, _)| extent);
-        let mut extents = self.replies.extents().chain(write);
-        self.staged.holds_revoked() || extents.any(|extent| extent.offer.is_revoked())
+        let write = self.write.iter().map(|(offered, _)| offered);
+        let mut offered_ranges = self.replies.offered_ranges().chain(write);
+        self.staged.holds_revoked() || offered_ranges.any(|offered| offered.offer.is_revoked())
     }
 }
 
 /// Where the first `len` bytes of a write go, or as many of them as a stage has room for.
-fn sink<'a>(write: &'a Extent, len: usize, staged: &'a mut Staged) -> io::Result<Sink<'a>> {
+fn sink<'a>(write: &'a OfferedRange, len: usize, staged: &'a mut Staged) -> io::Result<Sink<'a>> {
     let Some(queue) = write.offer.region.queue() else {
         return Ok(write.lend(len));
     };

@@ -81,8 +81,8 @@ impl Staged {
     pub(super) fn flush(&mut self) {
         self.state = match mem::replace(&mut self.state, State::Idle) {
             State::Filling(stage) => {
-                let hold = (self.offers.clone(), self.fenceable.clone());
-                State::Copying(Box::pin(stage.copy(self.operation, hold)))
+                let retained = (self.offers.clone(), self.fenceable.clone());
+                State::Copying(Box::pin(stage.copy(self.operation, retained)))
             }
             other => other,
         };

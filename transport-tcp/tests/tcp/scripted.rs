@@ -60,7 +60,7 @@ impl Script {
     }
 }
 
-const PATIENT: Duration = Duration::from_secs(60);
+const LONG_TIMEOUT: Duration = Duration::from_secs(60);
 
 async fn expect(stream: &mut TcpStream, expected: &[&[u8]]) {
     let mut bytes = vec![0; expected.concat().len()];
@@ -89,7 +89,7 @@ fn write_then_read() -> Vec<Request> {
 
 #[tokio::test]
 async fn a_version_1_write_is_done_only_once_read_back() {
-    let script = Script::mooncake(1, PATIENT).await;
+    let script = Script::mooncake(1, LONG_TIMEOUT).await;
     let future = script.link.transfer(write_then_read());
     let mut peer = script
         .accept(&[
@@ -109,7 +109,7 @@ async fn a_version_1_write_is_done_only_once_read_back() {
 
 #[tokio::test]
 async fn after_a_break_mooncake_gets_the_reads_again_but_no_write() {
-    let script = Script::mooncake(2, PATIENT).await;
+    let script = Script::mooncake(2, LONG_TIMEOUT).await;
     let future = script.link.transfer(write_then_read());
     drop(
         script
@@ -130,7 +130,7 @@ async fn after_a_break_mooncake_gets_the_reads_again_but_no_write() {
 async fn after_a_break_a_write_is_repeated_behind_a_fence() {
     let mut descriptor = SegmentDescriptor::new(&Identity::new("target"));
     descriptor.tcp_proto_version = 2;
-    let script = Script::new(descriptor, PATIENT).await;
+    let script = Script::new(descriptor, LONG_TIMEOUT).await;
     let future = script
         .link
         .transfer(vec![request(Operation::Write, b"ab", 100)]);
@@ -163,7 +163,7 @@ async fn silence_times_out_and_leaves_a_write_unknown() {
 
 #[tokio::test]
 async fn a_read_cancelled_halfway_keeps_its_connection_and_takes_no_more_bytes() {
-    let script = Script::mooncake(2, PATIENT).await;
+    let script = Script::mooncake(2, LONG_TIMEOUT).await;
     let cancelled = script
         .link
         .transfer(vec![request(Operation::Read, b"....", 100)]);
@@ -189,7 +189,7 @@ async fn a_read_cancelled_halfway_keeps_its_connection_and_takes_no_more_bytes()
 
 #[tokio::test]
 async fn a_garbled_reply_is_an_error() {
-    let script = Script::mooncake(2, PATIENT).await;
+    let script = Script::mooncake(2, LONG_TIMEOUT).await;
     let future = script
         .link
         .transfer(vec![request(Operation::Read, b"..", 100)]);

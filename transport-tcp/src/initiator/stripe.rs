@@ -7,12 +7,12 @@ use transport_core::provider::{InFlight, Run, Slicer};
 
 /// What a lane has been given and has not finished with.
 #[derive(Debug, Default)]
-pub(super) struct Load {
+pub(super) struct QueueDepth {
     bytes: AtomicUsize,
     batches: AtomicUsize,
 }
 
-impl Load {
+impl QueueDepth {
     pub(super) fn bytes(&self) -> usize {
         self.bytes.load(Ordering::Relaxed)
     }
@@ -22,37 +22,37 @@ impl Load {
     }
 }
 
-/// A lane's hold on a batch. It counts towards the lane's load for as long as it lasts.
+/// One lane's part of a batch. It counts towards the lane's queue depth for as long as it lasts.
 #[derive(Debug)]
-pub(super) struct Hold {
+pub(super) struct Stripe {
     pub(super) batch: InFlight,
     len: usize,
-    load: Arc<Load>,
+    depth: Arc<QueueDepth>,
 }
 
-impl Drop for Hold {
+impl Drop for Stripe {
     fn drop(&mut self) {
         // This comes before the batch is let go, so its caller's next one finds the lane free.
-        self.load.bytes.fetch_sub(self.len, Ordering::Relaxed);
-        self.load.batches.fetch_sub(1, Ordering::Relaxed);
+        self.depth.bytes.fetch_sub(self.len, Ordering::Relaxed);
+        self.depth.batches.fetch_sub(1, Ordering::Relaxed);
     }
 }
 
-/// What is left to frame of one lane's stripe of a batch.
+/// What is left to frame of a stripe.
 #[derive(Debug)]
-pub(super) struct Share {
-    pub(super) hold: Arc<Hold>,
+pub(super) struct StripeCursor {
+    pub(super) stripe: Arc<Stripe>,
     slicer: Slicer,
     left: usize,
 }
 
-impl Share {
+impl StripeCursor {
     /// The `len` bytes from where `slicer` stands.
-    pub(super) fn new(batch: InFlight, slicer: Slicer, len: usize, load: Arc<Load>) -> Self {
-        load.bytes.fetch_add(len, Ordering::Relaxed);
-        load.batches.fetch_add(1, Ordering::Relaxed);
+    pub(super) fn new(batch: InFlight, slicer: Slicer, len: usize, depth: Arc<QueueDepth>) -> Self {
+        depth.bytes.fetch_add(len, Ordering::Relaxed);
+        depth.batches.fetch_add(1, Ordering::Relaxed);
         Self {
-            hold: Arc::new(Hold { batch, len, load }),
+            stripe: Arc::new(Stripe { batch, len, depth }),
             slicer,
             left: len,
         }
@@ -66,7 +66,7 @@ impl Share {
         if self.is_spent() {
             return None;
         }
-        let run = (self.slicer).next_run(&self.hold.batch, max_len.min(self.left))?;
+        let run = (self.slicer).next_run(&self.stripe.batch, max_len.min(self.left))?;
         self.left -= run.len;
         Some(run)
     }
@@ -75,7 +75,7 @@ impl Share {
     pub(super) fn skip(&mut self, request: usize) {
         while self
             .slicer
-            .peek(&self.hold.batch)
+            .peek(&self.stripe.batch)
             .is_some_and(|slice| slice.request == request)
             && self.next(usize::MAX).is_some()
         {}

@@ -27,7 +27,7 @@ const PINNED: u8 = 2;
 
 /// Which steps of one mapping are pinned.
 #[derive(Debug)]
-pub(crate) struct Pins {
+pub(crate) struct PinnedPages {
     addr: u64,
     steps: Box<[AtomicU8]>,
     /// The first device to copy the memory pins it for all.
@@ -36,7 +36,7 @@ pub(crate) struct Pins {
     mapping: Arc<dyn Any + Send + Sync>,
 }
 
-impl Pins {
+impl PinnedPages {
     /// For the `len` bytes at `addr`, which `mapping` keeps.
     pub(crate) fn new(addr: usize, len: usize, mapping: Arc<dyn Any + Send + Sync>) -> Self {
         let steps = 0..(len as u64).div_ceil(STEP_LEN);
@@ -81,7 +81,7 @@ impl DeviceQueue {
         // A page that is pinned cannot become part of a huge one.
         host.prepare(addr, len as usize);
         let (is_writable, started) = (host.memory().is_writable(), Instant::now());
-        // SAFETY: the range is in the mapping, which `Pins` keeps until it has been unpinned.
+        // SAFETY: the range is in the mapping, which `PinnedPages` keeps until it has been unpinned.
         match unsafe { self.device().pin(addr, len as usize, is_writable) } {
             Ok(()) => pins.steps[step].store(PINNED, Ordering::Release),
             Err(error) => self.tell_of_no_pin(is_writable, &error),
@@ -90,7 +90,7 @@ impl DeviceQueue {
     }
 }
 
-impl Drop for Pins {
+impl Drop for PinnedPages {
     fn drop(&mut self) {
         let Some(&queue) = self.queue.get() else {
             return;

@@ -2,7 +2,7 @@
 
 use std::{fmt, iter, sync::Arc};
 
-use super::{Backlog, Batch, InFlight, Run, Turn, Turns, Window};
+use super::{Batch, BatchLimit, InFlight, Run, SubBatch, SubBatches, Window};
 use crate::{Buffer, Error, Outcome, Protocol, Request, Result, copy::DeviceQueue};
 
 /// The most stages that one link holds: enough to keep 8 connections busy while as many are copied.
@@ -10,22 +10,22 @@ const STAGES: usize = 16;
 /// A batch gets a stage for each so many bytes, up to that number.
 const BYTES_PER_STAGE: usize = 4 << 20;
 
-/// Gathers the pieces of a batch in stages, a turn at a time, and sends those in its place. So
-/// what is contiguous in the peer travels as one, however many buffers it has here.
-pub struct Relay {
+/// Gathers the pieces of a batch in stages, a sub-batch at a time, and sends those in its place.
+/// So what is contiguous in the peer travels as one, however many buffers it has here.
+pub struct Stager {
     protocol: Protocol,
     send: Box<dyn Fn(InFlight) + Send + Sync>,
-    backlog: Backlog,
+    batch_limit: BatchLimit,
     window: Window,
 }
 
-impl Relay {
-    /// A relay whose batches of host memory go to `send`.
+impl Stager {
+    /// A stager whose batches of host memory go to `send`.
     pub fn new(protocol: Protocol, send: impl Fn(InFlight) + Send + Sync + 'static) -> Arc<Self> {
         Arc::new(Self {
             protocol,
             send: Box::new(send),
-            backlog: Backlog::default(),
+            batch_limit: BatchLimit::default(),
             window: Window::new(STAGES),
         })
     }
@@ -37,54 +37,64 @@ impl Relay {
         queue: &'static DeviceQueue,
     ) -> impl Iterator<Item = impl Future<Output = ()> + Send + use<>> {
         let tasks = batch.len().div_ceil(BYTES_PER_STAGE).min(STAGES);
-        let turns = self.backlog.admit(batch).into_iter();
-        let turns = turns.flat_map(move |turns| iter::repeat_n(turns, tasks));
-        turns.map(move |turns| {
-            let relay = self.clone();
+        let sub_batches = self.batch_limit.admit(batch).into_iter();
+        let sub_batches =
+            sub_batches.flat_map(move |sub_batches| iter::repeat_n(sub_batches, tasks));
+        sub_batches.map(move |sub_batches| {
+            let stager = self.clone();
             async move {
-                while let Some(_place) = relay.window.enter(&turns).await {
-                    if let Err(error) = relay.take_turn(&turns, queue).await {
-                        turns.abort(error);
+                while let Some(_permit) = stager.window.enter(&sub_batches).await {
+                    if let Err(error) = stager.carry_next(&sub_batches, queue).await {
+                        sub_batches.abort(error);
                     }
                 }
             }
         })
     }
 
-    async fn take_turn(&self, turns: &Turns, queue: &'static DeviceQueue) -> Result<()> {
+    async fn carry_next(
+        &self,
+        sub_batches: &SubBatches,
+        queue: &'static DeviceQueue,
+    ) -> Result<()> {
         let mut stage = queue.take_stage()?;
-        if let Some(mut turn) = turns.next(stage.len()) {
-            (turn, stage) = turn.load(stage, queue.copies()).await?;
-            stage = self.exchange(turns, &mut turn, stage).await;
-            stage = turn.unload(stage, queue.copies()).await?;
+        if let Some(mut sub_batch) = sub_batches.next(stage.len()) {
+            (sub_batch, stage) = sub_batch.load(stage, queue.copies()).await?;
+            stage = self.exchange(sub_batches, &mut sub_batch, stage).await;
+            stage = sub_batch.unload(stage, queue.copies()).await?;
         }
         queue.return_stage(stage);
         Ok(())
     }
 
-    /// Moves the runs of `turn` between `stage` and the peer, and fails those that do not land.
-    async fn exchange(&self, turns: &Turns, turn: &mut Turn, mut rest: Buffer) -> Buffer {
+    /// Moves the runs of `sub_batch` between `stage` and the peer, and fails those that do not land.
+    async fn exchange(
+        &self,
+        sub_batches: &SubBatches,
+        sub_batch: &mut SubBatch,
+        mut rest: Buffer,
+    ) -> Buffer {
         let mut stage = rest.split_to(0);
         let request = |run: &Run| Request::new(run.operation, rest.split_to(run.len), run.remote);
-        let (batch, mut transfer) = Batch::new(turn.runs().map(request).collect());
-        turn.set_at_large(true);
+        let (batch, mut transfer) = Batch::new(sub_batch.runs().map(request).collect());
+        sub_batch.set_in_doubt(true);
         // The metrics count the batch that this one stands for.
         (self.send)(batch.start(self.protocol, |_, _, _, _, _, _| {}));
         let outcomes = tokio::select! {
             outcomes = &mut transfer => outcomes,
-            () = turns.batch().cancelled() => {
+            () = sub_batches.batch().cancelled() => {
                 transfer.cancel();
                 transfer.await
             }
         };
 
         // Each error says for itself whether its outcome is known.
-        turn.set_at_large(false);
+        sub_batch.set_in_doubt(false);
         let mut results = outcomes.iter().map(Outcome::result);
-        turn.screen(|_| (results.next().expect("a run is a request")).map_err(Error::clone));
+        sub_batch.screen(|_| (results.next().expect("a run is a request")).map_err(Error::clone));
         let mut errors = outcomes.iter().filter_map(|outcome| outcome.result().err());
         if let Some(error) = errors.find(|error| is_peers_failure(error)) {
-            self.window.fail(turns, error);
+            self.window.fail(sub_batches, error);
         }
         for piece in outcomes.into_iter().map(Outcome::into_buffer).chain([rest]) {
             stage.join(piece).expect("they were cut in this order");
@@ -93,9 +103,9 @@ impl Relay {
     }
 }
 
-impl fmt::Debug for Relay {
+impl fmt::Debug for Stager {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "Relay({})", self.protocol)
+        write!(f, "Stager({})", self.protocol)
     }
 }
 

@@ -1,4 +1,4 @@
-//! Cutting a batch into turns, which any number of copiers take, each turn with one list of copies.
+//! Cutting a batch into sub-batches, each one list of copies, which any number of copiers take.
 
 use std::{mem, sync::Arc};
 
@@ -15,29 +15,29 @@ use crate::{
 /// The most batches that one link has under way.
 const MAX_BATCHES: usize = 1 << 16;
 
-/// The batches that one link is working through.
+/// Bounds the batches that one link is working through.
 #[derive(Debug)]
-pub struct Backlog(Arc<Semaphore>);
+pub struct BatchLimit(Arc<Semaphore>);
 
-impl Backlog {
-    /// The turns of `batch`. Past the limit it is failed instead.
-    pub fn admit(&self, batch: InFlight) -> Option<Arc<Turns>> {
-        let Ok(place) = self.0.clone().try_acquire_owned() else {
+impl BatchLimit {
+    /// The sub-batches of `batch`. Past the limit it is failed instead.
+    pub fn admit(&self, batch: InFlight) -> Option<Arc<SubBatches>> {
+        let Ok(permit) = self.0.clone().try_acquire_owned() else {
             batch.fail_rest(Error::Limit {
                 what: "batches under way on one link",
                 limit: MAX_BATCHES,
             });
             return None;
         };
-        Some(Arc::new(Turns {
-            _place: place,
+        Some(Arc::new(SubBatches {
+            _permit: permit,
             batch,
             next: Mutex::new(Some((Operation::Read, Slicer::default()))),
         }))
     }
 }
 
-impl Default for Backlog {
+impl Default for BatchLimit {
     fn default() -> Self {
         Self(Arc::new(Semaphore::new(MAX_BATCHES)))
     }
@@ -45,24 +45,24 @@ impl Default for Backlog {
 
 /// What is left of a batch. Bytes that nobody has taken when it is dropped fail as never sent.
 #[derive(Debug)]
-pub struct Turns {
-    _place: OwnedSemaphorePermit,
+pub struct SubBatches {
+    _permit: OwnedSemaphorePermit,
     batch: InFlight,
-    /// The reads go first and then the writes, so that turns are long however the two are mixed.
+    /// The reads go first and then the writes, so that sub-batches are long in any mix.
     next: Mutex<Option<(Operation, Slicer)>>,
 }
 
-impl Turns {
+impl SubBatches {
     /// The whole batch.
     pub fn batch(&self) -> &InFlight {
         &self.batch
     }
 
-    /// The length of turn that suits the batch's memory.
+    /// The length of sub-batch that suits the batch's memory.
     pub fn usual_len(&self) -> usize {
         match self.batch.device() {
-            Some(_) => CopyQueue::DEVICE_TURN_LEN,
-            None => CopyQueue::HOST_TURN_LEN,
+            Some(_) => CopyQueue::DEVICE_LIST_LEN,
+            None => CopyQueue::HOST_LIST_LEN,
         }
     }
 
@@ -72,23 +72,23 @@ impl Turns {
     }
 
     /// Cuts off up to `max_len` bytes that go the same way, unless the batch is cancelled.
-    pub fn next(&self, max_len: usize) -> Option<Turn> {
+    pub fn next(&self, max_len: usize) -> Option<SubBatch> {
         let (batch, mut next) = (&self.batch, self.next.lock());
         let (operation, slicer) = self.seek(&mut next)?;
         let (mut runs, mut len, mut slices) = (SmallVec::new(), 0, 0);
         while len < max_len
-            && slices < Turn::MAX_RUNS
+            && slices < SubBatch::MAX_RUNS
             && slicer.seek_operation(batch, operation)
             && let Some(run) = slicer.next_run(batch, max_len - len)
         {
             runs.push((len, run));
             (len, slices) = (len + run.len, slices + usize::from(run.slices));
         }
-        Some(Turn {
+        Some(SubBatch {
             batch: batch.clone(),
             operation,
             runs,
-            is_at_large: false,
+            is_in_doubt: false,
         })
     }
 
@@ -110,7 +110,7 @@ impl Turns {
     }
 }
 
-impl Drop for Turns {
+impl Drop for SubBatches {
     fn drop(&mut self) {
         self.batch.fail_rest(self.batch.interruption());
     }
@@ -118,16 +118,16 @@ impl Drop for Turns {
 
 /// Some runs of a batch, which it holds. Those that are not settled fail when it is dropped.
 #[derive(Debug)]
-pub struct Turn {
+pub struct SubBatch {
     batch: InFlight,
     operation: Operation,
     /// Each with its offset, were they laid end to end.
     runs: SmallVec<[(usize, Run); 2]>,
-    is_at_large: bool,
+    is_in_doubt: bool,
 }
 
-impl Turn {
-    /// The most runs in a turn.
+impl SubBatch {
+    /// The most runs in a sub-batch.
     pub const MAX_RUNS: usize = 4096;
 
     /// Which way the bytes go.
@@ -142,8 +142,8 @@ impl Turn {
 
     /// Says whether the peer could still act on the runs. A write that fails meanwhile has an
     /// unknown outcome.
-    pub fn set_at_large(&mut self, is_at_large: bool) {
-        self.is_at_large = is_at_large && self.operation == Operation::Write;
+    pub fn set_in_doubt(&mut self, is_in_doubt: bool) {
+        self.is_in_doubt = is_in_doubt && self.operation == Operation::Write;
     }
 
     /// Fails each run that `check` refuses.
@@ -152,7 +152,7 @@ impl Turn {
             let Err(error) = check(run) else {
                 return true;
             };
-            let error = match self.is_at_large {
+            let error = match self.is_in_doubt {
                 true => error.with_unknown_outcome(),
                 false => error,
             };
@@ -173,7 +173,7 @@ impl Turn {
     ///
     /// # Safety
     ///
-    /// The turn must be held until the copies have ended, and each place must be as
+    /// The sub-batch must be held until the copies have ended, and each place must be as
     /// [`CopyList::push`] demands for the length of its run.
     pub unsafe fn copies<'a>(&self, mut there: impl FnMut(&Run) -> Place<'a>) -> CopyList {
         // SAFETY: the caller vouches for all that this needs.
@@ -191,8 +191,8 @@ impl Turn {
         }
     }
 
-    /// Settles the turn once the peer is done with `stage`. A read's runs are first copied from
-    /// there, as [`load`](Self::load) copies a write's.
+    /// Settles the sub-batch once the peer is done with `stage`. A read's runs are first copied
+    /// from there, as [`load`](Self::load) copies a write's.
     pub async fn unload(mut self, mut stage: Buffer, queue: &CopyQueue) -> Result<Buffer> {
         if self.operation == Operation::Read {
             (self, stage) = self.copy(stage, queue).await?;
@@ -206,11 +206,11 @@ impl Turn {
             assert!(offset + run.len <= stage.len());
             Place::new(stage.region(), stage.addr() + offset as u64)
         };
-        // SAFETY: the copy holds the turn, and the buffer in which the places lie.
+        // SAFETY: the copy holds the sub-batch, and the buffer in which the places lie.
         let list = unsafe { self.list(place) };
-        let ((mut turn, stage), result) = queue.copy(list, (self, stage)).await?;
-        turn.screen(|_| result.clone());
-        Ok((turn, stage))
+        let ((mut sub_batch, stage), result) = queue.copy(list, (self, stage)).await?;
+        sub_batch.screen(|_| result.clone());
+        Ok((sub_batch, stage))
     }
 
     /// # Safety
@@ -223,8 +223,8 @@ impl Turn {
             for slice in run.slices(&self.batch) {
                 let here = Place::new(slice.region(&self.batch), slice.local);
                 let (from, to) = (self.operation).ends(here, start.add(slice.remote - run.remote));
-                // SAFETY: the buffers' owner has given them up while the turn is held, and the
-                // caller vouches for the other end.
+                // SAFETY: the buffers' owner has given them up while the sub-batch is held, and
+                // the caller vouches for the other end.
                 unsafe { list.push(from, to, slice.len) };
             }
         }
@@ -232,7 +232,7 @@ impl Turn {
     }
 }
 
-impl Drop for Turn {
+impl Drop for SubBatch {
     fn drop(&mut self) {
         let interruption = self.batch.interruption();
         self.screen(|_| Err(interruption.clone()));

@@ -7,10 +7,10 @@ use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::{
     Error, Result,
     copy::{CopyList, Place},
-    provider::{Run, Turn, Turns},
+    provider::{Run, SubBatch, SubBatches},
 };
 
-use super::{Peer, mapping::Mapping};
+use super::{mapping::Mapping, peer::Peer};
 use crate::target::{Permit, Target};
 
 /// A region that the batch reads, and its mapping or why there is none.
@@ -18,7 +18,7 @@ pub(super) type Source = (Range<u64>, Result<Arc<Mapping>>);
 
 /// How the target's memory is reached.
 #[derive(Debug)]
-pub(super) enum Reach {
+pub(super) enum TargetMemory {
     /// For reads, each of which lies in one of these.
     Mapped(SmallVec<[Source; 2]>),
     /// The target is this very transport.
@@ -26,58 +26,60 @@ pub(super) enum Reach {
 }
 
 #[derive(Debug)]
-pub(super) struct Job {
-    pub(super) reach: Reach,
+pub(super) struct DirectCopy {
+    pub(super) memory: TargetMemory,
     pub(super) peer: Arc<Peer>,
-    pub(super) turns: Arc<Turns>,
+    pub(super) sub_batches: Arc<SubBatches>,
 }
 
-/// What a turn's copies hold.
-type Hold = (Turn, Option<Permit>, TaskTrackerToken);
+/// What a sub-batch's copies hold.
+type Retained = (SubBatch, Option<Permit>, TaskTrackerToken);
 
-impl Job {
+impl DirectCopy {
     /// A brief batch is copied here and now.
     pub(super) fn start(self) {
-        let batch = self.turns.batch();
+        let batch = self.sub_batches.batch();
         if batch.len() <= CopyList::BRIEF_LEN && batch.device().is_none() {
-            while let Some((list, hold)) = self.plan() {
-                self.settle(hold, list.wait());
+            while let Some((list, retained)) = self.plan() {
+                self.settle(retained, list.wait());
             }
             return;
         }
-        let copiers = (batch.len() / self.turns.usual_len()).clamp(1, self.peer.copiers(batch));
-        iter::repeat_n(Arc::new(self), copiers).for_each(Self::take_turn);
+        let copiers =
+            (batch.len() / self.sub_batches.usual_len()).clamp(1, self.peer.copiers(batch));
+        iter::repeat_n(Arc::new(self), copiers).for_each(Self::carry_next);
     }
 
-    /// The next turn goes to the back of the queue, so that other batches get theirs.
-    fn take_turn(self: Arc<Self>) {
-        if let Some((list, hold)) = self.plan() {
+    /// The next sub-batch goes to the back of the queue, so that other batches get theirs.
+    fn carry_next(self: Arc<Self>) {
+        if let Some((list, retained)) = self.plan() {
             self.peer.queue.clone().submit(list, move |result| {
-                self.settle(hold, result);
-                self.take_turn();
+                self.settle(retained, result);
+                self.carry_next();
             });
         }
     }
 
-    fn plan(&self) -> Option<(CopyList, Hold)> {
+    fn plan(&self) -> Option<(CopyList, Retained)> {
         let running = self.peer.tasks.enter().ok()?;
-        let mut turn = self.turns.next(self.turns.usual_len())?;
-        let target = match &self.reach {
-            Reach::Own(target) => target,
-            Reach::Mapped(sources) => {
-                turn.screen(|run| mapping_for(sources, run).map(drop));
-                // SAFETY: the job holds the mappings and the turn until the copies have ended, and
-                // no reference to a mapping exists.
-                let list = unsafe { turn.copies(|run| place_in(sources, run)) };
-                return Some((list, (turn, None, running)));
+        let mut sub_batch = self.sub_batches.next(self.sub_batches.usual_len())?;
+        let target = match &self.memory {
+            TargetMemory::Own(target) => target,
+            TargetMemory::Mapped(sources) => {
+                sub_batch.screen(|run| mapping_for(sources, run).map(drop));
+                // SAFETY: this holds the mappings and the sub-batch until the copies have ended,
+                // and no reference to a mapping exists.
+                let list = unsafe { sub_batch.copies(|run| place_in(sources, run)) };
+                return Some((list, (sub_batch, None, running)));
             }
         };
 
-        let ranges = turn.runs().map(|run| (run.remote, run.len));
-        let Some(permit) = (target.offers).admit(self.peer.token, turn.operation(), ranges) else {
+        let ranges = sub_batch.runs().map(|run| (run.remote, run.len));
+        let Some(permit) = (target.offers).admit(self.peer.token, sub_batch.operation(), ranges)
+        else {
             let fenced = self.peer.dialer.fenced();
-            turn.settle(Err(fenced.clone()));
-            self.turns.abort(fenced);
+            sub_batch.settle(Err(fenced.clone()));
+            self.sub_batches.abort(fenced);
             return None;
         };
         // What was shared when the batch was sorted may be anything by now.
@@ -87,9 +89,9 @@ impl Job {
                 .map(|it| it.filter(|it| it.shared_file().is_some()))
         };
         let list = {
-            let (mut verdicts, mut regions) = (shared(), shared().flatten());
-            turn.screen(|run| {
-                verdicts
+            let (mut checked, mut regions) = (shared(), shared().flatten());
+            sub_batch.screen(|run| {
+                checked
                     .next()
                     .flatten()
                     .map(drop)
@@ -97,23 +99,23 @@ impl Job {
             });
             let place =
                 |run: &Run| Place::new(regions.next().expect("it was screened"), run.remote);
-            // SAFETY: the turn and the permit are held until the copies have ended. The buffers of
-            // a region give out no reference that its access conflicts with.
-            unsafe { turn.copies(place) }
+            // SAFETY: the sub-batch and the permit are held until the copies have ended. The
+            // buffers of a region give out no reference that its access conflicts with.
+            unsafe { sub_batch.copies(place) }
         };
-        Some((list, (turn, Some(permit), running)))
+        Some((list, (sub_batch, Some(permit), running)))
     }
 
     /// What was read from a mapping counts only if its lease is found to hold afterwards.
-    fn settle(&self, (mut turn, ..): Hold, result: Result<()>) {
-        if let Reach::Mapped(sources) = &self.reach {
+    fn settle(&self, (mut sub_batch, ..): Retained, result: Result<()>) {
+        if let TargetMemory::Mapped(sources) = &self.memory {
             let mappings = sources.iter().flat_map(|(_, mapping)| mapping);
             // Not `any`: the screen goes by each lease's last check, so all must have one now.
             if mappings.filter(|it| it.lease().check().is_err()).count() > 0 {
-                turn.screen(|run| mapping_for(sources, run).map(drop));
+                sub_batch.screen(|run| mapping_for(sources, run).map(drop));
             }
         }
-        turn.settle(result);
+        sub_batch.settle(result);
     }
 }
 
@@ -126,7 +128,7 @@ fn source_of<'a>(sources: &'a [Source], run: &Run) -> Result<&'a Mapping, &'a Er
 fn mapping_for<'a>(sources: &'a [Source], run: &Run) -> Result<&'a Mapping> {
     let mapping = source_of(sources, run).map_err(Error::clone)?;
     let lease = mapping.lease().as_last_checked();
-    lease.map_err(|lapse| mapping.explain(lapse, run))?;
+    lease.map_err(|end| mapping.explain(end, run))?;
     Ok(mapping)
 }
 
