@@ -10,8 +10,9 @@ use serde_json::Value;
 use transport_core::{Fence, InjectedFault, LinkToken, provider::FencedTokens};
 
 use crate::{
-    nic::{Address, Endpoint, Nic},
-    transport::Node,
+    endpoint::{Address, Endpoint},
+    nic::Nic,
+    node::Node,
     wire::{self, Extension, Message},
 };
 
@@ -240,16 +241,16 @@ impl Table {
 
 impl Connection {
     fn new(node: &Node, request: &Message, reply: Message) -> Result<Self, Refusal> {
-        let offer = request.offer()?;
+        let info = request.endpoint()?;
         let nic = &node.nics[nic_meant(node, request)?];
         let fault = fault_between(node, &request.peer_nic_path, &request.local_nic_path);
         if fault == Some(InjectedFault::Failed) {
             return Err("injected failure".into());
         }
-        let address = Address::of(&*nic.device, &node.config, Some(offer.gid))?;
-        let mut endpoint = nic.passive_endpoint(offer.queue_pairs.len(), address)?;
+        let address = Address::of(&*nic.device, &node.config, Some(info.gid))?;
+        let mut endpoint = nic.passive_endpoint(info.queue_pairs.len(), address)?;
         let psn = request.choose_psn();
-        endpoint.connect_to(&offer, psn)?;
+        endpoint.connect_to(&info, psn)?;
         if fault == Some(InjectedFault::Silent) {
             endpoint.flush()?;
         }
@@ -260,11 +261,11 @@ impl Connection {
             ..reply
         };
         Ok(Self {
-            reply: reply.with_offer(endpoint.offer(psn)),
+            reply: reply.with_endpoint(endpoint.info(psn)),
             endpoint: Arc::new(Mutex::new(Some(endpoint))),
             fault,
             token: request.kvferry.and_then(|theirs| theirs.token),
-            peer_queue_pairs: offer.queue_pairs,
+            peer_queue_pairs: info.queue_pairs,
             keepalive: Keepalive::TooEarly,
         })
     }

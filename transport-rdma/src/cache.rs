@@ -3,52 +3,51 @@
 use std::{collections::BTreeMap, ops::Bound};
 
 use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
-use crate::tally::{Tally, Ticket};
-
-/// A connection has a *claim* from when it is wanted until it is told to go, and a *seat* from
-/// before its queue pairs are made until they are destroyed. Seats keep the bound, and the worker
-/// evicts while there are more claims than seats.
+/// A connection has a *claim* from when it is wanted until it is told to go, and a *permit* from
+/// before its queue pairs are made until they are destroyed. Permits keep the bound, and the worker
+/// evicts while there are more claims than permits.
 #[derive(Debug)]
 pub(crate) struct EndpointCache {
     capacity: usize,
-    claims: Tally,
-    seats: Semaphore,
+    claims: TaskTracker,
+    permits: Semaphore,
 }
 
 impl EndpointCache {
     pub(crate) fn new(capacity: usize) -> Self {
         Self {
             capacity,
-            claims: Tally::default(),
-            seats: Semaphore::new(capacity),
+            claims: TaskTracker::default(),
+            permits: Semaphore::new(capacity),
         }
     }
 
-    pub(crate) fn claim(&self) -> Ticket {
-        self.claims.ticket()
+    pub(crate) fn claim(&self) -> TaskTrackerToken {
+        self.claims.token()
     }
 
     /// Waits its turn. Dropping the future gives up the place in the line.
-    pub(crate) async fn seat(&self) -> SemaphorePermit<'_> {
-        let seat = self.seats.acquire().await;
-        seat.expect("the semaphore is never closed")
+    pub(crate) async fn permit(&self) -> SemaphorePermit<'_> {
+        let permit = self.permits.acquire().await;
+        permit.expect("the semaphore is never closed")
     }
 
     pub(crate) fn has_room(&self) -> bool {
-        self.claims.count() < self.capacity
+        self.claims.len() < self.capacity
     }
 
     pub(crate) fn is_overbooked(&self) -> bool {
-        self.claims.count() > self.capacity
+        self.claims.len() > self.capacity
     }
 }
 
-/// The hand of SIEVE, over entries whose keys rise with their arrival.
+/// The hand of SIEVE eviction, over entries whose keys rise with their arrival.
 #[derive(Debug, Default)]
-pub(crate) struct Sieve<K>(K);
+pub(crate) struct SieveHand<K>(K);
 
-impl<K: Copy + Ord> Sieve<K> {
+impl<K: Copy + Ord> SieveHand<K> {
     /// Goes on from the last victim, oldest to newest and round, to the first entry that `spare`
     /// lets go. Sparing clears an entry's mark of use, so each is asked at most twice.
     pub(crate) fn victim<V>(
@@ -73,7 +72,7 @@ mod tests {
     #[test]
     fn used_entries_get_a_second_chance_and_the_hand_keeps_its_place() {
         let mut entries: BTreeMap<_, _> = (1..=5).map(|n| (n, Cell::new(n % 2 == 1))).collect();
-        let mut sieve = Sieve::default();
+        let mut sieve = SieveHand::default();
         assert_eq!(sieve.victim(&entries, |_, _| true), None);
         let victims = std::iter::from_fn(|| {
             let victim = sieve.victim(&entries, |_, was_used| was_used.take())?;

@@ -16,10 +16,10 @@ use crate::{
 };
 
 /// After this a lane is sent back unflushed, and its slices wait for it to be destroyed.
-const PATIENCE: Duration = Duration::from_millis(200);
+const FLUSH_TIMEOUT: Duration = Duration::from_millis(200);
 
 /// With nobody waiting at the other end, the lane is dropped, its queue pair first.
-pub(crate) type Return = oneshot::Sender<(Lane, Cause)>;
+pub(crate) type LaneReturn = oneshot::Sender<(Lane, Cause)>;
 
 #[derive(Debug, Default)]
 pub(crate) struct Drain(HashMap<LaneId, Draining>);
@@ -28,12 +28,12 @@ pub(crate) struct Drain(HashMap<LaneId, Draining>);
 struct Draining {
     lane: Lane,
     cause: Cause,
-    back: Return,
+    back: LaneReturn,
     deadline: Instant,
 }
 
 impl Drain {
-    pub(crate) fn add(&mut self, mut lane: Lane, cause: Cause, back: Return, now: Instant) {
+    pub(crate) fn add(&mut self, mut lane: Lane, cause: Cause, back: LaneReturn, now: Instant) {
         if lane.has_let_go() || lane.flush().is_err() {
             let _ = back.send((lane, cause));
             return;
@@ -42,7 +42,7 @@ impl Drain {
             lane,
             cause,
             back,
-            deadline: now + PATIENCE,
+            deadline: now + FLUSH_TIMEOUT,
         };
         self.0.insert(draining.lane.id, draining);
     }

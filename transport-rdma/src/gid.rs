@@ -76,7 +76,7 @@ pub struct GidStatus {
 
 /// Best first. The order is Mooncake's, so that both kinds of node settle on the same network.
 #[derive(PartialEq, Eq, PartialOrd, Ord)]
-enum Reach {
+enum Scope {
     Routable,
     Private,
     LinkLocal,
@@ -98,22 +98,22 @@ impl GidEntry {
             },
             interface: self.netdev.clone(),
             is_chosen,
-            is_routable: self.reach() <= Reach::Private,
+            is_routable: self.scope() <= Scope::Private,
         }
     }
 
-    fn reach(&self) -> Reach {
+    fn scope(&self) -> Scope {
         let netdev = self.netdev.as_deref().unwrap_or_default();
         match (self.kind, self.gid.ip()) {
-            (GidKind::InfiniBand, _) => Reach::Routable,
-            (GidKind::RoceV1, _) => Reach::RoceV1,
-            _ if OVERLAY_PREFIXES.iter().any(|p| netdev.starts_with(p)) => Reach::Overlay,
-            (_, IpAddr::V6(ip)) if ip.is_unicast_link_local() => Reach::LinkLocal,
-            (_, IpAddr::V6(_)) => Reach::Routable,
+            (GidKind::InfiniBand, _) => Scope::Routable,
+            (GidKind::RoceV1, _) => Scope::RoceV1,
+            _ if OVERLAY_PREFIXES.iter().any(|p| netdev.starts_with(p)) => Scope::Overlay,
+            (_, IpAddr::V6(ip)) if ip.is_unicast_link_local() => Scope::LinkLocal,
+            (_, IpAddr::V6(_)) => Scope::Routable,
             (_, IpAddr::V4(ip)) => match ip.octets() {
-                [169, 254, ..] => Reach::LinkLocal,
-                [10, ..] | [172, 16..32, ..] | [100, 64..128, ..] => Reach::Private,
-                _ => Reach::Routable,
+                [169, 254, ..] => Scope::LinkLocal,
+                [10, ..] | [172, 16..32, ..] | [100, 64..128, ..] => Scope::Private,
+                _ => Scope::Routable,
             },
         }
     }
@@ -142,7 +142,7 @@ pub(crate) fn choose(
         .filter(|entry| peer.is_none_or(|peer| peer.ip().is_ipv4() == entry.gid.ip().is_ipv4()))
         .min_by_key(|entry| {
             let closeness = peer.map(|peer| peer.shared_prefix_bits(entry.gid));
-            (entry.reach(), Reverse(closeness), entry.index)
+            (entry.scope(), Reverse(closeness), entry.index)
         });
     chosen.ok_or_else(|| {
         let at = forced.map(|index| format!(" at index {index}"));

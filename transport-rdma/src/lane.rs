@@ -7,15 +7,15 @@ use std::{
     time::{Duration, Instant},
 };
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::{Error, InjectedFault, Operation};
 
 use crate::{
-    device::{Completion, Fault, WorkRequest},
+    device::{Completion, CompletionError, WorkRequest},
+    endpoint::Endpoint,
     failure::{Failure, FailureKind},
-    link::{CHAIN_SLICES, PathId},
-    nic::Endpoint,
-    plan::{Job, Slice, Work},
-    tally::Ticket,
+    nic_set::PathId,
+    plan::{CHAIN_SLICES, Job, Slice, Work},
 };
 
 /// The work requests that a lane can hold.
@@ -35,7 +35,7 @@ pub(crate) struct Lane {
     sequence: u32,
     bytes: u64,
     /// Its place in the endpoint cache. Without one it takes no more work, and drains.
-    claim: Option<Ticket>,
+    claim: Option<TaskTrackerToken>,
     /// Since the cache's hand last passed.
     was_used: bool,
     pub fault: Option<InjectedFault>,
@@ -43,7 +43,7 @@ pub(crate) struct Lane {
     is_mute: bool,
     is_probing: bool,
     is_proven: bool,
-    has_carried: bool,
+    pub has_carried: bool,
     /// The lane has stopped, and the last request posted has completed.
     is_flushed: bool,
     /// The last answer, or the post that ended an idle spell.
@@ -141,19 +141,12 @@ impl Cause {
     }
 }
 
-/// What is left of a lane.
-#[derive(Debug)]
-pub(crate) struct Remains {
-    pub posted: Posted,
-    pub has_carried: bool,
-}
-
 impl Lane {
     pub(crate) fn new(
         id: LaneId,
         path: PathId,
         endpoint: Endpoint,
-        claim: Ticket,
+        claim: TaskTrackerToken,
         now: Instant,
     ) -> Self {
         Self {
@@ -266,11 +259,11 @@ impl Lane {
                 ));
             }
             Ok(()) => self.heard = now,
-            Err(Fault::Refused) => return Err(self.blame(completion.id)),
-            Err(fault @ Fault::NoAnswer) => {
-                return Err(Cause::Failed(FailureKind::NoAnswer.because(fault)));
+            Err(CompletionError::Refused) => return Err(self.blame(completion.id)),
+            Err(error @ CompletionError::NoAnswer) => {
+                return Err(Cause::Failed(FailureKind::NoAnswer.because(error)));
             }
-            Err(fault) => return Err(Cause::nic_error(fault)),
+            Err(error) => return Err(Cause::nic_error(error)),
         }
         if mem::take(&mut self.is_probing) {
             self.is_proven = true;
@@ -295,13 +288,13 @@ impl Lane {
     }
 
     /// Some dead paths report no error at all, so silence has a deadline of its own.
-    pub(crate) fn check(&self, patience: Duration, now: Instant) -> Result<(), Cause> {
+    pub(crate) fn check(&self, timeout: Duration, now: Instant) -> Result<(), Cause> {
         let silence = now.duration_since(self.heard);
         let is_cancelled = |chain: &Chain| chain.job.batch.is_cancelled();
-        if self.is_waiting() && silence >= patience {
+        if self.is_waiting() && silence >= timeout {
             Err(Cause::Failed(match self.is_mute {
-                true => FailureKind::Injected.because(format!("injected silence for {patience:?}")),
-                false => FailureKind::NoAnswer.because(format!("no answer for {patience:?}")),
+                true => FailureKind::Injected.because(format!("injected silence for {timeout:?}")),
+                false => FailureKind::NoAnswer.because(format!("no answer for {timeout:?}")),
             }))
         } else if silence >= CANCEL_GRACE && self.posted.chains.iter().any(is_cancelled) {
             Err(Cause::Withdrawn)
@@ -330,13 +323,9 @@ impl Lane {
 
     /// Takes out the slices, and the endpoint for the caller to destroy. If the NIC has not let go,
     /// the endpoint is destroyed here instead, which blocks.
-    pub(crate) fn dismantle(self) -> (Remains, Option<Endpoint>) {
+    pub(crate) fn dismantle(self) -> (Posted, Option<Endpoint>) {
         let endpoint = self.has_let_go().then_some(self.endpoint);
-        let remains = Remains {
-            posted: self.posted,
-            has_carried: self.has_carried,
-        };
-        (remains, endpoint)
+        (self.posted, endpoint)
     }
 
     fn falls_silent(&mut self) -> bool {
@@ -351,7 +340,7 @@ impl Lane {
             (index < chain.len)
                 .then(|| Cause::Refused(chain.job.clone(), self.posted.slices[index]))
         });
-        culprit.unwrap_or_else(|| Cause::nic_error(Fault::Refused))
+        culprit.unwrap_or_else(|| Cause::nic_error(CompletionError::Refused))
     }
 
     /// The first of `count` consecutive ids. They wrap well before they reach the lane's half.

@@ -12,19 +12,21 @@ mod cache;
 mod config;
 mod device;
 mod drain;
+mod endpoint;
 mod failure;
 mod gid;
 mod lane;
 mod link;
 mod nic;
-mod placement;
+mod nic_set;
+mod node;
 mod plan;
+mod preferences;
 mod registry;
 #[cfg(feature = "simulated")]
 #[doc(hidden)]
 pub mod simulated;
 mod survey;
-mod tally;
 mod transport;
 mod wire;
 mod worker;

@@ -7,6 +7,7 @@ use std::{
     time::Instant,
 };
 
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::{
     Error, MemoryLocation, Operation, Region, Result, SegmentDescriptor,
     provider::{InFlight, Slicer},
@@ -14,10 +15,12 @@ use transport_core::{
 
 use crate::{
     device::WorkRequest,
-    placement::{Affinity, NicSet},
+    nic_set::{Affinity, NicSet},
     registry::RegionKeys,
-    tally::Ticket,
 };
+
+/// The most slices under one doorbell and one completion.
+pub(crate) const CHAIN_SLICES: usize = 64;
 
 /// Slices of one batch that wait, or travel, together.
 #[derive(Debug)]
@@ -31,7 +34,7 @@ pub(crate) struct Work {
 pub(crate) struct Job {
     sources: Vec<Source>,
     targets: Arc<Targets>,
-    _ticket: Ticket,
+    _counted: TaskTrackerToken,
     pub submitted: Instant,
     pub batch: InFlight,
 }
@@ -65,7 +68,7 @@ impl Work {
         keys_of: &dyn Fn(&Region) -> Result<Arc<RegionKeys>>,
         preferred: impl Fn(MemoryLocation) -> NicSet,
         targets: Arc<Targets>,
-        ticket: Ticket,
+        counted: TaskTrackerToken,
         now: Instant,
     ) -> Self {
         let mut slices = VecDeque::<Slice>::new();
@@ -116,7 +119,7 @@ impl Work {
         let job = Arc::new(Job {
             sources,
             targets,
-            _ticket: ticket,
+            _counted: counted,
             submitted: now,
             batch,
         });

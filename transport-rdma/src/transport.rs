@@ -1,15 +1,10 @@
-use std::{
-    collections::BTreeMap,
-    io, panic,
-    sync::{Arc, Weak},
-    time::{Duration, Instant},
-};
+use std::{io, sync::Arc, time::Instant};
 
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use te_metrics::Registration;
-use tokio::{runtime::Handle, task::JoinHandle, time};
+use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
@@ -24,17 +19,13 @@ use crate::{
         Device,
         verbs::{self, VerbsDevice},
     },
-    link::{LinkId, LinkState, RdmaLink},
+    link::RdmaLink,
     nic::Nic,
-    placement::Placement,
+    nic_set::MAX_NICS,
+    node::{Node, joined},
+    preferences::Preferences,
     registry::Registry,
-    worker::Order,
 };
-
-/// The most NICs that are used, on this node and of a peer.
-pub(crate) const MAX_NICS: usize = 64;
-/// How often the devices are asked for their events.
-const EVENT_INTERVAL: Duration = Duration::from_millis(100);
 
 /// One-sided reads and writes over all of a node's RDMA devices.
 ///
@@ -63,7 +54,7 @@ impl RdmaTransport {
         config.validate()?;
         #[cfg(feature = "simulated")]
         if config.devices == [crate::simulated::NULL_DEVICE] {
-            return crate::simulated::transport(identity, config, 1, Duration::ZERO);
+            return crate::simulated::transport(identity, config, 1, std::time::Duration::ZERO);
         }
         let open = |name: String| {
             let device = VerbsDevice::open(&name, &config);
@@ -141,7 +132,7 @@ impl RdmaTransport {
         let devices = nics.iter().map(|nic| nic.device.clone()).collect();
         let node = Arc::new(Node {
             registry: Registry::new(devices, &config),
-            placement: Placement::new(names, topology, config.priority_matrix.clone()),
+            preferences: Preferences::new(names, topology, config.priority_matrix.clone()),
             faults: RwLock::new(config.faults.clone()),
             open_links: Mutex::default(),
             acceptor: Acceptor::default(),
@@ -173,7 +164,7 @@ impl Transport for RdmaTransport {
         after_default_streams(regions).await?;
         let (regions, started) = (regions.to_vec(), Instant::now());
         let register = move |node: &Node| {
-            node.placement.learn(&regions);
+            node.preferences.learn(&regions);
             node.registry.register(&regions)
         };
         self.node.blocking(register).await??;
@@ -197,7 +188,7 @@ impl Transport for RdmaTransport {
         descriptor.announce(Protocol::Rdma);
         descriptor.devices = nics.iter().map(Nic::descriptor).collect();
         descriptor.buffers = self.node.registry.buffers();
-        descriptor.priority_matrix = self.node.placement.matrix();
+        descriptor.priority_matrix = self.node.preferences.matrix();
     }
 
     fn open(&self, remote: Remote) -> Result<Arc<dyn Link>> {
@@ -222,105 +213,6 @@ impl Drop for RdmaTransport {
     fn drop(&mut self) {
         self.node.closing.cancel();
     }
-}
-
-/// What the transport shares with its links.
-#[derive(Debug)]
-pub(crate) struct Node {
-    pub identity: Identity,
-    pub config: RdmaConfig,
-    pub nics: Vec<Nic>,
-    acceptor: Acceptor,
-    pub registry: Registry,
-    pub placement: Placement,
-    pub faults: RwLock<Faults>,
-    pub open_links: Mutex<BTreeMap<LinkId, Weak<LinkState>>>,
-    pub runtime: Handle,
-    pub links: TaskTracker,
-    pub closing: CancellationToken,
-}
-
-impl Node {
-    /// Runs `call` on a thread that may block, as most verbs do.
-    pub(crate) async fn blocking<T: Send + 'static>(
-        self: &Arc<Self>,
-        call: impl FnOnce(&Self) -> T + Send + 'static,
-    ) -> Result<T> {
-        let node = self.clone();
-        joined(self.runtime.spawn_blocking(move || call(&node))).await
-    }
-
-    pub(crate) fn tell_workers(&self, order: impl Fn() -> Order) {
-        self.nics.iter().for_each(|nic| nic.worker.send(order()));
-    }
-
-    fn open_links(&self) -> Vec<Arc<LinkState>> {
-        let links = self.open_links.lock();
-        links.values().filter_map(Weak::upgrade).collect()
-    }
-
-    /// Has every path act on a change to a port or to the injected faults.
-    fn review_paths(&self) {
-        self.tell_workers(|| Order::Review);
-        self.open_links().iter().for_each(|link| link.retry_paths());
-    }
-
-    /// Reads a port again, which blocks.
-    fn check_port(&self, nic: &Nic) {
-        if nic.read_port(&self.config) {
-            let (device, gid) = (nic.name(), nic.descriptor().gid);
-            match nic.outage() {
-                Some(reason) => tracing::warn!(device, reason, "an RDMA port is down"),
-                None => tracing::info!(device, gid, "an RDMA port is up"),
-            }
-            self.review_paths();
-        }
-    }
-
-    async fn watch_ports(self: &Arc<Self>) -> Result<()> {
-        while (time::timeout(EVENT_INTERVAL, self.closing.cancelled()).await).is_err() {
-            for (index, nic) in self.nics.iter().enumerate() {
-                if nic.device.has_port_changed() {
-                    (self.blocking(move |node| node.check_port(&node.nics[index]))).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
-    async fn keep_alive(self: &Arc<Self>) -> Result<()> {
-        let interval = self.config.keepalive_interval;
-        while (time::timeout(interval, self.closing.cancelled()).await).is_err() {
-            let round = |node: &Self| {
-                node.acceptor.keep_alive(&node.nics);
-                // An event can come before the port shows the change, and no other may follow.
-                let down = node.nics.iter().filter(|nic| nic.outage().is_some());
-                down.for_each(|nic| node.check_port(nic));
-            };
-            self.blocking(round).await?;
-        }
-        Ok(())
-    }
-
-    /// Looks after ports and peers until shutdown, and then takes everything down.
-    async fn tend(self: Arc<Self>) -> Result<()> {
-        tokio::try_join!(self.watch_ports(), self.keep_alive())?;
-        self.blocking(|node| node.acceptor.close()).await?;
-        self.links.close();
-        self.links.wait().await;
-        let release = |node: &Self| {
-            node.nics.iter().for_each(|nic| nic.worker.stop());
-            node.registry.close();
-        };
-        self.blocking(release).await
-    }
-}
-
-async fn joined<T>(task: JoinHandle<T>) -> Result<T> {
-    task.await.map_err(|error| match error.try_into_panic() {
-        Ok(payload) => panic::resume_unwind(payload),
-        Err(_cancelled) => Error::Closed,
-    })
 }
 
 /// Checks that `faults` names only NICs in use, and says in the log that it applies.

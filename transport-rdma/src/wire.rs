@@ -56,7 +56,7 @@ pub(crate) struct Extension {
 
 /// What one end of a path tells the other.
 #[derive(Clone, Debug, PartialEq)]
-pub(crate) struct Offer {
+pub(crate) struct EndpointInfo {
     pub gid: Gid,
     pub lid: u16,
     pub queue_pairs: Vec<u32>,
@@ -83,21 +83,21 @@ impl Message {
         serde_json::to_value(self).expect("a message is plain data")
     }
 
-    pub(crate) fn with_offer(self, offer: Offer) -> Self {
+    pub(crate) fn with_endpoint(self, info: EndpointInfo) -> Self {
         Self {
             kvferry: self.kvferry.map(|extension| Extension {
-                psn: offer.psn,
-                mtu: offer.mtu,
+                psn: info.psn,
+                mtu: info.mtu,
                 ..extension
             }),
-            local_gid: offer.gid.to_string(),
-            local_lid: offer.lid,
-            qp_num: offer.queue_pairs,
+            local_gid: info.gid.to_string(),
+            local_lid: info.lid,
+            qp_num: info.queue_pairs,
             ..self
         }
     }
 
-    pub(crate) fn offer(&self) -> Result<Offer, String> {
+    pub(crate) fn endpoint(&self) -> Result<EndpointInfo, String> {
         let count = self.qp_num.len();
         if !(1..=MAX_QUEUE_PAIRS).contains(&count) {
             return Err(format!(
@@ -112,7 +112,7 @@ impl Message {
         if let Some(number) = self.qp_num.iter().chain([&psn]).find(|&&n| n >= NUMBERS) {
             return Err(format!("{number} is not a queue pair or packet number"));
         }
-        Ok(Offer {
+        Ok(EndpointInfo {
             gid: self.local_gid.parse()?,
             lid: self.local_lid,
             queue_pairs: self.qp_num.clone(),

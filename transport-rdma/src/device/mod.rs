@@ -161,12 +161,12 @@ impl WorkRequest {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Completion {
     pub id: u64,
-    pub result: Result<(), Fault>,
+    pub result: Result<(), CompletionError>,
 }
 
-/// Why a work request failed. Any fault breaks the queue pair for good.
+/// Why a work request failed. Any error breaks the queue pair for good.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Fault {
+pub(crate) enum CompletionError {
     /// The peer refused the key, the range or the access: the request is at fault, not the path.
     Refused,
     /// The peer's NIC did not answer.
@@ -177,7 +177,7 @@ pub(crate) enum Fault {
     Other(&'static str),
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for CompletionError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(match self {
             Self::Refused => "remote access error",

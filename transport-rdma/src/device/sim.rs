@@ -14,8 +14,8 @@ use parking_lot::Mutex;
 use transport_core::{Operation, Region};
 
 use super::{
-    Completion, CompletionQueue, Device, Fault, Keys, Limits, MemoryRegion, Port, QueuePair, Route,
-    WorkRequest,
+    Completion, CompletionError, CompletionQueue, Device, Keys, Limits, MemoryRegion, Port,
+    QueuePair, Route, WorkRequest,
     soft::{self, SoftQueue},
 };
 
@@ -219,7 +219,11 @@ impl World {
     /// # Safety
     ///
     /// As for [`QueuePair::post`].
-    unsafe fn execute(&mut self, number: u32, request: &WorkRequest) -> Option<Result<(), Fault>> {
+    unsafe fn execute(
+        &mut self,
+        number: u32,
+        request: &WorkRequest,
+    ) -> Option<Result<(), CompletionError>> {
         let end = self.queue_pairs[&number];
         let (local, len) = (at(request.local_addr), request.len as usize);
         let source = self.covering(
@@ -232,7 +236,7 @@ impl World {
 
         let condition = self.condition(&end);
         if end.state == State::Broken {
-            return Some(Err(Fault::Flushed));
+            return Some(Err(CompletionError::Flushed));
         }
         if end.state == State::Stuck || condition == Condition::Silent {
             if request.operation == Operation::Write && len > 0 {
@@ -246,12 +250,12 @@ impl World {
         let peer = self.peer_of(number, &end.route);
         let Some(peer) = peer.filter(|_| condition != Condition::Cut) else {
             self.enter(number, State::Broken);
-            return Some(Err(Fault::NoAnswer));
+            return Some(Err(CompletionError::NoAnswer));
         };
         if len > 0 && !self.offers(peer.device, request) {
             self.enter(number, State::Broken);
             self.enter(end.route.peer_queue_pair, State::Broken);
-            return Some(Err(Fault::Refused));
+            return Some(Err(CompletionError::Refused));
         }
         let (from, to) = match request.operation {
             Operation::Read => (at(request.remote_addr), local),
@@ -374,7 +378,7 @@ impl QueuePair for SimQueuePair {
     fn flush(&mut self) -> io::Result<()> {
         (self.device.fabric.0.lock()).enter(self.number, State::Broken);
         for id in self.unanswered.drain(..) {
-            let result = Err(Fault::Flushed);
+            let result = Err(CompletionError::Flushed);
             self.queue.push(Completion { id, result });
         }
         Ok(())

@@ -15,12 +15,10 @@ use transport_core::Error;
 use super::class::Class;
 use crate::{
     RdmaConfig,
-    placement::NicSet,
-    plan::{Job, Slice, Work},
+    nic_set::NicSet,
+    plan::{CHAIN_SLICES, Job, Slice, Work},
 };
 
-/// The most slices under one doorbell and one completion.
-pub(crate) const CHAIN_SLICES: usize = 64;
 /// A chain ends after this many bytes, so that completions keep coming on a slow path.
 const CHAIN_BYTES: u64 = 256 << 10;
 /// Spreading less than this over several rails costs more than it gains.
@@ -218,7 +216,7 @@ impl Backlog {
     /// Fails work that was cancelled, or has seen no progress on the link for `timeout`.
     pub(crate) fn expire(&mut self, peer: &str, timeout: Duration, now: Instant) {
         let progressed = self.progressed;
-        let verdict = |job: &Job| {
+        let error_of = |job: &Job| {
             if job.batch.is_cancelled() {
                 return Some(Error::Cancelled);
             }
@@ -228,14 +226,14 @@ impl Backlog {
                 after: timeout,
             })
         };
-        self.fail_queued_if(verdict);
-        self.fail_held_if(verdict);
+        self.fail_queued_if(error_of);
+        self.fail_held_if(error_of);
     }
 
-    fn fail_queued_if(&mut self, verdict: impl Fn(&Job) -> Option<Error>) {
+    fn fail_queued_if(&mut self, error_of: impl Fn(&Job) -> Option<Error>) {
         for class in &mut self.classes {
             for work in mem::take(&mut class.queue) {
-                match verdict(&work.job) {
+                match error_of(&work.job) {
                     Some(error) => {
                         class.bytes -= work.bytes();
                         work.fail(&error);
@@ -247,9 +245,9 @@ impl Backlog {
         }
     }
 
-    fn fail_held_if(&mut self, verdict: impl Fn(&Job) -> Option<Error>) {
+    fn fail_held_if(&mut self, error_of: impl Fn(&Job) -> Option<Error>) {
         let failed = self.held.extract_if(.., |(_, work)| {
-            let error = verdict(&work.job).map(Error::with_unknown_outcome);
+            let error = error_of(&work.job).map(Error::with_unknown_outcome);
             error.inspect(|error| work.fail(error)).is_some()
         });
         self.finished.extend(failed.map(|(_, work)| work));

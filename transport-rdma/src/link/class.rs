@@ -3,21 +3,21 @@
 use std::collections::VecDeque;
 
 use crate::{
-    placement::{Affinity, NicSet},
+    nic_set::{Affinity, NicSet},
     plan::Work,
 };
 
 #[derive(Debug)]
 pub(super) struct Class {
     pub affinity: Affinity,
-    reach: Reach,
+    required: Match,
     pub queue: VecDeque<Work>,
     pub bytes: u64,
 }
 
 /// At which of its ends a path must be a preferred NIC.
 #[derive(Clone, Copy, Debug)]
-enum Reach {
+enum Match {
     Both,
     Either,
     Neither,
@@ -27,7 +27,7 @@ impl Class {
     pub(super) fn new(affinity: Affinity, usable: &[NicSet]) -> Self {
         let mut class = Self {
             affinity,
-            reach: Reach::Both,
+            required: Match::Both,
             queue: VecDeque::new(),
             bytes: 0,
         };
@@ -35,10 +35,10 @@ impl Class {
         class
     }
 
-    /// Takes the narrowest reach that has a path. `usable` has each rail's remote NICs.
+    /// Takes the strictest match that has a path. `usable` has each rail's remote NICs.
     pub(super) fn reroute(&mut self, usable: &[NicSet]) {
-        for reach in [Reach::Both, Reach::Either, Reach::Neither] {
-            self.reach = reach;
+        for required in [Match::Both, Match::Either, Match::Neither] {
+            self.required = required;
             if (0..usable.len()).any(|rail| self.remotes(rail).meets(usable[rail])) {
                 return;
             }
@@ -47,10 +47,10 @@ impl Class {
 
     /// The remote NICs to which `rail` may carry this work.
     pub(super) fn remotes(&self, rail: usize) -> NicSet {
-        match (self.reach, self.affinity.local.contains(rail)) {
-            (Reach::Both, false) => NicSet::default(),
-            (Reach::Both, true) | (Reach::Either, false) => self.affinity.remote,
-            (Reach::Either, true) | (Reach::Neither, _) => NicSet::ALL,
+        match (self.required, self.affinity.local.contains(rail)) {
+            (Match::Both, false) => NicSet::default(),
+            (Match::Both, true) | (Match::Either, false) => self.affinity.remote,
+            (Match::Either, true) | (Match::Neither, _) => NicSet::ALL,
         }
     }
 }

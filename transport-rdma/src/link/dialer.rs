@@ -4,12 +4,13 @@ use std::{io, sync::Arc};
 
 use transport_core::{Error, Handshake, Incarnation, LinkToken, Protocol, Remote, Result};
 
-use super::PathId;
 use crate::{
     RdmaConfig,
+    endpoint::{Address, Endpoint},
     gid::Gid,
-    nic::{Address, Endpoint, Nic},
-    transport::{MAX_NICS, Node},
+    nic::Nic,
+    nic_set::{MAX_NICS, PathId},
+    node::Node,
     wire::{self, Extension, Message},
 };
 
@@ -96,7 +97,7 @@ impl Dialer {
     }
 
     /// How many tries in a row must fail to show that a path is broken, if one does not.
-    pub(super) fn patience(&self) -> u32 {
+    pub(super) fn tries(&self) -> u32 {
         self.incarnation.map_or(MOONCAKE_TRIES, |_| 0)
     }
 
@@ -119,18 +120,18 @@ impl Dialer {
         let mut endpoint = create.await?;
 
         let psn = request.choose_psn();
-        let request = request.with_offer(endpoint.offer(psn));
+        let request = request.with_endpoint(endpoint.info(psn));
         let reply = self.exchange(&request).await?;
-        let offer = reply.offer().map_err(|reason| self.misbehaved(reason))?;
+        let info = reply.endpoint().map_err(|reason| self.misbehaved(reason))?;
         if reply.local_nic_path != request.peer_nic_path
             || reply.peer_nic_path != request.local_nic_path
-            || offer.queue_pairs.len() != width
+            || info.queue_pairs.len() != width
         {
             return Err(self.misbehaved("its handshake is for another connection".into()));
         }
 
         let connect = self.on_device("connect a queue pair", move |_| {
-            endpoint.connect_to(&offer, psn).map(|()| endpoint)
+            endpoint.connect_to(&info, psn).map(|()| endpoint)
         });
         let endpoint = connect.await?;
         if self.incarnation.is_none() {
@@ -174,8 +175,8 @@ impl Dialer {
         });
         let decoy = create.await?;
         request.ready_ack = None;
-        let reply = self.exchange(&request.with_offer(decoy.offer(0))).await?;
-        reply.offer().map_err(|why| self.misbehaved(why))?;
+        let reply = self.exchange(&request.with_endpoint(decoy.info(0))).await?;
+        reply.endpoint().map_err(|why| self.misbehaved(why))?;
         Ok(Released::default())
     }
 

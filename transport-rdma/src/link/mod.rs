@@ -21,23 +21,20 @@ use std::{
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::Notify;
+use tokio_util::task::TaskTracker;
 use transport_core::{
     Error, Link, Operation, Protocol, Remote, Result, SegmentDescriptor, provider::Batch,
 };
 
-pub(crate) use self::{
-    backlog::{Backlog, CHAIN_SLICES},
-    paths::PathId,
-};
-use self::{dialer::Dialer, paths::Paths};
+pub(crate) use self::backlog::Backlog;
+use self::{dialer::Dialer, paths::Paths, supervisor::Supervisor};
 use crate::{
     failure::Failure,
-    lane::{Cause, Remains},
-    placement::NicSet,
+    lane::{Cause, Posted},
+    nic_set::{NicSet, PathId},
+    node::Node,
     plan::{Job, Slice, Targets, Work},
-    tally::Tally,
-    transport::Node,
-    worker::Order,
+    worker::Command,
 };
 
 /// A slice that this many paths have failed under is the likelier culprit.
@@ -61,21 +58,21 @@ impl RdmaLink {
             targets: RwLock::new(Arc::new(Targets::new(&remote.descriptor, dialer.nics()))),
             schedule: Mutex::new(Schedule {
                 backlog: Backlog::new(rails, &node.config, now),
-                paths: Paths::new(metrics, dialer.nics().count()).with_patience(dialer.patience()),
+                paths: Paths::new(metrics, dialer.nics().count(), dialer.tries()),
                 ended: None,
                 was_used: false,
                 is_unwatched: true,
             }),
             carried: (0..rails).map(counters).collect(),
             dialer,
-            jobs: Tally::default(),
+            jobs: TaskTracker::default(),
             attention: Notify::new(),
             is_abandoned: AtomicBool::new(false),
         });
         link.warn_of_unknown_nics();
         (node.open_links.lock()).insert(link.id, Arc::downgrade(&link));
         node.links
-            .spawn_on(supervisor::supervise(link.clone()), &node.runtime);
+            .spawn_on(Supervisor(link.clone()).run(), &node.runtime);
         Ok(Self(link))
     }
 }
@@ -84,13 +81,13 @@ impl Link for RdmaLink {
     fn submit(&self, batch: Batch) {
         let (link, now) = (&self.0, Instant::now());
         if batch.is_empty() {
-            link.node.tell_workers(|| Order::Doubt(link.id));
+            link.node.tell_workers(|| Command::Probe(link.id));
         }
         let batch = batch.start(Protocol::Rdma, te_metrics::record_batch);
         let targets = link.targets.read().clone();
-        let preferred = |location| link.node.placement.preferred(location);
+        let preferred = |location| link.node.preferences.preferred(location);
         let work = link.node.registry.with_keys(|keys_of| {
-            Work::plan(batch, keys_of, preferred, targets, link.jobs.ticket(), now)
+            Work::plan(batch, keys_of, preferred, targets, link.jobs.token(), now)
         });
         link.change(|schedule| {
             schedule.paths.reconsider(now);
@@ -134,7 +131,7 @@ pub(crate) struct LinkState {
     schedule: Mutex<Schedule>,
     /// Bytes, by local and remote NIC.
     carried: Vec<Vec<AtomicU64>>,
-    jobs: Tally,
+    jobs: TaskTracker,
     attention: Notify,
     is_abandoned: AtomicBool,
 }
@@ -188,7 +185,7 @@ impl LinkState {
             }
             (result, schedule.backlog.call_rails())
         });
-        rails.for_each(|rail| self.node.nics[rail].worker.send(Order::Feed(self.id)));
+        rails.for_each(|rail| self.node.nics[rail].worker.send(Command::Feed(self.id)));
         result
     }
 
@@ -211,17 +208,24 @@ impl LinkState {
     /// Ends the link for good. The first reason stands.
     fn end(&self, reason: Error) {
         self.change(|schedule| _ = schedule.ended.get_or_insert(reason));
-        self.node.tell_workers(|| Order::Detach(self.id));
+        self.node.tell_workers(|| Command::Detach(self.id));
         self.attention.notify_one();
     }
 
     /// Takes back what `connection` left unfinished. Reads can go again at once, since our NIC has
     /// let go. Writes may still be on their way, and are held until the other end is destroyed.
-    fn salvage(&self, id: PathId, connection: u64, remains: Remains, cause: Cause) {
-        let mut unfinished = remains.posted.into_work();
+    fn salvage(
+        &self,
+        id: PathId,
+        connection: u64,
+        posted: Posted,
+        has_carried: bool,
+        cause: Cause,
+    ) {
+        let mut unfinished = posted.into_work();
         match &cause {
             Cause::Failed(reason) => {
-                self.fail_path(id, remains.has_carried, reason.clone());
+                self.fail_path(id, has_carried, reason.clone());
                 let slices = unfinished.iter_mut().flat_map(|work| &mut work.slices);
                 slices.for_each(|slice| slice.failures += 1);
             }
@@ -233,7 +237,7 @@ impl LinkState {
             Cause::Withdrawn => {}
         }
         self.change(|Schedule { backlog, paths, .. }| {
-            paths.interrupt(id, remains.has_carried);
+            paths.interrupt(id, has_carried);
             for mut work in unfinished.into_iter().rev() {
                 if let Cause::Failed(reason) = &cause {
                     self.give_up_hopeless(&mut work, reason);

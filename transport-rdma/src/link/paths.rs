@@ -5,7 +5,10 @@ use std::time::{Duration, Instant};
 use te_metrics::rdma::{NicMetrics, PathGuard};
 use transport_core::PathState;
 
-use crate::{failure::Failure, placement::NicSet};
+use crate::{
+    failure::Failure,
+    nic_set::{NicSet, PathId},
+};
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
@@ -13,13 +16,7 @@ const LONGEST_BACKOFF: Duration = Duration::from_secs(2);
 const LONGEST_BACKOFF_UNWIRED: Duration = Duration::from_secs(30);
 /// Paths are probed only while the link is in use. An outage that nobody has confirmed for this
 /// long is no reason to refuse a batch.
-const OUTAGE_SHELF_LIFE: Duration = Duration::from_secs(5);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct PathId {
-    pub local: usize,
-    pub remote: usize,
-}
+const OUTAGE_TTL: Duration = Duration::from_secs(5);
 
 #[derive(Debug)]
 pub(crate) struct Paths {
@@ -29,7 +26,7 @@ pub(crate) struct Paths {
     usable: Vec<NicSet>,
     metrics: Vec<NicMetrics>,
     /// How many failures in a row a path needs before it counts towards an outage.
-    patience: u32,
+    tries: u32,
 }
 
 #[derive(Debug, Default)]
@@ -51,7 +48,7 @@ struct Path {
 
 #[derive(Debug, Default)]
 enum Health {
-    /// Work may wait for the verdict.
+    /// Work may wait for its probe.
     #[default]
     Unknown,
     Live,
@@ -65,23 +62,18 @@ enum Health {
 }
 
 impl Paths {
-    pub(crate) fn new(locals: Vec<NicMetrics>, remotes: usize) -> Self {
+    /// Work waits until each path has failed `tries` times in a row.
+    pub(crate) fn new(locals: Vec<NicMetrics>, remotes: usize, tries: u32) -> Self {
         let count = locals.len() * remotes;
         let mut paths = Self {
             paths: (0..count).map(|_| Path::default()).collect(),
             remotes,
             usable: vec![NicSet::default(); locals.len()],
             metrics: locals,
-            patience: 0,
+            tries,
         };
         (0..count).for_each(|index| paths.update(paths.id(index), |_| ()));
         paths
-    }
-
-    /// Makes work wait until each path has failed `tries` times in a row.
-    pub(crate) fn with_patience(mut self, tries: u32) -> Self {
-        self.patience = tries;
-        self
     }
 
     /// The paths to connect and probe now. Each is in its attempt until [`finish`](Self::finish).
@@ -191,7 +183,7 @@ impl Paths {
         let mut paths = self.paths.iter().enumerate();
         let (since, index) =
             paths.try_fold(None, |latest, (index, path)| match path.health {
-                Health::Down { since, .. } if path.failures >= self.patience => {
+                Health::Down { since, .. } if path.failures >= self.tries => {
                     Some(latest.max(Some((since, index))))
                 }
                 _ => None,
@@ -202,9 +194,9 @@ impl Paths {
     /// Forgets an outage that is too old to trust.
     pub(crate) fn reconsider(&mut self, now: Instant) {
         let outage = self.outage();
-        if outage.is_some_and(|(since, ..)| now >= since + OUTAGE_SHELF_LIFE) {
+        if outage.is_some_and(|(since, ..)| now >= since + OUTAGE_TTL) {
             for index in 0..self.paths.len() {
-                // An attempt that is still running has its verdict to come: the peer may be frozen.
+                // An attempt that is still running has its result to come: the peer may be frozen.
                 if !self.paths[index].in_attempt {
                     self.update(self.id(index), |path| path.health = Health::Unknown);
                 }
@@ -236,7 +228,7 @@ impl Paths {
         let result = change(path);
         let reason = path.failure.as_ref().map_or("", |why| why.kind.label());
         path.counted = Some(self.metrics[id.local].count_path(path.state().as_str(), reason));
-        // Work waits for a preferred path's first verdict, but not for one that has just failed.
+        // Work waits for a preferred path's first probe, but not for one that has just failed.
         let is_usable = matches!(path.health, Health::Live | Health::Unknown);
         self.usable[id.local].set(id.remote, is_usable && path.failure.is_none());
         result
@@ -291,7 +283,7 @@ mod tests {
     };
 
     fn paths(locals: usize, remotes: usize) -> Paths {
-        Paths::new(vec![NicMetrics::new("nic"); locals], remotes)
+        Paths::new(vec![NicMetrics::new("nic"); locals], remotes, 0)
     }
 
     fn silent() -> Failure {
@@ -364,7 +356,7 @@ mod tests {
         paths.reconsider(now + LONGEST_BACKOFF);
         assert!(paths.outage().is_some());
 
-        let later = now + OUTAGE_SHELF_LIFE;
+        let later = now + OUTAGE_TTL;
         assert_eq!(paths.start_due(false, |_| true, later), []);
         paths.reconsider(later);
         assert_eq!(paths.outage(), None);

@@ -7,10 +7,11 @@ use std::{
 
 use transport_core::{InjectedFault, PathStatus};
 
-use super::{LinkState, PathId};
+use super::LinkState;
 use crate::{
     failure::{Failure, FailureKind},
-    worker::Order,
+    nic_set::PathId,
+    worker::Command,
 };
 
 impl LinkState {
@@ -90,7 +91,7 @@ impl LinkState {
                 .metrics
                 .record_failure(kind.label());
             // Paths seldom fail alone. Work must not find the others out one deadline at a time.
-            self.node.tell_workers(|| Order::Doubt(self.id));
+            self.node.tell_workers(|| Command::Probe(self.id));
         } else if is_news {
             tracing::info!(peer, path, reason, "an RDMA path is down");
         } else {

@@ -10,30 +10,26 @@ use futures::{StreamExt, stream::FuturesUnordered};
 use tokio::{sync::oneshot, time};
 use transport_core::{Error, Result};
 
-use super::{LinkState, PathId, dialer::Released};
+use super::{LinkState, dialer::Released};
 use crate::{
     failure::FailureKind,
     lane::Cause,
+    nic_set::PathId,
     plan::{Job, Slice},
-    worker::Order,
+    worker::Command,
 };
 
 const TICK: Duration = Duration::from_millis(20);
 /// How long a link that has ended waits for the peer to confirm that its connections are gone.
-const FAREWELL: Duration = Duration::from_secs(2);
+const CLOSE_TIMEOUT: Duration = Duration::from_secs(2);
 /// The pauses between tries at a fence that writes are waiting for.
 const FENCE_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
 
-pub(super) fn supervise(link: Arc<LinkState>) -> impl Future<Output = ()> {
-    let supervisor = Supervisor(link);
-    async move { supervisor.run().await }
-}
-
 /// Ends the link when dropped, so that nobody waits on a runtime that has gone away.
-struct Supervisor(Arc<LinkState>);
+pub(super) struct Supervisor(pub Arc<LinkState>);
 
 /// A slice that the peer's NIC refused. The NIC does not say whether for its range or its key.
-struct Refusal {
+struct RefusedSlice {
     /// Weak, so that the batch does not wait for the peer to explain.
     job: Weak<Job>,
     slice: Slice,
@@ -41,7 +37,7 @@ struct Refusal {
 }
 
 impl Supervisor {
-    async fn run(&self) {
+    pub(super) async fn run(self) {
         let link = &self.0;
         let mut attempts = FuturesUnordered::new();
         while let Some((due, in_use)) = self.look(Instant::now()) {
@@ -54,7 +50,7 @@ impl Supervisor {
             }
         }
         link.end(Error::Closed);
-        let _ = time::timeout(FAREWELL, attempts.count()).await;
+        let _ = time::timeout(CLOSE_TIMEOUT, attempts.count()).await;
     }
 
     /// Applies the deadlines. Returns the paths to try and whether the link is in use, or `None`
@@ -66,7 +62,7 @@ impl Supervisor {
         link.locked(|schedule| schedule.backlog.expire(peer, timeout, now));
         let has_room = |rail: usize| link.node.nics[rail].cache.has_room();
         link.change(|schedule| {
-            let has_jobs = link.jobs.count() > 0;
+            let has_jobs = !link.jobs.is_empty();
             if schedule.ended.is_some() || (is_abandoned && !has_jobs) {
                 return None;
             }
@@ -89,7 +85,7 @@ impl Supervisor {
         path
     }
 
-    /// The life of one connection.
+    /// One connection, from its handshake to its release.
     async fn use_path(&self, path: PathId) -> Result<()> {
         let (link, connection) = (&self.0, fastrand::u64(..));
         if let Err(failure) = link.conditions(path) {
@@ -99,12 +95,12 @@ impl Supervisor {
         let nic = &link.node.nics[path.local];
         let claim = nic.cache.claim();
         if nic.cache.is_overbooked() {
-            nic.worker.send(Order::MakeRoom);
+            nic.worker.send(Command::MakeRoom);
         }
-        let seat = nic.cache.seat().await;
+        let permit = nic.cache.permit().await;
         let endpoint = link.dialer.connect(path, connection).await?;
         let (back, returned) = oneshot::channel();
-        nic.worker.send(Order::Attach {
+        nic.worker.send(Command::Attach {
             link: link.clone(),
             path,
             endpoint,
@@ -112,18 +108,19 @@ impl Supervisor {
             back,
         });
         let (lane, cause) = returned.await.map_err(|_| Error::Closed)?;
-        let (remains, endpoint) = link.node.blocking(|_| lane.dismantle()).await?;
+        let has_carried = lane.has_carried;
+        let (posted, endpoint) = link.node.blocking(|_| lane.dismantle()).await?;
         let refusal = match &cause {
-            Cause::Refused(job, slice) => Some(Refusal {
+            Cause::Refused(job, slice) => Some(RefusedSlice {
                 job: Arc::downgrade(job),
                 slice: *slice,
                 key: job.remote_key(slice, path.remote),
             }),
             _ => None,
         };
-        link.salvage(path, connection, remains, cause);
+        link.salvage(path, connection, posted, has_carried, cause);
         let destroy = async {
-            let _seat = seat;
+            let _permit = permit;
             link.node.blocking(|_| drop(endpoint)).await
         };
         tokio::join!(destroy, self.settle(path, connection, refusal)).0
@@ -131,12 +128,12 @@ impl Supervisor {
 
     /// Decides the fate of the writes that `connection` left unconfirmed, and of the slices that
     /// share a refused key: if it is gone, each would break a connection of its own.
-    async fn settle(&self, path: PathId, connection: u64, refusal: Option<Refusal>) {
+    async fn settle(&self, path: PathId, connection: u64, refusal: Option<RefusedSlice>) {
         let link = &self.0;
         let refused_key = refusal.as_ref().map(|refusal| refusal.key);
         let fenced = match self.release(path, connection, refused_key).await {
             Ok(Released { key_is_gone }) => {
-                if let Some(Refusal { job, slice, .. }) = refusal.filter(|_| key_is_gone)
+                if let Some(RefusedSlice { job, slice, .. }) = refusal.filter(|_| key_is_gone)
                     && let Some(job) = job.upgrade()
                 {
                     let shares_key = |other: &Slice| other.shares_target(&slice);

@@ -2,28 +2,26 @@
 
 #[allow(unsafe_code)]
 mod pages;
-mod pinner;
 mod pool;
+mod registrar;
 #[cfg(test)]
 #[allow(unsafe_code)]
 mod tests;
 
-use std::{iter, mem, ops::Range, sync::Arc};
+use std::{mem, sync::Arc};
 
 use parking_lot::{Mutex, RwLock};
 use tokio::sync::watch;
 use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
 
-use self::pinner::{Pin, Pinner};
-use crate::{
-    RdmaConfig,
-    device::{Device, Keys},
-};
+pub(crate) use self::registrar::Chunk;
+use self::registrar::{DeviceRegion, Registrar};
+use crate::{RdmaConfig, device::Device};
 
 /// Registering and deregistering block, but never under the lock that transfers need.
 #[derive(Debug)]
 pub(crate) struct Registry {
-    pinner: Arc<Pinner>,
+    registrar: Arc<Registrar>,
     /// `None` after shutdown.
     table: RwLock<Option<RegionTable<Registration>>>,
 }
@@ -31,13 +29,13 @@ pub(crate) struct Registry {
 #[derive(Clone, Debug)]
 struct Registration {
     keys: Arc<RegionKeys>,
-    pins: Arc<Pins>,
+    handles: Arc<DeviceRegions>,
 }
 
 /// Apart from the keys, so that no worker is ever the one to deregister.
 #[derive(Debug)]
-struct Pins {
-    held: Mutex<Vec<Pin>>,
+struct DeviceRegions {
+    held: Mutex<Vec<DeviceRegion>>,
     bytes: u64,
     users: watch::Sender<()>,
 }
@@ -49,25 +47,18 @@ pub(crate) struct RegionKeys {
     _in_use: watch::Receiver<()>,
 }
 
-#[derive(Debug)]
-pub(crate) struct Chunk {
-    pub range: Range<u64>,
-    /// By NIC.
-    pub keys: Vec<Keys>,
-}
-
 impl Registry {
     pub(crate) fn new(devices: Vec<Arc<dyn Device>>, config: &RdmaConfig) -> Self {
         Self {
-            pinner: Arc::new(Pinner::new(devices, config)),
+            registrar: Arc::new(Registrar::new(devices, config)),
             table: RwLock::new(Some(RegionTable::default())),
         }
     }
 
     pub(crate) fn register(&self, regions: &[Region]) -> Result<()> {
-        let pinned = regions.iter().zip(self.pinner.pin(regions)?);
-        let made: Vec<_> = pinned
-            .map(|(region, (chunks, pins))| Registration::new(region, chunks, pins))
+        let registered = regions.iter().zip(self.registrar.register(regions)?);
+        let made: Vec<_> = registered
+            .map(|(region, (chunks, handles))| Registration::new(region, chunks, handles))
             .collect();
         // The table gets clones, so that a refusal deregisters after the lock is released.
         let entries = regions.iter().cloned().zip(made.iter().cloned());
@@ -84,8 +75,8 @@ impl Registry {
         let removed = (self.table.write().as_mut().ok_or(Error::Closed)?).remove(regions)?;
         let retired = self.retire(&removed);
         drop(removed);
-        for pins in &retired.pins {
-            pins.users.closed().await;
+        for handles in &retired.handles {
+            handles.users.closed().await;
         }
         Ok(retired)
     }
@@ -143,21 +134,21 @@ impl Registry {
     }
 
     fn retire<'a>(&self, registrations: impl IntoIterator<Item = &'a Registration>) -> Retired {
-        let pins = registrations.into_iter().map(|it| it.pins.clone());
+        let handles = registrations.into_iter().map(|it| it.handles.clone());
         Retired {
-            pinner: self.pinner.clone(),
-            pins: pins.collect(),
+            registrar: self.registrar.clone(),
+            handles: handles.collect(),
         }
     }
 }
 
 impl Registration {
-    fn new(region: &Region, chunks: Vec<Chunk>, pins: Vec<Pin>) -> Self {
+    fn new(region: &Region, chunks: Vec<Chunk>, handles: Vec<DeviceRegion>) -> Self {
         let (users, _in_use) = watch::channel(());
         Self {
             keys: Arc::new(RegionKeys { chunks, _in_use }),
-            pins: Arc::new(Pins {
-                held: Mutex::new(pins),
+            handles: Arc::new(DeviceRegions {
+                held: Mutex::new(handles),
                 bytes: region.len() as u64,
                 users,
             }),
@@ -167,26 +158,14 @@ impl Registration {
 
 /// Regions that are out of the table. Dropping this deregisters them all, as one batch.
 struct Retired {
-    pinner: Arc<Pinner>,
-    pins: Vec<Arc<Pins>>,
+    registrar: Arc<Registrar>,
+    handles: Vec<Arc<DeviceRegions>>,
 }
 
 impl Drop for Retired {
     fn drop(&mut self) {
-        let bytes = self.pins.iter().map(|pins| pins.bytes).sum();
-        let held = (self.pins.iter()).flat_map(|pins| mem::take(&mut *pins.held.lock()));
-        self.pinner.unpin(held.collect(), bytes);
+        let bytes = self.handles.iter().map(|handles| handles.bytes).sum();
+        let held = (self.handles.iter()).flat_map(|handles| mem::take(&mut *handles.held.lock()));
+        self.registrar.deregister(held.collect(), bytes);
     }
-}
-
-/// The addresses of `region` in pieces, each of which goes no further than `limit` of its start.
-fn cut(
-    region: &Region,
-    limit: impl Fn(u64) -> u64 + Copy + Send,
-) -> impl Iterator<Item = Range<u64>> + Clone + Send {
-    let end = region.addr() + region.len() as u64;
-    let from = move |start| start..end.min(limit(start));
-    iter::successors(Some(from(region.addr())), move |last| {
-        (last.end < end).then(|| from(last.end))
-    })
 }

@@ -1,11 +1,9 @@
 //! Faulting pages in ahead of the devices, which would do it on one thread.
 
-use std::{ops::Range, ptr};
+use std::{iter, ops::Range, ptr};
 
 use rustix::mm::{Advice, madvise};
 use transport_core::Region;
-
-use super::cut;
 
 /// A multiple of the huge page, so that no two threads fault the same one. And short, since a
 /// thread that maps memory meanwhile waits for the shares under way.
@@ -27,4 +25,16 @@ pub(super) fn fault_in(share: Range<u64>) {
     // Only a head start: the device faults in what is left, or reports why it cannot.
     // SAFETY: this advice reads and writes no byte, and changes no mapping's contents.
     let _ = unsafe { madvise(addr, len, Advice::LinuxPopulateWrite) };
+}
+
+/// The addresses of `region` in pieces, each of which goes no further than `limit` of its start.
+pub(super) fn cut(
+    region: &Region,
+    limit: impl Fn(u64) -> u64 + Copy + Send,
+) -> impl Iterator<Item = Range<u64>> + Clone + Send {
+    let end = region.addr() + region.len() as u64;
+    let from = move |start| start..end.min(limit(start));
+    iter::successors(Some(from(region.addr())), move |last| {
+        (last.end < end).then(|| from(last.end))
+    })
 }

@@ -1,11 +1,9 @@
 //! The threads that share out slow calls.
 
-use std::{
-    sync::atomic::{AtomicUsize, Ordering},
-    thread,
-};
+use std::thread;
 
 use parking_lot::Mutex;
+use tokio::sync::Semaphore;
 
 /// A bound on the helper threads of all callers together.
 ///
@@ -13,14 +11,14 @@ use parking_lot::Mutex;
 /// node has none.
 #[derive(Debug)]
 pub(super) struct Pool {
-    spare_helpers: AtomicUsize,
+    spare_helpers: Semaphore,
 }
 
 impl Pool {
     /// A pool that gives a lone caller up to `threads` threads, its own included.
     pub(super) fn new(threads: usize) -> Self {
         Self {
-            spare_helpers: AtomicUsize::new(threads - 1),
+            spare_helpers: Semaphore::new(threads - 1),
         }
     }
 
@@ -36,11 +34,12 @@ impl Pool {
         let drain = || std::iter::from_fn(next).for_each(&work);
         thread::scope(|scope| {
             for _ in 1..threads {
-                let Some(seat) = self.seat().filter(|_| jobs.lock().peek().is_some()) else {
+                let permit = self.spare_helpers.try_acquire().ok();
+                let Some(permit) = permit.filter(|_| jobs.lock().peek().is_some()) else {
                     break;
                 };
                 let help = move || {
-                    let _seat = seat;
+                    let _permit = permit;
                     drain();
                 };
                 let helper = thread::Builder::new().name("rdma-register".into());
@@ -52,25 +51,14 @@ impl Pool {
             drain();
         });
     }
-
-    fn seat(&self) -> Option<Seat<'_>> {
-        let take = |spare: usize| spare.checked_sub(1);
-        let taken = (self.spare_helpers).fetch_update(Ordering::Relaxed, Ordering::Relaxed, take);
-        taken.ok().map(|_| Seat(self))
-    }
-}
-
-struct Seat<'a>(&'a Pool);
-
-impl Drop for Seat<'_> {
-    fn drop(&mut self) {
-        self.0.spare_helpers.fetch_add(1, Ordering::Relaxed);
-    }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::time::Duration;
+    use std::{
+        sync::atomic::{AtomicUsize, Ordering},
+        time::Duration,
+    };
 
     use super::*;
 
@@ -92,6 +80,6 @@ mod tests {
         });
         assert_eq!(done.into_inner(), CALLERS * 100);
         assert!(peak.into_inner() <= CALLERS + 3);
-        assert_eq!(pool.spare_helpers.into_inner(), 3);
+        assert_eq!(pool.spare_helpers.available_permits(), 3);
     }
 }

@@ -6,7 +6,7 @@ use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Error, Operation, Transport};
 
 use super::{
-    Cluster, MIB, impatient, peer,
+    Cluster, MIB, peer, short_path_timeout,
     support::{assert_holds, only},
 };
 use crate::{
@@ -32,7 +32,7 @@ async fn paths_that_never_answer_get_no_data() {
 #[tokio::test]
 async fn a_pulled_cable_fails_no_request_and_is_taken_back() {
     for condition in [Condition::Cut, Condition::Silent] {
-        let cluster = Cluster::warm(impatient()).await;
+        let cluster = Cluster::warm(short_path_timeout()).await;
         cluster.fabric.set("a0", "b0", condition);
         for seed in 2..10 {
             cluster.round_trip(seed).await;
@@ -59,7 +59,7 @@ async fn a_slow_rail_gets_less_of_one_request() {
 
 #[tokio::test]
 async fn a_moved_write_is_not_overtaken_by_its_stale_copy() {
-    let cluster = Cluster::warm(impatient()).await;
+    let cluster = Cluster::warm(short_path_timeout()).await;
     cluster.fabric.set("a0", "b0", Condition::Silent);
     // No reads: one of them might be the first to find the path silent.
     let a_write_lingers = async || {
@@ -76,7 +76,7 @@ async fn a_moved_write_is_not_overtaken_by_its_stale_copy() {
 
 #[tokio::test]
 async fn with_no_path_left_nothing_can_land_and_the_link_returns_when_one_heals() {
-    let cluster = Cluster::warm(impatient()).await;
+    let cluster = Cluster::warm(short_path_timeout()).await;
     cluster.set_cables(Condition::Silent);
     let error = cluster.try_once(Operation::Write).await;
     assert!(matches!(error, Error::Unreachable { .. }), "{error}");
@@ -93,7 +93,7 @@ async fn with_no_path_left_nothing_can_land_and_the_link_returns_when_one_heals(
 async fn a_write_that_cannot_be_fenced_has_an_unknown_outcome() {
     let config = RdmaConfig {
         timeout: Duration::from_secs(2),
-        ..impatient()
+        ..short_path_timeout()
     };
     let cluster = Cluster::warm(config).await;
     cluster.set_cables(Condition::Silent);

@@ -9,7 +9,7 @@ use te_testkit::{TIMEOUT, eventually_async};
 use transport_core::{Access, Error, Handshake, Operation, Remote, Request, Result, Transport};
 
 use super::{
-    MIB, impatient, peer,
+    MIB, peer, short_path_timeout,
     support::{Port, assert_holds, only},
 };
 use crate::{
@@ -89,7 +89,7 @@ impl Handshake for Recorder {
 #[tokio::test]
 async fn a_mooncake_target_hears_no_additions_and_is_fenced_by_a_new_handshake() {
     let fabric = Fabric::default();
-    let [a, b] = ["a", "b"].map(|name| peer(&fabric, name, 1, impatient()));
+    let [a, b] = ["a", "b"].map(|name| peer(&fabric, name, 1, short_path_timeout()));
     let offered = b.buffer(0, MIB, Access::ReadWrite).await;
     let mut descriptor = b.descriptor();
     descriptor.incarnation = None;
@@ -141,10 +141,10 @@ async fn a_mooncake_target_is_not_offered_the_numbers_of_the_last_connection() {
 
 /// Refuses the next acks, as Mooncake does when its own handshake has crossed the one acknowledged.
 #[derive(Debug)]
-struct Crossing(Arc<Port>, Mutex<Range<u32>>);
+struct SimultaneousOpen(Arc<Port>, Mutex<Range<u32>>);
 
 #[async_trait]
-impl Handshake for Crossing {
+impl Handshake for SimultaneousOpen {
     async fn exchange(&self, message: Value) -> Result<Value> {
         if message["ready_ack"] == true && self.1.lock().next().is_some() {
             return Ok(json!({"reply_msg": "unconnected endpoint"}));
@@ -160,8 +160,8 @@ async fn work_outlasts_handshakes_that_cross_mooncakes() {
     let offered = b.buffer(0, 64, Access::ReadWrite).await;
     let mut descriptor = b.descriptor();
     descriptor.incarnation = None;
-    let crossing = Arc::new(Crossing(b.port.clone(), Mutex::new(0..3)));
-    let link = a.open(Remote::new(descriptor).with_handshake(crossing));
+    let simultaneous = Arc::new(SimultaneousOpen(b.port.clone(), Mutex::new(0..3)));
+    let link = a.open(Remote::new(descriptor).with_handshake(simultaneous));
     a.round_trip(&*link.unwrap(), 1, &offered).await;
 }
 
@@ -190,10 +190,10 @@ async fn requests_on_a_key_that_is_gone_share_one_refusal() {
 }
 
 #[derive(Debug)]
-struct Parrot(Value);
+struct FixedReply(Value);
 
 #[async_trait]
-impl Handshake for Parrot {
+impl Handshake for FixedReply {
     async fn exchange(&self, _: Value) -> Result<Value> {
         Ok(self.0.clone())
     }
@@ -215,7 +215,7 @@ async fn bad_replies_fail_the_request_with_the_reason() {
         (json!({"reply_msg": "", "qp_num": []}), "0 queue pairs"),
         (request(json!({})), "for another connection"),
     ] {
-        let remote = Remote::new(descriptor.clone()).with_handshake(Arc::new(Parrot(reply)));
+        let remote = Remote::new(descriptor.clone()).with_handshake(Arc::new(FixedReply(reply)));
         let link = a.open(remote).unwrap();
         let write = a.start(&*link, Operation::Write, 1, &offered).await;
         let error = only(write).await.unwrap_err();

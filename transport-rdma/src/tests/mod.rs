@@ -12,7 +12,7 @@ mod support;
 use std::{sync::Arc, time::Duration};
 
 use te_testkit::{TIMEOUT, eventually_async};
-use transport_core::{Access, Buffer, Identity, Link, Request, Transport, conformance::Side};
+use transport_core::{Access, Buffer, Identity, Link, Request, conformance::Side};
 
 use self::support::Peer;
 use crate::{
@@ -22,7 +22,7 @@ use crate::{
         null::NullDevice,
         sim::{Condition, Fabric},
     },
-    link::CHAIN_SLICES,
+    plan::CHAIN_SLICES,
 };
 
 const MIB: usize = 1 << 20;
@@ -98,7 +98,7 @@ impl Cluster {
 }
 
 /// For tests that wait for a silent path to be noticed.
-fn impatient() -> RdmaConfig {
+fn short_path_timeout() -> RdmaConfig {
     RdmaConfig {
         path_timeout: Duration::from_millis(200),
         ..RdmaConfig::default()

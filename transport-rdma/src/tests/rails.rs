@@ -9,7 +9,7 @@ use transport_core::{
 };
 
 use super::{
-    Cluster, MIB, impatient, peer,
+    Cluster, MIB, peer, short_path_timeout,
     support::{Peer, assert_holds, fill, only},
     transport,
 };
@@ -42,7 +42,7 @@ pub(super) fn count(node: &Peer, state: PathState) -> usize {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn an_empty_batch_probes_every_path_and_live_ones_have_a_latency() {
-    let cluster = Cluster::new(Condition::Cut, impatient()).await;
+    let cluster = Cluster::new(Condition::Cut, short_path_timeout()).await;
     let settles_at = async |live| {
         let has_settled = async || {
             cluster.link.transfer(Vec::new()).await;
@@ -161,7 +161,7 @@ async fn a_port_that_is_down_at_start_is_used_once_it_is_up() {
 
 #[tokio::test]
 async fn faults_at_either_end_cut_the_link_until_they_are_cleared() {
-    let cluster = Cluster::warm(impatient()).await;
+    let cluster = Cluster::warm(short_path_timeout()).await;
     let Cluster {
         a,
         b,
@@ -261,7 +261,8 @@ async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
         ..RdmaConfig::default()
     };
     let a = peer(&fabric, "a", 1, config);
-    let [stuck, well] = [("b", 8), ("c", 1)].map(|(n, nics)| peer(&fabric, n, nics, impatient()));
+    let [stuck, well] =
+        [("b", 8), ("c", 1)].map(|(n, nics)| peer(&fabric, n, nics, short_path_timeout()));
     let (offered, link) = (
         stuck.buffer(0, 1 << 16, Access::ReadWrite).await,
         a.link_to(&stuck),

@@ -7,20 +7,20 @@ use std::{
 };
 
 use proptest::{collection::vec, prelude::*};
+use tokio_util::task::TaskTracker;
 use transport_core::{
     Access, Buffer, BufferDescriptor, DeviceDescriptor, Error, Operation, Protocol, Request,
-    SegmentDescriptor, Span, TransferFuture, Transport, provider::Batch,
+    SegmentDescriptor, Span, TransferFuture, provider::Batch,
 };
 
 use super::MIB;
 use crate::{
     RdmaConfig,
     device::sim::Fabric,
-    link::{Backlog, CHAIN_SLICES},
-    placement::NicSet,
-    plan::{Targets, Work},
+    link::Backlog,
+    nic_set::NicSet,
+    plan::{CHAIN_SLICES, Targets, Work},
     registry::Registry,
-    tally::Tally,
 };
 
 const PIECE: usize = 600;
@@ -58,9 +58,9 @@ fn plan(
     let (batch, future) = Batch::new(requests);
     let batch = batch.start(Protocol::Rdma, |_, _, _, _, _, _| {});
     let targets = Arc::new(Targets::new(peer, ["nic"].into_iter()));
-    let ticket = Tally::default().ticket();
+    let counted = TaskTracker::default().token();
     let work = registry
-        .with_keys(|keys_of| Work::plan(batch, keys_of, |_| NicSet::ALL, targets, ticket, now));
+        .with_keys(|keys_of| Work::plan(batch, keys_of, |_| NicSet::ALL, targets, counted, now));
     (work, future)
 }
 

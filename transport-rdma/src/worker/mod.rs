@@ -17,19 +17,20 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::Topology;
 
 use self::rail::Rail;
 use crate::{
     RdmaConfig,
-    cache::{EndpointCache, Sieve},
+    cache::{EndpointCache, SieveHand},
     device::{Completion, CompletionQueue, WorkRequest},
-    drain::{Drain, Return},
+    drain::{Drain, LaneReturn},
+    endpoint::Endpoint,
     lane::{Cause, Lane, LaneId, Progress},
-    link::{CHAIN_SLICES, LinkId, LinkState, PathId},
-    nic::Endpoint,
-    plan::Slice,
-    tally::Ticket,
+    link::{LinkId, LinkState},
+    nic_set::PathId,
+    plan::{CHAIN_SLICES, Slice},
 };
 
 /// Longer than a chain takes on a fast network, so that a busy worker never sleeps.
@@ -39,28 +40,28 @@ const TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug)]
 pub(crate) struct WorkerHandle {
-    orders: mpsc::Sender<Order>,
-    is_drowsy: Arc<AtomicBool>,
+    commands: mpsc::Sender<Command>,
+    is_parking: Arc<AtomicBool>,
     queue: Arc<dyn CompletionQueue>,
     thread: Mutex<Option<JoinHandle<()>>>,
 }
 
 #[derive(Debug)]
-pub(crate) enum Order {
+pub(crate) enum Command {
     /// Probe a connection, use it until it cannot go on, and then send it back.
     Attach {
         link: Arc<LinkState>,
         path: PathId,
         endpoint: Endpoint,
-        claim: Ticket,
-        back: Return,
+        claim: TaskTrackerToken,
+        back: LaneReturn,
     },
     /// The link has work.
     Feed(LinkId),
     /// The link has ended.
     Detach(LinkId),
     /// Probe the link's paths that are not at work.
-    Doubt(LinkId),
+    Probe(LinkId),
     /// A port or the injected faults have changed.
     Review,
     /// The endpoint cache is overbooked.
@@ -78,20 +79,20 @@ impl WorkerHandle {
         config: &RdmaConfig,
         topology: &Topology,
     ) -> io::Result<Self> {
-        let (orders, inbox) = mpsc::channel();
-        let is_drowsy = Arc::<AtomicBool>::default();
+        let (commands, inbox) = mpsc::channel();
+        let is_parking = Arc::<AtomicBool>::default();
         let worker = Worker {
             index,
             queue: queue.clone(),
             inbox,
-            is_drowsy: is_drowsy.clone(),
-            patience: config.path_timeout.min(config.timeout),
+            is_parking: is_parking.clone(),
+            path_timeout: config.path_timeout.min(config.timeout),
             // Any request may fail and so report, also after its lane has stopped.
             credit: (queue_depth / 2).max(CHAIN_SLICES),
             rails: HashMap::new(),
             owners: BTreeMap::new(),
             cache,
-            sieve: Sieve::default(),
+            sieve: SieveHand::default(),
             drain: Drain::default(),
             last_lane: LaneId::default(),
             ready: Vec::new(),
@@ -108,26 +109,26 @@ impl WorkerHandle {
         };
         let thread = thread::Builder::new().name(format!("rdma-{name}"));
         Ok(Self {
-            orders,
-            is_drowsy,
+            commands,
+            is_parking,
             queue,
             thread: Mutex::new(Some(thread.spawn(work)?)),
         })
     }
 
-    /// A worker that has stopped drops the order.
-    pub(crate) fn send(&self, order: Order) {
-        let _ = self.orders.send(order);
-        // Pairs with the fence in `run`: either the worker sees the order, or we see it drowsy.
+    /// A worker that has stopped drops the command.
+    pub(crate) fn send(&self, command: Command) {
+        let _ = self.commands.send(command);
+        // Pairs with the fence in `run`: either the worker sees the command, or we see it parking.
         atomic::fence(Ordering::SeqCst);
-        if self.is_drowsy.load(Ordering::Relaxed) {
+        if self.is_parking.load(Ordering::Relaxed) {
             self.queue.wake();
         }
     }
 
     /// Blocks until the thread has ended, and with it all its queue pairs.
     pub(crate) fn stop(&self) {
-        self.send(Order::Stop);
+        self.send(Command::Stop);
         if let Some(thread) = self.thread.lock().take() {
             let _ = thread.join();
         }
@@ -136,23 +137,23 @@ impl WorkerHandle {
 
 impl Drop for WorkerHandle {
     fn drop(&mut self) {
-        self.send(Order::Stop);
+        self.send(Command::Stop);
     }
 }
 
 struct Worker {
     index: usize,
     queue: Arc<dyn CompletionQueue>,
-    inbox: mpsc::Receiver<Order>,
-    is_drowsy: Arc<AtomicBool>,
-    patience: Duration,
+    inbox: mpsc::Receiver<Command>,
+    is_parking: Arc<AtomicBool>,
+    path_timeout: Duration,
     /// How many more work requests the completion queue has room for.
     credit: usize,
     rails: HashMap<LinkId, Rail>,
     /// Oldest first.
     owners: BTreeMap<LaneId, LinkId>,
     cache: Arc<EndpointCache>,
-    sieve: Sieve<LaneId>,
+    sieve: SieveHand<LaneId>,
     drain: Drain,
     last_lane: LaneId,
     /// The rails that may be able to post.
@@ -169,9 +170,9 @@ impl Worker {
         loop {
             let now = Instant::now();
             let mut is_busy = self.reap(now);
-            while let Ok(order) = self.inbox.try_recv() {
-                match order {
-                    Order::Attach {
+            while let Ok(command) = self.inbox.try_recv() {
+                match command {
+                    Command::Attach {
                         link,
                         path,
                         endpoint,
@@ -181,12 +182,12 @@ impl Worker {
                         let id = self.last_lane.advance();
                         self.attach(link, Lane::new(id, path, endpoint, claim, now), back);
                     }
-                    Order::Feed(link) => self.mark_ready(link),
-                    Order::Detach(link) => self.detach(link),
-                    Order::Doubt(link) => self.doubt(link),
-                    Order::Review => self.review(),
-                    Order::MakeRoom => {}
-                    Order::Stop => return,
+                    Command::Feed(link) => self.mark_ready(link),
+                    Command::Detach(link) => self.detach(link),
+                    Command::Probe(link) => self.probe(link),
+                    Command::Review => self.review(),
+                    Command::MakeRoom => {}
+                    Command::Stop => return,
                 }
                 is_busy = true;
             }
@@ -204,7 +205,7 @@ impl Worker {
                 hint::spin_loop();
             } else if !is_armed {
                 // Whatever arrives from here on ends the wait. One more round finds the rest.
-                self.is_drowsy.store(true, Ordering::Relaxed);
+                self.is_parking.store(true, Ordering::Relaxed);
                 atomic::fence(Ordering::SeqCst);
                 self.queue.arm();
                 is_armed = true;
@@ -214,12 +215,12 @@ impl Worker {
                 self.queue.wait(has_deadline.then_some(TICK));
             }
             if mem::take(&mut is_armed) {
-                self.is_drowsy.store(false, Ordering::Relaxed);
+                self.is_parking.store(false, Ordering::Relaxed);
             }
         }
     }
 
-    fn attach(&mut self, link: Arc<LinkState>, mut lane: Lane, back: Return) {
+    fn attach(&mut self, link: Arc<LinkState>, mut lane: Lane, back: LaneReturn) {
         let probed = match link.conditions(lane.path) {
             _ if link.has_ended() => Err(Cause::Withdrawn),
             Err(failure) => Err(Cause::Failed(failure)),
@@ -237,7 +238,7 @@ impl Worker {
         rail.lanes.push((lane, back));
     }
 
-    fn doubt(&mut self, link: LinkId) {
+    fn probe(&mut self, link: LinkId) {
         let (rail, now) = (self.rails.get_mut(&link).into_iter(), Instant::now());
         let lanes = rail.flat_map(|rail| &mut rail.lanes);
         let broken = lanes.filter_map(|(lane, _)| Some((lane.id, lane.probe(now).err()?)));
@@ -337,7 +338,7 @@ impl Worker {
 
     fn check_deadlines(&mut self, now: Instant) {
         self.drain.expire(now);
-        let check = |lane: &Lane| Some((lane.id, lane.check(self.patience, now).err()?));
+        let check = |lane: &Lane| Some((lane.id, lane.check(self.path_timeout, now).err()?));
         for (id, cause) in self.lanes().filter_map(check).collect::<Vec<_>>() {
             self.retire(id, cause);
         }

@@ -3,18 +3,18 @@
 use std::{sync::Arc, time::Instant};
 
 use crate::{
-    drain::Return,
+    drain::LaneReturn,
     lane::{Lane, LaneId},
     link::LinkState,
-    placement::NicSet,
+    nic_set::NicSet,
 };
 
 pub(super) struct Rail {
     pub link: Arc<LinkState>,
-    pub lanes: Vec<(Lane, Return)>,
+    pub lanes: Vec<(Lane, LaneReturn)>,
     pub landed: Option<Instant>,
     /// Where the search for the emptiest lane starts, so that equals take turns.
-    turn: usize,
+    next: usize,
 }
 
 impl Rail {
@@ -23,7 +23,7 @@ impl Rail {
             link,
             lanes: Vec::new(),
             landed: None,
-            turn: 0,
+            next: 0,
         }
     }
 
@@ -54,12 +54,12 @@ impl Rail {
     /// The emptiest lane to one of `remotes`, of which at least one must be open.
     pub(super) fn next_lane(&mut self, remotes: NicSet) -> &mut Lane {
         let (count, lane) = (self.lanes.len(), |position: usize| &self.lanes[position].0);
-        let emptiest = (self.turn..self.turn + count)
+        let emptiest = (self.next..self.next + count)
             .map(|position| position % count)
             .filter(|&at| lane(at).has_room() && remotes.contains(lane(at).path.remote))
             .min_by_key(|&at| lane(at).load())
             .expect("a lane is open");
-        self.turn = emptiest + 1;
+        self.next = emptiest + 1;
         &mut self.lanes[emptiest].0
     }
 

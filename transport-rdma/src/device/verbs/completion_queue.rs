@@ -13,8 +13,12 @@ use std::{
 use ibverbs::{ibv_wc, ibv_wc_status as status};
 use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec};
 
-use super::{Domain, check, created, ffi, queue_pair::VerbsQueuePair, released};
-use crate::device::{Completion, CompletionQueue, Fault, QueuePair};
+use super::{
+    context::Domain,
+    ffi::{self, check, created, released},
+    queue_pair::VerbsQueuePair,
+};
+use crate::device::{Completion, CompletionError, CompletionQueue, QueuePair};
 
 const COMPLETIONS_PER_POLL: usize = 16;
 
@@ -85,9 +89,13 @@ impl CompletionQueue for VerbsCompletionQueue {
                 // A queue that cannot be polled looks like a silent path, and meets its deadline.
                 &entries.assume_init_ref()[..count.max(0) as usize]
             };
-            completions.extend(filled.iter().map(|entry| Completion {
-                id: entry.wr_id(),
-                result: entry.error().map_or(Ok(()), |(code, _)| Err(fault(code))),
+            completions.extend(filled.iter().map(|entry| {
+                Completion {
+                    id: entry.wr_id(),
+                    result: entry
+                        .error()
+                        .map_or(Ok(()), |(code, _)| Err(error_of(code))),
+                }
             }));
             if filled.len() < COMPLETIONS_PER_POLL {
                 return;
@@ -162,15 +170,15 @@ impl Drop for Channel {
     }
 }
 
-fn fault(code: status::Type) -> Fault {
+fn error_of(code: status::Type) -> CompletionError {
     match code {
-        status::IBV_WC_REM_ACCESS_ERR => Fault::Refused,
-        status::IBV_WC_RETRY_EXC_ERR => Fault::NoAnswer,
-        status::IBV_WC_WR_FLUSH_ERR => Fault::Flushed,
+        status::IBV_WC_REM_ACCESS_ERR => CompletionError::Refused,
+        status::IBV_WC_RETRY_EXC_ERR => CompletionError::NoAnswer,
+        status::IBV_WC_WR_FLUSH_ERR => CompletionError::Flushed,
         _ => {
             // SAFETY: the call returns a static string for any code.
             let text = unsafe { CStr::from_ptr(ffi::ibv_wc_status_str(code)) };
-            Fault::Other(text.to_str().unwrap_or("unknown status"))
+            CompletionError::Other(text.to_str().unwrap_or("unknown status"))
         }
     }
 }

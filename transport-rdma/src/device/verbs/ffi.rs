@@ -7,6 +7,7 @@
 use std::{
     ffi::{CStr, c_char, c_int, c_uint, c_void},
     io, mem,
+    ptr::NonNull,
     sync::OnceLock,
 };
 
@@ -154,4 +155,28 @@ unsafe fn find<F>(
     }
     // SAFETY: the caller vouches for the type, and null is `None`.
     Ok(unsafe { mem::transmute_copy(&address) })
+}
+
+/// For calls that return an errno, which some providers negate.
+pub(super) fn check(call: &str, status: c_int) -> io::Result<()> {
+    match status {
+        0 => Ok(()),
+        _ => Err(named(call, io::Error::from_raw_os_error(status.abs()))),
+    }
+}
+
+/// For calls that return null and set errno.
+pub(super) fn created<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
+    NonNull::new(object).ok_or_else(|| named(call, io::Error::last_os_error()))
+}
+
+/// With every child gone, a release fails only on a device that has left the system.
+pub(super) fn released(call: &str, status: c_int) {
+    if let Err(error) = check(call, status) {
+        tracing::error!(%error, "could not release an RDMA resource");
+    }
+}
+
+fn named(call: &str, error: io::Error) -> io::Error {
+    io::Error::new(error.kind(), format!("{call}: {error}"))
 }

@@ -10,7 +10,10 @@ use std::{
 use ibverbs::ibv_access_flags as Flags;
 use transport_core::{Operation, Region};
 
-use super::{Domain, created, ffi, released};
+use super::{
+    context::Domain,
+    ffi::{self, created, released},
+};
 use crate::device::{Keys, MemoryRegion};
 
 #[derive(Debug)]

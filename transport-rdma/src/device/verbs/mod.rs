@@ -5,7 +5,7 @@
 //! `Send` and `Sync` implementations here rest on.
 
 mod completion_queue;
-mod events;
+mod context;
 mod ffi;
 mod memory_region;
 mod queue_pair;
@@ -22,7 +22,12 @@ use std::{
 use transport_core::Region;
 
 pub(crate) use self::ffi::load;
-use self::{completion_queue::VerbsCompletionQueue, memory_region::VerbsRegion};
+use self::{
+    completion_queue::VerbsCompletionQueue,
+    context::{Context, Domain},
+    ffi::{check, created},
+    memory_region::VerbsRegion,
+};
 use super::{CompletionQueue, Device, Limits, MemoryRegion, Port};
 use crate::{
     RdmaConfig,
@@ -180,29 +185,6 @@ impl Device for VerbsDevice {
     }
 }
 
-/// A protection domain, with what its queue pairs need to know of the device.
-#[derive(Debug)]
-struct Domain {
-    raw: NonNull<ffi::ibv_pd>,
-    context: Context,
-    attributes: ffi::ibv_device_attr,
-    config: RdmaConfig,
-}
-
-// SAFETY: see the module's header.
-unsafe impl Send for Domain {}
-// SAFETY: see the module's header.
-unsafe impl Sync for Domain {}
-
-impl Drop for Domain {
-    fn drop(&mut self) {
-        // SAFETY: whatever was made in the domain held it, and so is gone.
-        released("ibv_dealloc_pd", unsafe {
-            ffi::ibv_dealloc_pd(self.raw.as_ptr())
-        });
-    }
-}
-
 struct DeviceList {
     raw: NonNull<*mut ffi::ibv_device>,
     len: usize,
@@ -246,27 +228,6 @@ impl Drop for DeviceList {
     }
 }
 
-/// An open device.
-#[derive(Debug)]
-struct Context(NonNull<ffi::ibv_context>);
-
-impl Context {
-    /// The provider's entry points, which C reaches through inline functions.
-    fn ops(&self) -> ffi::ibv_context_ops {
-        // SAFETY: the context is open, and its table does not change after opening.
-        unsafe { (*self.0.as_ptr()).ops }
-    }
-}
-
-impl Drop for Context {
-    fn drop(&mut self) {
-        // SAFETY: the domain was the only owner, and has been deallocated.
-        released("ibv_close_device", unsafe {
-            ffi::ibv_close_device(self.0.as_ptr())
-        });
-    }
-}
-
 /// A kernel that does not copy pinned pages at a fork leaves the NIC with the child's copy of any
 /// that the parent then writes. There, libibverbs must keep registered memory out of children.
 fn guard_against_fork() {
@@ -283,28 +244,4 @@ fn guard_against_fork() {
             tracing::warn!(%error, "a fork may corrupt RDMA transfers; set RDMAV_FORK_SAFE=1");
         }
     });
-}
-
-/// For calls that return an errno, which some providers negate.
-fn check(call: &str, status: c_int) -> io::Result<()> {
-    match status {
-        0 => Ok(()),
-        _ => Err(named(call, io::Error::from_raw_os_error(status.abs()))),
-    }
-}
-
-/// For calls that return null and set errno.
-fn created<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
-    NonNull::new(object).ok_or_else(|| named(call, io::Error::last_os_error()))
-}
-
-/// With every child gone, a release fails only on a device that has left the system.
-fn released(call: &str, status: c_int) {
-    if let Err(error) = check(call, status) {
-        tracing::error!(%error, "could not release an RDMA resource");
-    }
-}
-
-fn named(call: &str, error: io::Error) -> io::Error {
-    io::Error::new(error.kind(), format!("{call}: {error}"))
 }

@@ -11,11 +11,8 @@ use ibverbs::{ibv_access_flags as Flags, ibv_qp_type};
 use transport_core::Operation;
 
 use super::{
-    check,
     completion_queue::VerbsCompletionQueue,
-    created,
-    ffi::{self, ibv_qp_attr_mask as Mask, ibv_qp_state as state},
-    released,
+    ffi::{self, check, created, ibv_qp_attr_mask as Mask, ibv_qp_state as state, released},
 };
 use crate::device::{QueuePair, Route, WorkRequest};
 

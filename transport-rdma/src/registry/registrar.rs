@@ -16,10 +16,10 @@ use std::{
 
 use transport_core::{DmaBuf, Error, Region, Result};
 
-use super::{Chunk, cut, pages, pool::Pool};
+use super::{pages, pool::Pool};
 use crate::{
     RdmaConfig, RegistrationMode,
-    device::{Device, MemoryRegion},
+    device::{Device, Keys, MemoryRegion},
 };
 
 /// More threads than this only contend for the address space's locks.
@@ -31,20 +31,27 @@ const FAULTED_BYTES_PER_NANO: u64 = 4;
 const PINNED_BYTES_PER_NANO: u64 = 64;
 
 /// One chunk on one device. Dropping it deregisters.
-pub(super) type Pin = Box<dyn MemoryRegion>;
+pub(super) type DeviceRegion = Box<dyn MemoryRegion>;
 
 #[derive(Debug)]
-pub(super) struct Pinner {
+pub(crate) struct Chunk {
+    pub range: Range<u64>,
+    /// By NIC.
+    pub keys: Vec<Keys>,
+}
+
+#[derive(Debug)]
+pub(super) struct Registrar {
     devices: Vec<Arc<dyn Device>>,
     chunk_bytes: u64,
     mode: RegistrationMode,
     cpus: usize,
     pool: Pool,
-    pinning: Pace,
-    unpinning: Pace,
+    registering: CallLatency,
+    deregistering: CallLatency,
 }
 
-impl Pinner {
+impl Registrar {
     pub(super) fn new(devices: Vec<Arc<dyn Device>>, config: &RdmaConfig) -> Self {
         let limits = devices.iter().map(|nic| nic.limits().max_region_bytes);
         let cpus = thread::available_parallelism().map_or(1, NonZero::get);
@@ -55,52 +62,66 @@ impl Pinner {
             cpus,
             // A call spends much of its time waiting for firmware, so each device can use a thread.
             pool: Pool::new(cpus.max(devices.len())),
-            pinning: Pace::default(),
-            unpinning: Pace::default(),
+            registering: CallLatency::default(),
+            deregistering: CallLatency::default(),
             devices,
         }
     }
 
     /// Registers all `regions` on all devices, or leaves none registered.
-    pub(super) fn pin(&self, regions: &[Region]) -> Result<Vec<(Vec<Chunk>, Vec<Pin>)>> {
+    pub(super) fn register(
+        &self,
+        regions: &[Region],
+    ) -> Result<Vec<(Vec<Chunk>, Vec<DeviceRegion>)>> {
         self.fault_in(regions);
         let bytes = regions.iter().map(|region| region.len() as u64).sum();
         let calls = regions.iter().flat_map(|region| self.calls(region));
-        let slots: Vec<OnceLock<Pin>> = calls.clone().map(|_| OnceLock::new()).collect();
+        let slots: Vec<OnceLock<DeviceRegion>> = calls.clone().map(|_| OnceLock::new()).collect();
         let failure = OnceLock::new();
         let jobs = calls.zip(&slots).take_while(|_| failure.get().is_none());
         self.call_devices(
-            &self.pinning,
+            &self.registering,
             slots.len(),
             bytes,
             jobs,
             |(call, slot)| match call.make() {
-                Ok(pin) => drop(slot.set(pin)),
+                Ok(handle) => drop(slot.set(handle)),
                 Err(error) => drop(failure.set(error)),
             },
         );
 
-        let mut pins = slots.into_iter().filter_map(OnceLock::into_inner);
+        let mut handles = slots.into_iter().filter_map(OnceLock::into_inner);
         if let Some(error) = failure.into_inner() {
-            self.unpin(pins.collect(), bytes);
+            self.deregister(handles.collect(), bytes);
             return Err(error);
         }
         let nics = self.devices.len();
         let of_region = |region| {
             let ranges = self.chunk_ranges(region);
-            let pins: Vec<_> = pins.by_ref().take(ranges.clone().count() * nics).collect();
-            let chunks = ranges.zip(pins.chunks(nics)).map(|(range, pins)| Chunk {
-                range,
-                keys: pins.iter().map(|pin| pin.keys()).collect(),
-            });
-            (chunks.collect(), pins)
+            let handles: Vec<_> = handles
+                .by_ref()
+                .take(ranges.clone().count() * nics)
+                .collect();
+            let chunks = ranges
+                .zip(handles.chunks(nics))
+                .map(|(range, handles)| Chunk {
+                    range,
+                    keys: handles.iter().map(|handle| handle.keys()).collect(),
+                });
+            (chunks.collect(), handles)
         };
         Ok(regions.iter().map(of_region).collect())
     }
 
-    /// Deregisters `pins`, which are of regions of `bytes` in all.
-    pub(super) fn unpin(&self, pins: Vec<Pin>, bytes: u64) {
-        self.call_devices(&self.unpinning, pins.len(), bytes, pins.into_iter(), drop);
+    /// Deregisters `handles`, which are of regions of `bytes` in all.
+    pub(super) fn deregister(&self, handles: Vec<DeviceRegion>, bytes: u64) {
+        self.call_devices(
+            &self.deregistering,
+            handles.len(),
+            bytes,
+            handles.into_iter(),
+            drop,
+        );
     }
 
     fn fault_in(&self, regions: &[Region]) {
@@ -122,23 +143,26 @@ impl Pinner {
 
     fn call_devices<J: Send>(
         &self,
-        pace: &Pace,
+        latency: &CallLatency,
         count: usize,
         bytes: u64,
         jobs: impl Iterator<Item = J> + Send,
         call: impl Fn(J) + Sync,
     ) {
         let for_pages = bytes / PINNED_BYTES_PER_NANO * self.devices.len() as u64;
-        let for_calls = pace.0.load(Ordering::Relaxed).saturating_mul(count as u64);
+        let for_calls = latency
+            .0
+            .load(Ordering::Relaxed)
+            .saturating_mul(count as u64);
         let threads = self.threads(count, for_calls.saturating_add(for_pages));
-        let quickest = Pace::default();
+        let quickest = CallLatency::default();
         self.pool.run(threads, jobs, |job| {
             let started = Instant::now();
             call(job);
             (quickest.0).fetch_min(started.elapsed().as_nanos() as u64, Ordering::Relaxed);
         });
         if count > 0 {
-            pace.0.store(quickest.0.into_inner(), Ordering::Relaxed);
+            latency.0.store(quickest.0.into_inner(), Ordering::Relaxed);
         }
     }
 
@@ -166,16 +190,16 @@ impl Pinner {
     }
 
     fn chunk_ranges(&self, region: &Region) -> impl Iterator<Item = Range<u64>> + Clone + Send {
-        cut(region, |start| start.saturating_add(self.chunk_bytes))
+        pages::cut(region, |start| start.saturating_add(self.chunk_bytes))
     }
 }
 
 /// The nanoseconds of the quickest device call of the latest batch, which is what a call costs
 /// whatever its size and the machine's load. Until there has been one, calls are taken to be slow.
 #[derive(Debug)]
-struct Pace(AtomicU64);
+struct CallLatency(AtomicU64);
 
-impl Default for Pace {
+impl Default for CallLatency {
     fn default() -> Self {
         Self(AtomicU64::new(u64::MAX))
     }
@@ -191,7 +215,7 @@ struct Call<'a> {
 }
 
 impl Call<'_> {
-    fn make(&self) -> Result<Pin> {
+    fn make(&self) -> Result<DeviceRegion> {
         let by_address = || self.device.register(self.region, self.chunk.clone());
         let Some(memory) = self.region.device() else {
             return by_address().map_err(|cause| match cause.kind() {
@@ -204,7 +228,7 @@ impl Call<'_> {
                 let offset = export.offset + (self.chunk.start - self.region.addr());
                 let (chunk, fd) = (self.chunk.clone(), export.fd.as_fd());
                 match (self.device).register_dma_buf(self.region, chunk, fd, offset) {
-                    Ok(pin) => return Ok(pin),
+                    Ok(handle) => return Ok(handle),
                     Err(cause) => cause.to_string(),
                 }
             }

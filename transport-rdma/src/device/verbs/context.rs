@@ -1,10 +1,44 @@
-//! What a device reports of its own accord.
+//! An open device, its protection domain, and what it reports of its own accord.
 
-use std::{ffi::CStr, io, mem::MaybeUninit, os::fd::BorrowedFd};
+use std::{ffi::CStr, io, mem::MaybeUninit, os::fd::BorrowedFd, ptr::NonNull};
 
-use super::{Context, ffi};
+use super::ffi::{self, released};
+use crate::RdmaConfig;
+
+/// A protection domain, with what its queue pairs need to know of the device.
+#[derive(Debug)]
+pub(super) struct Domain {
+    pub(super) raw: NonNull<ffi::ibv_pd>,
+    pub(super) context: Context,
+    pub(super) attributes: ffi::ibv_device_attr,
+    pub(super) config: RdmaConfig,
+}
+
+// SAFETY: see the parent module's header.
+unsafe impl Send for Domain {}
+// SAFETY: see the parent module's header.
+unsafe impl Sync for Domain {}
+
+impl Drop for Domain {
+    fn drop(&mut self) {
+        // SAFETY: whatever was made in the domain held it, and so is gone.
+        released("ibv_dealloc_pd", unsafe {
+            ffi::ibv_dealloc_pd(self.raw.as_ptr())
+        });
+    }
+}
+
+/// An open device.
+#[derive(Debug)]
+pub(super) struct Context(pub(super) NonNull<ffi::ibv_context>);
 
 impl Context {
+    /// The provider's entry points, which C reaches through inline functions.
+    pub(super) fn ops(&self) -> ffi::ibv_context_ops {
+        // SAFETY: the context is open, and its table does not change after opening.
+        unsafe { (*self.0.as_ptr()).ops }
+    }
+
     /// Makes [`take_events`](Self::take_events) return when there are no more.
     pub(super) fn unblock_events(&self) -> io::Result<()> {
         // SAFETY: the context is open, and keeps its descriptor until it is closed.
@@ -42,5 +76,14 @@ impl Context {
                 event.assume_init_ref().event_type
             })
         }
+    }
+}
+
+impl Drop for Context {
+    fn drop(&mut self) {
+        // SAFETY: the domain was the only owner, and has been deallocated.
+        released("ibv_close_device", unsafe {
+            ffi::ibv_close_device(self.0.as_ptr())
+        });
     }
 }

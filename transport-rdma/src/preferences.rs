@@ -5,64 +5,18 @@ use std::{collections::BTreeMap, iter};
 use parking_lot::{Mutex, RwLock};
 use transport_core::{MemoryLocation, PriorityMatrix, Region, Topology};
 
-/// Some of one node's NICs, by index.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct NicSet(u64);
-
-impl NicSet {
-    pub(crate) const ALL: Self = Self(u64::MAX);
-
-    /// Those of `nics` that `matrix` ranks best for `location`, or all if it ranks none of them.
-    pub(crate) fn preferred(matrix: &PriorityMatrix, location: &str, nics: &[&str]) -> Self {
-        let among = |names: &[String]| -> Self {
-            let is_named = |&index: &usize| names.iter().any(|name| name == nics[index]);
-            (0..nics.len()).filter(is_named).collect()
-        };
-        let ranks = matrix.get(location).into_iter();
-        let mut ranks = ranks.flat_map(|(preferred, others)| [among(preferred), among(others)]);
-        ranks.find(|rank| !rank.is_empty()).unwrap_or(Self::ALL)
-    }
-
-    pub(crate) fn is_empty(self) -> bool {
-        self.0 == 0
-    }
-
-    pub(crate) fn contains(self, nic: usize) -> bool {
-        self.0 & (1 << nic) != 0
-    }
-
-    pub(crate) fn set(&mut self, nic: usize, is_member: bool) {
-        self.0 = self.0 & !(1 << nic) | u64::from(is_member) << nic;
-    }
-
-    pub(crate) fn meets(self, other: Self) -> bool {
-        self.0 & other.0 != 0
-    }
-}
-
-impl FromIterator<usize> for NicSet {
-    fn from_iter<I: IntoIterator<Item = usize>>(nics: I) -> Self {
-        Self(nics.into_iter().fold(0, |set, nic| set | 1 << nic))
-    }
-}
-
-/// The NICs that a slice's memory prefers at each end.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Affinity {
-    pub local: NicSet,
-    pub remote: NicSet,
-}
+use crate::nic_set::NicSet;
 
 /// This node's preferences, for its NUMA nodes and wherever else it has registered memory.
 #[derive(Debug)]
-pub(crate) struct Placement {
+pub(crate) struct Preferences {
     nics: Vec<String>,
     given: Option<PriorityMatrix>,
     topology: Mutex<Topology>,
     preferred: RwLock<BTreeMap<MemoryLocation, NicSet>>,
 }
 
-impl Placement {
+impl Preferences {
     pub(crate) fn new(
         nics: Vec<String>,
         topology: Topology,
@@ -70,14 +24,14 @@ impl Placement {
     ) -> Self {
         // Peers expect an entry for node 0 even where the kernel knows no NUMA.
         let nodes = iter::once(0).chain(topology.numa_nodes());
-        let placement = Self {
+        let preferences = Self {
             nics,
             given,
             topology: Mutex::new(topology),
             preferred: RwLock::default(),
         };
-        nodes.for_each(|node| placement.rank(MemoryLocation::Cpu(node), None));
-        placement
+        nodes.for_each(|node| preferences.rank(MemoryLocation::Cpu(node), None));
+        preferences
     }
 
     /// Ranks the NICs for the locations of `regions`. A new GPU is looked up in sysfs, which blocks.
@@ -135,8 +89,8 @@ mod tests {
 
     use super::*;
 
-    fn published(placement: &Placement) -> serde_json::Value {
-        serde_json::to_value(placement.matrix()).unwrap()
+    fn published(preferences: &Preferences) -> serde_json::Value {
+        serde_json::to_value(preferences.matrix()).unwrap()
     }
 
     #[test]
@@ -165,17 +119,18 @@ mod tests {
             symlink(device, name).unwrap();
         }
         let nics = vec!["far".into(), "near".into()];
-        let placement = Placement::new(nics, Topology::from_sysfs(sysfs.path()), None);
-        placement.rank(MemoryLocation::Cuda(3), Some("0000:22:00.0"));
+        let preferences = Preferences::new(nics, Topology::from_sysfs(sysfs.path()), None);
+        preferences.rank(MemoryLocation::Cuda(3), Some("0000:22:00.0"));
         let expected = json!({"cpu:0": [["far", "near"], []], "cuda:3": [["near"], ["far"]]});
-        assert_eq!(published(&placement), expected);
+        assert_eq!(published(&preferences), expected);
     }
 
     #[test]
     fn a_given_matrix_is_published_with_exactly_the_nics_in_use() {
         let given = r#"{"cpu:0": [["unused"], ["b"]]}"#.parse().ok();
-        let placement = Placement::new(vec!["a".into(), "b".into()], Topology::default(), given);
-        placement.rank(MemoryLocation::Any, None);
-        assert_eq!(published(&placement), json!({"cpu:0": [["b"], ["a"]]}));
+        let preferences =
+            Preferences::new(vec!["a".into(), "b".into()], Topology::default(), given);
+        preferences.rank(MemoryLocation::Any, None);
+        assert_eq!(published(&preferences), json!({"cpu:0": [["b"], ["a"]]}));
     }
 }
