@@ -1,86 +1,90 @@
 //! Serving the subfolders whose donors have not come back.
 //!
 //! A master takes a disk's objects only from the donor whose id it bears. So an adopted subfolder gets
-//! a donor of its own, a ward, with a little memory on the same engine. The ward leaves when a starting
-//! donor asks for the subfolder.
+//! a donor of its own, a proxy, with a little memory on the same engine. The proxy leaves when a
+//! starting donor asks for the subfolder.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 use tokio::time::{Instant, sleep};
 use tokio_util::sync::{CancellationToken, DropGuard};
 use transfer_engine::Engine;
 use transfer_engine::metadata::MasterAddress;
 
-use crate::departure::Notice;
-use crate::disk::{self, Disk, Parent};
-use crate::service::Standing;
-use crate::{Config, Donor, Error};
+use crate::disk::{self, Disk, ParentFolder};
+use crate::service::{Service, ServiceHandle};
+use crate::{Config, Error};
 
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 const CLAIM_POLL: Duration = Duration::from_millis(100);
 
-/// A ward's memory, unless the adopter lends less or the disk has a longer object.
-const WARD_BYTES: usize = 64 << 20;
+/// A proxy's memory, unless the adopter lends less or the disk has a longer object.
+const PROXY_BYTES: usize = 64 << 20;
 
-/// A ward has as long to hand that memory over as its adopter, within these bounds.
+/// A proxy has as long to hand that memory over as its adopter, within these bounds.
 const SHORTEST_HAND_OVER: Duration = Duration::from_secs(1);
 const LONGEST_HAND_OVER: Duration = Duration::from_secs(5);
 
+/// Adopts the orphans beside the disk of `service` until that leaves. The result is cancelled once
+/// their proxies have left too.
+pub(crate) fn start(service: &Service) -> CancellationToken {
+    let ended = CancellationToken::new();
+    let running = ended.clone().drop_guard();
+    if let Some(folder) = service.disk_folder() {
+        let adopter = Adopter {
+            engine: service.engine.clone(),
+            master: service.master.clone(),
+            name: service.name.clone(),
+            lent_bytes: service.lent_bytes(),
+            service: service.handle(),
+        };
+        tokio::spawn(adopter.run(folder, running));
+    }
+    ended
+}
+
 /// The donor on whose behalf subfolders are adopted.
 #[derive(Clone)]
-pub(crate) struct Adopter {
-    pub(crate) engine: Engine,
-    pub(crate) master: MasterAddress,
-    pub(crate) name: String,
-    pub(crate) lent_bytes: usize,
-    pub(crate) standing: watch::Receiver<Standing>,
-    pub(crate) notice: Notice,
+struct Adopter {
+    engine: Engine,
+    master: MasterAddress,
+    name: String,
+    lent_bytes: usize,
+    service: ServiceHandle,
 }
 
 impl Adopter {
-    /// Adopts the orphans in `folder` until the donor leaves. The result is cancelled once its wards
-    /// have left too.
-    pub(crate) fn start(self, folder: Option<PathBuf>) -> CancellationToken {
-        let ended = CancellationToken::new();
-        let running = ended.clone().drop_guard();
-        if let Some(folder) = folder {
-            tokio::spawn(self.run(folder, running));
-        }
-        ended
-    }
-
     async fn run(self, folder: PathBuf, _running: DropGuard) {
-        let mut wards = JoinSet::new();
+        let mut proxies = JoinSet::new();
         tokio::select! {
             _ = self.leaving() => {}
-            _ = self.search(&folder, &mut wards) => {}
+            _ = self.search(&folder, &mut proxies) => {}
         }
-        while wards.join_next().await.is_some() {}
+        while proxies.join_next().await.is_some() {}
     }
 
-    async fn search(&self, folder: &Path, wards: &mut JoinSet<()>) -> Option<()> {
-        let mut parent = Parent::new(folder, &self.master.to_string());
+    async fn search(&self, folder: &Path, proxies: &mut JoinSet<()>) -> Option<()> {
+        let mut parent = ParentFolder::new(folder, &self.master.to_string());
         loop {
             let now = Instant::now().into_std();
             let search = spawn_blocking(move || (parent.orphans(now), parent));
             let orphans;
             (orphans, parent) = search.await.ok()?;
-            if *self.standing.borrow() == Standing::Joined {
+            if self.service.is_joined() {
                 for subfolder in orphans {
-                    wards.spawn(self.clone().adopt(subfolder));
+                    proxies.spawn(self.clone().adopt(subfolder));
                 }
             }
-            while wards.try_join_next().is_some() {}
+            while proxies.try_join_next().is_some() {}
             sleep(SEARCH_INTERVAL).await;
         }
     }
 
     async fn adopt(self, subfolder: PathBuf) {
-        let ward = match self.start_ward(&subfolder).await {
-            Ok(Some(ward)) => ward,
+        let proxy = match self.start_proxy(&subfolder).await {
+            Ok(Some(proxy)) => proxy,
             Ok(None) => return,
             Err(error) => return tracing::warn!(%error, "cannot adopt a disk that has no donor"),
         };
@@ -89,38 +93,35 @@ impl Adopter {
             within = self.leaving() => within.clamp(SHORTEST_HAND_OVER, LONGEST_HAND_OVER),
             () = claimed(&subfolder) => LONGEST_HAND_OVER,
         };
-        ward.hand_over(within).await;
+        proxy.deadline.set(within);
+        proxy.departure().await;
     }
 
     /// `None` if another donor was quicker, or the subfolder held nothing and is gone.
-    async fn start_ward(&self, subfolder: &Path) -> Result<Option<Donor>, Error> {
-        let unusable = |cause| Error::Disk {
-            folder: subfolder.to_owned(),
-            cause,
-        };
-        let Some((disk, legacy)) = Disk::adopt(subfolder).await.map_err(unusable)? else {
+    async fn start_proxy(&self, subfolder: &Path) -> Result<Option<ServiceHandle>, Error> {
+        let adopted = Disk::adopt(subfolder).await;
+        let Some((disk, contents)) = adopted.map_err(Error::disk(subfolder))? else {
             return Ok(None);
         };
-        let Some(longest) = legacy.copies.iter().map(|it| it.len as usize).max() else {
-            return disk.delete().await.map(|()| None).map_err(unusable);
+        let Some(longest) = contents.copies.iter().map(|it| it.len as usize).max() else {
+            disk.delete().await.map_err(Error::disk(subfolder))?;
+            return Ok(None);
         };
-        let mut config = Config::new(
-            self.lent_bytes
-                .min(WARD_BYTES)
-                .max(longest.saturating_mul(2)),
-        );
-        config.name = Some(format!("{}/{:x}", self.name, legacy.donor));
+        let bytes = self.lent_bytes.min(PROXY_BYTES);
+        let mut config = Config::new(bytes.max(longest.saturating_mul(2)));
+        config.name = Some(format!("{}/{:x}", self.name, contents.donor));
         let (engine, master) = (self.engine.clone(), self.master.clone());
-        let ward = Donor::launch(engine, master, config, Some((disk, legacy)));
-        ward.await.map(Some)
+        let service = Service::allocate(engine, master, &config, Some((disk, contents))).await?;
+        let proxy = service.handle();
+        tokio::spawn(service.run());
+        Ok(Some(proxy))
     }
 
     /// Resolves once the adopter is to leave, with the time that it has for that.
     async fn leaving(&self) -> Duration {
-        let mut standing = self.standing.clone();
         tokio::select! {
-            deadline = self.notice.changed_from(None) => deadline - Instant::now(),
-            _ = standing.wait_for(|it| matches!(it, Standing::Gone(_))) => Duration::ZERO,
+            deadline = self.service.deadline.changed_from(None) => deadline - Instant::now(),
+            _ = self.service.departure() => Duration::ZERO,
         }
     }
 }

@@ -1,40 +1,20 @@
 //! Where the lent memory comes from.
 
 use std::convert::Infallible;
-use std::path::PathBuf;
 use std::time::Duration;
 
 use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 use transfer_engine::{Access, Buffer, Engine, FileRange, Memory, Result, TransferError};
 
-use crate::Config;
-use crate::departure::Notice;
+use crate::leaving::LeaveDeadline;
+use crate::{Backing, Config};
 
 /// How soon a donor notices that its file has been damaged.
 const CANARY_POLL: Duration = Duration::from_millis(50);
 
-/// The memory that a donor lends.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Backing {
-    /// New memory of its own.
-    #[default]
-    Anonymous,
-    /// The same, on this NUMA node for as long as that has room.
-    NumaNode(u32),
-    /// A [range of a file](FileRange), which no other program may change meanwhile. The donor
-    /// leaves as soon as it finds that one has.
-    File {
-        /// A regular file that not every user may write.
-        path: PathBuf,
-        /// Where the range starts: a multiple of the page size.
-        offset: u64,
-    },
-}
-
 /// Registers the memory to lend.
-pub(crate) async fn set_aside(
+pub(crate) async fn allocate(
     engine: &Engine,
     config: &Config,
 ) -> Result<(Buffer, Option<FileRange>)> {
@@ -64,13 +44,13 @@ fn heritable(engine: &Engine, len: usize) -> Result<Memory> {
 }
 
 /// Has the donor leave at once, with no handover, if its file is damaged.
-pub(crate) async fn watch(file: Option<&FileRange>, notice: &Notice) -> Infallible {
+pub(crate) async fn watch(file: Option<&FileRange>, deadline: &LeaveDeadline) -> Infallible {
     if let Some(file) = file {
         while file.is_intact() {
             sleep(CANARY_POLL).await;
         }
         tracing::error!("a mounted file was truncated or overwritten; its objects are lost");
-        notice.give(Duration::ZERO);
+        deadline.set(Duration::ZERO);
     }
     std::future::pending().await
 }

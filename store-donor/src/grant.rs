@@ -9,7 +9,7 @@ use te_net::auth::Secret;
 use tokio::time::{sleep, timeout};
 use transfer_engine::metadata::MasterAddress;
 
-use crate::service::{Breach, REDIAL_PAUSE};
+use crate::service::{REDIAL_PAUSE, SessionError};
 use crate::{Config, DiskConfig, Error};
 
 impl Config {
@@ -35,7 +35,7 @@ impl Config {
 async fn ask(
     master: &MasterAddress,
     secret: Option<&Secret>,
-    patience: Duration,
+    limit: Duration,
 ) -> Result<Option<DiskGrant>, String> {
     let mut reason = "it did not answer".to_owned();
     let attempts = async {
@@ -44,25 +44,23 @@ async fn ask(
                 let leader = master.resolve().await?;
                 let (.., welcome) =
                     store_protocol::dial(&leader, secret, Caller::default()).await?;
-                Ok::<_, Breach>(welcome.disk)
+                Ok::<_, SessionError>(welcome.disk)
             };
             match attempt.await {
                 Ok(grant) => return Ok(grant),
-                Err(breach) if breach.is_permanent() => return Err(breach.to_string()),
-                Err(breach) => reason = breach.to_string(),
+                Err(error) if error.is_permanent() => return Err(error.to_string()),
+                Err(error) => reason = error.to_string(),
             }
             sleep(REDIAL_PAUSE).await;
         }
     };
-    timeout(patience, attempts).await.unwrap_or(Err(reason))
+    timeout(limit, attempts).await.unwrap_or(Err(reason))
 }
 
 /// Each host has a folder of its own: on many shared file systems, a lock binds only its host.
 fn disk_of(grant: DiskGrant) -> Result<DiskConfig, Error> {
-    let host = fs::read_to_string("/proc/sys/kernel/hostname").map_err(|cause| Error::Disk {
-        folder: grant.folder.clone().into(),
-        cause,
-    })?;
+    let host = fs::read_to_string("/proc/sys/kernel/hostname");
+    let host = host.map_err(Error::disk(&grant.folder))?;
     let name = format!("host-{}", host.trim().replace('/', "_"));
     let mut disk = DiskConfig::fitted(Path::new(&grant.folder).join(name));
     let limit = grant.disk_bytes.map(DiskConfig::capacity_within);

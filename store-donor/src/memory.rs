@@ -40,8 +40,8 @@ impl LentMemory {
     }
 
     /// The first `len` bytes of `extents`, if they have that many and all can be taken.
-    pub(crate) fn take_object(&mut self, extents: &[Extent], len: u64) -> Option<Scattered> {
-        let (mut object, mut left) = (Scattered(Vec::new()), len);
+    pub(crate) fn take_object(&mut self, extents: &[Extent], len: u64) -> Option<ObjectBuffers> {
+        let (mut object, mut left) = (ObjectBuffers(Vec::new()), len);
         for extent in extents {
             let len = extent.len.min(left);
             object.0.extend(self.take(Extent { len, ..*extent }));
@@ -71,9 +71,9 @@ impl LentMemory {
 }
 
 /// The memory of one object, in order.
-pub(crate) struct Scattered(pub(crate) Vec<Buffer>);
+pub(crate) struct ObjectBuffers(pub(crate) Vec<Buffer>);
 
-impl Scattered {
+impl ObjectBuffers {
     /// `target` must be at least as long as the object.
     pub(crate) fn copy_out(&self, mut target: &mut [u8]) {
         for piece in &self.0 {

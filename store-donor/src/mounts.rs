@@ -9,9 +9,8 @@ use parking_lot::Mutex;
 use tokio::task::JoinSet;
 use transfer_engine::Engine;
 
+use crate::config::MAX_MOUNTS;
 use crate::{Backing, Config, Donor, Error, random_id};
-
-pub(crate) const MAX_MOUNTS: usize = 1024;
 
 /// The memory that a process has mounted. Dropping it withdraws all of that, in the background.
 pub struct Mounts {
@@ -29,12 +28,12 @@ struct Mount {
     /// `None` once it is unmounted, and its donor is leaving.
     id: Option<MountId>,
     donor: Arc<Donor>,
-    range: Option<Range>,
+    range: Option<FileRangeId>,
 }
 
 /// A range of a file, by whatever path.
 #[derive(Clone, Copy, PartialEq, Eq)]
-struct Range {
+struct FileRangeId {
     device: u64,
     inode: u64,
     offset: u64,
@@ -62,10 +61,8 @@ impl Mounts {
     /// A range of a file that is mounted here already gets a further id, and stays until each of
     /// its ids is unmounted. So a caller can replace a mount before it lets go of the old one.
     pub async fn mount(&self, backing: Backing, capacity: usize) -> Result<MountId, Error> {
-        let (id, range) = (
-            MountId(random_id(), random_id()),
-            range_of(&backing, capacity),
-        );
+        let id = MountId(random_id(), random_id());
+        let range = range_of(&backing, capacity);
         let mount = |donor| Mount {
             id: Some(id),
             donor,
@@ -73,12 +70,12 @@ impl Mounts {
         };
         {
             let mut mounts = self.mounts.lock();
-            mounts.retain(|it| it.id.is_some() || !it.donor.has_left());
+            mounts.retain(|it| it.id.is_some() || !it.donor.service.has_left());
             if mounts.len() >= MAX_MOUNTS {
                 return Err(Error::TooManyMounts);
             }
-            let is_same =
-                |it: &&Mount| range.is_some() && it.range == range && !it.donor.is_leaving();
+            let is_staying = |it: &Mount| !it.donor.service.deadline.is_set();
+            let is_same = |it: &&Mount| range.is_some() && it.range == range && is_staying(it);
             if let Some(donor) = mounts.iter().find(is_same).map(|it| it.donor.clone()) {
                 mounts.push(mount(donor));
                 return Ok(id);
@@ -125,12 +122,7 @@ impl Mounts {
 
     /// Has every mount [hand its objects over](Donor::hand_over) and leave.
     pub async fn hand_over(&self, within: Duration) {
-        let all = self
-            .mounts
-            .lock()
-            .iter()
-            .map(|it| it.donor.clone())
-            .collect();
+        let all = Vec::from_iter(self.mounts.lock().iter().map(|it| it.donor.clone()));
         hand_over(all, within).await;
     }
 }
@@ -152,12 +144,12 @@ async fn hand_over(donors: Vec<Arc<Donor>>, within: Duration) {
 }
 
 /// `None` also for a file that is out of reach, which its donor then explains.
-fn range_of(backing: &Backing, len: usize) -> Option<Range> {
+fn range_of(backing: &Backing, len: usize) -> Option<FileRangeId> {
     let Backing::File { path, offset } = backing else {
         return None;
     };
     let metadata = path.metadata().ok()?;
-    Some(Range {
+    Some(FileRangeId {
         device: metadata.dev(),
         inode: metadata.ino(),
         offset: *offset,

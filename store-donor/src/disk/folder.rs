@@ -9,7 +9,7 @@ use std::time::Duration;
 use rustix::fs::{OFlags, fcntl_getfl, fcntl_setfl};
 
 use super::lock::Lock;
-use super::state::{State, Unusable};
+use super::state::{FolderState, Unusable};
 
 const MAX_STATE_BYTES: u64 = 4096;
 
@@ -24,44 +24,44 @@ const REMAINS: [&str; 3] = [USER, OWNER, "store"];
 pub(super) struct Folder {
     path: PathBuf,
     state_file: File,
-    /// As this life began.
-    state: State,
+    /// As it was at the start.
+    state: FolderState,
     // Dropped in this order, so that the next owner finds no user.
     _user: Lock,
     _owner: Option<Lock>,
 }
 
 impl Folder {
-    /// Starts a life as the owner of `path`, which is made if need be. `None` if its present owner or
+    /// Becomes the owner of `path`, which is made if need be. `None` if its present owner or
     /// its user does not let go in time.
     pub(super) fn claim(
         path: &Path,
-        owner_patience: Duration,
-        user_patience: Duration,
+        owner_timeout: Duration,
+        user_timeout: Duration,
     ) -> io::Result<Option<Self>> {
         // The objects are users' prompts.
         DirBuilder::new().recursive(true).mode(0o700).create(path)?;
-        match Lock::take_within(path, OWNER, owner_patience)? {
-            Some(owner) => Self::enter(path, Some(owner), user_patience),
+        match Lock::take_within(path, OWNER, owner_timeout)? {
+            Some(owner) => Self::enter(path, Some(owner), user_timeout),
             None => Ok(None),
         }
     }
 
     /// The same for one given subfolder, which it is an error not to get.
-    pub(super) fn claim_within(path: &Path, patience: Duration) -> io::Result<Self> {
-        Self::claim(path, patience, patience)?.ok_or_else(|| {
+    pub(super) fn claim_within(path: &Path, timeout: Duration) -> io::Result<Self> {
+        Self::claim(path, timeout, timeout)?.ok_or_else(|| {
             let reason = format!("another donor still holds {path:?}");
             io::Error::new(io::ErrorKind::ResourceBusy, reason)
         })
     }
 
-    /// Starts a life in an unused subfolder, which is to end once that [`is_claimed`].
+    /// Starts to use an unused subfolder, which is to be left once it [`is_claimed`].
     pub(super) fn adopt(path: &Path) -> io::Result<Option<Self>> {
         Self::enter(path, None, Duration::ZERO)
     }
 
-    fn enter(path: &Path, owner: Option<Lock>, patience: Duration) -> io::Result<Option<Self>> {
-        let Some(user) = Lock::take_within(path, USER, patience)? else {
+    fn enter(path: &Path, owner: Option<Lock>, timeout: Duration) -> io::Result<Option<Self>> {
+        let Some(user) = Lock::take_within(path, USER, timeout)? else {
             return Ok(None);
         };
         // This is the lock of format 1, whose donors keep out by themselves once the state is saved.
@@ -71,7 +71,7 @@ impl Folder {
             Err(TryLockError::WouldBlock) => return Ok(None),
             Err(TryLockError::Error(error)) => return Err(error),
         }
-        let state = start_life(path, &state_file);
+        let state = count_start(path, &state_file);
         state_file.unlock()?;
         Ok(Some(Self {
             path: path.to_owned(),
@@ -86,7 +86,7 @@ impl Folder {
         &self.path
     }
 
-    pub(super) fn state(&self) -> State {
+    pub(super) fn state(&self) -> FolderState {
         self.state
     }
 
@@ -113,7 +113,7 @@ impl Folder {
     }
 
     pub(super) fn mark_joined(&self) -> io::Result<()> {
-        let joined = State {
+        let joined = FolderState {
             is_migrated: false,
             ..self.state
         };
@@ -171,10 +171,10 @@ pub(super) fn store_of(path: &Path) -> Option<String> {
     store.ok().filter(|it| !it.is_empty())
 }
 
-fn start_life(path: &Path, file: &File) -> io::Result<State> {
+fn count_start(path: &Path, file: &File) -> io::Result<FolderState> {
     let mut bytes = Vec::new();
     file.take(MAX_STATE_BYTES).read_to_end(&mut bytes)?;
-    let mut state = match State::decode(&bytes) {
+    let mut state = match FolderState::decode(&bytes) {
         Ok(state) => state,
         Err(reason @ Unusable::Later(_)) => {
             let advice = format!("{path:?}: {reason}");
@@ -185,7 +185,7 @@ fn start_life(path: &Path, file: &File) -> io::Result<State> {
                 tracing::warn!(folder = ?path, "the disk starts empty, since {reason}");
             }
             // No record of the journal is intact under another id.
-            let state = State::of_new_donor();
+            let state = FolderState::of_new_donor();
             file.set_len(state.encode().len() as u64)?;
             state
         }
@@ -195,7 +195,7 @@ fn start_life(path: &Path, file: &File) -> io::Result<State> {
     Ok(state)
 }
 
-fn save(file: &File, state: State) -> io::Result<()> {
+fn save(file: &File, state: FolderState) -> io::Result<()> {
     file.write_all_at(&state.encode(), 0)?;
     file.sync_data()
 }
@@ -216,15 +216,15 @@ fn open_private(path: &Path) -> io::Result<File> {
 mod tests {
     use std::thread;
 
-    use super::super::{Parent, state};
+    use super::super::{ParentFolder, state};
     use super::*;
 
     fn claim(parent: &Path) -> io::Result<Folder> {
-        Parent::new(parent, "").claim(0)
+        ParentFolder::new(parent, "").claim(0)
     }
 
     #[test]
-    fn a_subfolder_has_one_donor_at_a_time_and_counts_its_lives() {
+    fn a_subfolder_has_one_donor_at_a_time_and_counts_its_starts() {
         let parent = tempfile::tempdir().unwrap();
         let [first, second] = [(); 2].map(|()| claim(parent.path()).unwrap());
         assert!(first.path != second.path && first.state.donor != second.state.donor);

@@ -4,10 +4,10 @@ use std::time::Duration;
 
 use prost::Message;
 
-use super::checksum;
+use super::checksum::checksum;
 use super::record::{self, Record};
-use super::state::State;
-use crate::manifest::Manifest;
+use super::state::FolderState;
+use crate::core::manifest::Manifest;
 
 const DONOR: u64 = 7;
 
@@ -18,10 +18,10 @@ pub fn read_state_back(bytes: &[u8], is_sealed: bool) {
     if is_sealed {
         bytes.extend(checksum(&[&bytes]).to_le_bytes());
     }
-    if let Ok(state) = State::decode(&bytes) {
+    if let Ok(state) = FolderState::decode(&bytes) {
         let saved = state.encode();
         assert_eq!(
-            (saved.len(), State::decode(&saved)),
+            (saved.len(), FolderState::decode(&saved)),
             (bytes.len(), Ok(state))
         );
     }

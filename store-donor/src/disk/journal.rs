@@ -12,42 +12,42 @@ use std::{io, mem};
 use prost::Message;
 use store_protocol::Id;
 
-use super::listing::Listing;
-use super::medium::Medium;
-use super::ranges::Ranges;
+use super::file::DiskFile;
+use super::index::JournalIndex;
+use super::ranges::RangeSet;
 use super::record::{Record, seal};
 
 const LEAST_GROWTH_BYTES: u64 = 16 << 10;
 
 pub(super) struct Journal {
-    file: Arc<dyn Medium>,
+    file: Arc<dyn DiskFile>,
     donor: u64,
     len: u64,
     places: HashMap<Id, Range<u64>>,
-    gaps: Ranges,
+    gaps: RangeSet,
     gap_bytes: u64,
     /// Where the search for a gap goes on, so that records of one time share pages.
     cursor: u64,
 }
 
 impl Journal {
-    /// From then on it durably lists no other copies than those of `listing`, which is up to date.
+    /// From then on it durably lists no other copies than those of `index`, which is up to date.
     pub(super) fn open(
-        file: Arc<dyn Medium>,
+        file: Arc<dyn DiskFile>,
         donor: u64,
-        listing: &mut Listing,
+        index: &mut JournalIndex,
     ) -> io::Result<Self> {
         let mut journal = Self {
             file,
             donor,
-            len: listing.bytes.len() as u64,
-            places: mem::take(&mut listing.places),
-            gaps: Ranges::default(),
+            len: index.bytes.len() as u64,
+            places: mem::take(&mut index.places),
+            gaps: RangeSet::default(),
             gap_bytes: 0,
             cursor: 0,
         };
-        for gap in listing.gaps() {
-            journal.clear(gap, &listing.bytes)?;
+        for gap in index.gaps() {
+            journal.clear(gap, &index.bytes)?;
         }
         // A killed donor leaves forgets in the page cache, which now count as done.
         journal.sync()?;
@@ -57,21 +57,21 @@ impl Journal {
     pub(super) fn list(&mut self, record: &Record) -> io::Result<()> {
         let bytes = seal(self.donor, &record.encode_to_vec());
         let place = self.make_room(bytes.len() as u64)?;
-        // A write that fails may have landed, so its place is struck like any other.
+        // A write that fails may have landed, so its place is erased like any other.
         self.places.insert(record.copy.placement, place.clone());
         self.file.write(&bytes, place.start)
     }
 
     /// Says whether any of them was listed.
-    pub(super) fn strike(&mut self, placements: &[Id]) -> io::Result<bool> {
-        let mut struck = Ranges::default();
+    pub(super) fn erase(&mut self, placements: &[Id]) -> io::Result<bool> {
+        let mut erased = RangeSet::default();
         let places = placements.iter().filter_map(|it| self.places.remove(it));
-        places.for_each(|it| struck.insert(it));
-        for place in struck.starting_from(0) {
+        places.for_each(|it| erased.insert(it));
+        for place in erased.starting_from(0) {
             self.file.write_zeros(place.clone())?;
             self.add_gap(place);
         }
-        Ok(!struck.is_empty())
+        Ok(!erased.is_empty())
     }
 
     pub(super) fn sync(&self) -> io::Result<()> {
@@ -108,7 +108,7 @@ impl Journal {
         Some(gaps.find(|it| it.end - it.start >= len)?.start)
     }
 
-    /// Zeros come first, so that a full file system refuses those and never a record or its strike.
+    /// Zeros come first, so that a full file system refuses those and never a record or its erasure.
     fn grow(&mut self, least: u64) -> io::Result<u64> {
         let start = self.len;
         let mut end = start + least.max(start / 8).max(LEAST_GROWTH_BYTES);

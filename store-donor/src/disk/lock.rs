@@ -17,18 +17,18 @@ use rustix::io::Errno;
 
 const POLL: Duration = Duration::from_millis(5);
 
-static LISTED: Mutex<BTreeSet<Key>> = Mutex::new(BTreeSet::new());
+static REGISTERED: Mutex<BTreeSet<LockId>> = Mutex::new(BTreeSet::new());
 
 /// A process, since a child inherits the list, a folder's device and inode, and a file's name.
-type Key = (u32, u64, u64, &'static str);
+type LockId = (u32, u64, u64, &'static str);
 
 pub(super) struct Lock {
     // Dropped in this order.
     _file: File,
-    _listing: Listing,
+    _registration: Registration,
 }
 
-struct Listing(Key);
+struct Registration(LockId);
 
 impl Lock {
     /// Locks the file `name`. `None` if another donor holds it, or has deleted the folder.
@@ -41,11 +41,11 @@ impl Lock {
 
     fn try_take_existing(folder: &Path, name: &'static str) -> io::Result<Option<Self>> {
         let (inode, path) = (folder.metadata()?, folder.join(name));
-        let key = (process::id(), inode.dev(), inode.ino(), name);
-        if !LISTED.lock().insert(key) {
+        let id = (process::id(), inode.dev(), inode.ino(), name);
+        if !REGISTERED.lock().insert(id) {
             return Ok(None);
         }
-        let listing = Listing(key);
+        let registration = Registration(id);
         let file = File::options()
             .append(true)
             .create(true)
@@ -54,7 +54,7 @@ impl Lock {
         match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) if file.metadata()?.ino() == path.metadata()?.ino() => Ok(Some(Self {
                 _file: file,
-                _listing: listing,
+                _registration: registration,
             })),
             Ok(()) | Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
             Err(error) => Err(error.into()),
@@ -64,9 +64,9 @@ impl Lock {
     pub(super) fn take_within(
         folder: &Path,
         name: &'static str,
-        patience: Duration,
+        timeout: Duration,
     ) -> io::Result<Option<Self>> {
-        let deadline = Instant::now() + patience;
+        let deadline = Instant::now() + timeout;
         loop {
             match Self::try_take(folder, name)? {
                 None if Instant::now() < deadline => thread::sleep(POLL),
@@ -76,8 +76,8 @@ impl Lock {
     }
 }
 
-impl Drop for Listing {
+impl Drop for Registration {
     fn drop(&mut self) {
-        LISTED.lock().remove(&self.0);
+        REGISTERED.lock().remove(&self.0);
     }
 }

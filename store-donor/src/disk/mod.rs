@@ -3,18 +3,20 @@
 //! The master says where in the data file each copy lies, as it does for memory. No order waits for
 //! the disk for long: bytes that are spilled go into a buffer, and threads of their own do the I/O.
 
+mod checksum;
+mod file;
 mod folder;
 #[cfg(fuzzing)]
 pub mod fuzzing;
+mod index;
 mod journal;
-mod listing;
+mod journal_writer;
 mod lock;
-mod medium;
 mod parent;
 mod ranges;
 mod reader;
 mod record;
-mod recorder;
+mod shared;
 mod space;
 mod state;
 mod succession;
@@ -22,38 +24,37 @@ mod succession;
 mod tests;
 mod writer;
 
-use std::collections::HashMap;
 use std::num::NonZeroU64;
 use std::path::Path;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, mpsc as sync_mpsc};
 use std::time::Duration;
 use std::{io, mem, thread};
 
-use crc_fast::{CrcAlgorithm, Digest};
-use memmap2::{Advice, MmapMut};
 use parking_lot::Mutex;
 use store_protocol::limits::{DISK_BLOCK_BYTES, MAX_LENT_BYTES};
-use store_protocol::{Commit, DiskOffer, Extent, Id, Load, Pinning};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
+use store_protocol::{Commit, DiskOffer, Id, Load, Pinning};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+use tokio::task::spawn_blocking;
 use tokio::time::{Instant, timeout, timeout_at};
 use tokio_util::sync::CancellationToken;
 
+use self::file::{DiskFile, aligned};
 use self::folder::Folder;
 pub(crate) use self::folder::is_claimed;
+use self::index::JournalIndex;
 use self::journal::Journal;
-use self::listing::Listing;
-use self::medium::Medium;
-pub(crate) use self::parent::Parent;
-use self::ranges::Ranges;
+use self::journal_writer::{JournalJob, JournalWriter};
+pub(crate) use self::parent::ParentFolder;
+use self::ranges::RangeSet;
 use self::reader::Readers;
-use self::recorder::{Entry, Recorder};
-use self::space::{Pool, Space};
-pub(crate) use self::succession::Preview;
-use self::writer::{Job, Writer};
+use self::shared::{Location, Shared, SpillBatch, padded_len};
+use self::space::{PoolLimit, Space};
+pub(crate) use self::succession::JournalPreview;
+use self::writer::{Writer, WriterJob};
 use crate::DiskConfig;
-use crate::ledger::{Legacy, Spilling};
-use crate::memory::{LentMemory, Scattered};
+use crate::core::{DiskContents, PendingSpill};
+use crate::memory::{LentMemory, ObjectBuffers};
 
 /// The bytes that wait to be written. A larger object waits alone.
 const BUFFER_BYTES: u32 = 256 << 20;
@@ -61,220 +62,155 @@ const BUFFER_BYTES: u32 = 256 << 20;
 /// Spills are gathered to about this size, since the disk prefers few large writes.
 const BATCH_BYTES: usize = 4 << 20;
 
-/// How long a write or a forget stays unsynced if nobody asks.
-const SYNC_INTERVAL: Duration = Duration::from_secs(1);
-
 /// Enough to write a full buffer at 15 MB/s.
 const CLOSE_TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A [`DiskConfig`] without its folder.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Bounds {
-    pub(crate) capacity: u64,
-    pub(crate) max_objects: Option<NonZeroU64>,
-    pub(crate) is_granted: bool,
-    pub(crate) pool_bytes: Option<u64>,
-}
-
-impl Bounds {
-    fn of(capacity: u64) -> Self {
-        Self {
-            capacity,
-            ..Self::default()
-        }
-    }
-}
-
 pub(crate) struct Disk {
-    bounds: Bounds,
+    config: DiskConfig,
     folder: Arc<Folder>,
-    shelf: Arc<Shelf>,
+    shared: Arc<Shared>,
     readers: Readers,
     buffer: Arc<Semaphore>,
-    jobs: sync_mpsc::Sender<Job>,
-    entries: sync_mpsc::Sender<Entry>,
+    jobs: sync_mpsc::Sender<WriterJob>,
+    journal_jobs: sync_mpsc::Sender<JournalJob>,
     unwritten: mpsc::UnboundedReceiver<Vec<Commit>>,
-}
-
-/// What the threads share.
-struct Shelf {
-    data: Arc<dyn Medium>,
-    offered_bytes: AtomicU64,
-    reserved_bytes: AtomicU64,
-    /// What a stop may have to write at once.
-    memory_bytes: AtomicU64,
-    copies: Mutex<HashMap<Id, Stored>>,
-}
-
-#[derive(Clone)]
-enum Stored {
-    /// At this offset of a batch that is yet to be written.
-    Buffered(Arc<Batch>, usize),
-    Written {
-        checksum: u64,
-        extents: Box<[Extent]>,
-    },
-}
-
-impl Stored {
-    fn is_in(&self, batch: &Arc<Batch>) -> bool {
-        matches!(self, Self::Buffered(own, _) if Arc::ptr_eq(own, batch))
-    }
-}
-
-/// The bytes of some spills, each padded to whole blocks.
-struct Batch {
-    bytes: MmapMut,
-    _room: OwnedSemaphorePermit,
 }
 
 impl Disk {
     /// Opens a subfolder of the configured folder, for the store whose master is at `store`.
-    pub(crate) async fn open(config: &DiskConfig, store: &str) -> io::Result<(Self, Legacy)> {
-        let bounds = Bounds {
-            capacity: config.capacity,
-            max_objects: config.max_objects,
-            is_granted: config.is_granted,
-            pool_bytes: config.pool_bytes,
+    pub(crate) async fn open(config: &DiskConfig, store: &str) -> io::Result<(Self, DiskContents)> {
+        let (parent, config) = (ParentFolder::new(&config.folder, store), config.clone());
+        check_capacity(config.capacity)?;
+        let open = move || {
+            Self::open_folder(
+                parent.claim(config.capacity)?,
+                config,
+                JournalIndex::default(),
+            )
         };
-        let parent = Parent::new(&config.folder, store);
-        let claim = move || parent.claim(bounds.capacity);
-        Self::open_with(bounds, Listing::default(), claim).await
+        spawn_blocking(open).await?
     }
 
     /// Opens a subfolder that has no donor, at the size that it has. `None` if it is in use.
-    pub(crate) async fn adopt(subfolder: &Path) -> io::Result<Option<(Self, Legacy)>> {
+    pub(crate) async fn adopt(subfolder: &Path) -> io::Result<Option<(Self, DiskContents)>> {
         let path = subfolder.to_owned();
         let adopt = move || {
             let folder = Folder::adopt(&path)?;
             let capacity = folder::data_bytes(&path).clamp(DISK_BLOCK_BYTES, MAX_LENT_BYTES);
-            let open =
-                |folder| Self::open_blocking(folder, Bounds::of(capacity), Listing::default());
+            let config = DiskConfig::new(path, capacity);
+            let open = |folder| Self::open_folder(folder, config, JournalIndex::default());
             folder.map(open).transpose()
         };
-        tokio::task::spawn_blocking(adopt).await?
+        spawn_blocking(adopt).await?
     }
 
-    /// Opens one [subfolder](Self::subfolder), and waits up to `patience` for its donor to close it.
+    /// Opens the [subfolder](Self::subfolder) that `config` names, and waits up to `timeout` for its
+    /// donor to close it.
     async fn open_subfolder(
-        subfolder: &Path,
-        bounds: Bounds,
-        patience: Duration,
-        listing: Listing,
-    ) -> io::Result<(Self, Legacy)> {
-        let path = subfolder.to_owned();
-        Self::open_with(bounds, listing, move || {
-            Folder::claim_within(&path, patience)
-        })
-        .await
+        config: DiskConfig,
+        timeout: Duration,
+        index: JournalIndex,
+    ) -> io::Result<(Self, DiskContents)> {
+        check_capacity(config.capacity)?;
+        let open = move || {
+            let folder = Folder::claim_within(&config.folder, timeout)?;
+            Self::open_folder(folder, config, index)
+        };
+        spawn_blocking(open).await?
     }
 
-    async fn open_with(
-        bounds: Bounds,
-        listing: Listing,
-        claim: impl FnOnce() -> io::Result<Folder> + Send + 'static,
-    ) -> io::Result<(Self, Legacy)> {
-        if !(DISK_BLOCK_BYTES..=MAX_LENT_BYTES).contains(&bounds.capacity) {
-            let advice = "a donor lends 4 KiB to 512 TiB of disk";
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, advice));
-        }
-        tokio::task::spawn_blocking(move || Self::open_blocking(claim()?, bounds, listing)).await?
-    }
-
-    fn open_blocking(
+    fn open_folder(
         folder: Folder,
-        bounds: Bounds,
-        listing: Listing,
-    ) -> io::Result<(Self, Legacy)> {
+        config: DiskConfig,
+        index: JournalIndex,
+    ) -> io::Result<(Self, DiskContents)> {
         let (journal, data) = folder.open_files()?;
         let data = Arc::new(data);
-        let pool = bounds
-            .pool_bytes
-            .and_then(|it| Pool::around(folder.path(), it));
-        let space = Space::reserve(&journal, &data, bounds.capacity, pool)?;
-        let (disk, legacy) = Self::start(folder, Arc::new(journal), data, space, listing)?;
-        Ok((Self { bounds, ..disk }, legacy))
+        let pool = (config.pool_bytes).and_then(|it| PoolLimit::around(folder.path(), it));
+        let space = Space::reserve(&journal, &data, config.capacity, pool)?;
+        Self::start(config, folder, Arc::new(journal), data, space, index)
     }
 
     fn start(
+        config: DiskConfig,
         folder: Folder,
-        journal: Arc<dyn Medium>,
-        data: Arc<dyn Medium>,
+        journal: Arc<dyn DiskFile>,
+        data: Arc<dyn DiskFile>,
         space: Space,
-        mut listing: Listing,
-    ) -> io::Result<(Self, Legacy)> {
+        mut index: JournalIndex,
+    ) -> io::Result<(Self, DiskContents)> {
         // What lies past a smaller offer is for the master to evict, if it may.
         let bytes = space.reserved();
         let (state, folder) = (folder.state(), Arc::new(folder));
-        let copies = listing.update(&*journal, state.donor, bytes)?;
-        let journal = Journal::open(journal, state.donor, &mut listing)?;
-        tracing::info!(folder = ?folder.path(), bytes, copies = listing.copies.len(), "opened the disk");
+        let copies = index.update(&*journal, state.donor, bytes)?;
+        let journal = Journal::open(journal, state.donor, &mut index)?;
+        tracing::info!(folder = ?folder.path(), bytes, copies = index.copies.len(), "opened the disk");
 
-        let shelf = Arc::new(Shelf {
+        let shared = Arc::new(Shared {
             data,
             offered_bytes: space.offered().into(),
             reserved_bytes: bytes.into(),
             memory_bytes: 0.into(),
-            copies: Mutex::new(listing.copies),
+            copies: Mutex::new(index.copies),
         });
-        let legacy = Legacy {
+        let contents = DiskContents {
             donor: state.donor,
             start_count: state.start_count,
             copies: copies.into_iter().map(without_soft_pin).collect(),
             is_migrated: state.is_migrated,
         };
         let (report, unwritten) = mpsc::unbounded_channel();
-        let (entries, recorder) = Recorder::start(folder.clone(), journal)?;
+        let (journal_jobs, journal_writer) = JournalWriter::start(folder.clone(), journal)?;
         let writer = Writer {
-            shelf: shelf.clone(),
+            shared: shared.clone(),
             folder: folder.clone(),
-            entries: entries.clone(),
-            recorder,
+            journal_jobs: journal_jobs.clone(),
+            journal_writer,
             unwritten: report,
-            stale: Ranges::default(),
+            stale: RangeSet::default(),
             // A crash may have left forgotten bytes anywhere.
-            erasing: listing.used.gaps_below(shelf.data.len()?),
-            used: listing.used,
+            erasing: index.used.gaps_below(shared.data.len()?),
+            used: index.used,
             space,
             is_dirty: true,
             syncing: None,
         };
         let disk = Self {
-            bounds: Bounds::of(bytes),
+            config,
             folder,
             jobs: writer.start()?,
-            entries,
-            readers: Readers::start(&shelf)?,
-            shelf,
+            journal_jobs,
+            readers: Readers::start(&shared)?,
+            shared,
             buffer: Arc::new(Semaphore::new(BUFFER_BYTES as usize)),
             unwritten,
         };
-        Ok((disk, legacy))
+        Ok((disk, contents))
     }
 
     pub(crate) fn subfolder(&self) -> &Path {
         self.folder.path()
     }
 
-    pub(crate) fn bounds(&self) -> Bounds {
-        self.bounds
+    pub(crate) fn config(&self) -> &DiskConfig {
+        &self.config
     }
 
     /// The space in which copies may lie. It exceeds the [offer](Self::offer) while the disk shrinks.
     pub(crate) fn reserved_bytes(&self) -> u64 {
-        self.shelf.reserved_bytes.load(Ordering::Relaxed)
+        self.shared.reserved_bytes.load(Ordering::Relaxed)
     }
 
     /// Has a disk that grows with its use stay ahead by this much more.
     pub(crate) fn keep_room_for(&self, memory_bytes: u64) {
-        (self.shelf.memory_bytes).store(memory_bytes, Ordering::Relaxed);
+        (self.shared.memory_bytes).store(memory_bytes, Ordering::Relaxed);
     }
 
     /// What the master may use of it at the moment.
     pub(crate) fn offer(&self) -> DiskOffer {
         DiskOffer {
-            bytes: self.shelf.offered_bytes.load(Ordering::Relaxed),
-            objects: self.bounds.max_objects.map(NonZeroU64::get),
+            bytes: self.shared.offered_bytes.load(Ordering::Relaxed),
+            objects: self.config.max_objects.map(NonZeroU64::get),
         }
     }
 
@@ -282,7 +218,7 @@ impl Disk {
     /// no room by the `deadline`.
     pub(crate) async fn spill(
         &self,
-        spills: Vec<Spilling>,
+        spills: Vec<PendingSpill>,
         memory: &mut LentMemory,
         deadline: Instant,
     ) -> Vec<Commit> {
@@ -308,7 +244,7 @@ impl Disk {
     /// Resolves once the spills so far have left the buffer. Dropping the future changes nothing.
     pub(crate) fn flush(&self) -> impl Future<Output = ()> + Send + use<> {
         let (done, flushed) = oneshot::channel();
-        let _ = self.jobs.send(Job::Flush(done));
+        let _ = self.jobs.send(WriterJob::Flush(done));
         async { _ = flushed.await }
     }
 
@@ -321,22 +257,22 @@ impl Disk {
     pub(crate) fn load(
         &self,
         load: Load,
-        target: Scattered,
+        target: ObjectBuffers,
         cancel: CancellationToken,
-    ) -> impl Future<Output = (Scattered, bool)> + use<> {
+    ) -> impl Future<Output = (ObjectBuffers, bool)> + use<> {
         self.readers.load(load, target, cancel)
     }
 
     /// Forgets copies, without waiting. Call it before a spill that takes their space.
     pub(crate) fn forget(&self, placements: &[Id]) {
-        let mut copies = self.shelf.copies.lock();
+        let mut copies = self.shared.copies.lock();
         let forgotten = placements.iter().filter_map(|it| copies.remove_entry(it));
         self.record_forgets(forgotten);
     }
 
     /// Forgets every copy, without waiting.
     pub(crate) fn wipe(&self) {
-        let copies = mem::take(&mut *self.shelf.copies.lock());
+        let copies = mem::take(&mut *self.shared.copies.lock());
         if !copies.is_empty() {
             tracing::warn!(
                 copies = copies.len(),
@@ -347,26 +283,26 @@ impl Disk {
     }
 
     /// Notes that a master has accepted the contents, which are then no longer
-    /// [migrated](Legacy::is_migrated). It does not wait, and is durable like a forget.
+    /// [migrated](DiskContents::is_migrated). It does not wait, and is durable like a forget.
     pub(crate) fn mark_joined(&self) {
-        let _ = self.entries.send(Entry::Joined);
+        let _ = self.journal_jobs.send(JournalJob::Joined);
     }
 
     /// Resolves once all that was forgotten before this call is sure not to come back. Once it has
     /// failed it always will. Dropping the future changes nothing.
     pub(crate) fn sync(&self) -> impl Future<Output = io::Result<()>> + Send + Sync + use<> {
         let (done, synced) = oneshot::channel();
-        let _ = self.entries.send(Entry::Sync(done));
+        let _ = self.journal_jobs.send(JournalJob::Sync(done));
         async { synced.await.map_err(io::Error::other)? }
     }
 
     /// Gives up on a disk that fails or hangs, without waiting. As far as it still takes orders, its
     /// subfolder starts empty next time, under a new id.
     pub(crate) fn abandon(self) {
-        let Self { folder, shelf, .. } = self;
+        let Self { folder, shared, .. } = self;
         let discard = move || {
             // The writer then passes over what is buffered.
-            drop(mem::take(&mut *shelf.copies.lock()));
+            drop(mem::take(&mut *shared.copies.lock()));
             if let Err(error) = folder.discard() {
                 tracing::warn!(folder = ?folder.path(), %error, "cannot empty the disk that was given up");
             }
@@ -380,7 +316,7 @@ impl Disk {
     pub(crate) async fn delete(self) -> io::Result<()> {
         let folder = self.folder.clone();
         self.close_erasing_for(Duration::ZERO).await?;
-        tokio::task::spawn_blocking(move || folder.delete()).await?
+        spawn_blocking(move || folder.delete()).await?
     }
 
     /// Writes what is buffered, erases what was forgotten, syncs, and frees the subfolder.
@@ -394,34 +330,34 @@ impl Disk {
         let (done, closed) = oneshot::channel();
         let jobs = self.jobs.clone();
         drop(self);
-        let _ = jobs.send(Job::Close(time, done));
+        let _ = jobs.send(WriterJob::Close(time, done));
         timeout(CLOSE_TIMEOUT, closed)
             .await?
             .map_err(io::Error::other)?
     }
 
     /// A copy that is still buffered needs no record: the writer will not list it.
-    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, Stored)>) {
+    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, Location)>) {
         let (mut placements, mut space) = (Vec::new(), Vec::new());
-        for (placement, stored) in forgotten {
-            if let Stored::Written { extents, .. } = stored {
+        for (placement, location) in forgotten {
+            if let Location::Written { extents, .. } = location {
                 placements.push(placement);
                 space.extend(extents);
             }
         }
         if !placements.is_empty() {
             // If a thread is gone, every sync fails.
-            let _ = self.entries.send(Entry::Forgotten(placements));
-            let _ = self.jobs.send(Job::Release(space));
+            let _ = self.journal_jobs.send(JournalJob::Forgotten(placements));
+            let _ = self.jobs.send(WriterJob::Release(space));
         }
     }
 
-    async fn new_batch(&self, len: usize, deadline: Instant) -> io::Result<Batch> {
+    async fn new_batch(&self, len: usize, deadline: Instant) -> io::Result<SpillBatch> {
         let share = u32::try_from(len).unwrap_or(u32::MAX).min(BUFFER_BYTES);
         let room = timeout_at(deadline, self.buffer.clone().acquire_many_owned(share)).await;
         let room =
             room.map_err(|_| io::Error::other("the disk is too slow for the rate of puts"))?;
-        Ok(Batch {
+        Ok(SpillBatch {
             bytes: aligned(len)?,
             _room: room.expect("the semaphore is never closed"),
         })
@@ -430,12 +366,12 @@ impl Disk {
     /// Fills `batch` and hands it to the writer. Returns the copies whose source cannot be had.
     fn enqueue(
         &self,
-        mut batch: Batch,
-        spills: Vec<Spilling>,
+        mut batch: SpillBatch,
+        spills: Vec<PendingSpill>,
         memory: &mut LentMemory,
     ) -> Vec<Commit> {
         let (mut parts, mut unsound, mut offset) = (Vec::new(), Vec::new(), 0);
-        for Spilling { copy, from } in spills {
+        for PendingSpill { copy, from } in spills {
             let Some(source) = memory.take_object(&from, copy.len) else {
                 unsound.push(copy);
                 continue;
@@ -448,13 +384,21 @@ impl Disk {
         }
         let batch = Arc::new(batch);
         let buffered = |(copy, offset): &(Commit, usize)| {
-            (copy.placement, Stored::Buffered(batch.clone(), *offset))
+            (copy.placement, Location::Buffered(batch.clone(), *offset))
         };
-        self.shelf.copies.lock().extend(parts.iter().map(buffered));
+        self.shared.copies.lock().extend(parts.iter().map(buffered));
         // The writer ends only when it is closed.
-        let _ = self.jobs.send(Job::Write { batch, parts });
+        let _ = self.jobs.send(WriterJob::Write { batch, parts });
         unsound
     }
+}
+
+fn check_capacity(bytes: u64) -> io::Result<()> {
+    if !(DISK_BLOCK_BYTES..=MAX_LENT_BYTES).contains(&bytes) {
+        let advice = "a donor lends 4 KiB to 512 TiB of disk";
+        return Err(io::Error::new(io::ErrorKind::InvalidInput, advice));
+    }
+    Ok(())
 }
 
 /// How long the donor was down is not known. A master that knows a soft pin keeps it.
@@ -465,26 +409,4 @@ fn without_soft_pin(mut copy: Commit) -> Commit {
         pin_and_group.set_pinning(Pinning::Unpinned);
     }
     copy
-}
-
-fn padded_len(copy: &Commit) -> usize {
-    copy.len.next_multiple_of(DISK_BLOCK_BYTES) as usize
-}
-
-/// Zeroed memory that suits direct I/O.
-fn aligned(len: usize) -> io::Result<MmapMut> {
-    let memory = MmapMut::map_anon(len)?;
-    // Only a hint, which spares most page faults.
-    let _ = memory.advise(Advice::HugePage);
-    Ok(memory)
-}
-
-fn digest() -> Digest {
-    Digest::new(CrcAlgorithm::Crc64Nvme)
-}
-
-fn checksum(parts: &[&[u8]]) -> u64 {
-    let mut digest = digest();
-    parts.iter().for_each(|part| digest.update(part));
-    digest.finalize()
 }

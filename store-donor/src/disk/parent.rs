@@ -22,14 +22,14 @@ const FOREIGN_ORPHANED_AFTER: Duration = Duration::from_secs(60 * 60);
 
 /// A shared folder, as the donors of one store see it.
 #[derive(Clone, Debug)]
-pub(crate) struct Parent {
+pub(crate) struct ParentFolder {
     path: PathBuf,
     /// The address of the store's master.
     store: String,
     unused_since: HashMap<PathBuf, Instant>,
 }
 
-impl Parent {
+impl ParentFolder {
     pub(crate) fn new(path: &Path, store: &str) -> Self {
         Self {
             path: path.to_owned(),
@@ -38,7 +38,7 @@ impl Parent {
         }
     }
 
-    /// Starts a life in the subfolder that is most likely the donor's own, and in a new one only if
+    /// Claims the subfolder that is most likely the donor's own, and a new one only if
     /// all have their donors. So the order in which donors start does not matter.
     pub(super) fn claim(&self, capacity: u64) -> io::Result<Folder> {
         let capacity = capacity - capacity % DISK_BLOCK_BYTES;
@@ -46,7 +46,7 @@ impl Parent {
         for (nth, path) in self.subfolders() {
             let (len, is_foreign) = (folder::data_bytes(&path), self.is_foreign(&path));
             let misfit = (is_foreign, len > capacity, len != capacity);
-            let attempt = |patience| (misfit, patience, len.abs_diff(capacity), nth);
+            let attempt = |timeout| (misfit, timeout, len.abs_diff(capacity), nth);
             attempts.push(attempt(Duration::ZERO));
             // Another store may be serving what it has adopted, which this one's master would wipe.
             attempts.extend((!is_foreign).then(|| attempt(RETURN_TIMEOUT)));
@@ -54,10 +54,10 @@ impl Parent {
         attempts.sort_unstable();
         let known = attempts
             .into_iter()
-            .map(|(_, patience, _, nth)| (nth, patience));
-        for (nth, patience) in known.chain((0..MAX_SUBFOLDERS).map(|nth| (nth, Duration::ZERO))) {
+            .map(|(_, timeout, _, nth)| (nth, timeout));
+        for (nth, timeout) in known.chain((0..MAX_SUBFOLDERS).map(|nth| (nth, Duration::ZERO))) {
             let path = self.path.join(format!("{PREFIX}{nth}"));
-            if let Some(folder) = Folder::claim(&path, Duration::ZERO, patience)? {
+            if let Some(folder) = Folder::claim(&path, Duration::ZERO, timeout)? {
                 // Only a hint, so a full file system must not stop the start.
                 let _ = folder.set_store(&self.store);
                 return Ok(folder);
@@ -72,11 +72,11 @@ impl Parent {
         let (mut orphans, mut unused_since) = (Vec::new(), HashMap::new());
         for (_, path) in self.subfolders().filter(|(_, it)| folder::is_unused(it)) {
             let since = self.unused_since.get(&path).copied().unwrap_or(now);
-            let patience = match self.is_foreign(&path) {
+            let timeout = match self.is_foreign(&path) {
                 true => FOREIGN_ORPHANED_AFTER,
                 false => ORPHANED_AFTER,
             };
-            match now - since >= patience {
+            match now - since >= timeout {
                 true => orphans.push(path),
                 false => _ = unused_since.insert(path, since),
             }
@@ -104,7 +104,7 @@ impl Parent {
 mod tests {
     use super::*;
 
-    fn claim(parent: &Parent, blocks: u64) -> Folder {
+    fn claim(parent: &ParentFolder, blocks: u64) -> Folder {
         let folder = parent.claim(blocks * DISK_BLOCK_BYTES).unwrap();
         let (_, data) = folder.open_files().unwrap();
         data.set_len(blocks * DISK_BLOCK_BYTES).unwrap();
@@ -114,7 +114,7 @@ mod tests {
     #[test]
     fn donors_of_other_sizes_and_stores_find_their_subfolders_in_any_order() {
         let root = tempfile::tempdir().unwrap();
-        let [red, blue] = ["red", "blue"].map(|it| Parent::new(root.path(), it));
+        let [red, blue] = ["red", "blue"].map(|it| ParentFolder::new(root.path(), it));
         let donors = [(&red, 9), (&red, 2), (&blue, 9), (&red, 5)];
         let first = donors.map(|(parent, blocks)| claim(parent, blocks));
         let ids = first.map(|it| it.state().donor);
@@ -127,9 +127,9 @@ mod tests {
     #[test]
     fn what_another_store_has_adopted_is_not_asked_back() {
         let root = tempfile::tempdir().unwrap();
-        let [red, blue] = ["red", "blue"].map(|it| Parent::new(root.path(), it));
+        let [red, blue] = ["red", "blue"].map(|it| ParentFolder::new(root.path(), it));
         let path = claim(&red, 1).path().to_owned();
-        let _ward = Folder::adopt(&path).unwrap().unwrap();
+        let _proxy = Folder::adopt(&path).unwrap().unwrap();
         let started = Instant::now();
         assert_ne!(claim(&blue, 1).path(), path);
         assert!(started.elapsed() < RETURN_TIMEOUT);
@@ -138,7 +138,7 @@ mod tests {
     #[test]
     fn a_user_s_folder_of_a_like_name_is_left_alone_and_so_are_files_in_a_subfolder() {
         let root = tempfile::tempdir().unwrap();
-        let mut parent = Parent::new(root.path(), "");
+        let mut parent = ParentFolder::new(root.path(), "");
         let theirs = root.path().join("kvferry-2");
         fs::create_dir(&theirs).unwrap();
         fs::write(theirs.join("data"), "theirs").unwrap();
@@ -157,7 +157,7 @@ mod tests {
     #[test]
     fn a_subfolder_is_an_orphan_after_a_while_unused_and_later_if_it_is_another_store_s() {
         let root = tempfile::tempdir().unwrap();
-        let [mut red, blue] = ["red", "blue"].map(|it| Parent::new(root.path(), it));
+        let [mut red, blue] = ["red", "blue"].map(|it| ParentFolder::new(root.path(), it));
         let [_held, own, foreign] = [&red, &red, &blue].map(|it| claim(it, 1));
         let [own, foreign] = [own, foreign].map(|it| it.path().to_owned());
         let start = Instant::now();

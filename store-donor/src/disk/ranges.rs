@@ -7,9 +7,9 @@ use store_protocol::Extent;
 
 /// The end of each range by its start. No two of them touch.
 #[derive(Debug, Default)]
-pub(super) struct Ranges(BTreeMap<u64, u64>);
+pub(super) struct RangeSet(BTreeMap<u64, u64>);
 
-impl Ranges {
+impl RangeSet {
     pub(super) fn insert(&mut self, Range { mut start, mut end }: Range<u64>) {
         if start >= end {
             return;
@@ -86,7 +86,7 @@ mod tests {
         #[test]
         fn it_holds_what_a_set_of_bits_does(edits in vec((any::<bool>(), 0..64_u64, 0..64_u64), 0..20)) {
             let bits_of = |range: Range<u64>| range.fold(0, |bits, at| bits | 1_u64 << at);
-            let (mut ranges, mut bits) = (Ranges::default(), 0);
+            let (mut ranges, mut bits) = (RangeSet::default(), 0);
             for (is_insert, start, end) in edits {
                 let edited = bits_of(start..end);
                 prop_assert_eq!(ranges.overlaps(&(start..end)), bits & edited != 0);

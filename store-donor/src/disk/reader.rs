@@ -14,8 +14,10 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::{Shelf, Stored, aligned, digest};
-use crate::memory::Scattered;
+use super::checksum::digest;
+use super::file::aligned;
+use super::shared::{Location, Shared};
+use crate::memory::ObjectBuffers;
 
 /// The reads that the disk has at once, and the most that each asks for.
 const DEPTH: usize = 16;
@@ -33,30 +35,30 @@ const TIMEOUT: Duration = Duration::from_secs(8);
 const BYTES_PER_FURTHER_SECOND: u64 = 32 << 20;
 
 /// The threads end once this is dropped.
-pub(super) struct Readers(mpsc::SyncSender<Job>);
+pub(super) struct Readers(mpsc::SyncSender<ReadJob>);
 
-struct Job {
+struct ReadJob {
     load: Load,
-    target: Arc<Target>,
+    target: Arc<LoadBuffers>,
     done: oneshot::Sender<io::Result<()>>,
 }
 
 /// The lent memory of a load. The disk never writes to it, so it can be taken back at any time.
-type Target = Mutex<Option<Scattered>>;
+type LoadBuffers = Mutex<Option<ObjectBuffers>>;
 
 struct Reader {
-    shelf: Arc<Shelf>,
+    shared: Arc<Shared>,
     piece: MmapMut,
 }
 
 impl Readers {
-    pub(super) fn start(shelf: &Arc<Shelf>) -> io::Result<Self> {
+    pub(super) fn start(shared: &Arc<Shared>) -> io::Result<Self> {
         let (jobs, queue) = mpsc::sync_channel(MAX_JOBS);
         let queue = Arc::new(Mutex::new(queue));
         for _ in 0..DEPTH {
-            let (shelf, piece, queue) = (shelf.clone(), aligned(PIECE_BYTES)?, queue.clone());
+            let (shared, piece, queue) = (shared.clone(), aligned(PIECE_BYTES)?, queue.clone());
             let thread = thread::Builder::new().name("kvferry-load".into());
-            thread.spawn(move || Reader { shelf, piece }.run(&queue))?;
+            thread.spawn(move || Reader { shared, piece }.run(&queue))?;
         }
         Ok(Self(jobs))
     }
@@ -64,13 +66,13 @@ impl Readers {
     pub(super) fn load(
         &self,
         load: Load,
-        target: Scattered,
+        target: ObjectBuffers,
         cancel: CancellationToken,
-    ) -> impl Future<Output = (Scattered, bool)> + use<> {
+    ) -> impl Future<Output = (ObjectBuffers, bool)> + use<> {
         let limit = TIMEOUT + Duration::from_secs(load.len / BYTES_PER_FURTHER_SECOND);
         let (target, (done, read)) = (Arc::new(Mutex::new(Some(target))), oneshot::channel());
         // A job that finds no room is dropped, which `read` tells.
-        let _ = self.0.try_send(Job {
+        let _ = self.0.try_send(ReadJob {
             load,
             target: target.clone(),
             done,
@@ -89,36 +91,38 @@ impl Readers {
 }
 
 impl Reader {
-    fn run(mut self, queue: &Mutex<mpsc::Receiver<Job>>) {
+    fn run(mut self, queue: &Mutex<mpsc::Receiver<ReadJob>>) {
         let next = || queue.lock().recv();
-        while let Ok(Job { load, target, done }) = next() {
+        while let Ok(ReadJob { load, target, done }) = next() {
             if !done.is_closed() {
                 let _ = done.send(self.read(&load, &target));
             }
         }
     }
 
-    fn read(&mut self, load: &Load, target: &Target) -> io::Result<()> {
-        let stored = self.shelf.copies.lock().get(&load.source).cloned();
-        match stored.ok_or_else(|| io::Error::other("it never got there"))? {
-            Stored::Buffered(batch, offset) => {
+    fn read(&mut self, load: &Load, target: &LoadBuffers) -> io::Result<()> {
+        let location = self.shared.copies.lock().get(&load.source).cloned();
+        match location.ok_or_else(|| io::Error::other("it never got there"))? {
+            Location::Buffered(batch, offset) => {
                 let parts = batch.bytes[offset..].chunks(PART_BYTES);
                 let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
                 parts.try_for_each(|(at, part)| copy_in(target, at, part))
             }
-            Stored::Written { checksum, .. } if self.read_file(load, target)? == checksum => Ok(()),
-            Stored::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
+            Location::Written { checksum, .. } if self.read_file(load, target)? == checksum => {
+                Ok(())
+            }
+            Location::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
         }
     }
 
     /// Returns the checksum of what it has read.
-    fn read_file(&mut self, load: &Load, target: &Target) -> io::Result<u64> {
+    fn read_file(&mut self, load: &Load, target: &LoadBuffers) -> io::Result<u64> {
         let (mut digest, mut done) = (digest(), 0);
         for extent in &load.from {
             for start in (0..extent.len).step_by(PIECE_BYTES) {
                 let len = (extent.len - start).min(PIECE_BYTES as u64);
                 let addr = extent.addr.saturating_add(start);
-                self.shelf
+                self.shared
                     .data
                     .read(&mut self.piece[..len as usize], addr)?;
                 for part in self.piece[..len.min(load.len - done) as usize].chunks(PART_BYTES) {
@@ -132,7 +136,7 @@ impl Reader {
     }
 }
 
-fn copy_in(target: &Target, offset: usize, bytes: &[u8]) -> io::Result<()> {
+fn copy_in(target: &LoadBuffers, offset: usize, bytes: &[u8]) -> io::Result<()> {
     let mut target = target.lock();
     let target = target
         .as_mut()

@@ -8,7 +8,7 @@ use std::ops::Range;
 use prost::Message;
 use store_protocol::Commit;
 
-use super::checksum;
+use super::checksum::checksum;
 
 const MARK: [u8; 4] = *b"kvfJ";
 /// Well above a key, a group's id and the extents of a badly fragmented disk.

@@ -23,14 +23,14 @@ const AHEAD_BYTES: u64 = 8 << 30;
 
 /// What a disk finds of its file system, and does to it.
 pub(super) trait Volume: Send {
-    fn room(&self) -> io::Result<Room>;
+    fn usage(&self) -> io::Result<VolumeUsage>;
 
     /// Makes the data file `len` long, and reserves what it gains over `from`.
     fn resize(&self, from: u64, len: u64) -> io::Result<()>;
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(super) struct VolumeUsage {
     total: u64,
     available: u64,
     /// By the data file.
@@ -53,7 +53,7 @@ impl Space {
         journal: &File,
         data: &Arc<File>,
         capacity: u64,
-        pool: Option<Pool>,
+        pool: Option<PoolLimit>,
     ) -> io::Result<Self> {
         let capacity = whole_blocks(capacity);
         let len = data.metadata()?.len();
@@ -61,8 +61,8 @@ impl Space {
             data.set_len(capacity)?;
         }
         let len = len.min(capacity).next_multiple_of(DISK_BLOCK_BYTES);
-        let room = data.room()?;
-        let fits = pool.is_none() && capacity <= room.available + room.held;
+        let usage = data.usage()?;
+        let fits = pool.is_none() && capacity <= usage.available + usage.held;
         if fits && data.resize(len, capacity).is_ok() {
             // Failing that, objects are served all the same, and only lack a record.
             let flags = FallocateFlags::KEEP_SIZE;
@@ -121,29 +121,29 @@ impl Space {
             volume.resize(self.len, self.offered)?;
             self.len = self.offered;
         }
-        let mut room = volume.room()?;
-        if self.len == self.offered && self.offered > room.share() + room.share() / 64 {
+        let mut usage = volume.usage()?;
+        if self.len == self.offered && self.offered > usage.share() + usage.share() / 64 {
             // In steps, since others may be giving up the same excess at this moment.
-            self.offered = whole_blocks(room.share().max(self.offered - self.offered / 8));
+            self.offered = whole_blocks(usage.share().max(self.offered - self.offered / 8));
             return Ok(());
         }
         let wanted = used_end.saturating_add(whole_blocks(memory_bytes) + AHEAD_BYTES);
         let wanted = wanted.min(self.capacity);
-        while self.offered < wanted.min(room.share()) {
+        while self.offered < wanted.min(usage.share()) {
             // And others may be taking the same room.
-            let step = whole_blocks(room.available / 16).max(DISK_BLOCK_BYTES);
-            let offered = wanted.min(room.share()).min(self.offered + step);
+            let step = whole_blocks(usage.available / 16).max(DISK_BLOCK_BYTES);
+            let offered = wanted.min(usage.share()).min(self.offered + step);
             if offered > self.len {
                 volume.resize(self.len, offered)?;
             }
             (self.offered, self.len) = (offered, self.len.max(offered));
-            room = volume.room()?;
+            usage = volume.usage()?;
         }
         Ok(())
     }
 }
 
-impl Room {
+impl VolumeUsage {
     /// A tenth of the file system is not to spare, or half of what a nearly full one has left.
     fn share(&self) -> u64 {
         let within_reach = self.available.saturating_add(self.held);
@@ -153,9 +153,9 @@ impl Room {
 }
 
 impl Volume for Arc<File> {
-    fn room(&self) -> io::Result<Room> {
+    fn usage(&self) -> io::Result<VolumeUsage> {
         let stat = fstatvfs(self)?;
-        Ok(Room {
+        Ok(VolumeUsage {
             total: stat.f_blocks.saturating_mul(stat.f_frsize),
             available: stat.f_bavail.saturating_mul(stat.f_frsize),
             held: self.metadata()?.blocks() * 512,
@@ -176,12 +176,12 @@ impl Volume for Arc<File> {
 }
 
 /// A limit on the disks in the folders of one root, which they share as they would a file system.
-pub(super) struct Pool {
+pub(super) struct PoolLimit {
     root: PathBuf,
     bytes: u64,
 }
 
-impl Pool {
+impl PoolLimit {
     pub(super) fn around(subfolder: &Path, bytes: u64) -> Option<Self> {
         let root = subfolder.parent()?.parent()?.to_owned();
         Some(Self { root, bytes })
@@ -197,15 +197,19 @@ impl Pool {
     }
 }
 
-impl Volume for (Arc<File>, Pool) {
-    fn room(&self) -> io::Result<Room> {
+impl Volume for (Arc<File>, PoolLimit) {
+    fn usage(&self) -> io::Result<VolumeUsage> {
         let (data, pool) = self;
-        let in_pool = Room {
+        let in_pool = VolumeUsage {
             total: pool.bytes,
             available: pool.bytes.saturating_sub(pool.taken()?),
             held: data.metadata()?.len(),
         };
-        Ok(std::cmp::min_by_key(data.room()?, in_pool, Room::share))
+        Ok(std::cmp::min_by_key(
+            data.usage()?,
+            in_pool,
+            VolumeUsage::share,
+        ))
     }
 
     fn resize(&self, from: u64, len: u64) -> io::Result<()> {
@@ -234,14 +238,14 @@ mod tests {
     const TOTAL: u64 = 1 << 40;
 
     /// A file on a file system, of which `taken` is in use.
-    struct Tenant {
+    struct SimulatedVolume {
         taken: Arc<AtomicU64>,
         held: AtomicU64,
     }
 
-    impl Volume for Tenant {
-        fn room(&self) -> io::Result<Room> {
-            Ok(Room {
+    impl Volume for SimulatedVolume {
+        fn usage(&self) -> io::Result<VolumeUsage> {
+            Ok(VolumeUsage {
                 total: TOTAL,
                 available: TOTAL - self.taken.load(SeqCst),
                 held: self.held.load(SeqCst),
@@ -257,7 +261,7 @@ mod tests {
 
     fn space_on(taken: &Arc<AtomicU64>) -> Space {
         let (taken, held) = (taken.clone(), AtomicU64::new(0));
-        Space::shared(Box::new(Tenant { taken, held }), u64::MAX, 0)
+        Space::shared(Box::new(SimulatedVolume { taken, held }), u64::MAX, 0)
     }
 
     #[test]

@@ -1,17 +1,17 @@
 //! The file `state`, which says whose a subfolder is.
 //!
-//! It is `kvferryD` and five little-endian `u64`: the format's version, the donor's id, its life, a
-//! flag, and the CRC-64/NVME of all before. It is overwritten in place, which works on a full file
-//! system, and lies in one sector, which a disk writes whole or not at all.
+//! It is `kvferryD` and five little-endian `u64`: the format's version, the donor's id, its start
+//! count, a flag, and the CRC-64/NVME of all before. It is overwritten in place, which works on a full
+//! file system, and lies in one sector, which a disk writes whole or not at all.
 
-use super::checksum;
+use super::checksum::checksum;
 
 const MAGIC: u64 = u64::from_le_bytes(*b"kvferryD");
 /// Of all the files in the folder.
 const VERSION: u64 = 2;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct State {
+pub(super) struct FolderState {
     pub(super) donor: u64,
     pub(super) start_count: u64,
     /// Whether the contents are of format 1, and no master has accepted them yet.
@@ -29,7 +29,7 @@ pub(super) enum Unusable {
     Damaged,
 }
 
-impl State {
+impl FolderState {
     pub(super) fn of_new_donor() -> Self {
         Self {
             donor: crate::random_id(),

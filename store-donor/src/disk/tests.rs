@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
+use store_protocol::Extent;
 use tempfile::TempDir;
 use transfer_engine::{Access, Buffer, Memory};
 
@@ -15,11 +16,11 @@ use super::*;
 const BLOCK: u64 = DISK_BLOCK_BYTES;
 const BLOCKS: u64 = 12;
 const SECTOR: usize = 512;
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 /// A file whose writes are durable only once they are synced.
 #[derive(Default)]
-struct Volatile {
+struct SimulatedFile {
     image: Mutex<Image>,
     is_stalled: AtomicBool,
     is_full: AtomicBool,
@@ -38,7 +39,7 @@ fn overwrite(file: &mut Vec<u8>, at: usize, bytes: &[u8]) {
     file[at..][..bytes.len()].copy_from_slice(bytes);
 }
 
-impl Medium for Volatile {
+impl DiskFile for SimulatedFile {
     fn len(&self) -> io::Result<u64> {
         Ok(self.image.lock().cached.len() as u64)
     }
@@ -76,7 +77,7 @@ impl Medium for Volatile {
     }
 }
 
-impl Volatile {
+impl SimulatedFile {
     /// What a killed process leaves.
     fn after_kill(&self) -> Self {
         Self {
@@ -108,11 +109,11 @@ impl Volatile {
     }
 }
 
-/// One life of a disk, and the master's part in it.
+/// A disk from one start to the next, and the master's part in it.
 struct Rig {
     disk: Disk,
-    journal: Arc<Volatile>,
-    data: Arc<Volatile>,
+    journal: Arc<SimulatedFile>,
+    data: Arc<SimulatedFile>,
     memory: LentMemory,
     copies: BTreeMap<u64, Commit>,
     parent: TempDir,
@@ -135,20 +136,21 @@ fn value_of(serial: u64, len: u64) -> Vec<u8> {
 impl Rig {
     fn new() -> Self {
         let parent = tempfile::tempdir().unwrap();
-        Self::open(parent, Volatile::default(), Volatile::default())
+        Self::open(parent, SimulatedFile::default(), SimulatedFile::default())
     }
 
-    fn open(parent: TempDir, journal: Volatile, data: Volatile) -> Self {
-        let folder = Folder::claim_within(&parent.path().join("only"), PATIENCE).unwrap();
+    fn open(parent: TempDir, journal: SimulatedFile, data: SimulatedFile) -> Self {
+        let folder = Folder::claim_within(&parent.path().join("only"), TIMEOUT).unwrap();
         let (journal, data) = (Arc::new(journal), Arc::new(data));
         let opened = Disk::start(
+            DiskConfig::new(parent.path(), BLOCKS * BLOCK),
             folder,
             journal.clone(),
             data.clone(),
             Space::fixed(BLOCKS * BLOCK),
-            Listing::default(),
+            JournalIndex::default(),
         );
-        let (disk, Legacy { copies, .. }) = opened.unwrap();
+        let (disk, DiskContents { copies, .. }) = opened.unwrap();
         let memory = Memory::allocate((BLOCKS * BLOCK) as usize).unwrap();
         Self {
             disk,
@@ -160,8 +162,8 @@ impl Rig {
         }
     }
 
-    /// The next life, on what `end` makes of each file at this moment.
-    fn restart(self, mut end: impl FnMut(&Volatile) -> Volatile) -> Self {
+    /// The next start, on what `end` makes of each file at this moment.
+    fn restart(self, mut end: impl FnMut(&SimulatedFile) -> SimulatedFile) -> Self {
         let (journal, data) = (end(&self.journal), end(&self.data));
         drop(self.disk);
         Self::open(self.parent, journal, data)
@@ -194,7 +196,7 @@ impl Rig {
         source.copy_in(0, &value_of(serial, len));
         self.memory.give_back_all(source.0);
         self.copies.insert(serial, copy.clone());
-        let (spills, deadline) = (vec![Spilling { copy, from }], Instant::now() + PATIENCE);
+        let (spills, deadline) = (vec![PendingSpill { copy, from }], Instant::now() + TIMEOUT);
         let dropped = self.disk.spill(spills, &mut self.memory, deadline).await;
         assert_eq!(dropped, []);
     }
@@ -206,10 +208,10 @@ impl Rig {
 
     /// Returns once the threads have done all that they were given.
     async fn settle(&self) {
-        let is_buffered = |it: &Stored| matches!(it, Stored::Buffered(..));
-        until(|| !self.disk.shelf.copies.lock().values().any(is_buffered)).await;
+        let is_buffered = |it: &Location| matches!(it, Location::Buffered(..));
+        until(|| !self.disk.shared.copies.lock().values().any(is_buffered)).await;
         let (done, seen) = oneshot::channel();
-        self.disk.entries.send(Entry::Sync(done)).unwrap();
+        self.disk.journal_jobs.send(JournalJob::Sync(done)).unwrap();
         let _ = seen.await;
     }
 
@@ -237,7 +239,7 @@ impl Rig {
 }
 
 async fn until(is_so: impl Fn() -> bool) {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     while !is_so() {
         assert!(Instant::now() < deadline);
         tokio::time::sleep(Duration::from_millis(1)).await;
@@ -359,10 +361,10 @@ async fn a_sync_does_not_wait_for_buffered_bytes_and_a_forgotten_buffer_is_never
         rig.spill(serial, 100).await;
     }
     (0..3).for_each(|serial| rig.forget(serial));
-    timeout(PATIENCE, rig.disk.sync()).await.unwrap().unwrap();
+    timeout(TIMEOUT, rig.disk.sync()).await.unwrap().unwrap();
     rig.data.is_stalled.store(false, SeqCst);
     rig.settle().await;
-    assert_eq!(rig.restart(Volatile::after_kill).serials(), [3]);
+    assert_eq!(rig.restart(SimulatedFile::after_kill).serials(), [3]);
 }
 
 #[tokio::test]
@@ -370,13 +372,13 @@ async fn a_forget_that_a_kill_left_in_the_page_cache_is_durable_once_the_disk_is
     let mut rig = Rig::new();
     rig.spill(0, 100).await;
     rig.settle().await;
-    let mut rig = rig.restart(Volatile::after_kill);
+    let mut rig = rig.restart(SimulatedFile::after_kill);
     rig.journal.fails_to_sync.store(true, SeqCst);
     rig.forget(0);
     rig.settle().await;
     assert!(rig.journal.contains(&key_of(0)));
     assert!(
-        !rig.restart(Volatile::after_kill)
+        !rig.restart(SimulatedFile::after_kill)
             .journal
             .contains(&key_of(0))
     );
@@ -394,7 +396,7 @@ async fn a_full_file_system_fails_no_sync_and_the_journal_reuses_its_gaps() {
         rig.forget(serial - 1);
         rig.disk.sync().await.unwrap();
     }
-    assert_eq!(rig.restart(Volatile::after_kill).serials(), [200]);
+    assert_eq!(rig.restart(SimulatedFile::after_kill).serials(), [200]);
 }
 
 #[tokio::test]
@@ -411,7 +413,7 @@ async fn a_sync_that_failed_fails_for_good_and_a_close_then_leaves_nothing() {
     let folder = &rig.disk.folder;
     let (subfolder, donor) = (folder.path().to_owned(), folder.state().donor);
     rig.disk.close().await;
-    let next = Folder::claim_within(&subfolder, PATIENCE).unwrap();
+    let next = Folder::claim_within(&subfolder, TIMEOUT).unwrap();
     assert_ne!(next.state().donor, donor);
 }
 
@@ -422,8 +424,12 @@ async fn an_abandoned_subfolder_starts_under_a_new_id() {
     let (disk, first) = Disk::open(&config, "").await.unwrap();
     let subfolder = disk.subfolder().to_owned();
     disk.abandon();
-    let opened =
-        Disk::open_subfolder(&subfolder, Bounds::of(BLOCK), PATIENCE, Listing::default()).await;
+    let opened = Disk::open_subfolder(
+        DiskConfig::new(subfolder, BLOCK),
+        TIMEOUT,
+        JournalIndex::default(),
+    )
+    .await;
     let (_, second) = opened.unwrap();
     assert!(second.donor != first.donor && second.start_count == 1);
 }

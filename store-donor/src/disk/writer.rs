@@ -10,12 +10,13 @@ use std::{io, mem, thread};
 use store_protocol::{Commit, Extent};
 use tokio::sync::{mpsc::UnboundedSender, oneshot};
 
+use super::checksum::checksum;
 use super::folder::Folder;
-use super::ranges::{Ranges, range_of};
+use super::journal_writer::JournalJob;
+use super::ranges::{RangeSet, range_of};
 use super::record::Record;
-use super::recorder::Entry;
+use super::shared::{Location, SYNC_INTERVAL, Shared, SpillBatch, padded_len};
 use super::space::Space;
-use super::{Batch, SYNC_INTERVAL, Shelf, Stored, checksum, padded_len};
 
 /// How long a write may have to wait for the erasing that an idle thread has begun.
 const ERASE_TURN: Duration = Duration::from_millis(20);
@@ -23,9 +24,9 @@ const ERASE_TURN: Duration = Duration::from_millis(20);
 /// How often a disk looks at what its file system has left.
 const RESIZE_INTERVAL: Duration = Duration::from_millis(250);
 
-pub(super) enum Job {
+pub(super) enum WriterJob {
     Write {
-        batch: Arc<Batch>,
+        batch: Arc<SpillBatch>,
         /// Each copy, and where in the batch its bytes start.
         parts: Vec<(Commit, usize)>,
     },
@@ -38,31 +39,31 @@ pub(super) enum Job {
 }
 
 pub(super) struct Writer {
-    pub(super) shelf: Arc<Shelf>,
+    pub(super) shared: Arc<Shared>,
     pub(super) folder: Arc<Folder>,
-    pub(super) entries: mpsc::Sender<Entry>,
-    pub(super) recorder: thread::JoinHandle<io::Result<()>>,
+    pub(super) journal_jobs: mpsc::Sender<JournalJob>,
+    pub(super) journal_writer: thread::JoinHandle<io::Result<()>>,
     pub(super) unwritten: UnboundedSender<Vec<Commit>>,
     pub(super) space: Space,
-    pub(super) used: Ranges,
+    pub(super) used: RangeSet,
     /// Space that may hold a forgotten copy's bytes. On a full disk the next write takes most of it,
     /// so it is erased only with the next sync.
-    pub(super) stale: Ranges,
+    pub(super) stale: RangeSet,
     /// What was stale at the last sync, and is being erased.
-    pub(super) erasing: Ranges,
+    pub(super) erasing: RangeSet,
     pub(super) is_dirty: bool,
     pub(super) syncing: Option<thread::JoinHandle<()>>,
 }
 
 impl Writer {
-    pub(super) fn start(self) -> io::Result<mpsc::Sender<Job>> {
+    pub(super) fn start(self) -> io::Result<mpsc::Sender<WriterJob>> {
         let (jobs, queue) = mpsc::channel();
         let thread = thread::Builder::new().name("kvferry-disk".into());
         thread.spawn(move || self.run(&queue))?;
         Ok(jobs)
     }
 
-    fn run(mut self, queue: &mpsc::Receiver<Job>) {
+    fn run(mut self, queue: &mpsc::Receiver<WriterJob>) {
         let mut sync_at = Instant::now() + SYNC_INTERVAL;
         let mut resize_at = Instant::now() + RESIZE_INTERVAL;
         loop {
@@ -73,11 +74,11 @@ impl Writer {
                 false => Duration::ZERO,
             };
             match queue.recv_timeout(wait) {
-                Ok(Job::Write { batch, parts }) => self.store(&batch, parts),
-                Ok(Job::Release(extents)) => self.release(&extents),
-                Ok(Job::Flush(done)) => _ = done.send(()),
+                Ok(WriterJob::Write { batch, parts }) => self.store(&batch, parts),
+                Ok(WriterJob::Release(extents)) => self.release(&extents),
+                Ok(WriterJob::Flush(done)) => _ = done.send(()),
                 // The folder is free for the next donor by the time that the answer arrives.
-                Ok(Job::Close(time, done)) => return drop(done.send(self.close(time))),
+                Ok(WriterJob::Close(time, done)) => return drop(done.send(self.close(time))),
                 Err(mpsc::RecvTimeoutError::Timeout) => self.erase_for(ERASE_TURN),
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
             }
@@ -86,7 +87,7 @@ impl Writer {
                 resize_at = Instant::now() + RESIZE_INTERVAL;
             }
             if sync_at <= Instant::now() {
-                self.condemn();
+                self.schedule_erasing();
                 self.erase_for(SYNC_INTERVAL / 4);
                 self.start_sync();
                 sync_at = Instant::now() + SYNC_INTERVAL;
@@ -94,13 +95,10 @@ impl Writer {
         }
     }
 
-    fn store(&mut self, batch: &Arc<Batch>, mut parts: Vec<(Commit, usize)>) {
-        let copies = self.shelf.copies.lock();
-        parts.retain(|(copy, _)| {
-            copies
-                .get(&copy.placement)
-                .is_some_and(|it| it.is_in(batch))
-        });
+    fn store(&mut self, batch: &Arc<SpillBatch>, mut parts: Vec<(Commit, usize)>) {
+        let copies = self.shared.copies.lock();
+        let is_wanted = |id| copies.get(&id).is_some_and(|it| it.is_in(batch));
+        parts.retain(|(copy, _)| is_wanted(copy.placement));
         drop(copies);
         let written = self.write(batch, &parts);
         let record = |(copy, offset): (Commit, usize)| Record {
@@ -109,14 +107,14 @@ impl Writer {
         };
         let records: Vec<_> = parts.into_iter().map(record).collect();
 
-        let (mut listed, mut lost, shelf) = (Vec::new(), Vec::new(), self.shelf.clone());
-        let mut copies = shelf.copies.lock();
+        let (mut listed, mut lost, shared) = (Vec::new(), Vec::new(), self.shared.clone());
+        let mut copies = shared.copies.lock();
         for record in records {
             let Record { ref copy, checksum } = record;
             match copies.get_mut(&copy.placement).filter(|it| it.is_in(batch)) {
-                Some(stored) if written.is_ok() => {
+                Some(location) if written.is_ok() => {
                     let extents = copy.extents.as_slice().into();
-                    *stored = Stored::Written { checksum, extents };
+                    *location = Location::Written { checksum, extents };
                     listed.push(record);
                 }
                 Some(_) => {
@@ -128,7 +126,7 @@ impl Writer {
             }
         }
         // Under the lock, so that a forget either keeps a copy out of the journal or follows it there.
-        let _ = self.entries.send(Entry::Written(listed));
+        let _ = self.journal_jobs.send(JournalJob::Written(listed));
         drop(copies);
 
         if let Err(error) = written {
@@ -139,7 +137,7 @@ impl Writer {
     }
 
     /// Extents that follow each other, on the disk and in the batch, take one call.
-    fn write(&mut self, batch: &Batch, parts: &[(Commit, usize)]) -> io::Result<()> {
+    fn write(&mut self, batch: &SpillBatch, parts: &[(Commit, usize)]) -> io::Result<()> {
         let mut runs = Vec::<(u64, Range<usize>)>::new();
         for &(ref copy, mut offset) in parts {
             let lens = copy.extents.iter().map(|it| it.len);
@@ -166,7 +164,7 @@ impl Writer {
             self.erasing.remove(range.clone());
             self.used.insert(range);
             self.is_dirty = true;
-            self.shelf.data.write(&batch.bytes[run], addr)?;
+            self.shared.data.write(&batch.bytes[run], addr)?;
         }
         Ok(())
     }
@@ -179,19 +177,19 @@ impl Writer {
     }
 
     fn resize(&mut self) {
-        let (shelf, space) = (&self.shelf, &mut self.space);
-        if let Err(error) = space.adjust(self.used.end(), shelf.memory_bytes.load(Relaxed)) {
+        let (shared, space) = (&self.shared, &mut self.space);
+        if let Err(error) = space.adjust(self.used.end(), shared.memory_bytes.load(Relaxed)) {
             tracing::debug!(folder = ?self.folder.path(), %error, "cannot resize the disk");
         }
-        shelf.reserved_bytes.store(space.reserved(), Relaxed);
-        shelf.offered_bytes.store(space.offered(), Relaxed);
+        shared.reserved_bytes.store(space.reserved(), Relaxed);
+        shared.offered_bytes.store(space.offered(), Relaxed);
     }
 
-    fn condemn(&mut self) {
+    fn schedule_erasing(&mut self) {
         let stale = mem::take(&mut self.stale);
-        stale
-            .starting_from(0)
-            .for_each(|it| self.erasing.insert(it));
+        for range in stale.starting_from(0) {
+            self.erasing.insert(range);
+        }
     }
 
     fn erase_for(&mut self, time: Duration) {
@@ -200,11 +198,11 @@ impl Writer {
             && let Some(range) = self.erasing.pop_first()
         {
             self.is_dirty = true;
-            match self.shelf.data.erase_some(range.clone()) {
+            match self.shared.data.erase_some(range.clone()) {
                 Ok(end) => self.erasing.insert(end..range.end),
                 Err(error) => {
                     tracing::warn!(folder = ?self.folder.path(), %error, "cannot erase removed objects; the next start tries again");
-                    self.erasing = Ranges::default();
+                    self.erasing = RangeSet::default();
                 }
             }
         }
@@ -215,28 +213,26 @@ impl Writer {
         if !self.is_dirty || self.syncing.as_ref().is_some_and(|it| !it.is_finished()) {
             return;
         }
-        let (shelf, path) = (self.shelf.clone(), self.folder.path().to_owned());
+        let (shared, path) = (self.shared.clone(), self.folder.path().to_owned());
         let sync = move || {
-            if let Err(error) = shelf.data.sync() {
+            if let Err(error) = shared.data.sync() {
                 tracing::warn!(folder = ?path, %error, "cannot sync the disk, so some objects may not outlive a power cut");
             }
         };
-        self.syncing = thread::Builder::new()
-            .name("kvferry-sync".into())
-            .spawn(sync)
-            .ok();
+        let thread = thread::Builder::new().name("kvferry-sync".into());
+        self.syncing = thread.spawn(sync).ok();
         self.is_dirty = self.syncing.is_none();
     }
 
     fn close(mut self, erase_time: Duration) -> io::Result<()> {
-        self.condemn();
+        self.schedule_erasing();
         self.erase_for(erase_time);
-        let synced = self.shelf.data.sync();
-        drop(self.entries);
-        let recorded = self.recorder.join();
+        let synced = self.shared.data.sync();
+        drop(self.journal_jobs);
+        let recorded = self.journal_writer.join();
         let recorded = recorded.unwrap_or(Err(io::Error::other("the journal's thread panicked")));
         if recorded.is_err() {
-            // The page cache may show the next life a forget that the device never took.
+            // The page cache may show the next donor a forget that the device never took.
             let _ = self.folder.discard();
         }
         synced.and(recorded)

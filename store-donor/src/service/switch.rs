@@ -4,33 +4,32 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
-use store_protocol::Id;
 use tokio::sync::mpsc;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::{Breach, SHORTEST_PATIENCE, Service, link_token};
-use crate::succession::{Inheritance, OfferedDisk, Offering, Pause};
+use super::{SHORTEST_SILENCE, Service, SessionError, fenced_epoch, link_token};
+use crate::core::Core;
+use crate::disk::Disk;
+use crate::succession::{OfferedDisk, Pause, Predecessor};
 
 impl Service {
-    /// Goes on where another process's donor has stopped.
-    pub(crate) fn inherit(&mut self, inheritance: Inheritance) {
-        self.id = inheritance.donor;
-        self.started = inheritance.started;
-        self.disk = inheritance.disk;
-        *self.ledger.lock() = inheritance.ledger;
+    /// Goes on where another process's donor has stopped. The clock of its core began at `started`.
+    pub(crate) fn inherit(&mut self, id: u64, core: Core, started: Instant, disk: Option<Disk>) {
+        (self.id, self.started, self.disk) = (id, started, disk);
+        *self.core.lock() = core;
     }
 
-    /// From now on it pauses for the successors that take up this offering.
-    pub(crate) fn offering(&mut self) -> Arc<Offering> {
+    /// From now on it pauses for the successors that the result lets in.
+    pub(crate) fn predecessor(&mut self) -> Arc<Predecessor> {
         let pauses;
         (pauses, self.pauses) = mpsc::channel(1);
-        Arc::new(Offering {
+        Arc::new(Predecessor {
             engine: self.engine.clone(),
             memory: self.fetcher.region().clone(),
             master: self.master.clone(),
             donor: self.id,
             segment_name: self.name.clone(),
-            ledger: self.ledger(),
+            core: self.core.clone(),
             started: self.started,
             disk: self.disk.as_ref().map(OfferedDisk::of),
             pauses,
@@ -44,10 +43,10 @@ impl Service {
         &mut self,
         mut pause: Pause,
         guard: Duration,
-    ) -> Result<bool, Breach> {
+    ) -> Result<bool, SessionError> {
         // The master must not give this donor up for a successor that hangs.
-        let patience = guard.max(SHORTEST_PATIENCE) / 2;
-        let exported = timeout(patience, pause.finish_export(self.id)).await;
+        let limit = guard.max(SHORTEST_SILENCE) / 2;
+        let exported = timeout(limit, pause.finish_export(self.id)).await;
         if let Err(error) = exported.unwrap_or_else(|late| Err(late.into())) {
             tracing::warn!(%error, "a take-over failed, so this node goes on");
             return Ok(false);
@@ -63,15 +62,15 @@ impl Service {
         };
         if let Err(error) = self.release(pause).await {
             self.take_back(offered).await?;
-            return Err(Breach::Successor(error));
+            return Err(SessionError::Successor(error));
         }
         // The master sends readers here until it hears from the successor.
         sleep(guard).await;
         Ok(true)
     }
 
-    async fn take_back(&mut self, disk: Option<OfferedDisk>) -> Result<(), Breach> {
-        self.least_epoch = self.engine.fenced_below().map_or(0, |floor| floor.epoch);
+    async fn take_back(&mut self, disk: Option<OfferedDisk>) -> Result<(), SessionError> {
+        self.least_epoch = fenced_epoch(&self.engine);
         self.engine.take_place();
         if let Some(disk) = disk {
             let reopened = async { disk.preview(self.id).await?.open().await }.await;
@@ -80,18 +79,15 @@ impl Service {
         Ok(())
     }
 
-    fn lose_disk(&mut self, error: io::Error) -> Breach {
+    fn lose_disk(&mut self, error: io::Error) -> SessionError {
         self.abandon_disk();
-        Breach::Successor(error)
+        SessionError::Successor(error)
     }
 
     async fn release(&self, pause: Pause) -> io::Result<()> {
         // A fence is never lifted, so going on after it takes the master to another epoch.
         pause.check_waiting()?;
-        let whole_epoch = Id {
-            epoch: self.ledger.lock().seen_epoch().saturating_add(1),
-            serial: 0,
-        };
+        let whole_epoch = self.core.lock().fence_of_epoch();
         let fenced = self.engine.fence_below(link_token(whole_epoch)).await;
         fenced.map_err(io::Error::other)?;
         self.engine.give_up_place();

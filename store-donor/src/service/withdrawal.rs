@@ -2,13 +2,13 @@
 
 use std::time::Duration;
 
-use store_protocol::{Id, Left};
+use store_protocol::Left;
 use tokio::time::sleep;
 use transfer_engine::FileRange;
 
-use super::{Service, Standing, link_token};
-use crate::departure::Departure;
-use crate::rescue::Rescue;
+use super::offline_spill::OfflineSpill;
+use super::{Service, link_token};
+use crate::leaving::{Departure, JoinState};
 
 impl Service {
     /// Gives the memory back. The engine may map something else at the same addresses later, so
@@ -16,33 +16,25 @@ impl Service {
     pub(super) async fn withdraw(mut self, left: Option<Left>, file: Option<FileRange>) {
         self.fetcher.end_all().await;
         let floor = left.map(|left| left.fence_below);
-        let (seen_epoch, guarded_for) = {
-            let ledger = self.ledger.lock();
-            (
-                ledger.seen_epoch(),
-                ledger.guarded_for(self.started.elapsed()),
-            )
+        let (whole_epoch, guarded_for) = {
+            let core = self.core.lock();
+            // With no word from the master, any token of its epoch may be in use here.
+            let whole_epoch = (core.seen_epoch() > 0).then(|| core.fence_of_epoch());
+            (whole_epoch, core.guarded_for(self.started.elapsed()))
         };
-        // With no word from the master, any token of its epoch may be in use here.
-        let whole_epoch = Id {
-            epoch: seen_epoch.saturating_add(1),
-            serial: 0,
-        };
-        let fenced = match floor.or((seen_epoch > 0).then_some(whole_epoch)) {
+        let fenced = match floor.or(whole_epoch) {
             Some(floor) => self.engine.fence_below(link_token(floor)).await,
             None => Ok(()),
         };
-        let unregistered = self
-            .engine
-            .unregister(&[self.fetcher.region().clone()])
-            .await;
+        let regions = [self.fetcher.region().clone()];
+        let unregistered = self.engine.unregister(&regions).await;
         if let Err(error) = fenced.and(unregistered) {
             tracing::warn!(%error, "cannot withdraw the lent memory from the engine");
         }
 
         let lost_objects = match left {
             Some(left) => Some(left.lost_objects),
-            None => self.rescue().await,
+            None => self.spill_offline().await,
         };
         if let Some(disk) = self.disk.take() {
             disk.close().await;
@@ -51,20 +43,23 @@ impl Service {
         drop(file);
 
         // `Donor::shutdown` returns here; only the addresses stay taken.
-        self.standing
-            .send_replace(Standing::Gone(Departure { lost_objects }));
+        self.state
+            .send_replace(JoinState::Gone(Departure { lost_objects }));
         sleep(guarded_for).await;
     }
 
     /// Saves the memory to the disk, if there is one and time is left. Gives the objects lost.
-    async fn rescue(&mut self) -> Option<u64> {
-        let disk = self.disk.as_ref().filter(|_| self.notice.has_time_left())?;
+    async fn spill_offline(&mut self) -> Option<u64> {
+        let disk = self
+            .disk
+            .as_ref()
+            .filter(|_| self.deadline.has_time_left())?;
         tracing::info!("no master answers; saving the memory to the disk");
-        let mut rescue = Rescue::new(self.ledger.lock().copies());
+        let mut offline = OfflineSpill::new(self.core.lock().copies());
         tokio::select! {
-            () = rescue.run(disk, self.fetcher.memory()) => {}
-            () = self.notice.overdue_by(Duration::ZERO) => {}
+            () = offline.run(disk, self.fetcher.memory()) => {}
+            () = self.deadline.overdue_by(Duration::ZERO) => {}
         }
-        Some(rescue.unsaved())
+        Some(offline.unsaved())
     }
 }

@@ -15,10 +15,10 @@ use tokio::time::{Instant, sleep, timeout};
 use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Engine, Region};
 
-use super::link::{Link, PURPOSE, garbled};
-use super::messages::{Grant, Offer, OfferedDisk, Released, Request, VERSION};
+use super::connection::{Connection, PURPOSE, garbled};
+use super::messages::{FilesReply, Offer, OfferedDisk, Released, Request, VERSION};
 use super::{TakeOverError, socket};
-use crate::ledger::Ledger;
+use crate::core::Core;
 
 /// Connections past this many are closed at once.
 const MAX_CALLERS: usize = 16;
@@ -31,14 +31,14 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// What a running donor has for a successor.
 #[derive(Debug)]
-pub(crate) struct Offering {
+pub(crate) struct Predecessor {
     pub(crate) engine: Engine,
     pub(crate) memory: Region,
     pub(crate) master: MasterAddress,
     pub(crate) donor: u64,
     pub(crate) segment_name: String,
-    pub(crate) ledger: Arc<Mutex<Ledger>>,
-    /// When the ledger's clock started.
+    pub(crate) core: Arc<Mutex<Core>>,
+    /// When the core's clock started.
     pub(crate) started: Instant,
     pub(crate) disk: Option<OfferedDisk>,
     pub(crate) pauses: mpsc::Sender<Pause>,
@@ -48,7 +48,7 @@ pub(crate) struct Offering {
 #[derive(Debug)]
 pub struct SuccessorListener {
     listener: UnixListener,
-    offering: Arc<Offering>,
+    predecessor: Arc<Predecessor>,
     sockets: Arc<[OwnedFd]>,
 }
 
@@ -69,20 +69,20 @@ pub(crate) struct Pause {
     released: oneshot::Sender<()>,
 }
 
-/// The sending of the ledger to one successor.
+/// The sending of the core to one successor.
 #[derive(Debug)]
 struct Export {
-    link: Link,
-    ledger: Arc<Mutex<Ledger>>,
+    connection: Connection,
+    core: Arc<Mutex<Core>>,
     started: Instant,
     _turn: OwnedSemaphorePermit,
 }
 
 impl SuccessorListener {
-    pub(crate) fn bind(offering: Arc<Offering>, sockets: Vec<OwnedFd>) -> io::Result<Self> {
+    pub(crate) fn bind(predecessor: Arc<Predecessor>, sockets: Vec<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            listener: socket::listen(&offering.master)?,
-            offering,
+            listener: socket::listen(&predecessor.master)?,
+            predecessor,
             sockets: sockets.into(),
         })
     }
@@ -97,8 +97,8 @@ impl SuccessorListener {
             tokio::select! {
                 accepted = self.listener.accept() => match accepted {
                     Ok((stream, _)) if is_same_user(&stream) && callers.len() < MAX_CALLERS => {
-                        let offering = self.offering.clone();
-                        callers.spawn(offering.serve(stream, self.sockets.clone(), turn.clone()));
+                        let predecessor = self.predecessor.clone();
+                        callers.spawn(predecessor.serve(stream, self.sockets.clone(), turn.clone()));
                     }
                     Ok(_) => {}
                     Err(_) => sleep(ACCEPT_PAUSE).await,
@@ -113,7 +113,7 @@ impl SuccessorListener {
     }
 }
 
-impl Offering {
+impl Predecessor {
     async fn serve(
         self: Arc<Self>,
         stream: UnixStream,
@@ -123,7 +123,7 @@ impl Offering {
         let process = stream.peer_cred()?.pid().filter(|&it| it > 0);
         let prepared = timeout(
             PREPARATION_TIMEOUT,
-            self.prepare(Link(stream), &sockets, turn),
+            self.prepare(Connection(stream), &sockets, turn),
         );
         let Some(export) = prepared.await.map_err(io::Error::from)?? else {
             return Ok(None);
@@ -144,22 +144,22 @@ impl Offering {
     /// Serves a caller until it asks for the pause. `None` if it is not to take over.
     async fn prepare(
         &self,
-        mut link: Link,
+        mut connection: Connection,
         sockets: &[OwnedFd],
         turn: Arc<Semaphore>,
     ) -> Result<Option<Export>, TakeOverError> {
-        link.answer(&self.offer()).await?;
+        connection.answer(&self.offer()).await?;
         // A successor looks at every donor of the host, and hangs up on all but one.
         if self.engine.secret().is_some() {
             let mut opening = [0; te_net::auth::OPENING.len()];
-            match link.0.read_exact(&mut opening).await {
+            match connection.0.read_exact(&mut opening).await {
                 Ok(_) if opening == te_net::auth::OPENING => {}
                 Ok(_) => return Err(garbled().into()),
                 Err(_) => return Ok(None),
             }
-            te_net::auth::answer(&mut link.0, self.engine.secret(), PURPOSE).await?;
+            te_net::auth::answer(&mut connection.0, self.engine.secret(), PURPOSE).await?;
         }
-        if link.next_of(&[Request::Files]).await.is_err() {
+        if connection.next_of(&[Request::Files]).await.is_err() {
             return Ok(None);
         }
 
@@ -171,29 +171,29 @@ impl Offering {
         let (memory, turn) = match memory.and_then(|memory| Ok((memory, turn?))) {
             Ok(granted) => granted,
             Err(reason) => {
-                let refusal = Grant {
+                let refusal = FilesReply {
                     refusal: Some(reason.to_owned()),
-                    ..Grant::default()
+                    ..FilesReply::default()
                 };
-                return Ok(link.answer(&refusal).await.map(|()| None)?);
+                return Ok(connection.answer(&refusal).await.map(|()| None)?);
             }
         };
         let peer_sockets = self.engine.peer_sockets()?;
-        let grant = Grant {
+        let reply = FilesReply {
             refusal: None,
             peer_sockets: peer_sockets.len() as u32,
             other_sockets: sockets.len() as u32,
         };
         let mut files = vec![memory];
         files.extend(peer_sockets.iter().chain(sockets).map(AsFd::as_fd));
-        link.answer(&grant).await?;
-        send_files(&link.0, Request::Files as u8, &files)?;
+        connection.answer(&reply).await?;
+        send_files(&connection.0, Request::Files as u8, &files)?;
 
         tracing::info!("a successor is getting ready to take over");
-        self.ledger.lock().start_export();
+        self.core.lock().start_export();
         let mut export = Export {
-            link,
-            ledger: self.ledger.clone(),
+            connection,
+            core: self.core.clone(),
             started: self.started,
             _turn: turn,
         };
@@ -230,12 +230,12 @@ impl Pause {
 
     /// Fails if the successor has gone since.
     pub(crate) fn check_waiting(&self) -> io::Result<()> {
-        self.export.link.check_waiting()
+        self.export.connection.check_waiting()
     }
 
     /// Makes the switch. If this fails, the successor has not heard of it and never will.
     pub(crate) async fn release(mut self) -> io::Result<()> {
-        self.export.link.answer(&Released {}).await?;
+        self.export.connection.answer(&Released {}).await?;
         let _ = self.released.send(());
         Ok(())
     }
@@ -243,10 +243,10 @@ impl Pause {
 
 impl Export {
     async fn send_changes_until(&mut self, next: Request) -> io::Result<()> {
-        while self.link.next_of(&[Request::Changes, next]).await? != next {
-            let changes = self.ledger.lock().export(self.started.elapsed());
+        while self.connection.next_of(&[Request::Changes, next]).await? != next {
+            let changes = self.core.lock().export(self.started.elapsed());
             let changes = changes.ok_or_else(|| io::Error::other("the master wiped this node"))?;
-            self.link.answer(&changes).await?;
+            self.connection.answer(&changes).await?;
         }
         Ok(())
     }
@@ -254,6 +254,6 @@ impl Export {
 
 impl Drop for Export {
     fn drop(&mut self) {
-        self.ledger.lock().end_export();
+        self.core.lock().end_export();
     }
 }

@@ -8,8 +8,8 @@ use std::path::PathBuf;
 
 use store_protocol::Extent;
 
-use crate::disk::{Bounds, Disk, Preview};
-use crate::ledger::LedgerState;
+use crate::DiskConfig;
+use crate::disk::{Disk, JournalPreview};
 
 /// Raised when a successor would be wrong to pass over what it does not know. A successor should
 /// speak the versions of the releases before it.
@@ -59,13 +59,13 @@ impl OfferedDisk {
     pub(crate) fn of(disk: &Disk) -> Self {
         let subfolder = disk.subfolder().canonicalize();
         let subfolder = subfolder.unwrap_or_else(|_| disk.subfolder().to_owned());
-        let bounds = disk.bounds();
+        let config = disk.config();
         Self {
             subfolder: subfolder.into_os_string().into_vec(),
-            capacity: bounds.capacity,
-            max_objects: bounds.max_objects.map(u64::from),
-            is_granted: bounds.is_granted,
-            pool_bytes: bounds.pool_bytes,
+            capacity: config.capacity,
+            max_objects: config.max_objects.map(u64::from),
+            is_granted: config.is_granted,
+            pool_bytes: config.pool_bytes,
         }
     }
 
@@ -73,14 +73,15 @@ impl OfferedDisk {
         OsStr::from_bytes(&self.subfolder).into()
     }
 
-    pub(crate) async fn preview(&self, donor: u64) -> io::Result<Preview> {
-        let bounds = Bounds {
+    pub(crate) async fn preview(&self, donor: u64) -> io::Result<JournalPreview> {
+        let config = DiskConfig {
+            folder: self.subfolder(),
             capacity: self.capacity,
             max_objects: self.max_objects.and_then(NonZeroU64::new),
             is_granted: self.is_granted,
             pool_bytes: self.pool_bytes,
         };
-        Preview::read(self.subfolder(), donor, bounds).await
+        JournalPreview::read(config, donor).await
     }
 }
 
@@ -88,9 +89,9 @@ impl OfferedDisk {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u8)]
 pub(super) enum Request {
-    /// Answered with [`Grant`], and unless that refuses, with one byte that has the files.
+    /// Answered with [`FilesReply`], and unless that refuses, with one byte that has the files.
     Files = b'F',
-    /// Answered with [`Changes`].
+    /// Answered with [`Changes`](crate::core::Changes).
     Changes = b'C',
     /// Not answered. The next `Changes` are, once the donor has paused.
     Pause = b'P',
@@ -100,7 +101,7 @@ pub(super) enum Request {
 
 /// The files are the memory, the sockets of the peer port, and the program's own sockets.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(super) struct Grant {
+pub(super) struct FilesReply {
     #[prost(string, optional, tag = "1")]
     pub(super) refusal: Option<String>,
     #[prost(uint32, tag = "2")]
@@ -108,8 +109,6 @@ pub(super) struct Grant {
     #[prost(uint32, tag = "3")]
     pub(super) other_sockets: u32,
 }
-
-pub(super) type Changes = LedgerState;
 
 #[derive(Clone, PartialEq, prost::Message)]
 pub(super) struct Released {}

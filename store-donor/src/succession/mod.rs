@@ -13,7 +13,7 @@
 //! The answer to `Release` is the switch. Before it the successor touches nothing, and whatever goes
 //! wrong, the predecessor goes on. After it the predecessor only lets its readers finish.
 
-mod link;
+mod connection;
 mod listener;
 mod messages;
 mod socket;
@@ -21,10 +21,9 @@ mod successor;
 
 use std::io;
 
-pub(crate) use self::listener::{Offering, Pause};
+pub(crate) use self::listener::{Pause, Predecessor};
 pub use self::listener::{Replacement, SuccessorListener};
 pub(crate) use self::messages::OfferedDisk;
-pub(crate) use self::successor::Inheritance;
 pub use self::successor::Successor;
 
 /// Why a donor was not taken over. If one was running it still is, but after [`Lost`](Self::Lost).
@@ -60,7 +59,7 @@ pub enum TakeOverError {
 
     /// The exchange with the donor broke off, or took too long.
     #[error("the exchange with the other node failed: {0}")]
-    Link(#[from] io::Error),
+    Io(#[from] io::Error),
 
     /// The successor's engine could not start, or could not use the memory.
     #[error(transparent)]

@@ -12,36 +12,28 @@ use tokio::time::{Instant, timeout};
 use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Memory, PeerAddress};
 
-use super::link::{Link, PURPOSE};
-use super::messages::{Changes, Grant, Offer, Released, Request, VERSION};
+use super::connection::{Connection, PURPOSE};
+use super::messages::{FilesReply, Offer, Released, Request, VERSION};
 use super::{TakeOverError, socket};
-use crate::disk::Disk;
-use crate::ledger::Ledger;
+use crate::core::{Changes, Core};
+use crate::leaving::JoinState;
+use crate::service::Service;
 use crate::{Config, Donor, Error};
 
 /// Callers of the peer port wait until the master has heard of the switch, for at most this long.
-const PORT_PATIENCE: Duration = Duration::from_secs(2);
+const PORT_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A donor that is about to take a running one over, in that one's place and with all its objects.
 ///
 /// Dropping it leaves the running one as it was.
 #[derive(Debug)]
 pub struct Successor {
-    link: Link,
+    connection: Connection,
     offer: Offer,
     master: MasterAddress,
     engine: Engine,
     memory: Buffer,
     sockets: Vec<OwnedFd>,
-}
-
-/// All that a donor's task starts from after the switch.
-pub(crate) struct Inheritance {
-    pub(crate) donor: u64,
-    pub(crate) ledger: Ledger,
-    /// When the ledger's clock started.
-    pub(crate) started: Instant,
-    pub(crate) disk: Option<Disk>,
 }
 
 impl Successor {
@@ -53,22 +45,22 @@ impl Successor {
         config: &Config,
     ) -> Result<Self, TakeOverError> {
         let master = master.parse().map_err(Error::Address)?;
-        let (mut link, offer) = find(&master, &engine, config).await?;
+        let (mut connection, offer) = find(&master, &engine, config).await?;
         match (offer.has_secret, &engine.secret) {
             (true, None) => return Err(Denial::Missing.into()),
             (false, Some(_)) => return Err(Denial::Unexpected.into()),
             (_, secret) => {
-                let proof = te_net::auth::introduce(&mut link.0, secret.as_ref(), PURPOSE);
+                let proof = te_net::auth::introduce(&mut connection.0, secret.as_ref(), PURPOSE);
                 (timeout(HANDSHAKE_TIMEOUT, proof).await).map_err(io::Error::from)??;
             }
         }
-        let grant: Grant = link.ask(Request::Files).await?;
-        if let Some(reason) = grant.refusal {
+        let reply: FilesReply = connection.ask(Request::Files).await?;
+        if let Some(reason) = reply.refusal {
             return Err(TakeOverError::Refused(reason));
         }
-        let files = timeout(HANDSHAKE_TIMEOUT, receive_files(&link.0)).await;
+        let files = timeout(HANDSHAKE_TIMEOUT, receive_files(&connection.0)).await;
         let (_, mut files) = files.map_err(io::Error::from)??;
-        let (peer_sockets, others) = (grant.peer_sockets as usize, grant.other_sockets as usize);
+        let (peer_sockets, others) = (reply.peer_sockets as usize, reply.other_sockets as usize);
         if files.len() != 1 + peer_sockets + others {
             return Err(io::Error::other("its files did not arrive; check `ulimit -n`").into());
         }
@@ -84,7 +76,7 @@ impl Successor {
         let engine = Engine::start_as_successor(engine, files).await?;
         engine.register(&[memory.region().clone()]).await?;
         Ok(Self {
-            link,
+            connection,
             offer,
             master,
             engine,
@@ -109,55 +101,40 @@ impl Successor {
     pub async fn take_over(mut self) -> Result<Donor, TakeOverError> {
         let preview = match &self.offer.disk {
             Some(disk) => {
-                Some(
-                    disk.preview(self.offer.donor)
-                        .await
-                        .map_err(|cause| Error::Disk {
-                            folder: disk.subfolder(),
-                            cause,
-                        })?,
-                )
+                let preview = disk.preview(self.offer.donor).await;
+                Some(preview.map_err(Error::disk(disk.subfolder()))?)
             }
             None => None,
         };
-        let (mut ledger, started) = (Ledger::succeeding(self.offer.incarnation), Instant::now());
-        self.catch_up(&mut ledger, started).await?;
+        let (mut core, started) = (Core::succeeding(self.offer.incarnation), Instant::now());
+        self.catch_up(&mut core, started).await?;
         self.reach_master().await?;
-        self.catch_up(&mut ledger, started).await?;
+        self.catch_up(&mut core, started).await?;
 
         let paused = Instant::now();
-        self.link.request(Request::Pause).await?;
-        self.catch_up(&mut ledger, started).await?;
-        let Released {} = self.link.ask(Request::Release).await?;
+        self.connection.request(Request::Pause).await?;
+        self.catch_up(&mut core, started).await?;
+        let Released {} = self.connection.ask(Request::Release).await?;
         let disk = match preview {
             Some(preview) => Some(preview.open().await.map_err(TakeOverError::Lost)?),
             None => None,
         };
-        let copies = ledger.usage().copies;
-        let inheritance = Inheritance {
-            donor: self.offer.donor,
-            ledger,
-            started,
-            disk,
-        };
-        let name = self.offer.segment_name;
-        let donor = Donor::inherit(
-            self.engine.clone(),
-            name,
-            self.memory,
-            self.master,
-            inheritance,
-        );
-        let _ = timeout(PORT_PATIENCE, donor.heard()).await;
+        let copies = core.usage().copies;
+        let (engine, name) = (self.engine.clone(), self.offer.segment_name);
+        let mut service = Service::new(engine, name, self.memory, self.master);
+        service.inherit(self.offer.donor, core, started, disk);
+        let donor = Donor::spawn(service, true);
+        let is_heard = |it: &JoinState| matches!(it, JoinState::Joining | JoinState::Joined);
+        let _ = timeout(PORT_TIMEOUT, donor.service.wait_for(is_heard)).await;
         self.engine.take_place();
         tracing::info!(copies, pause = ?paused.elapsed(), "took over");
         Ok(donor)
     }
 
-    async fn catch_up(&mut self, ledger: &mut Ledger, started: Instant) -> io::Result<()> {
+    async fn catch_up(&mut self, core: &mut Core, started: Instant) -> io::Result<()> {
         loop {
-            let changes: Changes = self.link.ask(Request::Changes).await?;
-            if ledger.import(started.elapsed(), changes) {
+            let changes: Changes = self.connection.ask(Request::Changes).await?;
+            if core.import(started.elapsed(), changes) {
                 return Ok(());
             }
         }
@@ -179,19 +156,23 @@ async fn find(
     master: &MasterAddress,
     engine: &EngineConfig,
     config: &Config,
-) -> Result<(Link, Offer), TakeOverError> {
+) -> Result<(Connection, Offer), TakeOverError> {
     // The donor's host is as it was given, or as it was settled. With no master, only the first fits.
     let mut settled = engine.clone();
     settled.start_timeout = Duration::ZERO;
     let _ = settled.settle(Some(master)).await;
     let (mut fitting, mut mismatches) = (Vec::new(), Vec::new());
-    for mut link in socket::connect_to_all(master).await.into_iter().map(Link) {
-        let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, link.receive::<Offer>()).await else {
+    for mut connection in socket::connect_to_all(master)
+        .await
+        .into_iter()
+        .map(Connection)
+    {
+        let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, connection.receive::<Offer>()).await else {
             mismatches.push("a node does not answer".to_owned());
             continue;
         };
         match (offer.check(engine, config)).or_else(|_| offer.check(&settled, config)) {
-            Ok(()) => fitting.push((link, offer)),
+            Ok(()) => fitting.push((connection, offer)),
             Err(mismatch) => mismatches.push(format!("the node at {} {mismatch}", offer.address)),
         }
     }

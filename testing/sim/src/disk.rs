@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::mem;
 use std::time::Duration;
 
-use store_donor::simulation::{Legacy, Spilling};
+use store_donor::simulation::{DiskContents, PendingSpill};
 use store_protocol::limits::DISK_BLOCK_BYTES;
 use store_protocol::{Call, Commit, Extent, Fetched, Id, Load};
 
@@ -116,7 +116,7 @@ impl Disk {
 
 impl World {
     /// Starts a donor's incarnation with what the last one left.
-    pub(crate) fn open_disk(&mut self, at: usize) -> Legacy {
+    pub(crate) fn open_disk(&mut self, at: usize) -> DiskContents {
         let disk = &mut self.disks[at];
         if disk.owner == 0 || disk.blocks == 0 {
             (disk.owner, disk.is_closed) = (self.oracle.step, true);
@@ -128,7 +128,7 @@ impl World {
         };
         disk.listed = disk.journal.clone();
         disk.shelf = disk.journal.keys().map(|&it| (it, stored)).collect();
-        Legacy {
+        DiskContents {
             donor: disk.owner,
             start_count: disk.start_count,
             copies: disk.journal.values().cloned().collect(),
@@ -188,7 +188,11 @@ impl World {
     }
 
     /// Takes a copy's bytes out of memory.
-    pub(crate) fn spill(&mut self, at: usize, Spilling { copy, from }: Spilling) -> Checked {
+    pub(crate) fn spill(
+        &mut self,
+        at: usize,
+        PendingSpill { copy, from }: PendingSpill,
+    ) -> Checked {
         let memory = &self.engines[at].memory;
         let places = places(&from, copy.len);
         let bytes: Vec<_> = places.into_iter().map(|place| memory[place]).collect();

@@ -1,9 +1,9 @@
-//! The service around the real ledger: joining, fencing, fetching, spilling and leaving.
+//! The service around the real core: joining, fencing, fetching, spilling and leaving.
 
 use std::mem;
 use std::time::Duration;
 
-use store_donor::simulation::{Duties, Ledger, Spilling};
+use store_donor::simulation::{Core, Effects, PendingSpill};
 use store_protocol::{
     Call, Commit, Extent, Fetched, Id, Join, Leave, ManifestPage, Orders, Reply, Synced, micros,
 };
@@ -24,14 +24,14 @@ const LEAVE_CALL: u64 = 2;
 #[derive(Default)]
 pub(crate) struct Donor {
     pub(crate) id: u64,
-    ledger: Ledger,
+    core: Core,
     connection: Option<ConnectionId>,
     heard_at: Duration,
     joins: u32,
     is_joined: bool,
     /// What is left of orders whose fences take a while. Nothing else is read meanwhile.
-    duties: Option<Duties>,
-    /// What the ledger has reported on this connection, and is kept for later pages.
+    effects: Option<Effects>,
+    /// What the core has reported on this connection, and is kept for later pages.
     unreported: Vec<Commit>,
     fetches: Vec<TransferId>,
     /// Until when it may hand its copies over, once it is to leave.
@@ -67,10 +67,10 @@ fn address_of(at: usize) -> String {
 
 impl World {
     pub(crate) fn start_donor(&mut self, at: usize) {
-        let legacy = self.open_disk(at);
+        let contents = self.open_disk(at);
         self.donors[at] = Donor {
-            id: legacy.donor,
-            ledger: Ledger::inheriting(legacy),
+            id: contents.donor,
+            core: Core::from_disk(contents),
             ..Donor::default()
         };
         let engine = &mut self.engines[at];
@@ -111,7 +111,7 @@ impl World {
     }
 
     pub(crate) fn donor_takes(&mut self, at: usize, input: Input) -> Checked {
-        self.do_duties(at)?;
+        self.apply_effects(at)?;
         match input {
             Input::Readable(connection) => match self.receive(Node::Donor(at), connection) {
                 Some(Frame::Reply(message)) => return self.donor_hears(at, message.reply),
@@ -150,7 +150,7 @@ impl World {
             Some(Reply::Welcome(_)) => self.join(at),
             Some(Reply::Orders(orders)) => return self.obey(at, orders),
             Some(Reply::Joined(joined)) => {
-                donor.ledger.joined(joined);
+                donor.core.joined(joined);
                 self.tally[Seen::DonorRejoined] += u64::from(donor.joins > 0);
                 (donor.joins, donor.is_joined) = (donor.joins + 1, true);
                 self.announce_leave(at);
@@ -179,7 +179,7 @@ impl World {
             ..Join::default()
         };
         donor.unreported.clear();
-        let mut join = donor.ledger.join(self.now, offer);
+        let mut join = donor.core.join(self.now, offer);
         join.seen_epoch = join.seen_epoch.max(engine.floor.epoch);
         join.roster.take_if(|_| !self.has(Safeguard::Witnesses));
         self.donor_calls(at, JOIN_CALL, Call::Join(join));
@@ -190,7 +190,7 @@ impl World {
         let (wipe, commits, forgets) =
             (orders.wipe, orders.commits.clone(), orders.forgets.clone());
         let guard = self.scenario.config.guard;
-        let Ok(duties) = self.donors[at].ledger.obey(self.now, guard, orders) else {
+        let Ok(effects) = self.donors[at].core.obey(self.now, guard, orders) else {
             self.tally.count(Seen::OrdersRefused);
             self.lose_master(at);
             return Ok(());
@@ -206,21 +206,21 @@ impl World {
             self.engines[at].list(commit.placement, write, places(&commit.extents, commit.len))?;
         }
         forgets.iter().for_each(|&it| self.unlist(at, it));
-        for Spilling { copy, .. } in &duties.spills {
+        for PendingSpill { copy, .. } in &effects.spills {
             if !forgets.contains(&copy.placement) {
                 self.disks[at].list(copy)?;
             }
         }
-        let usage = self.donors[at].ledger.usage();
+        let usage = self.donors[at].core.usage();
         assert_eq!(usage.copies, self.listed_copies(at).count());
-        self.donors[at].duties = Some(duties);
+        self.donors[at].effects = Some(effects);
 
         if self.mishap(1) {
             let stall = self.stall(Node::Donor(at));
             self.remind_donor(at, stall, DonorEvent::Resume);
             return Ok(());
         }
-        self.do_duties(at)
+        self.apply_effects(at)
     }
 
     fn unlist(&mut self, at: usize, placement: Id) {
@@ -229,17 +229,17 @@ impl World {
         self.oracle.unlisted(placement);
     }
 
-    fn do_duties(&mut self, at: usize) -> Checked {
-        let Some(mut duties) = self.donors[at].duties.take() else {
+    fn apply_effects(&mut self, at: usize) -> Checked {
+        let Some(mut effects) = self.donors[at].effects.take() else {
             return Ok(());
         };
-        self.disks[at].unwritten.extend(duties.unwritten);
-        for spill in duties.spills {
+        self.disks[at].unwritten.extend(effects.unwritten);
+        for spill in effects.spills {
             self.spill(at, spill)?;
         }
-        self.fence(at, duties.fence_below, duties.fences);
+        self.fence(at, effects.fence_below, effects.fences);
         self.await_pulls(at)?;
-        if let Some(page) = &mut duties.ack.page {
+        if let Some(page) = &mut effects.ack.page {
             self.donors[at].shorten(page, self.scenario.page_copies);
             self.tally[Seen::CopyReported] += page.copies.len() as u64;
             self.tally[Seen::ManifestContinued] += u64::from(!page.is_last);
@@ -250,11 +250,11 @@ impl World {
                 self.sever(connection);
             }
         }
-        if duties.syncs {
-            self.start_sync(at, self.donors[at].connection, duties.ack.sequence);
+        if effects.syncs {
+            self.start_sync(at, self.donors[at].connection, effects.ack.sequence);
         }
-        self.donor_calls(at, 0, Call::Ack(duties.ack));
-        for fetch in duties.fetches {
+        self.donor_calls(at, 0, Call::Ack(effects.ack));
+        for fetch in effects.fetches {
             let from = places(&fetch.from, fetch.len);
             let motion = Motion::Fetch {
                 engine: at,
@@ -269,12 +269,12 @@ impl World {
             );
             self.donors[at].fetches.push(id);
         }
-        for load in duties.loads {
+        for load in effects.loads {
             self.start_load(at, load);
         }
         self.report_unwritten(at);
         // Its buffer has no limit, so there is nothing to wait for.
-        if let Some(flush) = duties.flush {
+        if let Some(flush) = effects.flush {
             let fetched = Fetched {
                 landed: vec![flush],
                 ..Fetched::default()
@@ -347,7 +347,7 @@ impl World {
         if let Some(left) = donor.leaves_at.map(|it| it.saturating_sub(self.now))
             && (donor.is_joined || left.is_zero())
         {
-            self.donors[at].ledger.resign();
+            self.donors[at].core.resign();
             let hand_over_micros = micros(left);
             self.donor_calls(
                 at,
@@ -371,7 +371,7 @@ impl World {
         if floor.is_none() {
             engine.crash();
         }
-        let guarded_for = self.donors[at].ledger.guarded_for(self.now);
+        let guarded_for = self.donors[at].core.guarded_for(self.now);
         self.exit(Node::Donor(at), guarded_for);
     }
 

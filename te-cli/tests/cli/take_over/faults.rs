@@ -113,7 +113,7 @@ async fn one_successor_is_served_at_a_time_and_none_outlives_a_crash_before_the_
     old.kill();
     assert!(matches!(
         successor.take_over().await,
-        Err(TakeOverError::Link(_))
+        Err(TakeOverError::Io(_))
     ));
 }
 

@@ -6,19 +6,21 @@
     reason = "public only to the simulation"
 )]
 
-mod transfer;
+mod changes;
+pub(crate) mod manifest;
+mod witness;
 
 use std::time::Duration;
 
 use store_protocol::{Ack, Commit, Extent, Fetch, Id, Join, Joined, Load, Orders, Spill, micros};
 
-pub(crate) use self::transfer::LedgerState;
-use crate::manifest::{DonorUsage, Manifest};
-use crate::witness::Witness;
+pub(crate) use self::changes::Changes;
+use self::manifest::{DonorUsage, Manifest};
+use self::witness::Witness;
 
 /// A donor's manifest, and its place in the master's stream of orders.
 #[derive(Debug, Default)]
-pub struct Ledger {
+pub struct Core {
     manifest: Manifest,
     start_count: u64,
     is_migrated: bool,
@@ -30,27 +32,27 @@ pub struct Ledger {
     sequence: u64,
     seen_epoch: u64,
     /// Until then, readers may trust guards that rest on this donor's answers.
-    vouched_until: Duration,
-    /// The engine whose ledger this was, or zero.
+    guarded_until: Duration,
+    /// The engine that it was taken over from, or zero.
     predecessor: u64,
 }
 
 /// What a donor finds on its disk.
 #[derive(Debug, Default)]
-pub struct Legacy {
+pub struct DiskContents {
     pub donor: u64,
-    /// The number of the life that is starting.
+    /// How often the disk has been opened, this time included.
     pub start_count: u64,
     pub copies: Vec<Commit>,
     /// Whether they come from a closed folder of format 1, and no master has accepted them yet.
     pub is_migrated: bool,
 }
 
-/// What is left to do of some orders, in the order of the fields.
+/// The I/O that some orders take, in the order of the fields.
 #[derive(Debug)]
-pub struct Duties {
+pub struct Effects {
     pub wipes_disk: bool,
-    pub spills: Vec<Spilling>,
+    pub spills: Vec<PendingSpill>,
     /// The spills whose source it does not have.
     pub unwritten: Vec<Commit>,
     pub forgotten_on_disk: Vec<Id>,
@@ -66,7 +68,7 @@ pub struct Duties {
 
 /// A copy that is to go to disk, and the memory that has its bytes until the next [`Ack`].
 #[derive(Debug)]
-pub struct Spilling {
+pub struct PendingSpill {
     pub copy: Commit,
     pub from: Vec<Extent>,
 }
@@ -82,24 +84,24 @@ pub enum BadOrders {
     Deposed,
 }
 
-impl Ledger {
-    pub fn inheriting(legacy: Legacy) -> Self {
-        let mut ledger = Self {
-            start_count: legacy.start_count,
-            is_migrated: legacy.is_migrated,
+impl Core {
+    pub fn from_disk(contents: DiskContents) -> Self {
+        let mut core = Self {
+            start_count: contents.start_count,
+            is_migrated: contents.is_migrated,
             ..Self::default()
         };
         // A master may order a spill before it has saved a roster, but takes no put.
-        let epoch = legacy.copies.iter().map(|it| it.version.epoch).max();
-        ledger.witness = Witness::knowing(Id {
+        let epoch = contents.copies.iter().map(|it| it.version.epoch).max();
+        core.witness = Witness::knowing(Id {
             epoch: epoch.unwrap_or(0),
             serial: 0,
         });
-        for copy in legacy.copies {
-            ledger.seen_epoch = ledger.seen_epoch.max(copy.placement.epoch);
-            ledger.manifest.commit(copy, Duration::ZERO);
+        for copy in contents.copies {
+            core.seen_epoch = core.seen_epoch.max(copy.placement.epoch);
+            core.manifest.commit(copy, Duration::ZERO);
         }
-        ledger
+        core
     }
 
     /// Notes that a master has found the manifest to agree with its index.
@@ -143,7 +145,7 @@ impl Ledger {
         now: Duration,
         guard: Duration,
         orders: Orders,
-    ) -> Result<Duties, BadOrders> {
+    ) -> Result<Effects, BadOrders> {
         if orders.sequence != self.sequence + 1 {
             return Err(BadOrders::OutOfSequence);
         }
@@ -159,7 +161,7 @@ impl Ledger {
             return Err(BadOrders::OutOfSequence);
         }
         self.sequence = orders.sequence;
-        self.vouched_until = self.vouched_until.max(now + guard);
+        self.guarded_until = self.guarded_until.max(now + guard);
 
         if orders.wipe {
             self.manifest = Manifest::default();
@@ -182,7 +184,7 @@ impl Ledger {
         if let Some(last) = page.as_ref().and_then(|page| page.copies.last()) {
             self.reported = Some(last.placement);
         }
-        Ok(Duties {
+        Ok(Effects {
             wipes_disk: orders.wipe,
             spills,
             unwritten,
@@ -204,7 +206,11 @@ impl Ledger {
     }
 
     /// Orders come again after a lost answer, when the source's memory may hold something else.
-    fn list_spills(&mut self, ordered: Vec<Spill>, now: Duration) -> (Vec<Spilling>, Vec<Commit>) {
+    fn list_spills(
+        &mut self,
+        ordered: Vec<Spill>,
+        now: Duration,
+    ) -> (Vec<PendingSpill>, Vec<Commit>) {
         let (mut spills, mut unwritten) = (Vec::new(), Vec::new());
         for Spill { source, copy } in ordered {
             let is_fit =
@@ -215,7 +221,7 @@ impl Ledger {
                 Some(source) => {
                     let from = source.extents.clone();
                     self.manifest.commit(copy.clone(), now);
-                    spills.push(Spilling { copy, from });
+                    spills.push(PendingSpill { copy, from });
                 }
             }
         }
@@ -227,9 +233,17 @@ impl Ledger {
         self.seen_epoch
     }
 
+    /// The fence that shuts out every writer of that epoch, for when no master names one.
+    pub(crate) fn fence_of_epoch(&self) -> Id {
+        Id {
+            epoch: self.seen_epoch.saturating_add(1),
+            serial: 0,
+        }
+    }
+
     /// How much longer some reader may trust that its bytes here stay as they are.
     pub fn guarded_for(&self, now: Duration) -> Duration {
-        self.vouched_until.saturating_sub(now)
+        self.guarded_until.saturating_sub(now)
     }
 
     /// Oldest first.
@@ -269,15 +283,15 @@ mod tests {
         }
     }
 
-    fn joined(epoch: u64) -> Ledger {
-        let mut ledger = Ledger::default();
-        ledger.obey(START, GUARD, first_orders(epoch)).unwrap();
-        ledger
+    fn joined(epoch: u64) -> Core {
+        let mut core = Core::default();
+        core.obey(START, GUARD, first_orders(epoch)).unwrap();
+        core
     }
 
     #[test]
     fn the_manifest_follows_commits_and_forgets() {
-        let mut ledger = joined(7);
+        let mut core = joined(7);
         let commit = |serial, len| Commit {
             placement: id(7, serial),
             len,
@@ -288,20 +302,20 @@ mod tests {
             forgets: vec![id(7, 2), id(7, 99)],
             ..heartbeat(2)
         };
-        assert_eq!(ledger.obey(START, GUARD, orders).unwrap().ack.sequence, 2);
-        let DonorUsage { copies, bytes } = ledger.usage();
+        assert_eq!(core.obey(START, GUARD, orders).unwrap().ack.sequence, 2);
+        let DonorUsage { copies, bytes } = core.usage();
         assert_eq!((copies, bytes), (1, 200));
 
-        ledger.join(START, Join::default());
-        ledger.obey(START, GUARD, first_orders(8)).unwrap();
-        assert_eq!(ledger.usage().copies, 1);
+        core.join(START, Join::default());
+        core.obey(START, GUARD, first_orders(8)).unwrap();
+        assert_eq!(core.usage().copies, 1);
 
         let wipe = Orders {
             wipe: true,
             ..heartbeat(2)
         };
-        ledger.obey(START, GUARD, wipe).unwrap();
-        assert_eq!(ledger.usage(), DonorUsage::default());
+        core.obey(START, GUARD, wipe).unwrap();
+        assert_eq!(core.usage(), DonorUsage::default());
     }
 
     #[test]
@@ -311,32 +325,32 @@ mod tests {
             placement: id(8, 1),
             ..Commit::default()
         };
-        let mut ledger = Ledger::inheriting(Legacy {
+        let mut core = Core::from_disk(DiskContents {
             copies: vec![spilled_by_a_later_master],
-            ..Legacy::default()
+            ..DiskContents::default()
         });
-        let join = ledger.join(START, Join::default());
+        let join = core.join(START, Join::default());
         assert_eq!((join.revision, join.seen_epoch), (id(7, 0), 8));
     }
 
     #[test]
     fn a_promise_outlives_the_master_that_it_was_given_to() {
-        assert_eq!(Ledger::default().guarded_for(START), Duration::ZERO);
-        let mut ledger = joined(7);
-        ledger.obey(GUARD * 5, GUARD, heartbeat(2)).unwrap();
-        ledger.join(START, Join::default());
-        assert_eq!(ledger.guarded_for(GUARD * 5 + GUARD / 4), GUARD * 3 / 4);
-        assert_eq!(ledger.seen_epoch(), 7);
+        assert_eq!(Core::default().guarded_for(START), Duration::ZERO);
+        let mut core = joined(7);
+        core.obey(GUARD * 5, GUARD, heartbeat(2)).unwrap();
+        core.join(START, Join::default());
+        assert_eq!(core.guarded_for(GUARD * 5 + GUARD / 4), GUARD * 3 / 4);
+        assert_eq!(core.seen_epoch(), 7);
     }
 
     #[test]
     fn orders_out_of_turn_or_from_an_earlier_master_are_not_obeyed() {
-        let mut ledger = joined(7);
-        let refusal = |ledger: &mut Ledger, orders| ledger.obey(START, GUARD, orders).unwrap_err();
-        assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::OutOfSequence);
-        assert_eq!(refusal(&mut ledger, heartbeat(3)), BadOrders::OutOfSequence);
-        ledger.join(START, Join::default());
-        assert_eq!(refusal(&mut ledger, heartbeat(1)), BadOrders::Unfenced);
-        assert_eq!(refusal(&mut ledger, first_orders(6)), BadOrders::Deposed);
+        let mut core = joined(7);
+        let refusal = |core: &mut Core, orders| core.obey(START, GUARD, orders).unwrap_err();
+        assert_eq!(refusal(&mut core, heartbeat(1)), BadOrders::OutOfSequence);
+        assert_eq!(refusal(&mut core, heartbeat(3)), BadOrders::OutOfSequence);
+        core.join(START, Join::default());
+        assert_eq!(refusal(&mut core, heartbeat(1)), BadOrders::Unfenced);
+        assert_eq!(refusal(&mut core, first_orders(6)), BadOrders::Deposed);
     }
 }

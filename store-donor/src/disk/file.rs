@@ -5,16 +5,15 @@ use std::io;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
+use memmap2::{Advice, MmapMut};
 use rustix::fs::{FallocateFlags, SeekFrom, fallocate, seek};
 use rustix::io::Errno;
-
-use super::aligned;
 
 /// The most that one call writes of zeros, and has the file system take for zeros.
 const ZEROS_BYTES: u64 = 1 << 20;
 const ERASE_BYTES: u64 = 64 << 20;
 
-pub(super) trait Medium: Send + Sync {
+pub(super) trait DiskFile: Send + Sync {
     fn len(&self) -> io::Result<u64>;
 
     fn read(&self, into: &mut [u8], at: u64) -> io::Result<()>;
@@ -33,7 +32,7 @@ pub(super) trait Medium: Send + Sync {
     }
 }
 
-impl Medium for File {
+impl DiskFile for File {
     fn len(&self) -> io::Result<u64> {
         Ok(self.metadata()?.len())
     }
@@ -66,4 +65,12 @@ impl Medium for File {
     fn sync(&self) -> io::Result<()> {
         self.sync_data()
     }
+}
+
+/// Zeroed memory that suits direct I/O.
+pub(super) fn aligned(len: usize) -> io::Result<MmapMut> {
+    let memory = MmapMut::map_anon(len)?;
+    // Only a hint, which spares most page faults.
+    let _ = memory.advise(Advice::HugePage);
+    Ok(memory)
 }

@@ -1,7 +1,7 @@
 //! Saving the memory to the disk when no master is there to order it, as when a whole cluster stops.
 //!
-//! Each copy keeps its placement and only changes its tier. So the next life lists no key that this
-//! one did not, and a master judges it like any donor that was away.
+//! Each copy keeps its placement and only changes its tier. So the disk lists no key that the
+//! manifest did not, and a master judges it like any donor that was away.
 
 use std::cmp::Reverse;
 use std::collections::{HashSet, VecDeque};
@@ -10,17 +10,17 @@ use store_protocol::limits::DISK_BLOCK_BYTES;
 use store_protocol::{Commit, DiskOffer, Extent, Id, Pinning};
 use tokio::time::{Duration, Instant};
 
+use crate::core::PendingSpill;
 use crate::disk::Disk;
-use crate::ledger::Spilling;
 use crate::memory::LentMemory;
 
 /// The bytes that wait in the disk's buffer, and so are still written after the deadline.
 const ROUND_BYTES: u64 = 64 << 20;
 
 /// A round follows a flush, so it finds room in the buffer.
-const ROUND_PATIENCE: Duration = Duration::from_secs(1);
+const ROUND_TIMEOUT: Duration = Duration::from_secs(1);
 
-pub(crate) struct Rescue {
+pub(super) struct OfflineSpill {
     /// Pins first, and then in the order of their puts, so that heads come before tails.
     waiting: VecDeque<Commit>,
     /// The objects that are only in memory.
@@ -29,18 +29,18 @@ pub(crate) struct Rescue {
     victims: VecDeque<(Id, Vec<Extent>)>,
     victim_bytes: u64,
     copies_on_disk: u64,
-    space: Space,
+    space: FreeList,
 }
 
 #[derive(Default)]
-struct Round {
+struct SpillRound {
     forgets: Vec<Id>,
-    spills: Vec<Spilling>,
+    spills: Vec<PendingSpill>,
 }
 
-impl Rescue {
+impl OfflineSpill {
     /// `copies` come oldest first.
-    pub(crate) fn new<'a>(copies: impl Iterator<Item = &'a Commit>) -> Self {
+    pub(super) fn new<'a>(copies: impl Iterator<Item = &'a Commit>) -> Self {
         let (on_disk, in_memory): (Vec<_>, Vec<_>) = copies.partition(|it| it.is_on_disk);
         let versions = |all: &[&Commit]| HashSet::<Id>::from_iter(all.iter().map(|it| it.version));
         let (saved, hot) = (versions(&on_disk), versions(&in_memory));
@@ -58,34 +58,34 @@ impl Rescue {
             victim_bytes: victims.clone().map(|it| footprint(it)).sum(),
             victims: VecDeque::from_iter(victims.map(|it| (it.placement, it.extents.clone()))),
             copies_on_disk: on_disk.len() as u64,
-            space: Space::around(on_disk.iter().flat_map(|it| &it.extents)),
+            space: FreeList::around(on_disk.iter().flat_map(|it| &it.extents)),
         }
     }
 
     /// Goes at the disk's pace. Dropping this future keeps what has been saved.
-    pub(crate) async fn run(&mut self, disk: &Disk, memory: &mut LentMemory) {
+    pub(super) async fn run(&mut self, disk: &Disk, memory: &mut LentMemory) {
         while !self.waiting.is_empty() {
             disk.flush().await;
             let offer = DiskOffer {
                 bytes: disk.reserved_bytes(),
                 ..disk.offer()
             };
-            let Round { forgets, spills } = self.next_round(offer);
+            let SpillRound { forgets, spills } = self.next_round(offer);
             disk.forget(&forgets);
-            let (ordered, deadline) = (spills.len(), Instant::now() + ROUND_PATIENCE);
+            let (ordered, deadline) = (spills.len(), Instant::now() + ROUND_TIMEOUT);
             let dropped = disk.spill(spills, memory, deadline).await;
             self.unsaved -= (ordered - dropped.len()) as u64;
         }
     }
 
-    pub(crate) fn unsaved(&self) -> u64 {
+    pub(super) fn unsaved(&self) -> u64 {
         self.unsaved
     }
 
     /// A disk that sizes itself raises its `offer` as it fills.
-    fn next_round(&mut self, offer: DiskOffer) -> Round {
+    fn next_round(&mut self, offer: DiskOffer) -> SpillRound {
         self.space.grow_to(offer.bytes);
-        let (mut round, mut bytes) = (Round::default(), 0);
+        let (mut round, mut bytes) = (SpillRound::default(), 0);
         while let Some(mut copy) =
             (self.waiting).pop_front_if(|it| bytes == 0 || bytes + footprint(it) <= ROUND_BYTES)
         {
@@ -93,7 +93,7 @@ impl Rescue {
             if self.make_room(len, offer, &mut round.forgets) {
                 let from = std::mem::replace(&mut copy.extents, self.space.take(len));
                 copy.is_on_disk = true;
-                round.spills.push(Spilling { copy, from });
+                round.spills.push(PendingSpill { copy, from });
                 self.copies_on_disk += 1;
                 bytes += len;
             }
@@ -124,14 +124,14 @@ impl Rescue {
 
 /// The free space of a disk.
 #[derive(Default)]
-struct Space {
+struct FreeList {
     gaps: VecDeque<Extent>,
     free_bytes: u64,
     /// No copy lies past this.
     end: u64,
 }
 
-impl Space {
+impl FreeList {
     fn around<'a>(taken: impl Iterator<Item = &'a Extent>) -> Self {
         let (mut space, mut taken) = (Self::default(), Vec::from_iter(taken));
         taken.sort_unstable_by_key(|it| it.addr);
@@ -220,11 +220,11 @@ mod tests {
     }
 
     fn next(
-        rescue: &mut Rescue,
+        offline: &mut OfflineSpill,
         bytes: u64,
         objects: Option<u64>,
     ) -> (Vec<u64>, Vec<(u64, Vec<Extent>)>) {
-        let Round { forgets, spills } = rescue.next_round(DiskOffer { bytes, objects });
+        let SpillRound { forgets, spills } = offline.next_round(DiskOffer { bytes, objects });
         let spills = spills
             .into_iter()
             .map(|it| (it.copy.placement.serial, it.copy.extents));
@@ -249,12 +249,12 @@ mod tests {
         ];
         copies[6].version = copies[1].version;
 
-        let (forgets, spills) = next(&mut Rescue::new(copies.iter()), 5 * BLOCK + 1, None);
+        let (forgets, spills) = next(&mut OfflineSpill::new(copies.iter()), 5 * BLOCK + 1, None);
         assert_eq!(forgets, [3, 4]);
         let split = vec![blocks(1, 1), blocks(3, 1)];
         assert_eq!(spills, [(8, vec![blocks(4, 1)]), (6, split)]);
 
-        let (forgets, spills) = next(&mut Rescue::new(copies.iter()), 99 * BLOCK, Some(3));
+        let (forgets, spills) = next(&mut OfflineSpill::new(copies.iter()), 99 * BLOCK, Some(3));
         assert_eq!(
             (forgets, spills),
             (vec![3, 4], vec![(8, vec![blocks(4, 1)])])
@@ -264,11 +264,11 @@ mod tests {
     #[test]
     fn a_disk_that_grows_takes_a_round_at_a_time_and_gives_up_nothing() {
         let big = |serial| copy(serial, ROUND_BYTES, None);
-        let mut rescue = Rescue::new([copy(1, BLOCK, Some(0)), big(2), big(3)].iter());
+        let mut offline = OfflineSpill::new([copy(1, BLOCK, Some(0)), big(2), big(3)].iter());
         for nth in 0..2 {
             let (count, bytes) = (ROUND_BYTES / BLOCK, BLOCK + (nth + 1) * ROUND_BYTES);
             let spill = (2 + nth, vec![blocks(1 + nth * count, count)]);
-            assert_eq!(next(&mut rescue, bytes, None), (vec![], vec![spill]));
+            assert_eq!(next(&mut offline, bytes, None), (vec![], vec![spill]));
         }
     }
 }

@@ -7,29 +7,29 @@ use std::{io, mem};
 
 use store_protocol::{Commit, Id};
 
-use super::Stored;
-use super::medium::Medium;
-use super::ranges::{Ranges, range_of};
+use super::file::DiskFile;
+use super::ranges::{RangeSet, range_of};
 use super::record::{Record, intact_records};
+use super::shared::Location;
 
 #[derive(Default)]
-pub(super) struct Listing {
+pub(super) struct JournalIndex {
     /// The journal as it was read.
     pub(super) bytes: Vec<u8>,
     /// The place of each record, in the order of the file.
     pub(super) in_order: Vec<(Id, Range<u64>)>,
     pub(super) places: HashMap<Id, Range<u64>>,
-    pub(super) copies: HashMap<Id, Stored>,
+    pub(super) copies: HashMap<Id, Location>,
     /// The space that the copies take in the data file.
-    pub(super) used: Ranges,
+    pub(super) used: RangeSet,
 }
 
-impl Listing {
+impl JournalIndex {
     /// Reads the journal as it is now, and returns the copies that are new. Those that do not lie
     /// below `capacity` are left out.
     pub(super) fn update(
         &mut self,
-        journal: &dyn Medium,
+        journal: &dyn DiskFile,
         donor: u64,
         capacity: u64,
     ) -> io::Result<Vec<Commit>> {
@@ -51,7 +51,7 @@ impl Listing {
             {
                 ranges().for_each(|it| self.used.insert(it));
                 let extents = copy.extents.as_slice().into();
-                (self.copies).insert(copy.placement, Stored::Written { checksum, extents });
+                (self.copies).insert(copy.placement, Location::Written { checksum, extents });
                 self.places.insert(copy.placement, place.clone());
                 self.in_order.push((copy.placement, place));
                 new.push(copy);
@@ -69,7 +69,7 @@ impl Listing {
         };
         for (placement, _) in self.in_order.extract_if(.., has_changed) {
             self.places.remove(&placement);
-            if let Some(Stored::Written { extents, .. }) = self.copies.remove(&placement) {
+            if let Some(Location::Written { extents, .. }) = self.copies.remove(&placement) {
                 extents.iter().for_each(|it| self.used.remove(range_of(it)));
             }
         }
@@ -114,11 +114,11 @@ mod tests {
         #[test]
         fn an_update_finds_what_a_first_reading_does(rounds in vec(vec((0..BLOCKS, 0..3_usize), 0..20), 1..4)) {
             let file = Arc::new(tempfile::tempfile().unwrap());
-            let mut journal = Journal::open(file.clone(), DONOR, &mut Listing::default()).unwrap();
-            let (mut updated, mut owners, mut serial) = (Listing::default(), HashMap::new(), 0);
+            let mut journal = Journal::open(file.clone(), DONOR, &mut JournalIndex::default()).unwrap();
+            let (mut updated, mut owners, mut serial) = (JournalIndex::default(), HashMap::new(), 0);
             for edits in rounds {
                 for (addr, key_len) in edits {
-                    journal.strike(owners.remove(&addr).as_slice()).unwrap();
+                    journal.erase(owners.remove(&addr).as_slice()).unwrap();
                     serial += 1;
                     let copy = Commit {
                         placement: Id { epoch: 1, serial },
@@ -131,7 +131,7 @@ mod tests {
                         journal.list(&Record { copy, checksum: serial }).unwrap();
                     }
                 }
-                let mut fresh = Listing::default();
+                let mut fresh = JournalIndex::default();
                 fresh.update(&*file, DONOR, BLOCKS).unwrap();
                 updated.update(&*file, DONOR, BLOCKS).unwrap();
                 prop_assert_eq!(BTreeSet::from_iter(updated.copies.keys()), owners.values().collect());

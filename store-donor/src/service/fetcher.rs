@@ -18,31 +18,32 @@ const MAX_BATCHES: usize = 1 << 14;
 /// How long the connections to a source are kept for further fetches.
 const IDLE_SOURCE: Duration = Duration::from_secs(5);
 
-pub(crate) struct Fetcher {
+pub(super) struct Fetcher {
     engine: Engine,
     memory: LentMemory,
-    batches: JoinSet<Ended>,
+    batches: JoinSet<FetchResult>,
     cancel: CancellationToken,
     /// By incarnation, with the time of the last use.
     sources: HashMap<u64, (Peer, Instant)>,
 }
 
 /// The fetches of some orders that have one source.
-struct Batch {
+struct FetchBatch {
     source: Site,
     /// Each placement, and how many of the requests are its own.
     copies: Vec<(Id, usize)>,
     requests: Vec<Request>,
 }
 
-struct Ended {
+#[derive(Default)]
+struct FetchResult {
     fetched: Fetched,
     buffers: Vec<Buffer>,
     source: Option<(u64, Peer)>,
 }
 
 impl Fetcher {
-    pub(crate) fn new(engine: Engine, memory: Buffer) -> Self {
+    pub(super) fn new(engine: Engine, memory: Buffer) -> Self {
         Self {
             engine,
             memory: LentMemory::new(memory),
@@ -52,12 +53,12 @@ impl Fetcher {
         }
     }
 
-    pub(crate) fn region(&self) -> &Region {
+    pub(super) fn region(&self) -> &Region {
         self.memory.region()
     }
 
     /// Starts `fetches`, and returns those that cannot be started.
-    pub(crate) fn start(&mut self, fetches: Vec<Fetch>) -> Vec<Id> {
+    pub(super) fn start(&mut self, fetches: Vec<Fetch>) -> Vec<Id> {
         self.sources
             .retain(|_, (_, used_at)| used_at.elapsed() < IDLE_SOURCE);
         let (mut batches, mut refused) = (HashMap::new(), Vec::new());
@@ -67,11 +68,13 @@ impl Fetcher {
                 refused.push(fetch.placement);
                 continue;
             };
-            let batch = batches.entry(fetch.source.incarnation).or_insert(Batch {
-                source: fetch.source,
-                copies: Vec::new(),
-                requests: Vec::new(),
-            });
+            let batch = batches
+                .entry(fetch.source.incarnation)
+                .or_insert(FetchBatch {
+                    source: fetch.source,
+                    copies: Vec::new(),
+                    requests: Vec::new(),
+                });
             batch.copies.push((fetch.placement, requests.len()));
             batch.requests.extend(requests);
         }
@@ -83,7 +86,7 @@ impl Fetcher {
     }
 
     /// Starts `loads`, and returns those that cannot be started.
-    pub(crate) fn start_loads(&mut self, disk: Option<&Disk>, loads: Vec<Load>) -> Vec<Id> {
+    pub(super) fn start_loads(&mut self, disk: Option<&Disk>, loads: Vec<Load>) -> Vec<Id> {
         let mut refused = Vec::new();
         for load in loads {
             let disk = disk.filter(|_| self.batches.len() < MAX_BATCHES);
@@ -97,65 +100,49 @@ impl Fetcher {
             let loading = disk.load(load, target, self.cancel.clone());
             self.batches.spawn(async move {
                 let (target, has_landed) = loading.await;
-                let mut fetched = Fetched::default();
-                match has_landed {
-                    true => fetched.landed.push(placement),
-                    false => fetched.failed.push(placement),
-                }
-                Ended {
-                    fetched,
-                    buffers: target.0,
-                    source: None,
-                }
+                FetchResult::local(placement, has_landed, target.0)
             });
         }
         refused
     }
 
     /// Has `id` land once the disk has written what it has buffered.
-    pub(crate) fn start_flush(&mut self, disk: Option<&Disk>, id: Id) {
+    pub(super) fn start_flush(&mut self, disk: Option<&Disk>, id: Id) {
         let flushed = disk.map(Disk::flush);
         let cancel = self.cancel.clone();
         self.batches.spawn(async move {
             if let Some(flushed) = flushed {
                 cancel.run_until_cancelled(flushed).await;
             }
-            Ended {
-                fetched: Fetched {
-                    landed: vec![id],
-                    ..Fetched::default()
-                },
-                buffers: Vec::new(),
-                source: None,
-            }
+            FetchResult::local(id, true, Vec::new())
         });
     }
 
-    pub(crate) fn memory(&mut self) -> &mut LentMemory {
+    pub(super) fn memory(&mut self) -> &mut LentMemory {
         &mut self.memory
     }
 
     /// The next fetches to end, or `None` if none is under way. Dropping this future loses nothing.
-    pub(crate) async fn next(&mut self) -> Option<Fetched> {
+    pub(super) async fn next(&mut self) -> Option<Fetched> {
         let (mut joined, mut fetched) = (Some(self.batches.join_next().await?), Fetched::default());
-        while let Some(ended) = joined {
-            let ended = match ended {
-                Ok(ended) => ended,
+        while let Some(result) = joined {
+            let result = match result {
+                Ok(result) => result,
                 Err(error) => panic::resume_unwind(error.try_into_panic().ok()?),
             };
-            self.memory.give_back_all(ended.buffers);
-            if let Some((incarnation, peer)) = ended.source {
+            self.memory.give_back_all(result.buffers);
+            if let Some((incarnation, peer)) = result.source {
                 self.sources.insert(incarnation, (peer, Instant::now()));
             }
-            fetched.landed.extend(ended.fetched.landed);
-            fetched.failed.extend(ended.fetched.failed);
+            fetched.landed.extend(result.fetched.landed);
+            fetched.failed.extend(result.fetched.failed);
             joined = self.batches.try_join_next();
         }
         Some(fetched)
     }
 
     /// Returns once no fetch touches the memory any more.
-    pub(crate) async fn end_all(&mut self) {
+    pub(super) async fn end_all(&mut self) {
         self.cancel.cancel();
         while self.next().await.is_some() {}
         self.cancel = CancellationToken::new();
@@ -176,13 +163,25 @@ impl Fetcher {
     }
 }
 
-impl Batch {
-    async fn run(self, engine: Engine, cancel: CancellationToken) -> Ended {
+impl FetchResult {
+    /// That of a load or a flush.
+    fn local(id: Id, has_landed: bool, buffers: Vec<Buffer>) -> Self {
+        let mut result = Self::default();
+        match has_landed {
+            true => result.fetched.landed.push(id),
+            false => result.fetched.failed.push(id),
+        }
+        Self { buffers, ..result }
+    }
+}
+
+impl FetchBatch {
+    async fn run(self, engine: Engine, cancel: CancellationToken) -> FetchResult {
         let open = engine.open_exact(&self.source.address, self.source.incarnation.into());
         let opened = cancel.run_until_cancelled(open);
         let peer = match opened.await.unwrap_or(Err(TransferError::Cancelled.into())) {
             Ok(peer) => peer,
-            Err(error) => return self.turn_back(&error),
+            Err(error) => return self.fail(&error),
         };
         let mut transfer = peer.submit(self.requests);
         let outcomes = match cancel.run_until_cancelled(&mut transfer).await {
@@ -204,17 +203,17 @@ impl Batch {
         if let Some(error) = outcomes.iter().find_map(|outcome| outcome.result().err()) {
             tracing::debug!(source = self.source.address, %error, "cannot fetch some copies");
         }
-        Ended {
+        FetchResult {
             fetched,
             buffers: outcomes.into_iter().map(|it| it.into_buffer()).collect(),
             source: Some((self.source.incarnation, peer)),
         }
     }
 
-    fn turn_back(self, error: &transfer_engine::Error) -> Ended {
+    fn fail(self, error: &transfer_engine::Error) -> FetchResult {
         tracing::debug!(source = self.source.address, %error, "cannot fetch any copy");
         let requests = self.requests.into_iter();
-        Ended {
+        FetchResult {
             fetched: Fetched {
                 failed: self.copies.into_iter().map(|(id, _)| id).collect(),
                 ..Fetched::default()
@@ -269,7 +268,7 @@ mod tests {
     }
 
     #[tokio::test]
-    async fn only_a_fetch_from_the_right_life_into_the_lent_memory_lands() {
+    async fn only_a_fetch_from_the_right_incarnation_into_the_lent_memory_lands() {
         let (there, here) = (engine().await, engine().await);
         let mut theirs = there.allocate(16, Access::ReadWrite).await.unwrap();
         theirs.copy_in(0, b"defgh...abc.....").unwrap();

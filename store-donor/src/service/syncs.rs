@@ -16,19 +16,19 @@ type Syncing = Pin<Box<dyn Future<Output = io::Result<()>> + Send + Sync>>;
 
 /// One is under way at a time, and the next covers all that were asked for meanwhile.
 #[derive(Default)]
-pub(crate) struct Syncs {
+pub(super) struct Syncs {
     /// Each with the sequence number of the orders that it covers.
     running: Option<(u64, Syncing)>,
     wanted: Option<u64>,
 }
 
 impl Syncs {
-    pub(crate) fn request(&mut self, sequence: u64) {
+    pub(super) fn request(&mut self, sequence: u64) {
         self.wanted = Some(sequence);
     }
 
     /// Disowns the syncs of a connection that has ended. One that hangs is still noticed.
-    pub(crate) fn reset(&mut self) {
+    pub(super) fn reset(&mut self) {
         self.wanted = None;
         self.running
             .iter_mut()
@@ -36,7 +36,7 @@ impl Syncs {
     }
 
     /// Starts the sync that is wanted, unless one is under way.
-    pub(crate) fn start(&mut self, disk: Option<&Disk>) {
+    pub(super) fn start(&mut self, disk: Option<&Disk>) {
         if let Some(sequence) = self.wanted.take_if(|_| self.running.is_none()) {
             let sync = disk.map(|it| timeout(SYNC_TIMEOUT, it.sync()));
             let sync = async {
@@ -50,7 +50,7 @@ impl Syncs {
     }
 
     /// The end of the sync under way, if there is one. Dropping this future loses nothing.
-    pub(crate) async fn next(&mut self) -> Option<io::Result<Synced>> {
+    pub(super) async fn next(&mut self) -> Option<io::Result<Synced>> {
         let outcome = self.running.as_mut()?.1.as_mut().await;
         let (sequence, _) = self.running.take()?;
         Some(outcome.map(|()| Synced { sequence }))

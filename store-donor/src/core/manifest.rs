@@ -17,7 +17,7 @@ pub(crate) struct Manifest {
     /// Here a soft pin's time is its end on the donor's clock.
     copies: BTreeMap<Id, Commit>,
     bytes: u64,
-    export: Option<export::Export>,
+    export: Option<export::ExportCursor>,
 }
 
 /// How much a donor holds.

@@ -7,15 +7,15 @@ use std::{io, iter, mem, thread};
 use store_protocol::Id;
 use tokio::sync::oneshot;
 
-use super::SYNC_INTERVAL;
 use super::folder::Folder;
 use super::journal::Journal;
 use super::record::Record;
+use super::shared::SYNC_INTERVAL;
 
-/// The entries that one sync covers at most, so that a steady stream of them cannot put it off.
+/// The jobs that one sync covers at most, so that a steady stream of them cannot put it off.
 const MAX_GROUP: usize = 4096;
 
-pub(super) enum Entry {
+pub(super) enum JournalJob {
     Written(Vec<Record>),
     Forgotten(Vec<Id>),
     Joined,
@@ -23,7 +23,7 @@ pub(super) enum Entry {
     Sync(oneshot::Sender<io::Result<()>>),
 }
 
-pub(super) struct Recorder {
+pub(super) struct JournalWriter {
     folder: Arc<Folder>,
     journal: Journal,
     is_migrated: bool,
@@ -34,14 +34,14 @@ pub(super) struct Recorder {
     failure: Option<io::Error>,
 }
 
-impl Recorder {
+impl JournalWriter {
     /// The thread syncs and ends once the last sender is dropped.
     pub(super) fn start(
         folder: Arc<Folder>,
         journal: Journal,
-    ) -> io::Result<(mpsc::Sender<Entry>, thread::JoinHandle<io::Result<()>>)> {
-        let (entries, queue) = mpsc::channel();
-        let recorder = Self {
+    ) -> io::Result<(mpsc::Sender<JournalJob>, thread::JoinHandle<io::Result<()>>)> {
+        let (journal_jobs, queue) = mpsc::channel();
+        let journal_writer = Self {
             is_migrated: folder.state().is_migrated,
             folder,
             journal,
@@ -50,10 +50,13 @@ impl Recorder {
             failure: None,
         };
         let thread = thread::Builder::new().name("kvferry-journal".into());
-        Ok((entries, thread.spawn(move || recorder.run(&queue))?))
+        Ok((
+            journal_jobs,
+            thread.spawn(move || journal_writer.run(&queue))?,
+        ))
     }
 
-    fn run(mut self, queue: &mpsc::Receiver<Entry>) -> io::Result<()> {
+    fn run(mut self, queue: &mpsc::Receiver<JournalJob>) -> io::Result<()> {
         loop {
             let first = match self.sync_at {
                 Some(at) => queue.recv_timeout(at.saturating_duration_since(Instant::now())),
@@ -72,12 +75,12 @@ impl Recorder {
         self.outcome()
     }
 
-    fn record(&mut self, group: impl Iterator<Item = Entry>) {
+    fn record(&mut self, group: impl Iterator<Item = JournalJob>) {
         let mut waiting = Vec::new();
-        for entry in group {
-            match entry {
-                Entry::Written(records) => self.list(&records),
-                Entry::Forgotten(placements) => match self.journal.strike(&placements) {
+        for job in group {
+            match job {
+                JournalJob::Written(records) => self.list(&records),
+                JournalJob::Forgotten(placements) => match self.journal.erase(&placements) {
                     Ok(false) => {}
                     Ok(true) => {
                         self.has_unsynced_forgets = true;
@@ -85,7 +88,7 @@ impl Recorder {
                     }
                     Err(error) => self.fail(error),
                 },
-                Entry::Joined => {
+                JournalJob::Joined => {
                     if mem::take(&mut self.is_migrated) {
                         // The forgets that came with the master's acceptance go first.
                         self.sync();
@@ -93,7 +96,7 @@ impl Recorder {
                         marked.unwrap_or_else(|error| self.fail(error));
                     }
                 }
-                Entry::Sync(done) => waiting.push(done),
+                JournalJob::Sync(done) => waiting.push(done),
             }
         }
         if self.has_unsynced_forgets && !waiting.is_empty() {

@@ -18,9 +18,9 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 pub(super) const PURPOSE: &str = "take-over";
 
 #[derive(Debug)]
-pub(super) struct Link(pub(super) UnixStream);
+pub(super) struct Connection(pub(super) UnixStream);
 
-impl Link {
+impl Connection {
     pub(super) async fn request(&mut self, request: Request) -> io::Result<()> {
         self.0.write_u8(request as u8).await
     }

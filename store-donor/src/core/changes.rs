@@ -1,15 +1,15 @@
-//! A ledger's passage to the successor of its donor.
+//! The core's passage to the successor of its donor.
 
 use std::time::Duration;
 
 use store_protocol::{Commit, Id, micros};
 
-use super::Ledger;
-use crate::witness::Witness;
+use super::Core;
+use super::witness::Witness;
 
 /// All that outlasts a connection to the master, with the next changes to the manifest.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct LedgerState {
+pub(crate) struct Changes {
     #[prost(message, repeated, tag = "1")]
     copies: Vec<Commit>,
     #[prost(message, repeated, tag = "2")]
@@ -29,8 +29,8 @@ pub(crate) struct LedgerState {
     revision: Id,
 }
 
-impl Ledger {
-    /// An empty ledger, into which to [import](Self::import) that of the engine `predecessor`.
+impl Core {
+    /// An empty core, into which to [import](Self::import) that of the engine `predecessor`.
     pub(crate) fn succeeding(predecessor: u64) -> Self {
         Self {
             predecessor,
@@ -47,9 +47,9 @@ impl Ledger {
     }
 
     /// `None` if the manifest has been wiped since the export started.
-    pub(crate) fn export(&mut self, now: Duration) -> Option<LedgerState> {
+    pub(crate) fn export(&mut self, now: Duration) -> Option<Changes> {
         let (page, forgotten) = self.manifest.export(now)?;
-        Some(LedgerState {
+        Some(Changes {
             copies: page.copies,
             forgotten,
             is_current: page.is_last,
@@ -61,8 +61,8 @@ impl Ledger {
         })
     }
 
-    /// Says whether it now equals the other ledger, as that was at the export.
-    pub(crate) fn import(&mut self, now: Duration, state: LedgerState) -> bool {
+    /// Says whether it now equals the other core, as that was at the export.
+    pub(crate) fn import(&mut self, now: Duration, state: Changes) -> bool {
         for placement in state.forgotten {
             self.manifest.forget(placement);
         }
@@ -73,7 +73,7 @@ impl Ledger {
         self.joins = state.joins;
         self.witness = Witness::knowing(state.revision);
         self.seen_epoch = state.seen_epoch;
-        self.vouched_until = now + Duration::from_micros(state.guarded_micros);
+        self.guarded_until = now + Duration::from_micros(state.guarded_micros);
         state.is_current
     }
 }
@@ -87,7 +87,7 @@ mod tests {
     #[test]
     fn a_successor_joins_as_its_predecessor_would_and_keeps_its_promise() {
         let secs = Duration::from_secs;
-        let mut old = Ledger::default();
+        let mut old = Core::default();
         old.join(secs(0), Join::default());
         let orders = Orders {
             sequence: 1,
@@ -100,7 +100,7 @@ mod tests {
         };
         old.obey(secs(100), secs(3), orders).unwrap();
 
-        let mut new = Ledger::succeeding(42);
+        let mut new = Core::succeeding(42);
         old.start_export();
         assert!(new.import(secs(5), old.export(secs(101)).unwrap()));
         assert_eq!(new.usage(), old.usage());

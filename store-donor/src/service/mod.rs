@@ -1,9 +1,14 @@
 //! The task that keeps a donor joined to its master.
 
+mod fetcher;
+mod handle;
+mod offline_spill;
 mod switch;
+mod syncs;
 mod withdrawal;
 
 use std::collections::HashSet;
+use std::path::PathBuf;
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
@@ -18,13 +23,14 @@ use tokio::time::{Instant, sleep, sleep_until};
 use transfer_engine::metadata::{self, MasterAddress};
 use transfer_engine::{Buffer, Engine, FileRange, LinkToken};
 
-use crate::backing;
-use crate::departure::{Departure, FAILOVER_TIME, Notice};
+use self::fetcher::Fetcher;
+pub(crate) use self::handle::{DiskUse, ServiceHandle};
+use self::syncs::Syncs;
+use crate::core::{BadOrders, Core, DiskContents};
 use crate::disk::Disk;
-use crate::fetcher::Fetcher;
-use crate::ledger::{BadOrders, Ledger, Legacy};
+use crate::leaving::{JoinState, LeaveDeadline};
 use crate::succession::Pause;
-use crate::syncs::Syncs;
+use crate::{Config, Error, FAILOVER_TIME, backing};
 
 pub(crate) const REDIAL_PAUSE: Duration = Duration::from_millis(50);
 
@@ -35,60 +41,41 @@ const LEAVE_GRACE: Duration = Duration::from_secs(2);
 const SILENT_WAITS: u32 = 8;
 
 /// A master's silence below this says more about the machines' load than about the master.
-const SHORTEST_PATIENCE: Duration = Duration::from_secs(1);
+const SHORTEST_SILENCE: Duration = Duration::from_secs(1);
 
 /// The orders that arrive together wait for a slow disk for at most this share of a guard, so that
 /// the master still hears from the donor in time to grant guards.
-const DISK_PATIENCE_SHARE: u32 = 8;
+const DISK_WAIT_SHARE: u32 = 8;
 
 const JOIN_CALL: u64 = 1;
 const LEAVE_CALL: u64 = 2;
 const WITHDRAW_CALL: u64 = 3;
 
 pub(crate) struct Service {
-    engine: Engine,
-    name: String,
+    pub(crate) engine: Engine,
+    pub(crate) name: String,
     fetcher: Fetcher,
     /// Where the memory lies, if in a file.
-    pub(crate) file: Option<FileRange>,
+    file: Option<FileRange>,
     disk: Option<Disk>,
-    pub(crate) disk_use: watch::Sender<DiskUse>,
+    disk_use: watch::Sender<DiskUse>,
     syncs: Syncs,
-    master: MasterAddress,
+    pub(crate) master: MasterAddress,
     id: u64,
     former_id: u64,
     /// The engine's earlier donors have shut out the writers of every epoch below this.
     least_epoch: u64,
     started: Instant,
-    ledger: Arc<Mutex<Ledger>>,
-    standing: watch::Sender<Standing>,
-    notice: Notice,
-    pub(crate) outage_timeout: Option<Duration>,
+    core: Arc<Mutex<Core>>,
+    state: watch::Sender<JoinState>,
+    deadline: LeaveDeadline,
+    outage_timeout: Option<Duration>,
     pauses: mpsc::Receiver<Pause>,
-}
-
-/// Where a donor stands with the master, and why if it has not joined.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Standing {
-    Trying(String),
-    Refused(String),
-    /// A master has taken its offer, and has yet to accept its copies.
-    Joining,
-    Joined,
-    Gone(Departure),
-}
-
-/// How far the withdrawal of a donor's disk has come.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum DiskUse {
-    Lent,
-    Withdrawing,
-    Withdrawn,
 }
 
 /// Why a session ended.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum Breach {
+pub(crate) enum SessionError {
     #[error(transparent)]
     Election(#[from] metadata::Error),
     #[error(transparent)]
@@ -109,7 +96,7 @@ pub(crate) enum Breach {
     Successor(std::io::Error),
 }
 
-impl Breach {
+impl SessionError {
     /// Whether another attempt would end the same way.
     pub(crate) fn is_permanent(&self) -> bool {
         match self {
@@ -121,53 +108,85 @@ impl Breach {
 }
 
 impl Service {
-    pub(crate) fn new(
-        engine: Engine,
-        name: String,
-        memory: Buffer,
-        disk: Option<(Disk, Legacy)>,
-        master: MasterAddress,
-        standing: watch::Sender<Standing>,
-        notice: Notice,
-    ) -> Self {
-        let (disk, legacy) = disk.unzip();
+    /// A donor with no disk, under a new id.
+    pub(crate) fn new(engine: Engine, name: String, memory: Buffer, master: MasterAddress) -> Self {
         Self {
             file: None,
-            disk,
+            disk: None,
             disk_use: watch::Sender::new(DiskUse::Lent),
             syncs: Syncs::default(),
             former_id: 0,
             fetcher: Fetcher::new(engine.clone(), memory),
-            least_epoch: engine.fenced_below().map_or(0, |floor| floor.epoch),
+            least_epoch: fenced_epoch(&engine),
             engine,
             name,
             master,
-            id: legacy.as_ref().map_or_else(crate::random_id, |it| it.donor),
+            id: crate::random_id(),
             started: Instant::now(),
-            ledger: Arc::new(Ledger::inheriting(legacy.unwrap_or_default()).into()),
-            standing,
-            notice,
+            core: Arc::default(),
+            state: watch::Sender::new(JoinState::Trying("it did not answer".into())),
+            deadline: LeaveDeadline::default(),
             outage_timeout: None,
             pauses: mpsc::channel(1).1,
         }
     }
 
-    pub(crate) fn ledger(&self) -> Arc<Mutex<Ledger>> {
-        self.ledger.clone()
+    /// Allocates the memory that `config` asks for. If that fails, it closes the disk.
+    pub(crate) async fn allocate(
+        engine: Engine,
+        master: MasterAddress,
+        config: &Config,
+        disk: Option<(Disk, DiskContents)>,
+    ) -> Result<Self, Error> {
+        let (memory, file) = match backing::allocate(&engine, config).await {
+            Ok(memory) => memory,
+            Err(error) => {
+                if let Some((disk, _)) = disk {
+                    disk.close().await;
+                }
+                return Err(Error::Memory(error));
+            }
+        };
+        let name = config.name.as_deref().unwrap_or(engine.name()).to_owned();
+        let mut service = Self::new(engine, name, memory, master);
+        (service.file, service.outage_timeout) = (file, config.outage_timeout);
+        if let Some((disk, contents)) = disk {
+            (service.id, service.disk) = (contents.donor, Some(disk));
+            *service.core.lock() = Core::from_disk(contents);
+        }
+        Ok(service)
+    }
+
+    pub(crate) fn handle(&self) -> ServiceHandle {
+        ServiceHandle {
+            core: self.core.clone(),
+            state: self.state.subscribe(),
+            deadline: self.deadline.clone(),
+            disk_use: self.disk_use.clone(),
+        }
+    }
+
+    pub(crate) fn lent_bytes(&self) -> usize {
+        self.fetcher.region().len()
+    }
+
+    /// The folder that its disk shares with other donors'.
+    pub(crate) fn disk_folder(&self) -> Option<PathBuf> {
+        Some(self.disk.as_ref()?.subfolder().parent()?.to_owned())
     }
 
     pub(crate) async fn run(mut self) {
-        let notice = self.notice.clone();
+        let deadline = self.deadline.clone();
         // With a disk it can do without a master.
         let own = self.disk.as_ref().map(|_| FAILOVER_TIME);
-        let patience = self.outage_timeout.into_iter().chain(own).min();
-        let forsaken = notice.forsaken(self.standing.subscribe(), patience);
+        let limit = self.outage_timeout.into_iter().chain(own).min();
+        let outage = deadline.outage_exceeds(self.state.subscribe(), limit);
         let file = self.file.take();
         let left = tokio::select! {
-            never = backing::watch(file.as_ref(), &notice) => match never {},
+            never = backing::watch(file.as_ref(), &deadline) => match never {},
             left = self.stay_joined() => left,
-            () = forsaken => None,
-            () = notice.overdue_by(LEAVE_GRACE) => None,
+            () = outage => None,
+            () = deadline.overdue_by(LEAVE_GRACE) => None,
         };
         self.withdraw(left, file).await;
     }
@@ -175,21 +194,21 @@ impl Service {
     /// Goes on until a master has let the donor go, or it is time to leave and none is there.
     async fn stay_joined(&mut self) -> Option<Left> {
         loop {
-            let breach = match self.attempt().await {
+            let error = match self.attempt().await {
                 Ok(left) => return left,
-                Err(breach) => breach,
+                Err(error) => error,
             };
-            let standing = match breach.is_permanent() {
-                true => Standing::Refused,
-                false => Standing::Trying,
+            let state = match error.is_permanent() {
+                true => JoinState::Refused,
+                false => JoinState::Trying,
             };
-            let before = self.standing.send_replace(standing(breach.to_string()));
-            if before == Standing::Joined {
-                tracing::warn!(master = %self.master, %breach, "lost the master; will join again");
+            let before = self.state.send_replace(state(error.to_string()));
+            if before == JoinState::Joined {
+                tracing::warn!(master = %self.master, %error, "lost the master; will join again");
             }
             self.fetcher.end_all().await;
             self.syncs.reset();
-            if let Breach::Disk(error) = breach {
+            if let SessionError::Disk(error) = error {
                 tracing::error!(%error, "the disk has failed; going on with empty memory and no disk");
                 self.abandon_disk();
             }
@@ -201,11 +220,11 @@ impl Service {
     fn abandon_disk(&mut self) {
         self.disk.take().into_iter().for_each(Disk::abandon);
         self.former_id = std::mem::replace(&mut self.id, crate::random_id());
-        self.ledger.lock().disown_copies();
+        self.core.lock().disown_copies();
     }
 
     /// Dials the master, and serves it until one of the two ends that.
-    async fn attempt(&mut self) -> Result<Option<Left>, Breach> {
+    async fn attempt(&mut self) -> Result<Option<Left>, SessionError> {
         let master = self.master.clone();
         let leader = tokio::select! {
             biased;
@@ -215,7 +234,7 @@ impl Service {
         let mut superseded = pin!(master.superseded(&leader));
         let (sender, receiver, welcome) = tokio::select! {
             () = self.time_to_go() => return Ok(None),
-            () = &mut superseded => return Err(Breach::Superseded),
+            () = &mut superseded => return Err(SessionError::Superseded),
             connection = store_protocol::dial(&leader, self.engine.secret(), Caller::default()) => connection?,
         };
         let left = self.serve(sender, receiver, welcome, superseded).await?;
@@ -224,9 +243,9 @@ impl Service {
 
     /// Resolves once a donor that is to leave has no reason to wait for a master.
     async fn time_to_go(&self) {
-        self.notice.changed_from(None).await;
-        if self.ledger.lock().usage().copies > 0 {
-            self.notice.overdue_by(Duration::ZERO).await;
+        self.deadline.changed_from(None).await;
+        if self.core.lock().usage().copies > 0 {
+            self.deadline.overdue_by(Duration::ZERO).await;
         }
     }
 
@@ -236,10 +255,10 @@ impl Service {
         mut receiver: Receiver<FromMaster>,
         welcome: Welcome,
         mut superseded: impl Future<Output = ()> + Unpin,
-    ) -> Result<Left, Breach> {
+    ) -> Result<Left, SessionError> {
         sender.send(&ToMaster::new(JOIN_CALL, Call::Join(self.offer())))?;
         let guard = Duration::from_micros(welcome.guard_micros);
-        let wait = guard.max(SHORTEST_PATIENCE) / SILENT_WAITS;
+        let wait = guard.max(SHORTEST_SILENCE) / SILENT_WAITS;
         let (mut silent_waits, mut waiting_since) = (0, Instant::now());
         let (mut next_heartbeat, mut told_deadline) = (Instant::now(), None);
         let mut backlog_since = None;
@@ -253,21 +272,21 @@ impl Service {
             }
             self.syncs.start(self.disk.as_ref());
             // A master can hand over only what it has learnt of.
-            let is_joined = *self.standing.borrow() == Standing::Joined;
-            let notice = async {
+            let is_joined = *self.state.borrow() == JoinState::Joined;
+            let new_deadline = async {
                 if !is_joined {
-                    self.notice.overdue_by(Duration::ZERO).await;
+                    self.deadline.overdue_by(Duration::ZERO).await;
                 }
-                self.notice.changed_from(told_deadline).await
+                self.deadline.changed_from(told_deadline).await
             };
             let FromMaster { reply, .. } = tokio::select! {
                 biased;
-                () = &mut superseded => return Err(Breach::Superseded),
-                deadline = notice => {
+                () = &mut superseded => return Err(SessionError::Superseded),
+                deadline = new_deadline => {
                     told_deadline = Some(deadline);
-                    self.ledger.lock().resign();
+                    self.core.lock().resign();
                     let hand_over_micros = micros(deadline.duration_since(Instant::now()));
-                    let leave = Leave { hand_over_micros, lingers: self.notice.lingers() };
+                    let leave = Leave { hand_over_micros, lingers: self.deadline.lingers() };
                     sender.send(&ToMaster::new(LEAVE_CALL, Call::Leave(leave)))?;
                     continue;
                 }
@@ -291,14 +310,14 @@ impl Service {
                     continue;
                 }
                 Some(synced) = self.syncs.next() => {
-                    sender.send(&ToMaster::one_way(Call::Synced(synced.map_err(Breach::Disk)?)))?;
+                    sender.send(&ToMaster::one_way(Call::Synced(synced.map_err(SessionError::Disk)?)))?;
                     continue;
                 }
                 message = receiver.next() => message?,
                 () = sleep_until(waiting_since + wait) => {
                     (silent_waits, waiting_since) = (silent_waits + 1, Instant::now());
                     if silent_waits == SILENT_WAITS {
-                        return Err(Breach::Silence);
+                        return Err(SessionError::Silence);
                     }
                     continue;
                 }
@@ -306,18 +325,17 @@ impl Service {
             match reply {
                 Some(Reply::Orders(orders)) => {
                     if !is_joined {
-                        self.standing.send_replace(Standing::Joining);
+                        self.state.send_replace(JoinState::Joining);
                     }
                     let arrived_at = backlog_since.unwrap_or_else(Instant::now);
                     backlog_since = receiver.has_backlog().then_some(arrived_at);
                     self.obey(&sender, guard, arrived_at, orders).await?;
                 }
                 Some(Reply::Joined(joined)) => {
-                    self.ledger.lock().joined(joined);
+                    self.core.lock().joined(joined);
                     self.disk.iter().for_each(Disk::mark_joined);
-                    let bytes = self.fetcher.region().len();
-                    tracing::info!(master = %self.master, bytes, "joined");
-                    self.standing.send_replace(Standing::Joined);
+                    tracing::info!(master = %self.master, bytes = self.lent_bytes(), "joined");
+                    self.state.send_replace(JoinState::Joined);
                 }
                 Some(Reply::Left(left)) if told_deadline.is_some() => return Ok(left),
                 Some(Reply::Statuses(_)) => _ = self.disk_use.send_replace(DiskUse::Withdrawn),
@@ -328,16 +346,16 @@ impl Service {
         }
     }
 
-    /// A ward that leaves with no word from the master fences a whole epoch, for the engine that it
+    /// A proxy that leaves with no word from the master fences a whole epoch, for the engine that it
     /// shares with this donor. Joining again moves the master's epoch, which interrupts every donor,
-    /// so one that is leaving, as a ward is after a take-over, does without writers.
-    fn check_fence(&mut self) -> Result<(), Breach> {
-        let floor = self.engine.fenced_below().map_or(0, |floor| floor.epoch);
-        let is_staying = *self.standing.borrow() == Standing::Joined && !self.notice.is_given();
+    /// so one that is leaving, as a proxy is after a take-over, does without writers.
+    fn check_fence(&mut self) -> Result<(), SessionError> {
+        let floor = fenced_epoch(&self.engine);
+        let is_staying = *self.state.borrow() == JoinState::Joined && !self.deadline.is_set();
         // No master can move past the last epoch.
-        if is_staying && floor > self.ledger.lock().seen_epoch() && floor < u64::MAX {
+        if is_staying && floor > self.core.lock().seen_epoch() && floor < u64::MAX {
             self.least_epoch = floor;
-            return Err(Breach::Fenced);
+            return Err(SessionError::Fenced);
         }
         Ok(())
     }
@@ -361,13 +379,13 @@ impl Service {
             incarnation: self.engine.incarnation().into(),
             memory: Extent {
                 addr: self.fetcher.region().addr(),
-                len: self.fetcher.region().len() as u64,
+                len: self.lent_bytes() as u64,
             },
             name: self.name.clone(),
             disk_bytes: self.disk.as_ref().map_or(0, Disk::reserved_bytes),
             ..Join::default()
         };
-        let mut join = self.ledger.lock().join(self.started.elapsed(), offer);
+        let mut join = self.core.lock().join(self.started.elapsed(), offer);
         // A master whose tokens would all be turned away moves to a later epoch on hearing this.
         join.seen_epoch = join.seen_epoch.max(self.least_epoch);
         join
@@ -379,45 +397,39 @@ impl Service {
         guard: Duration,
         arrived_at: Instant,
         orders: Orders,
-    ) -> Result<(), Breach> {
-        let mut duties = self
-            .ledger
-            .lock()
-            .obey(self.started.elapsed(), guard, orders)?;
-        let mut unwritten = duties.unwritten;
+    ) -> Result<(), SessionError> {
+        let now = self.started.elapsed();
+        let mut effects = self.core.lock().obey(now, guard, orders)?;
+        let mut unwritten = effects.unwritten;
         if let Some(disk) = &self.disk {
-            disk.keep_room_for(self.fetcher.region().len() as u64);
-            duties.ack.disk = Some(disk.offer());
-            if duties.wipes_disk {
+            disk.keep_room_for(self.lent_bytes() as u64);
+            effects.ack.disk = Some(disk.offer());
+            if effects.wipes_disk {
                 disk.wipe();
             }
             // Before the first wait, at which a leaving donor may drop this future. Its journal
             // would then list a forgotten copy beside the one that took its space.
-            disk.forget(&duties.forgotten_on_disk);
-            let forgotten: HashSet<_> = duties.forgotten_on_disk.into_iter().collect();
-            duties
-                .spills
-                .retain(|it| !forgotten.contains(&it.copy.placement));
-            let deadline = arrived_at + guard / DISK_PATIENCE_SHARE;
-            unwritten.extend(
-                disk.spill(duties.spills, self.fetcher.memory(), deadline)
-                    .await,
-            );
+            disk.forget(&effects.forgotten_on_disk);
+            let forgotten: HashSet<_> = effects.forgotten_on_disk.into_iter().collect();
+            let mut spills = effects.spills;
+            spills.retain(|it| !forgotten.contains(&it.copy.placement));
+            let deadline = arrived_at + guard / DISK_WAIT_SHARE;
+            unwritten.extend(disk.spill(spills, self.fetcher.memory(), deadline).await);
         }
-        if let Some(floor) = duties.fence_below {
+        if let Some(floor) = effects.fence_below {
             self.engine.fence_below(link_token(floor)).await?;
         }
-        for token in duties.fences {
+        for token in effects.fences {
             self.engine.fence(link_token(token)).await?;
         }
-        if duties.syncs {
-            self.syncs.request(duties.ack.sequence);
+        if effects.syncs {
+            self.syncs.request(effects.ack.sequence);
         }
-        sender.send(&ToMaster::one_way(Call::Ack(duties.ack)))?;
+        sender.send(&ToMaster::one_way(Call::Ack(effects.ack)))?;
 
-        let mut failed = self.fetcher.start(duties.fetches);
-        failed.extend(self.fetcher.start_loads(self.disk.as_ref(), duties.loads));
-        if let Some(flush) = duties.flush {
+        let mut failed = self.fetcher.start(effects.fetches);
+        failed.extend(self.fetcher.start_loads(self.disk.as_ref(), effects.loads));
+        if let Some(flush) = effects.flush {
             self.fetcher.start_flush(self.disk.as_ref(), flush);
         }
         report(sender, failed, unwritten)
@@ -428,7 +440,7 @@ fn report(
     sender: &Sender<ToMaster>,
     failed: Vec<Id>,
     unwritten: Vec<Commit>,
-) -> Result<(), Breach> {
+) -> Result<(), SessionError> {
     let fetched = Fetched {
         failed,
         unwritten,
@@ -438,6 +450,10 @@ fn report(
         sender.send(&ToMaster::one_way(Call::Fetched(fetched)))?;
     }
     Ok(())
+}
+
+fn fenced_epoch(engine: &Engine) -> u64 {
+    engine.fenced_below().map_or(0, |floor| floor.epoch)
 }
 
 fn link_token(Id { epoch, serial }: Id) -> LinkToken {

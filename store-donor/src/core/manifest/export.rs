@@ -9,7 +9,7 @@ use super::{Manifest, PAGE_BYTES, PAGE_COPIES};
 
 /// How far an export has come.
 #[derive(Debug, Default)]
-pub(super) struct Export {
+pub(super) struct ExportCursor {
     /// The pages have gone through the manifest up to here.
     last: Option<Id>,
     /// What has been committed or forgotten behind that since.
@@ -18,7 +18,7 @@ pub(super) struct Export {
 
 impl Manifest {
     pub(crate) fn start_export(&mut self) {
-        self.export = Some(Export::default());
+        self.export = Some(ExportCursor::default());
     }
 
     pub(crate) fn end_export(&mut self) {
