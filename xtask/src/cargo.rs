@@ -55,7 +55,7 @@ pub(crate) fn build(words: &str) -> Result<Vec<Program>> {
 #[derive(Deserialize)]
 pub(crate) struct Program {
     pub(crate) executable: PathBuf,
-    pub(crate) manifest_path: PathBuf,
+    manifest_path: PathBuf,
     target: Target,
     profile: Profile,
 }
@@ -63,6 +63,18 @@ pub(crate) struct Program {
 impl Program {
     pub(crate) fn is(&self, kind: &str, name: &str) -> bool {
         self.target.kind == [kind] && self.target.name == name
+    }
+
+    /// The folder of its package.
+    pub(crate) fn folder(&self) -> &Path {
+        self.manifest_path.parent().expect("a file is in a folder")
+    }
+
+    /// A name that no other target has, such as `te-cli.test.cli`.
+    pub(crate) fn label(&self) -> String {
+        let package = self.folder().file_name().unwrap_or_default().display();
+        let Target { kind, name } = &self.target;
+        format!("{package}.{}.{name}", kind.join("-"))
     }
 
     /// Whether this runs the target's tests, and is not the target itself.

@@ -28,26 +28,26 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
     installer.provide(&[packages::BUILD, packages::REDIS].concat())?;
     let profile = if args.release { "release" } else { "dev" };
     let build = format!("build --package te-cli --package store-chaos --profile {profile}");
-    launch(&cargo::build(&build)?, args.minutes, args.seed)
+    command(&cargo::build(&build)?, args.minutes, args.seed)?.run()
 }
 
-/// A short run on the programs that the cargo command `test` builds.
-pub(crate) fn check(test: &str) -> Result<()> {
-    launch(&cargo::build(&format!("{test} --no-run"))?, SHORT_RUN, None)
+pub(crate) fn short_run(programs: &[Program]) -> Result<Command> {
+    command(programs, SHORT_RUN, None)
 }
 
-fn launch(programs: &[Program], length: Duration, seed: Option<u64>) -> Result<()> {
+fn command(programs: &[Program], length: Duration, seed: Option<u64>) -> Result<Command> {
     let find = |name| {
         let is_it = |program: &&Program| program.is("bin", name) && !program.is_harness();
         let program = programs.iter().find(is_it);
         program.with_context(|| format!("cargo built no `{name}`"))
     };
-    Command::new(&find("store-chaos")?.executable)
+    let mut command = Command::new(&find("store-chaos")?.executable);
+    command
         .arg("run")
         .arg(&find("kvferry")?.executable)
         .arg(format!("--length={}ms", length.as_millis()))
-        .args(seed.map(|seed| format!("--seed={seed}")))
-        .run()
+        .args(seed.map(|seed| format!("--seed={seed}")));
+    Ok(command)
 }
 
 fn minutes(text: &str) -> Result<Duration> {

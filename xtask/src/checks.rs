@@ -1,31 +1,26 @@
-//! `cargo xtask test`: every check and test, quickest first.
+//! `cargo xtask test`: its steps, and what runs beside what.
+//!
+//! Tests have timeouts, so on a small machine they must not compete for the cores. They start once
+//! all that they need is built, and the compilers that run beside them get only idle time.
 
-use std::ffi::OsString;
 use std::process::Command;
 use std::time::Instant;
+use std::{env, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 use clap::ValueEnum;
 
 use crate::cargo::{self, cargo};
 use crate::command::CommandExt;
+use crate::jobs::{Job, Runner};
 use crate::lab::{self, Lab, isolation};
 use crate::packages::{self, Installer};
-use crate::standalone;
+use crate::suites::{self, Suites};
+use crate::{mooncake, ptx, python, standalone};
 
-/// The same selection for the host's tests and the lab's, so that one build serves both.
-const TEST: &str = "test --workspace --all-features";
-
-/// Runs each (manifest, program) pair of its arguments in the manifest's folder, as cargo would.
-const RUN_LAB_TESTS: &str = r#"
-    status=0
-    while [ $# -gt 0 ]; do
-        echo "Running the lab tests of ${1%/*}"
-        (cd "${1%/*}" && "$2" --ignored --test-threads=1) || status=1
-        shift 2
-    done
-    exit $status
-"#;
+/// The checks that compile nothing.
+const QUICK: [Step; 4] = [Step::Fmt, Step::Ruff, Step::Mypy, Step::Ptx];
+const COMPILING: [Step; 4] = [Step::Clippy, Step::Lean, Step::Doc, Step::Standalone];
 
 #[derive(clap::Args)]
 pub(crate) struct Args {
@@ -36,8 +31,8 @@ pub(crate) struct Args {
     lab: lab::Options,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
-enum Step {
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub(crate) enum Step {
     /// Formatting
     Fmt,
     /// Python's lints and formatting
@@ -58,6 +53,8 @@ enum Step {
     Chaos,
     /// The Python package, as pip installs it, alone and beside Mooncake
     Python,
+    /// The Rust and Python examples of the last release's docs work
+    Examples,
     /// The tests that need RDMA devices
     Lab,
     /// Nodes and benches work with the real Mooncake, over TCP and RDMA
@@ -72,39 +69,76 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
     } else {
         &args.steps
     };
-    let lab = Lab::new(args.lab);
+    let (lab, start) = (Lab::new(args.lab), Instant::now());
     let packages: Vec<_> = steps.iter().flat_map(|step| step.packages(&lab)).collect();
-    installer.provide(&packages)?;
-
-    for step in steps {
-        let name = step.to_possible_value().expect("no step is hidden");
-        let (name, start) = (name.get_name(), Instant::now());
-        eprintln!("==> {name}");
-        step.run(&lab)
-            .with_context(|| format!("`cargo xtask test {name}` failed"))?;
-        eprintln!("==> {name} passed in {:.0?}", start.elapsed());
+    if let [step] = steps
+        && let Some(check) = step.check()
+    {
+        installer.provide(&packages)?;
+        return check();
     }
-    Ok(())
+
+    let runner = Runner::new(cargo::target_dir()?.join("logs"))?;
+    let quick = checks(steps, QUICK, &[])?;
+    let compiling = checks(steps, COMPILING, &["chrt", "--idle", "0"])?;
+    let install_and_check = || -> Result<()> {
+        installer.provide(&packages)?;
+        suites::download(steps, &lab)?;
+        runner.run(quick, 1);
+        Ok(())
+    };
+
+    let mut suites = Suites::default();
+    if steps.iter().all(|step| step.check().is_some()) {
+        install_and_check()?;
+    } else {
+        installer.provide(&[packages::BUILD, packages::GIT].concat())?;
+        let is_built = thread::scope(|scope| {
+            let build = scope.spawn(|| runner.run(vec![suites::build()], 1));
+            install_and_check().map(|()| build.join().expect("no job panics"))
+        })?;
+        if !is_built || !runner.run(suites::after_the_build(steps)?, 2) {
+            return runner.verdict();
+        }
+        suites = Suites::new(steps, &lab)?;
+    }
+
+    thread::scope(|scope| {
+        scope.spawn(|| runner.run(compiling, 1));
+        runner.run(suites.light, 2);
+        runner.run(suites.heavy, 1);
+    });
+    eprintln!("==> all ended in {} s", start.elapsed().as_secs());
+    runner.verdict()
+}
+
+/// A job for each check of `group` that is among `steps`: this program again, behind `prefix`.
+fn checks(steps: &[Step], group: [Step; 4], prefix: &[&str]) -> Result<Vec<Job>> {
+    let xtask = env::current_exe()?;
+    let chosen = group.into_iter().filter(|step| steps.contains(step));
+    let jobs = chosen.map(|step| {
+        let name = step.to_possible_value().expect("no step is hidden");
+        let mut command = Command::new("env");
+        command.args(prefix).arg(&xtask);
+        command.args(["test", name.get_name()]);
+        Job::new(name.get_name(), command)
+    });
+    Ok(jobs.collect())
 }
 
 impl Step {
+    /// The packages that it needs, beyond those of the build that the tests share.
     fn packages(self, lab: &Lab) -> Vec<&'static str> {
         match self {
             Self::Fmt | Self::Lean => Vec::new(),
-            Self::Clippy | Self::Doc => packages::BUILD.to_vec(),
-            Self::Host => [
-                packages::BUILD,
-                packages::SERVERS,
-                packages::BROWSER,
-                isolation::NAMESPACE,
-            ]
-            .concat(),
-            Self::Chaos => [packages::BUILD, packages::REDIS].concat(),
-            Self::Lab => [packages::BUILD, packages::SERVERS, &lab.packages()].concat(),
-            Self::Mooncake => crate::mooncake::packages(),
+            Self::Clippy | Self::Doc => [packages::BUILD, packages::GIT].concat(),
+            Self::Host => [packages::SERVERS, packages::BROWSER, isolation::NAMESPACE].concat(),
+            Self::Chaos => packages::REDIS.to_vec(),
+            Self::Examples => [packages::PYTHON, packages::REDIS, isolation::NAMESPACE].concat(),
+            Self::Lab => [packages::SERVERS, &lab.packages()].concat(),
+            Self::Mooncake => mooncake::packages(),
             Self::Ruff | Self::Mypy | Self::Ptx => packages::PYTHON.to_vec(),
             Self::Python => [
-                packages::BUILD,
                 packages::PYTHON,
                 packages::SERVERS,
                 packages::MOONCAKE,
@@ -117,58 +151,33 @@ impl Step {
         }
     }
 
-    fn run(self, lab: &Lab) -> Result<()> {
-        match self {
-            Self::Fmt => {
+    /// What a step does that runs nothing of the product. The other steps are [`Suites`].
+    fn check(self) -> Option<fn() -> Result<()>> {
+        Some(match self {
+            Self::Fmt => || {
                 cargo("fmt --all --check").run()?;
                 cargo("fmt --manifest-path testing/fuzz/Cargo.toml --check").run()
-            }
+            },
+            Self::Ruff => python::lint,
+            Self::Mypy => python::check_types,
+            Self::Ptx => ptx::check,
             Self::Clippy => {
-                cargo("clippy --workspace --all-targets --all-features -- -D warnings").run()
+                || cargo("clippy --workspace --all-targets --all-features -- -D warnings").run()
             }
             Self::Lean => {
-                cargo("clippy --package te-cli --no-default-features -- -D warnings").run()
+                || cargo("clippy --package te-cli --no-default-features -- -D warnings").run()
             }
-            Self::Doc => cargo("doc --workspace --all-features --no-deps")
-                .env("RUSTDOCFLAGS", "-D warnings")
-                .run(),
-            Self::Host => cargo(TEST).arg("--no-fail-fast").run(),
-            Self::Chaos => crate::chaos::check(TEST),
-            Self::Lab => run_lab_tests(lab),
-            Self::Mooncake => crate::mooncake::check(TEST, lab),
-            Self::Ruff => crate::python::lint(),
-            Self::Mypy => crate::python::check_types(),
-            Self::Ptx => crate::ptx::check(),
-            Self::Python => crate::python::test(lab),
-            Self::Standalone => standalone::check(),
-        }
+            Self::Doc => || {
+                let mut doc = cargo("doc --workspace --all-features --no-deps");
+                doc.env("RUSTDOCFLAGS", "-D warnings").run()
+            },
+            Self::Standalone => standalone::check,
+            Self::Host
+            | Self::Chaos
+            | Self::Python
+            | Self::Examples
+            | Self::Lab
+            | Self::Mooncake => return None,
+        })
     }
-}
-
-fn run_lab_tests(lab: &Lab) -> Result<()> {
-    let mut programs = cargo::build(&format!("{TEST} --no-run"))?;
-    programs.retain(|program| program.is("test", "lab"));
-    programs.sort_by(|a, b| a.manifest_path.cmp(&b.manifest_path));
-    ensure!(
-        !programs.is_empty(),
-        "no crate has a test target named `lab`"
-    );
-
-    let mut command = ["sh", "-c", RUN_LAB_TESTS, "lab"]
-        .map(OsString::from)
-        .to_vec();
-    for program in programs {
-        let tests = Command::new(&program.executable)
-            .args(["--list", "--ignored"])
-            .read()?;
-        ensure!(
-            tests.lines().any(|line| line.ends_with(": test")),
-            "the `lab` target of {} has no test marked #[ignore], so none would run",
-            program.manifest_path.display()
-        );
-        command.extend([program.manifest_path.into(), program.executable.into()]);
-    }
-    let status = lab.run(&command)?;
-    ensure!(status == 0, "the lab's tests ended with status {status}");
-    Ok(())
 }

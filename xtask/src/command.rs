@@ -1,5 +1,7 @@
 //! Runs other programs, with errors that name them.
 
+use std::ffi::OsString;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
@@ -38,10 +40,15 @@ pub(crate) fn system_tool(name: &str) -> Command {
     command
 }
 
-pub(crate) fn path_with_system_tools() -> std::ffi::OsString {
+pub(crate) fn path_with_system_tools() -> OsString {
     let mut path = std::env::var_os("PATH").unwrap_or_else(|| "/usr/bin:/bin".into());
     path.push(":/usr/sbin:/sbin");
     path
+}
+
+/// `name=value`, as `env` takes a variable or an option.
+pub(crate) fn assignment(name: &str, value: &Path) -> OsString {
+    [name.as_ref(), value.as_os_str()].join("=".as_ref())
 }
 
 fn spell(command: &Command) -> String {

@@ -22,6 +22,18 @@ pub(crate) const SIDE_B: &str = "KVFERRY_LAB_SIDE_B";
 /// The exit status of coreutils' `timeout` when the time is up.
 const TIMED_OUT: u8 = 124;
 
+/// Takes commands, each as a number and that many arguments of `env`. Runs all, and fails if any does.
+const RUN_EACH: &str = r#"
+    status=0
+    while (($#)); do
+        words=("${@:2:$1}")
+        shift $(($1 + 1))
+        echo "Running ${words[*]}"
+        env "${words[@]}" || status=1
+    done
+    exit $status
+"#;
+
 #[derive(clap::Args)]
 pub(crate) struct Args {
     #[command(flatten)]
@@ -90,18 +102,38 @@ impl Lab {
         }
     }
 
+    pub(crate) fn is_guest(&self) -> bool {
+        self.host_devices.is_empty()
+    }
+
     pub(crate) fn packages(&self) -> Vec<&'static str> {
-        let guest = if self.host_devices.is_empty() {
-            packages::GUEST
-        } else {
-            &[]
-        };
-        [packages::RDMA_TOOLS, guest].concat()
+        match self.is_guest() {
+            true => Self::guest_packages(),
+            false => packages::RDMA_TOOLS.to_vec(),
+        }
+    }
+
+    /// Fetches now what the first boot would.
+    pub(crate) fn download(&self) -> Result<()> {
+        if self.is_guest() {
+            kernel::cached(&guest::cache()?)?;
+        }
+        Ok(())
+    }
+
+    /// One boot for all of `commands`, each of which is the arguments of an `env`.
+    pub(crate) fn each(&self, commands: Vec<Vec<OsString>>) -> Result<Command> {
+        let mut bash = self.options.command("bash".as_ref())?;
+        bash.args(["-c", RUN_EACH, "lab"]);
+        for words in commands {
+            bash.arg(words.len().to_string()).args(words);
+        }
+        Ok(bash)
     }
 
     /// Runs `command` in the current folder, without input, and returns its exit status.
     pub(crate) fn run(&self, command: &[OsString]) -> Result<u8> {
-        let status = match self.host_devices.is_empty() {
+        let status = match self.is_guest() {
             true => guest::run(command, &self.options)?,
             false => self.run_on_host(command)?,
         };

@@ -9,6 +9,7 @@ mod command;
 mod dist;
 mod downloads;
 mod fuzz;
+mod jobs;
 mod lab;
 mod mooncake;
 mod packages;
@@ -17,6 +18,7 @@ mod ptx;
 mod python;
 mod servers;
 mod standalone;
+mod suites;
 
 use std::process::ExitCode;
 

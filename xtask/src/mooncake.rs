@@ -4,12 +4,13 @@ use std::ffi::OsString;
 use std::path::PathBuf;
 use std::process::Command;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::Result;
 
-use crate::command::CommandExt;
+use crate::cargo::Program;
+use crate::command::{CommandExt, assignment};
 use crate::lab::Lab;
 use crate::lab::isolation::{self, on_loopback};
-use crate::{cargo, downloads, packages};
+use crate::{downloads, packages};
 
 pub(crate) const WHEEL: &str = "mooncake-transfer-engine-non-cuda==0.3.13.post1";
 
@@ -18,36 +19,20 @@ const RDMA_TESTS: &str = "rdma::";
 
 pub(crate) fn packages() -> Vec<&'static str> {
     let places = [isolation::NAMESPACE, &Lab::guest_packages()].concat();
-    [
-        packages::BUILD,
-        packages::SERVERS,
-        packages::MOONCAKE,
-        &places,
-    ]
-    .concat()
+    [packages::SERVERS, packages::MOONCAKE, &places].concat()
 }
 
-/// `test` is the cargo command of the other steps, whose build this one shares.
-pub(crate) fn check(test: &str, lab: &Lab) -> Result<()> {
-    let mut variable = OsString::from("KVFERRY_MOONCAKE_VENV=");
-    variable.push(install()?);
-    let tests = cargo::build(&format!("{test} --test mooncake --no-run"))?
-        .into_iter()
-        .find(|program| program.is("test", "mooncake"))
-        .context("cargo built no test target named `mooncake`")?;
-    let arguments = [variable, tests.executable.into(), "--ignored".into()];
-
-    on_loopback("env")
-        .args(&arguments)
-        .args(["--skip", RDMA_TESTS])
-        .run()?;
-
-    let mut command = vec!["env".into()];
-    command.extend(arguments);
-    command.extend(["--test-threads=1", RDMA_TESTS].map(OsString::from));
-    let status = lab.run_in_guest(&command)?;
-    ensure!(status == 0, "the guest's tests ended with status {status}");
-    Ok(())
+/// The tests of `program` over TCP, and the arguments of `env` that run the others in the guest.
+pub(crate) fn tests(program: &Program) -> Result<(Command, Vec<OsString>)> {
+    let mut words = vec![
+        assignment("KVFERRY_MOONCAKE_VENV", &install()?),
+        program.executable.clone().into(),
+        "--ignored".into(),
+    ];
+    let mut tcp = on_loopback("env");
+    tcp.args(&words).args(["--skip", RDMA_TESTS]);
+    words.extend(["--test-threads=1", RDMA_TESTS].map(OsString::from));
+    Ok((tcp, words))
 }
 
 /// Mooncake gets an environment to itself, where no import hook serves its names.

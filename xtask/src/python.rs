@@ -1,15 +1,14 @@
 //! The Python package: its checks and its tests.
 
-use std::env;
 use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::{env, fs};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::cargo::{self, cargo};
 use crate::command::CommandExt;
-use crate::lab::Lab;
 use crate::lab::isolation::on_loopback;
 use crate::{downloads, mooncake};
 
@@ -30,30 +29,42 @@ pub(crate) fn check_types() -> Result<()> {
     Venv::with_tools()?.command("mypy")?.run()
 }
 
-/// Tests what pip installs. The build is a debug one, so that it shares the other steps' work.
-pub(crate) fn test(lab: &Lab) -> Result<()> {
-    let venv = Venv::with_tools()?;
-    let wheels = tempfile::tempdir_in(cargo::target_dir()?)?;
-    let mut pip = venv.build("wheel", "--profile dev")?;
-    pip.arg("--wheel-dir").arg(wheels.path()).run()?;
+/// Has pip build both distributions as it does for a user, but on the dependencies that the Rust
+/// tests have compiled: those are of the debug profile, and their tokio has one feature more.
+pub(crate) fn build_wheels() -> Result<Command> {
+    let wheels = wheels_folder()?;
+    if wheels.exists() {
+        fs::remove_dir_all(&wheels)?;
+    }
+    let mut pip = Venv::with_tools()?.build("wheel", "--profile dev --features tokio/test-util")?;
+    pip.arg("--wheel-dir").arg(wheels);
+    Ok(pip)
+}
 
-    venv.install(wheels.path())?;
-    venv.command("stubtest kvferry.engine")?.run()?;
+fn wheels_folder() -> Result<PathBuf> {
+    Ok(cargo::target_dir()?.join("test-wheels"))
+}
+
+pub(crate) fn stub_tests(venv: &Venv) -> Result<Command> {
+    venv.command("stubtest kvferry.engine")
+}
+
+pub(crate) fn tests(venv: &Venv) -> Result<Command> {
     // These tests mostly wait, so more of them run at once than a small machine has cores.
-    venv.command("pytest -p no:cacheprovider --numprocesses=4")?
-        .run()?;
+    venv.command("pytest -p no:cacheprovider --numprocesses=4")
+}
 
-    let beside = Venv::with_mooncake()?;
-    beside.install(wheels.path())?;
-    on_loopback(beside.0.join("bin/python"))
+pub(crate) fn beside_tests(venv: &Venv) -> Command {
+    let mut command = on_loopback(venv.0.join("bin/python"));
+    command
         .args(["-m", "pytest", "-p", "no:cacheprovider", BESIDE_TESTS])
-        .current_dir(cargo::root())
-        .run()?;
+        .current_dir(cargo::root());
+    command
+}
 
+pub(crate) fn lab_tests(venv: &Venv) -> Vec<OsString> {
     let tests = cargo::root().join(LAB_TESTS);
-    let status = lab.run(&[venv.0.join("bin/pytest"), tests].map(OsString::from))?;
-    ensure!(status == 0, "the lab's tests ended with status {status}");
-    Ok(())
+    vec![venv.0.join("bin/pytest").into(), tests.into()]
 }
 
 /// A virtual environment under the target folder.
@@ -61,7 +72,7 @@ pub(crate) struct Venv(PathBuf);
 
 impl Venv {
     pub(crate) fn with_tools() -> Result<Self> {
-        let tools = std::fs::read_to_string(cargo::root().join(TOOLS))?;
+        let tools = fs::read_to_string(cargo::root().join(TOOLS))?;
         let install = |folder: &Path| {
             let mut python = Command::new("python3");
             python.args(["-m", "venv"]).arg(folder).run()?;
@@ -72,7 +83,7 @@ impl Venv {
     }
 
     /// One of Debian's own Python, for its torch: PyPI's brings gigabytes of CUDA.
-    fn with_mooncake() -> Result<Self> {
+    pub(crate) fn with_mooncake() -> Result<Self> {
         let list = cargo::root().join(BESIDE_TESTS).join("requirements.txt");
         let install = |folder: &Path| {
             let mut python = Command::new("/usr/bin/python3");
@@ -83,13 +94,18 @@ impl Venv {
                 .arg(&list)
                 .run()
         };
-        let contents = [mooncake::WHEEL, &std::fs::read_to_string(&list)?];
+        let contents = [mooncake::WHEEL, &fs::read_to_string(&list)?];
         downloads::installed("beside", &contents, install).map(Self)
     }
 
-    fn install(&self, wheels: &Path) -> Result<()> {
+    pub(crate) fn folder(&self) -> &Path {
+        &self.0
+    }
+
+    /// Installs what [`build_wheels`] has made.
+    pub(crate) fn install_wheels(&self) -> Result<()> {
         let mut pip = self.command("pip install --quiet --no-deps --force-reinstall --no-index")?;
-        let wheels = std::fs::read_dir(wheels)?.flatten();
+        let wheels = fs::read_dir(wheels_folder()?)?.flatten();
         pip.args(wheels.map(|wheel| wheel.path())).run()
     }
 

@@ -33,7 +33,7 @@ pub(crate) fn check() -> Result<()> {
         .args(["rev-parse", "HEAD"])
         .current_dir(cargo::root())
         .read()?;
-    let target_dir = cargo::target_dir()?.join("standalone");
+    let target_dir = cargo::target_dir()?;
     for (name, settings) in CRATES {
         eprintln!("A project that depends on {name} alone");
         let project = tempfile::tempdir()?;
@@ -47,8 +47,10 @@ pub(crate) fn check() -> Result<()> {
 fn write_project(folder: &Path, name: &str, settings: &str, revision: &str) -> Result<()> {
     // A JSON string is a TOML string too.
     let url = json!(format!("file://{}", cargo::root().display()));
+    // With the workspace's profile, the dependencies that other steps have compiled serve here.
     let manifest = format!(
         "[workspace]\n\
+         [profile.dev.package.'*']\ndebug = false\n\
          [package]\nname = 'standalone'\nedition = '2024'\n\
          [dependencies.{name}]\ngit = {url}\nrev = '{revision}'\n{settings}\n"
     );

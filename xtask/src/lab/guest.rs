@@ -8,7 +8,7 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::PermissionsExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::Duration;
 
@@ -23,9 +23,15 @@ const INHERITED: [&str; 6] = ["HOME", "KVFERRY_", "LANG", "MC_", "PROPTEST_", "R
 
 const RELAY_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(super) fn run(command: &[OsString], options: &Options) -> Result<u8> {
+/// The folder of the kernel, and of the files of each boot.
+pub(super) fn cache() -> Result<PathBuf> {
     let cache = cargo::target_dir()?.join("lab");
     fs::create_dir_all(&cache)?;
+    Ok(cache)
+}
+
+pub(super) fn run(command: &[OsString], options: &Options) -> Result<u8> {
+    let cache = cache()?;
     let kernel = kernel::cached(&cache)?;
     let exchange = tempfile::Builder::new()
         .prefix("boot-")

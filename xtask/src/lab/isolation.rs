@@ -1,6 +1,6 @@
 //! Places from which no other host can be reached, for programs that listen on every interface.
 
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::process::Command;
 
 use anyhow::Result;
@@ -39,13 +39,13 @@ pub(crate) fn is_isolated() -> Result<bool> {
 }
 
 impl Lab {
-    /// What [`run_in_guest`](Self::run_in_guest) needs.
+    /// What [`in_guest`](Self::in_guest) needs.
     pub(crate) fn guest_packages() -> Vec<&'static str> {
         [packages::RDMA_TOOLS, packages::GUEST].concat()
     }
 
-    /// Like [`run`](Self::run), but never on the host's own devices.
-    pub(crate) fn run_in_guest(&self, command: &[OsString]) -> Result<u8> {
-        Self::new(self.options.in_guest()).run(command)
+    /// This lab, but never on the host's own devices.
+    pub(crate) fn in_guest(&self) -> Self {
+        Self::new(self.options.in_guest())
     }
 }
