@@ -80,6 +80,9 @@ pub struct Welcome {
     /// Whether calls wait until it has rebuilt its index.
     #[prost(bool, tag = "6")]
     pub is_rebuilding: bool,
+    /// Whether a full disk may drop objects, as a donor that leaves with no master has to know.
+    #[prost(bool, tag = "7")]
+    pub evicts_from_disk: bool,
     /// For a donor that has no disk of its own.
     #[prost(message, optional, tag = "37")]
     pub disk: Option<DiskGrant>,

@@ -3,6 +3,7 @@
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, symlink};
 use std::path::PathBuf;
+use std::time::Duration;
 
 use store_client::{AsyncGetContext, Client, Error, RemoveOptions, Tier};
 use store_donor::{DiskConfig, Donor};
@@ -31,6 +32,7 @@ impl Tiered {
     async fn lend(&self, disk_pages: usize) -> Donor {
         let mut config = store_donor::Config::new(self.pages * PAGE);
         config.join_timeout = TIMEOUT;
+        config.outage_timeout = Some(Duration::ZERO);
         config.disk = Some(DiskConfig::new(
             self.folder.path(),
             (disk_pages * PAGE) as u64,
@@ -191,6 +193,26 @@ async fn a_restart_keeps_what_is_on_disk_less_what_was_removed_or_replaced_meanw
     );
     let _donor = tiered.lend(64).await;
     assert_eq!(hits(client, 5).await, [0, 3]);
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_donor_that_leaves_with_no_master_evicts_from_its_disk_only_if_that_master_would() {
+    for (evict_from_disk, kept) in [(true, [1, 2]), (false, [0, 1])] {
+        let mut config = master_config();
+        config.evict_from_disk = evict_from_disk;
+        let mut tiered = Tiered::start(config, 1).await;
+        let (donor, client) = (tiered.lend(2).await, &tiered.cluster.client.clone());
+        for seed in 0..3 {
+            store(client, [seed], 1).await;
+        }
+        tiered.cluster.master.shutdown().await;
+        donor.hand_over(TIMEOUT).await;
+
+        let master = Master::start(&tiered.cluster.address, master_config()).await;
+        tiered.cluster.master = master.unwrap();
+        let _donor = tiered.lend(64).await;
+        assert_eq!(hits(client, 3).await, kept);
+    }
 }
 
 #[tokio::test(flavor = "multi_thread")]

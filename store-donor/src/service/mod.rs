@@ -58,6 +58,8 @@ pub(crate) struct Service {
     /// Where the memory lies, if in a file.
     file: Option<FileRange>,
     disk: Option<Disk>,
+    /// As its latest master has said. Until one has, nothing is dropped.
+    evicts_from_disk: bool,
     disk_use: watch::Sender<DiskUse>,
     syncs: Syncs,
     pub(crate) master: MasterAddress,
@@ -113,6 +115,7 @@ impl Service {
         Self {
             file: None,
             disk: None,
+            evicts_from_disk: false,
             disk_use: watch::Sender::new(DiskUse::Lent),
             syncs: Syncs::default(),
             former_id: 0,
@@ -237,6 +240,7 @@ impl Service {
             () = &mut superseded => return Err(SessionError::Superseded),
             connection = store_protocol::dial(&leader, self.engine.secret(), Caller::default()) => connection?,
         };
+        self.evicts_from_disk = welcome.evicts_from_disk;
         let left = self.serve(sender, receiver, welcome, superseded).await?;
         Ok(Some(left))
     }

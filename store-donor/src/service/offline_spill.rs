@@ -39,8 +39,8 @@ struct SpillRound {
 }
 
 impl OfflineSpill {
-    /// `copies` come oldest first.
-    pub(super) fn new<'a>(copies: impl Iterator<Item = &'a Commit>) -> Self {
+    /// `copies` come oldest first. Unless it `may_evict`, it uses only the free space.
+    pub(super) fn new<'a>(copies: impl Iterator<Item = &'a Commit>, may_evict: bool) -> Self {
         let (on_disk, in_memory): (Vec<_>, Vec<_>) = copies.partition(|it| it.is_on_disk);
         let versions = |all: &[&Commit]| HashSet::<Id>::from_iter(all.iter().map(|it| it.version));
         let (saved, hot) = (versions(&on_disk), versions(&in_memory));
@@ -50,7 +50,7 @@ impl OfflineSpill {
             .filter(|it| !saved.contains(&it.version));
         let mut waiting = Vec::from_iter(waiting.cloned());
         waiting.sort_by_key(|it| Reverse(pin_of(it)));
-        let is_cold = |it: &&&Commit| pin_of(it) == 0 && !hot.contains(&it.version);
+        let is_cold = |it: &&&Commit| may_evict && pin_of(it) == 0 && !hot.contains(&it.version);
         let victims = on_disk.iter().filter(is_cold);
         Self {
             unsaved: waiting.len() as u64,
@@ -249,12 +249,20 @@ mod tests {
         ];
         copies[6].version = copies[1].version;
 
-        let (forgets, spills) = next(&mut OfflineSpill::new(copies.iter()), 5 * BLOCK + 1, None);
+        let (forgets, spills) = next(
+            &mut OfflineSpill::new(copies.iter(), true),
+            5 * BLOCK + 1,
+            None,
+        );
         assert_eq!(forgets, [3, 4]);
         let split = vec![blocks(1, 1), blocks(3, 1)];
         assert_eq!(spills, [(8, vec![blocks(4, 1)]), (6, split)]);
 
-        let (forgets, spills) = next(&mut OfflineSpill::new(copies.iter()), 99 * BLOCK, Some(3));
+        let (forgets, spills) = next(
+            &mut OfflineSpill::new(copies.iter(), true),
+            99 * BLOCK,
+            Some(3),
+        );
         assert_eq!(
             (forgets, spills),
             (vec![3, 4], vec![(8, vec![blocks(4, 1)])])
@@ -264,7 +272,7 @@ mod tests {
     #[test]
     fn a_disk_that_grows_takes_a_round_at_a_time_and_gives_up_nothing() {
         let big = |serial| copy(serial, ROUND_BYTES, None);
-        let mut offline = OfflineSpill::new([copy(1, BLOCK, Some(0)), big(2), big(3)].iter());
+        let mut offline = OfflineSpill::new([copy(1, BLOCK, Some(0)), big(2), big(3)].iter(), true);
         for nth in 0..2 {
             let (count, bytes) = (ROUND_BYTES / BLOCK, BLOCK + (nth + 1) * ROUND_BYTES);
             let spill = (2 + nth, vec![blocks(1 + nth * count, count)]);

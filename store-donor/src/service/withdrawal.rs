@@ -55,7 +55,7 @@ impl Service {
             .as_ref()
             .filter(|_| self.deadline.has_time_left())?;
         tracing::info!("no master answers; saving the memory to the disk");
-        let mut offline = OfflineSpill::new(self.core.lock().copies());
+        let mut offline = OfflineSpill::new(self.core.lock().copies(), self.evicts_from_disk);
         tokio::select! {
             () = offline.run(disk, self.fetcher.memory()) => {}
             () = self.deadline.overdue_by(Duration::ZERO) => {}

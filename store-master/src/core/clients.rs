@@ -45,6 +45,7 @@ impl Core {
             renew_micros: micros(self.config.renewal()),
             silence_micros: micros(self.config.donor_timeout),
             is_rebuilding: self.recovery.is_some(),
+            evicts_from_disk: self.config.evict_from_disk,
             disk: self.config.disk_grant.clone(),
         })
     }
