@@ -58,4 +58,5 @@ pub use register::Register;
 #[cfg(feature = "http-server")]
 pub use server::{HttpServer, HttpServerLimits};
 pub use store::{Condition, Lease, MemoryStore, MetadataStore, Version};
+pub use te_net::Admission;
 pub use te_net::auth::{Secret, Token};

@@ -1,8 +1,7 @@
 //! A server for Mooncake's HTTP metadata protocol.
 
 use std::{
-    collections::HashMap, convert::Infallible, io, net::SocketAddr, pin::pin, sync::Arc,
-    time::Duration,
+    collections::HashMap, convert::Infallible, io, net::SocketAddr, sync::Arc, time::Duration,
 };
 
 use bytes::Bytes;
@@ -11,35 +10,30 @@ use hyper::{
     Method, Request, Response, StatusCode,
     body::{Body, Incoming},
     header::{AUTHORIZATION, CONTENT_TYPE, HeaderValue, WWW_AUTHENTICATE},
-    server::conn::http1,
     service::service_fn,
 };
-use hyper_util::rt::{TokioIo, TokioTimer};
 use parking_lot::Mutex;
-use te_net::auth::{
-    Secret, Token,
-    http::{ADVICE, Gate},
+use te_net::{
+    Admission, Listener, PortSpec,
+    auth::{
+        Token,
+        digest::{ADVICE, Verifier},
+    },
 };
 use tokio::{
-    net::{TcpListener, TcpStream, ToSocketAddrs},
+    net::ToSocketAddrs,
     sync::{Semaphore, oneshot},
-    task::{JoinHandle, JoinSet},
-    time::{sleep, timeout},
+    task::JoinHandle,
+    time::timeout,
 };
 use url::form_urlencoded;
 
 use crate::store::MAX_VALUE_BYTES;
 
-/// The limit on a request's line and headers, and so on a key.
-const MAX_HEAD_BYTES: usize = 16 << 10;
 /// How many values of the largest size can be on their way in at once.
 const CONCURRENT_UPLOADS: usize = 8;
 /// What a key costs beyond its own bytes and its value's.
 const ENTRY_OVERHEAD_BYTES: usize = 128;
-/// When a connection is asked to close, which is what ends one whose client has stopped reading.
-const CONNECTION_LIFETIME: Duration = Duration::from_secs(600);
-/// The pause after a failed accept, which usually means that file descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 /// A stand-in for `mooncake_http_metadata_server`, at the path `/metadata`. It keeps its keys in
 /// memory. Dropping it stops it.
@@ -80,49 +74,41 @@ impl Default for HttpServerLimits {
 }
 
 impl HttpServer {
-    /// Listens on `address` and serves anyone, in the background.
+    /// Listens on `address` and serves, in the background, those whom a port with no secret does.
     pub async fn bind(address: impl ToSocketAddrs, limits: HttpServerLimits) -> io::Result<Self> {
-        Self::bind_with_secret(address, limits, None).await
+        Self::bind_with(address, limits, Admission::default(), None).await
     }
 
-    /// Like [`bind`](Self::bind), but with a cluster secret it serves only those who have that too.
-    pub async fn bind_with_secret(
+    /// Like [`bind`](Self::bind), for those whom `admission` lets in. A `token` must be shown
+    /// where there is no secret, and otherwise may stand in for it.
+    pub async fn bind_with(
         address: impl ToSocketAddrs,
         limits: HttpServerLimits,
-        secret: Option<Secret>,
-    ) -> io::Result<Self> {
-        Self::bind_with_token(address, limits, secret, None).await
-    }
-
-    /// Like [`bind`](Self::bind), but with a secret or a token it serves only those who have one of
-    /// these too.
-    pub async fn bind_with_token(
-        address: impl ToSocketAddrs,
-        limits: HttpServerLimits,
-        secret: Option<Secret>,
+        admission: Admission,
         token: Option<Token>,
     ) -> io::Result<Self> {
-        let listener = TcpListener::bind(address).await?;
+        let spec = PortSpec {
+            name: "the metadata server",
+            max_connections: limits.connections.try_into().unwrap_or(u32::MAX),
+        };
+        let (idle, verifier) = (limits.timeout, admission.secret.clone().map(Verifier::new));
+        let listener = Listener::bind(spec, address, admission).await?;
         let local_addr = listener.local_addr()?;
-        if token.is_none() {
-            te_net::auth::warn_if_exposed(local_addr, secret.as_ref());
-        }
         let upload_bytes = limits.value_bytes.saturating_mul(CONCURRENT_UPLOADS);
         let service = Arc::new(Service {
             limits,
-            gate: secret.map(Gate::new),
+            verifier,
             token,
             upload_bytes: Semaphore::new(upload_bytes.min(Semaphore::MAX_PERMITS)),
             table: Mutex::default(),
         });
         let (running, stopped) = oneshot::channel();
+        let routes = service_fn(move |request| service.clone().respond(request));
         let task = tokio::spawn(async move {
-            let mut connections = JoinSet::new();
             tokio::select! {
-                () = service.accept(listener, &mut connections) => {}
-                _ = stopped => {}
+                never = te_net::http::serve_kept_alive(&listener, idle, routes) => match never {},
+                _ = stopped => listener.close().await,
             }
-            connections.shutdown().await;
         });
         Ok(Self {
             local_addr,
@@ -146,7 +132,7 @@ impl HttpServer {
 
 struct Service {
     limits: HttpServerLimits,
-    gate: Option<Gate>,
+    verifier: Option<Verifier>,
     token: Option<Token>,
     upload_bytes: Semaphore,
     table: Mutex<Table>,
@@ -159,36 +145,8 @@ const NO_SUCH_KEY: Refusal = (StatusCode::NOT_FOUND, "no such key");
 const TOO_LARGE: Refusal = (StatusCode::PAYLOAD_TOO_LARGE, "the value is too large");
 
 impl Service {
-    async fn accept(self: Arc<Self>, listener: TcpListener, connections: &mut JoinSet<()>) {
-        loop {
-            let Ok((stream, _)) = listener.accept().await else {
-                sleep(ACCEPT_PAUSE).await;
-                continue;
-            };
-            while connections.try_join_next().is_some() {}
-            if connections.len() < self.limits.connections {
-                connections.spawn(self.clone().serve(stream));
-            }
-        }
-    }
-
-    async fn serve(self: Arc<Self>, stream: TcpStream) {
-        let respond = service_fn(|request| self.respond(request));
-        let connection = http1::Builder::new()
-            .timer(TokioTimer::new())
-            .header_read_timeout(self.limits.timeout)
-            .max_buf_size(MAX_HEAD_BYTES)
-            .serve_connection(TokioIo::new(stream), respond);
-        let mut connection = pin!(connection);
-        if timeout(CONNECTION_LIFETIME, &mut connection).await.is_err() {
-            connection.as_mut().graceful_shutdown();
-            // However it ends, only its own client is affected.
-            let _ = timeout(self.limits.timeout, connection).await;
-        }
-    }
-
     async fn respond(
-        &self,
+        self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
         let challenge = self.challenge(&request);
@@ -215,10 +173,10 @@ impl Service {
         let authorization = request.headers().get(AUTHORIZATION);
         let authorization = authorization.and_then(|header| header.to_str().ok());
         let (method, target) = (request.method().as_str(), request.uri().to_string());
-        match (&self.gate, &self.token) {
+        match (&self.verifier, &self.token) {
             (_, Some(token)) if authorization.is_some_and(|it| token.is_shown_by(it)) => None,
-            (Some(gate), _) => Some((
-                gate.check(method, &target, authorization).err()?.header,
+            (Some(verifier), _) => Some((
+                verifier.check(method, &target, authorization).err()?.header,
                 ADVICE,
             )),
             (None, Some(_)) => Some(("Bearer".into(), "show the token as `Authorization: Bearer`")),

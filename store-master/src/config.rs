@@ -7,7 +7,7 @@ use metadata::MasterAddress;
 use store_protocol::limits::{MAX_SOFT_PIN, MAX_TENANTS};
 use store_protocol::{DiskGrant, Tenant};
 
-use crate::{Error, KvEvents, Secret};
+use crate::{Error, KvEvents, Secret, TrustedNetworks};
 
 /// A master's settings. Start from [`Config::default`] and change fields.
 #[derive(Clone, Debug)]
@@ -74,6 +74,9 @@ pub struct Config {
     pub state_dir: Option<PathBuf>,
     /// The cluster secret, which clients and donors must share. Default: none.
     pub secret: Option<Secret>,
+    /// Whose hosts may call where there is no secret, and the port is not on loopback. Default: the
+    /// private ranges and this host's own subnets.
+    pub trusted_networks: TrustedNetworks,
     /// Tells cache-aware routers which keys the store holds. Default: none.
     pub kv_events: Option<KvEvents>,
 }
@@ -154,6 +157,7 @@ impl Default for Config {
             roster_file: None,
             state_dir: state_home().map(|it| it.join("kvferry")),
             secret: None,
+            trusted_networks: TrustedNetworks::default(),
             kv_events: None,
         }
     }

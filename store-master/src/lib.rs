@@ -40,7 +40,7 @@ pub use store_protocol::{
     Blocks, ClientReport, DiskGrant, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant,
     TenantReport, Traffic,
 };
-pub use te_net::auth::Secret;
+pub use te_net::{TrustedNetworks, auth::Secret};
 
 /// The master's decisions without its I/O, for the project's simulation. Not a stable interface.
 #[cfg(feature = "simulation")]

@@ -5,7 +5,7 @@ use std::time::Duration;
 use metadata::{Election, MasterAddress};
 use parking_lot::Mutex;
 use store_protocol::{Call, Reply, Report, Sweep, Tenant};
-use tokio::net::TcpListener;
+use te_net::{Admission, Listener, PortSpec};
 use tokio::sync::watch;
 use transport_core::PeerAddress;
 
@@ -18,6 +18,11 @@ use crate::server::Server;
 use crate::{Config, Error, KvEventCounts, Quotas};
 
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+pub(crate) const RPC_PORT: PortSpec = PortSpec {
+    name: "the master's RPC port",
+    max_connections: 1 << 16,
+};
 
 /// A running master. Dropping it stops it, as [`shutdown`](Self::shutdown) does, without waiting.
 ///
@@ -42,13 +47,14 @@ impl Master {
             address: address.into(),
             cause,
         };
-        let listener = TcpListener::bind(address).await.map_err(cannot_listen)?;
+        let admission = Admission::new(&config.secret, &config.trusted_networks);
+        let listener = Listener::bind(RPC_PORT, address, admission).await;
+        let listener = listener.map_err(cannot_listen)?;
         let is_port_random = address
             .rsplit(':')
             .next()
             .is_some_and(|it| it.parse() == Ok(0_u16));
         let address = listener.local_addr().map_err(cannot_listen)?;
-        te_net::auth::warn_if_exposed(address, config.secret.as_ref());
         let events = events::Port::bind(&config).await?;
         let (stop, server) = (watch::Sender::new(()), watch::Sender::new(Weak::new()));
         let mut master = Self {

@@ -9,14 +9,13 @@ use std::time::{Duration, Instant};
 use metadata::{Election, Term};
 use parking_lot::Mutex;
 use store_protocol::{Reason, Refusal};
-use tokio::net::TcpListener;
+use te_net::Listener;
 use tokio::sync::watch;
-use tokio::task::JoinSet;
 
 use crate::core::{Core, Event, StoredRoster};
 use crate::roster_file::RosterFile;
-use crate::server::{Ending, Server, accept};
-use crate::{Config, Quotas, Secret, events, roster_format};
+use crate::server::{Ending, Server};
+use crate::{Config, Quotas, events, roster_format};
 
 /// The pause before a roster that could not be saved is tried again.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
@@ -25,7 +24,7 @@ pub(crate) struct Office {
     pub(crate) config: Config,
     /// Those of the settings, or what has replaced them since.
     pub(crate) quotas: Arc<Mutex<Option<Quotas>>>,
-    pub(crate) listener: TcpListener,
+    pub(crate) listener: Listener,
     pub(crate) events: Option<events::Port>,
     pub(crate) stop: watch::Receiver<()>,
     /// Shows the server of the present term. Dropped last, to say that the port is free.
@@ -64,7 +63,7 @@ impl Office {
             let term = tokio::select! {
                 _ = self.stop.changed() => return,
                 term = election.campaign() => term,
-                never = turn_callers_away(&self.listener, &self.config.secret) => match never {},
+                never = turn_callers_away(&self.listener) => match never {},
                 never = events::serve(self.events.as_ref(), None) => match never {},
             };
             tracing::info!("elected: this master leads");
@@ -157,19 +156,11 @@ async fn save_rosters<Saving, Failure: Display>(
     }
 }
 
-async fn turn_callers_away(listener: &TcpListener, secret: &Option<Secret>) -> Infallible {
+async fn turn_callers_away(listener: &Listener) -> Infallible {
     let refusal = Refusal {
         reason: Reason::NotLeader.into(),
         detail: "this master is a standby; give the election's URL as the master's address".into(),
     };
-    let mut refusals = JoinSet::new();
-    loop {
-        let open = refusals.len();
-        tokio::select! {
-            Some(_) = refusals.join_next() => {}
-            (stream, _) = accept(listener, open) => {
-                refusals.spawn(store_protocol::refuse(stream, secret.clone(), refusal.clone()));
-            }
-        }
-    }
+    let refuse = |stream, caller| store_protocol::refuse(stream, caller, refusal.clone());
+    listener.serve(refuse).await
 }

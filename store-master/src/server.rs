@@ -1,6 +1,5 @@
 //! The sockets and the clock around the [`Core`], for one term of office.
 
-use std::net::SocketAddr;
 use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -14,7 +13,8 @@ use store_protocol::{
     Amendment, Call, Caller, ConnectionError, DonorIdentity, FromMaster, Reason, Refusal, Reply,
     Sender, Tenant, ToMaster, Welcome, micros,
 };
-use tokio::net::{TcpListener, TcpStream};
+use te_net::Listener;
+use tokio::net::TcpStream;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
@@ -22,19 +22,12 @@ use tokio::time::MissedTickBehavior;
 use crate::core::{Core, Event, Output, SessionId, StoredRoster};
 use crate::publisher::Publisher;
 use crate::pulse::Pulse;
-use crate::{Config, Secret, probe};
-
-/// Clients and donors connected at once. Further connections are closed as they arrive.
-const MAX_CONNECTIONS: usize = 1 << 16;
-
-/// The pause after a failed accept, which usually means that descriptors have run out.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
+use crate::{Config, probe};
 
 pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     sessions: AtomicU64,
-    secret: Option<Secret>,
     has_chores: Notify,
     has_roster: Notify,
     has_probes: Notify,
@@ -99,13 +92,11 @@ impl Server {
         let started = Instant::now();
         let leads_until = lease_end.map_or(Duration::MAX, |end| end.duration_since(started));
         let clock = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
-        let secret = config.secret.clone();
         let core = Core::new(config, micros(clock) + 1, stored, end_of_term(leads_until));
         Self {
             started,
             tick: core.tick(),
             sessions: AtomicU64::new(0),
-            secret,
             has_chores: Notify::new(),
             has_roster: Notify::new(),
             has_probes: Notify::new(),
@@ -128,7 +119,7 @@ impl Server {
     /// Serves until `end` or the end of its lease, and returns with every connection closed.
     pub(crate) async fn run(
         self: &Arc<Self>,
-        listener: &TcpListener,
+        listener: &Listener,
         end: impl Future<Output = Ending>,
     ) -> Ending {
         let mut end = pin!(end);
@@ -138,7 +129,6 @@ impl Server {
         let mut probes = JoinSet::new();
         let mut publisher = Publisher::begin_term();
         let ending = loop {
-            let open = connections.len();
             tokio::select! {
                 ending = &mut end => break ending,
                 () = self.is_deposed.notified() => break Ending::Deposed,
@@ -164,7 +154,7 @@ impl Server {
                         break Ending::Stopped;
                     }
                 }
-                (stream, peer) = accept(listener, open) => {
+                (stream, peer) = listener.accept() => {
                     connections.spawn(self.clone().serve(stream, peer));
                 }
             }
@@ -239,7 +229,7 @@ impl Server {
         publisher.end_term(&mut state.core);
     }
 
-    async fn serve(self: Arc<Self>, stream: TcpStream, peer: SocketAddr) {
+    async fn serve(self: Arc<Self>, stream: TcpStream, peer: te_net::Caller) {
         let session = self.next_session();
         // A welcome would tell a client that its outage is over.
         let admit = |caller| match self.leads() {
@@ -249,11 +239,11 @@ impl Server {
                 detail: "this master cannot renew its leader lease".into(),
             }),
         };
-        let accepted = store_protocol::accept(stream, self.secret.as_ref(), admit);
+        let accepted = store_protocol::accept(stream, &peer, admit);
         let (sender, mut receiver) = match accepted.await {
             Ok(halves) => halves,
-            // Port probes connect and hang up.
-            Err(ConnectionError::Closed) => return,
+            // Port probes connect and hang up, and a denial has been logged.
+            Err(ConnectionError::Closed | ConnectionError::Denied(_)) => return,
             Err(error) => return tracing::warn!(%peer, %error, "turned a connection away"),
         };
         self.state.lock().senders.insert(session, sender.clone());
@@ -344,20 +334,6 @@ fn end_of_term(leads_until: Duration) -> Duration {
     }
 }
 
-/// The next connection, of a master that has `open` ones. Dropping this future loses none.
-pub(crate) async fn accept(listener: &TcpListener, open: usize) -> (TcpStream, SocketAddr) {
-    loop {
-        match listener.accept().await {
-            Ok(accepted) if open < MAX_CONNECTIONS => return accepted,
-            Ok((_, peer)) => tracing::warn!(%peer, "refused: too many connections"),
-            Err(error) => {
-                tracing::warn!(%error, "cannot accept a connection");
-                tokio::time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
-    }
-}
-
 fn queue(sender: &Sender<FromMaster>, message: &FromMaster) {
     let Err(error) = sender.queue(message) else {
         return;
@@ -373,9 +349,9 @@ fn queue(sender: &Sender<FromMaster>, message: &FromMaster) {
 #[cfg(test)]
 mod tests {
     use store_protocol::UsageQuery;
-    use tokio::io::AsyncReadExt;
 
     use super::*;
+    use crate::master::RPC_PORT;
 
     #[test]
     fn a_renewal_that_comes_after_the_end_of_the_term_revives_nothing() {
@@ -417,12 +393,13 @@ mod tests {
             StoredRoster::Blank,
             Some(later),
         ));
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let listener = Listener::bind(RPC_PORT, "127.0.0.1:0", Default::default());
+        let listener = listener.await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let dial = async || {
             let dialled = store_protocol::dial(&address, None, Caller::new(&Tenant::default(), ""));
             let served = async {
-                let (stream, peer) = accept(&listener, 0).await;
+                let (stream, peer) = listener.accept().await;
                 tokio::spawn(server.clone().serve(stream, peer));
             };
             tokio::join!(dialled, served).0.map(drop)
@@ -431,17 +408,5 @@ mod tests {
         assert!(!dial().await.unwrap_err().is_permanent());
         server.extend_lease(later);
         dial().await.unwrap();
-    }
-
-    #[tokio::test]
-    async fn a_connection_past_the_limit_is_closed() {
-        let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
-        let caller = TcpStream::connect(listener.local_addr().unwrap()).await;
-        let (mut caller, byte) = (caller.unwrap(), &mut [0]);
-        let read = tokio::time::timeout(Duration::from_secs(1), caller.read(byte));
-        tokio::select! {
-            _ = accept(&listener, MAX_CONNECTIONS) => panic!("it was let in"),
-            read = read => assert_eq!(read.unwrap().unwrap(), 0),
-        }
     }
 }

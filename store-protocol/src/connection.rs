@@ -238,9 +238,9 @@ pub enum ConnectionError {
          a master and all its clients must be kvferry's, or all Mooncake's"
     )]
     Mooncake,
-    /// The two ends do not share a cluster secret.
+    /// One end does not let the other in.
     #[error(transparent)]
-    Denied(#[from] te_net::auth::Denial),
+    Denied(#[from] te_net::Denial),
     /// The master turned the connection down.
     #[error("refused: {0}")]
     Refused(Refusal),
@@ -257,11 +257,11 @@ pub enum ConnectionError {
     Garbled(String),
 }
 
-impl From<te_net::auth::Error> for ConnectionError {
-    fn from(error: te_net::auth::Error) -> Self {
+impl From<te_net::Error> for ConnectionError {
+    fn from(error: te_net::Error) -> Self {
         match error {
-            te_net::auth::Error::Io(error) => error.into(),
-            te_net::auth::Error::Denied(denial) => denial.into(),
+            te_net::Error::Io(error) => error.into(),
+            te_net::Error::Denied(denial) => denial.into(),
         }
     }
 }

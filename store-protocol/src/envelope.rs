@@ -198,7 +198,7 @@ pub enum Reason {
     Revoked = 5,
     /// The master is a standby, or has stopped being the leader. Try again, or try another.
     NotLeader = 6,
-    /// The caller has not proved that it has the cluster secret.
+    /// The caller is not let in: it lacks the cluster secret, or is not trusted without one.
     Denied = 7,
     /// A remove or a replacement could not be made safe against donors that the master is cut off
     /// from, so it may or may not last. Try again.

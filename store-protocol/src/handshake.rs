@@ -3,7 +3,7 @@
 use std::io;
 use std::time::Duration;
 
-use te_net::auth::{Denial, OPENING, Secret};
+use te_net::{Denial, Opening, auth::Secret};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::time::timeout;
@@ -133,7 +133,10 @@ pub async fn dial(
         let greeting = async {
             te_net::auth::introduce(&mut stream, secret, PURPOSE).await?;
             stream.write_all(&MAGIC).await?;
-            expect_one_of(&mut stream, &[MAGIC]).await
+            expect_kvferry(&stream).await?;
+            let mut magic = [0; MAGIC.len()];
+            stream.read_exact(&mut magic).await?;
+            check_magic(magic)
         };
         match greeting.await {
             // Mooncake's master hangs up without a word, but so does a master that is stopping.
@@ -154,7 +157,7 @@ pub async fn dial(
         match receiver.next().await?.reply {
             Some(Reply::Welcome(welcome)) => Ok((sender, receiver, welcome)),
             Some(Reply::Refusal(refusal)) if refusal.reason() == Reason::Denied => {
-                Err(Denial::Missing.into())
+                Err(Denial::Told(refusal.detail).into())
             }
             Some(Reply::Refusal(refusal)) => Err(ConnectionError::Refused(refusal)),
             _ => Err(ConnectionError::Garbled("expected a welcome".into())),
@@ -165,34 +168,30 @@ pub async fn dial(
 
 /// Does the master's side of the handshake, and tells a caller that is turned down why.
 ///
-/// `admit` is asked once the caller has proved the secret and agreed on a version.
+/// `admit` is asked once the caller has been let in and has agreed on a version.
 pub async fn accept(
     mut stream: TcpStream,
-    secret: Option<&Secret>,
+    caller: &te_net::Caller,
     admit: impl FnOnce(Caller) -> Result<Welcome, Refusal>,
 ) -> Result<(Sender<FromMaster>, Receiver<ToMaster>), ConnectionError> {
     within_handshake_time(async {
-        stream.set_nodelay(true)?;
-        let proof = match expect_one_of(&mut stream, &[OPENING, MAGIC]).await {
-            Ok(OPENING) => {
-                te_net::auth::answer(&mut stream, secret, PURPOSE).await?;
-                expect_one_of(&mut stream, &[MAGIC]).await?;
-                Ok(())
-            }
-            Ok(_) if secret.is_none() => Ok(()),
-            Ok(_) => Err(Refusal::new(Reason::Denied, Denial::Missing.to_string())),
-            Err(error) => {
-                // Whether the stranger hears the refusal changes nothing here.
-                let _ = timeout(HANDSHAKE_TIMEOUT / 5, refuse_foreign(stream)).await;
-                return Err(error);
-            }
-        };
+        if let Err(error) = expect_kvferry(&stream).await {
+            // Whether the stranger hears the refusal changes nothing here.
+            let _ = timeout(HANDSHAKE_TIMEOUT / 5, refuse_foreign(stream)).await;
+            return Err(error);
+        }
+        let Opening { bytes, denial } = caller.admit(&mut stream, PURPOSE).await?;
+        check_magic(bytes)?;
         stream.write_all(&MAGIC).await?;
 
         let (sender, mut receiver) = split::<_, ToMaster>(stream);
         let hello = receiver.next_within(MAX_HELLO_BYTES).await?;
-        let answer =
-            check_version(hello.call).and_then(|caller| proof.and_then(|()| admit(caller)));
+        if let Some(denial) = denial {
+            let refusal = Refusal::new(Reason::Denied, denial.to_string());
+            sender.send(&FromMaster::new(hello.id, Reply::Refusal(refusal)))?;
+            return Err(denial.into());
+        }
+        let answer = check_version(hello.call).and_then(admit);
         let (reply, outcome) = match answer {
             Ok(welcome) => (Reply::Welcome(welcome), Ok(())),
             Err(refusal) => (Reply::Refusal(refusal.clone()), Err(refusal)),
@@ -205,9 +204,9 @@ pub async fn accept(
 }
 
 /// Does the handshake only to turn the caller down.
-pub async fn refuse(stream: TcpStream, secret: Option<Secret>, refusal: Refusal) {
+pub async fn refuse(stream: TcpStream, caller: te_net::Caller, refusal: Refusal) {
     // It ends in an error whether or not the caller stays to hear it.
-    let _ = accept(stream, secret.as_ref(), |_| Err(refusal)).await;
+    let _ = accept(stream, &caller, |_| Err(refusal)).await;
 }
 
 async fn within_handshake_time<T>(
@@ -217,29 +216,21 @@ async fn within_handshake_time<T>(
     outcome.unwrap_or(Err(ConnectionError::Silent))
 }
 
-/// Fails at the first wrong byte, since a stranger may send fewer than eight.
-async fn expect_one_of(
-    stream: &mut TcpStream,
-    starts: &[[u8; 8]],
-) -> Result<[u8; 8], ConnectionError> {
-    let mut seen = [0; MAGIC.len()];
-    let mut filled = 0;
-    while filled < seen.len() {
-        match stream.read(&mut seen[filled..]).await? {
-            0 => return Err(ConnectionError::Closed),
-            read => filled += read,
-        }
-        if seen[0] == mooncake::MAGIC {
-            return Err(ConnectionError::Mooncake);
-        }
-        if !starts
-            .iter()
-            .any(|start| start.starts_with(&seen[..filled]))
-        {
-            return Err(ConnectionError::Foreign);
-        }
+/// Judges the first byte, since a stranger may send no more. The secret's proof starts alike.
+async fn expect_kvferry(stream: &TcpStream) -> Result<(), ConnectionError> {
+    let mut first = [0];
+    match (stream.peek(&mut first).await?, first) {
+        (0, _) => Err(ConnectionError::Closed),
+        (_, [mooncake::MAGIC]) => Err(ConnectionError::Mooncake),
+        _ if MAGIC.starts_with(&first) => Ok(()),
+        _ => Err(ConnectionError::Foreign),
     }
-    Ok(seen)
+}
+
+fn check_magic(bytes: [u8; 8]) -> Result<(), ConnectionError> {
+    (bytes == MAGIC)
+        .then_some(())
+        .ok_or(ConnectionError::Foreign)
 }
 
 async fn refuse_foreign(mut stream: TcpStream) -> io::Result<()> {

@@ -4,7 +4,6 @@ use std::io;
 use std::net::SocketAddr;
 
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::TcpStream;
 use tokio::time::timeout;
 
 use crate::limits::HANDSHAKE_TIMEOUT;
@@ -25,7 +24,7 @@ async fn first_byte_of_answer(address: SocketAddr) -> io::Result<u8> {
     let mut request = [0; 20];
     request[0] = MAGIC;
     request[8..12].copy_from_slice(&SERVICE_READY.to_le_bytes());
-    let mut stream = TcpStream::connect(address).await?;
+    let mut stream = te_net::connect(address).await?;
     stream.write_all(&request).await?;
     stream.read_u8().await
 }

@@ -7,7 +7,7 @@ use transfer_engine::{
     Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols, metadata::MasterAddress,
 };
 
-use crate::{secret_flag::SecretFlag, service::MetricsFlags};
+use crate::{admission_flags::AdmissionFlags, service::MetricsFlags};
 
 const METADATA_VARIABLE: &str = "KVFERRY_METADATA_SERVER";
 
@@ -40,7 +40,7 @@ pub(crate) struct EngineFlags {
     #[arg(long, value_name = "FILE")]
     nic_priority_matrix: Option<String>,
     #[command(flatten)]
-    pub(crate) secret: SecretFlag,
+    pub(crate) admission: AdmissionFlags,
     #[command(flatten)]
     pub(crate) metrics: MetricsFlags,
 }
@@ -58,7 +58,7 @@ impl EngineFlags {
         let mut config = self.config()?;
         config.settle(master).await?;
         Ok(Running {
-            metrics: self.metrics.serve(config.listen.host()).await?,
+            metrics: self.metrics.serve(None, &config).await?,
             engine: Engine::start(config).await?,
         })
     }
@@ -76,7 +76,7 @@ impl EngineFlags {
                 .iter()
                 .map(|protocol| format!("--protocol={protocol}")),
         );
-        self.secret.pass_on(child);
+        self.admission.pass_on(child);
         child.arg(format!("--auto_discovery={}", self.auto_discovery));
         for (flag, value) in [
             ("device_name", &self.device_name),
@@ -88,11 +88,10 @@ impl EngineFlags {
 
     pub(crate) fn config(&self) -> Result<EngineConfig> {
         let name = self.local_server_name.as_deref().unwrap_or_default();
-        let mut config = EngineConfig::from_mooncake_with_secret(
-            name,
-            &self.metadata_server,
-            self.secret.read()?,
-        )?;
+        let admission = self.admission.read()?;
+        let mut config =
+            EngineConfig::from_mooncake_with_secret(name, &self.metadata_server, admission.secret)?;
+        config.trusted_networks = admission.trusted_networks;
         if let Some(protocol) = &self.protocol {
             config.protocols = protocol.clone();
         }

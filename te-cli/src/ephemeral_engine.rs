@@ -23,7 +23,7 @@ impl EphemeralEngineFlags {
         config.listen = PeerAddress::new(config.listen.host(), 0);
         (config.name, config.tcp_port) = (None, 0);
         config.start_timeout = Duration::ZERO;
-        let metrics = self.engine.metrics.serve(config.listen.host()).await?;
+        let metrics = self.engine.metrics.serve(None, &config).await?;
         Ok((config, metrics))
     }
 }

@@ -2,6 +2,7 @@
 
 #![forbid(unsafe_code)]
 
+mod admission_flags;
 mod bench;
 mod child;
 mod completions;
@@ -28,7 +29,6 @@ mod objects;
 mod output;
 mod pattern;
 mod replay;
-mod secret_flag;
 mod service;
 mod settings;
 mod status;

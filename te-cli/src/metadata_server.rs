@@ -3,9 +3,9 @@
 use std::{env, error::Error, num::NonZeroUsize, str::FromStr};
 
 use anyhow::{Context, Result};
-use metadata::{HttpServer, HttpServerLimits, Secret};
+use metadata::{Admission, HttpServer, HttpServerLimits};
 
-use crate::{secret_flag::SecretFlag, service};
+use crate::{admission_flags::AdmissionFlags, service};
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -16,18 +16,18 @@ pub(crate) struct Args {
     #[arg(long, default_value_t = 8080)]
     port: u16,
     #[command(flatten)]
-    secret: SecretFlag,
+    admission: AdmissionFlags,
 }
 
 pub(crate) async fn run(args: Args) -> Result<()> {
-    let server = bind(&args.host, args.port, args.secret.read()?).await?;
+    let server = bind(&args.host, args.port, args.admission.read()?).await?;
     service::serve_until_stopped(server.local_addr()).await?;
     server.shutdown().await;
     Ok(())
 }
 
 /// It obeys the variables of Mooncake's server.
-pub(crate) async fn bind(host: &str, port: u16, secret: Option<Secret>) -> Result<HttpServer> {
+pub(crate) async fn bind(host: &str, port: u16, admission: Admission) -> Result<HttpServer> {
     let mut limits = HttpServerLimits::default();
     for (name, limit) in [
         ("MC_METADATA_MAX_BODY_BYTES", &mut limits.value_bytes),
@@ -37,7 +37,7 @@ pub(crate) async fn bind(host: &str, port: u16, secret: Option<Secret>) -> Resul
         *limit = variable::<NonZeroUsize>(name)?.map_or(*limit, NonZeroUsize::get);
     }
     let token = variable("MC_METADATA_HTTP_TOKEN")?;
-    let server = HttpServer::bind_with_token((host, port), limits, secret, token).await;
+    let server = HttpServer::bind_with((host, port), limits, admission, token).await;
     server.with_context(|| format!("cannot serve metadata on port {port} of {host}"))
 }
 

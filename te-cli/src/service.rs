@@ -13,6 +13,7 @@ use tokio::{
     sync::oneshot,
 };
 use tracing::info;
+use transfer_engine::EngineConfig;
 
 use crate::detach;
 
@@ -33,17 +34,14 @@ pub(crate) struct MetricsFlags {
 }
 
 impl MetricsFlags {
-    /// The port stays open for as long as the result is kept.
-    pub(crate) async fn serve(&self, default_host: &str) -> Result<Option<Exporter>> {
-        self.serve_after(None, default_host).await
-    }
-
-    /// Like [`serve`](Self::serve), on the socket of an `earlier` process if that has the address.
-    pub(crate) async fn serve_after(
+    /// Serves beside an engine, on the socket of an `earlier` process if that has the address. The
+    /// port stays open for as long as the result is kept.
+    pub(crate) async fn serve(
         &self,
         earlier: Option<TcpListener>,
-        default_host: &str,
+        engine: &EngineConfig,
     ) -> Result<Option<Exporter>> {
+        let (default_host, admission) = (engine.listen.host(), engine.admission());
         let Some(port) = self.metrics_port else {
             return Ok(None);
         };
@@ -53,8 +51,8 @@ impl MetricsFlags {
                 .with_context(|| format!("{default_host} has no address"))?,
         };
         let exporter = match earlier.filter(|it| it.local_addr().is_ok_and(|it| it == address)) {
-            Some(listener) => te_metrics::serve_on(listener)?,
-            None => te_metrics::serve(address)?,
+            Some(listener) => te_metrics::serve_on(listener, admission)?,
+            None => te_metrics::serve_with(address, admission)?,
         };
         info!("metrics at http://{}/metrics", exporter.local_addr());
         Ok(Some(exporter))

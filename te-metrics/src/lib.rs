@@ -21,8 +21,11 @@ pub mod store;
 
 pub use endpoint::scrape_address;
 pub use engine::{QueuePairGuard, Registration, record_batch, record_refused, record_registration};
-#[cfg(feature = "exporter")]
-pub use exporter::{Exporter, serve, serve_on};
 pub use metric::republish;
 #[cfg(feature = "exporter")]
 pub use recorder::{Error, render};
+#[cfg(feature = "exporter")]
+pub use {
+    exporter::{Exporter, serve, serve_on, serve_with},
+    te_net::Admission,
+};

@@ -1,103 +1,49 @@
-//! How kvferry's ports open and close TCP connections. Not meant for use outside the project.
+//! How every port of kvferry listens, accepts, dials, limits its callers and decides who enters.
+//! Not meant for use outside the project.
+//!
+//! A port is a [`Listener`] with an [`Admission`]. A caller [connects](connect) and
+//! [introduces](auth::introduce) itself; the port [admits](Caller::admit) it, and tells any
+//! [`Denial`] in its own protocol, which Mooncake's nodes may be speaking.
+//!
+//! ```
+//! # #[tokio::main] async fn main() -> Result<(), Box<dyn std::error::Error>> {
+//! use te_net::{Admission, Listener, PortSpec, auth::Secret};
+//! use tokio::io::AsyncWriteExt;
+//!
+//! let secret = Some(Secret::new("correct horse battery staple")?);
+//! let admission = Admission { secret: secret.clone(), ..Admission::default() };
+//! let spec = PortSpec { name: "the demo's port", max_connections: 16 };
+//! let listener = Listener::bind(spec, "127.0.0.1:0", admission).await?;
+//!
+//! let mut outgoing = te_net::connect(listener.local_addr()?).await?;
+//! let (mut incoming, caller) = listener.accept().await;
+//! let call = async {
+//!     te_net::auth::introduce(&mut outgoing, secret.as_ref(), "demo").await?;
+//!     Ok(outgoing.write_all(b"hello...").await?)
+//! };
+//! let ((), opening) = tokio::try_join!(call, caller.admit(&mut incoming, "demo"))?;
+//! assert_eq!((&opening.bytes, opening.denial), (b"hello...", None));
+//! # Ok(()) }
+//! ```
 
 #![forbid(unsafe_code)]
 
+mod admission;
 pub mod auth;
+mod denial;
+mod dial;
+#[cfg(feature = "http")]
+pub mod http;
+mod listener;
+mod networks;
+mod open_files;
+mod socket_table;
 pub mod unix;
+mod user;
 
-use std::{fmt::Display, io, net::SocketAddr, time::Duration};
-
-use futures::{StreamExt, stream::FuturesUnordered};
-use tokio::{
-    io::AsyncWriteExt,
-    net::{TcpListener, TcpSocket, TcpStream, ToSocketAddrs},
-    time::{self, Instant},
-};
-
-/// Room for every connection of a cluster that starts at once.
-const BACKLOG: u32 = 4096;
-/// The head start of each of a name's addresses over the next, as RFC 8305 recommends it.
-const STAGGER: Duration = Duration::from_millis(250);
-const RETRY_PAUSE: Duration = Duration::from_millis(100);
-const LINGER: Duration = Duration::from_secs(5);
-
-/// Listens with a long backlog, even on a port that was closed a moment ago.
-pub fn listen(address: SocketAddr) -> io::Result<TcpListener> {
-    let socket = match address {
-        SocketAddr::V4(_) => TcpSocket::new_v4()?,
-        SocketAddr::V6(_) => TcpSocket::new_v6()?,
-    };
-    socket.set_reuseaddr(true)?;
-    socket.bind(address)?;
-    socket.listen(BACKLOG)
-}
-
-/// Connects to whichever of the addresses answers first, so that a silent one costs no deadline.
-pub async fn connect(addresses: impl ToSocketAddrs) -> io::Result<TcpStream> {
-    let mut untried = tokio::net::lookup_host(addresses)
-        .await?
-        .collect::<Vec<_>>()
-        .into_iter();
-    let mut attempts = FuturesUnordered::new();
-    let mut failure = io::Error::new(io::ErrorKind::InvalidInput, "the name has no address");
-    loop {
-        attempts.extend(untried.next().map(TcpStream::connect));
-        match time::timeout(STAGGER, attempts.next()).await {
-            Ok(Some(Ok(stream))) => return stream.set_nodelay(true).map(|()| stream),
-            Ok(Some(Err(error))) => failure = error,
-            Ok(None) => return Err(failure),
-            Err(_) => {}
-        }
-    }
-}
-
-/// Repeats `attempt` for up to `limit` while `server` has yet to start, and says so once.
-/// `absence` gives the reason in an error that waiting may cure.
-pub async fn wait_for<T, E, F: Future<Output = Result<T, E>>>(
-    server: impl Display,
-    limit: Duration,
-    attempt: impl Fn() -> F,
-    absence: impl Fn(&E) -> Option<String>,
-) -> Result<T, E> {
-    let (started, mut is_logged) = (Instant::now(), false);
-    loop {
-        let reason = match attempt().await {
-            Ok(answer) => return Ok(answer),
-            Err(error) => (absence(&error).filter(|_| started.elapsed() < limit)).ok_or(error)?,
-        };
-        if !std::mem::replace(&mut is_logged, true) {
-            tracing::warn!("waiting up to {limit:?} for {server}: {reason}");
-        }
-        time::sleep(RETRY_PAUSE).await;
-    }
-}
-
-/// Drains what the peer still sends, lest closing reset the connection and destroy the last reply.
-pub async fn close_gently(stream: &mut TcpStream) -> io::Result<()> {
-    stream.shutdown().await?;
-    time::timeout(LINGER, tokio::io::copy(stream, &mut tokio::io::sink())).await??;
-    Ok(())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[tokio::test]
-    async fn addresses_that_refuse_or_are_silent_are_passed_over() {
-        let bound = || {
-            let socket = TcpSocket::new_v4().unwrap();
-            socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
-            (socket.local_addr().unwrap(), socket)
-        };
-        let [(refusing, _kept), (silent, full), (live, open)] = [(); 3].map(|()| bound());
-        let _listeners = (full.listen(0).unwrap(), open.listen(1).unwrap());
-        // The kernel drops attempts on a listener whose backlog is full.
-        let _filler = connect(silent).await.unwrap();
-
-        let stream = connect(&[refusing, silent, live][..]).await.unwrap();
-        assert_eq!(stream.peer_addr().unwrap(), live);
-        let error = connect(refusing).await.unwrap_err();
-        assert_eq!(error.kind(), io::ErrorKind::ConnectionRefused);
-    }
-}
+pub use admission::Admission;
+pub use denial::{Denial, Error};
+pub use dial::{connect, wait_for};
+pub use listener::{Caller, Listener, Opening, PortSpec, Socket, close_gently, listen};
+pub use networks::{InvalidNetwork, TrustedNetworks};
+pub use socket_table::listeners;

@@ -1,25 +1,42 @@
 //! What only a connection within a host can do: pass files, and tell who is at its other end.
+//!
+//! The sockets have abstract names. So they need no folder, end with their process, and are seen by
+//! just the processes of one network namespace.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
 
 use rustix::net::{
-    RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
-    SendAncillaryMessage, SendFlags,
+    AddressFamily, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
+    SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 use tokio::{io::Interest, net::UnixStream};
+
+use crate::{open_files, user};
 
 /// The files that go with one byte.
 const MAX_FILES: usize = 8;
 
-/// Every user that a namespace does not know looks like this one.
-const NOBODY: u32 = 65_534;
+/// Connects to a [listener](crate::Listener::bind_abstract). It never waits, and needs no runtime.
+pub fn connect(name: &str) -> io::Result<std::os::unix::net::UnixStream> {
+    let (socket, address) = socket(name).map_err(open_files::explain)?;
+    let _ = open_files::make_room(&socket);
+    rustix::net::connect(&socket, &address)?;
+    Ok(socket.into())
+}
+
+pub(crate) fn socket(name: &str) -> io::Result<(OwnedFd, SocketAddrUnix)> {
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    Ok((
+        rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?,
+        SocketAddrUnix::new_abstract_name(name.as_bytes())?,
+    ))
+}
 
 /// Whether the other end is sure to run as this process's user.
 pub fn is_same_user(stream: &UnixStream) -> bool {
-    let user = rustix::process::geteuid().as_raw();
-    user != NOBODY && stream.peer_cred().is_ok_and(|it| it.uid() == user)
+    user::of_unix_peer(stream).is_some_and(user::is_own)
 }
 
 /// Sends one byte with up to eight `files`. It does not wait, so the socket must have little else

@@ -5,12 +5,9 @@ use pyo3::{
     prelude::*,
     types::PyBytes,
 };
-use tokio::{
-    net::TcpListener,
-    sync::{Mutex, mpsc},
-};
+use te_net::{Admission, Listener, TrustedNetworks, auth::Secret, http};
+use tokio::sync::{Mutex, mpsc};
 use tokio_util::task::AbortOnDropHandle;
-use transfer_engine::Secret;
 
 use crate::{process::ProcessBound, runtime};
 
@@ -32,10 +29,16 @@ impl HttpPort {
     #[new]
     fn new(py: Python<'_>, host: &str, port: u16) -> PyResult<Self> {
         let secret = Secret::from_env().map_err(|it| PyValueError::new_err(it.to_string()))?;
-        let listener = runtime::block_on(py, TcpListener::bind((host, port)))??;
+        let networks =
+            TrustedNetworks::from_env().map_err(|it| PyValueError::new_err(it.to_string()))?;
+        let (spec, admission) = (
+            http::port("the store service"),
+            Admission::new(&secret, &networks),
+        );
+        let listener = runtime::block_on(py, Listener::bind(spec, (host, port), admission))??;
         let address = listener.local_addr()?.to_string();
         let (sender, exchanges) = mpsc::unbounded_channel();
-        let task = runtime::handle()?.spawn(te_cli::relay(listener, secret, sender));
+        let task = runtime::handle()?.spawn(te_cli::relay(listener, sender));
         let listening = ProcessBound::new(Listening {
             exchanges: Mutex::new(exchanges),
             _task: AbortOnDropHandle::new(task),

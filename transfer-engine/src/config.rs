@@ -4,7 +4,7 @@ use metadata::Location;
 use tokio::runtime::Handle;
 use transport_tcp::TcpConfig;
 
-use crate::{PeerAddress, Protocols, Secret};
+use crate::{Admission, PeerAddress, Protocols, Secret, TrustedNetworks};
 
 /// The settings of an [`Engine`](crate::Engine).
 #[derive(Clone, Debug)]
@@ -49,9 +49,19 @@ pub struct EngineConfig {
     /// The cluster secret, which peers, an HTTP metadata server and a store's master must share.
     /// Default: none.
     pub secret: Option<Secret>,
+    /// Whose hosts may call where there is no secret, and the port is not on loopback. Default: the
+    /// private ranges and this host's own subnets.
+    pub trusted_networks: TrustedNetworks,
     /// The settings of the RDMA transport. Its timeout is replaced by the one above.
     #[cfg(feature = "rdma")]
     pub rdma: crate::RdmaConfig,
+}
+
+impl EngineConfig {
+    /// Who may enter the node's ports.
+    pub fn admission(&self) -> Admission {
+        Admission::new(&self.secret, &self.trusted_networks)
+    }
 }
 
 impl Default for EngineConfig {
@@ -74,6 +84,7 @@ impl Default for EngineConfig {
             tcp_connections: tcp.connections_per_link,
             tcp_lead_runtime: None,
             secret: None,
+            trusted_networks: TrustedNetworks::default(),
             #[cfg(feature = "rdma")]
             rdma: crate::RdmaConfig::default(),
         }

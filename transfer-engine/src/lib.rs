@@ -43,7 +43,7 @@ pub use peer::Peer;
 #[cfg(fuzzing)]
 pub use peer_port::fuzzing;
 pub use protocols::Protocols;
-pub use te_net::auth::Secret;
+pub use te_net::{Admission, TrustedNetworks, auth::Secret};
 pub use transfer::{Transfer, TransferTable};
 pub use transport_core::{
     Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, Incarnation, InjectedFault,

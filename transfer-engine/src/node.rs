@@ -15,7 +15,7 @@ use transport_rdma::RdmaTransport;
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{
-    EngineConfig, Protocol, Region, Secret, SegmentDescriptor, TransferError, mailbox::Mailbox,
+    Admission, EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox,
     ports,
 };
 
@@ -30,7 +30,7 @@ pub(crate) struct Node {
     pub(crate) rdma: Option<Arc<RdmaTransport>>,
     pub(crate) mailbox: Mailbox,
     pub(crate) note: Mutex<Option<String>>,
-    pub(crate) secret: Option<Secret>,
+    pub(crate) admission: Admission,
 }
 
 impl Node {
@@ -86,7 +86,7 @@ impl Node {
             rdma,
             mailbox: Mailbox::default(),
             note: Mutex::default(),
-            secret: config.secret.clone(),
+            admission: config.admission(),
         })
     }
 
@@ -157,6 +157,7 @@ async fn start_tcp(
     tcp.timeout = config.timeout;
     tcp.lead_runtime = config.tcp_lead_runtime.clone();
     tcp.secret = config.secret.clone();
+    tcp.trusted_networks = config.trusted_networks.clone();
     Ok(Arc::new(TcpTransport::bind(identity, tcp).await?))
 }
 

@@ -4,7 +4,7 @@ use std::{
     time::Duration,
 };
 
-use te_net::auth::Secret;
+use te_net::{TrustedNetworks, auth::Secret};
 use tokio::runtime::Handle;
 use transport_core::{Error, Result};
 
@@ -25,6 +25,9 @@ pub struct TcpConfig {
     pub lead_runtime: Option<Handle>,
     /// What both ends of every connection must prove that they have. Default: none.
     pub secret: Option<Secret>,
+    /// Whose hosts may call where there is no secret, and the port is not on loopback. Default: the
+    /// private ranges and this host's own subnets.
+    pub trusted_networks: TrustedNetworks,
 }
 
 impl TcpConfig {
@@ -52,6 +55,7 @@ impl Default for TcpConfig {
             timeout: Duration::from_secs(10),
             lead_runtime: None,
             secret: None,
+            trusted_networks: TrustedNetworks::default(),
         }
     }
 }

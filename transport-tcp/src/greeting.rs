@@ -29,16 +29,13 @@ pub(crate) struct Greeting {
     pub(crate) replaces: Option<ConnectionId>,
 }
 
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(tag = "answer", rename_all = "snake_case")]
 pub(crate) enum Answer {
-    Welcome {
-        connection: ConnectionId,
-    },
+    Welcome { connection: ConnectionId },
     Stale,
     Fenced,
-    /// The initiator has not proved that it has the cluster secret.
-    Denied,
+    Denied { reason: String },
 }
 
 impl Greeting {

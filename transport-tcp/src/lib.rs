@@ -24,6 +24,6 @@ mod vectored;
 mod wire;
 
 pub use config::TcpConfig;
-pub use te_net::auth::Secret;
+pub use te_net::{TrustedNetworks, auth::Secret};
 pub use transport::TcpTransport;
 pub use transport_core;

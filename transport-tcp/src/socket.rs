@@ -6,7 +6,6 @@ use rustix::net::sockopt;
 use tokio::net::TcpStream;
 
 pub(crate) fn tune(stream: &TcpStream) -> io::Result<()> {
-    stream.set_nodelay(true)?;
     // Mooncake fails a transfer if its idle connection was closed, so nothing here times out while
     // idle. Keep-alive clears away the connections of hosts that vanished, in about a minute.
     sockopt::set_socket_keepalive(stream, true)?;

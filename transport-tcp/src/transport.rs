@@ -1,12 +1,17 @@
 use std::{net::SocketAddr, sync::Arc};
 
 use async_trait::async_trait;
+use te_net::{Admission, Listener};
 use transport_core::{
     Error, Fence, Identity, Link, Protocol, Region, Remote, Result, SegmentDescriptor, Transport,
     provider::{Tasks, behind_default_streams},
 };
 
-use crate::{TcpConfig, initiator::TcpLink, target::Target};
+use crate::{
+    TcpConfig,
+    initiator::TcpLink,
+    target::{DATA_PORT, Target},
+};
 
 /// The TCP [`Transport`]. It runs on the tokio runtime that bound it, and stops when dropped.
 ///
@@ -24,9 +29,10 @@ impl TcpTransport {
     pub async fn bind(identity: &Identity, config: TcpConfig) -> Result<Self> {
         config.validate()?;
         let cannot_listen = |cause| Error::io(format!("listen on {}", config.listen), cause);
-        let listener = te_net::listen(config.listen).map_err(cannot_listen)?;
+        let admission = Admission::new(&config.secret, &config.trusted_networks);
+        let listener = Listener::bind(DATA_PORT, config.listen, admission).await;
+        let listener = listener.map_err(cannot_listen)?;
         let local_addr = listener.local_addr().map_err(cannot_listen)?;
-        te_net::auth::warn_if_exposed(local_addr, config.secret.as_ref());
 
         let tasks = Tasks::new();
         let target = Arc::new(Target::new(identity.incarnation, &config));

@@ -15,7 +15,10 @@ use reqwest::{
     header::{AUTHORIZATION, CONTENT_TYPE, WWW_AUTHENTICATE},
     redirect::Policy,
 };
-use te_net::auth::{Denial, Secret, Token, http::Pass};
+use te_net::{
+    Denial,
+    auth::{Secret, Token, digest::Prover},
+};
 use url::{Position, Url};
 
 use super::{
@@ -28,12 +31,14 @@ use crate::{Error, Result};
 /// Below the time after which servers close an idle connection, so that no request meets a close.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 
+const MAX_REASON_BYTES: usize = 512;
+
 #[derive(Debug)]
 pub(crate) struct HttpStore {
     remote: Remote,
     url: Url,
     client: Client,
-    pass: Option<Pass>,
+    prover: Option<Prover>,
     token: Option<Token>,
 }
 
@@ -56,7 +61,7 @@ impl HttpStore {
             remote,
             url,
             client,
-            pass: secret.map(Pass::new),
+            prover: secret.map(Prover::new),
             token,
         })
     }
@@ -118,7 +123,15 @@ impl HttpStore {
         let mut url = self.url.clone();
         let key = utf8_percent_encode(key, NON_ALPHANUMERIC);
         url.set_query(Some(&format!("key={key}")));
-        let response = self.send_once(method.clone(), &url, body).await?;
+        let mut response = self.send_once(method.clone(), &url, body).await?;
+        if response.status() == StatusCode::FORBIDDEN {
+            let text = response.chunk().await.ok().flatten().unwrap_or_default();
+            let text = String::from_utf8_lossy(&text[..text.len().min(MAX_REASON_BYTES)]);
+            return Err(Error::AccessDenied {
+                store: self.remote.name.clone(),
+                reason: format!("HTTP status 403: {}", text.trim()),
+            });
+        }
         let challenge = response.headers().get(WWW_AUTHENTICATE);
         // Mooncake's server asks for its token with no challenge.
         let asks_for_secret = challenge.is_some_and(|it| it.as_bytes().starts_with(b"Digest"));
@@ -128,9 +141,9 @@ impl HttpStore {
                 reason: "it asks for a token; set MC_METADATA_HTTP_TOKEN as on the server".into(),
             });
         }
-        match self.pass.as_ref().zip(challenge) {
-            Some((pass, challenge)) if response.status() == StatusCode::UNAUTHORIZED => {
-                pass.hear(challenge.to_str().unwrap_or_default());
+        match self.prover.as_ref().zip(challenge) {
+            Some((prover, challenge)) if response.status() == StatusCode::UNAUTHORIZED => {
+                prover.hear(challenge.to_str().unwrap_or_default());
                 self.send_once(method, &url, body).await
             }
             _ => Ok(response),
@@ -138,13 +151,13 @@ impl HttpStore {
     }
 
     async fn send_once(&self, method: Method, url: &Url, body: Option<&[u8]>) -> Result<Response> {
-        let authorize = |pass: &Pass| {
-            pass.authorization(
+        let authorize = |prover: &Prover| {
+            prover.authorization(
                 method.as_str(),
                 &url[Position::BeforePath..Position::AfterQuery],
             )
         };
-        let authorization = (self.pass.as_ref().and_then(authorize))
+        let authorization = (self.prover.as_ref().and_then(authorize))
             .or_else(|| self.token.as_ref().map(Token::authorization));
         let mut request = self.client.request(method, url.clone());
         if let Some(authorization) = authorization {
@@ -165,7 +178,7 @@ impl HttpStore {
         let advice = match status {
             StatusCode::UNAUTHORIZED => {
                 let denial = self
-                    .pass
+                    .prover
                     .as_ref()
                     .map_or(Denial::Missing, |_| Denial::Wrong);
                 return Error::AccessDenied {

@@ -6,8 +6,8 @@ use store_client::{Error, PutOptions, RemoveOptions, Source, Stored};
 use store_master::Master;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
 use store_protocol::{Call, FromMaster, Reason, Reply, Swept, Welcome};
+use te_net::{Listener, PortSpec};
 use te_testkit::{Port, Process, Redis, TIMEOUT, eventually_async, pattern};
-use tokio::net::TcpListener;
 use tokio::task::block_in_place;
 use tokio_util::task::AbortOnDropHandle;
 use transfer_engine::metadata::{Election, MasterAddress};
@@ -248,7 +248,12 @@ async fn calls_and_dials_that_wait_for_a_frozen_master_move_to_the_next_leader()
 
 #[tokio::test]
 async fn a_sweep_starts_again_at_the_master_that_follows_a_deposed_one() {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let spec = PortSpec {
+        name: "a scripted master",
+        max_connections: 8,
+    };
+    let listener = Listener::bind(spec, "127.0.0.1:0", Default::default());
+    let listener = listener.await.unwrap();
     let address = listener.local_addr().unwrap().to_string();
     let swept = |next| {
         Reply::Swept(Swept {
@@ -267,8 +272,8 @@ async fn a_sweep_starts_again_at_the_master_that_follows_a_deposed_one() {
     let masters = async {
         let (mut cursors, mut connections) = (Vec::new(), Vec::new());
         for script in scripts {
-            let (stream, _) = listener.accept().await.unwrap();
-            let greeting = store_protocol::accept(stream, None, |_| Ok(Welcome::default()));
+            let (stream, caller) = listener.accept().await;
+            let greeting = store_protocol::accept(stream, &caller, |_| Ok(Welcome::default()));
             let (sender, mut receiver) = greeting.await.unwrap();
             let mut replies = script.into_iter().peekable();
             while replies.peek().is_some() {

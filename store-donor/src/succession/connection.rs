@@ -16,6 +16,8 @@ const ANSWER_TIMEOUT: Duration = Duration::from_secs(60);
 
 /// What proofs of the cluster secret are for.
 pub(super) const PURPOSE: &str = "take-over";
+/// What a successor sends once it has chosen its donor, after any proof of the secret.
+pub(super) const OPENING: [u8; 8] = *b"\x89kvnext1";
 
 #[derive(Debug)]
 pub(super) struct Connection(pub(super) UnixStream);

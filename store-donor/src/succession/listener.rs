@@ -7,27 +7,21 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use te_net::unix::{is_same_user, send_files};
-use tokio::io::AsyncReadExt;
+use te_net::{Caller, Listener, Opening};
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot};
 use tokio::task::JoinSet;
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, timeout};
 use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Engine, Region};
 
-use super::connection::{Connection, PURPOSE, garbled};
+use super::connection::{Connection, OPENING, PURPOSE, garbled};
 use super::messages::{FilesReply, Offer, OfferedDisk, Released, Request, VERSION};
 use super::{TakeOverError, socket};
 use crate::core::Core;
 
-/// Connections past this many are closed at once.
-const MAX_CALLERS: usize = 16;
-
 /// Enough for a successor to register a terabyte with its NICs.
 const PREPARATION_TIMEOUT: Duration = Duration::from_secs(600);
-
-/// Accepting fails when the process is out of descriptors, and would again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
 /// What a running donor has for a successor.
 #[derive(Debug)]
@@ -47,7 +41,7 @@ pub(crate) struct Predecessor {
 /// Lets a [`Successor`](super::Successor) take a donor over, while it is [awaited](Self::accept).
 #[derive(Debug)]
 pub struct SuccessorListener {
-    listener: UnixListener,
+    listener: Listener<UnixListener>,
     predecessor: Arc<Predecessor>,
     sockets: Arc<[OwnedFd]>,
 }
@@ -81,7 +75,7 @@ struct Export {
 impl SuccessorListener {
     pub(crate) fn bind(predecessor: Arc<Predecessor>, sockets: Vec<OwnedFd>) -> io::Result<Self> {
         Ok(Self {
-            listener: socket::listen(&predecessor.master)?,
+            listener: socket::listen(&predecessor.master, predecessor.engine.admission())?,
             predecessor,
             sockets: sockets.into(),
         })
@@ -95,13 +89,10 @@ impl SuccessorListener {
         let (mut callers, turn) = (JoinSet::new(), Arc::new(Semaphore::new(1)));
         loop {
             tokio::select! {
-                accepted = self.listener.accept() => match accepted {
-                    Ok((stream, _)) if is_same_user(&stream) && callers.len() < MAX_CALLERS => {
-                        let predecessor = self.predecessor.clone();
-                        callers.spawn(predecessor.serve(stream, self.sockets.clone(), turn.clone()));
-                    }
-                    Ok(_) => {}
-                    Err(_) => sleep(ACCEPT_PAUSE).await,
+                // It gets the memory for writing, so neither root nor the secret is enough.
+                (stream, caller) = self.listener.accept() => if is_same_user(&stream) {
+                    let predecessor = self.predecessor.clone();
+                    callers.spawn(predecessor.serve(stream, caller, self.sockets.clone(), turn.clone()));
                 },
                 Some(Ok(served)) = callers.join_next() => match served {
                     Ok(Some(replacement)) => return replacement,
@@ -117,13 +108,14 @@ impl Predecessor {
     async fn serve(
         self: Arc<Self>,
         stream: UnixStream,
+        caller: Caller,
         sockets: Arc<[OwnedFd]>,
         turn: Arc<Semaphore>,
     ) -> Result<Option<Replacement>, TakeOverError> {
         let process = stream.peer_cred()?.pid().filter(|&it| it > 0);
         let prepared = timeout(
             PREPARATION_TIMEOUT,
-            self.prepare(Connection(stream), &sockets, turn),
+            self.prepare(Connection(stream), &caller, &sockets, turn),
         );
         let Some(export) = prepared.await.map_err(io::Error::from)?? else {
             return Ok(None);
@@ -145,19 +137,21 @@ impl Predecessor {
     async fn prepare(
         &self,
         mut connection: Connection,
+        caller: &Caller,
         sockets: &[OwnedFd],
         turn: Arc<Semaphore>,
     ) -> Result<Option<Export>, TakeOverError> {
         connection.answer(&self.offer()).await?;
-        // A successor looks at every donor of the host, and hangs up on all but one.
-        if self.engine.secret().is_some() {
-            let mut opening = [0; te_net::auth::OPENING.len()];
-            match connection.0.read_exact(&mut opening).await {
-                Ok(_) if opening == te_net::auth::OPENING => {}
-                Ok(_) => return Err(garbled().into()),
-                Err(_) => return Ok(None),
-            }
-            te_net::auth::answer(&mut connection.0, self.engine.secret(), PURPOSE).await?;
+        match caller.admit(&mut connection.0, PURPOSE).await {
+            Ok(Opening {
+                denial: Some(denial),
+                ..
+            })
+            | Err(te_net::Error::Denied(denial)) => return Err(denial.into()),
+            Ok(Opening { bytes, .. }) if bytes != OPENING => return Err(garbled().into()),
+            Ok(_) => {}
+            // A successor looks at every donor of the host, and hangs up on all but one.
+            Err(te_net::Error::Io(_)) => return Ok(None),
         }
         if connection.next_of(&[Request::Files]).await.is_err() {
             return Ok(None);

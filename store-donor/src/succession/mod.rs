@@ -55,7 +55,7 @@ pub enum TakeOverError {
 
     /// The two do not share the cluster secret.
     #[error("the running node refuses: {0}")]
-    Denied(#[from] te_net::auth::Denial),
+    Denied(#[from] te_net::Denial),
 
     /// The exchange with the donor broke off, or took too long.
     #[error("the exchange with the other node failed: {0}")]
@@ -74,11 +74,11 @@ pub enum TakeOverError {
     Lost(io::Error),
 }
 
-impl From<te_net::auth::Error> for TakeOverError {
-    fn from(error: te_net::auth::Error) -> Self {
+impl From<te_net::Error> for TakeOverError {
+    fn from(error: te_net::Error) -> Self {
         match error {
-            te_net::auth::Error::Io(error) => error.into(),
-            te_net::auth::Error::Denied(denial) => denial.into(),
+            te_net::Error::Io(error) => error.into(),
+            te_net::Error::Denied(denial) => denial.into(),
         }
     }
 }

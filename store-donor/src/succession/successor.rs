@@ -6,13 +6,14 @@ use std::{io, mem};
 
 use store_protocol::Caller;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
-use te_net::auth::Denial;
+use te_net::Denial;
 use te_net::unix::receive_files;
+use tokio::io::AsyncWriteExt;
 use tokio::time::{Instant, timeout};
 use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Memory, PeerAddress};
 
-use super::connection::{Connection, PURPOSE};
+use super::connection::{Connection, OPENING, PURPOSE};
 use super::messages::{FilesReply, Offer, Released, Request, VERSION};
 use super::{TakeOverError, socket};
 use crate::core::{Changes, Core};
@@ -54,6 +55,7 @@ impl Successor {
                 (timeout(HANDSHAKE_TIMEOUT, proof).await).map_err(io::Error::from)??;
             }
         }
+        connection.0.write_all(&OPENING).await?;
         let reply: FilesReply = connection.ask(Request::Files).await?;
         if let Some(reason) = reply.refusal {
             return Err(TakeOverError::Refused(reason));
@@ -162,11 +164,7 @@ async fn find(
     settled.start_timeout = Duration::ZERO;
     let _ = settled.settle(Some(master)).await;
     let (mut fitting, mut mismatches) = (Vec::new(), Vec::new());
-    for mut connection in socket::connect_to_all(master)
-        .await
-        .into_iter()
-        .map(Connection)
-    {
+    for mut connection in socket::connect_to_all(master).into_iter().map(Connection) {
         let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, connection.receive::<Offer>()).await else {
             mismatches.push("a node does not answer".to_owned());
             continue;

@@ -7,17 +7,18 @@ pub(crate) mod zmtp;
 use std::convert::Infallible;
 use std::future::pending;
 use std::net::SocketAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use tokio::net::TcpListener;
-use tokio::task::JoinSet;
+use te_net::{Admission, Listener, PortSpec};
 
-use crate::server::{Server, accept};
+use crate::server::Server;
 use crate::{Config, Error};
 
-/// Further connections are closed as they arrive.
-const MAX_SUBSCRIBERS: usize = 256;
+const EVENTS_PORT: PortSpec = PortSpec {
+    name: "the port for KV events",
+    max_connections: 256,
+};
 
 /// The settings of a master's [KV events](Config::kv_events).
 ///
@@ -37,7 +38,7 @@ pub struct KvEvents {
     /// most 256 MiB. Default: 65,536.
     pub queue_capacity: usize,
     /// Must be true beside a [secret](Config::secret). Routers cannot prove that, so whoever
-    /// reaches the address learns the keys of all tenants. Default: false.
+    /// is on a trusted network learns the keys of all tenants. Default: false.
     pub is_public: bool,
     /// Repeated in every event. Default: none.
     pub model_name: Option<String>,
@@ -97,7 +98,7 @@ pub(crate) struct Shared {
 }
 
 pub(crate) struct Port {
-    listener: TcpListener,
+    listener: Listener,
     pub(crate) shared: Arc<Shared>,
 }
 
@@ -110,10 +111,13 @@ impl Port {
             address: settings.address.clone(),
             cause,
         };
-        let listener = (TcpListener::bind(&settings.address).await).map_err(cannot_listen)?;
+        // Routers cannot prove a secret, so they are always judged by where they are.
+        let admission = Admission::new(&None, &config.trusted_networks);
+        let listener = Listener::bind(EVENTS_PORT, &settings.address, admission).await;
+        let listener = listener.map_err(cannot_listen)?;
         let address = listener.local_addr().map_err(cannot_listen)?;
         if !settings.is_public && !address.ip().to_canonical().is_loopback() {
-            tracing::warn!(%address, "whoever can reach the KV events learns every tenant's keys");
+            tracing::warn!(%address, "the KV events tell the trusted networks every tenant's keys");
         }
         let shared = Arc::new(Shared {
             address,
@@ -132,15 +136,7 @@ pub(crate) async fn serve(port: Option<&Port>, server: Option<&Arc<Server>>) -> 
     let Some(Port { listener, shared }) = port else {
         return pending().await;
     };
-    let mut subscribers = JoinSet::new();
-    loop {
-        let (stream, peer) = accept(listener, 0).await;
-        while subscribers.try_join_next().is_some() {}
-        if subscribers.len() >= MAX_SUBSCRIBERS {
-            tracing::warn!(%peer, "refused: too many subscribers to KV events");
-        } else if let Some(server) = server {
-            let server = Arc::downgrade(server);
-            subscribers.spawn(subscriber::serve(stream, peer, server, shared.clone()));
-        }
-    }
+    let server = server.map_or_else(Weak::new, Arc::downgrade);
+    let serve = |stream, caller| subscriber::serve(stream, caller, server.clone(), shared.clone());
+    listener.serve(serve).await
 }

@@ -2,11 +2,11 @@
 
 use std::convert::Infallible;
 use std::io;
-use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::BytesMut;
+use te_net::Caller;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::yield_now;
@@ -51,7 +51,7 @@ enum Ending {
 
 struct Subscriber {
     stream: TcpStream,
-    peer: SocketAddr,
+    peer: Caller,
     decoder: Decoder,
     received: BytesMut,
     encoder: Encoder,
@@ -61,11 +61,18 @@ struct Subscriber {
 }
 
 pub(super) async fn serve(
-    stream: TcpStream,
-    peer: SocketAddr,
+    mut stream: TcpStream,
+    peer: Caller,
     server: Weak<Server>,
     shared: Arc<Shared>,
 ) {
+    if let Err(denial) = peer.check() {
+        let _ = stream.write_all(&zmtp::refusal(&denial.to_string())).await;
+        let _ = te_net::close_gently(&mut stream).await;
+        return;
+    } else if server.strong_count() == 0 {
+        return;
+    }
     shared.counts.lock().subscribers += 1;
     let mut subscriber = Subscriber {
         stream,
@@ -77,6 +84,7 @@ pub(super) async fn serve(
         shared,
     };
     let Err(ending) = subscriber.run().await;
+    let peer = &subscriber.peer;
     match ending {
         Ending::Closed | Ending::Deposed | Ending::Io(_) => {
             tracing::debug!(%peer, "a subscriber to KV events is gone: {ending}");
@@ -87,7 +95,6 @@ pub(super) async fn serve(
 
 impl Subscriber {
     async fn run(&mut self) -> Result<Infallible, Ending> {
-        self.stream.set_nodelay(true)?;
         self.write(&zmtp::greeting()).await?;
         loop {
             let subscribed = timeout(SUBSCRIBE_TIMEOUT, self.await_subscription()).await;
@@ -152,7 +159,7 @@ impl Subscriber {
 
     async fn send(&mut self, page: &ChangePage, encoded: &Encoded) -> Result<(), Ending> {
         if page.missed > 0 {
-            let (peer, missed) = (self.peer, page.missed);
+            let (peer, missed) = (&self.peer, page.missed);
             tracing::warn!(%peer, missed, "a subscriber to KV events lags, and starts over");
         }
         self.write(&encoded.bytes).await?;

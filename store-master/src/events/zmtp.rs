@@ -112,6 +112,18 @@ pub(crate) fn greeting() -> [u8; GREETING_BYTES] {
     greeting
 }
 
+/// All that is said to a subscriber that is turned away.
+pub(super) fn refusal(reason: &str) -> Vec<u8> {
+    let reason = &reason.as_bytes()[..reason.len().min(u8::MAX.into())];
+    let mut output = greeting().to_vec();
+    put_frame(
+        &mut output,
+        COMMAND,
+        &[b"\x05ERROR", &[reason.len() as u8][..], reason].concat(),
+    );
+    output
+}
+
 pub(super) fn put_message(output: &mut Vec<u8>, frames: &[&[u8]]) {
     for (at, frame) in frames.iter().enumerate() {
         let flags = if at + 1 < frames.len() { MORE } else { 0 };

@@ -7,7 +7,7 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
-use tokio::{net::TcpStream, time};
+use tokio::time;
 use transfer_engine::{
     Access, Engine, EngineConfig, Error, Peer, Protocol, Request, TransferError,
 };
@@ -66,7 +66,7 @@ impl PeerCheck {
                 Err(error) => {
                     let advice = match error {
                         Error::Transfer(TransferError::Denied { .. }) => {
-                            "Give this command the --secret_file that the peer has."
+                            "Give this command the --secret_file that the peer has, or else do as the peer says."
                         }
                         _ => {
                             "Check that it runs, with this metadata store, and that its port is open."
@@ -120,7 +120,7 @@ impl PeerCheck {
             ensure!(self.paths.has_live_path(), "no path answers");
         } else if descriptor.buffers.is_empty() {
             let (host, port) = (&*descriptor.tcp_data_host, descriptor.tcp_data_port);
-            let connect = async { time::timeout(timeout, TcpStream::connect((host, port))).await? };
+            let connect = async { time::timeout(timeout, te_net::connect((host, port))).await? };
             (connect.await).with_context(|| format!("cannot connect to port {port} of {host}"))?;
         }
         match descriptor.buffers.iter().find(|buffer| buffer.length > 0) {

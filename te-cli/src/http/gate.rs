@@ -12,12 +12,12 @@ use axum::{
 };
 use te_net::auth::{
     Secret,
-    http::{ADVICE, Gate},
+    digest::{ADVICE, Verifier},
 };
 
 pub(crate) fn guard(routes: Router, secret: Option<Secret>) -> Router {
     let routes = routes.route_layer(from_fn(refuse_changes_from_pages));
-    match secret.map(Gate::new) {
+    match secret.map(Verifier::new) {
         Some(gate) => routes.route_layer(from_fn_with_state(Arc::new(gate), admit)),
         None => routes,
     }
@@ -36,7 +36,7 @@ async fn refuse_changes_from_pages(request: Request, next: Next) -> Response {
     }
 }
 
-async fn admit(State(gate): State<Arc<Gate>>, request: Request, next: Next) -> Response {
+async fn admit(State(gate): State<Arc<Verifier>>, request: Request, next: Next) -> Response {
     let answer = request.headers().get(header::AUTHORIZATION);
     let answer = answer.and_then(|value| value.to_str().ok());
     match gate.check(

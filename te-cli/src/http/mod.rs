@@ -1,5 +1,4 @@
 //! What the HTTP ports have in common: their limits, and who is let in.
 
-pub(crate) mod connections;
 pub(crate) mod gate;
 pub(crate) mod relay;

@@ -10,14 +10,14 @@ use axum::{
     response::{IntoResponse, Response},
     routing::any,
 };
-use te_net::auth::Secret;
+use hyper_util::service::TowerToHyperService;
+use te_net::Listener;
 use tokio::{
-    net::TcpListener,
     sync::{OwnedSemaphorePermit, Semaphore, mpsc, oneshot},
     time::timeout,
 };
 
-use super::{connections, gate};
+use super::gate;
 
 /// Others wait their turn before their bodies are read.
 const MAX_EXCHANGES: usize = 16;
@@ -68,20 +68,14 @@ struct Relay {
     exchanges: mpsc::UnboundedSender<Exchange>,
 }
 
-/// Sends each request that proves `secret` to `exchanges`, until this future is dropped.
-pub async fn relay(
-    listener: TcpListener,
-    secret: Option<Secret>,
-    exchanges: mpsc::UnboundedSender<Exchange>,
-) -> Infallible {
-    if let Ok(address) = listener.local_addr() {
-        te_net::auth::warn_if_exposed(address, secret.as_ref());
-    }
+/// Sends each request that is let in to `exchanges`, until this future is dropped.
+pub async fn relay(listener: Listener, exchanges: mpsc::UnboundedSender<Exchange>) -> Infallible {
     let turns = Arc::new(Semaphore::new(MAX_EXCHANGES));
     let routes = Router::new()
         .route("/{*path}", any(pass_on))
         .with_state(Relay { turns, exchanges });
-    connections::serve(listener, gate::guard(routes, secret)).await
+    let routes = gate::guard(routes, listener.admission().secret.clone());
+    te_net::http::serve(&listener, TowerToHyperService::new(routes)).await
 }
 
 async fn pass_on(State(relay): State<Relay>, request: Request) -> Result<Response, StatusCode> {

@@ -10,10 +10,11 @@ use axum::{
     routing::{get, post},
 };
 use bytesize::ByteSize;
+use hyper_util::service::TowerToHyperService;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 use store_master::{Master, MasterAddress, Secret, Stat, Tenant};
-use tokio::net::TcpListener;
+use te_net::{Listener, http};
 
 use super::{
     discovery, events, page,
@@ -21,7 +22,7 @@ use super::{
     reply::{self, Failure, NOT_FOUND},
     role,
 };
-use crate::http::{connections, gate};
+use crate::http::gate;
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 
@@ -29,8 +30,8 @@ type Store = State<Arc<Master>>;
 type Refusal = (StatusCode, String);
 
 pub(super) async fn serve(
-    listener: TcpListener,
-    on_loopback: Option<TcpListener>,
+    listener: Listener,
+    on_loopback: Option<Listener>,
     master: Arc<Master>,
     quotas: Option<Arc<Keeper>>,
     election: Option<MasterAddress>,
@@ -38,9 +39,12 @@ pub(super) async fn serve(
 ) -> Infallible {
     let private = gate::guard(private_routes(&master, quotas), secret);
     let routes = open_routes(&master, election).merge(private);
-    let again = on_loopback.map(|it| connections::serve(it, routes.clone()));
+    let routes = TowerToHyperService::new(routes);
+    let again = on_loopback
+        .as_ref()
+        .map(|it| http::serve(it, routes.clone()));
     tokio::select! {
-        never = connections::serve(listener, routes) => never,
+        never = http::serve(&listener, routes) => never,
         Some(never) = async { Some(again?.await) } => never,
     }
 }

@@ -21,7 +21,7 @@ use std::{
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use store_master::{Config, Master};
-use tokio::net::TcpListener;
+use te_net::{Admission, Listener, PortSpec, http};
 use tracing::{info, warn};
 use transfer_engine::PeerAddress;
 
@@ -33,8 +33,9 @@ use self::{
     quotas::{Keeper, QuotaFlags},
     tasks::TaskFlags,
 };
-use crate::{gflags, metadata_server, secret_flag::SecretFlag, service, units};
+use crate::{admission_flags::AdmissionFlags, gflags, metadata_server, service, units};
 
+const ADMIN: PortSpec = http::port("the admin port");
 const ADMIN_PORT: u16 = 9003;
 
 #[derive(Debug, clap::Args)]
@@ -119,7 +120,7 @@ pub(crate) struct Args {
     #[command(flatten)]
     tasks: TaskFlags,
     #[command(flatten)]
-    secret: SecretFlag,
+    admission: AdmissionFlags,
     #[command(flatten)]
     election: ElectionFlags,
     /// A YAML or JSON file of these settings; flags win over it
@@ -140,6 +141,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let policy = args.quotas.load(args.election.cluster(&config)).await?;
     config.quotas = policy.as_ref().map(|it| it.quotas.clone());
     let (election, secret) = (config.election.clone(), config.secret.clone());
+    let admission = Admission::new(&config.secret, &config.trusted_networks);
     // Before the first metric is recorded: the first page installs the recorder.
     te_metrics::render()?;
     let master = Arc::new(Master::start(&address.to_string(), config).await?);
@@ -155,12 +157,11 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             .as_deref()
             .unwrap_or(address.host());
         let server =
-            metadata_server::bind(host, args.http_metadata_server_port, secret.clone()).await?;
+            metadata_server::bind(host, args.http_metadata_server_port, admission.clone()).await?;
         info!("metadata at http://{}/metadata", server.local_addr());
         metadata = Some(server);
     }
-    let admin = args.bind_admin(address.host()).await?;
-    te_net::auth::warn_if_exposed(admin.local_addr()?, secret.as_ref());
+    let admin = args.bind_admin(address.host(), admission).await?;
     let on_loopback = args.bind_admin_on_loopback(&admin).await?;
     tokio::select! {
         stopped = service::serve_until_stopped(master.address()) => stopped?,
@@ -199,7 +200,10 @@ impl Args {
         config.index_budget = self.index_budget.as_u64();
         self.tasks.configure(&mut config.tasks);
         self.eviction.configure(&mut config)?;
-        config.secret = self.secret.read()?;
+        Admission {
+            secret: config.secret,
+            trusted_networks: config.trusted_networks,
+        } = self.admission.read()?;
         self.events.configure(&mut config)?;
         let is_cluster_used = self.quotas.use_cluster_id() || self.disks.use_cluster_id();
         self.election.configure(&mut config, is_cluster_used)?;
@@ -225,15 +229,15 @@ impl Args {
     }
 
     /// A second master on one host starts without being told of a port that nobody asked for.
-    async fn bind_admin(&self, default_host: &str) -> Result<TcpListener> {
+    async fn bind_admin(&self, default_host: &str, admission: Admission) -> Result<Listener> {
         let host = self.metrics_host.as_deref().unwrap_or(default_host);
         let port = self.metrics_port.unwrap_or(ADMIN_PORT);
-        let listener = match TcpListener::bind((host, port)).await {
+        let listener = match Listener::bind(ADMIN, (host, port), admission.clone()).await {
             Err(error)
                 if self.metrics_port.is_none() && error.kind() == io::ErrorKind::AddrInUse =>
             {
                 warn!("port {port} is taken, so metrics and admin routes get another");
-                TcpListener::bind((host, 0)).await
+                Listener::bind(ADMIN, (host, 0), admission).await
             }
             bound => bound,
         };
@@ -247,13 +251,15 @@ impl Args {
     }
 
     /// Scripts on the master's host, and `kubectl port-forward`, ask for `localhost`.
-    async fn bind_admin_on_loopback(&self, admin: &TcpListener) -> Result<Option<TcpListener>> {
+    async fn bind_admin_on_loopback(&self, admin: &Listener) -> Result<Option<Listener>> {
         let address = admin.local_addr()?;
         let is_covered = address.ip().is_loopback() || address.ip().is_unspecified();
         if is_covered || self.metrics_host.is_some() {
             return Ok(None);
         }
-        let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, address.port())).await;
+        let admission = admin.admission().clone();
+        let listener =
+            Listener::bind(ADMIN, (Ipv4Addr::LOCALHOST, address.port()), admission).await;
         let failure = |error: &_| warn!(%error, "cannot serve the admin routes on 127.0.0.1 too");
         Ok(listener.inspect_err(failure).ok())
     }

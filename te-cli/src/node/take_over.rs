@@ -24,14 +24,14 @@ use crate::engine_flags::Running;
 
 /// Takes the running node over.
 pub(super) async fn start(args: &Args, config: &Config) -> Result<(Running, Donor)> {
-    let engine_config = args.engine.config()?;
+    let mut engine_config = args.engine.config()?;
     let started = async {
-        let mut successor = Successor::prepare(engine_config, &args.master, config).await?;
+        let mut successor = Successor::prepare(engine_config.clone(), &args.master, config).await?;
         let engine = successor.engine().clone();
         check_loopback_port(&engine, args.loopback_port)?;
         let inherited = successor.take_sockets().pop().map(TcpListener::from);
-        let host = engine.local_addr().ip().to_string();
-        let metrics = args.engine.metrics.serve_after(inherited, &host).await?;
+        engine_config.listen = engine.local_addr().into();
+        let metrics = args.engine.metrics.serve(inherited, &engine_config).await?;
         super::invite(&engine, args);
 
         let donor = successor.take_over().await?;

@@ -166,7 +166,7 @@ async fn start_store(
         "--metrics_port=0",
         "--default_kv_lease_ttl=0",
     ]);
-    args.engine.secret.pass_on(&mut command);
+    args.engine.admission.pass_on(&mut command);
     let master = Child::start("master", command).await?;
     let address = master.address.clone();
     children.push(master);

@@ -52,8 +52,9 @@ fn a_garbled_or_oversized_request_is_refused_at_once() {
 #[test]
 fn silent_and_slow_connections_are_closed_and_lock_nobody_out() {
     let (_master, admin) = master();
+    crate::allow_many_files();
     let connect = || TcpStream::connect(admin.address()).unwrap();
-    let silent: Vec<_> = (0..300).map(|_| connect()).collect();
+    let silent: Vec<_> = (0..1100).map(|_| connect()).collect();
     let asked = Instant::now();
     assert_eq!(ask(&admin, "GET /role").1, "leader");
     assert_eq!(last_words(&silent[0], TIMEOUT), "");
@@ -65,5 +66,5 @@ fn silent_and_slow_connections_are_closed_and_lock_nobody_out() {
     let mut slow = connect();
     slow.write_all(b"GET /").unwrap();
     eventually(Duration::from_secs(30), || slow.write_all(b"a").is_err());
-    assert_eq!(last_words(&silent[299], Duration::from_secs(1)), "");
+    assert_eq!(last_words(&silent[1099], Duration::from_secs(1)), "");
 }

@@ -7,7 +7,16 @@ use te_testkit::{Process, Redis, gpu};
 
 /// `line` is written as for a shell, without quoting: variables first, then the arguments.
 pub(crate) fn command(line: &str) -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
+    command_under("", line)
+}
+
+/// Like [`command`], as the last argument of a `wrapper` such as `prlimit`.
+pub(crate) fn command_under(wrapper: &str, line: &str) -> Command {
+    let mut programs = wrapper
+        .split_whitespace()
+        .chain([env!("CARGO_BIN_EXE_kvferry")]);
+    let mut command = Command::new(programs.next().unwrap());
+    command.args(programs);
     gpu::provide(&mut command).env_remove("KVFERRY_LOG");
     let mut words = line.split_whitespace().peekable();
     while let Some((name, value)) = words.peek().and_then(|word| word.split_once('=')) {
@@ -20,7 +29,11 @@ pub(crate) fn command(line: &str) -> Command {
 
 /// A command that serves, and the address that it says it listens on.
 pub(crate) fn serve(line: &str) -> (Process, String) {
-    let mut process = Process::spawn(command(line));
+    serve_under("", line)
+}
+
+pub(crate) fn serve_under(wrapper: &str, line: &str) -> (Process, String) {
+    let mut process = Process::spawn(command_under(wrapper, line));
     let ready = process.wait_for_line("listening on ");
     (process, ready.replace("listening on ", ""))
 }

@@ -6,15 +6,17 @@ use std::{
     time::{Duration, Instant},
 };
 
-use rustix::process::{Pid, Resource, Rlimit, getrlimit, prlimit, setrlimit};
-use serde_json::Value;
+use rustix::process::{Pid, Resource, Rlimit, prlimit};
 use store_protocol::{
     Call, Exists, Keys, Reason, Reply, Status, ToMaster,
     limits::{MAX_BATCH_KEYS, MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_KEY_BYTES},
 };
 use te_testkit::{Port, Process};
 
-use crate::kvferry::{report, serve};
+use crate::{
+    descriptor,
+    kvferry::{report, serve},
+};
 
 const QUICKLY: Duration = Duration::from_secs(1);
 /// Beyond what the process has when it is ready.
@@ -61,8 +63,7 @@ fn absurd_lengths_and_garbage_are_refused_on_every_port_and_others_are_served() 
         metadata.number()
     ));
     let (_node, node) = serve_capped(&format!("node --master={master} --capacity=16MiB"));
-    let descriptor = answer_to(&node, &peer_frame(3, b"\x01{}"));
-    let descriptor: Value = serde_json::from_slice(&descriptor[9..]).unwrap();
+    let descriptor = descriptor(&node);
     let data = format!("127.0.0.1:{}", descriptor["tcp_data_port"]);
     let (admin, metadata) = (admin.address().to_string(), metadata.address().to_string());
     let _silent =
@@ -133,15 +134,7 @@ async fn a_batch_or_a_key_past_its_limit_is_refused_and_the_connection_goes_on()
 
 #[test]
 fn a_connection_past_the_peer_ports_limit_is_closed_at_once() {
-    let files = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    )
-    .unwrap();
+    crate::allow_many_files();
     let (_target, target) = serve_capped("bench --mode=target --threads=1 --buffer_size=1");
     let silent: Vec<_> = (0..4096)
         .map(|_| TcpStream::connect(&target).unwrap())

@@ -3,6 +3,7 @@
 mod addresses;
 mod admin_port;
 mod bench;
+mod crowds;
 mod disk;
 mod doctor;
 mod eviction;
@@ -27,6 +28,28 @@ mod status;
 mod store;
 mod take_over;
 mod tenants;
+mod users;
+
+use std::{
+    io::{Read, Write},
+    net::TcpStream,
+};
+
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+fn allow_many_files() {
+    let mut files = getrlimit(Resource::Nofile);
+    files.current = files.maximum;
+    setrlimit(Resource::Nofile, files).unwrap();
+}
+
+/// What the node at `peer_port` says of itself.
+fn descriptor(peer_port: &str) -> serde_json::Value {
+    let (mut stream, mut reply) = (TcpStream::connect(peer_port).unwrap(), Vec::new());
+    stream.write_all(b"\x03\0\0\0\0\0\0\0\x01{}").unwrap();
+    stream.read_to_end(&mut reply).unwrap();
+    serde_json::from_slice(&reply[9..]).unwrap()
+}
 
 /// The standard error of a command that must exit with `code`.
 fn failure(line: &str, code: i32) -> String {

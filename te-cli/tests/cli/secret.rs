@@ -151,7 +151,7 @@ fn only_the_routes_for_monitoring_are_open() {
         (&cluster.metadata, "DELETE /metadata?key=new", 200),
     ] {
         for password in [None, Some("that-of-another-cluster")] {
-            let refusal = (401, te_net::auth::http::ADVICE.to_owned());
+            let refusal = (401, te_net::auth::digest::ADVICE.to_owned());
             assert_eq!(curl(port, request, password), refusal, "{request}");
         }
         let (answered, body) = curl(port, request, Some(SECRET));

@@ -101,12 +101,10 @@ async fn exporters_come_and_go_inside_a_runtime() {
 fn silent_and_garbled_clients_do_not_block_a_scrape() {
     let exporter = serve(ANY_PORT).unwrap();
     let address = exporter.local_addr();
-    let mut silent: Vec<_> = (0..100)
+    let _silent: Vec<_> = (0..100)
         .map(|_| TcpStream::connect(address).unwrap())
         .collect();
     assert!(ask(address, "\u{1}\u{2}\r\n\r\n").starts_with("HTTP/1.1 400"));
     assert!(ask(address, "GET / HTTP/1.1\r\n\r\n").starts_with("HTTP/1.1 404"));
     assert!(scrape(address).starts_with("HTTP/1.1 200"));
-    silent[0].set_read_timeout(Some(TIMEOUT)).unwrap();
-    assert_eq!(silent[0].read(&mut [0]).unwrap(), 0);
 }

@@ -16,7 +16,8 @@ use hmac::{Hmac, KeyInit, Mac};
 use sha2::Sha256;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::auth::{Secret, random};
+use super::{Secret, random};
+use crate::{Denial, Error};
 
 /// The first bytes from a caller that has a secret, by which a listener knows to [`answer`].
 pub const OPENING: [u8; 8] = *b"\x89kvauth1";
@@ -29,38 +30,6 @@ const LISTENER: u8 = b'L';
 
 /// A nonce or a proof.
 type Block = [u8; 32];
-
-/// Why a handshake failed.
-#[derive(Debug, thiserror::Error)]
-pub enum Error {
-    /// The stream failed, which another attempt may not.
-    #[error(transparent)]
-    Io(#[from] io::Error),
-    /// The two ends do not share a secret.
-    #[error(transparent)]
-    Denied(#[from] Denial),
-}
-
-/// How two ends fail to share a secret.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-#[non_exhaustive]
-pub enum Denial {
-    /// The caller has none.
-    #[error(
-        "the listener requires the cluster secret and the caller has none; \
-         set KVFERRY_SECRET_FILE or KVFERRY_SECRET"
-    )]
-    Missing,
-    /// Each has another.
-    #[error("the two ends have different cluster secrets; give both the same")]
-    Wrong,
-    /// The listener has none.
-    #[error("the caller has a cluster secret and the listener has none; give both the same")]
-    Unexpected,
-    /// The listener does not know the handshake.
-    #[error("the listener does not take a cluster secret; it is not kvferry's, or not this port")]
-    Foreign,
-}
 
 /// Does the caller's side, or nothing if it has no secret. It sets no deadline.
 ///
@@ -98,9 +67,6 @@ pub async fn introduce(
 }
 
 /// Does the listener's side, once it has read [`OPENING`]. It sets no deadline.
-///
-/// A listener with a secret must itself turn away callers who start otherwise, as
-/// [`Denial::Missing`], in words that they understand.
 pub async fn answer(
     stream: &mut (impl AsyncRead + AsyncWrite + Unpin),
     secret: Option<&Secret>,
@@ -206,7 +172,7 @@ mod tests {
             ((None, "data"), Some(Denial::Unexpected)),
         ] {
             let (denials, sent) = meet((secret("a"), "data"), listeners).await;
-            assert_eq!(denials, [expected; 2]);
+            assert_eq!(denials, [expected.clone(), expected]);
             assert!(!sent.concat().windows(8).any(|bytes| bytes == b"aaaaaaaa"));
         }
     }
@@ -218,7 +184,10 @@ mod tests {
         let mut as_caller = join(&said[OPENING.len()..], sink());
         let listened = answer(&mut as_caller, secret.as_ref(), "data").await;
         let called = introduce(&mut join(&answered[..], sink()), secret.as_ref(), "data").await;
-        assert_eq!([listened, called].map(denial), [Some(Denial::Wrong); 2]);
+        assert_eq!(
+            [listened, called].map(denial),
+            [const { Some(Denial::Wrong) }; 2]
+        );
     }
 
     #[tokio::test]

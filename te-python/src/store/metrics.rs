@@ -15,9 +15,10 @@ pub(super) async fn has_master(client: Client) -> bool {
 /// `port` taken uses any other, which Prometheus learns from the master.
 pub(super) async fn serve(engine: &Engine, port: u16) -> Result<Exporter, Refusal> {
     let ip = engine.local_addr().ip();
-    let exporter = te_metrics::serve((ip, port)).or_else(|error| {
+    let serve = |port| te_metrics::serve_with((ip, port), engine.admission().clone());
+    let exporter = serve(port).or_else(|error| {
         tracing::warn!(%error, "client_http_port cannot be had, so the metrics get another");
-        te_metrics::serve((ip, 0))
+        serve(0)
     });
     exporter.map_err(|cause| (INVALID_PARAMS, format!("cannot serve metrics: {cause}")))
 }

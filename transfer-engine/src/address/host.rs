@@ -1,17 +1,13 @@
 //! What this host knows of its own addresses. Nothing here sends a packet, but for DNS.
 
 use std::{
-    fs::{self, File},
-    io::{BufRead, BufReader},
-    net::{IpAddr, Ipv4Addr, SocketAddr, UdpSocket},
+    fs,
+    net::{IpAddr, Ipv4Addr, UdpSocket},
 };
 
 use metadata::Location;
 
 use crate::PeerAddress;
-
-/// The state of a listening socket in `/proc/net/tcp`.
-const LISTENING: &str = "0A";
 
 /// What a host name or an IP address is to this host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -83,49 +79,4 @@ pub(super) fn main_address(prefers_ipv6: bool) -> Option<IpAddr> {
         )
     });
     best.map(|interface| interface.ip())
-}
-
-/// The addresses on which something listens on `port`.
-pub(super) fn listeners(port: u16) -> impl Iterator<Item = IpAddr> {
-    let tables = ["/proc/net/tcp", "/proc/net/tcp6"].into_iter();
-    let sockets = tables.flat_map(File::open).flat_map(|table| {
-        // Listeners come first, and a busy host has a great many other sockets.
-        let lines = BufReader::new(table).lines().skip(1);
-        lines.map_while(|line| read_listener(&line.ok()?))
-    });
-    sockets
-        .filter(move |socket| socket.port() == port)
-        .map(|socket| socket.ip().to_canonical())
-}
-
-/// An address is written as 32-bit words in the host's byte order.
-fn read_listener(line: &str) -> Option<SocketAddr> {
-    let [_, local, _, LISTENING, ..] = line.split_whitespace().collect::<Vec<_>>()[..] else {
-        return None;
-    };
-    let (words, port) = local.split_once(':')?;
-    let mut bytes = Vec::new();
-    for start in (0..words.len()).step_by(8) {
-        let word = u32::from_str_radix(words.get(start..start + 8)?, 16).ok()?;
-        bytes.extend(word.to_ne_bytes());
-    }
-    let ip = match <[u8; 4]>::try_from(bytes) {
-        Ok(v4) => IpAddr::from(v4),
-        Err(bytes) => <[u8; 16]>::try_from(bytes).ok()?.into(),
-    };
-    Some(SocketAddr::new(ip, u16::from_str_radix(port, 16).ok()?))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn listeners_of_either_family_are_found() {
-        for address in ["127.0.0.7:0", "[::1]:0"] {
-            let listener = std::net::TcpListener::bind(address).unwrap();
-            let bound = listener.local_addr().unwrap();
-            assert!(listeners(bound.port()).any(|ip| ip == bound.ip()));
-        }
-    }
 }

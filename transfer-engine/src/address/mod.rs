@@ -87,15 +87,14 @@ impl EngineConfig {
     async fn echoes(&self) -> bool {
         let host = self.listen.host();
         let any = wildcard_for(host, self.prefers_ipv6);
-        let bind = |port| peer_port::bind(PeerAddress::new(any.clone(), port));
-        let Ok((listener, bound)) =
-            ports::bind(self.listen.port(), self.free_ports.as_ref(), bind).await
+        let bind = |port| peer_port::bind(PeerAddress::new(any.clone(), port), self.admission());
+        let Ok(listener) = ports::bind(self.listen.port(), self.free_ports.as_ref(), bind).await
         else {
             return false;
         };
         let echo = async {
-            let _call = te_net::connect((host, bound.port())).await?;
-            listener.accept().await
+            let _call = te_net::connect((host, listener.local_addr()?.port())).await?;
+            std::io::Result::Ok(listener.accept().await)
         };
         matches!(timeout(ECHO_TIMEOUT, echo).await, Ok(Ok(_)))
     }

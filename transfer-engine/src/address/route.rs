@@ -47,7 +47,7 @@ async fn to_master(config: &EngineConfig, master: &MasterAddress) -> Result<Serv
         let leader = (master.resolve().await).map_err(|it| (it.is_permanent(), it.to_string()))?;
         let (own, server) = (call(&leader).await).map_err(|cause| (false, cause.to_string()))?;
         // A master has one listener, so any other on its port is a stranger's.
-        let is_private = || host::listeners(server.port()).any(|ip| ip == server.ip());
+        let is_private = || te_net::listeners(server.port()).any(|ip| ip == server.ip());
         Ok(match server.ip().is_loopback() && is_private() {
             true => ServerRoute::Loopback,
             false => through(own, server, config.prefers_ipv6),
@@ -111,7 +111,7 @@ fn through(own: IpAddr, server: SocketAddr, prefers_ipv6: bool) -> ServerRoute {
         false if own.is_ipv4() && prefers_ipv6 => host::main_address(true),
         false => Some(own),
         // A server on this host may serve others too.
-        true => host::listeners(server.port()).find_map(|ip| match ip {
+        true => te_net::listeners(server.port()).find_map(|ip| match ip {
             _ if ip.is_unspecified() => host::main_address(prefers_ipv6),
             _ => (!ip.is_loopback()).then_some(ip),
         }),

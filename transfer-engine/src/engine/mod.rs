@@ -5,7 +5,8 @@ use std::{net::SocketAddr, slice, sync::Arc, time::Duration};
 use futures::future::join_all;
 use metadata::{Claim, Directory};
 use parking_lot::Mutex;
-use tokio::{net::TcpListener, runtime::Handle, sync::RwLock, time};
+use te_net::{Admission, Listener};
+use tokio::{runtime::Handle, sync::RwLock, time};
 use tracing::{info, warn};
 use transport_core::{Fence, Identity, provider::Batch};
 
@@ -51,9 +52,13 @@ impl Engine {
     /// and claims the node's name in the metadata store.
     pub async fn start(mut config: EngineConfig) -> Result<Self> {
         config.settle(None).await?;
-        let bind = |port| peer_port::bind(PeerAddress::new(config.listen.host(), port));
-        let (listener, _) =
-            ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
+        let bind = |port| {
+            peer_port::bind(
+                PeerAddress::new(config.listen.host(), port),
+                config.admission(),
+            )
+        };
+        let listener = ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
         let engine = Self::start_on(listener, &config).await?;
         engine.0.server.set_accepting(true);
         engine.0.claim_name().await?;
@@ -61,7 +66,7 @@ impl Engine {
     }
 
     /// Starts the transports. The peer port does not answer yet, and the name is not claimed.
-    async fn start_on(listener: TcpListener, config: &EngineConfig) -> Result<Self> {
+    async fn start_on(listener: Listener, config: &EngineConfig) -> Result<Self> {
         let directory = match (config.metadata.is_peer_to_peer(), &config.name) {
             (true, None) => None,
             (true, Some(name)) => {
@@ -79,11 +84,11 @@ impl Engine {
 
         let bound = listener.local_addr();
         let bound = bound.map_err(|cause| TransferError::io("use the peer port", cause))?;
-        te_net::auth::warn_if_exposed(bound, config.secret.as_ref());
         let address = PeerAddress::new(config.host(), bound.port());
         let name = config.name.clone().unwrap_or_else(|| address.to_string());
         let node = Arc::new(Node::start(Identity::new(&name), bound.ip(), config).await?);
         let server = Server::new();
+        listener.set_accepting(false);
         server.serve(listener, node.clone());
 
         let peers = Registry::new(Shared {
@@ -124,8 +129,7 @@ impl Engine {
 
     /// Has the peer port answer at `address` too, which is not advertised.
     pub async fn listen_also(&self, address: &PeerAddress) -> Result<()> {
-        let (listener, bound) = peer_port::bind(address.clone()).await?;
-        te_net::auth::warn_if_exposed(bound, self.secret());
+        let listener = peer_port::bind(address.clone(), self.admission().clone()).await?;
         self.0.server.serve(listener, self.0.node.clone());
         Ok(())
     }
@@ -143,7 +147,12 @@ impl Engine {
 
     /// The cluster secret. A store's client and donor use their engine's.
     pub fn secret(&self) -> Option<&Secret> {
-        self.0.node.secret.as_ref()
+        self.admission().secret.as_ref()
+    }
+
+    /// Who may enter the node's ports.
+    pub fn admission(&self) -> &Admission {
+        &self.0.node.admission
     }
 
     /// The transports that are running, best first.

@@ -5,11 +5,12 @@
 
 use std::{io, os::fd::OwnedFd, sync::Arc, time::Duration};
 
-use tokio::{net::TcpListener, time};
+use te_net::Listener;
+use tokio::time;
 use tracing::warn;
 
 use super::Engine;
-use crate::{EngineConfig, Result, TransferError};
+use crate::{EngineConfig, Result, TransferError, peer_port::PEER_PORT};
 
 const CLAIM_PAUSE: Duration = Duration::from_secs(1);
 
@@ -26,14 +27,16 @@ impl Engine {
     pub async fn start_as_successor(config: EngineConfig, sockets: Vec<OwnedFd>) -> Result<Self> {
         let mut listeners = sockets
             .into_iter()
-            .map(|it| TcpListener::from_std(it.into()));
+            .map(|it| Listener::adopt(PEER_PORT, it.into(), config.admission()));
         let cannot = |cause| TransferError::io("take over the peer port", cause);
         let advertised = listeners
             .next()
             .unwrap_or(Err(io::ErrorKind::NotFound.into()));
         let engine = Self::start_on(advertised.map_err(cannot)?, &config).await?;
         for listener in listeners {
-            (engine.0.server).serve(listener.map_err(cannot)?, engine.0.node.clone());
+            let listener = listener.map_err(cannot)?;
+            listener.set_accepting(false);
+            engine.0.server.serve(listener, engine.0.node.clone());
         }
         Ok(engine)
     }

@@ -104,6 +104,11 @@ fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<En
         ..EngineConfig::default()
     };
     read_metadata(&mut config, variables)?;
+    let networks = variables.get("KVFERRY_TRUSTED_NETWORKS", |list| {
+        list.parse()
+            .map_err(|_| expected("networks such as 10.1.0.0/16, addresses, or `default`"))
+    })?;
+    config.trusted_networks = networks.unwrap_or_default();
     read_ports(&mut config, variables)?;
     read_address(&mut config, name, variables)?;
     read_transports(&mut config, variables)?;

@@ -3,11 +3,13 @@ use std::{io, time::Duration};
 use async_trait::async_trait;
 use serde::{Serialize, de::DeserializeOwned};
 use serde_json::{Value, json};
-use te_net::auth::{Denial, Secret};
+use te_net::{Denial, auth::Secret};
 use tokio::{io::AsyncWriteExt, time};
 use transport_core::{Handshake, Result};
 
-use super::wire::{self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply};
+use super::wire::{
+    self, Kind, MAX_REPLY_LEN, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply, Refusal,
+};
 use crate::{Incarnation, PeerAddress, SegmentDescriptor, TransferError};
 
 /// Calls one peer's port.
@@ -82,17 +84,15 @@ impl Client {
         let peer = self.address.to_string();
         match time::timeout(self.timeout, self.exchange_frames(kind, &frame)).await {
             Ok(Ok(reply)) => Ok(reply),
-            Ok(Err(te_net::auth::Error::Denied(denial @ Denial::Foreign))) => {
+            Ok(Err(te_net::Error::Denied(denial @ Denial::Foreign))) => {
                 let reason = denial.to_string();
                 Err(TransferError::PeerMisbehaved { peer, reason })
             }
-            Ok(Err(te_net::auth::Error::Denied(denial))) => {
+            Ok(Err(te_net::Error::Denied(denial))) => {
                 let reason = denial.to_string();
                 Err(TransferError::Denied { peer, reason })
             }
-            Ok(Err(te_net::auth::Error::Io(error)))
-                if error.kind() == io::ErrorKind::InvalidData =>
-            {
+            Ok(Err(te_net::Error::Io(error))) if error.kind() == io::ErrorKind::InvalidData => {
                 let reason = format!("{error}; is this a node's peer port?");
                 Err(TransferError::PeerMisbehaved { peer, reason })
             }
@@ -112,14 +112,17 @@ impl Client {
         &self,
         kind: Kind,
         frame: &[u8],
-    ) -> Result<T, te_net::auth::Error> {
+    ) -> Result<T, te_net::Error> {
         let mut stream = te_net::connect((self.address.host(), self.address.port())).await?;
         te_net::auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await?;
         stream.write_all(frame).await?;
         let (answered, json) = wire::receive(&mut stream, MAX_REPLY_LEN).await?;
         drop(stream);
         match answered {
-            Kind::Denied => Err(Denial::Missing.into()),
+            Kind::Denied => {
+                let refusal: Refusal = serde_json::from_slice(&json).map_err(io::Error::from)?;
+                Err(Denial::Told(refusal.reply_msg).into())
+            }
             _ if answered == kind => Ok(serde_json::from_slice(&json).map_err(io::Error::from)?),
             _ => Err(wire::invalid(format!("it answered {kind:?} with {answered:?}")).into()),
         }

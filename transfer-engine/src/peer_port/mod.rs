@@ -7,4 +7,4 @@ mod server;
 mod wire;
 
 pub(crate) use client::Client;
-pub(crate) use server::{Server, bind};
+pub(crate) use server::{PEER_PORT, Server, bind};

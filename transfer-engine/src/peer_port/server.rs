@@ -1,6 +1,5 @@
 use std::{
     io,
-    net::SocketAddr,
     os::fd::{AsFd, OwnedFd},
     sync::{Arc, Weak},
     time::Duration,
@@ -9,38 +8,29 @@ use std::{
 use parking_lot::Mutex;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
-use te_net::auth::{Denial, OPENING};
+use te_net::{Admission, Caller, Listener, Opening, PortSpec};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{TcpListener, TcpStream},
-    sync::watch,
-    task::JoinSet,
+    net::TcpStream,
     time,
 };
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
-use tracing::{debug, warn};
+use tracing::debug;
 use transport_core::Result;
 
-use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply};
+use super::wire::{self, Kind, MAX_REQUEST_LEN, NotifyMessage, PURPOSE, ProbeReply, Refusal};
 use crate::{Notify, PeerAddress, TransferError, node::Node};
 
-/// Connections past this many are closed at once.
-const MAX_CONNECTIONS: usize = 4096;
+pub(crate) const PEER_PORT: PortSpec = PortSpec {
+    name: "the peer port",
+    max_connections: 4096,
+};
 /// The limit on the handshake and the request together, and on sending its reply.
 const FRAME_TIMEOUT: Duration = Duration::from_secs(5);
-/// Accepting fails when the process is out of descriptors, and would again at once.
-const ACCEPT_PAUSE: Duration = Duration::from_millis(200);
 
-pub(crate) async fn bind(address: PeerAddress) -> Result<(TcpListener, SocketAddr)> {
-    let cannot_listen = |cause| TransferError::io(format!("listen on {address}"), cause);
-    let resolved = tokio::net::lookup_host((address.host(), address.port())).await;
-    let mut listener = Err(io::ErrorKind::AddrNotAvailable.into());
-    for candidate in resolved.map_err(cannot_listen)? {
-        listener = listener.or_else(|_| te_net::listen(candidate));
-    }
-    let listener = listener.map_err(cannot_listen)?;
-    let bound = listener.local_addr().map_err(cannot_listen)?;
-    Ok((listener, bound))
+pub(crate) async fn bind(address: PeerAddress, admission: Admission) -> Result<Listener> {
+    let listener = Listener::bind(PEER_PORT, (address.host(), address.port()), admission).await;
+    listener.map_err(|cause| TransferError::io(format!("listen on {address}"), cause))
 }
 
 /// Serves the peer port until it is stopped or dropped.
@@ -48,12 +38,10 @@ pub(crate) async fn bind(address: PeerAddress) -> Result<(TcpListener, SocketAdd
 pub(crate) struct Server {
     stop: CancellationToken,
     task: TaskTracker,
-    listeners: Mutex<Vec<Weak<TcpListener>>>,
-    is_accepting: watch::Sender<bool>,
+    listeners: Mutex<Vec<Weak<Listener>>>,
 }
 
 impl Server {
-    /// One that has no listener, and is not accepting.
     pub(crate) fn new() -> Self {
         let task = TaskTracker::new();
         task.close();
@@ -61,20 +49,24 @@ impl Server {
             stop: CancellationToken::new(),
             task,
             listeners: Mutex::default(),
-            is_accepting: watch::Sender::new(false),
         }
     }
 
-    pub(crate) fn serve(&self, listener: TcpListener, node: Arc<Node>) {
+    pub(crate) fn serve(&self, listener: Listener, node: Arc<Node>) {
         let listener = Arc::new(listener);
         self.listeners.lock().push(Arc::downgrade(&listener));
-        let serve = accept(listener, node, self.is_accepting.subscribe());
+        let serve = async move {
+            listener
+                .serve(|stream, caller| exchange(stream, caller, node.clone()))
+                .await
+        };
         (self.task).spawn(self.stop.clone().run_until_cancelled_owned(serve));
     }
 
-    /// Otherwise callers wait in the backlog, for whichever process accepts next.
     pub(crate) fn set_accepting(&self, is_accepting: bool) {
-        self.is_accepting.send_replace(is_accepting);
+        for listener in self.listeners.lock().iter().filter_map(Weak::upgrade) {
+            listener.set_accepting(is_accepting);
+        }
     }
 
     /// Copies of its listeners, in the order in which it got them.
@@ -102,48 +94,17 @@ impl Drop for Server {
     }
 }
 
-async fn accept(
-    listener: Arc<TcpListener>,
-    node: Arc<Node>,
-    mut is_accepting: watch::Receiver<bool>,
-) {
-    let mut exchanges = JoinSet::new();
-    while is_accepting.wait_for(|&it| it).await.is_ok() {
-        let accepted = tokio::select! {
-            biased;
-            _ = is_accepting.changed() => continue,
-            accepted = listener.accept() => accepted,
-        };
-        while exchanges.try_join_next().is_some() {}
-        match accepted {
-            Ok((stream, peer)) if exchanges.len() < MAX_CONNECTIONS => {
-                let node = node.clone();
-                exchanges.spawn(async move {
-                    if let Err(error) = serve(stream, &node).await {
-                        debug!(%peer, %error, "an exchange on the peer port failed");
-                    }
-                });
-            }
-            Ok((_, peer)) => {
-                debug!(%peer, "refused a connection past the limit of {MAX_CONNECTIONS}")
-            }
-            Err(error) => {
-                warn!(%error, "cannot accept on the peer port");
-                time::sleep(ACCEPT_PAUSE).await;
-            }
-        }
+async fn exchange(stream: TcpStream, caller: Caller, node: Arc<Node>) {
+    if let Err(error) = answer(stream, &caller, &node).await {
+        debug!(peer = %caller, %error, "an exchange on the peer port failed");
     }
 }
 
-async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
-    stream.set_nodelay(true)?;
-    let (kind, json) = match time::timeout(FRAME_TIMEOUT, admit(&mut stream, node)).await? {
+async fn answer(mut stream: TcpStream, caller: &Caller, node: &Node) -> io::Result<()> {
+    let (kind, json) = match time::timeout(FRAME_TIMEOUT, admit(&mut stream, caller)).await? {
         Ok(request) => request,
-        Err(te_net::auth::Error::Io(error)) => return Err(error),
-        Err(te_net::auth::Error::Denied(denial)) => {
-            warn!(peer = %stream.peer_addr()?, "turned a connection to the peer port away: {denial}");
-            return te_net::close_gently(&mut stream).await;
-        }
+        Err(te_net::Error::Io(error)) => return Err(error),
+        Err(te_net::Error::Denied(_)) => return te_net::close_gently(&mut stream).await,
     };
     serde_json::from_slice::<IgnoredAny>(&json)?;
     let reply = match kind {
@@ -160,23 +121,18 @@ async fn serve(mut stream: TcpStream, node: &Node) -> io::Result<()> {
 }
 
 /// Returns the request of a caller that may be served, and tells any other why not.
-async fn admit(
-    stream: &mut TcpStream,
-    node: &Node,
-) -> Result<(Kind, Vec<u8>), te_net::auth::Error> {
-    let mut start = [0; OPENING.len()];
-    stream.read_exact(&mut start).await?;
-    if start == OPENING {
-        te_net::auth::answer(stream, node.secret.as_ref(), PURPOSE).await?;
-        stream.read_exact(&mut start).await?;
-    } else if node.secret.is_some() {
-        let refusal = json!({"reply_msg": Denial::Missing.to_string()});
+async fn admit(stream: &mut TcpStream, caller: &Caller) -> Result<(Kind, Vec<u8>), te_net::Error> {
+    let Opening { bytes, denial } = caller.admit(stream, PURPOSE).await?;
+    if let Some(denial) = denial {
+        let refusal = Refusal {
+            reply_msg: denial.to_string(),
+        };
         stream
             .write_all(&wire::encode(Kind::Denied, &refusal)?)
             .await?;
-        return Err(Denial::Missing.into());
+        return Err(denial.into());
     }
-    Ok(wire::receive(&mut (&start[..]).chain(stream), MAX_REQUEST_LEN).await?)
+    Ok(wire::receive(&mut (&bytes[..]).chain(stream), MAX_REQUEST_LEN).await?)
 }
 
 #[cfg_attr(not(feature = "rdma"), expect(unused_variables))]

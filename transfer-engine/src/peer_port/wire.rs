@@ -22,7 +22,7 @@ pub(super) enum Kind {
     Metadata = 1,
     Notify = 2,
     Probe = 3,
-    /// The reply to any request from a caller that has not proved that it has the cluster secret.
+    /// The reply to any request from a caller that is turned away: a [`Refusal`].
     Denied = 0x80,
     Note = 0x81,
 }
@@ -36,6 +36,12 @@ impl Kind {
         Self::Denied,
         Self::Note,
     ];
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Refusal {
+    /// The field that Mooncake logs.
+    pub(super) reply_msg: String,
 }
 
 /// A notify, and also its receipt, whose empty message is a refusal.

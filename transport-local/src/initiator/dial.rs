@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use te_net::auth::{Denial, Secret};
+use te_net::{
+    auth::{self, Secret},
+    unix,
+};
 use tokio::{io::AsyncWriteExt, net::UnixStream};
 use transport_core::{Error, LinkToken, Protocol, Remote, Result};
 
@@ -35,7 +38,7 @@ impl Dialer {
         let incarnation = incarnation.filter(|_| remote.descriptor.offers(Protocol::Local));
         let address = incarnation.map(Address::of);
         let address = address.ok_or_else(|| unsupported(format!("{peer} does not offer it")))?;
-        address.connect().map_err(|cause| {
+        unix::connect(address.name()).map_err(|cause| {
             unsupported(format!(
                 "{peer} is on another host or in another network namespace: {cause}"
             ))
@@ -57,22 +60,21 @@ impl Dialer {
 
     /// A connection on which the secret has been proved. Like the calls below, it sets no deadline.
     pub(super) async fn connect(&self) -> Result<UnixStream> {
-        let stream = self.address.connect().and_then(UnixStream::from_std);
+        let stream = unix::connect(self.address.name()).and_then(UnixStream::from_std);
         let mut stream = stream.map_err(|cause| self.unreachable(cause))?;
-        match te_net::auth::introduce(&mut stream, self.secret.as_ref(), self.address.purpose())
-            .await
-        {
-            Ok(()) => Ok(stream),
-            Err(te_net::auth::Error::Denied(denial)) => Err(self.denied(denial)),
-            Err(te_net::auth::Error::Io(cause)) => Err(self.unreachable(cause)),
-        }
+        let proof = auth::introduce(&mut stream, self.secret.as_ref(), self.address.name()).await;
+        proof.map_err(|error| self.not_opened(error))?;
+        Ok(stream)
     }
 
     pub(super) async fn fetch(&self, region: &Range<u64>) -> Result<Mapping> {
         let unmapped = |cause| self.unreachable(format!("its memory cannot be mapped: {cause}"));
         let mut stream = self.connect().await?;
         (RegionRequest(region.clone()).send(&mut stream).await).map_err(unmapped)?;
-        match RegionReply::receive(&stream).await.map_err(unmapped)? {
+        match RegionReply::receive(&mut stream)
+            .await
+            .map_err(|error| self.not_opened(error))?
+        {
             RegionReply::Granted(files) => {
                 Mapping::new(&self.peer, region.clone(), files).map_err(unmapped)
             }
@@ -80,7 +82,6 @@ impl Dialer {
                 addr: region.start,
                 len: region.end - region.start,
             }),
-            RegionReply::Denied => Err(self.denied(Denial::Missing)),
         }
     }
 
@@ -108,8 +109,8 @@ impl Dialer {
                 "{} cannot map it; see its log",
                 self.peer
             ))),
-            Ok(Answer::Denied) => Err(self.denied(Denial::Missing)),
-            Err(cause) => Err(self.unreachable(sent.err().unwrap_or(cause))),
+            Err(te_net::Error::Io(cause)) => Err(self.unreachable(sent.err().unwrap_or(cause))),
+            Err(denied) => Err(self.not_opened(denied)),
         }
     }
 
@@ -132,8 +133,11 @@ impl Dialer {
         Error::Unreachable { peer, reason }
     }
 
-    fn denied(&self, denial: Denial) -> Error {
-        let (peer, reason) = (self.peer.clone(), denial.to_string());
-        Error::Denied { peer, reason }
+    fn not_opened(&self, error: te_net::Error) -> Error {
+        let (peer, reason) = (self.peer.clone(), error.to_string());
+        match error {
+            te_net::Error::Denied(_) => Error::Denied { peer, reason },
+            te_net::Error::Io(_) => Error::Unreachable { peer, reason },
+        }
     }
 }

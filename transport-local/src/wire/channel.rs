@@ -14,7 +14,7 @@ use tokio::{
 };
 use transport_core::{IpcHandle, LinkToken, Operation, copy::CopyQueue, provider::SubBatch};
 
-use super::{DENIED, receive_files, send_files};
+use super::{receive_answer, receive_files, send_files};
 
 /// The length of the memory that an initiator shares for one channel.
 pub(crate) const STAGE_LEN: usize = CopyQueue::DEVICE_LIST_LEN;
@@ -88,7 +88,6 @@ pub(crate) enum Answer<File> {
     Welcome(File),
     /// The target cannot, or will not, map the stage.
     Unmapped,
-    Denied,
 }
 
 impl Answer<BorrowedFd<'_>> {
@@ -96,19 +95,17 @@ impl Answer<BorrowedFd<'_>> {
         match *self {
             Self::Welcome(process) => send_files(stream, b'W', &[process]),
             Self::Unmapped => send_files(stream, b'U', &[]),
-            Self::Denied => send_files(stream, DENIED, &[]),
         }
     }
 }
 
 impl Answer<OwnedFd> {
-    pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
-        let (byte, mut files) = receive_files(stream).await?;
+    pub(crate) async fn receive(stream: &mut UnixStream) -> Result<Self, te_net::Error> {
+        let (byte, mut files) = receive_answer(stream).await?;
         match (byte, files.pop()) {
             (b'W', Some(process)) => Ok(Self::Welcome(process)),
             (b'U', _) => Ok(Self::Unmapped),
-            (DENIED, _) => Ok(Self::Denied),
-            _ => Err(io::Error::other("it gave no answer")),
+            _ => Err(io::Error::other("it gave no answer").into()),
         }
     }
 }

@@ -7,34 +7,27 @@ pub(crate) mod channel;
 use std::{
     io,
     ops::Range,
-    os::{
-        fd::{BorrowedFd, OwnedFd},
-        unix::net,
-    },
+    os::fd::{BorrowedFd, OwnedFd},
 };
 
-use rustix::net::{AddressFamily, SocketAddrUnix, SocketFlags, SocketType};
 use rustix::process::{PidfdFlags, getpid, pidfd_open};
-use te_net::auth::Secret;
 use te_net::unix::{is_same_user, receive_files, send_files};
+use te_net::{Denial, auth::Secret};
 use tokio::{
     io::{AsyncReadExt, AsyncWriteExt},
-    net::{UnixListener, UnixStream},
+    net::UnixStream,
 };
 use transport_core::{Error, Incarnation};
 
 use crate::errors::unsupported;
 
-const BACKLOG: i32 = 4096;
 /// The files that come with [`RegionReply::Granted`]: the memory, the lease's socket and the process.
 const FILES: usize = 3;
-/// The answer, to either kind of connection, for a caller that has not proved the cluster secret.
+/// The answer, to either kind of connection, for a caller that is turned away. The reason follows.
 const DENIED: u8 = b'D';
+const MAX_REASON_LEN: u64 = 1024;
 
 /// The socket of one incarnation of one node.
-///
-/// It is abstract, so it needs no folder, ends with its process, and is seen by just the processes
-/// of one network namespace.
 #[derive(Debug, PartialEq, Eq)]
 pub(crate) struct Address(String);
 
@@ -43,32 +36,10 @@ impl Address {
         Self(format!("kvferry-{incarnation}"))
     }
 
-    /// What proofs of the cluster secret are for. Whoever takes over a dead node's socket thus gets
-    /// no proof that another node would accept.
-    pub(crate) fn purpose(&self) -> &str {
+    /// It is also what proofs of the cluster secret are for. Whoever takes over a dead node's socket
+    /// thus gets no proof that another node would accept.
+    pub(crate) fn name(&self) -> &str {
         &self.0
-    }
-
-    pub(crate) fn listen(&self) -> io::Result<UnixListener> {
-        let (socket, address) = self.socket()?;
-        rustix::net::bind(&socket, &address)?;
-        rustix::net::listen(&socket, BACKLOG)?;
-        UnixListener::from_std(socket.into())
-    }
-
-    /// It never waits, and needs no runtime.
-    pub(crate) fn connect(&self) -> io::Result<net::UnixStream> {
-        let (socket, address) = self.socket()?;
-        rustix::net::connect(&socket, &address)?;
-        Ok(socket.into())
-    }
-
-    fn socket(&self) -> io::Result<(OwnedFd, SocketAddrUnix)> {
-        let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
-        Ok((
-            rustix::net::socket_with(AddressFamily::UNIX, SocketType::STREAM, flags, None)?,
-            SocketAddrUnix::new_abstract_name(self.0.as_bytes())?,
-        ))
     }
 }
 
@@ -99,8 +70,6 @@ impl RegionRequest {
 pub(crate) enum RegionReply<File> {
     Granted([File; FILES]),
     NotOffered,
-    /// The caller has not proved that it has the cluster secret.
-    Denied,
 }
 
 impl RegionReply<BorrowedFd<'_>> {
@@ -108,24 +77,44 @@ impl RegionReply<BorrowedFd<'_>> {
         match self {
             Self::Granted(files) => send_files(stream, b'G', files),
             Self::NotOffered => send_files(stream, b'N', &[]),
-            Self::Denied => send_files(stream, DENIED, &[]),
         }
     }
 }
 
 impl RegionReply<OwnedFd> {
-    pub(crate) async fn receive(stream: &UnixStream) -> io::Result<Self> {
-        let (byte, files) = receive_files(stream).await?;
-        match (byte, files.try_into()) {
+    pub(crate) async fn receive(stream: &mut UnixStream) -> Result<Self, te_net::Error> {
+        let (byte, files) = receive_answer(stream).await?;
+        let reply = match (byte, files.try_into()) {
             (b'G', Ok(files)) => Ok(Self::Granted(files)),
             (b'G', Err(_)) => Err(io::Error::other(
                 "its files did not arrive; check `ulimit -n` and the sandbox's rules",
             )),
             (b'N', _) => Ok(Self::NotOffered),
-            (DENIED, _) => Ok(Self::Denied),
             _ => Err(io::Error::other("it gave no valid reply")),
-        }
+        };
+        Ok(reply?)
     }
+}
+
+pub(crate) async fn deny(stream: &mut UnixStream, denial: &Denial) -> io::Result<()> {
+    stream
+        .write_all(&[&[DENIED], denial.to_string().as_bytes()].concat())
+        .await?;
+    te_net::close_gently(stream).await
+}
+
+/// The byte and the files that answer either kind of connection.
+async fn receive_answer(stream: &mut UnixStream) -> Result<(u8, Vec<OwnedFd>), te_net::Error> {
+    let answer = receive_files(stream).await?;
+    if answer.0 != DENIED {
+        return Ok(answer);
+    }
+    let mut reason = String::new();
+    stream
+        .take(MAX_REASON_LEN)
+        .read_to_string(&mut reason)
+        .await?;
+    Err(Denial::Told(reason).into())
 }
 
 /// A handle by which a peer learns of this process's death.

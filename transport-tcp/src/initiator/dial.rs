@@ -1,6 +1,6 @@
 use std::{fmt::Display, io, time::Duration};
 
-use te_net::auth::{Denial, Secret};
+use te_net::auth::Secret;
 use tokio::net::TcpStream;
 use transport_core::{Error, Incarnation, LinkToken, PeerAddress, Protocol, Remote, Result};
 
@@ -67,8 +67,8 @@ impl Dialer {
         socket::tune(&stream)?;
         match te_net::auth::introduce(&mut stream, self.secret.as_ref(), PURPOSE).await {
             Ok(()) => {}
-            Err(te_net::auth::Error::Io(error)) => return Err(error),
-            Err(te_net::auth::Error::Denied(denial)) => return Ok(Err(self.denied(denial))),
+            Err(te_net::Error::Io(error)) => return Err(error),
+            Err(te_net::Error::Denied(denial)) => return Ok(Err(self.denied(denial))),
         }
         let Some(incarnation) = self.incarnation else {
             return Ok(Ok(Connection { stream, id: None }));
@@ -86,11 +86,11 @@ impl Dialer {
             }),
             Answer::Stale => Err(Error::Stale { peer }),
             Answer::Fenced => Err(Error::Fenced { peer }),
-            Answer::Denied => Err(self.denied(Denial::Missing)),
+            Answer::Denied { reason } => Err(Error::Denied { peer, reason }),
         })
     }
 
-    fn denied(&self, denial: Denial) -> Error {
+    fn denied(&self, denial: te_net::Denial) -> Error {
         Error::Denied {
             peer: self.peer.clone(),
             reason: denial.to_string(),

@@ -9,16 +9,17 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{CommandExt, system_tool};
 
 /// Raise it when the contents change, so that older caches are left aside.
-const FOLDER: &str = "kernel-1";
+const FOLDER: &str = "kernel-2";
 
 /// Soft-RoCE looks crc32 up by name when a device is made, so no dependency list has it.
-const MODULES: [&str; 9] = [
+const MODULES: [&str; 10] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
     "overlay",
     "veth",
     "sch_netem",
+    "tcp_diag",
     "crc32",
     "ib_uverbs",
     "rdma_rxe",

@@ -13,7 +13,7 @@ use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use crate::auth::{Secret, random};
+use super::{Secret, random};
 
 /// What to tell a caller along with a challenge.
 pub const ADVICE: &str = "This route requires the cluster secret, as the password of HTTP Digest: \
@@ -22,12 +22,12 @@ pub const ADVICE: &str = "This route requires the cluster secret, as the passwor
 const REALM: &str = "kvferry";
 
 /// A nonce is given out for this long or until it has this many answers, and then taken for as long again.
-const NONCE_LIFE: Duration = Duration::from_secs(300);
+const NONCE_LIFETIME: Duration = Duration::from_secs(300);
 const MAX_ANSWERS: usize = 1 << 16;
 
 /// The server's side. It takes each answer once.
 #[derive(Debug)]
-pub struct Gate {
+pub struct Verifier {
     secret: Secret,
     /// The present one, and the one before.
     nonces: Mutex<[Option<Nonce>; 2]>,
@@ -48,8 +48,8 @@ pub struct Challenge {
     pub header: String,
 }
 
-impl Gate {
-    /// A gate that opens to `secret`.
+impl Verifier {
+    /// One that takes answers made with `secret`.
     pub fn new(secret: Secret) -> Self {
         Self {
             secret,
@@ -79,12 +79,13 @@ impl Gate {
         let [present, earlier] = &mut *nonces;
         if present
             .as_ref()
-            .is_none_or(|it| now >= it.born + NONCE_LIFE || it.is_full())
+            .is_none_or(|it| now >= it.born + NONCE_LIFETIME || it.is_full())
         {
             *earlier = mem::replace(present, Nonce::new(now).ok());
         }
-        earlier
-            .take_if(|it| now >= it.born + 2 * NONCE_LIFE || it.answers.len() >= 2 * MAX_ANSWERS);
+        earlier.take_if(|it| {
+            now >= it.born + 2 * NONCE_LIFETIME || it.answers.len() >= 2 * MAX_ANSWERS
+        });
 
         // Tells a browser to answer again without asking its user.
         let is_stale = proven.is_some();
@@ -134,13 +135,13 @@ impl Nonce {
 
 /// The client's side. After one challenge, its requests need no round trip of their own.
 #[derive(Debug)]
-pub struct Pass {
+pub struct Prover {
     secret: Secret,
     nonce: Mutex<Option<String>>,
 }
 
-impl Pass {
-    /// A pass for the gates of `secret`.
+impl Prover {
+    /// One that answers with `secret`.
     pub fn new(secret: Secret) -> Self {
         Self {
             secret,
@@ -202,45 +203,49 @@ fn parameters<const N: usize>(header: &str, names: [&str; N]) -> Option<[String;
 mod tests {
     use super::*;
 
-    fn pair(gates: &str, passes: &str) -> (Gate, Pass) {
+    fn pair(verifiers: &str, provers: &str) -> (Verifier, Prover) {
         let secret = |letter: &str| Secret::new(&letter.repeat(16)).unwrap();
-        let (gate, pass) = (Gate::new(secret(gates)), Pass::new(secret(passes)));
-        pass.hear(&gate.check("GET", "/", None).unwrap_err().header);
-        (gate, pass)
+        let (verifier, prover) = (
+            Verifier::new(secret(verifiers)),
+            Prover::new(secret(provers)),
+        );
+        prover.hear(&verifier.check("GET", "/", None).unwrap_err().header);
+        (verifier, prover)
     }
 
     #[test]
-    fn an_answer_opens_one_request_at_one_gate_once() {
-        let (gate, pass) = pair("a", "a");
-        let answer = pass.authorization("GET", "/keys?a=1");
-        let opens =
-            |gate: &Gate, method, target| gate.check(method, target, answer.as_deref()).is_ok();
-        assert!(!opens(&gate, "DELETE", "/keys?a=1") && !opens(&gate, "GET", "/keys?a=2"));
+    fn an_answer_opens_one_request_at_one_verifier_once() {
+        let (verifier, prover) = pair("a", "a");
+        let answer = prover.authorization("GET", "/keys?a=1");
+        let opens = |verifier: &Verifier, method, target| {
+            verifier.check(method, target, answer.as_deref()).is_ok()
+        };
+        assert!(!opens(&verifier, "DELETE", "/keys?a=1") && !opens(&verifier, "GET", "/keys?a=2"));
         assert!(!opens(&pair("a", "a").0, "GET", "/keys?a=1"));
-        assert!(opens(&gate, "GET", "/keys?a=1"));
-        assert!(!opens(&gate, "GET", "/keys?a=1"));
+        assert!(opens(&verifier, "GET", "/keys?a=1"));
+        assert!(!opens(&verifier, "GET", "/keys?a=1"));
 
-        let (gate, pass) = pair("a", "b");
-        let refusal = gate.check("GET", "/", pass.authorization("GET", "/").as_deref());
+        let (verifier, prover) = pair("a", "b");
+        let refusal = verifier.check("GET", "/", prover.authorization("GET", "/").as_deref());
         assert!(refusal.unwrap_err().header.ends_with("stale=false"));
     }
 
     #[test]
     fn a_nonce_outlasts_its_successors_birth_and_then_goes_stale() {
-        let (gate, pass) = pair("a", "a");
+        let (verifier, prover) = pair("a", "a");
         let start = Instant::now();
         let ask = |age| {
-            gate.check_at(
+            verifier.check_at(
                 start + age,
                 "GET",
                 "/",
-                pass.authorization("GET", "/").as_deref(),
+                prover.authorization("GET", "/").as_deref(),
             )
         };
-        ask(NONCE_LIFE).unwrap();
-        let challenge = ask(2 * NONCE_LIFE).unwrap_err().header;
+        ask(NONCE_LIFETIME).unwrap();
+        let challenge = ask(2 * NONCE_LIFETIME).unwrap_err().header;
         assert!(challenge.ends_with("stale=true"));
-        pass.hear(&challenge);
-        ask(2 * NONCE_LIFE).unwrap();
+        prover.hear(&challenge);
+        ask(2 * NONCE_LIFETIME).unwrap();
     }
 }
