@@ -19,3 +19,13 @@ pub fn decode_subscriber(bytes: &[u8]) {
         assert_eq!(zmtp::decode_in_pieces(bytes, 1), whole);
     }
 }
+
+/// Checks that a policy of quotas is the same once it has been saved.
+#[cfg(feature = "admin")]
+pub fn read_policy_back(bytes: &[u8]) {
+    use crate::admin::quotas::format::{parse, render};
+
+    if let Ok(quotas) = parse(bytes) {
+        assert_eq!(parse(render(&quotas).as_bytes()).ok(), Some(quotas));
+    }
+}

@@ -14,10 +14,12 @@
 //! ```
 //!
 //! Standby masters hold an [election](Config::election) in redis, or with the cargo feature `etcd`
-//! in etcd.
+//! in etcd. The feature `admin` adds the module `admin`, with the HTTP port of `kvferry master`.
 
 #![forbid(unsafe_code)]
 
+#[cfg(feature = "admin")]
+pub mod admin;
 mod config;
 mod core;
 mod events;

@@ -31,6 +31,10 @@ pub(crate) const RPC_PORT: PortSpec = PortSpec {
 pub struct Master {
     address: SocketAddr,
     advertised_address: Option<String>,
+    #[cfg(feature = "admin")]
+    pub(crate) election: Option<MasterAddress>,
+    #[cfg(feature = "admin")]
+    pub(crate) admission: Admission,
     /// Weak, so that the index goes with its term. Closed once the master has stopped.
     server: watch::Receiver<Weak<Server>>,
     stop: watch::Sender<()>,
@@ -60,6 +64,10 @@ impl Master {
         let mut master = Self {
             address,
             advertised_address: None,
+            #[cfg(feature = "admin")]
+            election: config.election.clone(),
+            #[cfg(feature = "admin")]
+            admission: listener.admission().clone(),
             server: server.subscribe(),
             stop,
             quotas: Arc::new(Mutex::new(config.quotas.clone())),

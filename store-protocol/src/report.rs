@@ -47,14 +47,26 @@ pub struct Report {
 impl Report {
     /// The memory that the donors lend.
     pub fn capacity_bytes(&self) -> u64 {
-        let capacities = self.donors.iter().map(|donor| donor.capacity_bytes);
-        capacities.fold(0, u64::saturating_add)
+        self.sum(|donor| donor.capacity_bytes)
     }
 
     /// The part of it that is not free.
     pub fn used_bytes(&self) -> u64 {
-        let used = self.donors.iter().map(|donor| donor.used_bytes);
-        used.fold(0, u64::saturating_add)
+        self.sum(|donor| donor.used_bytes)
+    }
+
+    /// The disk space that the donors lend.
+    pub fn disk_capacity_bytes(&self) -> u64 {
+        self.sum(|donor| donor.disk_capacity_bytes)
+    }
+
+    /// The part of it that is not free.
+    pub fn disk_used_bytes(&self) -> u64 {
+        self.sum(|donor| donor.disk_used_bytes)
+    }
+
+    fn sum(&self, bytes: impl Fn(&DonorReport) -> u64) -> u64 {
+        self.donors.iter().map(bytes).fold(0, u64::saturating_add)
     }
 }
 

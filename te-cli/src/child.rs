@@ -1,17 +1,19 @@
-use std::{env, ffi::OsString, process::Stdio, time::Duration};
+use std::{env, ffi::OsString, io, process::Stdio, thread, time::Duration};
 
 use anyhow::{Context, Result};
 use tokio::{
     io::{AsyncBufReadExt, BufReader},
     process::{self, Command},
+    sync::oneshot,
     time::timeout,
 };
 
-use crate::{
-    logging::LogFlags,
-    service::{CHILD_VARIABLE, READY},
-};
+use crate::logging::LogFlags;
 
+/// Starts the line that says where a command serves. Mooncake's scripts look for these words.
+pub(crate) const READY: &str = "listening on ";
+/// Set for a process that another `kvferry` started, whose standard input is a pipe from there.
+pub(crate) const CHILD_VARIABLE: &str = "KVFERRY_CHILD";
 /// Long enough to register many gigabytes.
 const START_TIMEOUT: Duration = Duration::from_secs(300);
 const STOP_TIMEOUT: Duration = Duration::from_secs(10);
@@ -110,4 +112,12 @@ pub(crate) async fn await_ready(role: &str, process: &mut process::Child) -> Res
     let address =
         address.with_context(|| format!("the {role} did not start; see its error above"))?;
     Ok(address.to_owned())
+}
+
+/// The pipe closes however the parent ends, `kill -9` included.
+pub(crate) async fn parent_gone() {
+    let (closed, has_closed) = oneshot::channel();
+    // Not tokio's stdin, whose read would keep the runtime from shutting down.
+    thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
+    let _ = has_closed.await;
 }

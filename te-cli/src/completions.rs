@@ -1,9 +1,9 @@
 //! `kvferry completions`.
 
-use std::io::{self, Write};
-
 use anyhow::Result;
 use clap_complete::Shell;
+
+use crate::output;
 
 #[derive(Debug, clap::Args)]
 pub(crate) struct Args {
@@ -16,5 +16,5 @@ pub(crate) fn run(args: &Args) -> Result<()> {
     // The generator would panic at a closed pipe.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut crate::program(), "kvferry", &mut script);
-    Ok(io::stdout().write_all(&script)?)
+    output::stream(&script).map(drop)
 }

@@ -12,10 +12,7 @@ use std::{
 
 use anyhow::{Context, Result};
 
-use crate::{
-    child::{Launcher, await_ready},
-    service::parent_gone,
-};
+use crate::child::{Launcher, await_ready, parent_gone};
 
 const ROLE_VARIABLE: &str = "KVFERRY_DETACH_ROLE";
 const GO_BETWEEN: &str = "go-between";

@@ -24,15 +24,6 @@ pub fn read_masters_file(text: &str) {
     let _ = master::config_file::parse(&program(), text, &mut Default::default());
 }
 
-/// Reads a policy of quotas, which must be the same once it has been saved.
-pub fn read_policy(text: &str) {
-    use master::quotas::policy;
-
-    if let Ok(quotas) = policy::parse(text) {
-        assert_eq!(policy::parse(&policy::render(&quotas)).ok(), Some(quotas));
-    }
-}
-
 /// Reads a trace.
 pub fn read_trace(text: &str) {
     let _ = replay::trace::parse(text.as_bytes(), usize::MAX);

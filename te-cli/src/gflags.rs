@@ -5,8 +5,9 @@ mod builtins;
 use std::ffi::OsString;
 
 use clap::{Arg, ArgAction, Command, builder::BoolishValueParser, error::ErrorKind};
+use te_net::text::one_line;
 
-use crate::ignored::DeferredLog;
+use crate::deferred_log::DeferredLog;
 
 /// Makes `flag` a gflags boolean: bare it is true, and it takes a value only after `=`.
 pub(crate) fn boolean(flag: Arg) -> Arg {
@@ -26,6 +27,11 @@ pub(crate) fn boolean(flag: Arg) -> Arg {
         .value_parser(BoolishValueParser::new())
         .value_name("BOOL")
         .hide_possible_values(true)
+}
+
+/// A flag's text. To gflags and in Mooncake's files, an empty one is the same as no flag.
+pub(crate) fn given(flag: &Option<String>) -> Option<&str> {
+    flag.as_deref().filter(|value| !value.trim().is_empty())
 }
 
 /// The meaning of a boolean's value.
@@ -64,6 +70,7 @@ pub(crate) fn respell(
             if let Some((name, _)) = text.split_once('=')
                 && (find(command, name).is_some() || !takes_operands)
             {
+                let text = one_line(text);
                 let message = format!("`{text}` lacks its dashes; write `--{text}`");
                 return Err(command.error(ErrorKind::UnknownArgument, message));
             }

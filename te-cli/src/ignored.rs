@@ -1,9 +1,8 @@
 //! Flags of Mooncake's programs that kvferry does not act on. Launch scripts pass them all the same.
 
 use clap::{Arg, ArgAction, ArgMatches, error::ErrorKind};
-use tracing::{info, warn};
 
-use crate::gflags;
+use crate::{deferred_log::DeferredLog, gflags};
 
 /// Flags that are handled alike.
 pub(crate) struct Ignored {
@@ -52,45 +51,29 @@ fn asks_for_something(text: &str, default: &str) -> Result<bool, &'static str> {
     }
 }
 
-/// What there is to say about a command line, once the log has started.
-#[derive(Debug, Default)]
-pub(crate) struct DeferredLog {
-    warnings: Vec<String>,
-    notes: Vec<String>,
-}
-
-impl DeferredLog {
-    pub(crate) fn warn(&mut self, warning: String) {
-        self.warnings.push(warning);
-    }
-
-    /// Refuses or notes each of the ignored flags in `given`.
-    pub(crate) fn check_ignored(&mut self, given: &ArgMatches) -> Result<(), clap::Error> {
-        let mut requests: Vec<_> = (given.ids())
-            .filter_map(|id| *given.try_get_one::<Request>(id.as_str()).ok()??)
-            .collect();
-        requests.sort_unstable();
-        for alike in requests.chunk_by(|a, b| a.0 == b.0) {
-            let flags: Vec<_> = alike.iter().map(|(_, name)| format!("--{name}")).collect();
-            match alike[0].0 {
-                Handling::Refused(advice) => {
-                    let message = format!("kvferry cannot honour {}: {advice}\n", flags.join(", "));
-                    return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
-                }
-                Handling::Needless(reason) => {
-                    (self.notes).push(format!("no need for {}: {reason}", flags.join(", ")));
-                }
-                Handling::Tuning => {
-                    let warning = |flag| format!("{flag} has no effect in kvferry");
-                    self.warnings.extend(flags.iter().map(warning));
-                }
+/// Refuses or notes each of the ignored flags in `given`.
+pub(crate) fn check(given: &ArgMatches, deferred: &mut DeferredLog) -> Result<(), clap::Error> {
+    let mut requests: Vec<_> = (given.ids())
+        .filter_map(|id| *given.try_get_one::<Request>(id.as_str()).ok()??)
+        .collect();
+    requests.sort_unstable();
+    for alike in requests.chunk_by(|a, b| a.0 == b.0) {
+        let flags: Vec<_> = alike.iter().map(|(_, name)| format!("--{name}")).collect();
+        match alike[0].0 {
+            Handling::Refused(advice) => {
+                let message = format!("kvferry cannot honour {}: {advice}\n", flags.join(", "));
+                return Err(clap::Error::raw(ErrorKind::InvalidValue, message));
+            }
+            Handling::Needless(reason) => {
+                deferred
+                    .notes
+                    .push(format!("no need for {}: {reason}", flags.join(", ")));
+            }
+            Handling::Tuning => {
+                let warning = |flag| format!("{flag} has no effect in kvferry");
+                deferred.warnings.extend(flags.iter().map(warning));
             }
         }
-        Ok(())
     }
-
-    pub(crate) fn log(&self) {
-        self.warnings.iter().for_each(|it| warn!("{it}"));
-        self.notes.iter().for_each(|it| info!("{it}"));
-    }
+    Ok(())
 }

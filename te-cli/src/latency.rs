@@ -53,3 +53,8 @@ impl fmt::Display for Percentiles {
         )
     }
 }
+
+/// A time as reports give it, to a tenth.
+pub(crate) fn microseconds(time: Duration) -> f64 {
+    (time.as_secs_f64() * 1e7).round() / 10.0
+}

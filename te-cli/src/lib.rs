@@ -6,18 +6,16 @@ mod admission_flags;
 mod bench;
 mod child;
 mod completions;
+mod deferred_log;
 mod detach;
 mod disk_flags;
 mod doctor;
-mod draft;
 mod engine_flags;
 mod ephemeral_engine;
 mod exit;
 #[cfg(fuzzing)]
 pub mod fuzzing;
 mod gflags;
-mod hits;
-mod http;
 mod ignored;
 mod latency;
 mod logging;
@@ -36,16 +34,17 @@ mod units;
 
 use std::{ffi::OsString, process::ExitCode, thread};
 
-use clap::{Args, CommandFactory, FromArgMatches, Parser, Subcommand, error::ErrorKind};
+use clap::{
+    Args, CommandFactory, FromArgMatches, Parser, Subcommand,
+    error::{ContextKind, ContextValue, ErrorKind},
+};
+use te_net::text::{is_unprintable, one_line};
 use tracing::level_filters::LevelFilter;
 
-use crate::{child::Launcher, ignored::DeferredLog, logging::LogFlags};
-// For the Python package, whose log and HTTP port have the same limits. Not a stable interface.
+use crate::{child::Launcher, deferred_log::DeferredLog, logging::LogFlags};
+// For the Python package, whose log has the same limits. Not a stable interface.
 #[doc(hidden)]
-pub use crate::{
-    http::relay::{Exchange, relay},
-    logging::{LogQueue, one_line},
-};
+pub use crate::logging::LogQueue;
 
 /// Moves and stores LLM KV cache across an inference cluster
 #[derive(Debug, Parser)]
@@ -119,6 +118,7 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
     let (name, command, log) = match parse(args.clone(), &mut deferred) {
         Ok(parsed) => parsed,
         Err(error) => {
+            let error = printable(error);
             let _ = error.print();
             return if error.use_stderr() { 2 } else { 0 };
         }
@@ -126,7 +126,7 @@ pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item =
     let launcher = Launcher::new(launcher, args, &log);
     match log
         .start(name, command.log_level())
-        .map(|()| deferred.log())
+        .map(|()| deferred.flush())
         .and_then(|()| execute(command, &launcher))
     {
         Ok(()) => 0,
@@ -189,7 +189,7 @@ fn parse(
     let log = match (&command, matches.subcommand()) {
         (Command::Completions(_), _) | (_, None) => LogFlags::default(),
         (_, Some((_, flags))) => {
-            deferred.check_ignored(flags)?;
+            ignored::check(flags, deferred)?;
             LogFlags::from_arg_matches(flags)?
         }
     };
@@ -204,6 +204,24 @@ fn prepend(args: &mut Vec<OsString>, flags: Vec<OsString>) {
 fn usage_error(error: anyhow::Error) -> clap::Error {
     let message = one_line(&format!("{error:#}")) + "\n";
     clap::Error::raw(ErrorKind::InvalidValue, message)
+}
+
+/// clap quotes a word that it refuses as it is, and a script may have taken that from anywhere.
+fn printable(mut error: clap::Error) -> clap::Error {
+    for kind in [
+        ContextKind::InvalidArg,
+        ContextKind::InvalidSubcommand,
+        ContextKind::InvalidValue,
+    ] {
+        if let Some(ContextValue::String(word)) = error.get(kind)
+            && word.contains(is_unprintable)
+        {
+            error.insert(kind, ContextValue::String(one_line(word)));
+            // The tips quote it too.
+            error.remove(ContextKind::Suggested);
+        }
+    }
+    error
 }
 
 fn execute(command: Command, launcher: &Launcher) -> anyhow::Result<()> {

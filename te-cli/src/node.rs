@@ -96,7 +96,9 @@ async fn only_invite(args: &Args) -> Result<()> {
         if let Some(metrics) = &running.metrics {
             metrics.serve_health(|| future::ready(true));
         }
-        service::serve_until_stopped(engine.address()).await
+        service::serve_until_stopped(engine.address())
+            .await
+            .map(drop)
     };
     let served = served.await;
     engine.shutdown().await;
@@ -130,7 +132,7 @@ async fn serve(running: Running, donor: Donor, args: &Args) -> Result<()> {
     }
     let replaced = take_over::replaced(&donor, &running);
     tokio::select! {
-        signals = service::serve_until_first_signal(running.engine.address().clone()) => {
+        signals = service::serve_until_stopped(running.engine.address().clone()) => {
             leave(donor, args.hand_over_timeout, signals?).await;
         }
         () = replaced => {

@@ -1,26 +1,20 @@
 //! What the long-running commands share: metrics, saying that they are ready, and being stopped.
 
 use std::{
-    io,
+    fmt, io,
     net::{IpAddr, TcpListener},
-    thread,
 };
 
 use anyhow::{Context, Result};
 use te_metrics::Exporter;
-use tokio::{
-    signal::unix::{Signal, SignalKind, signal},
-    sync::oneshot,
-};
+use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing::info;
 use transfer_engine::EngineConfig;
 
-use crate::detach;
-
-/// Starts the line that says where a command serves. Mooncake's scripts look for these words.
-pub(crate) const READY: &str = "listening on ";
-/// Set for a process that another `kvferry` started, whose standard input is a pipe from there.
-pub(crate) const CHILD_VARIABLE: &str = "KVFERRY_CHILD";
+use crate::{
+    child::{CHILD_VARIABLE, READY, parent_gone},
+    detach,
+};
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case")]
@@ -81,15 +75,8 @@ impl StopSignals {
     }
 }
 
-/// Says where the command serves, and returns when it should stop.
-pub(crate) async fn serve_until_stopped(address: impl std::fmt::Display) -> Result<()> {
-    serve_until_first_signal(address).await.map(drop)
-}
-
-/// [`serve_until_stopped`] for a command that heeds further signals.
-pub(crate) async fn serve_until_first_signal(
-    address: impl std::fmt::Display,
-) -> Result<StopSignals> {
+/// Says where the command serves, and returns when it should stop, with any further signals.
+pub(crate) async fn serve_until_stopped(address: impl fmt::Display) -> Result<StopSignals> {
     let mut signals = StopSignals::listen()?;
     let is_child = std::env::var_os(CHILD_VARIABLE).is_some();
     match is_child {
@@ -102,12 +89,4 @@ pub(crate) async fn serve_until_first_signal(
         () = parent_gone(), if is_child => {}
     }
     Ok(signals)
-}
-
-/// The pipe closes however the parent ends, `kill -9` included.
-pub(crate) async fn parent_gone() {
-    let (closed, has_closed) = oneshot::channel();
-    // Not tokio's stdin, whose read would keep the runtime from shutting down.
-    thread::spawn(move || closed.send(io::copy(&mut io::stdin(), &mut io::sink())));
-    let _ = has_closed.await;
 }

@@ -4,9 +4,18 @@
 
 use parking_lot::Mutex;
 
+/// Declares such metrics as `ITEM: kind = "name" by "label";`, each below its help text.
+macro_rules! declare_dynamic {
+    ($(#[doc = $help:literal] $item:ident: $kind:ident = $name:literal by $($label:literal),+;)+) => {$(
+        static $item: $crate::dynamic::DynamicMetric<{ [$($label),+].len() }> =
+            $crate::dynamic::DynamicMetric::new($name, stringify!($kind), [$($label),+], $help);
+    )+};
+}
+pub(crate) use declare_dynamic;
+
 /// A name with `LABELS` labels, and the series that it was last given.
 #[cfg_attr(not(feature = "exporter"), expect(dead_code))]
-pub(crate) struct DynamicMetric<const LABELS: usize = 1> {
+pub(crate) struct DynamicMetric<const LABELS: usize> {
     name: &'static str,
     kind: &'static str,
     labels: [&'static str; LABELS],
@@ -15,28 +24,19 @@ pub(crate) struct DynamicMetric<const LABELS: usize = 1> {
 }
 
 impl<const LABELS: usize> DynamicMetric<LABELS> {
-    pub(crate) const fn gauge(
+    pub(crate) const fn new(
         name: &'static str,
+        kind: &'static str,
         labels: [&'static str; LABELS],
         help: &'static str,
     ) -> Self {
         Self {
             name,
-            kind: "gauge",
+            kind,
             labels,
-            help,
+            help: help.trim_ascii_start(),
             series: Mutex::new(Vec::new()),
         }
-    }
-
-    pub(crate) const fn counter(
-        name: &'static str,
-        labels: [&'static str; LABELS],
-        help: &'static str,
-    ) -> Self {
-        let mut metric = Self::gauge(name, labels, help);
-        metric.kind = "counter";
-        metric
     }
 
     /// Replaces every series. No two may have the same label values.
@@ -60,14 +60,23 @@ impl<const LABELS: usize> DynamicMetric<LABELS> {
         }
         for (values, level) in series {
             let labels = self.labels.iter().zip(&values);
-            let labels = labels.map(|(label, value)| format!("{label}=\"{}\"", escaped(value)));
+            let labels = labels.map(|(label, value)| format!("{label}=\"{}\"", label_value(value)));
             *page += &format!("{name}{{{}}} {level}\n", Vec::from_iter(labels).join(","));
         }
     }
 }
 
 /// The exporter's own escaping takes a backslash for an escape, and so merges some names.
+///
+/// The format has no escape for most controls, so a name with one is spelt out. So is a name that
+/// looks like such a spelling, lest two series get one label.
 #[cfg(feature = "exporter")]
-fn escaped(value: &str) -> String {
-    (value.replace('\\', r"\\").replace('"', r#"\""#)).replace('\n', r"\n")
+fn label_value(name: &str) -> String {
+    use te_net::text::{escaped, is_unprintable};
+
+    let value = match name.contains(is_unprintable) || name.contains(r"\x") {
+        true => &escaped(name),
+        false => name,
+    };
+    value.replace('\\', r"\\").replace('"', r#"\""#)
 }

@@ -2,54 +2,24 @@
 
 use std::time::Duration;
 
-use metrics::Unit;
+use crate::metric::declare;
 
-use crate::metric::{Counter, Gauge, Histogram, Metric};
-
-const BY_TRANSPORT: [&str; 2] = ["transport", "operation"];
-
-static QUEUE_PAIRS: Metric<Gauge> = Metric::new(
-    "te_total_queue_pairs",
-    Unit::Count,
-    [],
-    "RDMA queue pairs that this process holds.",
-);
-static LATEST_REGISTRATION: Metric<Gauge, 1> = Metric::new(
-    "te_registration_latency_seconds",
-    Unit::Seconds,
-    ["operation"],
-    "Time that the latest registration or unregistration of memory took.",
-);
-static REGISTRATIONS: Metric<Histogram, 1> = Metric::new(
-    "te_registration_duration_seconds",
-    Unit::Seconds,
-    ["operation"],
-    "Time that registrations and unregistrations of memory took.",
-);
-static BYTES: Metric<Counter, 2> = Metric::new(
-    "te_transfer_bytes_total",
-    Unit::Bytes,
-    BY_TRANSPORT,
-    "Bytes moved by the successful requests of this process.",
-);
-static REQUESTS: Metric<Counter, 2> = Metric::new(
-    "te_transfer_requests_total",
-    Unit::Count,
-    BY_TRANSPORT,
-    "Requests that have ended, failed ones included.",
-);
-static ERRORS: Metric<Counter, 2> = Metric::new(
-    "te_transfer_errors_total",
-    Unit::Count,
-    BY_TRANSPORT,
-    "Requests that have failed.",
-);
-static BATCHES: Metric<Histogram, 2> = Metric::new(
-    "te_transfer_batch_duration_seconds",
-    Unit::Seconds,
-    BY_TRANSPORT,
-    "Time from the submission of a batch to its last result.",
-);
+declare! {
+    /// RDMA queue pairs that this process holds.
+    QUEUE_PAIRS: Gauge of Count = "te_total_queue_pairs";
+    /// Time that the latest registration or unregistration of memory took.
+    LATEST_REGISTRATION: Gauge of Seconds = "te_registration_latency_seconds" by "operation";
+    /// Time that registrations and unregistrations of memory took.
+    REGISTRATIONS: Histogram of Seconds = "te_registration_duration_seconds" by "operation";
+    /// Bytes moved by the successful requests of this process.
+    BYTES: Counter of Bytes = "te_transfer_bytes_total" by "transport", "operation";
+    /// Requests that have ended, failed ones included.
+    REQUESTS: Counter of Count = "te_transfer_requests_total" by "transport", "operation";
+    /// Requests that have failed.
+    ERRORS: Counter of Count = "te_transfer_errors_total" by "transport", "operation";
+    /// Time from the submission of a batch to its last result.
+    BATCHES: Histogram of Seconds = "te_transfer_batch_duration_seconds" by "transport", "operation";
+}
 
 /// Records a finished batch: its `requests`, the `errors` among them, and the `bytes` of the rest.
 ///

@@ -25,6 +25,25 @@ pub fn republish() {
     }
 }
 
+/// Declares metrics as `ITEM: Kind of Unit = "name" by "label";`, each below its help text.
+macro_rules! declare {
+    ($(
+        #[doc = $help:literal]
+        $item:ident: $kind:ident of $unit:ident = $name:literal $(by $($label:literal),+)?;
+    )+) => {$(
+        static $item: $crate::metric::Metric<
+            $crate::metric::$kind,
+            { <[&str]>::len(&[$($($label),+)?]) },
+        > = $crate::metric::Metric::new(
+            $name,
+            metrics::Unit::$unit,
+            [$($($label),+)?],
+            $help.trim_ascii_start(),
+        );
+    )+};
+}
+pub(crate) use declare;
+
 /// A name with `LABELS` labels, and a series for each set of label values that has been used.
 pub(crate) struct Metric<K: 'static, const LABELS: usize = 0> {
     name: &'static str,

@@ -2,35 +2,20 @@
 
 use std::{collections::BTreeSet, fmt};
 
-use metrics::Unit;
 use parking_lot::Mutex;
 
-use crate::metric::{Counter, Gauge, Metric, Series};
+use crate::metric::{Counter, Series, declare};
 
-static PATHS: Metric<Gauge, 3> = Metric::new(
-    "te_rdma_paths",
-    Unit::Count,
-    ["nic", "state", "reason"],
-    "Paths from a local NIC to the NICs of open peers.",
-);
-static FAILURES: Metric<Counter, 2> = Metric::new(
-    "te_rdma_path_failures_total",
-    Unit::Count,
-    ["nic", "reason"],
-    "Times that a live path has failed.",
-);
-static BYTES: Metric<Counter, 1> = Metric::new(
-    "te_rdma_nic_bytes_total",
-    Unit::Bytes,
-    ["nic"],
-    "Bytes that the requests of this process have moved through a local NIC.",
-);
-static EVICTIONS: Metric<Counter, 1> = Metric::new(
-    "te_rdma_endpoint_evictions_total",
-    Unit::Count,
-    ["nic"],
-    "Connections that were closed to make room for others.",
-);
+declare! {
+    /// Paths from a local NIC to the NICs of open peers.
+    PATHS: Gauge of Count = "te_rdma_paths" by "nic", "state", "reason";
+    /// Times that a live path has failed.
+    FAILURES: Counter of Count = "te_rdma_path_failures_total" by "nic", "reason";
+    /// Bytes that the requests of this process have moved through a local NIC.
+    BYTES: Counter of Bytes = "te_rdma_nic_bytes_total" by "nic";
+    /// Connections that were closed to make room for others.
+    EVICTIONS: Counter of Count = "te_rdma_endpoint_evictions_total" by "nic";
+}
 
 /// The metrics of one local NIC.
 #[derive(Clone, Copy)]

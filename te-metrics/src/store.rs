@@ -6,151 +6,64 @@ mod tenants;
 
 use std::time::Duration;
 
-use metrics::Unit;
-
 pub use self::counters::{MasterCall, MasterCounters};
 pub use self::hits::{BlockCounts, record_blocks, record_capacity_curve};
 pub use self::tenants::{TenantFigures, record_tenants};
-use crate::dynamic::DynamicMetric;
-use crate::metric::{Counter, Gauge, Histogram, Metric};
+use crate::dynamic::declare_dynamic;
+use crate::metric::declare;
 
-static HITS: Metric<Counter> = Metric::new(
-    "store_hits_total",
-    Unit::Count,
-    [],
-    "Keys that a get returned, from a donor or from the hot cache.",
-);
-static MISSES: Metric<Counter> = Metric::new(
-    "store_misses_total",
-    Unit::Count,
-    [],
-    "Keys that a get did not find.",
-);
-static HOT_CACHE_HITS: Metric<Counter> = Metric::new(
-    "store_hot_cache_hits_total",
-    Unit::Count,
-    [],
-    "Keys that a get returned from the hot cache.",
-);
-static HOT_CACHE_EVICTIONS: Metric<Counter> = Metric::new(
-    "store_hot_cache_evictions_total",
-    Unit::Count,
-    [],
-    "Objects dropped from the hot cache to make room.",
-);
-static IN_FLIGHT: Metric<Gauge> = Metric::new(
-    "store_operations_in_flight",
-    Unit::Count,
-    [],
-    "Store operations that have begun and not yet ended.",
-);
-static BYTES: Metric<Counter, 1> = Metric::new(
-    "store_bytes_total",
-    Unit::Bytes,
-    ["operation"],
-    "Bytes of the objects that were got or put.",
-);
-static BATCHES: Metric<Histogram, 1> = Metric::new(
-    "store_batch_duration_seconds",
-    Unit::Seconds,
-    ["operation"],
-    "Time that a batch of gets or puts took.",
-);
+declare! {
+    /// Keys that a get returned, from a donor or from the hot cache.
+    HITS: Counter of Count = "store_hits_total";
+    /// Keys that a get did not find.
+    MISSES: Counter of Count = "store_misses_total";
+    /// Keys that a get returned from the hot cache.
+    HOT_CACHE_HITS: Counter of Count = "store_hot_cache_hits_total";
+    /// Objects dropped from the hot cache to make room.
+    HOT_CACHE_EVICTIONS: Counter of Count = "store_hot_cache_evictions_total";
+    /// Store operations that have begun and not yet ended.
+    IN_FLIGHT: Gauge of Count = "store_operations_in_flight";
+    /// Bytes of the objects that were got or put.
+    BYTES: Counter of Bytes = "store_bytes_total" by "operation";
+    /// Time that a batch of gets or puts took.
+    BATCHES: Histogram of Seconds = "store_batch_duration_seconds" by "operation";
 
-static IS_LEADER: Metric<Gauge> = Metric::new(
-    "master_is_leader",
-    Unit::Count,
-    [],
-    "1 while the master leads, and 0 while it is a standby.",
-);
-static KEYS: Metric<Gauge> = Metric::new(
-    "master_key_count",
-    Unit::Count,
-    [],
-    "Keys in the master's index.",
-);
-static ALLOCATED: Metric<Gauge> = Metric::new(
-    "master_allocated_bytes",
-    Unit::Bytes,
-    [],
-    "Bytes of the donors' memory that are in use.",
-);
-static CAPACITY: Metric<Gauge> = Metric::new(
-    "master_total_capacity_bytes",
-    Unit::Bytes,
-    [],
-    "Bytes that the donors lend.",
-);
-static DISK_ALLOCATED: Metric<Gauge> = Metric::new(
-    "master_disk_allocated_bytes",
-    Unit::Bytes,
-    [],
-    "Bytes of the donors' disks that are in use.",
-);
-static DISK_CAPACITY: Metric<Gauge> = Metric::new(
-    "master_disk_capacity_bytes",
-    Unit::Bytes,
-    [],
-    "Bytes of disk that the donors lend.",
-);
-static FILES_ALLOCATED: Metric<Gauge> = Metric::new(
-    "master_allocated_file_size_bytes",
-    Unit::Bytes,
-    [],
-    "Mooncake's name for master_disk_allocated_bytes.",
-);
-static FILES_CAPACITY: Metric<Gauge> = Metric::new(
-    "master_total_file_capacity_bytes",
-    Unit::Bytes,
-    [],
-    "Mooncake's name for master_disk_capacity_bytes.",
-);
-static SOFT_PINNED: Metric<Gauge> = Metric::new(
-    "master_soft_pin_key_count",
-    Unit::Count,
-    [],
-    "Keys that have a soft pin.",
-);
-static CLIENTS: Metric<Gauge> = Metric::new(
-    "master_active_clients",
-    Unit::Count,
-    [],
-    "Engines that have a client or a donor connected.",
-);
-static EVICTED_KEYS: Metric<Counter> = Metric::new(
-    "master_evicted_key_count",
-    Unit::Count,
-    [],
-    "Keys evicted to make room.",
-);
-static EVICTED_BYTES: Metric<Counter> = Metric::new(
-    "master_evicted_size_bytes",
-    Unit::Bytes,
-    [],
-    "Bytes evicted to make room.",
-);
+    /// 1 while the master leads, and 0 while it is a standby.
+    IS_LEADER: Gauge of Count = "master_is_leader";
+    /// Keys in the master's index.
+    KEYS: Gauge of Count = "master_key_count";
+    /// Bytes of the donors' memory that are in use.
+    ALLOCATED: Gauge of Bytes = "master_allocated_bytes";
+    /// Bytes that the donors lend.
+    CAPACITY: Gauge of Bytes = "master_total_capacity_bytes";
+    /// Bytes of the donors' disks that are in use.
+    DISK_ALLOCATED: Gauge of Bytes = "master_disk_allocated_bytes";
+    /// Bytes of disk that the donors lend.
+    DISK_CAPACITY: Gauge of Bytes = "master_disk_capacity_bytes";
+    /// Mooncake's name for master_disk_allocated_bytes.
+    FILES_ALLOCATED: Gauge of Bytes = "master_allocated_file_size_bytes";
+    /// Mooncake's name for master_disk_capacity_bytes.
+    FILES_CAPACITY: Gauge of Bytes = "master_total_file_capacity_bytes";
+    /// Keys that have a soft pin.
+    SOFT_PINNED: Gauge of Count = "master_soft_pin_key_count";
+    /// Engines that have a client or a donor connected.
+    CLIENTS: Gauge of Count = "master_active_clients";
+    /// Keys evicted to make room.
+    EVICTED_KEYS: Counter of Count = "master_evicted_key_count";
+    /// Bytes evicted to make room.
+    EVICTED_BYTES: Counter of Bytes = "master_evicted_size_bytes";
 
-static CLUSTER_QUEUE_PAIRS: Metric<Gauge> = Metric::new(
-    "master_cluster_queue_pairs",
-    Unit::Count,
-    [],
-    "RDMA queue pairs that all clients and donors hold.",
-);
-static CLIENT_QUEUE_PAIRS: DynamicMetric = DynamicMetric::gauge(
-    "master_client_queue_pairs",
-    ["client"],
-    "RDMA queue pairs that one client or donor holds.",
-);
-static SEGMENT_ALLOCATED: DynamicMetric = DynamicMetric::gauge(
-    "segment_allocated_bytes",
-    ["segment"],
-    "Bytes of one segment that are in use.",
-);
-static SEGMENT_CAPACITY: DynamicMetric = DynamicMetric::gauge(
-    "segment_total_capacity_bytes",
-    ["segment"],
-    "Bytes that one segment has.",
-);
+    /// RDMA queue pairs that all clients and donors hold.
+    CLUSTER_QUEUE_PAIRS: Gauge of Count = "master_cluster_queue_pairs";
+}
+declare_dynamic! {
+    /// RDMA queue pairs that one client or donor holds.
+    CLIENT_QUEUE_PAIRS: gauge = "master_client_queue_pairs" by "client";
+    /// Bytes of one segment that are in use.
+    SEGMENT_ALLOCATED: gauge = "segment_allocated_bytes" by "segment";
+    /// Bytes that one segment has.
+    SEGMENT_CAPACITY: gauge = "segment_total_capacity_bytes" by "segment";
+}
 
 /// Records a finished batch of gets. `hot_cache_hits` are among the `hits`.
 pub fn record_get(hits: u64, hot_cache_hits: u64, misses: u64, bytes: u64, latency: Duration) {

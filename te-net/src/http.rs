@@ -1,7 +1,10 @@
 //! HTTP on a [`Listener`], limited so that silent, slow or garbled clients harm no other.
 //!
 //! A caller from the wrong user or network gets status 403 here. The routes ask for any secret
-//! themselves, by [Digest](crate::auth::digest), since some are open to all.
+//! themselves, through an [`Authorizer`], since some are open to all.
+
+mod authorizer;
+mod exchange;
 
 use std::{
     convert::Infallible,
@@ -28,6 +31,10 @@ use tokio::{
 };
 use tokio_util::task::AbortOnDropHandle;
 
+pub use self::{
+    authorizer::Authorizer,
+    exchange::{Exchange, forward},
+};
 use crate::{Caller, Listener, PortSpec, close_gently};
 
 /// Past this many, [`serve`] closes one for each that arrives, so that none can be locked out.

@@ -38,6 +38,7 @@ mod listener;
 mod networks;
 mod open_files;
 mod socket_table;
+pub mod text;
 pub mod unix;
 mod user;
 

@@ -20,7 +20,7 @@ pub(crate) struct HttpPort {
 }
 
 struct Listening {
-    exchanges: Mutex<mpsc::UnboundedReceiver<te_cli::Exchange>>,
+    exchanges: Mutex<mpsc::UnboundedReceiver<http::Exchange>>,
     _task: AbortOnDropHandle<std::convert::Infallible>,
 }
 
@@ -38,7 +38,7 @@ impl HttpPort {
         let listener = runtime::block_on(py, Listener::bind(spec, (host, port), admission))??;
         let address = listener.local_addr()?.to_string();
         let (sender, exchanges) = mpsc::unbounded_channel();
-        let task = runtime::handle()?.spawn(te_cli::relay(listener, sender));
+        let task = runtime::handle()?.spawn(http::forward(listener, sender));
         let listening = ProcessBound::new(Listening {
             exchanges: Mutex::new(exchanges),
             _task: AbortOnDropHandle::new(task),
@@ -69,7 +69,7 @@ pub(crate) struct Exchange {
     path: String,
     #[pyo3(get)]
     body: Py<PyBytes>,
-    unanswered: Option<te_cli::Exchange>,
+    unanswered: Option<http::Exchange>,
 }
 
 #[pymethods]

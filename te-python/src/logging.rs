@@ -13,7 +13,8 @@ use std::{
 };
 
 use pyo3::{intern, prelude::*};
-use te_cli::{LogQueue, one_line};
+use te_cli::LogQueue;
+use te_net::text::one_line;
 use tracing::Level;
 
 use crate::process::{self, PerProcess};

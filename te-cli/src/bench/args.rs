@@ -1,10 +1,9 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use clap::{ValueEnum, value_parser};
+use clap::{ValueEnum, builder::PossibleValue, value_parser};
 use transfer_engine::Operation;
 
-use super::report::Unit;
 use crate::{engine_flags::EngineFlags, gflags, units};
 
 #[derive(Debug, clap::Args)]
@@ -109,5 +108,39 @@ impl From<Direction> for Operation {
             Direction::Read => Self::Read,
             Direction::Write => Self::Write,
         }
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Unit {
+    pub(super) name: &'static str,
+    pub(super) bytes: f64,
+}
+
+const UNITS: [Unit; 9] = [
+    Unit::new("GB", 1e9),
+    Unit::new("MB", 1e6),
+    Unit::new("KB", 1e3),
+    Unit::new("GiB", (1 << 30) as f64),
+    Unit::new("MiB", (1 << 20) as f64),
+    Unit::new("KiB", (1 << 10) as f64),
+    Unit::new("Gb", 1e9 / 8.0),
+    Unit::new("Mb", 1e6 / 8.0),
+    Unit::new("Kb", 1e3 / 8.0),
+];
+
+impl Unit {
+    const fn new(name: &'static str, bytes: f64) -> Self {
+        Self { name, bytes }
+    }
+}
+
+impl ValueEnum for Unit {
+    fn value_variants<'a>() -> &'a [Self] {
+        &UNITS
+    }
+
+    fn to_possible_value(&self) -> Option<PossibleValue> {
+        Some(self.name.into())
     }
 }

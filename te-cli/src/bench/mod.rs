@@ -16,7 +16,7 @@ pub(crate) use self::args::Args;
 use self::{args::Mode, report::Report, submitter::Submitter};
 use crate::{
     child::{Child, Launcher},
-    service,
+    output, service,
 };
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
@@ -34,7 +34,9 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
 async fn serve(args: &Args, engine: &Engine) -> Result<()> {
     let len = args.buffer_size.unwrap_or(1 << 30).max(args.span()?);
     let _buffers = buffers::allocate(args, engine, len, Access::ReadWrite, usize::MAX).await?;
-    service::serve_until_stopped(engine.address()).await
+    service::serve_until_stopped(engine.address())
+        .await
+        .map(drop)
 }
 
 async fn measure_own_target(args: &Args, engine: &Engine, launcher: &Launcher) -> Result<()> {
@@ -82,7 +84,8 @@ async fn measure(args: &Args, engine: &Engine, target: &str) -> Result<()> {
         }
         Ok(report)
     })?;
-    report.print(args)
+    eprintln!("{}", report.mooncake_line());
+    output::report(&report, args.json)
 }
 
 /// Mooncake's pattern: request `i` of thread `t` is block `i * threads + t` on both sides, and the

@@ -1,15 +1,16 @@
 use std::{
     collections::{BTreeMap, BTreeSet},
-    io::{self, Write},
+    fmt,
     time::Duration,
 };
 
-use anyhow::Result;
-use clap::{ValueEnum, builder::PossibleValue};
 use serde::Serialize;
 use transfer_engine::{Operation, RailStatus};
 
-use super::{Args, submitter::ThreadStats};
+use super::{
+    args::{Args, Unit},
+    submitter::ThreadStats,
+};
 use crate::{
     latency::{Latencies, Percentiles},
     units,
@@ -33,6 +34,10 @@ pub(super) struct Report {
     buffers: Vec<Breakdown>,
     /// By the initiator's RDMA device.
     nics: Vec<Breakdown>,
+    #[serde(skip)]
+    unit: Unit,
+    #[serde(skip)]
+    precision: usize,
 }
 
 #[derive(Debug, Serialize)]
@@ -84,92 +89,40 @@ impl Report {
             verified: args.verify,
             buffers: batches_by_buffer.iter().map(of_buffer).collect(),
             nics: rails.iter().zip(rails_before).map(of_rail).collect(),
+            unit: args.report_unit,
+            precision: args.report_precision.into(),
         }
     }
 
-    pub(super) fn print(&self, args: &Args) -> Result<()> {
-        let Self {
-            transport,
-            operation,
-            seconds,
-            batches,
-            ..
-        } = self;
-        let (unit, precision) = (args.report_unit, args.report_precision.into());
-        let rate = |gb_per_second: f64| {
-            format!(
-                "{:.precision$} {}/s",
-                gb_per_second * 1e9 / unit.bytes,
-                unit.name
-            )
-        };
-        let throughput = rate(self.gb_per_second);
-        // Scripts written for Mooncake look for this line, on standard error.
-        eprintln!(
-            "Test completed: duration {seconds:.2}, batch count {batches}, throughput {throughput}"
-        );
+    /// What scripts written for Mooncake look for, on standard error.
+    pub(super) fn mooncake_line(&self) -> String {
+        let (seconds, batches, rate) = (self.seconds, self.batches, self.rate(self.gb_per_second));
+        format!("Test completed: duration {seconds:.2}, batch count {batches}, throughput {rate}")
+    }
 
-        let mut out = io::stdout().lock();
-        if args.json {
-            return Ok(writeln!(out, "{}", serde_json::to_string(self)?)?);
-        }
-        writeln!(out, "transport      {transport}")?;
+    fn rate(&self, gb_per_second: f64) -> String {
+        let rate = gb_per_second * 1e9 / self.unit.bytes;
+        format!("{rate:.*} {}/s", self.precision, self.unit.name)
+    }
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (rate, requests) = (self.rate(self.gb_per_second), self.requests_per_second);
+        writeln!(f, "transport      {}", self.transport)?;
         writeln!(
-            out,
-            "throughput     {throughput}, {:.0} {operation}s/s",
-            self.requests_per_second
+            f,
+            "throughput     {rate}, {requests:.0} {}s/s",
+            self.operation
         )?;
-        for Breakdown {
-            name,
-            gb_per_second,
-            share,
-        } in self.buffers.iter().chain(&self.nics)
-        {
-            writeln!(
-                out,
-                "  {name:<12} {} ({:.0}%)",
-                rate(*gb_per_second),
-                100.0 * share
-            )?;
+        for part in self.buffers.iter().chain(&self.nics) {
+            let (rate, percent) = (self.rate(part.gb_per_second), 100.0 * part.share);
+            writeln!(f, "  {:<12} {rate} ({percent:.0}%)", part.name)?;
         }
-        writeln!(out, "batch latency  {}", self.latency_us)?;
+        writeln!(f, "batch latency  {}", self.latency_us)?;
         if self.verified {
-            writeln!(out, "verified       every byte")?;
+            writeln!(f, "verified       every byte")?;
         }
         Ok(())
-    }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Unit {
-    name: &'static str,
-    bytes: f64,
-}
-
-const UNITS: [Unit; 9] = [
-    Unit::new("GB", 1e9),
-    Unit::new("MB", 1e6),
-    Unit::new("KB", 1e3),
-    Unit::new("GiB", (1 << 30) as f64),
-    Unit::new("MiB", (1 << 20) as f64),
-    Unit::new("KiB", (1 << 10) as f64),
-    Unit::new("Gb", 1e9 / 8.0),
-    Unit::new("Mb", 1e6 / 8.0),
-    Unit::new("Kb", 1e3 / 8.0),
-];
-
-impl Unit {
-    const fn new(name: &'static str, bytes: f64) -> Self {
-        Self { name, bytes }
-    }
-}
-
-impl ValueEnum for Unit {
-    fn value_variants<'a>() -> &'a [Self] {
-        &UNITS
-    }
-
-    fn to_possible_value(&self) -> Option<PossibleValue> {
-        Some(self.name.into())
     }
 }

@@ -3,8 +3,7 @@
 use std::fmt;
 
 use serde::Serialize;
-
-use crate::output::escaped;
+use te_net::text::escaped;
 
 /// The gravest first.
 #[derive(Debug, Default, Serialize)]

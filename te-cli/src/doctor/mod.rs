@@ -122,8 +122,3 @@ async fn examine(args: &Args, mut config: EngineConfig, launcher: &Launcher) -> 
     }
     report
 }
-
-/// A time as reports give it, to a tenth.
-fn microseconds(time: Duration) -> f64 {
-    (time.as_secs_f64() * 1e7).round() / 10.0
-}

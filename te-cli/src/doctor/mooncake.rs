@@ -4,10 +4,11 @@ use std::{collections::BTreeMap, fmt, time::Duration};
 
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
+use te_net::text::escaped;
 use tokio::{process::Command, time::timeout};
 
 use super::findings::Findings;
-use crate::{child::Launcher, output::escaped};
+use crate::child::Launcher;
 
 /// An interpreter on a network file system is slow to start.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);

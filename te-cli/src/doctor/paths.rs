@@ -7,10 +7,11 @@ use std::{
 };
 
 use serde::{Serialize, Serializer};
+use te_net::text::escaped;
 use transfer_engine::{Engine, PathState, PathStatus, Peer};
 
-use super::{findings::Findings, microseconds};
-use crate::output::escaped;
+use super::findings::Findings;
+use crate::latency::microseconds;
 
 /// A connection's first probe is slow, and a Mooncake peer may drop a good path's first try.
 const PROBES: usize = 16;

@@ -7,13 +7,14 @@ use std::{
 
 use anyhow::{Context, Result, ensure};
 use serde::Serialize;
+use te_net::text::escaped;
 use tokio::time;
 use transfer_engine::{
     Access, Engine, EngineConfig, Error, Peer, Protocol, Request, TransferError,
 };
 
-use super::{findings::Findings, microseconds, paths::PathMatrix};
-use crate::output::escaped;
+use super::{findings::Findings, paths::PathMatrix};
+use crate::latency::microseconds;
 
 /// Many packets of the largest size, since a path with too small an MTU passes its probes.
 const LARGE_READ_BYTES: u64 = 64 << 10;

@@ -3,7 +3,14 @@ use std::fmt;
 use serde::Serialize;
 
 use super::{
-    Devices, Findings, Gpus, HostTopology, Master, Memory, Metadata, MooncakeNames, PeerCheck,
+    devices::Devices,
+    findings::Findings,
+    gpus::Gpus,
+    memory::Memory,
+    mooncake::MooncakeNames,
+    peer::PeerCheck,
+    services::{Master, Metadata},
+    topology::HostTopology,
 };
 
 #[derive(Debug, Serialize)]

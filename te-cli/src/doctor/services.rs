@@ -9,9 +9,11 @@ use bytesize::ByteSize;
 use metadata::Directory;
 use serde::Serialize;
 use store_client::{Client, Config};
+use te_net::text::escaped;
 use transfer_engine::{Engine, EngineConfig};
 
-use super::{findings::Findings, microseconds};
+use super::findings::Findings;
+use crate::latency::microseconds;
 
 #[derive(Debug, Serialize)]
 pub(super) struct Metadata {
@@ -43,7 +45,7 @@ impl Metadata {
 impl fmt::Display for Metadata {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = if self.answers { "answers" } else { "fails" };
-        write!(f, "{} {verdict}", self.location)
+        write!(f, "{} {verdict}", escaped(&self.location))
     }
 }
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 
 use super::{find, find_negated, split, takes_next_word, truth};
-use crate::{ignored::DeferredLog, settings};
+use crate::{deferred_log::DeferredLog, settings};
 
 const MAX_NESTING: usize = 8;
 const MAX_WORDS: usize = 1 << 16;
@@ -115,7 +115,8 @@ impl Expansion<'_> {
             match unknown_name(self.command, &line) {
                 Some(name) if !["flagfile", "fromenv", "tryfromenv", "undefok"].contains(&name) => {
                     let path = path.display();
-                    (self.deferred).warn(format!("--{name} in {path} is not a flag of {program}"));
+                    let warning = format!("--{name} in {path} is not a flag of {program}");
+                    self.deferred.warnings.push(warning);
                 }
                 _ => flags.push(line),
             }

@@ -13,12 +13,17 @@ use std::{
 
 use anyhow::{Result, anyhow};
 use clap::ValueEnum;
+use te_net::text::{one_line, printable_json};
 use tracing::{Event, Subscriber, error, warn};
 use tracing_subscriber::{
-    EnvFilter, Layer,
+    EnvFilter, Layer, Registry,
     field::MakeExt,
     filter::LevelFilter,
-    fmt::{self, format::debug_fn, writer::BoxMakeWriter},
+    fmt::{
+        self, FmtContext, FormatEvent,
+        format::{JsonFields, Writer, debug_fn},
+        writer::BoxMakeWriter,
+    },
     layer::{Context, SubscriberExt},
     util::SubscriberInitExt,
 };
@@ -76,7 +81,9 @@ impl LogFlags {
         let is_terminal = files.is_none() && io::stderr().is_terminal();
         let lines = fmt::layer().with_writer(files.unwrap_or(BoxMakeWriter::new(io::stderr)));
         let lines = match self.log_format {
-            Format::Json => lines.json().flatten_event(true).boxed(),
+            Format::Json => (lines.json().flatten_event(true))
+                .map_event_format(PrintableJson)
+                .boxed(),
             Format::Text => {
                 let field = debug_fn(|line, field, value| {
                     let value = one_line(&format!("{value:?}"));
@@ -133,16 +140,20 @@ pub(crate) async fn counting_suppressed<T>(work: impl Future<Output = T>) -> T {
     result
 }
 
-/// Escapes whatever could start a line, drive a terminal or reorder what it shows.
-pub fn one_line(text: &str) -> String {
-    let mut line = String::with_capacity(text.len());
-    for c in text.chars() {
-        match c.is_control() || matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}') {
-            true => line.extend(c.escape_default()),
-            false => line.push(c),
-        }
+/// Formats as `F` does, and escapes what a terminal would obey but JSON allows.
+struct PrintableJson<F>(F);
+
+impl<F: FormatEvent<Registry, JsonFields>> FormatEvent<Registry, JsonFields> for PrintableJson<F> {
+    fn format_event(
+        &self,
+        context: &FmtContext<'_, Registry, JsonFields>,
+        mut writer: Writer<'_>,
+        event: &Event<'_>,
+    ) -> std::fmt::Result {
+        let mut line = String::new();
+        (self.0).format_event(context, Writer::new(&mut line), event)?;
+        writeln!(writer, "{}", printable_json(line.trim_end()))
     }
-    line
 }
 
 struct RateLimit;

@@ -6,7 +6,7 @@ use anyhow::{Context, Result, bail, ensure};
 use clap::Command;
 use yaml_rust2::{Yaml, YamlLoader};
 
-use crate::{gflags, ignored::DeferredLog, settings};
+use crate::{deferred_log::DeferredLog, gflags, settings};
 
 /// The file's settings as flags of `program`'s master, whose parser then refuses a wrong value.
 pub(crate) fn flags(
@@ -45,9 +45,8 @@ pub(crate) fn parse(
             // Mooncake passes over it, and its samples have keys of other releases.
             let names = master.get_arguments().filter_map(|it| it.get_long());
             let advice = settings::advice(&name, names.filter(|it| *it != name));
-            deferred.warn(format!(
-                "`{name}` in --config_path is not a setting{advice}"
-            ));
+            let warning = format!("`{name}` in --config_path is not a setting{advice}");
+            deferred.warnings.push(warning);
             continue;
         };
         let value = match value {

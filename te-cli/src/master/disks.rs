@@ -9,8 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use store_master::DiskGrant;
 
-use super::election::given;
-use crate::gflags;
+use crate::gflags::{self, given};
 
 /// Mooncake's default, and its word for no limit.
 const UNLIMITED: u64 = i64::MAX as u64;

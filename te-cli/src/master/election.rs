@@ -6,7 +6,11 @@ use anyhow::{Context, Result, bail};
 use store_master::{Config, MasterAddress};
 use tracing::warn;
 
-use crate::{gflags, mooncake::CLUSTER_VARIABLE, units};
+use crate::{
+    gflags::{self, given},
+    mooncake::CLUSTER_VARIABLE,
+    units,
+};
 
 /// An empty value counts as none, as it does in Mooncake's files.
 #[derive(Debug, clap::Args)]
@@ -114,10 +118,6 @@ impl ElectionFlags {
             warn!("--{flag} has no effect without --election or --enable_ha");
         }
     }
-}
-
-pub(super) fn given(flag: &Option<String>) -> Option<&str> {
-    flag.as_deref().filter(|value| !value.trim().is_empty())
 }
 
 #[cfg(all(test, feature = "etcd"))]

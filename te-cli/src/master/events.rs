@@ -1,14 +1,10 @@
-//! The flags of the KV events, and their admin route.
-
-use std::sync::Arc;
+//! The flags of the KV events.
 
 use anyhow::{Context, Result, ensure};
-use axum::{Json, extract::State};
-use serde_json::{Value, json};
-use store_master::{Config, KvEvents, Master};
+use store_master::{Config, KvEvents};
 use tracing::warn;
 
-use crate::gflags;
+use crate::gflags::{self, given};
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
@@ -70,7 +66,7 @@ impl EventFlags {
             given(&self.kv_events_tenant_id).is_none_or(|it| it == "default"),
             "each event names the tenant of its own key; leave out --kv_events_tenant_id"
         );
-        let address = address_of(&endpoint).with_context(|| {
+        let address = address_of(endpoint).with_context(|| {
             format!("--kv_events_bind_endpoint must be tcp://HOST:PORT, not {endpoint:?}")
         })?;
         let mut events = KvEvents::new(address, backend_id);
@@ -81,19 +77,14 @@ impl EventFlags {
             capacity => capacity,
         };
         events.is_public = self.kv_events_public;
-        events.model_name = given(&self.kv_events_model_name);
+        events.model_name = given(&self.kv_events_model_name).map(Into::into);
         events.block_size = self.kv_events_block_size.filter(|&it| it > 0);
-        events.additional_salt = given(&self.kv_events_additional_salt);
-        events.lora_name = given(&self.kv_events_lora_name);
+        events.additional_salt = given(&self.kv_events_additional_salt).map(Into::into);
+        events.lora_name = given(&self.kv_events_lora_name).map(Into::into);
         events.dp_rank = self.kv_events_dp_rank;
         config.kv_events = Some(events);
         Ok(())
     }
-}
-
-/// To gflags, the empty text is the same as no flag.
-fn given(flag: &Option<String>) -> Option<String> {
-    flag.clone().filter(|it| !it.is_empty())
 }
 
 /// To ZeroMQ, `*` is every interface, or any port.
@@ -102,18 +93,6 @@ fn address_of(endpoint: &str) -> Option<String> {
     let host = if host == "*" { "0.0.0.0" } else { host };
     let port: u16 = if port == "*" { 0 } else { port.parse().ok()? };
     Some(format!("{host}:{port}"))
-}
-
-pub(super) async fn status(State(master): State<Arc<Master>>) -> Json<Value> {
-    let counts = master.kv_event_counts();
-    Json(json!({
-        "enabled": master.kv_events_address().is_some(),
-        "subscribers": counts.subscribers,
-        "published_batches": counts.published_batches,
-        "published_events": counts.published_events,
-        "dropped_events": counts.dropped_events,
-        "skipped_unparsed_keys": counts.skipped_events,
-    }))
 }
 
 #[cfg(test)]

@@ -1,42 +1,31 @@
 //! `kvferry master`, which takes the flags of `mooncake_master`.
 
-mod admin;
 pub(crate) mod config_file;
-mod discovery;
 mod disks;
 mod election;
 mod events;
 mod eviction;
 mod ignored;
-mod page;
-pub(crate) mod quotas;
-mod reply;
-mod role;
+mod quotas;
 mod tasks;
 
-use std::{
-    ffi::OsString, io, net::Ipv4Addr, num::NonZeroUsize, path::Path, sync::Arc, time::Duration,
-};
+use std::{ffi::OsString, num::NonZeroUsize, path::Path, sync::Arc, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use store_master::{Config, Master};
-use te_net::{Admission, Listener, PortSpec, http};
-use tracing::{info, warn};
+use store_master::{
+    Config, Master,
+    admin::{self, AdminServer},
+};
+use te_net::Admission;
+use tracing::info;
 use transfer_engine::PeerAddress;
 
 use self::{
-    disks::DiskGrantFlags,
-    election::ElectionFlags,
-    events::EventFlags,
-    eviction::EvictionFlags,
-    quotas::{Keeper, QuotaFlags},
-    tasks::TaskFlags,
+    disks::DiskGrantFlags, election::ElectionFlags, events::EventFlags, eviction::EvictionFlags,
+    quotas::QuotaFlags, tasks::TaskFlags,
 };
 use crate::{admission_flags::AdmissionFlags, gflags, metadata_server, service, units};
-
-const ADMIN: PortSpec = http::port("the admin port");
-const ADMIN_PORT: u16 = 9003;
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
@@ -139,16 +128,15 @@ pub(crate) async fn run(args: Args) -> Result<()> {
         config.advertised_address = Some(own.to_string());
     }
     let policy = args.quotas.load(args.election.cluster(&config)).await?;
-    config.quotas = policy.as_ref().map(|it| it.quotas.clone());
-    let (election, secret) = (config.election.clone(), config.secret.clone());
+    let mut admin = admin::Config::default();
+    (admin.host, admin.port) = (args.metrics_host, args.metrics_port);
+    config.quotas = policy.as_ref().map(|it| it.quotas().clone());
+    admin.quota_policy = policy;
     let admission = Admission::new(&config.secret, &config.trusted_networks);
-    // Before the first metric is recorded: the first page installs the recorder.
-    te_metrics::render()?;
     let master = Arc::new(Master::start(&address.to_string(), config).await?);
     if let Some(address) = master.kv_events_address() {
         info!("KV events at tcp://{address}");
     }
-    let quotas = policy.map(|policy| Keeper::start(master.clone(), policy));
 
     let mut metadata = None;
     if args.enable_http_metadata_server {
@@ -156,18 +144,17 @@ pub(crate) async fn run(args: Args) -> Result<()> {
             .http_metadata_server_host
             .as_deref()
             .unwrap_or(address.host());
-        let server =
-            metadata_server::bind(host, args.http_metadata_server_port, admission.clone()).await?;
+        let server = metadata_server::bind(host, args.http_metadata_server_port, admission).await?;
         info!("metadata at http://{}/metadata", server.local_addr());
         metadata = Some(server);
     }
-    let admin = args.bind_admin(address.host(), admission).await?;
-    let on_loopback = args.bind_admin_on_loopback(&admin).await?;
+    let admin = AdminServer::start(master.clone(), admin).await?;
+    info!("metrics and admin routes at http://{}", admin.address());
     tokio::select! {
-        stopped = service::serve_until_stopped(master.address()) => stopped?,
-        never = admin::serve(admin, on_loopback, master.clone(), quotas, election, secret) => match never {},
+        stopped = service::serve_until_stopped(master.address()) => drop(stopped?),
         () = master.stopped() => bail!("the master has stopped after an internal error"),
     }
+    admin.shutdown().await;
     master.shutdown().await;
     // Dropping the server closes its port.
     drop(metadata);
@@ -226,41 +213,5 @@ impl Args {
             format!("--rpc_interface: no interface {name:?} has an IPv4 address")
         })?;
         Ok(PeerAddress::new(found.ip().to_string(), self.rpc_port))
-    }
-
-    /// A second master on one host starts without being told of a port that nobody asked for.
-    async fn bind_admin(&self, default_host: &str, admission: Admission) -> Result<Listener> {
-        let host = self.metrics_host.as_deref().unwrap_or(default_host);
-        let port = self.metrics_port.unwrap_or(ADMIN_PORT);
-        let listener = match Listener::bind(ADMIN, (host, port), admission.clone()).await {
-            Err(error)
-                if self.metrics_port.is_none() && error.kind() == io::ErrorKind::AddrInUse =>
-            {
-                warn!("port {port} is taken, so metrics and admin routes get another");
-                Listener::bind(ADMIN, (host, 0), admission).await
-            }
-            bound => bound,
-        };
-        let listener =
-            listener.with_context(|| format!("cannot serve metrics on port {port} of {host}"))?;
-        info!(
-            "metrics and admin routes at http://{}",
-            listener.local_addr()?
-        );
-        Ok(listener)
-    }
-
-    /// Scripts on the master's host, and `kubectl port-forward`, ask for `localhost`.
-    async fn bind_admin_on_loopback(&self, admin: &Listener) -> Result<Option<Listener>> {
-        let address = admin.local_addr()?;
-        let is_covered = address.ip().is_loopback() || address.ip().is_unspecified();
-        if is_covered || self.metrics_host.is_some() {
-            return Ok(None);
-        }
-        let admission = admin.admission().clone();
-        let listener =
-            Listener::bind(ADMIN, (Ipv4Addr::LOCALHOST, address.port()), admission).await;
-        let failure = |error: &_| warn!(%error, "cannot serve the admin routes on 127.0.0.1 too");
-        Ok(listener.inspect_err(failure).ok())
     }
 }

@@ -74,11 +74,6 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     };
     let host = Some(flags.host.trim()).filter(|it| !it.is_empty());
     let address = PeerAddress::with_default_port(host.unwrap_or(EVERY_INTERFACE), flags.port)?;
-    let disk = flags
-        .enable_offload
-        .then(|| DiskConfig::from_mooncake(None));
-    let disk = disk.transpose()?;
-    let disk = disk.as_ref();
     let metrics_port = flags.enable_http_server.then_some(flags.http_port);
     // Probes and scripts ask for `localhost`.
     let everywhere = if address.host().contains(':') {
@@ -90,45 +85,32 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
         (metrics_port.is_some() && !address.is_on_every_host()).then_some(everywhere);
     let filters = env::var("MC_MS_FILTERS").ok();
     let devices = (flags.device_names.filter(|it| !it.is_empty())).or(filters);
-    let rows = [
-        ("host", "local_server_name", text(Some(&address))),
-        ("port", "loopback-port", text(Some(flags.port))),
-        (
-            "global_segment_size",
-            "capacity",
-            text(flags.global_segment_size),
-        ),
-        (
-            "master_server_address",
-            "master",
-            text(flags.master_server_address),
-        ),
-        ("device_names", "device_name", text(devices)),
-        ("tenant_id", "tenant", text(flags.tenant_id)),
-        ("enable_http_server", "metrics_port", text(metrics_port)),
-        (
-            "enable_offload",
-            "disk-dir",
-            text(disk.map(|it| it.folder.display())),
-        ),
-        (
-            "enable_offload",
-            "disk-capacity",
-            text(disk.map(|it| it.capacity)),
-        ),
-        (
-            "enable_offload",
-            "disk-objects",
-            text(disk.and_then(|it| it.max_objects)),
-        ),
-    ];
     // No flag of Mooncake's asks for these, so a variable or a file can narrow them.
     let mut defaults = vec![format!("--listen=:{}", address.port()).into()];
     defaults.extend(metrics_host.map(|it| format!("--metrics_host={it}").into()));
     let mut translated = [Vec::new(), defaults];
-    for (theirs, ours, value) in rows.into_iter().filter(|(.., it)| !it.is_empty()) {
+    let mut add = |theirs, ours: &str, value: String| {
         let is_default = given.value_source(theirs) != Some(ValueSource::CommandLine);
-        translated[usize::from(is_default)].push(format!("--{ours}={value}").into());
+        let flag = (!value.is_empty()).then(|| format!("--{ours}={value}").into());
+        translated[usize::from(is_default)].extend(flag);
+    };
+    let (capacity, master) = (flags.global_segment_size, flags.master_server_address);
+    add("host", "local_server_name", address.to_string());
+    add("port", "loopback-port", flags.port.to_string());
+    add("global_segment_size", "capacity", text(capacity));
+    add("master_server_address", "master", text(master));
+    add("device_names", "device_name", text(devices));
+    add("tenant_id", "tenant", text(flags.tenant_id));
+    add("enable_http_server", "metrics_port", text(metrics_port));
+    if flags.enable_offload {
+        let disk = DiskConfig::from_mooncake(None)?;
+        add(
+            "enable_offload",
+            "disk-dir",
+            disk.folder.display().to_string(),
+        );
+        add("enable_offload", "disk-capacity", disk.capacity.to_string());
+        add("enable_offload", "disk-objects", text(disk.max_objects));
     }
     Ok(translated)
 }

@@ -6,13 +6,12 @@ use anyhow::{Context, Result, bail, ensure};
 use bytesize::ByteSize;
 use serde::Serialize;
 use store_client::{Client, Error, Source};
-use tokio::signal::unix::{SignalKind, signal};
 use transfer_engine::Access;
 
 use super::{
     BYTES_BAR, StoreFlags, classify, destination::Destination, is_dash, key::Key, progress,
 };
-use crate::{exit::Exit, gflags, output, units};
+use crate::{exit::Exit, gflags, output, service::StopSignals, units};
 
 /// How much of a value is in memory at a time. It fits the usual locked-memory limit of 8 MiB.
 const PIECE_BYTES: usize = 2 << 20;
@@ -45,10 +44,10 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let work = async |client: &Client| {
         let unwritable = || format!("cannot write {file:?}");
         let mut destination = Destination::open(file).with_context(unwritable)?;
-        let has_draft = destination.has_draft();
+        let has_temporary_file = destination.has_temporary_file();
         let report = tokio::select! {
             biased;
-            stopped = stop_signal(), if has_draft => {
+            stopped = stop_signal(), if has_temporary_file => {
                 stopped?;
                 bail!("stopped by a signal; {file:?} is as it was");
             }
@@ -99,12 +98,8 @@ async fn copy<'a>(client: &Client, key: &'a Key, to: &mut Destination) -> Result
 }
 
 async fn stop_signal() -> Result<()> {
-    let mut interrupt = signal(SignalKind::interrupt())?;
-    let mut terminate = signal(SignalKind::terminate())?;
-    tokio::select! {
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
-    }
+    StopSignals::listen()?.next().await;
+    Ok(())
 }
 
 impl fmt::Display for Report<'_> {

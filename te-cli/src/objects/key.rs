@@ -4,10 +4,9 @@ use std::{ffi::OsString, fmt, os::unix::ffi::OsStrExt};
 
 use clap::builder::{OsStringValueParser, TypedValueParser};
 use serde::{Serialize, Serializer};
+use te_net::text::escaped;
 
-use crate::output;
-
-/// Read as it is [shown](output::escaped), so that whatever `ls` prints names its key.
+/// Read as it is [shown](escaped), so that whatever `ls` prints names its key.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Key(pub(super) Vec<u8>);
 
@@ -45,7 +44,7 @@ impl AsRef<[u8]> for Key {
 
 impl fmt::Display for Key {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&output::escaped(self))
+        f.write_str(&escaped(self))
     }
 }
 

@@ -1,5 +1,6 @@
 //! `kvferry replay`.
 
+mod args;
 mod calls;
 mod contents;
 mod lru;
@@ -11,85 +12,34 @@ pub(crate) mod trace;
 
 use std::{
     fs,
-    path::PathBuf,
     time::{Duration, Instant},
 };
 
 use anyhow::{Context, Result, anyhow, ensure};
-use clap::value_parser;
 use store_client::{Client, Config};
 use store_donor::DiskConfig;
 use tempfile::TempDir;
 use tracing::info;
 use transfer_engine::Engine;
 
+pub(crate) use self::args::Args;
 use self::{
-    calls::{Calls, KeyLayout},
+    calls::KeyLayout,
     player::Player,
     report::{MasterView, Report},
     trace::Prompt,
 };
 use crate::{
     child::{Child, Launcher},
-    disk_flags::{DISK_BLOCK, DiskFlags},
-    engine_flags::EngineFlags,
+    disk_flags::DISK_BLOCK,
     exit::Exit,
-    gflags,
+    output,
     service::StopSignals,
-    units,
 };
 
 const SYNTHETIC_REQUESTS: usize = 10_000;
 /// A script may start the replay in the same moment as its first donor.
 const DONOR_TIMEOUT: Duration = Duration::from_secs(10);
-
-#[derive(Debug, clap::Args)]
-#[command(mut_args = gflags::boolean)]
-pub(crate) struct Args {
-    /// A FAST '25 trace: JSON Lines with `hash_ids`, which may be compressed with xz [default: generated conversations]
-    trace: Option<PathBuf>,
-    /// Whose way of calling the store to follow
-    #[arg(long, value_name = "SERVER", default_value = "plain")]
-    calls: Calls,
-    /// How many ranks the server has, each with its own client and keys
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u8).range(1..=64))]
-    ranks: u8,
-    /// The bytes stored for each block of a request, over all of its keys
-    #[arg(long, value_name = "SIZE", default_value = "4KiB", value_parser = units::size)]
-    block_size: usize,
-    /// Keep the blocks that are put and got in this GPU's memory [default: in host memory]
-    #[arg(long, value_name = "N", allow_negative_numbers = true)]
-    #[arg(value_parser = value_parser!(u32).range(0..=1023))]
-    gpu: Option<u32>,
-    /// The memory of all the donors together
-    #[arg(long, value_name = "SIZE", default_value = "2GiB", value_parser = units::size)]
-    capacity: usize,
-    #[command(flatten)]
-    disk: DiskFlags,
-    /// How many requests are in progress at once
-    #[arg(long, value_name = "N", default_value_t = 1, value_parser = value_parser!(u16).range(1..=4096))]
-    concurrency: u16,
-    /// Replay only the first N requests
-    #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=10_000_000))]
-    requests: Option<u32>,
-    /// How many donor processes to start
-    #[arg(long, value_name = "N", default_value_t = 2, value_parser = value_parser!(u8).range(1..=64))]
-    donors: u8,
-    /// Use this master and its donors instead of starting a store
-    #[arg(long, value_name = "HOST:PORT", conflicts_with_all = ["capacity", "donors", "disk_dir"])]
-    master: Option<String>,
-    /// How long calls wait for the master, or for room in the store
-    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = units::seconds)]
-    timeout: Duration,
-    /// How soon in an outage of the master an exists fails
-    #[arg(long, value_name = "TIME", default_value = "1s", value_parser = units::seconds)]
-    exists_timeout: Duration,
-    /// Print the report as JSON
-    #[arg(long)]
-    json: bool,
-    #[command(flatten)]
-    engine: EngineFlags,
-}
 
 pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     let layout = KeyLayout::new(args.calls, args.ranks.into(), args.block_size);
@@ -122,7 +72,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     for child in children.into_iter().rev() {
         child.stop().await;
     }
-    report?.print(args.json)
+    output::report(&report?, args.json)
 }
 
 /// Keeps the run apart from earlier ones, and from the objects of a real node in the same folder.

@@ -8,7 +8,7 @@ use tokio::task::JoinSet;
 use transfer_engine::Protocol;
 
 use super::{
-    Args,
+    args::Args,
     calls::{Calls, KeyLayout, Piece},
     contents,
     pool::BufferPool,

@@ -1,15 +1,12 @@
-use std::{
-    io::{self, Write},
-    time::Duration,
-};
+use std::{fmt, time::Duration};
 
-use anyhow::Result;
 use serde::{Serialize, Serializer};
 use store_client::{Blocks, Estimate};
+use store_master::admin::hits;
 use transfer_engine::MemoryLocation;
 
-use super::{Args, calls::Calls, player::ReplayStats};
-use crate::{hits, latency::Percentiles, units};
+use super::{args::Args, calls::Calls, player::ReplayStats};
+use crate::{latency::Percentiles, status::json, units};
 
 /// Rates are over the whole run, which includes making and checking the bytes.
 #[derive(Debug, Serialize)]
@@ -68,8 +65,8 @@ impl MasterView {
 
 impl Serialize for MasterView {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut view = hits::blocks_json(self.blocks);
-        view["capacity_curve"] = hits::curve_json(&self.capacity_curve);
+        let mut view = json::blocks(self.blocks);
+        view["capacity_curve"] = json::curve(&self.capacity_curve);
         view.serialize(serializer)
     }
 }
@@ -111,54 +108,35 @@ impl Report {
             put_latency_us: stats.put_latencies.percentiles(),
         }
     }
+}
 
-    pub(super) fn print(&self, as_json: bool) -> Result<()> {
-        let mut out = io::stdout().lock();
-        if as_json {
-            return Ok(writeln!(out, "{}", serde_json::to_string(self)?)?);
-        }
-        let Self {
-            hit_blocks,
-            total_blocks,
-            refused_blocks,
-            ..
-        } = self;
-        let (get, put) = (self.get_gb_per_second, self.put_gb_per_second);
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (hit, total, master) = (self.hit_blocks, self.total_blocks, &self.master);
+        let [rate, lru] = [self.hit_rate, self.lru_hit_rate].map(hits::percent);
+        let (all, get, put) = (
+            self.gb_per_second,
+            self.get_gb_per_second,
+            self.put_gb_per_second,
+        );
         let [gets, puts] = [&self.get_transport, &self.put_transport]
             .map(|names| if names.is_empty() { "none" } else { names });
-        writeln!(out, "memory       {}", self.memory)?;
-        writeln!(out, "transport    get {gets}, put {puts}")?;
+        writeln!(f, "memory       {}", self.memory)?;
+        writeln!(f, "transport    get {gets}, put {puts}")?;
+        writeln!(f, "requests     {} in {:.2} s", self.requests, self.seconds)?;
         writeln!(
-            out,
-            "requests     {} in {:.2} s",
-            self.requests, self.seconds
+            f,
+            "hit blocks   {hit} of {total} ({rate}), every byte checked"
         )?;
-        writeln!(
-            out,
-            "hit blocks   {hit_blocks} of {total_blocks} ({:.1}%), every byte checked",
-            100.0 * self.hit_rate
-        )?;
-        writeln!(
-            out,
-            "under LRU    {:.1}%, simulated",
-            100.0 * self.lru_hit_rate
-        )?;
-        let MasterView {
-            blocks,
-            capacity_curve,
-        } = &self.master;
-        writeln!(out, "master says  {}", hits::hit_rate(*blocks))?;
-        writeln!(out, "its misses   {}", hits::misses(*blocks))?;
-        writeln!(out, "its curve    {}", hits::curve(capacity_curve))?;
-        writeln!(
-            out,
-            "throughput   {:.2} GB/s (get {get:.2}, put {put:.2})",
-            self.gb_per_second
-        )?;
-        writeln!(out, "get latency  {}", self.get_latency_us)?;
-        writeln!(out, "put latency  {}", self.put_latency_us)?;
-        if *refused_blocks > 0 {
-            writeln!(out, "no room for  {refused_blocks} blocks")?;
+        writeln!(f, "under LRU    {lru}, simulated")?;
+        writeln!(f, "master says  {}", hits::hit_rate(master.blocks))?;
+        writeln!(f, "its misses   {}", hits::misses(master.blocks))?;
+        writeln!(f, "its curve    {}", hits::curve(&master.capacity_curve))?;
+        writeln!(f, "throughput   {all:.2} GB/s (get {get:.2}, put {put:.2})")?;
+        writeln!(f, "get latency  {}", self.get_latency_us)?;
+        writeln!(f, "put latency  {}", self.put_latency_us)?;
+        if self.refused_blocks > 0 {
+            writeln!(f, "no room for  {} blocks", self.refused_blocks)?;
         }
         Ok(())
     }

@@ -66,13 +66,8 @@ impl File {
 
 /// The text of a file of settings, without a byte order mark.
 pub(crate) fn read_text(path: &Path) -> Result<String> {
-    text_of(fs::File::open(path)?)
-}
-
-/// As [`read_text`], for settings that are not in a file.
-pub(crate) fn text_of(source: impl Read) -> Result<String> {
-    let mut bytes = Vec::new();
-    source.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
+    let (file, mut bytes) = (fs::File::open(path)?, Vec::new());
+    file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
     ensure!(
         bytes.len() as u64 <= MAX_BYTES,
         "it is longer than {MAX_BYTES} bytes"

@@ -8,8 +8,8 @@ use std::{env, error::Error as _, ffi::OsString, path::Path};
 use anyhow::{Context, Result, anyhow};
 use clap::{Arg, ArgMatches, Command, parser::ValueSource};
 
-pub(crate) use self::file::{File, advice, read_text, text_of};
-use crate::service::CHILD_VARIABLE;
+pub(crate) use self::file::{File, advice, read_text};
+use crate::child::CHILD_VARIABLE;
 
 const CONFIG: &str = "config";
 

@@ -1,23 +1,22 @@
 //! `kvferry status`.
 
-mod format;
-mod summary;
+pub(crate) mod json;
 
 use std::{
-    io::{self, IsTerminal, Write},
+    io::{self, IsTerminal},
     time::Duration,
 };
 
 use anyhow::{Result, ensure};
 use serde_json::json;
 use store_client::{Client, Config, Report};
-use store_master::MasterAddress;
+use store_master::{MasterAddress, admin::Summary};
+use te_net::text::one_line;
 use tokio::time::{sleep, timeout};
 use transfer_engine::Engine;
 
-pub(crate) use self::summary::Summary;
 use crate::{
-    ephemeral_engine::EphemeralEngineFlags, exit::Exit, gflags, service::StopSignals, units,
+    ephemeral_engine::EphemeralEngineFlags, exit::Exit, gflags, output, service::StopSignals, units,
 };
 
 const CLEAR_SCREEN: &str = "\x1b[H\x1b[2J";
@@ -53,11 +52,7 @@ pub(crate) async fn run(args: Args) -> Result<()> {
     let engine = Engine::start(config).await?;
     let shown = args.show(engine.clone()).await;
     engine.shutdown().await;
-    // A reader such as `head` has seen enough.
-    shown.or_else(|error| match error.downcast_ref().map(io::Error::kind) {
-        Some(io::ErrorKind::BrokenPipe) => Ok(()),
-        _ => Err(error),
-    })
+    shown
 }
 
 impl Args {
@@ -74,7 +69,7 @@ impl Args {
             };
         }
         let (master, report) = self.ask(&client, &address).await?;
-        write!(io::stdout(), "{}", self.format(&master, &report))?;
+        let _ = output::stream(self.format(&master, &report)?.as_bytes())?;
         ensure!(!report.donors.is_empty(), Exit::Absent.because(NO_DONOR));
         Ok(())
     }
@@ -87,11 +82,13 @@ impl Args {
         };
         loop {
             let shown = match self.ask(client, address).await {
-                Ok((master, report)) => self.format(&master, &report),
-                Err(error) if self.json => format!("{}\n", json!({"error": error.to_string()})),
-                Err(error) => format!("error: {}\n", error.to_string().escape_debug()),
+                Ok((master, report)) => self.format(&master, &report)?,
+                Err(error) if self.json => output::json_line(&json!({"error": error.to_string()}))?,
+                Err(error) => format!("error: {}\n", one_line(&error.to_string())),
             };
-            write!(io::stdout(), "{before}{shown}{after}")?;
+            if output::stream([before, &shown, after].concat().as_bytes())?.is_break() {
+                return Ok(());
+            }
             sleep(self.interval).await;
         }
     }
@@ -108,10 +105,10 @@ impl Args {
         Ok((leader.unwrap_or_else(|| address.to_string()), report))
     }
 
-    fn format(&self, master: &str, report: &Report) -> String {
+    fn format(&self, master: &str, report: &Report) -> Result<String> {
         match self.json {
-            true => format!("{}\n", format::json(master, report)),
-            false => format::text(master, report),
+            true => output::json_line(&json::report(master, report)),
+            false => Ok(Summary::new(master, report).to_string()),
         }
     }
 }

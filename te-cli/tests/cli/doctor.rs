@@ -7,7 +7,7 @@ use transfer_engine::{Access, Engine, EngineConfig, Protocol};
 use crate::kvferry::{command, report, serve};
 
 /// The report of a run that must find something wrong, and those problems.
-fn unwell(arguments: &str) -> (Value, Vec<String>) {
+fn unhealthy(arguments: &str) -> (Value, Vec<String>) {
     let mut doctor = command(&format!("doctor {arguments} --json --timeout 300ms"));
     let output = doctor.output().unwrap();
     assert_eq!(output.status.code(), Some(5), "{output:?}");
@@ -72,7 +72,7 @@ fn a_cluster_that_works_has_no_problem_even_under_a_running_nodes_settings() {
 fn each_thing_that_does_not_answer_is_a_problem_of_its_own() {
     let port = Port::reserve();
     let closed = port.address();
-    let (_, problems) = unwell(&format!("{closed} --master {closed}"));
+    let (_, problems) = unhealthy(&format!("{closed} --master {closed}"));
     assert!(
         problems[0].contains("cannot reach the master"),
         "{problems:?}"
@@ -80,7 +80,7 @@ fn each_thing_that_does_not_answer_is_a_problem_of_its_own() {
     assert!(problems[1].contains("cannot open"), "{problems:?}");
 
     let (_master, master) = serve("master -port=0 --metrics_port=0");
-    let (report, problems) = unwell(&format!(
+    let (report, problems) = unhealthy(&format!(
         "peer --master {master} --metadata_server redis://{closed}"
     ));
     assert!(
@@ -89,7 +89,7 @@ fn each_thing_that_does_not_answer_is_a_problem_of_its_own() {
     );
     assert!(report["master"].is_object() && report["peer"].is_null());
 
-    let (_, problems) = unwell("--protocol rdma --device_name absent");
+    let (_, problems) = unhealthy("--protocol rdma --device_name absent");
     assert!(
         problems.last().unwrap().contains("cannot start"),
         "{problems:?}"
@@ -123,7 +123,7 @@ fn a_peer_with_a_secret_is_examined_only_with_it() {
     let secret = "KVFERRY_SECRET=correct-horse-battery-staple";
     let target = "bench --mode=target --threads=1 --batch_size=1 --buffer_size=1MiB --protocol=tcp";
     let (_target, peer) = serve(&format!("{secret} {target}"));
-    let (refused, _) = unwell(&peer);
+    let (refused, _) = unhealthy(&peer);
     let advice = refused["findings"][0]["advice"].as_str().unwrap();
     assert!(advice.contains("--secret_file"), "{refused}");
     let (admitted, _) = report(&format!("{secret} doctor {peer} --protocol=tcp"));

@@ -92,7 +92,7 @@ async fn status_counts_what_was_served_and_keeps_a_name_from_driving_the_termina
     let text = String::from_utf8(command(&line).output().unwrap().stdout).unwrap();
     assert!(text.contains("4.0 KiB of 1.0 MiB (0.4%)"), "{text}");
     assert!(text.contains("exists 0.0% of 1, get 50.0% of 2"), "{text}");
-    assert!(text.contains(r"red\u{1b}[31m\n\u{9b}2J"), "{text}");
+    assert!(text.contains(r"red\x1b[31m\x0a\xc2\x9b2J"), "{text}");
     assert!(text.chars().all(|it| it == '\n' || !it.is_control()));
 }
 

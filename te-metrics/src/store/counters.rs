@@ -3,7 +3,7 @@
 use metrics::Unit;
 use parking_lot::Mutex;
 
-use crate::metric::{Counter, Metric};
+use crate::metric::{Counter, Metric, declare};
 
 /// What a master has served since it last [published](Self::publish). Counting takes no lock.
 #[derive(Debug, Default)]
@@ -12,8 +12,11 @@ pub struct MasterCounters {
     singles: [[u64; 2]; KINDS],
     batches: [[u64; 5]; BATCHED_KINDS],
     sizes: Sizes,
-    /// In the order of [`GETS`].
-    gets: [u64; 6],
+    get_keys: u64,
+    memory_hits: u64,
+    memory_hit_bytes: u64,
+    disk_hits: u64,
+    disk_hit_bytes: u64,
     evictions_made: u64,
     allocations_failed: u64,
     repaired_copies: u64,
@@ -86,80 +89,39 @@ static SINGLES: [[Metric<Counter>; 2]; KINDS] = singles!(
 static BATCHES: [[Metric<Counter>; 5]; BATCHED_KINDS] =
     batches!("put_start" "put_end" "put_revoke" "get_replica_list" "exist_key");
 
-static GETS: [Metric<Counter>; 6] = [
-    Metric::new(
-        "total_get_nums_",
-        Unit::Count,
-        [],
-        "Keys that gets asked for.",
-    ),
-    Metric::new("valid_get_nums_", Unit::Count, [], "Keys that gets found."),
-    Metric::new(
-        "mem_cache_hit_nums_",
-        Unit::Count,
-        [],
-        "Keys that gets found in memory.",
-    ),
-    Metric::new(
-        "mem_cache_hit_bytes_total",
-        Unit::Bytes,
-        [],
-        "Bytes that gets found in memory.",
-    ),
-    Metric::new(
-        "file_cache_hit_nums_",
-        Unit::Count,
-        [],
-        "Keys that gets found only on a disk.",
-    ),
-    Metric::new(
-        "file_cache_hit_bytes_total",
-        Unit::Bytes,
-        [],
-        "Bytes that gets found only on a disk.",
-    ),
-];
+declare! {
+    /// Keys that gets asked for.
+    GET_KEYS: Counter of Count = "total_get_nums_";
+    /// Keys that gets found.
+    GET_HITS: Counter of Count = "valid_get_nums_";
+    /// Keys that gets found in memory.
+    MEMORY_HITS: Counter of Count = "mem_cache_hit_nums_";
+    /// Bytes that gets found in memory.
+    MEMORY_HIT_BYTES: Counter of Bytes = "mem_cache_hit_bytes_total";
+    /// Keys that gets found only on a disk.
+    DISK_HITS: Counter of Count = "file_cache_hit_nums_";
+    /// Bytes that gets found only on a disk.
+    DISK_HIT_BYTES: Counter of Bytes = "file_cache_hit_bytes_total";
 
-static EVICTIONS_TRIED: Metric<Counter> = counter!(
-    "attempted_evictions",
-    "Values that found too little free space."
-);
-static EVICTIONS_MADE: Metric<Counter> = counter!(
-    "successful_evictions",
-    "Values for which eviction made room."
-);
-static ALLOCATIONS_FAILED: Metric<Counter> = counter!(
-    "put_start_alloc_failures",
-    "Values refused for lack of space."
-);
+    /// Values that found too little free space.
+    EVICTIONS_TRIED: Counter of Count = "master_attempted_evictions_total";
+    /// Values for which eviction made room.
+    EVICTIONS_MADE: Counter of Count = "master_successful_evictions_total";
+    /// Values refused for lack of space.
+    ALLOCATIONS_FAILED: Counter of Count = "master_put_start_alloc_failures_total";
 
-static REPAIRED_COPIES: Metric<Counter> = counter!(
-    "repaired_copies",
-    "Copies made to replace lost ones or those of a leaving donor."
-);
-static REPAIRED_BYTES: Metric<Counter> = Metric::new(
-    "master_repaired_bytes_total",
-    Unit::Bytes,
-    [],
-    "Bytes of the copies made to replace others.",
-);
+    /// Copies made to replace lost ones or those of a leaving donor.
+    REPAIRED_COPIES: Counter of Count = "master_repaired_copies_total";
+    /// Bytes of the copies made to replace others.
+    REPAIRED_BYTES: Counter of Bytes = "master_repaired_bytes_total";
 
-static SPILLED_BYTES: Metric<Counter> = Metric::new(
-    "master_disk_spilled_bytes_total",
-    Unit::Bytes,
-    [],
-    "Bytes that donors were ordered to write to their disks.",
-);
-static LOADED_BYTES: Metric<Counter> = Metric::new(
-    "master_disk_loaded_bytes_total",
-    Unit::Bytes,
-    [],
-    "Bytes that donors have brought back from their disks.",
-);
-static DISK_FAILURES: Metric<Counter> = counter!(
-    "disk_failures",
-    "Copies that could not be written to a disk, or read back whole."
-);
+    /// Bytes that donors were ordered to write to their disks.
+    SPILLED_BYTES: Counter of Bytes = "master_disk_spilled_bytes_total";
+    /// Bytes that donors have brought back from their disks.
+    LOADED_BYTES: Counter of Bytes = "master_disk_loaded_bytes_total";
+    /// Copies that could not be written to a disk, or read back whole.
+    DISK_FAILURES: Counter of Count = "master_disk_failures_total";
+}
 
 /// From 4 KiB to 64 MiB.
 const SIZE_BOUNDS: [u64; 7] = [
@@ -202,16 +164,11 @@ impl MasterCounters {
         in_memory: impl ExactSizeIterator<Item = u64>,
         on_disk: impl ExactSizeIterator<Item = u64>,
     ) {
-        let (warm, cold) = (in_memory.len() as u64, on_disk.len() as u64);
-        let counts = [
-            keys as u64,
-            warm + cold,
-            warm,
-            in_memory.sum(),
-            cold,
-            on_disk.sum(),
-        ];
-        add(&mut self.gets, counts);
+        self.get_keys += keys as u64;
+        self.memory_hits += in_memory.len() as u64;
+        self.memory_hit_bytes += in_memory.sum::<u64>();
+        self.disk_hits += on_disk.len() as u64;
+        self.disk_hit_bytes += on_disk.sum::<u64>();
     }
 
     /// Counts a value of `len` bytes that was stored.
@@ -254,9 +211,12 @@ impl MasterCounters {
         for (metric, &count) in metrics.zip(singles.iter().chain(batches)) {
             metric.with([]).add(count);
         }
-        for (metric, count) in GETS.iter().zip(self.gets) {
-            metric.with([]).add(count);
-        }
+        GET_KEYS.with([]).add(self.get_keys);
+        GET_HITS.with([]).add(self.memory_hits + self.disk_hits);
+        MEMORY_HITS.with([]).add(self.memory_hits);
+        MEMORY_HIT_BYTES.with([]).add(self.memory_hit_bytes);
+        DISK_HITS.with([]).add(self.disk_hits);
+        DISK_HIT_BYTES.with([]).add(self.disk_hit_bytes);
         let (made, refused) = (self.evictions_made, self.allocations_failed);
         EVICTIONS_TRIED.with([]).add(made + refused);
         EVICTIONS_MADE.with([]).add(made);

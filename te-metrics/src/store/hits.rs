@@ -1,32 +1,20 @@
 //! The master's hit rate, and what it would be in a store of another size.
 
-use metrics::Unit;
+use crate::dynamic::declare_dynamic;
+use crate::metric::declare;
 
-use crate::dynamic::DynamicMetric;
-use crate::metric::{Counter, Metric};
-
-static SERVED: Metric<Counter> = Metric::new(
-    "master_blocks_served_total",
-    Unit::Count,
-    [],
-    "Blocks that were served instead of computed again.",
-);
-static MISSED: Metric<Counter, 1> = Metric::new(
-    "master_blocks_missed_total",
-    Unit::Count,
-    ["cause"],
-    "Blocks that were computed instead of served.",
-);
-static ESTIMATED_HIT_RATIO: DynamicMetric = DynamicMetric::gauge(
-    "master_estimated_hit_ratio",
-    ["capacity_percent"],
-    "The hit rate of the last hour in a store of this share of the present size.",
-);
-static ESTIMATED_CAPACITY: DynamicMetric = DynamicMetric::gauge(
-    "master_estimated_capacity_bytes",
-    ["capacity_percent"],
-    "The memory and disks that such a store would have.",
-);
+declare! {
+    /// Blocks that were served instead of computed again.
+    SERVED: Counter of Count = "master_blocks_served_total";
+    /// Blocks that were computed instead of served.
+    MISSED: Counter of Count = "master_blocks_missed_total" by "cause";
+}
+declare_dynamic! {
+    /// The hit rate of the last hour in a store of this share of the present size.
+    ESTIMATED_HIT_RATIO: gauge = "master_estimated_hit_ratio" by "capacity_percent";
+    /// The memory and disks that such a store would have.
+    ESTIMATED_CAPACITY: gauge = "master_estimated_capacity_bytes" by "capacity_percent";
+}
 
 /// Blocks that requests needed.
 #[derive(Clone, Debug)]

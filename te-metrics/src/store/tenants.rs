@@ -1,70 +1,39 @@
 //! What the master holds and has served for each tenant.
 
 use super::BlockCounts;
-use crate::dynamic::DynamicMetric;
+use crate::dynamic::{DynamicMetric, declare_dynamic};
 
-const TENANT: &str = "tenant_id";
+declare_dynamic! {
+    /// Keys of one tenant.
+    KEYS: gauge = "master_tenant_key_count" by "tenant_id";
+    /// Blocks of one tenant that were served instead of computed again.
+    SERVED: counter = "master_tenant_blocks_served_total" by "tenant_id";
+    /// Blocks of one tenant that were computed instead of served.
+    MISSED: counter = "master_tenant_blocks_missed_total" by "tenant_id", "cause";
+    /// The quota that a tenant was given.
+    REQUESTED: gauge = "mooncake_tenant_quota_requested_bytes" by "tenant_id";
+    /// That quota, scaled down while all of them add up to more than the memory.
+    EFFECTIVE: gauge = "mooncake_tenant_quota_effective_bytes" by "tenant_id";
+    /// Bytes of a tenant's copies in memory.
+    CHARGED: gauge = "mooncake_tenant_quota_charged_bytes" by "tenant_id";
+    /// Keys whose puts were refused for a tenant's quota, or for want of one.
+    REFUSED: counter = "mooncake_tenant_quota_reject_total" by "tenant_id";
+    /// Bytes that left memory to keep a tenant within its quota.
+    EVICTED: counter = "mooncake_tenant_evict_bytes_total" by "tenant_id";
+}
 
 /// Each metric with one series for a tenant, and its value if the tenant has one.
-static FIGURES: [(DynamicMetric, Figure); 7] = [
-    (
-        DynamicMetric::gauge("master_tenant_key_count", [TENANT], "Keys of one tenant."),
-        |it| Some(it.keys),
-    ),
-    (
-        DynamicMetric::counter(
-            "master_tenant_blocks_served_total",
-            [TENANT],
-            "Blocks of one tenant that were served instead of computed again.",
-        ),
-        |it| Some(it.blocks.served),
-    ),
-    (
-        DynamicMetric::gauge(
-            "mooncake_tenant_quota_requested_bytes",
-            [TENANT],
-            "The quota that a tenant was given.",
-        ),
-        |it| it.requested_quota_bytes,
-    ),
-    (
-        DynamicMetric::gauge(
-            "mooncake_tenant_quota_effective_bytes",
-            [TENANT],
-            "That quota, scaled down while all of them add up to more than the memory.",
-        ),
-        |it| it.requested_quota_bytes.and(Some(it.effective_quota_bytes)),
-    ),
-    (
-        DynamicMetric::gauge(
-            "mooncake_tenant_quota_charged_bytes",
-            [TENANT],
-            "Bytes of a tenant's copies in memory.",
-        ),
-        |it| Some(it.charged_bytes),
-    ),
-    (
-        DynamicMetric::counter(
-            "mooncake_tenant_quota_reject_total",
-            [TENANT],
-            "Keys whose puts were refused for a tenant's quota, or for want of one.",
-        ),
-        |it| Some(it.refused_keys),
-    ),
-    (
-        DynamicMetric::counter(
-            "mooncake_tenant_evict_bytes_total",
-            [TENANT],
-            "Bytes that left memory to keep a tenant within its quota.",
-        ),
-        |it| Some(it.quota_evicted_bytes),
-    ),
+static FIGURES: [(&DynamicMetric<1>, Figure); 7] = [
+    (&KEYS, |it| Some(it.keys)),
+    (&SERVED, |it| Some(it.blocks.served)),
+    (&REQUESTED, |it| it.requested_quota_bytes),
+    (&EFFECTIVE, |it| {
+        it.requested_quota_bytes.and(Some(it.effective_quota_bytes))
+    }),
+    (&CHARGED, |it| Some(it.charged_bytes)),
+    (&REFUSED, |it| Some(it.refused_keys)),
+    (&EVICTED, |it| Some(it.quota_evicted_bytes)),
 ];
-static MISSED: DynamicMetric<2> = DynamicMetric::counter(
-    "master_tenant_blocks_missed_total",
-    [TENANT, "cause"],
-    "Blocks of one tenant that were computed instead of served.",
-);
 
 type Figure = fn(&TenantFigures<'_>) -> Option<u64>;
 

@@ -39,6 +39,14 @@ fn a_tenant_has_its_series_under_its_exact_name_until_it_is_gone() {
     assert!(page.contains("# TYPE mooncake_tenant_quota_reject_total counter"));
     assert!(!page.contains(r#"effective_bytes{tenant_id="free"}"#));
 
+    // Spelt out, a name with a mark of direction must not become another tenant's.
+    record_tenants(&[tenant("\u{202e}", None), tenant(r"\xe2\x80\xae", None)]);
+    let page = render().unwrap();
+    for label in [r"\\xe2\\x80\\xae", r"\\\\xe2\\\\x80\\\\xae"] {
+        let series = format!("master_tenant_key_count{{tenant_id=\"{label}\"}}");
+        assert_eq!(value(&page, &series), Some(1.0), "{page}");
+    }
+
     record_tenants(&[]);
     assert!(!render().unwrap().contains("tenant"));
 }

@@ -32,7 +32,7 @@ fuzz_target!(|input: &[u8]| -> Corpus {
         11 => cli::read_masters_file(text),
         12 => cli::read_trace(text),
         13 => cli::read_units(text),
-        14 => cli::read_policy(text),
+        14 => store_master::fuzzing::read_policy_back(text.as_bytes()),
         _ => return Corpus::Reject,
     }
     Corpus::Keep

@@ -1,29 +1,9 @@
-//! A store's report as text for a terminal, and as JSON.
+//! A store's report as JSON.
 
-use serde_json::{Value, json};
-use store_client::{Report, Traffic};
+use serde_json::{Map, Value, json};
+use store_client::{Blocks, Estimate, Miss, Report, Traffic};
 
-use super::summary::{Summary, disk_bytes};
-use crate::hits;
-
-pub(super) fn text(master: &str, report: &Report) -> String {
-    let Summary { facts, tables } = Summary::new(master, report);
-    let facts = facts
-        .iter()
-        .map(|(name, value)| vec![*name, value.as_str()]);
-    let mut text = columns(facts);
-    for table in tables.iter().filter(|table| !table.rows.is_empty()) {
-        let rows = table
-            .rows
-            .iter()
-            .map(|row| row.iter().map(String::as_str).collect());
-        text += "\n";
-        text += &columns([table.heading.clone()].into_iter().chain(rows));
-    }
-    text
-}
-
-pub(super) fn json(master: &str, report: &Report) -> Value {
+pub(super) fn report(master: &str, report: &Report) -> Value {
     let donors = report.donors.iter().map(|donor| {
         json!({
             "name": donor.name,
@@ -52,22 +32,21 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
             "effective_quota_bytes": quota.and(Some(tenant.effective_quota_bytes)),
             "refused_keys": tenant.refused_keys,
             "quota_evicted_bytes": tenant.quota_evicted_bytes,
-            "blocks": hits::blocks_json(tenant.blocks),
+            "blocks": blocks(tenant.blocks),
         })
     });
-    let (disk_used_bytes, disk_capacity_bytes) = disk_bytes(report);
     json!({
         "master": master,
         "version": report.version,
         "used_bytes": report.used_bytes(),
         "capacity_bytes": report.capacity_bytes(),
-        "disk_used_bytes": disk_used_bytes,
-        "disk_capacity_bytes": disk_capacity_bytes,
+        "disk_used_bytes": report.disk_used_bytes(),
+        "disk_capacity_bytes": report.disk_capacity_bytes(),
         "keys": report.keys,
         "evictions": report.evictions,
         "total": traffic(&report.total),
         "recent": traffic(&report.recent),
-        "capacity_curve": hits::curve_json(&report.capacity_curve),
+        "capacity_curve": curve(&report.capacity_curve),
         "tenants": tenants.collect::<Value>(),
         "donors": donors.collect::<Value>(),
         "clients": clients.collect::<Value>(),
@@ -77,7 +56,7 @@ pub(super) fn json(master: &str, report: &Report) -> Value {
 fn traffic(traffic: &Traffic) -> Value {
     json!({
         "seconds": traffic.duration().as_secs_f64(),
-        "blocks": hits::blocks_json(traffic.blocks),
+        "blocks": blocks(traffic.blocks),
         "exists_keys": traffic.exists_keys,
         "exists_hits": traffic.exists_hits,
         "exists_hit_rate": traffic.exists_hit_rate(),
@@ -91,32 +70,31 @@ fn traffic(traffic: &Traffic) -> Value {
     })
 }
 
-/// The `rows` are of one length.
-fn columns<'a>(rows: impl Iterator<Item = Vec<&'a str>>) -> String {
-    let rows = rows.map(|row| row.into_iter().map(inert).collect());
-    let rows: Vec<Vec<String>> = rows.collect();
-    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max();
-    let widths: Vec<_> = (0..rows.first().map_or(0, Vec::len))
-        .flat_map(width)
-        .collect();
-    let line = |row: &Vec<String>| {
-        let pad = |(cell, width): (&String, &usize)| {
-            cell.clone() + &" ".repeat(width - cell.chars().count())
-        };
-        let cells: Vec<_> = row.iter().zip(&widths).map(pad).collect();
-        cells.join("  ").trim_end().to_owned() + "\n"
-    };
-    rows.iter().map(line).collect()
+pub(crate) fn blocks(blocks: Blocks) -> Value {
+    let missed = Miss::ALL.map(|cause| (cause.as_str().to_owned(), blocks.missed(cause).into()));
+    json!({
+        "needed": blocks.needed(),
+        "served": blocks.served,
+        "hit_rate": blocks.hit_rate(),
+        "missed": Map::from_iter(missed),
+    })
 }
 
-/// Spells out what a terminal would obey instead of show.
-fn inert(text: &str) -> String {
-    text.escape_debug().to_string()
+pub(crate) fn curve(curve: &[Estimate]) -> Value {
+    let describe = |estimate: &Estimate| {
+        json!({
+            "percent_of_capacity": estimate.percent_of_capacity,
+            "capacity_bytes": estimate.capacity_bytes,
+            "hit_rate": estimate.hit_rate(),
+        })
+    };
+    curve.iter().map(describe).collect()
 }
 
 #[cfg(test)]
 mod tests {
-    use store_client::{Blocks, Estimate, Miss, TenantReport};
+    use store_client::TenantReport;
+    use store_master::admin::Summary;
 
     use super::*;
 
@@ -141,18 +119,18 @@ mod tests {
         report.capacity_curve = [(50, 4), (100, 5), (200, 7)].map(estimate).into();
         report.tenants.push(tenant);
 
-        let shown = text("master", &report);
+        let shown = Summary::new("master", &report).to_string();
         let words = Vec::from_iter(shown.split_whitespace()).join(" ");
         for part in [
             "Hit rate, in all 50.0% of 10 blocks",
             "Misses, in all 30.0% never stored, 20.0% lost with a donor",
             "Hit rate, last 10 s - Misses",
             "512.0 MiB (0.5x) 40.0% -10.0 points 1.0 GiB (1x) 50.0% - 2.0 GiB (2x) 70.0% +20.0 points",
-            r"team\u{202e} 0 0 B 1.0 KiB (asked 2.0 KiB) 0 50.0% of 10 blocks",
+            r"team\xe2\x80\xae 0 0 B 1.0 KiB (asked 2.0 KiB) 0 50.0% of 10 blocks",
         ] {
             assert!(words.contains(part), "{part}\n{shown}");
         }
-        let shown = json("master", &report);
+        let shown = super::report("master", &report);
         for (pointer, expected) in [
             ("/total/blocks/hit_rate", json!(0.5)),
             ("/recent/blocks/hit_rate", Value::Null),

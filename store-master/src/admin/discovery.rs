@@ -3,13 +3,14 @@
 use std::{collections::BTreeMap, sync::Arc};
 
 use axum::{
-    Json,
     extract::State,
     http::{HeaderMap, StatusCode, header::HOST},
 };
-use serde_json::{Value, json};
-use store_master::Master;
-use transfer_engine::PeerAddress;
+use serde_json::json;
+use transport_core::PeerAddress;
+
+use super::reply::Json;
+use crate::Master;
 
 const HTTP_PORT: u16 = 80;
 
@@ -17,7 +18,7 @@ const HTTP_PORT: u16 = 80;
 pub(super) async fn targets(
     State(master): State<Arc<Master>>,
     headers: HeaderMap,
-) -> Result<Json<Value>, (StatusCode, &'static str)> {
+) -> Result<Json, (StatusCode, &'static str)> {
     // The address that brought Prometheus here works, whatever the port is bound to or behind.
     let host = headers.get(HOST).and_then(|host| host.to_str().ok());
     let own = host.and_then(|host| PeerAddress::with_default_port(host, HTTP_PORT).ok());

@@ -1,46 +1,49 @@
 //! Mooncake's policy of quotas, as text.
 
-use anyhow::{Context, Result, bail, ensure};
 use serde_json::json;
-use store_master::{Quotas, Tenant};
 use store_protocol::limits::MAX_TENANTS;
 
 use super::yaml::{self, Node};
+use crate::{Quotas, Tenant, admin::error::PolicyError};
 
+pub(super) const MAX_BYTES: usize = 1 << 20;
 /// As in Mooncake.
 pub(super) const MAX_QUOTA: u64 = i64::MAX as u64;
 /// Each is 1,024 times the one before, as in Mooncake.
 const PREFIXES: [&str; 5] = ["", "K", "M", "G", "T"];
 
-pub(crate) fn parse(text: &str) -> Result<Quotas> {
-    let [policy] = &yaml::documents(text)?[..] else {
-        bail!("it must hold one policy, at the least `version: 1` and `tenants: []`");
+pub(crate) fn parse(bytes: &[u8]) -> Result<Quotas, PolicyError> {
+    let invalid = |reason: &str| PolicyError::invalid(None, reason);
+    if bytes.len() > MAX_BYTES {
+        return Err(invalid(&format!("it is longer than {MAX_BYTES} bytes")));
+    }
+    let text = str::from_utf8(bytes).map_err(|_| invalid("it is not UTF-8; save it as that"))?;
+    let [policy] = &yaml::documents(text.trim_start_matches('\u{feff}'))?[..] else {
+        let reason = "it must hold one policy, at the least `version: 1` and `tenants: []`";
+        return Err(invalid(reason));
     };
     let [version, tenants] = policy.fields(["version", "tenants"])?;
-    let (line, version) = (version.line, version.text("the version")?);
-    ensure!(
-        version == "1",
-        "line {line}: the version is {version:?}, and only 1 is known"
-    );
+    let number = version.text("the version")?;
+    if number != "1" {
+        return Err(version.error(format!("the version is {number:?}, and only 1 is known")));
+    }
 
     let mut quotas = Quotas::new();
     for entry in tenants.list("`tenants`")? {
         let [name, quota] = entry.fields(["name", "quota"])?;
-        let (line, name) = (name.line, name.text("a name")?);
-        let tenant: Tenant = (name.parse()).with_context(|| format!("line {line}: {name:?}"))?;
-        let earlier = quotas.insert(tenant, bytes(quota)?);
-        ensure!(
-            earlier.is_none(),
-            "line {line}: the tenant {name:?} is there twice"
-        );
+        let text = name.text("a name")?;
+        let tenant =
+            (text.parse::<Tenant>()).map_err(|it| name.error(format!("{text:?}: {it}")))?;
+        if quotas.insert(tenant, quota_bytes(quota)?).is_some() {
+            return Err(name.error(format!("the tenant {text:?} is there twice")));
+        }
     }
     // The default tenant always has a place at the master.
-    ensure!(
-        quotas.len() < MAX_TENANTS,
-        "it has more than {} tenants",
-        MAX_TENANTS - 1
-    );
-    Ok(quotas)
+    let most = MAX_TENANTS - 1;
+    match quotas.len() <= most {
+        true => Ok(quotas),
+        false => Err(invalid(&format!("it has more than {most} tenants"))),
+    }
 }
 
 pub(crate) fn render(quotas: &Quotas) -> String {
@@ -56,7 +59,7 @@ pub(crate) fn render(quotas: &Quotas) -> String {
     format!("version: 1\ntenants:\n{}", entries.collect::<String>())
 }
 
-fn bytes(quota: &Node) -> Result<u64> {
+fn quota_bytes(quota: &Node) -> Result<u64, PolicyError> {
     let text = quota.text("a quota")?.trim();
     let (digits, unit) = text.split_at(text.bytes().take_while(u8::is_ascii_digit).count());
     let unit = unit.trim_start().to_ascii_uppercase();
@@ -72,18 +75,21 @@ fn bytes(quota: &Node) -> Result<u64> {
         .position(is_unit)
         .map(|power| 1 << (10 * power));
     let bytes = scale.and_then(|scale| digits.parse::<u64>().ok()?.checked_mul(scale));
-    (bytes.filter(|bytes| (1..=MAX_QUOTA).contains(bytes))).with_context(|| {
-        format!(
-            "line {}: the quota {text:?} must be a whole number with B, KB, MB, GB, TB or no unit, \
-             such as 200GB, from 1 byte to below 2^63",
-            quota.line
-        )
+    (bytes.filter(|bytes| (1..=MAX_QUOTA).contains(bytes))).ok_or_else(|| {
+        quota.error(format!(
+            "the quota {text:?} must be a whole number with B, KB, MB, GB, TB or no unit, \
+             such as 200GB, from 1 byte to below 2^63"
+        ))
     })
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    fn parse(text: &str) -> Result<Quotas, PolicyError> {
+        super::parse(text.as_bytes())
+    }
 
     fn quotas(entries: &[(&str, u64)]) -> Quotas {
         let entry = |&(name, bytes): &(&str, u64)| (name.parse().unwrap(), bytes);
@@ -164,7 +170,7 @@ mod tests {
             mistakes.push((policy("a", quota), "line 4: the quota"));
         }
         for (text, cause) in mistakes {
-            let error = format!("{:#}", parse(&text).unwrap_err());
+            let error = parse(&text).unwrap_err().to_string();
             assert!(error.contains(cause), "{error}");
         }
     }

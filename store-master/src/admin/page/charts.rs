@@ -2,10 +2,9 @@
 
 use bytesize::ByteSize;
 use maud::{Markup, html};
-use store_master::{Blocks, Estimate, Miss, Report, Traffic};
 
 use super::plot::{Line, Plot, Point};
-use crate::hits;
+use crate::{Blocks, Estimate, Miss, Report, Traffic, admin::hits};
 
 /// The time axis takes the first of these that holds the history, so a young master's is legible.
 const SPANS_IN_MINUTES: [u64; 4] = [2, 10, 30, 60];

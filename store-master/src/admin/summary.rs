@@ -1,26 +1,31 @@
 //! A store's report in words, as the terminal and the status page both show it.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use bytesize::ByteSize;
-use store_client::{Report, TenantReport, Traffic};
+use te_net::text::escaped;
 
-use crate::hits;
+use super::hits;
+use crate::{Report, TenantReport, Traffic};
 
-/// What is said of a store, with names as their owners gave them.
-pub(crate) struct Summary {
-    pub(crate) facts: Vec<(&'static str, String)>,
-    pub(crate) tables: [Table; 4],
+/// A [`Report`] in words. It displays as `kvferry status` prints it, with names made safe to print.
+#[derive(Debug)]
+pub struct Summary {
+    pub(super) facts: Vec<(&'static str, String)>,
+    /// Those that have rows.
+    pub(super) tables: Vec<Table>,
 }
 
-pub(crate) struct Table {
-    pub(crate) heading: Vec<&'static str>,
-    pub(crate) rows: Vec<Vec<String>>,
+#[derive(Debug)]
+pub(super) struct Table {
+    pub(super) heading: Vec<&'static str>,
+    pub(super) rows: Vec<Vec<String>>,
 }
 
 impl Summary {
-    pub(crate) fn new(master: &str, report: &Report) -> Self {
-        let (version, recent) = (&report.version, &report.recent);
+    /// Words the `report` of the master at the address `master`.
+    pub fn new(master: &str, report: &Report) -> Self {
+        let (master, version, recent) = (escaped(master), escaped(&report.version), &report.recent);
         let term = Duration::from_secs(report.total.duration().as_secs());
         let term = humantime::format_duration(term);
         let rate = |bytes: f64| format!("{}/s", ByteSize(bytes as u64));
@@ -30,7 +35,7 @@ impl Summary {
             rate(recent.put_bytes_per_second())
         );
         let memory = fullness(report.used_bytes(), report.capacity_bytes());
-        let (disk_used, disk_capacity) = disk_bytes(report);
+        let disk = fullness(report.disk_used_bytes(), report.disk_capacity_bytes());
         let mut facts = vec![
             (
                 "Master",
@@ -40,10 +45,7 @@ impl Summary {
                 "Memory",
                 memory.unwrap_or_else(|| "none; start a `kvferry node`".to_owned()),
             ),
-            (
-                "Disk",
-                fullness(disk_used, disk_capacity).unwrap_or_else(|| "none".to_owned()),
-            ),
+            ("Disk", disk.unwrap_or_else(|| "none".to_owned())),
             (
                 "Keys",
                 format!("{} held, {} evicted", report.keys, report.evictions),
@@ -58,18 +60,36 @@ impl Summary {
         if report.capacity_curve.is_empty() {
             facts.push(("With more memory", hits::NO_ESTIMATE.to_owned()));
         }
-        let tables = [curve, tenants, donors, clients].map(|table| table(report));
+        let mut tables = Vec::from([curve, tenants, donors, clients].map(|table| table(report)));
+        tables.retain(|table| !table.rows.is_empty());
         Self { facts, tables }
     }
 }
 
-/// What is used of all the donors' disks, and their capacity.
-pub(super) fn disk_bytes(report: &Report) -> (u64, u64) {
-    report.donors.iter().fold((0, 0), |(used, capacity), it| {
-        (
-            used.saturating_add(it.disk_used_bytes),
-            capacity.saturating_add(it.disk_capacity_bytes),
-        )
+impl fmt::Display for Summary {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let facts = self.facts.iter().map(|(name, value)| vec![*name, value]);
+        write_columns(f, facts.collect())?;
+        for Table { heading, rows } in &self.tables {
+            let rows = rows.iter().map(|row| row.iter().map(|it| &**it).collect());
+            writeln!(f)?;
+            write_columns(f, [heading.clone()].into_iter().chain(rows).collect())?;
+        }
+        Ok(())
+    }
+}
+
+/// There is at least one of the `rows`, and all are of one length.
+fn write_columns(f: &mut fmt::Formatter<'_>, rows: Vec<Vec<&str>>) -> fmt::Result {
+    let width = |at: usize| rows.iter().map(|row| row[at].chars().count()).max();
+    let widths: Vec<_> = (0..rows[0].len()).flat_map(width).collect();
+    rows.iter().try_for_each(|row| {
+        // Not by a format's width, which panics past 65,535.
+        let pad = |(cell, width): (&&str, &usize)| {
+            cell.to_string() + &" ".repeat(width - cell.chars().count() + 2)
+        };
+        let line: String = row.iter().zip(&widths).map(pad).collect();
+        writeln!(f, "{}", line.trim_end())
     })
 }
 
@@ -100,7 +120,7 @@ fn curve(report: &Report) -> Table {
 fn tenants(report: &Report) -> Table {
     let rows = report.tenants.iter().map(|tenant| {
         vec![
-            tenant.name.clone(),
+            escaped(&tenant.name),
             tenant.keys.to_string(),
             ByteSize(tenant.charged_bytes).to_string(),
             quota(tenant),
@@ -131,7 +151,7 @@ fn donors(report: &Report) -> Table {
         let memory = fullness(donor.used_bytes, donor.capacity_bytes);
         let disk = fullness(donor.disk_used_bytes, donor.disk_capacity_bytes);
         let [memory, disk] = [memory, disk].map(|it| it.unwrap_or_else(|| "-".to_owned()));
-        vec![donor.name.clone(), donor.address.clone(), memory, disk]
+        vec![escaped(&donor.name), escaped(&donor.address), memory, disk]
     });
     Table {
         heading: vec!["Donor", "Address", "Memory", "Disk"],
@@ -142,11 +162,8 @@ fn donors(report: &Report) -> Table {
 fn clients(report: &Report) -> Table {
     let rows = report.clients.iter().map(|client| {
         let metrics = client.metrics_address.as_deref().unwrap_or("-");
-        vec![
-            client.name.clone(),
-            metrics.to_owned(),
-            client.queue_pairs.to_string(),
-        ]
+        let queue_pairs = client.queue_pairs.to_string();
+        vec![escaped(&client.name), escaped(metrics), queue_pairs]
     });
     Table {
         heading: vec!["Client", "Metrics", "Queue pairs"],

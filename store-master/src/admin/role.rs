@@ -3,30 +3,29 @@
 use std::{sync::Arc, time::Duration};
 
 use axum::{
-    Json, Router,
+    Router,
     extract::{Request, State},
     http::StatusCode,
     middleware::Next,
     response::{IntoResponse, Response},
     routing::get,
 };
-use serde_json::{Value, json};
-use store_master::{Master, MasterAddress};
+use serde_json::json;
 use tokio::time::timeout;
 
+use super::reply::Json;
+use crate::Master;
+
 /// How long `/leader` waits for the election's store.
-const LEADER_WAIT: Duration = Duration::from_millis(500);
-const STORE_WAIT: Duration = Duration::from_secs(5);
+const LEADER_TIMEOUT: Duration = Duration::from_millis(500);
+const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 
-type Candidate = State<(Arc<Master>, Option<MasterAddress>)>;
-
-pub(super) fn routes(master: Arc<Master>, election: Option<MasterAddress>) -> Router {
+pub(super) fn routes() -> Router<Arc<Master>> {
     Router::new()
         .route("/health", get(health))
         .route("/role", get(role))
         .route("/ha_status", get(status))
         .route("/leader", get(leader))
-        .with_state((master, election))
 }
 
 /// Keeps a missing index from passing for an empty one, even if the term ends during the request.
@@ -45,7 +44,7 @@ pub(super) async fn require_leader(
     (StatusCode::SERVICE_UNAVAILABLE, advice).into_response()
 }
 
-async fn health(State((master, _)): Candidate) -> Json<Value> {
+async fn health(State(master): State<Arc<Master>>) -> Json {
     let leads = master.is_leader();
     let (role, state) = role_and_state(leads);
     Json(json!({
@@ -58,23 +57,23 @@ async fn health(State((master, _)): Candidate) -> Json<Value> {
     }))
 }
 
-async fn role(State((master, _)): Candidate) -> &'static str {
+async fn role(State(master): State<Arc<Master>>) -> &'static str {
     role_and_state(master.is_leader()).0
 }
 
-async fn status(State((master, _)): Candidate) -> &'static str {
+async fn status(State(master): State<Arc<Master>>) -> &'static str {
     role_and_state(master.is_leader()).1
 }
 
-async fn leader(State((master, election)): Candidate) -> Json<Value> {
-    let address = match election {
+async fn leader(State(master): State<Arc<Master>>) -> Json {
+    let address = match master.election.clone() {
         Some(election) if !master.is_leader() => {
             // It goes on after the answer, or it would never give up on a frozen member of etcd.
             let asking =
                 tokio::spawn(
-                    async move { timeout(STORE_WAIT, election.resolve()).await.ok()?.ok() },
+                    async move { timeout(STORE_TIMEOUT, election.resolve()).await.ok()?.ok() },
                 );
-            let named = timeout(LEADER_WAIT, asking).await;
+            let named = timeout(LEADER_TIMEOUT, asking).await;
             named.ok().and_then(Result::ok).flatten()
         }
         _ => master.advertised_address().map(str::to_owned),

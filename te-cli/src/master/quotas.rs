@@ -1,18 +1,10 @@
-//! Tenants' quotas: Mooncake's flags, policy and routes.
+//! The flags of tenants' quotas.
 
-mod connector;
-mod keeper;
-pub(crate) mod policy;
-mod routes;
-mod yaml;
-
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use clap::ValueEnum;
+use store_master::admin::QuotaPolicy;
 
-use self::{connector::Connector, keeper::Loaded};
-pub(super) use self::{keeper::Keeper, routes::routes};
-use super::election::given;
-use crate::gflags;
+use crate::gflags::{self, given};
 
 #[derive(Debug, clap::Args)]
 #[command(rename_all = "snake_case", mut_args = gflags::boolean)]
@@ -42,10 +34,10 @@ impl QuotaFlags {
     }
 
     /// The policy, if the master is to have quotas.
-    pub(super) async fn load(&self, cluster: &str) -> Result<Option<Loaded>> {
+    pub(super) async fn load(&self, cluster: &str) -> Result<Option<QuotaPolicy>> {
         let kind = self.tenant_quota_connector_type;
         let place = given(&self.tenant_quota_connector_uri);
-        let connector = match (self.enable_multi_tenants, kind, place) {
+        let policy = match (self.enable_multi_tenants, kind, place) {
             (false, ConnectorType::File, None) => return Ok(None),
             (false, ..) => bail!(
                 "--tenant_quota_connector_type and --tenant_quota_connector_uri would limit \
@@ -55,11 +47,11 @@ impl QuotaFlags {
                 "--enable_multi_tenants needs the quotas' policy in --tenant_quota_connector_uri; \
                  tenants have their own keys without either"
             ),
-            (true, ConnectorType::File, Some(path)) => Connector::File(path.into()),
+            (true, ConnectorType::File, Some(path)) => QuotaPolicy::from_file(path).await?,
             (true, ConnectorType::Etcd, Some(members)) => {
-                Connector::etcd(members, cluster).context("--tenant_quota_connector_uri")?
+                QuotaPolicy::from_etcd(members, cluster).await?
             }
         };
-        Loaded::read(connector).await.map(Some)
+        Ok(Some(policy))
     }
 }

@@ -1,68 +1,52 @@
 //! The admin port's routes. Most are Mooncake's, which dashboards and SGLang's `check_server` ask.
 
-use std::{convert::Infallible, sync::Arc};
+use std::sync::Arc;
 
 use axum::{
-    Json, Router,
-    extract::{FromRequestParts, Query, State},
+    Router,
+    extract::{FromRequestParts, Query, Request, State},
     http::{StatusCode, request::Parts},
-    middleware::from_fn_with_state,
+    middleware::{Next, from_fn_with_state},
+    response::{IntoResponse, Response},
     routing::{get, post},
 };
 use bytesize::ByteSize;
-use hyper_util::service::TowerToHyperService;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
-use store_master::{Master, MasterAddress, Secret, Stat, Tenant};
-use te_net::{Listener, http};
+use te_net::{http::Authorizer, text::escaped};
 
 use super::{
-    discovery, events, page,
-    quotas::{self, Keeper},
-    reply::{self, Failure, NOT_FOUND},
+    discovery, page,
+    quotas::{self, QuotaSync},
+    reply::{self, ApiError, Json, NOT_FOUND},
     role,
 };
-use crate::http::gate;
+use crate::{Master, Stat, Tenant};
 
 const MAX_LISTED_KEYS: usize = 1_000_000;
 
 type Store = State<Arc<Master>>;
-type Refusal = (StatusCode, String);
+type TextError = (StatusCode, String);
 
-pub(super) async fn serve(
-    listener: Listener,
-    on_loopback: Option<Listener>,
-    master: Arc<Master>,
-    quotas: Option<Arc<Keeper>>,
-    election: Option<MasterAddress>,
-    secret: Option<Secret>,
-) -> Infallible {
-    let private = gate::guard(private_routes(&master, quotas), secret);
-    let routes = open_routes(&master, election).merge(private);
-    let routes = TowerToHyperService::new(routes);
-    let again = on_loopback
-        .as_ref()
-        .map(|it| http::serve(it, routes.clone()));
-    tokio::select! {
-        never = http::serve(&listener, routes) => never,
-        Some(never) = async { Some(again?.await) } => never,
-    }
+pub(super) fn router(master: Arc<Master>, quotas: Option<Arc<QuotaSync>>) -> Router {
+    let routes = open_routes(&master).merge(private_routes(&master, quotas));
+    routes.with_state(master)
 }
 
 /// What Prometheus, health checks and SGLang ask. None tells of a key or changes anything.
-fn open_routes(master: &Arc<Master>, election: Option<MasterAddress>) -> Router {
+fn open_routes(master: &Arc<Master>) -> Router<Arc<Master>> {
     Router::new()
         .route("/get_all_segments", get(segment_names))
         .route_layer(from_fn_with_state(master.clone(), role::require_leader))
         .route("/metrics", get(metrics))
         .route("/metrics/summary", get(summary))
-        .route("/kv_events/status", get(events::status))
+        .route("/kv_events/status", get(event_status))
         .route("/service_discovery", get(discovery::targets))
-        .with_state(master.clone())
-        .merge(role::routes(master.clone(), election))
+        .merge(role::routes())
 }
 
-fn private_routes(master: &Arc<Master>, quotas: Option<Arc<Keeper>>) -> Router {
+fn private_routes(master: &Arc<Master>, quotas: Option<Arc<QuotaSync>>) -> Router<Arc<Master>> {
+    let authorizer = Arc::new(Authorizer::new(&master.admission));
     Router::new()
         .route("/get_segments_detail", get(segment_details))
         .route("/query_segment", get(query_segment))
@@ -73,10 +57,17 @@ fn private_routes(master: &Arc<Master>, quotas: Option<Arc<Keeper>>) -> Router {
         .route("/api/v1/tenant_quotas", quotas::routes(quotas))
         .route_layer(from_fn_with_state(master.clone(), role::require_leader))
         .route("/", get(page::show))
-        .with_state(master.clone())
+        .route_layer(from_fn_with_state(authorizer, authorize))
 }
 
-async fn metrics() -> Result<String, Refusal> {
+async fn authorize(authorizer: State<Arc<Authorizer>>, request: Request, next: Next) -> Response {
+    match authorizer.refusal(&request) {
+        Some(refusal) => refusal.into_response(),
+        None => next.run(request).await,
+    }
+}
+
+async fn metrics() -> Result<String, TextError> {
     te_metrics::render().map_err(internal)
 }
 
@@ -93,16 +84,23 @@ async fn summary(State(master): Store) -> String {
     )
 }
 
-async fn segment_names(State(master): Store) -> String {
-    lines(
-        master
-            .segments()
-            .iter()
-            .map(|segment| segment.name.as_bytes()),
-    )
+async fn event_status(State(master): Store) -> Json {
+    let counts = master.kv_event_counts();
+    Json(json!({
+        "enabled": master.kv_events_address().is_some(),
+        "subscribers": counts.subscribers,
+        "published_batches": counts.published_batches,
+        "published_events": counts.published_events,
+        "dropped_events": counts.dropped_events,
+        "skipped_unparsed_keys": counts.skipped_events,
+    }))
 }
 
-async fn segment_details(State(master): Store) -> Json<Value> {
+async fn segment_names(State(master): Store) -> String {
+    lines(master.segments().iter().map(|segment| &segment.name))
+}
+
+async fn segment_details(State(master): Store) -> Json {
     let segments = master.segments();
     let details = segments.iter().map(|segment| {
         json!({
@@ -125,41 +123,35 @@ struct OneSegment {
 
 async fn query_segment(
     State(master): Store,
-    Query(asked): Query<OneSegment>,
-) -> Result<String, Refusal> {
-    let found = master
-        .segments()
-        .into_iter()
-        .find(|segment| segment.name == asked.segment);
-    let segment = found.ok_or((
-        StatusCode::NOT_FOUND,
-        "There is no such segment.\n".to_owned(),
-    ))?;
-    let (name, used, capacity) = (
-        lines([segment.name.as_bytes()]),
-        segment.used,
-        segment.capacity,
-    );
+    Query(params): Query<OneSegment>,
+) -> Result<String, TextError> {
+    let mut segments = master.segments().into_iter();
+    let found = segments.find(|segment| segment.name == params.segment);
+    let segment = found.ok_or((StatusCode::NOT_FOUND, "There is no such segment.\n".into()))?;
+    let (name, used, capacity) = (escaped(segment.name), segment.used, segment.capacity);
     Ok(format!(
-        "{name}Used(bytes): {used}\nCapacity(bytes) : {capacity}\n"
+        "{name}\nUsed(bytes): {used}\nCapacity(bytes) : {capacity}\n"
     ))
 }
 
 /// The tenant that `?tenant_id=` names, or else the default one.
-struct Whose(Tenant);
+struct TenantParam(Tenant);
 
-impl<S: Sync> FromRequestParts<S> for Whose {
-    type Rejection = Failure;
+impl<S: Sync> FromRequestParts<S> for TenantParam {
+    type Rejection = ApiError;
 
-    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, Failure> {
+    async fn from_request_parts(request: &mut Parts, _: &S) -> Result<Self, ApiError> {
         let name = reply::tenant_id(&request.uri)?;
         Ok(Self(name.unwrap_or_default().parse()?))
     }
 }
 
-async fn all_keys(State(master): Store, Whose(tenant): Whose) -> Result<String, Refusal> {
+async fn all_keys(
+    State(master): Store,
+    TenantParam(tenant): TenantParam,
+) -> Result<String, TextError> {
     let list = move || match master.tenant(tenant).keys(MAX_LISTED_KEYS + 1) {
-        keys if keys.len() <= MAX_LISTED_KEYS => Ok(lines(keys.iter().map(Vec::as_slice))),
+        keys if keys.len() <= MAX_LISTED_KEYS => Ok(lines(keys)),
         _ => Err((
             StatusCode::PAYLOAD_TOO_LARGE,
             format!("There are more than {MAX_LISTED_KEYS} keys.\n"),
@@ -175,13 +167,13 @@ struct OneKey {
 
 async fn query_key(
     State(master): Store,
-    Whose(tenant): Whose,
-    Query(asked): Query<OneKey>,
-) -> Result<Json<Value>, Failure> {
+    TenantParam(tenant): TenantParam,
+    Query(params): Query<OneKey>,
+) -> Result<Json, ApiError> {
     let stat = master
         .tenant(tenant)
-        .stat(asked.key)
-        .ok_or(Failure::NotFound)?;
+        .stat(params.key)
+        .ok_or(ApiError::NotFound)?;
     Ok(reply::success(copies(&stat)))
 }
 
@@ -192,9 +184,9 @@ struct ManyKeys {
 
 async fn query_keys(
     State(master): Store,
-    Whose(tenant): Whose,
-    Query(asked): Query<ManyKeys>,
-) -> Json<Value> {
+    TenantParam(tenant): TenantParam,
+    Query(params): Query<ManyKeys>,
+) -> Json {
     let keys = master.tenant(tenant);
     let describe = |key: &str| {
         let values = keys.stat(key).as_ref().map(copies);
@@ -204,7 +196,7 @@ async fn query_keys(
             json!({"ok": values.is_some(), "error": error, "values": values}),
         )
     };
-    reply::success(asked.keys.split(',').map(describe).collect::<Map<_, _>>())
+    reply::success(params.keys.split(',').map(describe).collect::<Map<_, _>>())
 }
 
 #[derive(Deserialize)]
@@ -215,11 +207,11 @@ struct Removal {
 
 async fn remove_all(
     State(master): Store,
-    Whose(tenant): Whose,
-    Query(asked): Query<Removal>,
-) -> Result<Json<Value>, Failure> {
-    let removed = master.tenant(tenant).remove_all(asked.force).await;
-    let removed = removed.map_err(Failure::Unfinished)?;
+    TenantParam(tenant): TenantParam,
+    Query(params): Query<Removal>,
+) -> Result<Json, ApiError> {
+    let removed = master.tenant(tenant).remove_all(params.force).await;
+    let removed = removed.map_err(ApiError::Unfinished)?;
     Ok(Json(json!({"success": true, "removed_count": removed})))
 }
 
@@ -229,16 +221,10 @@ fn copies(stat: &Stat) -> Value {
 }
 
 /// One name to a line, even if it holds a line break.
-fn lines<'a>(names: impl IntoIterator<Item = &'a [u8]>) -> String {
-    let line = |name| {
-        String::from_utf8_lossy(name)
-            .replace('\n', "\\n")
-            .replace('\r', "\\r")
-            + "\n"
-    };
-    names.into_iter().map(line).collect()
+fn lines(names: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    names.into_iter().map(|name| escaped(name) + "\n").collect()
 }
 
-fn internal(error: impl ToString) -> Refusal {
+fn internal(error: impl ToString) -> TextError {
     (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
 }

@@ -3,15 +3,18 @@
 
 use std::{collections::BTreeMap, str::Chars};
 
-use anyhow::{Result, bail, ensure};
 use yaml_rust2::{Event, parser::Parser, scanner::TScalarStyle};
+
+use crate::admin::error::PolicyError;
+
+type Result<T> = std::result::Result<T, PolicyError>;
 
 const MAX_DEPTH: usize = 8;
 const MAX_ALIASED_BYTES: usize = 256;
 
 #[derive(Debug)]
 pub(super) struct Node {
-    pub(super) line: usize,
+    line: usize,
     value: Value,
 }
 
@@ -46,9 +49,12 @@ impl Reader<'_> {
     fn nodes(&mut self, depth: usize) -> Result<Vec<Node>> {
         let mut nodes = Vec::new();
         loop {
-            let (event, mark) = self.parser.next_token()?;
+            let (event, mark) = (self.parser.next_token())
+                .map_err(|it| PolicyError::invalid(it.marker().line(), it.info()))?;
             let line = mark.line();
-            ensure!(depth <= MAX_DEPTH, "line {line} is nested too deeply");
+            if depth > MAX_DEPTH {
+                return Err(PolicyError::invalid(line, "it is nested too deeply"));
+            }
             let value = match event {
                 Event::SequenceEnd | Event::MappingEnd | Event::StreamEnd => return Ok(nodes),
                 Event::SequenceStart(..) => Value::List(self.nodes(depth + 1)?),
@@ -60,10 +66,11 @@ impl Reader<'_> {
                     }
                     Value::Text(text)
                 }
-                Event::Alias(anchor) => match self.anchors.get(&anchor) {
-                    Some(text) => Value::Text(text.clone()),
-                    None => bail!("line {line}: an alias may stand only for one short value"),
-                },
+                Event::Alias(anchor) => {
+                    let reason = "an alias may stand only for one short value";
+                    let text = self.anchors.get(&anchor).cloned();
+                    Value::Text(text.ok_or_else(|| PolicyError::invalid(line, reason))?)
+                }
                 _ => continue,
             };
             nodes.push(Node { line, value });
@@ -72,11 +79,15 @@ impl Reader<'_> {
 }
 
 impl Node {
+    pub(super) fn error(&self, reason: String) -> PolicyError {
+        PolicyError::invalid(self.line, reason)
+    }
+
     pub(super) fn text(&self, what: &str) -> Result<&str> {
         match &self.value {
             Value::Text(text) if !text.is_empty() => Ok(text),
-            Value::Text(_) | Value::Null => bail!("line {}: {what} is empty", self.line),
-            _ => bail!("line {}: {what} must be one value", self.line),
+            Value::Text(_) | Value::Null => Err(self.error(format!("{what} is empty"))),
+            _ => Err(self.error(format!("{what} must be one value"))),
         }
     }
 
@@ -84,7 +95,7 @@ impl Node {
         match &self.value {
             Value::List(items) => Ok(items),
             Value::Null => Ok(&[]),
-            _ => bail!("line {}: {what} must be a list", self.line),
+            _ => Err(self.error(format!("{what} must be a list"))),
         }
     }
 
@@ -92,22 +103,21 @@ impl Node {
     pub(super) fn fields(&self, names: [&str; 2]) -> Result<[&Self; 2]> {
         let expected = || format!("expected `{}:` and `{}:`", names[0], names[1]);
         let Value::Mapping(nodes) = &self.value else {
-            bail!("line {}: {}", self.line, expected());
+            return Err(self.error(expected()));
         };
         let mut found = [None; 2];
         for [key, value] in nodes.as_chunks().0 {
-            let (line, key) = (key.line, key.text("a key")?);
-            let Some(at) = names.iter().position(|it| it.eq_ignore_ascii_case(key)) else {
-                bail!("line {line}: {}, not {key:?}", expected());
+            let name = key.text("a key")?;
+            let Some(at) = names.iter().position(|it| it.eq_ignore_ascii_case(name)) else {
+                return Err(key.error(format!("{}, not {name:?}", expected())));
             };
-            ensure!(
-                found[at].replace(value).is_none(),
-                "line {line}: {key:?} is there twice"
-            );
+            if found[at].replace(value).is_some() {
+                return Err(key.error(format!("{name:?} is there twice")));
+            }
         }
         match found {
             [Some(first), Some(second)] => Ok([first, second]),
-            _ => bail!("line {}: {}, and one is missing", self.line, expected()),
+            _ => Err(self.error(expected() + ", and one is missing")),
         }
     }
 }

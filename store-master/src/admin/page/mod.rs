@@ -13,9 +13,10 @@ use axum::{
 use bytesize::ByteSize;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 use serde::Deserialize;
-use store_master::{Master, Report, Tenant};
+use te_net::text::escaped;
 
-use crate::{output::escaped, status::Summary};
+use super::summary::Summary;
+use crate::{Master, Report, Tenant};
 
 /// Nothing runs and nothing is fetched, even if a name got past the escaping.
 const POLICY: &str = "default-src 'none'; style-src 'unsafe-inline'; form-action 'self'; \
@@ -75,11 +76,11 @@ fn store(master: &Master, report: &Report, search: &Search) -> Markup {
         }
         @if !search.key.is_empty() { p #finding { (finding(master, search)) } }
         (charts::all(report))
-        @for table in tables.iter().filter(|table| !table.rows.is_empty()) {
+        @for table in tables {
             div.wide {
                 table {
                     tr { @for name in &table.heading { th scope="col" { (name) } } }
-                    @for row in &table.rows { tr { @for cell in row { td { (escaped(cell)) } } } }
+                    @for row in &table.rows { tr { @for cell in row { td { (cell) } } } }
                 }
             }
         }
