@@ -15,11 +15,11 @@ use transport_rdma::RdmaTransport;
 use transport_tcp::{TcpConfig, TcpTransport};
 
 use crate::{
-    Admission, EngineConfig, Protocol, Region, SegmentDescriptor, TransferError, mailbox::Mailbox,
-    ports,
+    Admission, EngineConfig, Protocol, Region, SegmentDescriptor, TransferError,
+    notify::NotifyQueue, ports,
 };
 
-/// What peers see of an engine: its transports, acting as one, and its mailbox.
+/// What peers see of an engine: its transports, acting as one, and its notifies.
 #[derive(Debug)]
 pub(crate) struct Node {
     pub(crate) identity: Identity,
@@ -28,7 +28,7 @@ pub(crate) struct Node {
     /// One of them, for what no other transport has.
     #[cfg(feature = "rdma")]
     pub(crate) rdma: Option<Arc<RdmaTransport>>,
-    pub(crate) mailbox: Mailbox,
+    pub(crate) notifies: NotifyQueue,
     pub(crate) note: Mutex<Option<String>>,
     pub(crate) admission: Admission,
 }
@@ -84,7 +84,7 @@ impl Node {
             transports,
             #[cfg(feature = "rdma")]
             rdma,
-            mailbox: Mailbox::default(),
+            notifies: NotifyQueue::default(),
             note: Mutex::default(),
             admission: config.admission(),
         })

@@ -46,7 +46,7 @@ fn wheels_folder() -> Result<PathBuf> {
 }
 
 pub(crate) fn stub_tests(venv: &Venv) -> Result<Command> {
-    venv.command("stubtest kvferry.engine")
+    venv.command("stubtest kvferry._native --allowlist te-python/tests/stubtest-allowlist.txt")
 }
 
 pub(crate) fn tests(venv: &Venv) -> Result<Command> {

@@ -71,7 +71,7 @@ impl Service {
 
     async fn take_back(&mut self, disk: Option<OfferedDisk>) -> Result<(), SessionError> {
         self.least_epoch = fenced_epoch(&self.engine);
-        self.engine.take_place();
+        self.engine.take_over();
         if let Some(disk) = disk {
             let reopened = async { disk.preview(self.id).await?.open().await }.await;
             self.disk = Some(reopened.map_err(|it| self.lose_disk(it))?);
@@ -90,7 +90,7 @@ impl Service {
         let whole_epoch = self.core.lock().fence_of_epoch();
         let fenced = self.engine.fence_below(link_token(whole_epoch)).await;
         fenced.map_err(io::Error::other)?;
-        self.engine.give_up_place();
+        self.engine.step_down();
         pause.release().await
     }
 }

@@ -128,7 +128,7 @@ impl Successor {
         let donor = Donor::spawn(service, true);
         let is_heard = |it: &JoinState| matches!(it, JoinState::Joining | JoinState::Joined);
         let _ = timeout(PORT_TIMEOUT, donor.service.wait_for(is_heard)).await;
-        self.engine.take_place();
+        self.engine.take_over();
         tracing::info!(copies, pause = ?paused.elapsed(), "took over");
         Ok(donor)
     }

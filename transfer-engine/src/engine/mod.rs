@@ -15,7 +15,7 @@ use crate::{
     PeerAddress, Protocol, RailStatus, Region, Request, Result, Secret, TransferError,
     TransferFuture,
     node::Node,
-    peer::{Registry, Shared},
+    peer::{PeerRegistry, Shared},
     peer_port::{self, Server},
     ports,
     resolver::{PeerKey, Resolver},
@@ -37,7 +37,7 @@ struct Inner {
     address: PeerAddress,
     local_addr: SocketAddr,
     server: Server,
-    peers: Registry,
+    peers: PeerRegistry,
     claim: Mutex<Option<Arc<Claim>>>,
     /// Held while describing, so that a later descriptor is never replaced by an earlier one.
     publishing: Mutex<()>,
@@ -91,7 +91,7 @@ impl Engine {
         listener.set_accepting(false);
         server.serve(listener, node.clone());
 
-        let peers = Registry::new(Shared {
+        let peers = PeerRegistry::new(Shared {
             node: Arc::downgrade(&node),
             resolver: Resolver::new(directory, config, &address, bound),
             runtime: Handle::current(),
@@ -157,12 +157,8 @@ impl Engine {
 
     /// The transports that are running, best first.
     pub fn protocols(&self) -> Vec<Protocol> {
-        self.0
-            .node
-            .transports
-            .iter()
-            .map(|transport| transport.protocol())
-            .collect()
+        let transports = self.0.node.transports.iter();
+        transports.map(|transport| transport.protocol()).collect()
     }
 
     /// How many RDMA queue pairs the node holds, draining ones included.
@@ -320,12 +316,12 @@ impl Engine {
 
     /// Takes the notifies that have come, oldest first.
     pub fn take_notifies(&self) -> Vec<Notify> {
-        self.0.node.mailbox.take_all()
+        self.0.node.notifies.take_all()
     }
 
     /// Waits for a notify, until the engine shuts down. Dropping this future loses none.
     pub async fn next_notify(&self) -> Result<Notify> {
-        let next = (self.0.server.stopped()).run_until_cancelled(self.0.node.mailbox.next());
+        let next = (self.0.server.stopped()).run_until_cancelled(self.0.node.notifies.next());
         Ok(next.await.ok_or(TransferError::Closed)?)
     }
 

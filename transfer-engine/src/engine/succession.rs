@@ -23,7 +23,7 @@ impl Engine {
 
     /// Starts an engine on another's [sockets](Self::peer_sockets), whose port replaces that of
     /// [`listen`](EngineConfig::listen). It can register memory, but changes nothing for the other
-    /// engine or its peers until it [takes its place](Self::take_place).
+    /// engine or its peers until it [takes over](Self::take_over).
     pub async fn start_as_successor(config: EngineConfig, sockets: Vec<OwnedFd>) -> Result<Self> {
         let mut listeners = sockets
             .into_iter()
@@ -43,7 +43,7 @@ impl Engine {
 
     /// Answers on the peer port from now on. The name is claimed in the background, for as long as
     /// that takes: a metadata store that is down must not end a node that has taken over.
-    pub fn take_place(&self) {
+    pub fn take_over(&self) {
         self.0.server.set_accepting(true);
         let (inner, stopped) = (Arc::downgrade(&self.0), self.0.server.stopped().clone());
         self.0
@@ -60,7 +60,7 @@ impl Engine {
     }
 
     /// Leaves the peer port and the name's records to a successor. Links that are open go on.
-    pub fn give_up_place(&self) {
+    pub fn step_down(&self) {
         self.0.server.set_accepting(false);
         if let Some(claim) = self.0.claim.lock().take() {
             self.0.runtime.spawn(async move { claim.abandon().await });

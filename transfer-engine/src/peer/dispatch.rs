@@ -1,10 +1,10 @@
-//! Sends a batch down a route, and decides what becomes of the requests that come back failed.
+//! Sends a batch over a transport, and decides what becomes of the requests that come back failed.
 //!
 //! A refused range may only mean that the peer's regions have changed, and an unreachable peer
 //! may have restarted. So the first such failure of a batch refreshes the descriptor, and is then
 //! repeated, moved to the next transport, or reported as stale.
 //!
-//! A batch that the same-host link takes goes there instead, and falls back to its route.
+//! A batch that the same-host link takes goes there instead, and falls back to the network.
 
 use std::{mem, sync::Arc, time::Duration};
 
@@ -20,7 +20,7 @@ const CANCEL_TICK: Duration = Duration::from_millis(20);
 
 #[derive(Debug, Default)]
 struct Attempt {
-    route: usize,
+    transport: usize,
     same_host: SameHost,
     /// How the batch's one refresh went, once it has had it.
     refresh: Option<Result<(), TransferError>>,
@@ -40,8 +40,8 @@ pub(super) fn submit(peer: &Arc<PeerState>, batch: Batch) {
 }
 
 fn send(peer: &Arc<PeerState>, mut batch: Batch, mut attempt: Attempt) {
-    attempt.route = peer.choose_route(attempt.route);
-    let route = &peer.routes[attempt.route];
+    attempt.transport = peer.choose_transport(attempt.transport);
+    let transport = &peer.transports[attempt.transport];
 
     let (regions, current) = (peer.regions(), peer.check_current());
     let is_last_word = attempt.refresh.is_some() || current.is_err();
@@ -60,12 +60,12 @@ fn send(peer: &Arc<PeerState>, mut batch: Batch, mut attempt: Attempt) {
         verdict
     });
     for (operation, count) in refused.into_iter().filter(|&(_, count)| count > 0) {
-        te_metrics::record_refused(route.protocol.as_str(), operation.as_str(), count);
+        te_metrics::record_refused(transport.protocol.as_str(), operation.as_str(), count);
     }
 
-    let mut link = &route.link;
+    let mut link = &transport.link;
     if attempt.same_host == SameHost::Open
-        && let Some(same_host) = peer.same_host_for(&batch, attempt.route)
+        && let Some(same_host) = peer.same_host_for(&batch, attempt.transport)
     {
         (link, attempt.same_host) = (same_host, SameHost::Taken);
     }
@@ -84,8 +84,8 @@ fn send(peer: &Arc<PeerState>, mut batch: Batch, mut attempt: Attempt) {
 /// The batch's future resolves when this drops it.
 async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
     let Attempt {
-        route,
-        same_host,
+        transport,
+        mut same_host,
         mut refresh,
     } = attempt;
     let may_ask = refresh.is_none();
@@ -116,17 +116,15 @@ async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
     }
 
     let took_same_host = same_host == SameHost::Taken;
-    let same_host = if took_same_host {
-        SameHost::Open
-    } else {
-        same_host
-    };
+    if took_same_host {
+        same_host = SameHost::Open;
+    }
     let mut next = Attempt {
-        route,
+        transport,
         same_host,
         refresh,
     };
-    let has_fallback = route + 1 < peer.routes.len();
+    let has_fallback = transport + 1 < peer.transports.len();
     let goes_again = batch.retry(|_, error| match error {
         TransferError::OutOfRange { .. } => may_ask,
         TransferError::Unreachable { .. }
@@ -140,11 +138,11 @@ async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
             true
         }
         TransferError::Unreachable { .. } if has_fallback => {
-            next.route = peer.log_route(route + 1, Some(error));
+            next.transport = peer.log_transport(transport + 1, Some(error));
             true
         }
         TransferError::NotRegistered { .. } if has_fallback => {
-            next.route = peer.log_unregistered(route + 1, error);
+            next.transport = peer.log_unregistered(transport + 1, error);
             true
         }
         _ => false,

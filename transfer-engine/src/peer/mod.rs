@@ -10,7 +10,7 @@ use std::sync::{Arc, atomic::Ordering};
 use transport_core::provider::Batch;
 
 use self::state::PeerState;
-pub(crate) use self::{registry::Registry, state::Shared};
+pub(crate) use self::{registry::PeerRegistry, state::Shared};
 use crate::{
     Error, Incarnation, LinkToken, PeerAddress, Protocol, Request, Result, SegmentDescriptor,
     TransferError, TransferFuture,
@@ -86,7 +86,7 @@ impl Peer {
     /// The transport that the next batch would take, unless the same-host transport
     /// takes it. Each [`Outcome`](crate::Outcome) names the one that it took.
     pub fn protocol(&self) -> Protocol {
-        self.0.routes[self.0.choose_route(0)].protocol
+        self.0.transports[self.0.choose_transport(0)].protocol
     }
 
     pub(crate) fn submit_batch(&self, batch: Batch) {

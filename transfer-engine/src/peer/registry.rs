@@ -19,7 +19,7 @@ use crate::{Error, Result, resolver::PeerKey};
 const MAX_IDLE: Duration = Duration::from_secs(3600);
 
 #[derive(Debug)]
-pub(crate) struct Registry {
+pub(crate) struct PeerRegistry {
     pub(crate) shared: Arc<Shared>,
     by_name: DashMap<String, Entry>,
     by_address: DashMap<String, Entry>,
@@ -32,7 +32,7 @@ struct Entry {
     kept: Option<(Peer, Instant)>,
 }
 
-impl Registry {
+impl PeerRegistry {
     pub(crate) fn new(shared: Shared) -> Self {
         Self {
             shared: Arc::new(shared),

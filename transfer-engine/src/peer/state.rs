@@ -48,8 +48,8 @@ pub(super) struct PeerState {
     pub(super) name: String,
     pub(super) client: Client,
     /// Best first, and never empty.
-    pub(super) routes: Vec<Route>,
-    /// The same-host link, which takes only some batches, and the first route that it is better than.
+    pub(super) transports: Vec<TransportLink>,
+    /// This link takes only some batches. With it is the first transport that it is better than.
     same_host: Option<(Arc<dyn Link>, usize)>,
     pub(super) shared: Arc<Shared>,
     key: PeerKey,
@@ -59,13 +59,13 @@ pub(super) struct PeerState {
     pub(super) has_failed: AtomicBool,
     /// When the last refresh began, and how it went. Held during one, so that callers share it.
     refreshed: tokio::sync::Mutex<(Instant, Result<()>)>,
-    /// The route in use, so that a change is logged once.
-    logged_route: AtomicUsize,
+    /// The transport in use, so that a change is logged once.
+    logged_transport: AtomicUsize,
     logged_unregistered: Once,
 }
 
 #[derive(Debug)]
-pub(super) struct Route {
+pub(super) struct TransportLink {
     pub(super) protocol: Protocol,
     pub(super) link: Arc<dyn Link>,
 }
@@ -85,21 +85,21 @@ impl PeerState {
             Remote::new(regions.descriptor.clone()).with_handshake(Arc::new(client.clone()));
         remote.token = token;
 
-        let (mut routes, mut same_host, mut first_lack) = (Vec::new(), None, None);
+        let (mut transports, mut same_host, mut first_lack) = (Vec::new(), None, None);
         for transport in &node.transports {
             let is_same_host = transport.protocol() == Protocol::Local;
             match transport.open(remote.clone()) {
-                Ok(link) if is_same_host => same_host = Some((link, routes.len())),
+                Ok(link) if is_same_host => same_host = Some((link, transports.len())),
                 Err(lack) if is_same_host => debug!(peer = name, "{lack}"),
-                Ok(link) => routes.push(Route {
+                Ok(link) => transports.push(TransportLink {
                     protocol: transport.protocol(),
                     link,
                 }),
-                Err(lack) if routes.is_empty() => first_lack = first_lack.or(Some(lack)),
+                Err(lack) if transports.is_empty() => first_lack = first_lack.or(Some(lack)),
                 Err(_) => {}
             }
         }
-        match (routes.first(), first_lack) {
+        match (transports.first(), first_lack) {
             (None, lack) => return Err(lack.unwrap_or(TransferError::Closed)),
             (Some(best), Some(lack)) => info!(peer = name, "using {}, since {lack}", best.protocol),
             (Some(_), None) => {}
@@ -107,7 +107,7 @@ impl PeerState {
         Ok(Arc::new(Self {
             name,
             client,
-            routes,
+            transports,
             same_host,
             shared,
             key,
@@ -115,7 +115,7 @@ impl PeerState {
             regions: RwLock::new(regions),
             is_stale: AtomicBool::new(false),
             has_failed: AtomicBool::new(false),
-            logged_route: AtomicUsize::new(0),
+            logged_transport: AtomicUsize::new(0),
             logged_unregistered: Once::new(),
         }))
     }
@@ -136,34 +136,34 @@ impl PeerState {
         self.regions.read().clone()
     }
 
-    /// The first route from `first` on that is not known to be down, or else the last of all.
-    pub(super) fn choose_route(&self, first: usize) -> usize {
-        let last = self.routes.len() - 1;
+    /// The first transport from `first` on that is not known to be down, or else the last of all.
+    pub(super) fn choose_transport(&self, first: usize) -> usize {
+        let last = self.transports.len() - 1;
         for index in first..last {
-            match self.routes[index].link.health() {
-                Ok(()) => return self.log_route(index, None),
-                // These hold for every route, and the link gives them to the batch.
+            match self.transports[index].link.health() {
+                Ok(()) => return self.log_transport(index, None),
+                // These hold for every transport, and the link gives them to the batch.
                 Err(
                     TransferError::Stale { .. }
                     | TransferError::Fenced { .. }
                     | TransferError::Closed,
                 ) => return index,
-                Err(reason) => self.log_route(index + 1, Some(&reason)),
+                Err(reason) => self.log_transport(index + 1, Some(&reason)),
             };
         }
         last
     }
 
-    /// The same-host link, if it takes `batch` and is better than route `index`.
+    /// The same-host link, if it takes `batch` and is better than transport `index`.
     pub(super) fn same_host_for(&self, batch: &Batch, index: usize) -> Option<&Arc<dyn Link>> {
         let (link, first_worse) = self.same_host.as_ref()?;
         (index >= *first_worse && link.takes(batch)).then_some(link)
     }
 
-    /// Notes that batches now take route `index`, because a better one failed for `reason`.
-    pub(super) fn log_route(&self, index: usize, reason: Option<&TransferError>) -> usize {
-        if self.logged_route.swap(index, Ordering::Relaxed) != index {
-            let protocol = self.routes[index].protocol;
+    /// Notes that batches now take transport `index`, because a better one failed for `reason`.
+    pub(super) fn log_transport(&self, index: usize, reason: Option<&TransferError>) -> usize {
+        if self.logged_transport.swap(index, Ordering::Relaxed) != index {
+            let protocol = self.transports[index].protocol;
             match reason {
                 Some(reason) => warn!(peer = self.name, "falling back to {protocol}: {reason}"),
                 None => info!(peer = self.name, "back on {protocol}"),
@@ -172,9 +172,9 @@ impl PeerState {
         index
     }
 
-    /// Notes that a request takes route `index` because the better one needs registered memory.
+    /// Notes that a request takes transport `index` because the better one needs registered memory.
     pub(super) fn log_unregistered(&self, index: usize, reason: &TransferError) -> usize {
-        let protocol = self.routes[index].protocol;
+        let protocol = self.transports[index].protocol;
         self.logged_unregistered.call_once(|| {
             warn!(
                 peer = self.name,
@@ -234,7 +234,7 @@ impl PeerState {
         if seen.asked > regions.asked {
             if seen.descriptor != regions.descriptor {
                 let same_host = self.same_host.iter().map(|(link, _)| link);
-                for link in self.routes.iter().map(|route| &route.link).chain(same_host) {
+                for link in self.transports.iter().map(|it| &it.link).chain(same_host) {
                     link.update(seen.descriptor.clone());
                 }
             }

@@ -44,7 +44,7 @@ impl Client {
         self.call(Kind::Metadata, &json!({})).await
     }
 
-    /// Returns the life of the node that answered.
+    /// Returns the incarnation of the node that answered.
     pub(crate) async fn probe(&self) -> Result<Option<Incarnation>> {
         let reply: ProbeReply = self.call(Kind::Probe, &json!({})).await?;
         Ok(reply.incarnation)

@@ -147,14 +147,14 @@ async fn connect(node: &Node, message: Value) -> Value {
 }
 
 fn deliver(node: &Node, notify: NotifyMessage) -> NotifyMessage {
-    let this_life = node.identity.incarnation;
-    let is_accepted = notify.incarnation.is_none_or(|meant| meant == this_life)
-        && node.mailbox.deliver(Notify {
+    let own = node.identity.incarnation;
+    let is_accepted = notify.incarnation.is_none_or(|meant| meant == own)
+        && node.notifies.deliver(Notify {
             name: notify.name,
             message: notify.notify_msg,
         });
     NotifyMessage {
-        incarnation: Some(this_life),
+        incarnation: Some(own),
         name: String::new(),
         notify_msg: if is_accepted { "success" } else { "" }.to_owned(),
     }

@@ -48,7 +48,7 @@ pub(super) struct Refusal {
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct NotifyMessage {
-    /// In a notify, the life of the node that it is meant for. In a receipt, the one it reached.
+    /// In a notify, the incarnation that it is meant for. In a receipt, the one it reached.
     #[serde(
         rename = "kvferry_incarnation",
         skip_serializing_if = "Option::is_none"

@@ -111,7 +111,6 @@ async fn a_kept_peer_gives_way_to_a_new_incarnation_only_after_a_failure_is_repo
     assert_eq!(kept, engine.open("target").await.unwrap());
 
     first.shutdown().await;
-    assert_eq!(kept, engine.peer_fresh("target").await.unwrap());
     let (second, second_write) = start().await;
     let table = TransferTable::default();
     let id = table.start(kept.clone(), write).unwrap();

@@ -23,7 +23,7 @@ impl Notify {
 
 /// The notifies that the application has not collected.
 #[derive(Debug, Default)]
-pub(crate) struct Mailbox {
+pub(crate) struct NotifyQueue {
     queue: Mutex<Queue>,
     arrival: tokio::sync::Notify,
 }
@@ -34,7 +34,7 @@ struct Queue {
     bytes: usize,
 }
 
-impl Mailbox {
+impl NotifyQueue {
     /// Returns whether there was room.
     pub(crate) fn deliver(&self, notify: Notify) -> bool {
         let mut queue = self.queue.lock();
@@ -75,16 +75,16 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_mailbox_refuses_until_it_is_emptied() {
-        let mailbox = Mailbox::default();
+    fn a_full_queue_refuses_until_it_is_emptied() {
+        let queue = NotifyQueue::default();
         let notify = |len| Notify {
             name: String::new(),
             message: "x".repeat(len),
         };
-        assert!(mailbox.deliver(notify(MAX_BYTES)));
-        assert!(!mailbox.deliver(notify(1)));
-        assert_eq!(mailbox.take_all().len(), 1);
-        assert!((0..MAX_NOTIFIES).all(|_| mailbox.deliver(notify(1))));
-        assert!(!mailbox.deliver(notify(0)));
+        assert!(queue.deliver(notify(MAX_BYTES)));
+        assert!(!queue.deliver(notify(1)));
+        assert_eq!(queue.take_all().len(), 1);
+        assert!((0..MAX_NOTIFIES).all(|_| queue.deliver(notify(1))));
+        assert!(!queue.deliver(notify(0)));
     }
 }
