@@ -57,9 +57,9 @@ impl Launcher {
         Ok(command)
     }
 
-    /// The Python program that this one runs inside, if any.
-    pub(crate) fn host(&self) -> Option<Command> {
-        self.words.first().and_then(|_| self.program().ok())
+    /// The Python interpreter that this program runs inside, if any.
+    pub(crate) fn python(&self) -> Option<Command> {
+        self.words.first().map(Command::new)
     }
 
     fn program(&self) -> Result<Command> {

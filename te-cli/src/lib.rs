@@ -110,7 +110,7 @@ pub fn run(args: impl IntoIterator<Item = OsString>) -> ExitCode {
     run_with_launcher(Vec::new(), args).into()
 }
 
-/// Like [`run`], inside another program. `launcher` is the command line that starts `kvferry` again,
+/// Like [`run`], inside Python. `launcher` is the command line that starts `kvferry` again,
 /// such as `python -m kvferry`.
 pub fn run_with_launcher(launcher: Vec<OsString>, args: impl IntoIterator<Item = OsString>) -> u8 {
     let args: Vec<_> = args.into_iter().collect();

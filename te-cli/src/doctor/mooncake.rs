@@ -12,9 +12,14 @@ use crate::child::Launcher;
 
 /// An interpreter on a network file system is slow to start.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(60);
+/// Its first line keeps files in the working directory from being imported.
+const PROBE: &str = concat!(
+    "import sys; sys.path = [folder for folder in sys.path if folder]\n",
+    include_str!("mooncake_names.py")
+);
 const REINSTALL: &str = "Install kvferry-mooncake-compat again, with pip's --force-reinstall.";
 
-/// What `kvferry/_mooncake_names.py` prints.
+/// What `mooncake_names.py` prints.
 #[derive(Debug, Serialize, Deserialize)]
 pub(super) struct MooncakeNames {
     served_by: Option<Server>,
@@ -47,7 +52,7 @@ enum Compat {
 impl MooncakeNames {
     /// `None` for a program that is not part of a Python environment.
     pub(super) async fn examine(launcher: &Launcher, findings: &mut Findings) -> Option<Self> {
-        let names = Self::probe(launcher.host()?).await.inspect_err(|error| {
+        let names = Self::probe(launcher.python()?).await.inspect_err(|error| {
             findings.problem(
                 format!("cannot tell who serves Mooncake's names: {error:#}"),
                 "See whether `python -c 'import mooncake.store'` works.",
@@ -58,7 +63,7 @@ impl MooncakeNames {
 
     /// In a new interpreter, which sees what a framework's would.
     async fn probe(mut python: Command) -> Result<Self> {
-        let output = python.arg("mooncake-names").kill_on_drop(true).output();
+        let output = python.args(["-c", PROBE]).kill_on_drop(true).output();
         let output = timeout(PROBE_TIMEOUT, output)
             .await
             .context("no answer")??;

@@ -15,10 +15,6 @@ _LAUNCH = (
 
 def main(args: Sequence[str] | None = None) -> int:
     """Runs the command with `args`, by default the process's own, and returns its status."""
-    if args is None and sys.argv[1:] == ["mooncake-names"]:
-        from kvferry import _mooncake_names
-
-        return _mooncake_names.report()
     # Python's handler would only leave a note for an interpreter that is not running.
     if signal.getsignal(signal.SIGINT) is signal.default_int_handler:
         signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -1,4 +1,4 @@
-"""For `kvferry doctor`: who serves Mooncake's names in this environment."""
+"""Prints who serves Mooncake's names in this environment, for `mooncake.rs` to judge."""
 
 import importlib
 import importlib.metadata
@@ -14,7 +14,7 @@ import kvferry.store
 _COMPAT = "kvferry-mooncake-compat"
 
 
-def report() -> int:
+def report() -> None:
     compat = _compat()
     served_by, error = _served_by()
     commands = _commands()
@@ -36,7 +36,6 @@ def report() -> int:
         },
     }
     json.dump(facts, sys.stdout)
-    return 0
 
 
 def _compat() -> str:
@@ -68,3 +67,6 @@ def _commands() -> dict[str, Path]:
         for file in compat.files or ()
         if file.name in compat.entry_points.names
     }
+
+
+report()
