@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 use store_client::Client;
 use store_donor::Donor;
 use store_protocol::{Reason, Refusal};
+use te_net::{Admission, Listener, PortSpec};
 use te_testkit::{TIMEOUT, eventually};
-use tokio::net::TcpListener;
 use transfer_engine::{Access, Engine, EngineConfig};
 
 use crate::{
@@ -85,13 +85,17 @@ async fn a_key_a_node_and_a_tenant_stay_text_in_routes_and_commands() {
 
 #[tokio::test(flavor = "multi_thread")]
 async fn a_peers_error_stays_text_in_reports_and_the_log() {
-    let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let spec = PortSpec {
+        name: "a master that refuses all",
+        max_connections: 16,
+    };
+    let listener = Listener::bind(spec, "127.0.0.1:0", Admission::default());
+    let listener = listener.await.unwrap();
     let master = format!("--master={}", listener.local_addr().unwrap());
-    tokio::spawn(async move {
-        while let Ok((stream, _)) = listener.accept().await {
-            store_protocol::refuse(stream, None, Refusal::new(Reason::Incompatible, NAME)).await;
-        }
-    });
+    let refuse = |stream, caller| {
+        store_protocol::refuse(stream, caller, Refusal::new(Reason::Incompatible, NAME))
+    };
+    tokio::spawn(async move { listener.serve(refuse).await });
     for line in ["ls", "ls --log-format=json", "doctor", "doctor --json"] {
         assert_stays_text(&output(line, &[&master]));
     }
