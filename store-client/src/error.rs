@@ -5,6 +5,9 @@ use store_protocol::limits::{
 };
 use store_protocol::{Reason, Refusal, Status};
 
+/// The keys from which a read session takes no further ones.
+pub(crate) const MAX_SESSION_KEYS: usize = 1 << 20;
+
 /// A result whose error is [`Error`].
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 
@@ -73,9 +76,29 @@ pub enum Error {
         reason: String,
     },
 
-    /// A ranged read names a key that its session did not find, or was not begun with.
-    #[error("the key is not one that this read session found")]
+    /// No session has the key: none was begun with it, it has ended, or it found no value.
+    #[error("the key is in no session; start one for it first")]
     NotInSession,
+
+    /// [`PutSessions`](crate::PutSessions) has a session for the key.
+    #[error("the key is in a put session already")]
+    InSession,
+
+    /// A [`ReadSession`](crate::ReadSession) takes no further keys.
+    #[error("{MAX_SESSION_KEYS} keys are in a read session; end it for some")]
+    SessionFull,
+
+    /// A value does not fit a [`Staging`](crate::Staging).
+    #[error(
+        "the value has {len} bytes and the staging memory's local_buffer_size is {capacity}; \
+         raise that, or use a call that takes your own memory"
+    )]
+    TooLongToStage {
+        /// The value's length.
+        len: usize,
+        /// The most that fits.
+        capacity: usize,
+    },
 
     /// A put session was to begin for a key that has a value.
     #[error("the key has a value already")]

@@ -22,6 +22,8 @@
 //! ```
 //!
 //! To overlap gets with other work, use [`Client::batch_get_submit`] or an [`AsyncGetContext`].
+//! For values in ordinary memory there is [`Staging`]. With the feature `embedded`, the module of that
+//! name starts an engine, a client and a donor in one call.
 //!
 //! # A way through the source
 //!
@@ -43,35 +45,43 @@
 mod attach;
 mod batch;
 mod client;
+mod completions;
 mod config;
 mod context;
 mod core;
 mod donors;
 mod driver;
+#[cfg(feature = "embedded")]
+pub mod embedded;
 mod error;
 mod hot_cache;
 mod master;
 mod options;
 mod outcome;
 mod put_session;
+mod put_sessions;
 mod ranges;
 mod registration;
 mod replicas;
 mod session_budget;
 mod shared;
+mod staging;
 mod sweep;
 
 pub use attach::AttachInfo;
 pub use client::Client;
+pub use completions::{Completions, Token, WaitError};
 pub use config::Config;
-pub use context::{AsyncGetContext, Completed, ContextFull, Token, WaitError};
+pub use context::{AsyncGetContext, Completed, ContextFull};
 pub use driver::get::BatchGetState;
 pub use error::{Error, Result};
 pub use options::{Pin, PutOptions, RemoveOptions};
 pub use outcome::{Found, Outcome, Replica, Source, Stat, Stored, Tier};
 pub use put_session::PutSession;
+pub use put_sessions::PutSessions;
 pub use ranges::ReadSession;
 pub use replicas::{Task, TaskId, TaskStatus};
+pub use staging::Staging;
 pub use store_protocol::{
     Blocks, ClientReport, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant, TenantReport,
     Traffic, Usage,
@@ -79,7 +89,7 @@ pub use store_protocol::{
 pub use sweep::Listing;
 /// The engine that a [`Client`] runs on, for programs that depend on this crate alone.
 pub use transfer_engine;
-pub use transport_core::Buffers;
+pub use transport_core::{BufferPool, Buffers};
 
 /// The client's decisions without its I/O, for the project's simulation. Not a stable interface.
 #[cfg(feature = "simulation")]

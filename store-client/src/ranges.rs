@@ -3,32 +3,22 @@
 use std::{fmt, mem};
 
 use hashbrown::HashMap;
-use store_protocol::{Id, Keys, Object};
+use parking_lot::Mutex;
+use store_protocol::{Id, Object};
 use te_metrics::store::InFlight;
 use transport_core::Buffer;
 
 use crate::batch::{Batch, ValueRanges};
 use crate::driver::get;
+use crate::error::MAX_SESSION_KEYS;
 use crate::{Buffers, Client, Error, Found, Outcome, Result};
 
 impl Client {
     /// Leases each key's value and notes its version, for reads of its ranges.
     pub async fn begin_reads(&self, keys: &[impl AsRef<[u8]>]) -> ReadSession {
-        let _in_flight = InFlight::begin();
-        let keys: Keys = keys.iter().collect();
-        let describe = |it: &Object, _: &_| (it.version, it.len as usize);
-        let found = self.0.master.stat(keys.clone(), describe).await;
-        let mut versions = HashMap::new();
-        let note = |(key, found): (&[u8], Result<_>)| {
-            let (version, len) = found?;
-            versions.insert(key.into(), version);
-            Ok(len)
-        };
-        ReadSession {
-            client: self.clone(),
-            results: keys.iter().zip(found).map(note).collect(),
-            versions,
-        }
+        let mut session = ReadSession::new(self);
+        session.results = session.add_up_to(keys, usize::MAX).await;
+        session
     }
 
     /// Reads ranges of values in one batch, and leases the values. A range is a key, an offset in
@@ -120,10 +110,52 @@ impl KeyRanges {
 pub struct ReadSession {
     client: Client,
     results: Vec<Result<usize>>,
-    versions: HashMap<Box<[u8]>, Id>,
+    versions: Mutex<HashMap<Box<[u8]>, Id>>,
 }
 
 impl ReadSession {
+    /// A session with no keys yet.
+    pub fn new(client: &Client) -> Self {
+        Self {
+            client: client.clone(),
+            results: Vec::new(),
+            versions: Mutex::default(),
+        }
+    }
+
+    /// Ties each of `keys` to the value that it has now, or to none, and gives that value's length.
+    /// A session takes further keys until it has about a million.
+    pub async fn add(&self, keys: &[impl AsRef<[u8]>]) -> Vec<Result<usize>> {
+        self.add_up_to(keys, MAX_SESSION_KEYS).await
+    }
+
+    /// Ends the session for `keys`.
+    pub fn remove(&self, keys: &[impl AsRef<[u8]>]) {
+        let mut versions = self.versions.lock();
+        (keys.iter()).for_each(|key| _ = versions.remove(key.as_ref()));
+    }
+
+    async fn add_up_to(&self, keys: &[impl AsRef<[u8]>], limit: usize) -> Vec<Result<usize>> {
+        let _in_flight = InFlight::begin();
+        let describe = |it: &Object, _: &_| (it.version, it.len as usize);
+        let found = (self.client.0.master.stat(keys.iter().collect(), describe)).await;
+        let mut versions = self.versions.lock();
+        let note = |(key, found): (&[u8], Result<_>)| {
+            versions.remove(key);
+            let (version, len) = found?;
+            if versions.len() >= limit {
+                return Err(Error::SessionFull);
+            }
+            versions.insert(key.into(), version);
+            Ok(len)
+        };
+        keys.iter()
+            .map(AsRef::as_ref)
+            .zip(found)
+            .map(note)
+            .collect()
+    }
+
     /// The length of each key's value, in the order that the session was begun with.
     pub fn results(&self) -> &[Result<usize>] {
         &self.results
@@ -150,9 +182,10 @@ impl ReadSession {
         let split = targets.into_iter().map(|pieces| pieces.into_iter().unzip());
         let (buffers, offsets): (Vec<Vec<Buffer>>, Vec<Vec<usize>>) = split.unzip();
         let mut batch = Batch::new(keys, buffers);
+        let versions = self.versions.lock();
         let ranges = keys.iter().zip(offsets).map(|(key, offsets)| {
             batch.validity.clone()?;
-            let &version = self.versions.get(key.as_ref()).ok_or(Error::NotInSession)?;
+            let &version = versions.get(key.as_ref()).ok_or(Error::NotInSession)?;
             let version = Some(version);
             Ok(ValueRanges { version, offsets })
         });

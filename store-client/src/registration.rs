@@ -18,14 +18,18 @@ impl Registration {
     /// Registers `len` new, zeroed bytes with the client's engine.
     pub(crate) async fn allocate(client: &Shared, len: usize) -> Result<(Self, Buffer)> {
         let buffer = Buffer::allocate(len, Access::Local)?;
+        Ok((Self::new(client, buffer.region()).await?, buffer))
+    }
+
+    pub(crate) async fn new(client: &Shared, region: &Region) -> Result<Self> {
         // Made first, since a registration that is dropped halfway still has to be undone.
         let this = Self {
             engine: client.routes.engine().clone(),
             runtime: client.runtime.clone(),
-            region: buffer.region().clone(),
+            region: region.clone(),
         };
         this.engine.register(slice::from_ref(&this.region)).await?;
-        Ok((this, buffer))
+        Ok(this)
     }
 
     pub(crate) fn len(&self) -> usize {

@@ -1,4 +1,4 @@
-//! Mooncake's variables for a disk, and its way to write sizes.
+//! Mooncake's variables for a disk and a cluster, and its way to write sizes.
 
 use std::env;
 use std::num::NonZeroU64;
@@ -112,6 +112,18 @@ fn configure(
     };
     config.max_objects = variable(name).map(count).transpose()?;
     Ok(config)
+}
+
+/// The variable that names an election's cluster.
+pub const CLUSTER_VARIABLE: &str = "MC_STORE_CLUSTER_ID";
+
+/// A master's address in the cluster that [`CLUSTER_VARIABLE`] names, unless it names one itself.
+pub fn in_cluster(master: &str) -> String {
+    let is_open = master.contains("://") && !master.contains("?cluster=");
+    match env::var(CLUSTER_VARIABLE).unwrap_or_default().trim() {
+        cluster if is_open && !cluster.is_empty() => format!("{master}?cluster={cluster}"),
+        _ => master.to_owned(),
+    }
 }
 
 /// A size such as `4096`, `16mb` or `1.5 GB`. Every unit is binary.

@@ -1,9 +1,6 @@
 //! An engine as Python sees it: memory by address.
 
-use std::{
-    sync::{Arc, Weak},
-    time::Duration,
-};
+use std::sync::{Arc, Weak};
 
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
@@ -28,8 +25,6 @@ static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
 pub(crate) struct Node {
     engine: Engine,
     regions: RwLock<RegionTable<()>>,
-    /// How long it waits for a server that has yet to start.
-    pub(crate) start_timeout: Duration,
 }
 
 impl Node {
@@ -41,14 +36,9 @@ impl Node {
         protocol: &str,
         device_name: &str,
     ) -> PyResult<Result<EngineConfig>> {
-        match logging::start(py) {
-            Err(error) if error.is_instance_of::<PyValueError>(py) => {
-                let reason = error.value(py).to_string();
-                return Ok(Err(TransferError::Invalid(reason).into()));
-            }
-            started => started?,
-        }
+        let log = Self::start_log(py)?;
         Ok(py.detach(|| {
+            log?;
             let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
             config.set_mooncake_protocol(protocol)?;
             config.set_mooncake_devices(device_name);
@@ -56,18 +46,24 @@ impl Node {
         }))
     }
 
-    pub(crate) async fn start(config: EngineConfig) -> Result<Arc<Self>> {
-        let start_timeout = config.start_timeout;
-        let engine = Engine::start(config).await?;
-        let node = Arc::new(Self {
-            regions: RwLock::default(),
-            engine,
-            start_timeout,
-        });
+    /// Fails for a level that cannot be understood.
+    pub(crate) fn start_log(py: Python<'_>) -> PyResult<Result<()>> {
+        match logging::start(py) {
+            Err(error) if error.is_instance_of::<PyValueError>(py) => {
+                let reason = error.value(py).to_string();
+                Ok(Err(TransferError::Invalid(reason).into()))
+            }
+            started => started.map(Ok),
+        }
+    }
+
+    pub(crate) fn new(engine: Engine) -> Arc<Self> {
+        let regions = RwLock::default();
+        let node = Arc::new(Self { engine, regions });
         let mut nodes = NODES.cell().get_or_init(Mutex::default).lock();
         nodes.retain(|node| node.strong_count() > 0);
         nodes.push(Arc::downgrade(&node));
-        Ok(node)
+        node
     }
 
     pub(crate) fn engine(&self) -> &Engine {

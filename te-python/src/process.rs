@@ -22,7 +22,7 @@ static FORKS: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn count_forks() -> io::Result<()> {
     extern "C" fn in_child() {
-        crate::store::name_claim::close_inherited();
+        store_client::embedded::close_inherited_names();
         FORKS.fetch_add(1, Ordering::Relaxed);
     }
     // SAFETY: the handler is async-signal-safe, and Python never unloads a module.

@@ -1,3 +1,5 @@
+pub(crate) mod pool;
+
 use std::{fmt, ptr, slice, sync::Arc};
 
 use crate::{

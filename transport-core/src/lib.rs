@@ -42,7 +42,7 @@ mod topology;
 mod transport;
 
 pub use address::PeerAddress;
-pub use buffer::Buffer;
+pub use buffer::{Buffer, pool::BufferPool};
 pub use buffers::Buffers;
 pub use descriptor::{BufferDescriptor, DeviceDescriptor, SegmentDescriptor};
 pub use device::{Device, DeviceMemory, DmaBuf, IpcHandle, OtherEnd};

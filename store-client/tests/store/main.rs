@@ -4,6 +4,8 @@ mod calls;
 mod cluster;
 mod context;
 mod disk;
+#[cfg(feature = "embedded")]
+mod embedded;
 mod failures;
 mod hot_cache;
 mod long_batches;

@@ -6,10 +6,10 @@ use std::{convert::Infallible, env, ffi::OsString};
 
 use anyhow::anyhow;
 use clap::{Arg, Command};
+pub(crate) use store_donor::mooncake::CLUSTER_VARIABLE;
 
 use crate::logging::glog;
 
-pub(crate) const CLUSTER_VARIABLE: &str = "MC_STORE_CLUSTER_ID";
 const EVERY_INTERFACE: &str = "0.0.0.0";
 
 /// The word for each program, the command that serves it, and its name.
@@ -63,14 +63,7 @@ pub(crate) fn program() -> Command {
 
 /// Has `--master` follow the cluster that Mooncake's variable names, unless it names one itself.
 pub(crate) fn in_cluster(flag: Arg) -> Arg {
-    let parse = |master: &str| {
-        let cluster = env::var(CLUSTER_VARIABLE).unwrap_or_default();
-        let is_open = master.contains("://") && !master.contains("?cluster=");
-        Ok::<_, Infallible>(match cluster.trim() {
-            cluster if is_open && !cluster.is_empty() => format!("{master}?cluster={cluster}"),
-            _ => master.to_owned(),
-        })
-    };
+    let parse = |master: &str| Ok::<_, Infallible>(store_donor::mooncake::in_cluster(master));
     match flag.get_id() == "master" {
         true => flag.value_parser(parse),
         false => flag,

@@ -11,7 +11,7 @@ use std::{
 
 use pyo3::{prelude::*, types::PyBytes};
 use transfer_engine::{
-    Access, Error,
+    Access, Engine, Error,
     Operation::{self, Read, Write},
     Result, TransferError,
 };
@@ -117,7 +117,7 @@ impl TransferEngine {
         }
         let devices = device_name.unwrap_or_default();
         let config = Node::configure(py, local_hostname, metadata_server, protocol, devices)?;
-        match runtime::block_on(py, async { Node::start(config?).await })? {
+        match runtime::block_on(py, async { Engine::start(config?).await.map(Node::new) })? {
             Ok(node) => match self.0.set(ProcessBound::new(State::new(node))) {
                 Ok(()) => Ok(0),
                 Err(_) => refuse(),

@@ -24,7 +24,7 @@ pub(super) struct Allocation {
 impl Allocation {
     #[new]
     fn new(py: Python<'_>, store: &Store, len: usize, alignment: NonZero<usize>) -> PyResult<Self> {
-        let node = store.connection().map_err(refusal)?.node.clone();
+        let node = store.0.connection().map_err(refusal)?.node.clone();
         let region = memory::allocate_aligned(len, alignment, Access::Local).map_err(refusal)?;
         (node.register_regions(py, slice::from_ref(&region))?).map_err(refusal)?;
         let node = ProcessBound::new(Arc::downgrade(&node));

@@ -1,15 +1,22 @@
 //! The keys, addresses and options of a call, in forms that need no GIL.
 
-use std::{ops::Range, slice, sync::Arc, time::Duration};
+use std::{
+    slice,
+    sync::{Arc, Once},
+    time::Duration,
+};
 
 use pyo3::{
     exceptions::PyTypeError,
     prelude::*,
     types::{PyBytes, PyString},
 };
-use store_client::{Pin, PutOptions, Result};
+use store_client::{Pin, PutOptions, Result, embedded::EmbeddedStore};
 
-use super::{codes::invalid, connection::Call};
+use super::codes::invalid;
+
+/// A list for each key.
+pub(super) type Lists<T> = Vec<Vec<T>>;
 
 /// A batch's keys, packed so that none costs an allocation. Clones share them.
 #[derive(Clone, Debug)]
@@ -68,7 +75,7 @@ fn bytes_of<'a>(key: &'a Bound<'_, PyAny>) -> PyResult<&'a [u8]> {
 #[derive(Debug)]
 pub(super) enum Ranges {
     One(Vec<u64>, Vec<usize>),
-    Many(Vec<Vec<u64>>, Vec<Vec<usize>>),
+    Many(Lists<u64>, Lists<usize>),
 }
 
 impl Ranges {
@@ -93,54 +100,67 @@ impl Ranges {
     }
 }
 
-/// A `ReplicateConfig`, as `put_options` flattens it.
+/// The fields of Python's class of this name.
 #[derive(Debug, FromPyObject)]
-pub(super) struct PutSettings {
-    replicas: u32,
-    replace: bool,
-    hard_pin: bool,
-    /// Absent to keep the pin of a value that is replaced.
-    soft_pin: Option<bool>,
-    soft_pin_ms: Option<u64>,
-    prefer: Vec<String>,
-    /// Whether the writer's own segment and host come after those.
-    same_node: bool,
-    groups: Option<Keys>,
-    /// Why no put can be made like this.
-    refusal: Option<String>,
+pub(super) struct ReplicateConfig {
+    replica_num: u32,
+    preferred_segment: String,
+    preferred_segments: Vec<String>,
+    group_ids: Option<Keys>,
+    with_hard_pin: bool,
+    soft_pin_action: u8,
+    soft_pin_ttl_ms: Option<u64>,
+    data_type: u8,
+    prefer_alloc_in_same_node: bool,
+    dfs_replica_num: u64,
+    nof_replica_num: u64,
 }
 
-impl PutSettings {
-    pub(super) fn check(&self, keys: usize) -> Result<()> {
-        match &self.refusal {
-            Some(reason) => Err(invalid(reason)),
-            None => check_count(keys, self.groups.as_ref().map(Keys::len)),
-        }
-    }
+/// The settings of a put, and whether it replaces.
+#[derive(Debug, FromPyObject)]
+pub(super) struct PutSettings(pub(super) Option<ReplicateConfig>, pub(super) bool);
 
-    /// The options for the keys at `positions` of a batch that passed the [check](Self::check).
-    pub(super) fn options(&self, call: &Call, positions: Range<usize>) -> PutOptions {
-        let segment = &call.connection.segment;
-        let own = || {
-            [
-                segment.own(),
-                call.client().engine().address().host().into(),
-            ]
+impl PutSettings {
+    /// The options for a batch of `keys` keys.
+    pub(super) fn options(self, store: &EmbeddedStore, keys: usize) -> Result<PutOptions> {
+        const ENABLE: u8 = 1;
+        const DISABLE: u8 = 2;
+        let mut options = PutOptions::default().replace(self.1);
+        let Some(config) = self.0 else {
+            return Ok(options);
         };
-        let own = self.same_node.then(own).into_iter().flatten();
-        let prefer = (self.prefer.iter().flat_map(|name| segment.preferred(name))).chain(own);
-        let mut options = (PutOptions::default().replicas(self.replicas))
-            .replace(self.replace)
-            .prefer(prefer);
-        if let Some(groups) = &self.groups {
-            options = options.groups(positions.map(|at| groups.get(at)));
+        if config.data_type != 0 {
+            static WARNED: Once = Once::new();
+            WARNED.call_once(|| {
+                tracing::warn!("data_type has no effect: all objects are stored alike")
+            });
         }
-        match (self.hard_pin, self.soft_pin) {
-            (true, _) => options.pin(Pin::Hard),
-            (_, Some(true)) => options.pin(Pin::Soft(self.soft_pin_ms.map(Duration::from_millis))),
-            (_, Some(false)) => options.pin(Pin::None),
-            (_, None) => options,
+        let soft_pin = config.soft_pin_ttl_ms.map(Duration::from_millis);
+        if soft_pin.is_some() && config.soft_pin_action != ENABLE {
+            return Err(invalid("soft_pin_ttl_ms needs a soft_pin_action of ENABLE"));
+        } else if config.dfs_replica_num > 0 || config.nof_replica_num > 0 {
+            return Err(invalid(
+                "dfs_replica_num and nof_replica_num must be 0, since there are no such copies; \
+                 raise replica_num, or give the donors a disk",
+            ));
         }
+        if let Some(groups) = config.group_ids {
+            check_count(keys, [groups.len()])?;
+            options = options.groups(groups.to_vec());
+        }
+        let names = std::iter::once(&config.preferred_segment).chain(&config.preferred_segments);
+        let named = (names.filter(|it| !it.is_empty())).flat_map(|it| store.name.preferred(it));
+        let own = config
+            .prefer_alloc_in_same_node
+            .then(|| store.own_and_host());
+        let options =
+            (options.replicas(config.replica_num)).prefer(named.chain(own.into_iter().flatten()));
+        Ok(match config.soft_pin_action {
+            _ if config.with_hard_pin => options.pin(Pin::Hard),
+            ENABLE => options.pin(Pin::Soft(soft_pin)),
+            DISABLE => options.pin(Pin::None),
+            _ => options,
+        })
     }
 }
 

@@ -1,28 +1,14 @@
-//! Mooncake's return codes, and the log of their causes.
+//! From results to Mooncake's return codes, and the log of their causes.
 
 use std::mem;
 
 use pyo3::prelude::*;
-use store_client::{Error, Result};
+use store_client::{Error, Result, embedded::codes::of_call};
 use tracing::Level;
 use transfer_engine::TransferError;
 
 use super::arguments::Keys;
 use crate::logging;
-
-const INTERNAL_ERROR: i64 = -1;
-const NO_AVAILABLE_HANDLE: i64 = -200;
-pub(super) const INVALID_PARAMS: i64 = -600;
-const OBJECT_NOT_FOUND: i64 = -704;
-const OBJECT_ALREADY_EXISTS: i64 = -705;
-const OBJECT_HAS_LEASE: i64 = -706;
-const LEASE_EXPIRED: i64 = -707;
-const TRANSFER_FAIL: i64 = -800;
-pub(super) const RPC_FAIL: i64 = -900;
-const RPC_TIMEOUT: i64 = -901;
-const TASK_NOT_FOUND: i64 = -1400;
-const TASK_PENDING_LIMIT_EXCEEDED: i64 = -1401;
-const TENANT_QUOTA_EXCEEDED: i64 = -1700;
 
 /// How much of a key a log record shows.
 const LOGGED_KEY_BYTES: usize = 200;
@@ -35,62 +21,13 @@ pub(super) fn invalid(reason: impl Into<String>) -> Error {
     TransferError::Invalid(reason.into()).into()
 }
 
-pub(super) fn code(error: &Error) -> i64 {
-    match error {
-        Error::NotFound => OBJECT_NOT_FOUND,
-        Error::Exists => OBJECT_ALREADY_EXISTS,
-        Error::Leased => OBJECT_HAS_LEASE,
-        Error::NoSpace | Error::IndexFull | Error::NoSessionMemory(_) => NO_AVAILABLE_HANDLE,
-        Error::OverQuota => TENANT_QUOTA_EXCEEDED,
-        Error::NoSuchTask => TASK_NOT_FOUND,
-        Error::TooManyTasks => TASK_PENDING_LIMIT_EXCEEDED,
-        Error::InvalidAddress(_)
-        | Error::InvalidSegment { .. }
-        | Error::InvalidKey
-        | Error::EmptyValue
-        | Error::InvalidReplicas
-        | Error::InvalidPin
-        | Error::TooManyPreferred
-        | Error::InvalidGroups
-        | Error::GroupFull
-        | Error::InvalidPattern { .. }
-        | Error::NotInSession
-        | Error::InvalidRange { .. }
-        | Error::TargetTooSmall { .. }
-        | Error::BatchMismatch { .. }
-        | Error::BatchTooLarge => INVALID_PARAMS,
-        Error::MasterUnreachable { .. } | Error::Refused { .. } => RPC_FAIL,
-        // After either, the change may have been made.
-        Error::TimedOut { .. } | Error::Unconfirmed => RPC_TIMEOUT,
-        Error::Lapsed | Error::VersionGone => LEASE_EXPIRED,
-        Error::Transfer(error) if is_callers_fault(error) => INVALID_PARAMS,
-        Error::Transfer(_) => TRANSFER_FAIL,
-        _ => INTERNAL_ERROR,
-    }
-}
-
-/// The code for a failure to start an engine or to register memory.
-pub(super) fn engine_code(error: &transfer_engine::Error) -> i64 {
-    match error {
-        transfer_engine::Error::Transfer(error) if is_callers_fault(error) => INVALID_PARAMS,
-        transfer_engine::Error::NoMaster { .. } => RPC_FAIL,
-        _ => INTERNAL_ERROR,
-    }
-}
-
-fn is_callers_fault(error: &TransferError) -> bool {
-    matches!(
-        error,
-        TransferError::Invalid(_)
-            | TransferError::NotRegistered { .. }
-            | TransferError::OutOfBounds { .. }
-            | TransferError::Overlap { .. }
-    )
+pub(super) fn each<T, U>(results: Vec<Result<T>>, show: impl Fn(T) -> U) -> PerKey<U> {
+    Ok(results.into_iter().map(|it| it.map(&show)).collect())
 }
 
 /// The number that a call gives, or its error's code.
 pub(super) fn number(py: Python<'_>, call: &str, result: Result<i64>) -> PyResult<i64> {
-    result.or_else(|error| logging::failed(py, call, code(&error), error))
+    result.or_else(|error| logging::failed(py, call, of_call(&error), error))
 }
 
 /// The number that a call gives for each key, or its error's code.
@@ -114,60 +51,37 @@ pub(super) fn convert<T, U>(
     let results = match results {
         Ok(results) => results,
         Err(error) => {
-            let code = logging::failed(py, call, code(&error), error)?;
+            let code = logging::failed(py, call, of_call(&error), error)?;
             return Ok((0..keys.len()).map(|_| show(Err(code))).collect());
         }
     };
-    let mut kinds = Vec::new();
-    let shown = results.into_iter().enumerate();
-    let shown =
-        shown.map(|(at, result)| show(result.map_err(|error| tally(&mut kinds, at, error))));
-    let shown = shown.collect();
-    for kind in kinds {
-        kind.log(py, call, keys)?;
-    }
-    Ok(shown)
-}
-
-/// The keys of a batch that failed in one way.
-struct Kind {
-    first: usize,
-    error: Error,
-    count: usize,
-}
-
-fn tally(kinds: &mut Vec<Kind>, at: usize, error: Error) -> i64 {
     let class = |error: &Error| match error {
         Error::Transfer(inner) => (mem::discriminant(error), Some(mem::discriminant(inner))),
         _ => (mem::discriminant(error), None),
     };
-    let code = code(&error);
-    match (kinds.iter_mut()).find(|kind| class(&kind.error) == class(&error)) {
-        Some(kind) => kind.count += 1,
-        None => kinds.push(Kind {
-            first: at,
-            error,
-            count: 1,
-        }),
-    }
-    code
-}
-
-impl Kind {
-    fn log(&self, py: Python<'_>, call: &str, keys: &Keys) -> PyResult<()> {
-        let level = match self.error {
+    // For each kind: its first error, where that is, and how many keys have one like it.
+    let mut kinds: Vec<(Error, usize, usize)> = Vec::new();
+    let mut note = |at, error| {
+        let code = of_call(&error);
+        match kinds.iter_mut().find(|it| class(&it.0) == class(&error)) {
+            Some((.., count)) => *count += 1,
+            None => kinds.push((error, at, 1)),
+        }
+        code
+    };
+    let results = results.into_iter().enumerate();
+    let shown = Vec::from_iter(results.map(|(at, it)| show(it.map_err(|error| note(at, error)))));
+    for (error, first, count) in kinds {
+        let level = match error {
             Error::NotFound | Error::Exists => Level::DEBUG,
             _ => Level::ERROR,
         };
-        let key = keys.get(self.first);
+        let (code, all, key) = (of_call(&error), keys.len(), keys.get(first));
+        let key = String::from_utf8_lossy(&key[..key.len().min(LOGGED_KEY_BYTES)]);
         let message = format_args!(
-            "{call} fails with {} for {} of {} keys, first {:?}: {}",
-            code(&self.error),
-            self.count,
-            keys.len(),
-            String::from_utf8_lossy(&key[..key.len().min(LOGGED_KEY_BYTES)]),
-            self.error
+            "{call} fails with {code} for {count} of {all} keys, first {key:?}: {error}"
         );
-        logging::log(py, level, message)
+        logging::log(py, level, message)?;
     }
+    Ok(shown)
 }

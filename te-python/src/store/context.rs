@@ -12,12 +12,14 @@ use pyo3::{
     prelude::*,
 };
 use rustix::event::{EventfdFlags, eventfd};
+use store_client::{Completions, Token};
 
 use super::{
     Store,
     arguments::{Keys, Ranges},
-    background::{Background, Finished},
-    codes,
+    codes::{self, PerKey},
+    slot::Slot,
+    transfers,
 };
 use crate::{process::ProcessBound, runtime};
 
@@ -30,9 +32,19 @@ const MAX_LOOP_GETS: usize = 1 << 20;
 #[pyclass(frozen, module = "kvferry.store")]
 #[derive(Debug)]
 pub(super) struct AsyncGetContext {
-    gets: ProcessBound<Background>,
-    max_concurrency: usize,
-    store: Py<Store>,
+    gets: Gets,
+    store: Arc<Slot>,
+}
+
+impl AsyncGetContext {
+    pub(super) fn new(store: Arc<Slot>, max_concurrency: isize) -> PyResult<Self> {
+        if max_concurrency < 1 {
+            return Err(PyValueError::new_err("max_concurrency must be at least 1"));
+        }
+        store.connection().map_err(unusable)?;
+        let gets = Gets::new(max_concurrency.unsigned_abs());
+        Ok(Self { gets, store })
+    }
 }
 
 #[pymethods]
@@ -41,26 +53,12 @@ impl AsyncGetContext {
     #[classattr]
     const INVALID_TOKEN: u64 = 0;
 
-    #[new]
-    fn new(store: Py<Store>, max_concurrency: isize) -> PyResult<Self> {
-        if max_concurrency < 1 {
-            return Err(PyValueError::new_err("max_concurrency must be at least 1"));
-        }
-        store.get().connection().map_err(unusable)?;
-        Ok(Self {
-            gets: ProcessBound::new(Background::default()),
-            max_concurrency: max_concurrency.unsigned_abs(),
-            store,
-        })
-    }
-
     /// Starts a batch get and returns its token, without waiting for the master or for data.
     ///
     /// Returns `INVALID_TOKEN` only while `max_concurrency` operations are uncollected.
     fn submit(&self, keys: Keys, buffer_ptrs: Vec<u64>, sizes: Vec<usize>) -> PyResult<u64> {
-        let batch = (keys, Ranges::One(buffer_ptrs, sizes));
-        let gets = self.gets.get().map_err(unusable)?;
-        let token = gets.start(self.store.get(), batch, self.max_concurrency, || ())?;
+        let ranges = Ranges::One(buffer_ptrs, sizes);
+        let token = self.gets.start(&self.store, keys, ranges, || ())?;
         Ok(token.unwrap_or(Self::INVALID_TOKEN))
     }
 
@@ -70,34 +68,26 @@ impl AsyncGetContext {
     /// in flight. Ctrl-C ends the wait and leaves the operations running.
     #[pyo3(signature = (timeout=None))]
     fn wait_any(&self, py: Python<'_>, timeout: Option<f64>) -> PyResult<(u64, Vec<i32>)> {
-        let gets = self.gets.get().map_err(unusable)?;
+        let (gets, started) = (self.gets.get()?, Instant::now());
         let timeout = timeout.map(duration).transpose()?;
-        let started = Instant::now();
-        let Finished { token, keys, lens } = loop {
-            if let Some(finished) = gets.take() {
-                break finished;
+        loop {
+            if let Some((Token(token), (keys, lens))) = gets.take() {
+                let show = |len: Result<_, _>| len.map_or(-1, |_| 0);
+                return Ok((token, codes::convert(py, "get", &keys, lens, show)?));
             }
-            let is_ready = match timeout.map(|it| it.saturating_sub(started.elapsed())) {
-                Some(Duration::ZERO) => false,
-                Some(left) => runtime::block_on(py, async {
-                    (tokio::time::timeout(left, gets.ready(false)).await).is_ok()
-                })?,
-                None => runtime::block_on(py, gets.ready(true))?,
-            };
-            if !is_ready {
+            let left = timeout.map(|it| it.saturating_sub(started.elapsed()));
+            if left == Some(Duration::ZERO) || runtime::block_on(py, gets.ready(left))?.is_err() {
                 return Ok((Self::INVALID_TOKEN, Vec::new()));
             }
             // Python would raise for a pending signal just after the return, and lose the token.
             py.check_signals()?;
-        };
-        let results = codes::convert(py, "get", &keys, lens, |len| len.map_or(-1, |_| 0))?;
-        Ok((token, results))
+        }
     }
 
     /// The operations that have been submitted and not yet collected.
     #[getter]
     fn in_flight(&self) -> PyResult<usize> {
-        Ok(self.gets.get().map_err(unusable)?.in_flight())
+        Ok(self.gets.get()?.in_flight())
     }
 }
 
@@ -105,8 +95,8 @@ impl AsyncGetContext {
 #[pyclass(frozen, module = "kvferry._native")]
 #[derive(Debug)]
 pub(super) struct GetQueue {
-    gets: ProcessBound<Background>,
-    bell: Arc<OwnedFd>,
+    gets: Gets,
+    event: Arc<OwnedFd>,
 }
 
 #[pymethods]
@@ -114,45 +104,92 @@ impl GetQueue {
     #[new]
     fn new() -> io::Result<Self> {
         Ok(Self {
-            gets: ProcessBound::new(Background::default()),
-            bell: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
+            gets: Gets::new(MAX_LOOP_GETS),
+            event: Arc::new(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?),
         })
     }
 
     fn fileno(&self) -> RawFd {
-        self.bell.as_raw_fd()
+        self.event.as_raw_fd()
     }
 
     fn start(&self, store: &Store, keys: Keys, ptrs: Vec<u64>, sizes: Vec<usize>) -> PyResult<u64> {
-        let bell = self.bell.clone();
-        // It fails only if the count is at its limit, and then the bell is ringing.
-        let ring = move || _ = rustix::io::write(&bell, &1_u64.to_ne_bytes());
-        let gets = self.gets.get().map_err(unusable)?;
-        let token = gets.start(store, (keys, Ranges::One(ptrs, sizes)), MAX_LOOP_GETS, ring)?;
+        let event = self.event.clone();
+        // It fails only if the count is at its limit, and then the descriptor is readable.
+        let signal = move || _ = rustix::io::write(&event, &1_u64.to_ne_bytes());
+        let token = (self.gets).start(&store.0, keys, Ranges::One(ptrs, sizes), signal)?;
         token.ok_or_else(|| unusable(format!("a loop has at most {MAX_LOOP_GETS} gets in flight")))
     }
 
     /// The token of each finished get, with a length or a code for each key.
     fn take(&self, py: Python<'_>) -> PyResult<Vec<(u64, Vec<i64>)>> {
-        let gets = self.gets.get().map_err(unusable)?;
-        // First, so that a get that finishes meanwhile rings again.
-        let _ = rustix::io::read(&self.bell, &mut [0; 8]);
-        let convert = |it: Finished| Ok((it.token, codes::numbers(py, "get", &it.keys, it.lens)?));
-        std::iter::from_fn(|| gets.take()).map(convert).collect()
+        let gets = self.gets.get()?;
+        // First, so that a get that finishes meanwhile signals again.
+        let _ = rustix::io::read(&self.event, &mut [0; 8]);
+        let show = |(Token(it), (keys, lens))| Ok((it, codes::numbers(py, "get", &keys, lens)?));
+        std::iter::from_fn(|| gets.take()).map(show).collect()
     }
 
     /// Returns once the get has let go of its memory.
     fn stop(&self, py: Python<'_>, token: u64) {
         if let Ok(gets) = self.gets.get() {
-            runtime::wait(py, gets.stop(token));
+            runtime::wait(py, gets.cancel(Token(token)));
         }
     }
 }
 
 impl Drop for GetQueue {
     fn drop(&mut self) {
-        if let Ok(running @ 1..) = self.gets.get().map(Background::running) {
+        if let Ok(running @ 1..) = self.gets.0.get().map(|it| it.cancel_all()) {
             tracing::warn!("an event loop was closed, which stopped its {running} gets in flight");
+        }
+    }
+}
+
+/// Calls of a store like any other, so a close stops each and leaves its result to be collected.
+#[derive(Debug)]
+struct Gets(ProcessBound<Arc<Completions<(Keys, PerKey<i64>)>>>);
+
+impl Gets {
+    fn new(limit: usize) -> Self {
+        Self(ProcessBound::new(Arc::new(Completions::new(limit))))
+    }
+
+    fn get(&self) -> PyResult<&Arc<Completions<(Keys, PerKey<i64>)>>> {
+        self.0.get().map_err(unusable)
+    }
+
+    /// Starts a get, if there is room. `announce` is called once it can be collected.
+    fn start(
+        &self,
+        store: &Slot,
+        keys: Keys,
+        ranges: Ranges,
+        announce: impl FnOnce() + Send + 'static,
+    ) -> PyResult<Option<u64>> {
+        let (gets, lead) = (self.get()?.clone(), runtime::lead_runtime()?);
+        let connection = store.connection();
+        let home = connection.as_ref().map_or(lead.handle(), |it| it.home);
+        let get = connection.map(|it| it.call(|call| transfers::get(call, keys.clone(), ranges)));
+        let stop = get.as_ref().map(|(stop, _)| stop.clone());
+        let Some(token) = gets.begin(stop.unwrap_or_default()) else {
+            return Ok(None);
+        };
+        let unattended = lead.unattended();
+        home.spawn(async move {
+            gets.finish(token, (keys, async { get?.1.await }.await));
+            announce();
+            drop(unattended);
+        });
+        Ok(Some(token.0))
+    }
+}
+
+impl Drop for Gets {
+    fn drop(&mut self) {
+        if let Ok(gets) = self.0.get().cloned() {
+            gets.cancel_all();
+            runtime::finish(async move { gets.all_finished().await });
         }
     }
 }

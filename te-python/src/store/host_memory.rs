@@ -17,10 +17,17 @@ thread_local! {
     static BOUND_NODE: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
+pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    module.add_class::<MooncakeHostMemAllocator>()?;
+    module.add_function(wrap_pyfunction!(get_alloc_func_addr, module)?)?;
+    module.add_function(wrap_pyfunction!(get_free_func_addr, module)?)?;
+    module.add_function(wrap_pyfunction!(bind_to_numa_node, module)?)
+}
+
 /// Allocates zeroed host memory, in huge pages where the kernel grants them.
 #[pyclass(frozen, subclass, module = "kvferry.store")]
 #[derive(Debug)]
-pub(super) struct MooncakeHostMemAllocator;
+struct MooncakeHostMemAllocator;
 
 #[pymethods]
 impl MooncakeHostMemAllocator {
@@ -49,7 +56,7 @@ impl MooncakeHostMemAllocator {
 
 /// The address of the allocator's `alloc` as a C function, `void *(size_t)`.
 #[pyfunction]
-pub(super) fn get_alloc_func_addr() -> usize {
+fn get_alloc_func_addr() -> usize {
     extern "C" fn alloc(size: usize) -> usize {
         allocate(size).unwrap_or(0) as usize
     }
@@ -58,7 +65,7 @@ pub(super) fn get_alloc_func_addr() -> usize {
 
 /// The address of the allocator's `free` as a C function, `void (void *)`.
 #[pyfunction]
-pub(super) fn get_free_func_addr() -> usize {
+fn get_free_func_addr() -> usize {
     extern "C" fn free(addr: usize) {
         let _buffer = allocations().lock().remove(&(addr as u64));
     }
@@ -84,7 +91,7 @@ fn allocations() -> &'static Mutex<BTreeMap<u64, Buffer>> {
 ///
 /// If the thread may use no CPU there, this logs a warning and changes nothing.
 #[pyfunction]
-pub(super) fn bind_to_numa_node(py: Python<'_>, node: i32) -> PyResult<()> {
+fn bind_to_numa_node(py: Python<'_>, node: i32) -> PyResult<()> {
     if let Ok(node) = u32::try_from(node)
         && py.detach(|| Topology::discover().pin_thread(node))?
     {

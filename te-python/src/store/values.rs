@@ -42,8 +42,8 @@ pub(super) struct Part {
     _view: Py<PyMemoryView>,
 }
 
-impl Part {
-    pub(super) fn bytes(&self) -> &[u8] {
+impl AsRef<[u8]> for Part {
+    fn as_ref(&self) -> &[u8] {
         match self.len {
             0 => &[],
             // SAFETY: the export is contiguous and keeps the bytes. As with `file.write`, the

@@ -11,6 +11,7 @@ from kvferry._native import (
     get_alloc_func_addr,
     get_free_func_addr,
 )
+from kvferry.store._config import ObjectDataType, ReplicateConfig, SoftPinAction
 from kvferry.store._engram import EngramStore, EngramStoreConfig
 from kvferry.store._handle import BufferHandle
 from kvferry.store._mounts import MountStore
@@ -27,17 +28,14 @@ from kvferry.store._replicas import (
     TaskStatus,
     TaskType,
 )
-from kvferry.store._settings import ObjectDataType, ReplicateConfig, SoftPinAction
-from kvferry.store._tensors import (
-    ParallelAxis,
-    ParallelStore,
-    ReadTarget,
-    TensorParallelism,
-    TpStore,
+from kvferry.store._tensors.axes import ParallelAxis, ReadTarget, TensorParallelism
+from kvferry.store._tensors.codec import (
     _deserialize_tensor,
     _serialize_tensor,
     _tensor_metadata_size,
 )
+from kvferry.store._tensors.parallel import ParallelStore
+from kvferry.store._tensors.tp import TpStore
 
 __all__ = [
     "ACTIVATION",

@@ -6,10 +6,8 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kvferry import _native
 from kvferry.store._bytes import ByteStore
 from kvferry.store._registration import registered
-from kvferry.store._settings import put_options
 
 if TYPE_CHECKING:
     from numpy import float32
@@ -39,7 +37,7 @@ class EngramStore:
             raise RuntimeError(f"store is a {type(store)}, not a MooncakeDistributedStore")
         self._keys = [f"engram:l{layer_id:d}:h{head}" for head in range(len(self._rows))]
         # With no store, calls fail as they do before `setup`.
-        self._store = _native.Store() if store is None else store._store
+        self._store = ByteStore() if store is None else store
 
     def get_table_vocab_sizes(self) -> list[int]:
         return list(self._rows)
@@ -61,15 +59,15 @@ class EngramStore:
         shapes = [(rows, self._dim) for rows in self._rows]
         if [table.shape for table in tables] != shapes:
             raise RuntimeError(f"the tables must have the shapes {shapes}")
-        if any(_checked("populate", self._store.probe(self._keys))):
+        if any(_checked("populate", self._store.batch_probe_key(self._keys))):
             raise RuntimeError("the layer has tables already; call remove_from_store first")
 
         addrs, sizes = [it.ctypes.data for it in tables], [it.nbytes for it in tables]
         with registered(self._store, zip(addrs, sizes, strict=True)):
-            codes = self._store.put_from(self._keys, addrs, sizes, put_options(None))
+            codes = self._store.batch_put_from(self._keys, addrs, sizes)
         if any(codes):
             stored = [key for key, code in zip(self._keys, codes, strict=True) if code == 0]
-            self._store.remove(stored, True)
+            self._store.batch_remove(stored, True)
         _checked("populate", codes)
 
     def lookup(self, row_ids: ArrayLike) -> NDArray[float32]:
@@ -92,12 +90,12 @@ class EngramStore:
         ]
         keys = self._keys * (ids.size // len(self._keys))
         with registered(self._store, [(addr, rows.nbytes)]):
-            _checked("lookup", self._store.get_ranges(keys, ranges))
+            _checked("lookup", self._store._get_ranges(keys, ranges))
         return rows
 
     def remove_from_store(self, force: bool = False) -> int:
         """Removes the layer's tables, and returns how many there were."""
-        codes = [it for it in self._store.remove(self._keys, bool(force)) if it != _NOT_FOUND]
+        codes = [it for it in self._store.batch_remove(self._keys, force) if it != _NOT_FOUND]
         return len(_checked("remove_from_store", codes))
 
 

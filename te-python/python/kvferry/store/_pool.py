@@ -12,7 +12,7 @@ from collections import deque
 from typing import TYPE_CHECKING, NamedTuple
 
 from kvferry import _native
-from kvferry.store._settings import whole_number
+from kvferry.store._config import whole_number
 
 if TYPE_CHECKING:
     from kvferry.store._bytes import ByteStore
@@ -47,7 +47,7 @@ class BufferPool:
         native = getattr(store, "_get_pyclient_capsule", lambda: None)()
         if not isinstance(native, _native.Store):
             raise RuntimeError("the pool's store is not initialized; call its setup first")
-        if not (block_bytes := native.staging_bytes()):
+        if not (block_bytes := native._staging_bytes()):
             raise RuntimeError("a pool needs a store with a local buffer; set local_buffer_size")
         if (
             whole_number(min_size_class) == 0

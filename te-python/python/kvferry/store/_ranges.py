@@ -1,4 +1,4 @@
-"""Reading and writing values in ranges."""
+"""Reading ranges of values into registered buffers."""
 
 from __future__ import annotations
 
@@ -8,11 +8,10 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from kvferry.store._bytes import ByteStore, Key
-from kvferry.store._settings import INVALID_PARAMS, ReplicateConfig, put_options
+from kvferry.store._settings import INVALID_PARAMS
 
-# A number for each range of each key, and that again for each buffer.
-_Pieces = Sequence[Sequence[int]]
-_Numbers = Sequence[_Pieces]
+# A number for each range of each key of each buffer.
+_Numbers = Sequence[Sequence[Sequence[int]]]
 
 _logger = logging.getLogger("kvferry")
 
@@ -38,7 +37,7 @@ class RangeStore(ByteStore):
         for addr, rows, *lists in _abreast(
             array("Q", buffer_ptrs), results, all_keys, all_dst_offsets, all_src_offsets, all_sizes
         ):
-            room = self._store.registered_bytes(addr)
+            room = self._registered_bytes(addr)
             for row, key, *numbers in _abreast(rows, *lists):
                 for at, (dst, src, size) in enumerate(_abreast(*(array("Q", n) for n in numbers))):
                     if room is not None and dst + size <= room:
@@ -53,55 +52,9 @@ class RangeStore(ByteStore):
                 INVALID_PARAMS,
                 refused,
             )
-        for (row, at), result in zip(places, self._store.get_ranges(keys, ranges), strict=True):
+        for (row, at), result in zip(places, self._get_ranges(keys, ranges), strict=True):
             row[at] = result
         return results
-
-    # Sessions of reads.
-
-    def batch_get_session_start(self, keys: Sequence[Key]) -> list[int]:
-        """Ties later ranged reads of each key to the value that it has now. Returns 0 or a code."""
-        return self._store.begin_reads(keys)
-
-    def batch_get_into_multi_buffer_ranges(
-        self,
-        keys: Sequence[Key],
-        all_buffer_ptrs: _Pieces,
-        all_sizes: _Pieces,
-        all_src_offsets: _Pieces,
-    ) -> list[int]:
-        """Fills each buffer from its offset in the value. Returns the bytes read or a code."""
-        return self._store.read_ranges(keys, all_buffer_ptrs, all_sizes, all_src_offsets)
-
-    def batch_get_session_end(self, keys: Sequence[Key]) -> int:
-        """Ends the keys' ranged reads."""
-        return self._store.end_reads(keys)
-
-    # Sessions of writes. A value is put together in this process, and stored at the end.
-
-    def batch_put_session_start(
-        self, keys: Sequence[Key], sizes: Sequence[int], config: ReplicateConfig | None = None
-    ) -> list[int]:
-        """Begins a value of zeros for each key. Returns 0, -705 if it has a value, or a code."""
-        return self._store.begin_puts(keys, sizes, put_options(config))
-
-    def batch_put_from_multi_buffer_ranges(
-        self,
-        keys: Sequence[Key],
-        all_buffer_ptrs: _Pieces,
-        all_sizes: _Pieces,
-        all_dst_offsets: _Pieces,
-    ) -> list[int]:
-        """Copies each buffer to its offset in the value. Returns the bytes written or a code."""
-        return self._store.write_ranges(keys, all_buffer_ptrs, all_sizes, all_dst_offsets)
-
-    def batch_put_session_end(self, keys: Sequence[Key]) -> list[int]:
-        """Stores each key's value as `put` does, and ends its session whatever comes of that."""
-        return self._store.end_puts(keys)
-
-    def batch_put_session_revoke(self, keys: Sequence[Key]) -> list[int]:
-        """Ends each key's session, and stores nothing."""
-        return self._store.revoke_puts(keys)
 
 
 def _refusals(

@@ -14,6 +14,7 @@ def registered(store: _native.Store, spans: Iterable[tuple[int, int]]) -> Iterat
     """
     with contextlib.ExitStack() as stack:
         for addr, size in spans:
-            if size and store.registered_bytes(addr) is None and store.register(addr, size) == 0:
-                stack.callback(store.unregister, addr)
+            is_new = size and store._registered_bytes(addr) is None
+            if is_new and store.register_buffer(addr, size) == 0:
+                stack.callback(store.unregister_buffer, addr)
         yield

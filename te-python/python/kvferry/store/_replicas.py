@@ -134,7 +134,7 @@ class ReplicaStore(ByteStore):
                 ReplicaDescriptor(segment, size, address is None, endpoint, address or 0)
                 for segment, endpoint, size, address in copies
             ]
-            for key, copies in zip(keys, _native.describe_replicas(self._store, keys), strict=True)
+            for key, copies in zip(keys, _native.describe_replicas(self, keys), strict=True)
             if copies
         }
 
@@ -146,23 +146,23 @@ class ReplicaStore(ByteStore):
         if segment_name == "":
             codes = self.batch_remove(keys)
         else:
-            codes = _native.clear_replicas(self._store, keys, segment_name)
+            codes = _native.clear_replicas(self, keys, segment_name)
         return [os.fsdecode(key) for key, code in zip(keys, codes, strict=True) if code == 0]
 
     def create_copy_task(self, key: Key, targets: Sequence[str]) -> tuple[TaskId, int]:
         """Starts to copy the value to the segments `targets`. Returns an id, and 0 or a code."""
-        return _native.start_copy(self._store, [key], targets)
+        return _native.start_task(self, [key], targets, [])
 
     def create_move_task(self, key: Key, source: str, target: str) -> tuple[TaskId, int]:
         """Starts to move the value between two segments. Returns an id, and 0 or a code."""
-        return _native.start_move(self._store, [key], source, target)
+        return _native.start_task(self, [key], [target], [source])
 
     def query_task(self, task_id: TaskId) -> tuple[QueryTaskResponse | None, int]:
         """The task and 0, or None and a code."""
-        progress, code = _native.query_task(self._store, task_id)
+        progress, code = _native.query_task(self, task_id)
         if code != 0:
             return None, code
-        (high, low), (is_move, status, message, created, updated) = task_id, progress
+        (high, low), (is_move, status, message, (created, updated)) = task_id, progress
         kind = TaskType.REPLICA_MOVE if is_move else TaskType.REPLICA_COPY
         task = QueryTaskResponse(
             (high, low), kind, TaskStatus(status), created, updated, message=message

@@ -6,7 +6,6 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from kvferry import _native
 from kvferry.store._bytes import Key
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.axes import (
@@ -33,6 +32,8 @@ if TYPE_CHECKING:
 _T = TypeVar("_T")
 _Parallelisms = Sequence[TensorParallelism | None] | None
 _Partitions = Sequence[WriterPartition | None] | None
+# The last says whether values are replaced.
+_How = tuple[_Parallelisms, Config, _Partitions, bool]
 _Targets = Sequence[ReadTarget | None] | None
 
 
@@ -61,8 +62,8 @@ class ParallelStore(TensorStore):
         writer_partitions: _Partitions = None,
     ) -> list[int]:
         """`put_tensor_with_parallelism` for each key."""
-        how = (parallelisms, config, writer_partitions)
-        return _write(self._store, keys, tensors_list, *how, replace=False)
+        how = (parallelisms, config, writer_partitions, False)
+        return _write(self, keys, tensors_list, how)
 
     def put_tensor_with_parallelism_from(
         self,
@@ -87,8 +88,8 @@ class ParallelStore(TensorStore):
         writer_partitions: _Partitions = None,
     ) -> list[int]:
         """`put_tensor_with_parallelism_from` for each key."""
-        how = (parallelisms, config, writer_partitions)
-        return _write_from(self._store, keys, buffer_ptrs, sizes, *how, replace=False)
+        how = (parallelisms, config, writer_partitions, False)
+        return _write_from(self, keys, buffer_ptrs, sizes, how)
 
     def upsert_tensor_with_parallelism(
         self,
@@ -111,8 +112,8 @@ class ParallelStore(TensorStore):
         writer_partitions: _Partitions = None,
     ) -> list[int]:
         """`upsert_tensor_with_parallelism` for each key."""
-        how = (parallelisms, config, writer_partitions)
-        return _write(self._store, keys, tensors_list, *how, replace=True)
+        how = (parallelisms, config, writer_partitions, True)
+        return _write(self, keys, tensors_list, how)
 
     def upsert_tensor_with_parallelism_from(
         self,
@@ -137,8 +138,8 @@ class ParallelStore(TensorStore):
         writer_partitions: _Partitions = None,
     ) -> list[int]:
         """`upsert_tensor_with_parallelism_from` for each key."""
-        how = (parallelisms, config, writer_partitions)
-        return _write_from(self._store, keys, buffer_ptrs, sizes, *how, replace=True)
+        how = (parallelisms, config, writer_partitions, True)
+        return _write_from(self, keys, buffer_ptrs, sizes, how)
 
     def get_tensor_with_parallelism(
         self, key: Key, target: ReadTarget | None = None
@@ -154,7 +155,7 @@ class ParallelStore(TensorStore):
             return self.batch_get_tensor(keys)
         with refusing(keys[:1]):
             check_counts(keys, targets)
-            return [gather(self._store, *items) for items in zip(keys, targets, strict=True)]
+            return [gather(self, *items) for items in zip(keys, targets, strict=True)]
         return [None] * len(keys)
 
     def get_tensor_with_parallelism_into(
@@ -173,33 +174,18 @@ class ParallelStore(TensorStore):
             if targets is None:
                 return self.batch_get_tensor_into(keys, buffer_ptrs, sizes)
             requests = zip(keys, buffer_ptrs, sizes, targets, strict=True)
-            return [gather_into(self._store, *items) for items in requests]
+            return [gather_into(self, *items) for items in requests]
         return [None] * len(keys)
 
 
-def _write(
-    store: _native.Store,
-    keys: Keys,
-    tensors: Sequence[Tensor],
-    parallelisms: _Parallelisms,
-    config: Config,
-    partitions: _Partitions,
-    replace: bool,
-) -> list[int]:
+def _write(store: TensorStore, keys: Keys, tensors: Sequence[Tensor], how: _How) -> list[int]:
+    parallelisms, config, partitions, replace = how
     lists = (tensors, _each(parallelisms, keys), _each(partitions, keys))
     return write(store, _values, keys, *lists, config=config, replace=replace)
 
 
-def _write_from(
-    store: _native.Store,
-    keys: Keys,
-    addrs: Ints,
-    sizes: Ints,
-    parallelisms: _Parallelisms,
-    config: Config,
-    partitions: _Partitions,
-    replace: bool,
-) -> list[int]:
+def _write_from(store: TensorStore, keys: Keys, addrs: Ints, sizes: Ints, how: _How) -> list[int]:
+    parallelisms, config, partitions, replace = how
     if parallelisms is None and partitions is None:
         return write_from(store, keys, addrs, sizes, config, replace)
     lists = (addrs, sizes, _each(parallelisms, keys), _each(partitions, keys))

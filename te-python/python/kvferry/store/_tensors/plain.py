@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from kvferry.store._bytes import ByteStore, Key
-from kvferry.store._settings import ReplicateConfig
+from kvferry.store._config import ReplicateConfig
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.reads import fetch, fetch_into
 from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, check_counts, refusing
@@ -42,7 +42,7 @@ class TensorStore(ByteStore):
         self, keys: Keys, tensors_list: Sequence[Tensor], config: Config = None
     ) -> list[int]:
         """`pub_tensor` for each key."""
-        return write(self._store, whole, keys, tensors_list, config=config)
+        return write(self, whole, keys, tensors_list, config=config)
 
     def put_tensor_from(self, key: Key, buffer_ptr: int, size: int) -> int:
         """Stores a header and elements as `get_tensor_into` leaves them, without a copy."""
@@ -50,7 +50,7 @@ class TensorStore(ByteStore):
 
     def batch_put_tensor_from(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints) -> list[int]:
         """`put_tensor_from` for each key. A bad buffer stops the whole batch."""
-        return write_from(self._store, keys, buffer_ptrs, sizes)
+        return write_from(self, keys, buffer_ptrs, sizes)
 
     # Upserts.
 
@@ -70,7 +70,7 @@ class TensorStore(ByteStore):
         self, keys: Keys, tensors_list: Sequence[Tensor], config: Config = None
     ) -> list[int]:
         """`upsert_pub_tensor` for each key."""
-        return write(self._store, whole, keys, tensors_list, config=config, replace=True)
+        return write(self, whole, keys, tensors_list, config=config, replace=True)
 
     def upsert_tensor_from(self, key: Key, buffer_ptr: int, size: int) -> int:
         """`put_tensor_from`, replacing any value that the key has."""
@@ -78,7 +78,7 @@ class TensorStore(ByteStore):
 
     def batch_upsert_tensor_from(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints) -> list[int]:
         """`upsert_tensor_from` for each key. A bad buffer stops the whole batch."""
-        return write_from(self._store, keys, buffer_ptrs, sizes, replace=True)
+        return write_from(self, keys, buffer_ptrs, sizes, replace=True)
 
     # Gets.
 
@@ -88,7 +88,7 @@ class TensorStore(ByteStore):
 
     def batch_get_tensor(self, keys: Keys) -> list[Tensor | None]:
         """`get_tensor` for each key."""
-        return fetch(self._store, keys)
+        return fetch(self, keys)
 
     def get_tensor_into(self, key: Key, buffer_ptr: int, size: int) -> Tensor | None:
         """Reads the header and the elements into host memory, which the tensor then shares."""
@@ -98,7 +98,7 @@ class TensorStore(ByteStore):
         self, keys: Keys, buffer_ptrs: Ints, sizes: Ints
     ) -> list[Tensor | None]:
         """`get_tensor_into` for each key. Lists that differ in length give -600 for each."""
-        return fetch_into(self._store, keys, buffer_ptrs, sizes)
+        return fetch_into(self, keys, buffer_ptrs, sizes)
 
     def get_tensor_into_cuda(self, key: Key, tensor: Tensor) -> int:
         """Fills a tensor of the stored type and shape, on any device. Returns its bytes or -600."""

@@ -28,7 +28,7 @@ def fetch(
     store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = TRIES
 ) -> list[Tensor | None]:
     """Each key's tensor, in new memory. With a `tp_size`, a shard must be one of that many."""
-    sizes = {at: size for at, size in enumerate(store.sizes(keys)) if size > 0}
+    sizes = {at: size for at, size in enumerate(store._sizes(keys)) if size > 0}
     rooms = [codec.allocate(max(size - HEADER_SIZE, 0)) for size in sizes.values()]
     results = read(store, [keys[at] for at in sizes], rooms)
 
@@ -52,7 +52,7 @@ def fetch_into(
     tp_size: int | None = None,
 ) -> list[Tensor | None]:
     """`fetch` into the caller's memory, headers included."""
-    results = store.get_into(keys, addrs, sizes)
+    results = store.batch_get_into(keys, addrs, sizes)
     if not len(keys) == len(addrs) == len(sizes):
         # As in Mooncake, this one failure gives codes in the place of tensors.
         return cast("list[Tensor | None]", results)
@@ -79,7 +79,7 @@ def read(
     ):
         addrs = [[front, addr] for front, (addr, _) in zip(fronts, direct, strict=True)]
         sizes = [[HEADER_SIZE + its, size] for its, (_, size) in zip(copied, direct, strict=True)]
-        results = store.get_into_pieces(keys, addrs, sizes)
+        results = store.batch_get_into_multi_buffers(keys, addrs, sizes)
         for (front, addr), size in zip(addrs, copied, strict=True):
             ctypes.memmove(addr, front + HEADER_SIZE, size)
         return list(zip((ctypes.string_at(it, HEADER_SIZE) for it in fronts), results, strict=True))
@@ -88,7 +88,7 @@ def read(
 def peek(store: _native.Store, keys: Sequence[Key], size: int) -> list[bytes | None]:
     """The first `size` bytes of each key's value."""
     with _scratch(store, [size] * len(keys)) as fronts:
-        results = store.get_ranges(keys, [(front, size, 0) for front in fronts])
+        results = store._get_ranges(keys, [(front, size, 0) for front in fronts])
         return [
             ctypes.string_at(front, size) if result == size else None
             for front, result in zip(fronts, results, strict=True)

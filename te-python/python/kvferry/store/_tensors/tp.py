@@ -69,7 +69,7 @@ class TpStore(TensorStore):
         def values(key: Key, tensor: Tensor) -> list[Value]:
             return _shards(key, tensor, tp_size, split_dim)
 
-        return write(self._store, values, base_keys, tensors_list, config=config)
+        return write(self, values, base_keys, tensors_list, config=config)
 
     def put_tensor_with_tp_from(
         self,
@@ -100,7 +100,7 @@ class TpStore(TensorStore):
         def values(key: Key, addr: int, size: int) -> list[Value]:
             return _shards(key, tensor_at(addr, size), tp_size, split_dim)
 
-        return write(self._store, values, base_keys, buffer_ptrs, sizes)
+        return write(self, values, base_keys, buffer_ptrs, sizes)
 
     def get_tensor_with_tp(
         self, key: Key, tp_rank: int = 0, tp_size: int = 1, split_dim: int = 0
@@ -112,7 +112,7 @@ class TpStore(TensorStore):
         self, base_keys: Keys, tp_rank: int = 0, tp_size: int = 1
     ) -> list[Tensor | None]:
         """`get_tensor_with_tp` for each key."""
-        return fetch(self._store, _keys(base_keys, tp_rank, tp_size), max(tp_size, 1))
+        return fetch(self, _keys(base_keys, tp_rank, tp_size), max(tp_size, 1))
 
     def get_tensor_with_tp_into(
         self,
@@ -131,7 +131,7 @@ class TpStore(TensorStore):
     ) -> list[Tensor | None]:
         """`get_tensor_with_tp_into` for each key."""
         keys = _keys(base_keys, tp_rank, tp_size)
-        return fetch_into(self._store, keys, buffer_ptrs, sizes, max(tp_size, 1))
+        return fetch_into(self, keys, buffer_ptrs, sizes, max(tp_size, 1))
 
 
 def _shards(key: Key, tensor: Tensor, count: int, dim: int) -> list[Value]:

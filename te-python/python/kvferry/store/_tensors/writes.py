@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import ctypes
 import dataclasses
 import zlib
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from kvferry import _native
 from kvferry.store._bytes import Key
-from kvferry.store._settings import PutSettings, ReplicateConfig, put_options
+from kvferry.store._config import ReplicateConfig
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.axes import shard_key, with_tp
 from kvferry.store._tensors.header import Axes, Axis, Header, marked
@@ -74,8 +75,9 @@ def write(
     """
     codes = [INVALID_PARAMS] * len(keys)
     with refusing(keys[:1]):
-        how = _options(config, replace)
-        check_counts(keys, *lists, how.groups if len(keys) != 1 else None)
+        _check_preferred(config)
+        groups = config.group_ids if config else None
+        check_counts(keys, *lists, groups if len(keys) != 1 else None)
         values: list[Value] = []
         origins: list[int] = []
         for at, items in enumerate(zip(keys, *lists, strict=True)):
@@ -85,9 +87,10 @@ def write(
                 origins += [at] * len(made)
                 codes[at] = 0
         # A lone tensor may instead have a group for each of its shards.
-        if how.groups is not None and len(how.groups) == len(keys):
-            how = how._replace(groups=[how.groups[at] for at in origins])
-        for at, code in zip(origins, _put(store, values, how), strict=True):
+        if config and groups is not None and len(groups) == len(keys):
+            config = copy.copy(config)
+            config.group_ids = [groups[at] for at in origins]
+        for at, code in zip(origins, _put(store, values, (config, replace)), strict=True):
             codes[at] = codes[at] or code
     return codes
 
@@ -105,26 +108,25 @@ def write_from(
         check_counts(keys, addrs, sizes)
         for addr, size in zip(addrs, sizes, strict=True):
             codec.header_at(addr, size)
-        return store.put_from(keys, addrs, sizes, _options(config, replace))
+        _check_preferred(config)
+        return store._put_from(keys, (addrs, sizes), (config, replace))
     return [INVALID_PARAMS] * len(keys)
 
 
-def _options(config: ReplicateConfig | None, replace: bool) -> PutSettings:
-    how = put_options(config, replace)
+def _check_preferred(config: ReplicateConfig | None) -> None:
     if config and len(config.preferred_segments) not in (0, config.replica_num):
         raise Refusal("preferred_segments must be empty, or name a segment for each replica")
-    return how
 
 
-def _put(store: _native.Store, values: list[Value], how: PutSettings) -> list[int]:
+def _put(store: _native.Store, values: list[Value], how: _native._How) -> list[int]:
     """Stages the values if they fit, since RDMA cannot reach them where they are.
 
     That gives one code for all. After a failure they go again from where they are, for a code each.
     """
     keys, parts = [value.key for value in values], [value.parts for value in values]
     sizes = [list(map(len, its)) for its in parts]
-    fits = bool(values) and max(map(sum, sizes)) <= (store.staging_bytes() or 0)
-    if fits and ((code := store.put_values(keys, parts, how)) == 0 or len(keys) == 1):
+    fits = bool(values) and max(map(sum, sizes)) <= (store._staging_bytes() or 0)
+    if fits and ((code := store._put_values(keys, parts, how)) == 0 or len(keys) == 1):
         return [code] * len(keys)
     addrs = [list(map(ctypes.addressof, its)) for its in parts]
-    return store.put_from_pieces(keys, addrs, sizes, how)
+    return store._put_from_pieces(keys, (addrs, sizes), how)
