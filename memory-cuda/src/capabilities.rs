@@ -1,6 +1,6 @@
 use transport_core::{
     Access, Buffer, Device, Error, Memory, OtherEnd, Region, Result, copy::Piece,
-    provider::SharedView,
+    provider::map_shared,
 };
 
 use crate::{gpu::Gpu, memory::GpuMemory};
@@ -30,7 +30,7 @@ impl Capabilities {
             batch_copies: try_batch(gpu),
             kernel: gpu.kernel().map(drop),
             pinning: shared.clone().and_then(|it| try_pin(gpu, &it, true)),
-            read_only_pinning: shared.and_then(|it| try_pin(gpu, view(&it)?.region(), false)),
+            read_only_pinning: shared.and_then(|it| try_pin(gpu, &view(&it)?, false)),
             ipc: gpu.allocate_exported(TRIAL_LEN).map(drop),
         }
     }
@@ -65,7 +65,7 @@ fn share() -> Result<Region> {
     Ok(Buffer::new(memory, Access::Local).region().clone())
 }
 
-fn view(shared: &Region) -> Result<SharedView> {
+fn view(shared: &Region) -> Result<Region> {
     let file = shared.shared_file().expect("it was shared");
-    SharedView::map(file, shared.len()).map_err(|cause| Error::io("map shared memory", cause))
+    map_shared(file, shared.len()).map_err(|cause| Error::io("map shared memory", cause))
 }

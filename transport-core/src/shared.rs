@@ -150,27 +150,16 @@ fn check_no_signal_can_come(len: usize) -> io::Result<()> {
     Ok(())
 }
 
-/// Another process's [shared](crate::Memory::share) memory, mapped for reading.
+/// Maps the first `len` bytes of another process's [shared file](Region::shared_file) for reading,
+/// as the source of [copies](crate::copy). Any file that could be cut short is refused.
 ///
-/// Its bytes can change at any time, but reading them cannot fault, whatever that process does.
-#[derive(Debug)]
-pub struct SharedView(Region);
-
-impl SharedView {
-    /// Maps the first `len` bytes of a region's [file](crate::Region::shared_file). Any file that
-    /// could be cut short is refused.
-    pub fn map(file: BorrowedFd<'_>, len: usize) -> io::Result<Self> {
-        check_cannot_fault(file, len)?;
-        let mapping = Mapping::new(file, len, ProtFlags::READ, 0)?;
-        // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
-        let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxDontDump) };
-        Ok(Self(Region::new(Memory::view(mapping, len), Access::Local)))
-    }
-
-    /// The mapping, as the source of [copies](crate::copy).
-    pub fn region(&self) -> &Region {
-        &self.0
-    }
+/// The bytes can change at any time, but reading them cannot fault, whatever that process does.
+pub fn map_shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Region> {
+    check_cannot_fault(file, len)?;
+    let mapping = Mapping::new(file, len, ProtFlags::READ, 0)?;
+    // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
+    let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxDontDump) };
+    Ok(Region::new(Memory::view(mapping, len), Access::Local))
 }
 
 /// A file, mapped where its huge pages can be mapped whole. A forked child does not get it.
@@ -236,8 +225,8 @@ mod tests {
         assert!(fallocate(&file, punch, 0, LEN as u64).is_err());
         assert!(Mapping::new(file.as_fd(), LEN, ProtFlags::WRITE, 0).is_err());
 
-        let view = SharedView::map(file.as_fd(), LEN).unwrap();
-        let start = pointer(view.region().addr() as usize);
+        let view = map_shared(file.as_fd(), LEN).unwrap();
+        let start = pointer(view.addr() as usize);
         // SAFETY: the range is the view, which nothing uses.
         let upgraded = unsafe { mm::mprotect(start, LEN, mm::MprotectFlags::WRITE) };
         assert!(upgraded.is_err());
@@ -273,11 +262,11 @@ mod tests {
     #[test]
     fn a_file_that_is_short_or_could_be_cut_short_is_not_mapped() {
         let memory = SharedMemory::create(LEN).unwrap();
-        assert!(SharedView::map(memory.file(), LEN + 1).is_err());
+        assert!(map_shared(memory.file(), LEN + 1).is_err());
         let unsealed = memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
         for file in [unsealed, tempfile::tempfile().unwrap().into()] {
             ftruncate(&file, LEN as u64).unwrap();
-            assert!(SharedView::map(file.as_fd(), LEN).is_err());
+            assert!(map_shared(file.as_fd(), LEN).is_err());
         }
     }
 }

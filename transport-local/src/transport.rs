@@ -20,8 +20,8 @@ pub struct LocalTransport {
 }
 
 impl LocalTransport {
-    /// Starts serving. Fails as [`Unsupported`](transport_core::Error::Unsupported) where a sandbox, or a kernel
-    /// before Linux 5.3, refuses what that takes.
+    /// Starts serving. Fails as [`Unsupported`](transport_core::Error::Unsupported) where a
+    /// sandbox, or a kernel before Linux 5.3, refuses what that takes.
     pub async fn bind(identity: &Identity, config: LocalConfig) -> Result<Self> {
         let target = Target::start(Address::of(identity.incarnation), &config);
         let target = target.map_err(|cause| {

@@ -195,7 +195,7 @@ impl Lane {
     }
 
     /// The bytes in flight, once the probe has been answered.
-    pub(crate) fn load(&self) -> Option<u64> {
+    pub(crate) fn depth(&self) -> Option<u64> {
         self.is_proven.then_some(self.bytes)
     }
 

@@ -14,7 +14,7 @@
 //! transport_core::conformance_tests!(start);
 //! ```
 //!
-//! For a transport that needs a [`Handshake`](crate::Handshake), the function returns a [`Started`].
+//! If the transport needs a [`Handshake`](crate::Handshake), the function returns a [`Started`].
 //! Buffers are in host memory, unless a second argument, a `fn(Side, usize) -> Memory`, makes them.
 
 mod access;

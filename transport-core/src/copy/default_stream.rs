@@ -51,6 +51,27 @@ impl DeviceQueue {
         });
         queues
     }
+
+    /// Calls `then` once the default stream has done what it holds now, or the wait `is_cancelled`
+    /// or has lasted too long. `then` must not block.
+    pub(crate) fn after_default_stream(
+        &'static self,
+        is_cancelled: impl Fn() -> bool + Send + 'static,
+        then: impl FnOnce(Result<()>) + Send + 'static,
+    ) {
+        let stream = &self.default_stream;
+        if process::id() != stream.process {
+            let reason = "a forked child cannot use its parent's GPUs; start it with `spawn`";
+            return then(Err(Error::Invalid(reason.to_owned())));
+        }
+        let waiter = Waiter {
+            since: Instant::now(),
+            is_cancelled: Box::new(is_cancelled),
+            then: Box::new(then),
+        };
+        stream.later.lock().push(waiter);
+        stream.watcher.spawn(|| stream.watch());
+    }
 }
 
 /// One thread watches the stream for all who wait. It polls, so that a wait can be given up.
@@ -76,23 +97,6 @@ impl DefaultStream {
             later: Mutex::default(),
             watcher: Workers::new("kvferry-stream", 1, Some(device)),
         }
-    }
-
-    pub(super) fn wait(
-        &'static self,
-        is_cancelled: Box<dyn Fn() -> bool + Send>,
-        then: Box<dyn FnOnce(Result<()>) + Send>,
-    ) {
-        if process::id() != self.process {
-            let reason = "a forked child cannot use its parent's GPUs; start it with `spawn`";
-            return then(Err(Error::Invalid(reason.to_owned())));
-        }
-        self.later.lock().push(Waiter {
-            since: Instant::now(),
-            is_cancelled,
-            then,
-        });
-        self.watcher.spawn(|| self.watch());
     }
 
     fn watch(&self) {

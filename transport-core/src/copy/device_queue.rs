@@ -22,7 +22,7 @@ const THREADS: [usize; 2] = [4, 8];
 pub struct DeviceQueue {
     device: &'static dyn Device,
     copies: CopyQueue,
-    default_stream: DefaultStream,
+    pub(super) default_stream: DefaultStream,
     bounces: Bounces,
     pub(super) stages: Stages,
     /// PinnedPages and unpins, one step at a time.
@@ -63,16 +63,6 @@ impl DeviceQueue {
     /// A queue whose threads are the device's.
     pub fn copies(&self) -> &CopyQueue {
         &self.copies
-    }
-
-    /// Calls `then` once the default stream has done what it holds now, or the wait `is_cancelled`
-    /// or has lasted too long. `then` must not block.
-    pub(crate) fn after_default_stream(
-        &'static self,
-        is_cancelled: impl Fn() -> bool + Send + 'static,
-        then: impl FnOnce(Result<()>) + Send + 'static,
-    ) {
-        (self.default_stream).wait(Box::new(is_cancelled), Box::new(then));
     }
 
     /// Blocks until the copies have ended. What is pinned of `host` is copied in place, and the

@@ -53,7 +53,7 @@ impl CopyList {
     ///
     /// # Panics
     ///
-    /// If a range leaves its region, the destination is a [view](crate::provider::SharedView), or
+    /// If a range leaves its region, the destination is a [view](crate::provider::map_shared), or
     /// the ends are on two devices.
     ///
     /// # Safety

@@ -81,7 +81,7 @@ impl DeviceQueue {
         // A page that is pinned cannot become part of a huge one.
         host.prepare(addr, len as usize);
         let (is_writable, started) = (host.memory().is_writable(), Instant::now());
-        // SAFETY: the range is in the mapping, which `PinnedPages` keeps until it has been unpinned.
+        // SAFETY: the range is in the mapping, which `pins` keeps until it has been unpinned.
         match unsafe { self.device().pin(addr, len as usize, is_writable) } {
             Ok(()) => pins.steps[step].store(PINNED, Ordering::Release),
             Err(error) => self.tell_of_no_pin(is_writable, &error),

@@ -30,4 +30,4 @@ pub use sub_batch::{BatchLimit, SubBatch, SubBatches};
 pub use tasks::Tasks;
 pub use window::Window;
 
-pub use crate::shared::SharedView;
+pub use crate::shared::map_shared;

@@ -49,12 +49,8 @@ impl<T> RegionTable<T> {
     }
 
     /// Every entry, oldest region first.
-    pub fn by_age(&self) -> Vec<(&Region, &T)> {
-        let mut entries: Vec<_> = self
-            .0
-            .values()
-            .map(|(region, value)| (region, value))
-            .collect();
+    pub fn by_age(&self) -> Vec<&(Region, T)> {
+        let mut entries: Vec<_> = self.0.values().collect();
         entries.sort_unstable_by_key(|(region, _)| region.id());
         entries
     }

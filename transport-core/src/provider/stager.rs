@@ -37,40 +37,35 @@ impl Stager {
         queue: &'static DeviceQueue,
     ) -> impl Iterator<Item = impl Future<Output = ()> + Send + use<>> {
         let tasks = batch.len().div_ceil(BYTES_PER_STAGE).min(STAGES);
-        let sub_batches = self.batch_limit.admit(batch).into_iter();
-        let sub_batches =
-            sub_batches.flat_map(move |sub_batches| iter::repeat_n(sub_batches, tasks));
-        sub_batches.map(move |sub_batches| {
+        let work = self.batch_limit.admit(batch).into_iter();
+        let work = work.flat_map(move |work| iter::repeat_n(work, tasks));
+        work.map(move |work| {
             let stager = self.clone();
             async move {
-                while let Some(_permit) = stager.window.enter(&sub_batches).await {
-                    if let Err(error) = stager.carry_next(&sub_batches, queue).await {
-                        sub_batches.abort(error);
+                while let Some(_permit) = stager.window.enter(&work).await {
+                    if let Err(error) = stager.carry_next(&work, queue).await {
+                        work.abort(error);
                     }
                 }
             }
         })
     }
 
-    async fn carry_next(
-        &self,
-        sub_batches: &SubBatches,
-        queue: &'static DeviceQueue,
-    ) -> Result<()> {
+    async fn carry_next(&self, work: &SubBatches, queue: &'static DeviceQueue) -> Result<()> {
         let mut stage = queue.take_stage()?;
-        if let Some(mut sub_batch) = sub_batches.next(stage.len()) {
-            (sub_batch, stage) = sub_batch.load(stage, queue.copies()).await?;
-            stage = self.exchange(sub_batches, &mut sub_batch, stage).await;
-            stage = sub_batch.unload(stage, queue.copies()).await?;
+        if let Some(mut sub_batch) = work.next(stage.len()) {
+            (sub_batch, stage) = sub_batch.fill_stage(stage, queue.copies()).await?;
+            stage = self.exchange(work, &mut sub_batch, stage).await;
+            stage = sub_batch.drain_stage(stage, queue.copies()).await?;
         }
         queue.return_stage(stage);
         Ok(())
     }
 
-    /// Moves the runs of `sub_batch` between `stage` and the peer, and fails those that do not land.
+    /// Moves `sub_batch` between `stage` and the peer, and fails the runs that do not land.
     async fn exchange(
         &self,
-        sub_batches: &SubBatches,
+        work: &SubBatches,
         sub_batch: &mut SubBatch,
         mut rest: Buffer,
     ) -> Buffer {
@@ -82,7 +77,7 @@ impl Stager {
         (self.send)(batch.start(self.protocol, |_, _, _, _, _, _| {}));
         let outcomes = tokio::select! {
             outcomes = &mut transfer => outcomes,
-            () = sub_batches.batch().cancelled() => {
+            () = work.batch().cancelled() => {
                 transfer.cancel();
                 transfer.await
             }
@@ -94,7 +89,7 @@ impl Stager {
         sub_batch.screen(|_| (results.next().expect("a run is a request")).map_err(Error::clone));
         let mut errors = outcomes.iter().filter_map(|outcome| outcome.result().err());
         if let Some(error) = errors.find(|error| is_peers_failure(error)) {
-            self.window.fail(sub_batches, error);
+            self.window.fail(work, error);
         }
         for piece in outcomes.into_iter().map(Outcome::into_buffer).chain([rest]) {
             stage.join(piece).expect("they were cut in this order");

@@ -184,7 +184,7 @@ impl SubBatch {
     /// do the runs.
     ///
     /// If this future is dropped, both are held until the copies have ended.
-    pub async fn load(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
+    pub async fn fill_stage(self, stage: Buffer, queue: &CopyQueue) -> Result<(Self, Buffer)> {
         match self.operation {
             Operation::Write => self.copy(stage, queue).await,
             Operation::Read => Ok((self, stage)),
@@ -192,8 +192,8 @@ impl SubBatch {
     }
 
     /// Settles the sub-batch once the peer is done with `stage`. A read's runs are first copied
-    /// from there, as [`load`](Self::load) copies a write's.
-    pub async fn unload(mut self, mut stage: Buffer, queue: &CopyQueue) -> Result<Buffer> {
+    /// from there, as [`fill_stage`](Self::fill_stage) copies a write's.
+    pub async fn drain_stage(mut self, mut stage: Buffer, queue: &CopyQueue) -> Result<Buffer> {
         if self.operation == Operation::Read {
             (self, stage) = self.copy(stage, queue).await?;
         }

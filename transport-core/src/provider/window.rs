@@ -27,21 +27,21 @@ impl Window {
         }
     }
 
-    /// Waits for a permit for one of `sub_batches`, unless they are spent or the peer fails.
-    pub async fn enter(&self, sub_batches: &SubBatches) -> Option<SemaphorePermit<'_>> {
-        if sub_batches.is_spent() {
+    /// Waits for a permit for the next of `work`, unless that is spent or the peer fails.
+    pub async fn enter(&self, work: &SubBatches) -> Option<SemaphorePermit<'_>> {
+        if work.is_spent() {
             return None;
         }
         let asked = Instant::now();
         let permit = tokio::select! {
             biased;
             permit = self.permits.acquire() => permit.ok()?,
-            () = sub_batches.batch().cancelled() => return None,
+            () = work.batch().cancelled() => return None,
         };
         if let Some((_, error)) = self.last_failure.lock().as_ref().filter(|it| it.0 >= asked) {
-            sub_batches.abort(error.clone());
+            work.abort(error.clone());
         }
-        (!sub_batches.is_spent()).then_some(permit)
+        (!work.is_spent()).then_some(permit)
     }
 
     /// Gives `permit` up for good and returns `true`, unless it is the only one.
@@ -51,11 +51,11 @@ impl Window {
         has_another.then(|| permit.forget()).is_some()
     }
 
-    /// Fails the rest of `sub_batches`, and the batches that are waiting: else each would wait out a
+    /// Fails the rest of `work`, and the batches that are waiting: else each would wait out a
     /// deadline of its own, one after another. Call it before giving the permit up.
-    pub fn fail(&self, sub_batches: &SubBatches, error: &Error) {
+    pub fn fail(&self, work: &SubBatches, error: &Error) {
         let error = error.reason();
         *self.last_failure.lock() = Some((Instant::now(), error.clone()));
-        sub_batches.abort(error.clone());
+        work.abort(error.clone());
     }
 }

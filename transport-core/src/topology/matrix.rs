@@ -68,15 +68,6 @@ impl PriorityMatrix {
         Some((preferred, others))
     }
 
-    /// Whether any entry names `nic`. Mooncake takes a failed NIC out of them all.
-    pub fn mentions(&self, nic: &str) -> bool {
-        let mut nics = self
-            .0
-            .values()
-            .flat_map(|(preferred, others)| preferred.iter().chain(others));
-        nics.any(|name| name == nic)
-    }
-
     /// Every NIC that is named, once, sorted.
     pub fn nics(&self) -> Vec<String> {
         let lists = self

@@ -112,21 +112,17 @@ impl Channel {
         })
     }
 
-    /// Carries the next of `sub_batches`. An error is the peer's or a cancel, and ends the channel.
-    pub(super) async fn carry_next(
-        mut self,
-        peer: &Peer,
-        sub_batches: &Arc<SubBatches>,
-    ) -> Result<Self> {
-        let Some(mut sub_batch) = sub_batches.next(sub_batches.usual_len()) else {
+    /// Carries the next of `work`. An error is the peer's or a cancel, and ends the channel.
+    pub(super) async fn carry_next(mut self, peer: &Peer, work: &Arc<SubBatches>) -> Result<Self> {
+        let Some(mut sub_batch) = work.next(work.usual_len()) else {
             return Ok(self);
         };
-        (sub_batch, self.stage) = sub_batch.load(self.stage, &peer.queue).await?;
+        (sub_batch, self.stage) = sub_batch.fill_stage(self.stage, &peer.queue).await?;
         if sub_batch.runs().len() > 0 {
-            let exchanged = self.exchange(peer, sub_batches, &mut sub_batch).await;
+            let exchanged = self.exchange(peer, work, &mut sub_batch).await;
             exchanged.inspect_err(|error| sub_batch.settle(Err(error.clone())))?;
         }
-        self.stage = sub_batch.unload(self.stage, &peer.queue).await?;
+        self.stage = sub_batch.drain_stage(self.stage, &peer.queue).await?;
         Ok(self)
     }
 
@@ -134,17 +130,17 @@ impl Channel {
     async fn exchange(
         &mut self,
         peer: &Peer,
-        sub_batches: &Arc<SubBatches>,
+        work: &Arc<SubBatches>,
         sub_batch: &mut SubBatch,
     ) -> Result<()> {
         let request = CopyRequest {
             operation: sub_batch.operation(),
-            follows: self.last_batch.as_ptr() == Arc::as_ptr(sub_batches),
+            follows: self.last_batch.as_ptr() == Arc::as_ptr(work),
             ranges: sub_batch.runs().map(|run| (run.remote, run.len)).collect(),
         };
-        self.last_batch = Arc::downgrade(sub_batches);
+        self.last_batch = Arc::downgrade(work);
         sub_batch.set_in_doubt(true);
-        let statuses = peer.within_deadline(sub_batches, async {
+        let statuses = peer.within_deadline(work, async {
             let stream = &mut self.connection.stream;
             stream.write_all(&request.encode()).await?;
             tokio::select! {

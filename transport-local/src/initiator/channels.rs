@@ -51,14 +51,14 @@ impl Channels {
     pub(super) async fn carry<F: Future<Output = Result<Channel>>>(
         &self,
         peer: &Peer,
-        sub_batches: &Arc<SubBatches>,
+        work: &Arc<SubBatches>,
         open: impl Fn() -> F,
     ) -> Result<()> {
-        while let Some(permit) = self.window.enter(sub_batches).await {
+        while let Some(permit) = self.window.enter(work).await {
             let idle = self.idle.lock().pop();
             let channel = match idle {
                 Some(channel) => Ok(channel),
-                None => match peer.within_deadline(sub_batches, open()).await {
+                None => match peer.within_deadline(work, open()).await {
                     // Memory or descriptors have run short, so the channels that exist must do.
                     Ok(Err(error @ Error::Io { .. })) => match self.window.narrow(permit) {
                         true => continue,
@@ -68,10 +68,10 @@ impl Channels {
                     Err(error) => Err(peer.back_off_after(error)),
                 },
             };
-            match async { channel?.carry_next(peer, sub_batches).await }.await {
+            match async { channel?.carry_next(peer, work).await }.await {
                 Ok(channel) => self.idle.lock().push(channel),
                 Err(Error::Cancelled) => break,
-                Err(error) => self.window.fail(sub_batches, &error),
+                Err(error) => self.window.fail(work, &error),
             }
         }
         Ok(())
@@ -94,17 +94,12 @@ impl DeviceChannels {
     }
 
     /// As [`Channels::carry`]. `near` is an address on the peer's device.
-    pub(super) async fn carry(
-        &self,
-        peer: &Peer,
-        sub_batches: &Arc<SubBatches>,
-        near: u64,
-    ) -> Result<()> {
+    pub(super) async fn carry(&self, peer: &Peer, work: &Arc<SubBatches>, near: u64) -> Result<()> {
         let open = || async {
             let permit = self.stages.clone().acquire_owned().await;
             Channel::open_on_device(peer, self.queue, near, permit.or(Err(Error::Closed))?).await
         };
-        let carried = self.channels.carry(peer, sub_batches, open).await;
+        let carried = self.channels.carry(peer, work, open).await;
         carried.inspect_err(|error| {
             if !matches!(error, Error::Unreachable { .. }) && !self.is_refused.swap(true, Relaxed) {
                 warn!(

@@ -5,7 +5,7 @@ use std::{iter, ops::Range, sync::Arc};
 use smallvec::SmallVec;
 use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::{
-    Error, Result,
+    Error, Region, Result,
     copy::{CopyList, Place},
     provider::{Run, SubBatch, SubBatches},
 };
@@ -29,7 +29,7 @@ pub(super) enum TargetMemory {
 pub(super) struct DirectCopy {
     pub(super) memory: TargetMemory,
     pub(super) peer: Arc<Peer>,
-    pub(super) sub_batches: Arc<SubBatches>,
+    pub(super) work: Arc<SubBatches>,
 }
 
 /// What a sub-batch's copies hold.
@@ -38,15 +38,14 @@ type Retained = (SubBatch, Option<Permit>, TaskTrackerToken);
 impl DirectCopy {
     /// A brief batch is copied here and now.
     pub(super) fn start(self) {
-        let batch = self.sub_batches.batch();
+        let batch = self.work.batch();
         if batch.len() <= CopyList::BRIEF_LEN && batch.device().is_none() {
             while let Some((list, retained)) = self.plan() {
                 self.settle(retained, list.wait());
             }
             return;
         }
-        let copiers =
-            (batch.len() / self.sub_batches.usual_len()).clamp(1, self.peer.copiers(batch));
+        let copiers = (batch.len() / self.work.usual_len()).clamp(1, self.peer.copiers(batch));
         iter::repeat_n(Arc::new(self), copiers).for_each(Self::carry_next);
     }
 
@@ -62,7 +61,7 @@ impl DirectCopy {
 
     fn plan(&self) -> Option<(CopyList, Retained)> {
         let running = self.peer.tasks.enter().ok()?;
-        let mut sub_batch = self.sub_batches.next(self.sub_batches.usual_len())?;
+        let mut sub_batch = self.work.next(self.work.usual_len())?;
         let target = match &self.memory {
             TargetMemory::Own(target) => target,
             TargetMemory::Mapped(sources) => {
@@ -79,23 +78,17 @@ impl DirectCopy {
         else {
             let fenced = self.peer.dialer.fenced();
             sub_batch.settle(Err(fenced.clone()));
-            self.sub_batches.abort(fenced);
+            self.work.abort(fenced);
             return None;
         };
         // What was shared when the batch was sorted may be anything by now.
-        let shared = || {
-            permit
-                .regions()
-                .map(|it| it.filter(|it| it.shared_file().is_some()))
-        };
+        let is_shared = |region: &&Region| region.shared_file().is_some();
+        let shared = || permit.regions().map(|it| it.filter(is_shared));
         let list = {
             let (mut checked, mut regions) = (shared(), shared().flatten());
-            sub_batch.screen(|run| {
-                checked
-                    .next()
-                    .flatten()
-                    .map(drop)
-                    .ok_or_else(|| run.out_of_range())
+            sub_batch.screen(|run| match checked.next().flatten() {
+                Some(_) => Ok(()),
+                None => Err(run.out_of_range()),
             });
             let place =
                 |run: &Run| Place::new(regions.next().expect("it was screened"), run.remote);
@@ -110,7 +103,7 @@ impl DirectCopy {
     fn settle(&self, (mut sub_batch, ..): Retained, result: Result<()>) {
         if let TargetMemory::Mapped(sources) = &self.memory {
             let mappings = sources.iter().flat_map(|(_, mapping)| mapping);
-            // Not `any`: the screen goes by each lease's last check, so all must have one now.
+            // Not `any`: `screen` goes by each lease's last check, so all must have one now.
             if mappings.filter(|it| it.lease().check().is_err()).count() > 0 {
                 sub_batch.screen(|run| mapping_for(sources, run).map(drop));
             }

@@ -10,9 +10,9 @@ use std::{
 use parking_lot::Mutex;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use transport_core::{
-    Error, Result,
+    Error, Region, Result,
     copy::Place,
-    provider::{Run, SharedView, Tasks},
+    provider::{Run, Tasks, map_shared},
 };
 
 use super::dial::Dialer;
@@ -37,7 +37,7 @@ pub(super) struct Mapping {
     /// The addresses that it has in the peer.
     region: Range<u64>,
     /// The last to let go of a dead peer's memory frees every page of it, which can take seconds.
-    view: SlowToDrop<SharedView>,
+    view: SlowToDrop<Region>,
     lease: Lease,
 }
 
@@ -94,7 +94,7 @@ impl Mapping {
         Ok(Self {
             peer: peer.to_owned(),
             region,
-            view: SlowToDrop::new(SharedView::map(memory.as_fd(), len)?),
+            view: SlowToDrop::new(map_shared(memory.as_fd(), len)?),
             lease: Lease::new(socket, process)?,
         })
     }
@@ -105,8 +105,7 @@ impl Mapping {
 
     /// Where the byte is that has the address `remote` in the peer.
     pub(super) fn place(&self, remote: u64) -> Place<'_> {
-        let view = self.view.region();
-        Place::new(view, view.addr() + (remote - self.region.start))
+        Place::new(&self.view, self.view.addr() + (remote - self.region.start))
     }
 
     pub(super) fn explain(&self, end: LeaseEnd, run: &Run) -> Error {

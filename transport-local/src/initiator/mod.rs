@@ -125,13 +125,8 @@ impl LinkState {
         let queue = batch.device().filter(|_| self.own.is_none())?;
         let (there, near) = layout.device(batch)?;
         let mut buffers = batch.pending().flat_map(|request| request.buffers().iter());
-        let here = batch
-            .pending()
-            .next()?
-            .buffers()
-            .first()?
-            .region()
-            .location();
+        let first = batch.pending().next()?.buffers().first()?;
+        let here = first.region().location();
         if !buffers.all(|buffer| buffer.region().queue() == Some(queue)) {
             return None;
         }
@@ -142,38 +137,27 @@ impl LinkState {
     }
 
     fn carry(self: &Arc<Self>, batch: InFlight, mode: Mode) {
-        let Some(sub_batches) = self.batch_limit.admit(batch) else {
+        let Some(work) = self.batch_limit.admit(batch) else {
             return;
         };
-        let tasks = |most| {
-            0..sub_batches
-                .batch()
-                .len()
-                .div_ceil(sub_batches.usual_len())
-                .min(most)
-        };
+        let tasks = |most| 0..work.batch().len().div_ceil(work.usual_len()).min(most);
         match mode {
-            Mode::Own(target) => self.copy_in_place(sub_batches, TargetMemory::Own(target)),
-            Mode::Mapped(regions) => self.read(sub_batches, regions),
+            Mode::Own(target) => self.copy_in_place(work, TargetMemory::Own(target)),
+            Mode::Mapped(regions) => self.read(work, regions),
             Mode::Channels => {
-                tasks(HOST_CHANNELS).for_each(|_| {
-                    self.peer
-                        .tasks
-                        .spawn(self.clone().write(sub_batches.clone()))
-                });
+                for _ in tasks(HOST_CHANNELS) {
+                    self.peer.tasks.spawn(self.clone().write(work.clone()));
+                }
             }
             Mode::DeviceChannels(channels, near, operation) => {
                 for _ in tasks(DEVICE_CHANNELS) {
-                    let (link, channels, sub_batches) =
-                        (self.clone(), channels.clone(), sub_batches.clone());
+                    let (link, channels, work) = (self.clone(), channels.clone(), work.clone());
                     self.peer.tasks.spawn(async move {
-                        match (
-                            channels.carry(&link.peer, &sub_batches, near).await,
-                            operation,
-                        ) {
+                        let carried = channels.carry(&link.peer, &work, near).await;
+                        match (carried, operation) {
                             (Ok(()), _) => {}
-                            (Err(_), Operation::Write) => link.write(sub_batches).await,
-                            (Err(error), Operation::Read) => sub_batches.abort(for_fallback(error)),
+                            (Err(_), Operation::Write) => link.write(work).await,
+                            (Err(error), Operation::Read) => work.abort(for_fallback(error)),
                         }
                     });
                 }
@@ -181,20 +165,15 @@ impl LinkState {
         }
     }
 
-    fn copy_in_place(&self, sub_batches: Arc<SubBatches>, memory: TargetMemory) {
+    fn copy_in_place(&self, work: Arc<SubBatches>, memory: TargetMemory) {
         let peer = self.peer.clone();
-        DirectCopy {
-            memory,
-            peer,
-            sub_batches,
-        }
-        .start();
+        DirectCopy { memory, peer, work }.start();
     }
 
-    fn read(self: &Arc<Self>, sub_batches: Arc<SubBatches>, regions: Regions) {
+    fn read(self: &Arc<Self>, work: Arc<SubBatches>, regions: Regions) {
         let known = |region: &_| Some((Clone::clone(region), Ok(self.mappings.known(region)?)));
         if let Some(sources) = regions.iter().map(known).collect() {
-            return self.copy_in_place(sub_batches, TargetMemory::Mapped(sources));
+            return self.copy_in_place(work, TargetMemory::Mapped(sources));
         }
         let link = self.clone();
         self.peer.tasks.spawn(async move {
@@ -203,19 +182,17 @@ impl LinkState {
             for region in regions {
                 let mapping = link.mappings.map(&region, &peer.dialer, &peer.tasks);
                 let left = peer.timeout.saturating_sub(started.elapsed());
-                let mapping = peer.within(left, &sub_batches, mapping).await.flatten();
+                let mapping = peer.within(left, &work, mapping).await.flatten();
                 sources.push((region, mapping.map_err(|error| peer.back_off_after(error))));
             }
-            link.copy_in_place(sub_batches, TargetMemory::Mapped(sources));
+            link.copy_in_place(work, TargetMemory::Mapped(sources));
         });
     }
 
-    async fn write(self: Arc<Self>, sub_batches: Arc<SubBatches>) {
-        let carried = self
-            .channels
-            .carry(&self.peer, &sub_batches, || Channel::open(&self.peer));
-        if let Err(error) = carried.await {
-            sub_batches.abort(for_fallback(self.peer.back_off_after(error)));
+    async fn write(self: Arc<Self>, work: Arc<SubBatches>) {
+        let open = || Channel::open(&self.peer);
+        if let Err(error) = self.channels.carry(&self.peer, &work, open).await {
+            work.abort(for_fallback(self.peer.back_off_after(error)));
         }
     }
 }

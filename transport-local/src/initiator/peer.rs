@@ -50,25 +50,26 @@ impl Peer {
         batch.device().map_or(self.host_copiers, |_| DEVICE_COPIERS)
     }
 
-    /// Waits for `work`, unless the batch is cancelled or the peer takes too long.
+    /// Waits for `future`, unless the batch is cancelled or the peer takes too long.
     pub(super) async fn within_deadline<T>(
         &self,
-        sub_batches: &SubBatches,
-        work: impl Future<Output = T>,
+        work: &SubBatches,
+        future: impl Future<Output = T>,
     ) -> Result<T> {
-        self.within(self.timeout, sub_batches, work).await
+        self.within(self.timeout, work, future).await
     }
 
     pub(super) async fn within<T>(
         &self,
         left: Duration,
-        sub_batches: &SubBatches,
-        work: impl Future<Output = T>,
+        work: &SubBatches,
+        future: impl Future<Output = T>,
     ) -> Result<T> {
+        let timed_out = |_| self.dialer.timed_out(self.timeout);
         tokio::select! {
             biased;
-            done = time::timeout(left, work) => done.map_err(|_| self.dialer.timed_out(self.timeout)),
-            () = sub_batches.batch().cancelled() => Err(Error::Cancelled),
+            done = time::timeout(left, future) => done.map_err(timed_out),
+            () = work.batch().cancelled() => Err(Error::Cancelled),
         }
     }
 

@@ -17,7 +17,7 @@ use tracing::warn;
 use transport_core::{
     Access, Buffer, IpcHandle, LinkToken, MemoryLocation, Operation, Region, Result,
     copy::{CopyList, DeviceQueue, Place, after_default_streams},
-    provider::SharedView,
+    provider::map_shared,
 };
 
 use super::{Target, offers::Permit};
@@ -65,7 +65,7 @@ pub(crate) async fn serve(
     let hangup = Arc::new(Hangup(stream.as_fd().try_clone_to_owned()?));
     let attachment = match hello.stage {
         Stage::Host(file) => Attachment {
-            stage: SharedView::map(file.as_fd(), STAGE_LEN)?.region().clone(),
+            stage: map_shared(file.as_fd(), STAGE_LEN)?,
             _hangup: hangup.clone(),
         },
         Stage::Device { near, handle } => {

@@ -79,7 +79,7 @@ impl Offers {
     pub(crate) fn describe(&self) -> (Vec<BufferDescriptor>, Vec<Range<u64>>) {
         let state = self.0.lock();
         let entries = state.regions.by_age();
-        let regions = || entries.iter().map(|&(region, _)| region);
+        let regions = || entries.iter().map(|(region, _)| region);
         let mappable = regions().filter(|region| is_mappable(region));
         (
             regions().filter_map(BufferDescriptor::of).collect(),

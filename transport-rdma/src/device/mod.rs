@@ -37,21 +37,18 @@ pub(crate) trait Device: fmt::Debug + Send + Sync {
     }
 
     /// Registers the addresses `chunk` of `region`, with the remote access that the region has.
-    fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>>;
-
-    /// Like [`register`](Self::register), for a chunk that lies at `offset` in the dma-buf `fd`.
-    fn register_dma_buf(
+    fn register(
         &self,
-        _region: &Region,
-        _chunk: Range<u64>,
-        _fd: BorrowedFd<'_>,
-        _offset: u64,
-    ) -> io::Result<Box<dyn MemoryRegion>> {
-        Err(io::ErrorKind::Unsupported.into())
-    }
+        region: &Region,
+        chunk: Range<u64>,
+        dma_buf: Option<DmaBufAt<'_>>,
+    ) -> io::Result<Box<dyn MemoryRegion>>;
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>>;
 }
+
+/// A dma-buf, which may be closed after the call, and the offset of a chunk in it.
+pub(crate) type DmaBufAt<'a> = (BorrowedFd<'a>, u64);
 
 /// Keeps its bytes alive. Once it is dropped, the NIC refuses its keys.
 pub(crate) trait MemoryRegion: fmt::Debug + Send + Sync {

@@ -3,7 +3,6 @@
 use std::{
     fmt, io,
     ops::Range,
-    os::fd::BorrowedFd,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering},
@@ -13,8 +12,8 @@ use std::{
 use transport_core::Region;
 
 use super::{
-    Completion, CompletionQueue, Device, Keys, Limits, MemoryRegion, Port, QueuePair, Route,
-    WorkRequest,
+    Completion, CompletionQueue, Device, DmaBufAt, Keys, Limits, MemoryRegion, Port, QueuePair,
+    Route, WorkRequest,
     soft::{self, SoftQueue},
 };
 
@@ -61,11 +60,6 @@ impl NullDevice {
         }
     }
 
-    fn pin(&self, call: MemoryCall) -> io::Result<Box<dyn MemoryRegion>> {
-        self.answer.0(call)?;
-        Ok(Box::new(NullRegion(self.answer.clone())))
-    }
-
     /// How many chains have been posted.
     #[cfg(test)]
     pub(crate) fn doorbells(&self) -> usize {
@@ -86,19 +80,18 @@ impl Device for NullDevice {
         Ok(soft::port(0, 4096))
     }
 
-    fn register(&self, _: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
-        self.pin(MemoryCall::Register { addr: chunk.start })
-    }
-
-    fn register_dma_buf(
+    fn register(
         &self,
         _: &Region,
         chunk: Range<u64>,
-        _: BorrowedFd<'_>,
-        offset: u64,
+        dma_buf: Option<DmaBufAt<'_>>,
     ) -> io::Result<Box<dyn MemoryRegion>> {
         let addr = chunk.start;
-        self.pin(MemoryCall::RegisterDmaBuf { addr, offset })
+        self.answer.0(match dma_buf {
+            Some((_, offset)) => MemoryCall::RegisterDmaBuf { addr, offset },
+            None => MemoryCall::Register { addr },
+        })?;
+        Ok(Box::new(NullRegion(self.answer.clone())))
     }
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {

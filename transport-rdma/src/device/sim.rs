@@ -304,7 +304,12 @@ impl Device for SimDevice {
         self.fabric.0.lock().events.remove(&self.index)
     }
 
-    fn register(&self, region: &Region, range: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
+    fn register(
+        &self,
+        region: &Region,
+        range: Range<u64>,
+        _: Option<super::DmaBufAt<'_>>,
+    ) -> io::Result<Box<dyn MemoryRegion>> {
         let mut world = self.fabric.0.lock();
         if world.max_regions == Some(world.regions.len()) {
             return Err(io::ErrorKind::OutOfMemory.into());

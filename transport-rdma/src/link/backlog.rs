@@ -34,9 +34,9 @@ pub(crate) struct Backlog {
     /// By rail: the remote NICs that it reaches, or is expected to.
     usable: Vec<NicSet>,
     /// Writes that may still land through the connection named, until it is fenced.
-    held: Vec<(u64, Work)>,
+    unfenced: Vec<(u64, Work)>,
     /// By rail: its bytes in flight, if it has a live path.
-    loads: Vec<Option<u64>>,
+    depths: Vec<Option<u64>>,
     /// The rails that were turned away and have not been called back.
     waiting: NicSet,
     progressed: Instant,
@@ -50,8 +50,8 @@ impl Backlog {
             classes: Vec::new(),
             finished: Vec::new(),
             usable: vec![NicSet::ALL; rails],
-            held: Vec::new(),
-            loads: vec![None; rails],
+            unfenced: Vec::new(),
+            depths: vec![None; rails],
             waiting: NicSet::default(),
             progressed: now,
             slice_bytes: config.slice_bytes,
@@ -68,10 +68,10 @@ impl Backlog {
         self.enqueue(work, VecDeque::push_front);
     }
 
-    pub(crate) fn hold(&mut self, connection: u64, writes: Work) {
+    pub(crate) fn await_fence(&mut self, connection: u64, writes: Work) {
         match writes.slices.is_empty() {
             true => self.finished.push(writes),
-            false => self.held.push((connection, writes)),
+            false => self.unfenced.push((connection, writes)),
         }
     }
 
@@ -89,16 +89,14 @@ impl Backlog {
         }
     }
 
-    pub(crate) fn holds(&self, connection: u64) -> bool {
-        self.held.iter().any(|(holder, _)| *holder == connection)
+    pub(crate) fn awaits_fence(&self, connection: u64) -> bool {
+        self.unfenced.iter().any(|(of, _)| *of == connection)
     }
 
     /// Sends the writes held for `connection` again if it was fenced, and else gives them up.
     pub(crate) fn settle(&mut self, connection: u64, fenced: Result<(), &Error>) {
-        let held = self
-            .held
-            .extract_if(.., |(holder, _)| *holder == connection);
-        for (_, writes) in held.collect::<Vec<_>>() {
+        let settled = self.unfenced.extract_if(.., |(of, _)| *of == connection);
+        for (_, writes) in settled.collect::<Vec<_>>() {
             match fenced {
                 Ok(()) => self.put_back(writes),
                 Err(error) => {
@@ -110,8 +108,8 @@ impl Backlog {
     }
 
     /// Notes what a rail has in flight, and when it last saw bytes land.
-    pub(crate) fn report(&mut self, rail: usize, load: Option<u64>, landed: Option<Instant>) {
-        self.loads[rail] = load;
+    pub(crate) fn report(&mut self, rail: usize, depth: Option<u64>, landed: Option<Instant>) {
+        self.depths[rail] = depth;
         self.progressed = self.progressed.max(landed.unwrap_or(self.progressed));
     }
 
@@ -131,7 +129,7 @@ impl Backlog {
                 self.finished.push(work);
             }
         }
-        let load = self.loads[rail]?;
+        let depth = self.depths[rail]?;
         let offers = self
             .classes
             .iter()
@@ -141,7 +139,7 @@ impl Backlog {
                     .queue
                     .front()
                     .filter(|_| class.remotes(rail).meets(open))?;
-                let room = self.share(class).saturating_sub(load).min(CHAIN_BYTES);
+                let room = self.share(class).saturating_sub(depth).min(CHAIN_BYTES);
                 (room > 0).then_some((first.job.submitted, index, room))
             });
         let Some((_, oldest, room)) = offers.min() else {
@@ -165,7 +163,7 @@ impl Backlog {
             chain.push(slice);
         }
         class.bytes -= bytes;
-        self.loads[rail] = Some(load + bytes);
+        self.depths[rail] = Some(depth + bytes);
         let job = match work.slices.is_empty() {
             true => class.queue.pop_front()?.job,
             false => work.job.clone(),
@@ -177,7 +175,7 @@ impl Backlog {
     pub(crate) fn call_rails(&mut self) -> impl Iterator<Item = usize> + use<> {
         let mut called = NicSet::default();
         for class in self.classes.iter().filter(|class| !class.queue.is_empty()) {
-            for rail in 0..self.loads.len() {
+            for rail in 0..self.depths.len() {
                 if self.waiting.contains(rail) && !class.remotes(rail).is_empty() {
                     self.waiting.set(rail, false);
                     called.set(rail, true);
@@ -185,7 +183,7 @@ impl Backlog {
             }
         }
         // Whoever hears first gets a small batch whole, so it must not always be the same rail.
-        let rails = self.loads.len();
+        let rails = self.depths.len();
         let first = fastrand::usize(..rails);
         let order = (first..rails).chain(0..first);
         order.filter(move |&rail| called.contains(rail))
@@ -209,8 +207,8 @@ impl Backlog {
         self.fail_queued_if(|_| Some(error.clone()));
     }
 
-    pub(crate) fn fail_held(&mut self, error: &Error) {
-        self.fail_held_if(|_| Some(error.clone()));
+    pub(crate) fn fail_unfenced(&mut self, error: &Error) {
+        self.fail_unfenced_if(|_| Some(error.clone()));
     }
 
     /// Fails work that was cancelled, or has seen no progress on the link for `timeout`.
@@ -227,7 +225,7 @@ impl Backlog {
             })
         };
         self.fail_queued_if(error_of);
-        self.fail_held_if(error_of);
+        self.fail_unfenced_if(error_of);
     }
 
     fn fail_queued_if(&mut self, error_of: impl Fn(&Job) -> Option<Error>) {
@@ -245,8 +243,8 @@ impl Backlog {
         }
     }
 
-    fn fail_held_if(&mut self, error_of: impl Fn(&Job) -> Option<Error>) {
-        let failed = self.held.extract_if(.., |(_, work)| {
+    fn fail_unfenced_if(&mut self, error_of: impl Fn(&Job) -> Option<Error>) {
+        let failed = self.unfenced.extract_if(.., |(_, work)| {
             let error = error_of(&work.job).map(Error::with_unknown_outcome);
             error.inspect(|error| work.fail(error)).is_some()
         });
@@ -273,11 +271,11 @@ impl Backlog {
     /// An even part of what `class` has queued and its rails have in flight, within the window.
     fn share(&self, class: &Class) -> u64 {
         let serves = |&rail: &usize| class.remotes(rail).meets(self.usable[rail]);
-        let live = (0..self.loads.len())
+        let live = (0..self.depths.len())
             .filter(serves)
-            .filter_map(|rail| self.loads[rail]);
-        let (rails, in_flight) = live.fold((0, 0), |(n, sum), load| (n + 1, sum + load));
-        let even = (class.bytes + in_flight).div_ceil(u64::max(rails, 1));
+            .filter_map(|rail| self.depths[rail]);
+        let (rails, total) = live.fold((0, 0), |(n, sum), depth| (n + 1, sum + depth));
+        let even = (class.bytes + total).div_ceil(u64::max(rails, 1));
         even.max(LEAST_SHARE).min(self.window_bytes)
     }
 }

@@ -47,8 +47,10 @@ impl Dialer {
             protocol: Protocol::Rdma,
             reason,
         };
+        // Mooncake takes a failed NIC out of every entry.
+        let ranked = matrix.nics();
         let nics: Vec<_> = (descriptor.devices.iter())
-            .filter(|nic| matrix.is_empty() || matrix.mentions(&nic.name))
+            .filter(|nic| matrix.is_empty() || ranked.contains(&nic.name))
             .filter_map(|nic| Some((nic.name.clone(), nic.gid.parse().ok()?)))
             .take(MAX_NICS)
             .collect();

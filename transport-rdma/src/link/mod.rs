@@ -157,8 +157,8 @@ impl LinkState {
         self.locked(|schedule| schedule.backlog.take(rail, open, chain))
     }
 
-    pub(crate) fn report(&self, rail: usize, load: Option<u64>, landed: Option<Instant>) {
-        self.schedule.lock().backlog.report(rail, load, landed);
+    pub(crate) fn report(&self, rail: usize, depth: Option<u64>, landed: Option<Instant>) {
+        self.schedule.lock().backlog.report(rail, depth, landed);
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -245,7 +245,7 @@ impl LinkState {
                 // The NIC that refuses a request executes nothing after it.
                 if !matches!(cause, Cause::Refused(..)) {
                     let writes = work.split_off(|slice| slice.operation == Operation::Write);
-                    backlog.hold(connection, writes);
+                    backlog.await_fence(connection, writes);
                 }
                 backlog.put_back(work);
             }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use te_metrics::rdma::{NicMetrics, PathGuard};
-use transport_core::PathState;
+use transport_core::{PathState, PathStatus};
 
 use crate::{
     failure::Failure,
@@ -212,14 +212,15 @@ impl Paths {
         self.paths[id.local * self.remotes + id.remote].state() == PathState::Down
     }
 
-    pub(crate) fn latency(&self, id: PathId) -> Option<Duration> {
-        let path = &self.paths[id.local * self.remotes + id.remote];
-        (path.state() == PathState::Live).then_some(path.latency)
-    }
-
-    pub(crate) fn states(&self) -> impl Iterator<Item = (PathId, PathState, Option<&Failure>)> {
-        let paths = self.paths.iter().enumerate();
-        paths.map(|(index, path)| (self.id(index), path.state(), path.failure.as_ref()))
+    /// The state of each path, its latest failure, and its latency if it is live.
+    pub(crate) fn statuses(&self) -> impl Iterator<Item = (PathId, PathStatus)> {
+        self.paths.iter().enumerate().map(|(index, path)| {
+            let mut status = PathStatus::default();
+            status.state = path.state();
+            status.reason = path.failure.as_ref().map(Failure::to_string);
+            status.latency = (status.state == PathState::Live).then_some(path.latency);
+            (self.id(index), status)
+        })
     }
 
     /// Applies `change`, and keeps the metrics and `usable` in step with it.

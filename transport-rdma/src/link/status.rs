@@ -16,17 +16,15 @@ use crate::{
 
 impl LinkState {
     pub(crate) fn statuses(&self) -> Vec<PathStatus> {
-        let schedule = self.schedule.lock();
-        let status = |(id, state, failure): (PathId, _, Option<&Failure>)| {
-            let (mut status, (local, remote)) = (PathStatus::default(), self.dialer.names(id));
+        let complete = |(id, mut status): (PathId, PathStatus)| {
+            let (local, remote) = self.dialer.names(id);
             status.peer = self.dialer.peer().to_owned();
             (status.local_nic, status.remote_nic) = (local.to_owned(), remote.to_owned());
-            (status.state, status.reason) = (state, failure.map(Failure::to_string));
             status.bytes = self.carried[id.local][id.remote].load(Ordering::Relaxed);
-            status.latency = schedule.paths.latency(id);
             status
         };
-        schedule.paths.states().map(status).collect()
+        let schedule = self.schedule.lock();
+        schedule.paths.statuses().map(complete).collect()
     }
 
     pub(crate) fn note_carried(&self, id: PathId, bytes: u64) {

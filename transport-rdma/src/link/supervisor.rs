@@ -164,7 +164,7 @@ impl Supervisor {
         refused_key: Option<u32>,
     ) -> Result<Released> {
         let link = &self.0;
-        let is_awaited = || link.schedule.lock().backlog.holds(connection);
+        let is_awaited = || link.schedule.lock().backlog.awaits_fence(connection);
         let mut pauses = FENCE_PAUSES.into_iter();
         loop {
             let released = link
@@ -186,7 +186,7 @@ impl Drop for Supervisor {
         self.0.end(Error::Closed);
         self.0.change(|schedule| {
             let reason = schedule.ended.as_ref().unwrap_or(&Error::Closed);
-            schedule.backlog.fail_held(reason);
+            schedule.backlog.fail_unfenced(reason);
         });
     }
 }

@@ -216,9 +216,9 @@ struct Call<'a> {
 
 impl Call<'_> {
     fn make(&self) -> Result<DeviceRegion> {
-        let by_address = || self.device.register(self.region, self.chunk.clone());
+        let register = |dma_buf| (self.device).register(self.region, self.chunk.clone(), dma_buf);
         let Some(memory) = self.region.device() else {
-            return by_address().map_err(|cause| match cause.kind() {
+            return register(None).map_err(|cause| match cause.kind() {
                 io::ErrorKind::OutOfMemory => self.refusal(" (is `ulimit -l` high enough?)", cause),
                 _ => self.refusal("", cause),
             });
@@ -226,15 +226,14 @@ impl Call<'_> {
         let as_dma_buf = match self.export.get_or_init(|| memory.dma_buf()) {
             Ok(export) => {
                 let offset = export.offset + (self.chunk.start - self.region.addr());
-                let (chunk, fd) = (self.chunk.clone(), export.fd.as_fd());
-                match (self.device).register_dma_buf(self.region, chunk, fd, offset) {
+                match register(Some((export.fd.as_fd(), offset))) {
                     Ok(handle) => return Ok(handle),
                     Err(cause) => cause.to_string(),
                 }
             }
             Err(error) => error.to_string(),
         };
-        by_address().map_err(|cause| {
+        register(None).map_err(|cause| {
             let both = format!(
                 "as a dma-buf: {as_dma_buf}; as peer memory: {cause}; install NVIDIA's open kernel \
                  modules on Linux 5.12 or later, or load the nvidia-peermem module"

@@ -57,15 +57,15 @@ impl Rail {
         let emptiest = (self.next..self.next + count)
             .map(|position| position % count)
             .filter(|&at| lane(at).has_room() && remotes.contains(lane(at).path.remote))
-            .min_by_key(|&at| lane(at).load())
+            .min_by_key(|&at| lane(at).depth())
             .expect("a lane is open");
         self.next = emptiest + 1;
         &mut self.lanes[emptiest].0
     }
 
     pub(super) fn report(&mut self, index: usize) {
-        let loads = self.lanes().filter_map(Lane::load);
-        let load = loads.reduce(|sum, load| sum + load);
-        self.link.report(index, load, self.landed.take());
+        let depths = self.lanes().filter_map(Lane::depth);
+        let depth = depths.reduce(|sum, depth| sum + depth);
+        self.link.report(index, depth, self.landed.take());
     }
 }

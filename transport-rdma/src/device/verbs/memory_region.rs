@@ -1,8 +1,8 @@
 use std::{
-    ffi::{c_int, c_uint},
+    ffi::c_int,
     io,
     ops::Range,
-    os::fd::{AsRawFd, BorrowedFd},
+    os::fd::AsRawFd,
     ptr::{self, NonNull},
     sync::Arc,
 };
@@ -14,7 +14,7 @@ use super::{
     context::Domain,
     ffi::{self, created, released},
 };
-use crate::device::{Keys, MemoryRegion};
+use crate::device::{DmaBufAt, Keys, MemoryRegion};
 
 #[derive(Debug)]
 pub(super) struct VerbsRegion {
@@ -29,48 +29,13 @@ unsafe impl Send for VerbsRegion {}
 unsafe impl Sync for VerbsRegion {}
 
 impl VerbsRegion {
-    /// Registers host memory, or device memory through the kernel's peer-memory module.
-    pub(super) fn by_address(
+    /// Without a `dma_buf`, device memory goes through the kernel's peer-memory module. Peers get
+    /// only the access that `region` was made with. The result holds it until it has deregistered.
+    pub(super) fn new(
         domain: &Arc<Domain>,
         region: &Region,
         chunk: Range<u64>,
-    ) -> io::Result<Self> {
-        let start = ptr::with_exposed_provenance_mut(chunk.start as usize);
-        Self::new("ibv_reg_mr", domain, region, &chunk, |len, access| {
-            // SAFETY: the domain is live, and `new` keeps the range's memory for the NIC.
-            unsafe { ffi::ibv_reg_mr_iova2(domain.raw.as_ptr(), start, len, chunk.start, access) }
-        })
-    }
-
-    /// Registers the `chunk` that lies at `offset` in `fd`, which may be closed afterwards.
-    pub(super) fn from_dma_buf(
-        domain: &Arc<Domain>,
-        region: &Region,
-        chunk: Range<u64>,
-        fd: BorrowedFd<'_>,
-        offset: u64,
-    ) -> io::Result<Self> {
-        let (pd, fd) = (domain.raw.as_ptr(), fd.as_raw_fd());
-        Self::new(
-            "ibv_reg_dmabuf_mr",
-            domain,
-            region,
-            &chunk,
-            |len, access| {
-                // SAFETY: the domain is live, the descriptor is open, and the kernel checks the range.
-                unsafe { ffi::ibv_reg_dmabuf_mr(pd, offset, len, chunk.start, fd, access as c_int) }
-            },
-        )
-    }
-
-    /// Gives `register` the length, and only the access that the region was made with. The result
-    /// holds `region` until it has deregistered.
-    fn new(
-        call: &str,
-        domain: &Arc<Domain>,
-        region: &Region,
-        chunk: &Range<u64>,
-        register: impl FnOnce(usize, c_uint) -> *mut ffi::ibv_mr,
+        dma_buf: Option<DmaBufAt<'_>>,
     ) -> io::Result<Self> {
         let len = chunk.end - chunk.start;
         assert!(region.contains(chunk.start, len));
@@ -85,8 +50,20 @@ impl VerbsRegion {
         if region.access().allows(Operation::Write) {
             access |= Flags::IBV_ACCESS_REMOTE_WRITE;
         }
+        let (pd, len, iova) = (domain.raw.as_ptr(), len as usize, chunk.start);
+        let start = ptr::with_exposed_provenance_mut(iova as usize);
+        let raw = match dma_buf {
+            // SAFETY: the domain is live, the descriptor is open, and the kernel checks the range.
+            Some((fd, offset)) => created("ibv_reg_dmabuf_mr", unsafe {
+                ffi::ibv_reg_dmabuf_mr(pd, offset, len, iova, fd.as_raw_fd(), access.0 as c_int)
+            }),
+            // SAFETY: the domain is live, and the result keeps the range's memory for the NIC.
+            None => created("ibv_reg_mr", unsafe {
+                ffi::ibv_reg_mr_iova2(pd, start, len, iova, access.0)
+            }),
+        };
         Ok(Self {
-            raw: created(call, register(len as usize, access.0))?,
+            raw: raw?,
             _domain: domain.clone(),
             _bytes: region.clone(),
         })

@@ -14,7 +14,6 @@ use std::{
     ffi::{CStr, c_int},
     fs, io,
     ops::Range,
-    os::fd::BorrowedFd,
     ptr::NonNull,
     sync::{Arc, Once},
 };
@@ -28,7 +27,7 @@ use self::{
     ffi::{check, created},
     memory_region::VerbsRegion,
 };
-use super::{CompletionQueue, Device, Limits, MemoryRegion, Port};
+use super::{CompletionQueue, Device, DmaBufAt, Limits, MemoryRegion, Port};
 use crate::{
     RdmaConfig,
     gid::{Gid, GidEntry, GidKind},
@@ -160,23 +159,14 @@ impl Device for VerbsDevice {
         })
     }
 
-    fn register(&self, region: &Region, chunk: Range<u64>) -> io::Result<Box<dyn MemoryRegion>> {
-        Ok(Box::new(VerbsRegion::by_address(
-            &self.domain,
-            region,
-            chunk,
-        )?))
-    }
-
-    fn register_dma_buf(
+    fn register(
         &self,
         region: &Region,
         chunk: Range<u64>,
-        fd: BorrowedFd<'_>,
-        offset: u64,
+        dma_buf: Option<DmaBufAt<'_>>,
     ) -> io::Result<Box<dyn MemoryRegion>> {
-        let imported = VerbsRegion::from_dma_buf(&self.domain, region, chunk, fd, offset);
-        Ok(Box::new(imported?))
+        let registered = VerbsRegion::new(&self.domain, region, chunk, dma_buf)?;
+        Ok(Box::new(registered))
     }
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
