@@ -59,11 +59,11 @@ impl Transport for TcpTransport {
 
     async fn register(&self, regions: &[Region]) -> Result<()> {
         let _running = self.tasks.enter()?;
-        self.target.offers.add(regions)
+        self.target.shared.offers.add(regions)
     }
 
     async fn unregister(&self, regions: &[Region]) -> Result<()> {
-        self.target.offers.withdraw(regions).await
+        self.target.shared.offers.withdraw(regions).await
     }
 
     fn describe(&self, descriptor: &mut SegmentDescriptor) {
@@ -74,7 +74,7 @@ impl Transport for TcpTransport {
         descriptor.tcp_data_port = self.local_addr.port();
         descriptor.tcp_proto_version = 2;
         if descriptor.buffers.is_empty() {
-            descriptor.buffers = self.target.offers.describe();
+            descriptor.buffers = self.target.shared.offers.describe();
         }
     }
 
@@ -91,7 +91,7 @@ impl Transport for TcpTransport {
     async fn shutdown(&self) {
         self.tasks.stop();
         self.tasks.ended().await;
-        self.target.offers.clear().await;
+        self.target.shared.offers.clear().await;
     }
 }
 

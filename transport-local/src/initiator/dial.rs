@@ -12,7 +12,6 @@ use te_net::{
 use tokio::{io::AsyncWriteExt, net::UnixStream};
 use transport_core::{Error, LinkToken, Protocol, Remote, Result};
 
-use super::mapping::Mapping;
 use crate::{
     errors::{cannot_open, unsupported},
     wire::{
@@ -67,17 +66,14 @@ impl Dialer {
         Ok(stream)
     }
 
-    pub(super) async fn fetch(&self, region: &Range<u64>) -> Result<Mapping> {
-        let unmapped = |cause| self.unreachable(format!("its memory cannot be mapped: {cause}"));
+    /// The files by which `region` is mapped and its lease watched.
+    pub(super) async fn fetch(&self, region: &Range<u64>) -> Result<[OwnedFd; 3]> {
         let mut stream = self.connect().await?;
-        (RegionRequest(region.clone()).send(&mut stream).await).map_err(unmapped)?;
-        match RegionReply::receive(&mut stream)
-            .await
-            .map_err(|error| self.not_opened(error))?
-        {
-            RegionReply::Granted(files) => {
-                Mapping::new(&self.peer, region.clone(), files).map_err(unmapped)
-            }
+        let sent = RegionRequest(region.clone()).send(&mut stream).await;
+        sent.map_err(|cause| self.unmapped(cause))?;
+        let reply = RegionReply::receive(&mut stream).await;
+        match reply.map_err(|error| self.not_opened(error))? {
+            RegionReply::Granted(files) => Ok(files),
             RegionReply::NotOffered => Err(Error::OutOfRange {
                 addr: region.start,
                 len: region.end - region.start,
@@ -131,6 +127,10 @@ impl Dialer {
     pub(super) fn unreachable(&self, reason: impl Display) -> Error {
         let (peer, reason) = (self.peer.clone(), reason.to_string());
         Error::Unreachable { peer, reason }
+    }
+
+    pub(super) fn unmapped(&self, cause: impl Display) -> Error {
+        self.unreachable(format!("its memory cannot be mapped: {cause}"))
     }
 
     fn not_opened(&self, error: te_net::Error) -> Error {

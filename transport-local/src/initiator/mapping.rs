@@ -70,7 +70,8 @@ impl Mappings {
         if let Some(mapping) = self.known(region) {
             return Ok(mapping);
         }
-        let mapping = Arc::new(dialer.fetch(region).await?);
+        let mapping = Mapping::new(dialer.peer(), region.clone(), dialer.fetch(region).await?);
+        let mapping = Arc::new(mapping.map_err(|cause| dialer.unmapped(cause))?);
         let mut kept = self.kept.lock();
         kept.retain(|mapping| mapping.strong_count() > 0);
         kept.push(Arc::downgrade(&mapping));
@@ -85,7 +86,7 @@ impl Mappings {
 
 impl Mapping {
     /// Keeps no descriptor of the memory, which a forked child would hold on to.
-    pub(super) fn new(
+    fn new(
         peer: &str,
         region: Range<u64>,
         [memory, socket, process]: [OwnedFd; 3],

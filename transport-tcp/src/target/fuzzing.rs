@@ -6,6 +6,6 @@ use super::{Session, Target};
 /// Serves the frames of `stream` from `regions`.
 pub async fn serve(stream: TcpStream, regions: &[Region]) {
     let target = Target::new(Identity::new("target").incarnation, &Default::default());
-    target.offers.add(regions).unwrap();
-    let _ = Session::new(stream, &target, None, &[]).run().await;
+    target.shared.offers.add(regions).unwrap();
+    let _ = Session::new(stream, &target.shared, None, &[]).run().await;
 }

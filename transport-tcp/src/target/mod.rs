@@ -23,7 +23,7 @@ use transport_core::{Incarnation, provider::Tasks};
 use self::{
     fenceable::{FenceableConnection, FenceableConnections},
     offers::Offers,
-    session::Session,
+    session::{Session, Shared},
 };
 use crate::{
     TcpConfig,
@@ -46,20 +46,20 @@ const MAX_STALL: Duration = Duration::from_secs(24 * 60 * 60);
 #[derive(Debug)]
 pub(crate) struct Target {
     incarnation: Incarnation,
-    stall_limit: Duration,
-    pub(crate) offers: Offers,
+    pub(crate) shared: Shared,
     pub(crate) connections: Arc<FenceableConnections>,
-    pipes: Pipes,
 }
 
 impl Target {
     pub(crate) fn new(incarnation: Incarnation, config: &TcpConfig) -> Self {
         Self {
             incarnation,
-            stall_limit: config.timeout.saturating_mul(STALL_TIMEOUTS).min(MAX_STALL),
-            offers: Offers::default(),
+            shared: Shared {
+                offers: Offers::default(),
+                pipes: Pipes::default(),
+                stall_limit: config.timeout.saturating_mul(STALL_TIMEOUTS).min(MAX_STALL),
+            },
             connections: Arc::default(),
-            pipes: Pipes::default(),
         }
     }
 
@@ -86,7 +86,7 @@ impl Target {
             Err(te_net::Error::Denied(_)) => return te_net::close_gently(&mut stream).await,
         };
         if Header::decode(&first) != Header::GREETING {
-            return Session::new(stream, self, None, &first).run().await;
+            return Session::new(stream, &self.shared, None, &first).run().await;
         }
 
         let Some(fenceable) = time::timeout(GREETING_TIMEOUT, self.greet(&mut stream)).await??
@@ -95,7 +95,7 @@ impl Target {
         };
         // The session and its copies end before this is dropped, which is what a fence waits for.
         let fenceable = Arc::new(fenceable);
-        let session = Session::new(stream, self, Some(fenceable.clone()), &[]);
+        let session = Session::new(stream, &self.shared, Some(fenceable.clone()), &[]);
         let served = fenceable.until_fenced(session.run()).await;
         served.unwrap_or_else(|| Err(io::Error::other("it was fenced")))
     }
@@ -109,11 +109,8 @@ impl Target {
             self.connections.fence_connection(earlier).await;
         }
         let fenceable = self.connections.admit(greeting.token);
-        let answer = fenceable
-            .as_ref()
-            .map_or(Answer::Fenced, |fenceable| Answer::Welcome {
-                connection: fenceable.id(),
-            });
+        let id = fenceable.as_ref().map(FenceableConnection::id);
+        let answer = id.map_or(Answer::Fenced, |connection| Answer::Welcome { connection });
         answer.send(stream).await?;
         Ok(fenceable)
     }

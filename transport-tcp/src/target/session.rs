@@ -4,6 +4,7 @@ use std::{
     ops::Range,
     sync::Arc,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use tokio::{
@@ -13,14 +14,13 @@ use tokio::{
 use transport_core::Operation;
 
 use super::{
-    Target,
     fenceable::FenceableConnection,
-    offers::OfferedRange,
+    offers::{OfferedRange, Offers},
     replies::{Replies, Reply, gather},
     staged::Staged,
 };
 use crate::{
-    splice::Pipe,
+    splice::{Pipe, Pipes},
     vectored::{Gather, POLL_BUDGET, Scatter, Sink},
     wire::{ACCEPTED, HEADER_LEN, Header, REFUSED, Version},
 };
@@ -30,12 +30,20 @@ const INBOX_LEN: usize = 128 << 10;
 /// Shorter ones come many to a call and are copied from the inbox, which costs less than the calls.
 const MIN_DIRECT_LEN: usize = 16 << 10;
 
+/// What the sessions of one target have in common.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) offers: Offers,
+    pub(super) pipes: Pipes,
+    pub(super) stall_limit: Duration,
+}
+
 /// Serves the frames of one connection, in order.
 pub(super) struct Session<'a> {
     stream: TcpStream,
     /// It has the next bytes of the replies, for as long as it is here.
     pipe: Option<Pipe<'a>>,
-    target: &'a Target,
+    shared: &'a Shared,
     inbox: Box<[u8]>,
     unparsed: Range<usize>,
     /// How much to take into the inbox in one call.
@@ -56,18 +64,18 @@ impl<'a> Session<'a> {
     /// `prefix` is what was already read from `stream`.
     pub(super) fn new(
         stream: TcpStream,
-        target: &'a Target,
+        shared: &'a Shared,
         fenceable: Option<Arc<FenceableConnection>>,
         prefix: &[u8],
     ) -> Self {
         let mut inbox = vec![0; INBOX_LEN].into_boxed_slice();
         inbox[..prefix.len()].copy_from_slice(prefix);
-        let mut stall_check = time::interval(target.stall_limit);
+        let mut stall_check = time::interval(shared.stall_limit);
         stall_check.set_missed_tick_behavior(MissedTickBehavior::Delay);
         Self {
             stream,
             pipe: None,
-            target,
+            shared,
             inbox,
             unparsed: 0..prefix.len(),
             lookahead: HEADER_LEN,
@@ -81,7 +89,7 @@ impl<'a> Session<'a> {
     }
 
     pub(super) async fn run(mut self) -> io::Result<()> {
-        let mut revocations = self.target.offers.revocations();
+        let mut revocations = self.shared.offers.revocations();
         while !self.is_finished() {
             tokio::select! {
                 biased;
@@ -203,7 +211,7 @@ impl<'a> Session<'a> {
     }
 
     fn handle_header(&mut self, header: Header) {
-        let Some(offered) = self.target.offers.find(&header) else {
+        let Some(offered) = self.shared.offers.find(&header) else {
             self.is_closing = true;
             return self.reply(header.version, &REFUSED, None);
         };
@@ -242,7 +250,7 @@ impl<'a> Session<'a> {
         ready!(self.replies.poll_due(cx))?;
         let (replies, skip) = (&self.replies, self.replies.sent_len());
         if self.pipe.is_none() && replies.due().next().is_some_and(Reply::is_spliced) {
-            self.pipe = self.target.pipes.borrow();
+            self.pipe = self.shared.pipes.borrow();
         }
         let sent = match &mut self.pipe {
             Some(pipe) => pipe.poll_send(&self.stream, cx, skip, |vectors| {
