@@ -1,7 +1,7 @@
 //! The blocks of the docs that are no whole programs, each amid what it takes for granted.
 
-// The blocks are written to be read, and leave some of their values unused.
-#![allow(unused_variables, clippy::let_and_return)]
+// The blocks cannot be changed to please a lint.
+#![allow(unused_variables, clippy::all)]
 
 use memory_cuda::Cuda;
 use store_client::Client;

@@ -9,6 +9,7 @@ use te_testkit::{Process, Redis, StateHome, TIMEOUT, gpu};
 const HINT: &str = "run this test with `cargo xtask test examples`";
 
 /// This example is a test.
+#[allow(clippy::all)]
 mod testing {
     include!(concat!(env!("OUT_DIR"), "/docs/testing-1.rs"));
 }
