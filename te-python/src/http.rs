@@ -9,7 +9,7 @@ use te_net::{Admission, Listener, TrustedNetworks, auth::Secret, http};
 use tokio::sync::{Mutex, mpsc};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::{process::ProcessBound, runtime};
+use crate::{process_bound::ProcessBound, runtime};
 
 /// Listens until it is dropped.
 #[pyclass(frozen, module = "kvferry._native")]

@@ -9,6 +9,7 @@ mod memory;
 mod node;
 #[allow(unsafe_code)]
 mod process;
+mod process_bound;
 mod runtime;
 mod store;
 

@@ -16,6 +16,7 @@ use pyo3::{intern, prelude::*};
 use te_cli::LogQueue;
 use te_net::text::one_line;
 use tracing::Level;
+use transfer_engine::TransferError;
 
 use crate::process::{self, PerProcess};
 
@@ -38,11 +39,14 @@ struct Log {
     is_closed: AtomicBool,
 }
 
-/// Applies `MC_LOG_LEVEL` and starts forwarding events. It may be repeated.
+/// Applies `MC_LOG_LEVEL` and starts forwarding events. It may be repeated, and fails for a level
+/// that cannot be understood.
 ///
 /// The import does not do this, since the `kvferry` command has a subscriber of its own.
-pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
-    helper(py)?.call_method0("apply_environment")?;
+pub(crate) fn start(py: Python<'_>) -> PyResult<transfer_engine::Result<()>> {
+    if let Some(refusal) = helper(py)?.call_method0("apply_environment")?.extract()? {
+        return Ok(Err(TransferError::Invalid(refusal).into()));
+    }
     let is_wanted = |level| number(level) >= THRESHOLD.load(Ordering::Relaxed);
     LogQueue::subscribe(|| &Log::get().queue, is_wanted);
     let log = Log::get();
@@ -51,7 +55,7 @@ pub(crate) fn start(py: Python<'_>) -> PyResult<()> {
         let reader = builder.spawn(|| log.forward())?;
         log.queue.reader.get_or_init(|| reader.thread().clone());
     }
-    log.deliver(py, None)
+    log.deliver(py, None).map(Ok)
 }
 
 /// Logs `message` before it returns, after the events that are queued.

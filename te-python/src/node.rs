@@ -4,12 +4,11 @@ use std::sync::{Arc, Weak};
 
 use futures::future::join_all;
 use parking_lot::{Mutex, RwLock};
-use pyo3::{exceptions::PyValueError, prelude::*};
-use transfer_engine::{Access, Buffer, Engine, EngineConfig, Region, Result, TransferError};
+use pyo3::prelude::*;
+use transfer_engine::{Access, Buffer, Engine, Region, Result, TransferError};
 use transport_core::provider::RegionTable;
 
 use crate::{
-    logging,
     memory::{self, Loan},
     process::PerProcess,
     runtime,
@@ -20,7 +19,7 @@ static NODES: PerProcess<Mutex<Vec<Weak<Node>>>> = PerProcess::new();
 /// What a `TransferEngine` and a store are built on, and may share. It shuts down when the last
 /// of them lets go, or when the interpreter exits.
 ///
-/// Python objects keep it inside a [`ProcessBound`](crate::process::ProcessBound).
+/// Python objects keep it inside a [`ProcessBound`](crate::process_bound::ProcessBound).
 #[derive(Debug)]
 pub(crate) struct Node {
     engine: Engine,
@@ -28,35 +27,6 @@ pub(crate) struct Node {
 }
 
 impl Node {
-    /// Starts the log, and makes an engine's settings of Mooncake's four strings and its variables.
-    pub(crate) fn configure(
-        py: Python<'_>,
-        local_hostname: &str,
-        metadata_server: &str,
-        protocol: &str,
-        device_name: &str,
-    ) -> PyResult<Result<EngineConfig>> {
-        let log = Self::start_log(py)?;
-        Ok(py.detach(|| {
-            log?;
-            let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
-            config.set_mooncake_protocol(protocol)?;
-            config.set_mooncake_devices(device_name);
-            Ok(config)
-        }))
-    }
-
-    /// Fails for a level that cannot be understood.
-    pub(crate) fn start_log(py: Python<'_>) -> PyResult<Result<()>> {
-        match logging::start(py) {
-            Err(error) if error.is_instance_of::<PyValueError>(py) => {
-                let reason = error.value(py).to_string();
-                Ok(Err(TransferError::Invalid(reason).into()))
-            }
-            started => started.map(Ok),
-        }
-    }
-
     pub(crate) fn new(engine: Engine) -> Arc<Self> {
         let regions = RwLock::default();
         let node = Arc::new(Self { engine, regions });

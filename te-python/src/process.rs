@@ -6,18 +6,13 @@
 use std::{
     io,
     marker::PhantomData,
-    mem, ptr,
+    ptr,
     sync::{
         OnceLock,
         atomic::{AtomicPtr, AtomicU32, Ordering},
     },
 };
 
-use transfer_engine::TransferError;
-
-use crate::runtime;
-
-/// How many forks lie between the import and this process.
 static FORKS: AtomicU32 = AtomicU32::new(0);
 
 pub(crate) fn count_forks() -> io::Result<()> {
@@ -32,46 +27,14 @@ pub(crate) fn count_forks() -> io::Result<()> {
     }
 }
 
+/// How many forks lie between the import and this process.
+pub(crate) fn forks() -> u32 {
+    FORKS.load(Ordering::Relaxed)
+}
+
 /// Whether this is the one thread on which Python handles signals, and exits.
 pub(crate) fn is_main_thread() -> bool {
     rustix::thread::gettid() == rustix::process::getpid()
-}
-
-/// The state of a Python object, locks included, which only the process that made it can reach.
-///
-/// That process drops it with the GIL released. A forked child leaks it.
-#[derive(Debug)]
-pub(crate) struct ProcessBound<T: Send> {
-    forks: u32,
-    value: Option<T>,
-}
-
-impl<T: Send> ProcessBound<T> {
-    pub(crate) fn new(value: T) -> Self {
-        Self {
-            forks: FORKS.load(Ordering::Relaxed),
-            value: Some(value),
-        }
-    }
-
-    /// Fails in a forked child.
-    pub(crate) fn get(&self) -> Result<&T, TransferError> {
-        let value = self.value.as_ref();
-        (value.filter(|_| self.forks == FORKS.load(Ordering::Relaxed))).ok_or_else(|| {
-            let reason = "this object belongs to the process that forked this one; make a new one";
-            TransferError::Invalid(reason.to_owned())
-        })
-    }
-}
-
-impl<T: Send> Drop for ProcessBound<T> {
-    fn drop(&mut self) {
-        let value = self.value.take();
-        match self.forks == FORKS.load(Ordering::Relaxed) {
-            true => runtime::without_gil(|| drop(value)),
-            false => mem::forget(value),
-        }
-    }
 }
 
 /// A static that each process fills for itself, and never drops.
@@ -102,13 +65,12 @@ impl<T> PerProcess<T> {
 
     /// This process's cell. It takes no lock, which a thread of the parent might have held.
     pub(crate) fn cell(&self) -> &'static OnceLock<T> {
-        let forks = FORKS.load(Ordering::Relaxed);
         loop {
             let latest = self.latest.load(Ordering::Acquire);
             if let Some(cell) = Self::own(latest) {
                 return cell;
             }
-            let value = OnceLock::new();
+            let (forks, value) = (forks(), OnceLock::new());
             let fresh = Box::into_raw(Box::new(Slot { forks, value }));
             // The loser of a race leaks its empty slot.
             let _ =
@@ -119,6 +81,6 @@ impl<T> PerProcess<T> {
     fn own(latest: *mut Slot<T>) -> Option<&'static OnceLock<T>> {
         // SAFETY: the pointer is null, or comes from a box that is never freed.
         let slot = unsafe { latest.as_ref() }?;
-        (slot.forks == FORKS.load(Ordering::Relaxed)).then_some(&slot.value)
+        (slot.forks == forks()).then_some(&slot.value)
     }
 }

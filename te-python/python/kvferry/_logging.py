@@ -8,21 +8,22 @@ _LEVELS = {"TRACE": 5, "DEBUG": 10, "INFO": 20, "WARN": 30, "WARNING": 30, "ERRO
 _logger = logging.getLogger("kvferry")
 
 
-def apply_environment() -> None:
-    """Applies MC_LOG_LEVEL, unless the application has given the logger a level."""
+def apply_environment() -> str | None:
+    """Applies MC_LOG_LEVEL, unless the application has set a level. Says why a value is bad."""
     name = os.environ.get("MC_LOG_LEVEL", "").strip()
     if not name:
-        return
+        return None
     if name.upper() not in _LEVELS:
-        raise ValueError(f"MC_LOG_LEVEL must be TRACE, DEBUG, INFO, WARNING or ERROR, not {name!r}")
+        return f"MC_LOG_LEVEL must be TRACE, DEBUG, INFO, WARNING or ERROR, not {name!r}"
     if _logger.level != logging.NOTSET:
-        return
+        return None
     _logger.setLevel(_LEVELS[name.upper()])
     # Where the application has no handler, Python itself shows nothing below WARNING.
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(name)s: %(message)s"))
     handler.addFilter(lambda _: not logging.root.handlers and _logger.handlers == [handler])
     _logger.addHandler(handler)
+    return None
 
 
 def deliver(records: list[tuple[int, str]]) -> int:

@@ -11,7 +11,7 @@ use std::{
 
 use pyo3::{prelude::*, types::PyBytes};
 use transfer_engine::{
-    Access, Engine, Error,
+    Access, Engine, EngineConfig, Error,
     Operation::{self, Read, Write},
     Result, TransferError,
 };
@@ -21,7 +21,7 @@ use self::{
     transfers::with_transfer_methods,
     types::{TransferNotify, TransferOpcode},
 };
-use crate::{logging, memory::Loan, node::Node, process::ProcessBound, runtime};
+use crate::{logging, memory::Loan, node::Node, process_bound::ProcessBound, runtime};
 
 pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<TransferEngine>()?;
@@ -115,9 +115,15 @@ impl TransferEngine {
         if self.0.get().is_some() {
             return refuse();
         }
-        let devices = device_name.unwrap_or_default();
-        let config = Node::configure(py, local_hostname, metadata_server, protocol, devices)?;
-        match runtime::block_on(py, async { Engine::start(config?).await.map(Node::new) })? {
+        let log = logging::start(py)?;
+        let started = runtime::block_on(py, async {
+            log?;
+            let mut config = EngineConfig::from_mooncake(local_hostname, metadata_server)?;
+            config.set_mooncake_protocol(protocol)?;
+            config.set_mooncake_devices(device_name.unwrap_or_default());
+            Engine::start(config).await.map(Node::new)
+        });
+        match started? {
             Ok(node) => match self.0.set(ProcessBound::new(State::new(node))) {
                 Ok(()) => Ok(0),
                 Err(_) => refuse(),

@@ -10,7 +10,7 @@ use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use transfer_engine::{Access, Region};
 
 use super::Store;
-use crate::{memory, node::Node, process::ProcessBound};
+use crate::{memory, node::Node, process_bound::ProcessBound};
 
 /// Zeroed host memory that is registered with a store's engine. It may outlast both.
 #[pyclass(frozen, module = "kvferry._native")]

@@ -61,7 +61,7 @@ impl Connection {
         py: Python<'_>,
         (arguments, engine, node, timeout): Settings,
     ) -> PyResult<Result<Arc<Self>, OpenError>> {
-        let log = Node::start_log(py)?;
+        let log = logging::start(py)?;
         let shared = engine.as_ref().map(|it| it.get().node()).transpose();
         let (lead, pool) = (runtime::lead_runtime()?.handle(), runtime::handle()?);
         runtime::block_on(py, async {

@@ -21,7 +21,7 @@ use super::{
     slot::Slot,
     transfers,
 };
-use crate::{process::ProcessBound, runtime};
+use crate::{process_bound::ProcessBound, runtime};
 
 /// The most gets that one event loop may have in flight.
 const MAX_LOOP_GETS: usize = 1 << 20;

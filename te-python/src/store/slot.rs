@@ -15,7 +15,7 @@ use super::{
     codes::{self, invalid},
     connection::{Call, Connection, Settings},
 };
-use crate::{logging, process::ProcessBound, runtime};
+use crate::{logging, process_bound::ProcessBound, runtime};
 
 /// It belongs to the process that first opens it. Dropping it closes the connection.
 #[derive(Debug, Default)]

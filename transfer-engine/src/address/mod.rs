@@ -9,6 +9,7 @@ use std::{
 };
 
 use metadata::MasterAddress;
+use te_net::Listener;
 use tokio::time::timeout;
 use tracing::info;
 
@@ -65,6 +66,12 @@ impl EngineConfig {
         (self.advertised_host.as_deref()).unwrap_or(self.listen.host())
     }
 
+    /// Binds the port of `listen`, or a free one, on `host`.
+    pub(crate) async fn bind_peer_port(&self, host: &str) -> Result<Listener> {
+        let bind = |port| peer_port::bind(PeerAddress::new(host, port), self.admission());
+        Ok(ports::bind(self.listen.port(), self.free_ports.as_ref(), bind).await?)
+    }
+
     async fn settle_host(&mut self, mut route: ServerRoute) {
         let (given, port) = (self.listen.host().to_owned(), self.listen.port());
         let kind = HostKind::of(&self.listen).await;
@@ -87,9 +94,7 @@ impl EngineConfig {
     async fn echoes(&self) -> bool {
         let host = self.listen.host();
         let any = wildcard_for(host, self.prefers_ipv6);
-        let bind = |port| peer_port::bind(PeerAddress::new(any.clone(), port), self.admission());
-        let Ok(listener) = ports::bind(self.listen.port(), self.free_ports.as_ref(), bind).await
-        else {
+        let Ok(listener) = self.bind_peer_port(&any).await else {
             return false;
         };
         let echo = async {

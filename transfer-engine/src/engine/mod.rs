@@ -17,7 +17,6 @@ use crate::{
     node::Node,
     peer::{PeerRegistry, Shared},
     peer_port::{self, Server},
-    ports,
     resolver::{PeerKey, Resolver},
 };
 
@@ -52,13 +51,7 @@ impl Engine {
     /// and claims the node's name in the metadata store.
     pub async fn start(mut config: EngineConfig) -> Result<Self> {
         config.settle(None).await?;
-        let bind = |port| {
-            peer_port::bind(
-                PeerAddress::new(config.listen.host(), port),
-                config.admission(),
-            )
-        };
-        let listener = ports::bind(config.listen.port(), config.free_ports.as_ref(), bind).await?;
+        let listener = config.bind_peer_port(config.listen.host()).await?;
         let engine = Self::start_on(listener, &config).await?;
         engine.0.server.set_accepting(true);
         engine.0.claim_name().await?;
