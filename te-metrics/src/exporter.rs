@@ -5,9 +5,7 @@ use std::net::SocketAddr;
 use std::sync::{Arc, OnceLock};
 use std::thread::JoinHandle;
 
-use hyper::header::CONTENT_TYPE;
 use hyper::service::service_fn;
-use hyper::{Request, Response};
 use metrics_exporter_prometheus::PrometheusHandle;
 use te_net::{Admission, Listener, http};
 use tokio::sync::oneshot;
@@ -19,7 +17,7 @@ use crate::routes::Routes;
 /// Serves this process's metrics at `http://ADDRESS/metrics` until the [`Exporter`] is dropped.
 ///
 /// It runs on a thread of its own, so it needs no runtime. It may be called at any time and more
-/// than once. Counters and gauges cover the whole life of the process; histograms begin with the
+/// than once. Counters and gauges cover the time since the process began; histograms begin with the
 /// first call. A store's clients and donors tell their master of it, for its service discovery.
 /// It serves those whom a port with no secret does; see [`Admission`].
 ///
@@ -96,7 +94,7 @@ impl Exporter {
             has_master: OnceLock::new(),
         });
         let shared = routes.clone();
-        let service = service_fn(move |request| answer(request, shared.clone()));
+        let service = service_fn(move |request| shared.clone().answer(request));
         runtime.spawn(async move { http::serve(&accepting, service).await });
 
         let (stop, stopped) = oneshot::channel();
@@ -120,14 +118,4 @@ impl Drop for Exporter {
             let _ = thread.join();
         }
     }
-}
-
-async fn answer<B>(
-    request: Request<B>,
-    routes: Arc<Routes>,
-) -> hyper::http::Result<Response<String>> {
-    let (head, _) = request.into_parts();
-    let (status, content_type, body) = routes.answer(head.uri.path()).await;
-    let response = Response::builder().status(status);
-    response.header(CONTENT_TYPE, content_type).body(body)
 }

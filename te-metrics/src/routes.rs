@@ -2,9 +2,10 @@
 
 use std::fmt;
 use std::pin::Pin;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 
-use hyper::StatusCode;
+use hyper::header::CONTENT_TYPE;
+use hyper::{Request, Response, StatusCode, http};
 use metrics_exporter_prometheus::PrometheusHandle;
 
 use crate::recorder;
@@ -13,6 +14,7 @@ const TEXT: &str = "text/plain; version=0.0.4; charset=utf-8";
 const JSON: &str = "application/json";
 const HEALTHY: &str = r#"{"status":"healthy","code":0}"#;
 const CUT_OFF: &str = r#"{"status":"master_unreachable","code":2}"#;
+const NO_ROUTE: &str = "Metrics are at /metrics.\n";
 
 type Check = Box<dyn Fn() -> Pin<Box<dyn Future<Output = bool> + Send>> + Send + Sync>;
 
@@ -22,21 +24,22 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    /// The status, the content type and the body.
-    pub(crate) async fn answer(&self, path: &str) -> (StatusCode, &'static str, String) {
-        match (path, self.has_master.get()) {
+    pub(crate) async fn answer<B>(
+        self: Arc<Self>,
+        request: Request<B>,
+    ) -> http::Result<Response<String>> {
+        let (head, _) = request.into_parts();
+        let (status, content_type, body) = match (head.uri.path(), self.has_master.get()) {
             ("/metrics", _) => (StatusCode::OK, TEXT, recorder::page(&self.metrics)),
             ("/metrics/summary", _) => (StatusCode::OK, TEXT, self.summary()),
             ("/health", Some(has_master)) => match has_master().await {
                 true => (StatusCode::OK, JSON, HEALTHY.into()),
                 false => (StatusCode::SERVICE_UNAVAILABLE, JSON, CUT_OFF.into()),
             },
-            _ => (
-                StatusCode::NOT_FOUND,
-                TEXT,
-                "Metrics are at /metrics.\n".into(),
-            ),
-        }
+            _ => (StatusCode::NOT_FOUND, TEXT, NO_ROUTE.into()),
+        };
+        let response = Response::builder().status(status);
+        response.header(CONTENT_TYPE, content_type).body(body)
     }
 
     /// The series that are not zero, without the histograms' buckets.

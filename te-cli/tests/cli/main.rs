@@ -6,6 +6,7 @@ mod bench;
 mod crowds;
 mod disk;
 mod doctor;
+mod embedded;
 mod escaping;
 mod eviction;
 mod faults;
