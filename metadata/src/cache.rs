@@ -1,72 +1,38 @@
 //! The last known answers to lookups.
 
-use std::collections::HashMap;
+use std::sync::atomic::{AtomicU64, Ordering};
 
+use hashlink::LruCache;
 use parking_lot::Mutex;
 
-/// A bounded map that forgets the entry used longest ago.
-#[derive(Debug)]
+/// A bounded map that drops the entry used longest ago.
 pub(crate) struct Cache<T> {
-    capacity: usize,
-    state: Mutex<State<T>>,
-}
-
-#[derive(Debug)]
-struct State<T> {
-    entries: HashMap<String, Entry<T>>,
-    clock: Tick,
-}
-
-#[derive(Debug)]
-struct Entry<T> {
-    value: T,
-    asked: Tick,
-    used: Tick,
-}
-
-/// A moment in the life of one cache.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Tick(u64);
-
-impl Tick {
-    fn advance(&mut self) -> Self {
-        self.0 += 1;
-        *self
-    }
+    /// Each answer, with the serial of its lookup.
+    entries: Mutex<LruCache<String, (T, u64)>>,
+    lookups: AtomicU64,
 }
 
 impl<T: Clone> Cache<T> {
     pub(crate) fn new(capacity: usize) -> Self {
-        let state = Mutex::new(State {
-            entries: HashMap::new(),
-            clock: Tick(0),
-        });
-        Self { capacity, state }
+        Self {
+            entries: Mutex::new(LruCache::new(capacity)),
+            lookups: AtomicU64::new(0),
+        }
     }
 
-    pub(crate) fn now(&self) -> Tick {
-        self.state.lock().clock.advance()
+    pub(crate) fn next_serial(&self) -> u64 {
+        self.lookups.fetch_add(1, Ordering::Relaxed)
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<T> {
-        let State { entries, clock } = &mut *self.state.lock();
-        let entry = entries.get_mut(key)?;
-        entry.used = clock.advance();
-        Some(entry.value.clone())
+        Some(self.entries.lock().get(key)?.0.clone())
     }
 
-    /// Keeps the answer to a question put at `asked`, unless a later question was answered first.
-    pub(crate) fn insert(&self, key: String, value: T, asked: Tick) {
-        let State { entries, clock } = &mut *self.state.lock();
-        if entries.get(&key).is_some_and(|entry| entry.asked > asked) {
-            return;
-        }
-        let used = clock.advance();
-        entries.insert(key, Entry { value, asked, used });
-        // A scan costs less than the request to the store that comes before each insert.
-        if entries.len() > self.capacity {
-            let oldest = entries.values().map(|entry| entry.used).min();
-            entries.retain(|_, entry| Some(entry.used) != oldest);
+    /// Keeps the answer to the lookup numbered `serial`, unless a later one was answered first.
+    pub(crate) fn insert(&self, key: String, value: T, serial: u64) {
+        let mut entries = self.entries.lock();
+        if entries.peek(&key).is_none_or(|(_, kept)| *kept < serial) {
+            entries.insert(key, (value, serial));
         }
     }
 }
@@ -76,12 +42,12 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_full_cache_forgets_the_entry_used_longest_ago() {
+    fn a_full_cache_drops_the_entry_used_longest_ago() {
         let cache = Cache::new(2);
-        cache.insert("a".into(), 1, cache.now());
-        cache.insert("b".into(), 2, cache.now());
+        cache.insert("a".into(), 1, cache.next_serial());
+        cache.insert("b".into(), 2, cache.next_serial());
         cache.get("a");
-        cache.insert("c".into(), 3, cache.now());
+        cache.insert("c".into(), 3, cache.next_serial());
         let kept = ["a", "b", "c"].map(|key| cache.get(key));
         assert_eq!(kept, [Some(1), None, Some(3)]);
     }
@@ -89,7 +55,7 @@ mod tests {
     #[test]
     fn a_slow_answer_does_not_replace_a_newer_one() {
         let cache = Cache::new(2);
-        let (earlier, later) = (cache.now(), cache.now());
+        let (earlier, later) = (cache.next_serial(), cache.next_serial());
         cache.insert("a".into(), "new", later);
         cache.insert("a".into(), "old", earlier);
         assert_eq!(cache.get("a"), Some("new"));

@@ -29,7 +29,7 @@ const MAX_SWAPS: usize = 16;
 ///
 /// Dropping it stops the heartbeat, and withdraws in the background if its runtime still runs.
 pub struct Claim {
-    holder: Arc<Holder>,
+    state: Arc<ClaimState>,
     heartbeat: AbortHandle,
     runtime: Handle,
 }
@@ -42,7 +42,7 @@ impl Claim {
         address: PeerAddress,
         holder_answers: impl FnMut(PeerAddress) -> F,
     ) -> Result<Self> {
-        let holder = Arc::new(Holder {
+        let state = Arc::new(ClaimState {
             name: name.as_str().to_owned(),
             address_key: records.address_key(name),
             descriptor_key: records.descriptor_key(name),
@@ -53,12 +53,12 @@ impl Claim {
             latest: Mutex::default(),
             written: tokio::sync::Mutex::default(),
         });
-        let version = holder.write_address(holder_answers).await?;
-        holder.written.lock().await.address = Some(version);
+        let version = state.write_address(holder_answers).await?;
+        state.written.lock().await.address = Some(version);
         let runtime = Handle::current();
-        let heartbeat = runtime.spawn(holder.clone().beat(config.heartbeat));
+        let heartbeat = runtime.spawn(state.clone().beat(config.heartbeat));
         Ok(Self {
-            holder,
+            state,
             heartbeat: heartbeat.abort_handle(),
             runtime,
         })
@@ -66,7 +66,7 @@ impl Claim {
 
     /// The name that is held.
     pub fn name(&self) -> &str {
-        &self.holder.name
+        &self.state.name
     }
 
     /// Makes `descriptor`, which must bear this claim's name, the one that peers find.
@@ -78,9 +78,9 @@ impl Claim {
         &self,
         descriptor: &SegmentDescriptor,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
-        let holder = self.holder.clone();
-        let serial = holder.remember(descriptor);
-        async move { holder.publish(serial?).await }
+        let state = self.state.clone();
+        let serial = state.remember(descriptor);
+        async move { state.publish(serial?).await }
     }
 
     /// Stops the heartbeat and deletes this node's records, unless they are another's by now.
@@ -88,22 +88,22 @@ impl Claim {
     /// Only the first call does anything. If it fails or is dropped, records may stay as they do
     /// after a crash.
     pub async fn withdraw(&self) -> Result<()> {
-        self.holder.withdraw(&self.heartbeat).await
+        self.state.withdraw(&self.heartbeat).await
     }
 
     /// Stops the heartbeat and leaves the records, for a node that goes on at the same address.
     pub async fn abandon(&self) {
-        self.holder.written.lock().await.withdrawn = true;
+        self.state.written.lock().await.withdrawn = true;
         self.heartbeat.abort();
     }
 }
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        let (holder, heartbeat) = (self.holder.clone(), self.heartbeat.clone());
+        let (state, heartbeat) = (self.state.clone(), self.heartbeat.clone());
         self.runtime.spawn(async move {
-            if let Err(error) = holder.withdraw(&heartbeat).await {
-                tracing::warn!(name = ?holder.name, %error, "cannot remove the segment's records");
+            if let Err(error) = state.withdraw(&heartbeat).await {
+                tracing::warn!(name = ?state.name, %error, "cannot remove the segment's records");
             }
         });
     }
@@ -112,14 +112,14 @@ impl Drop for Claim {
 impl fmt::Debug for Claim {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Claim")
-            .field("name", &self.holder.name)
-            .field("address", &self.holder.address)
+            .field("name", &self.state.name)
+            .field("address", &self.state.address)
             .finish_non_exhaustive()
     }
 }
 
 /// What a claim shares with its heartbeat.
-struct Holder {
+struct ClaimState {
     records: Arc<Records>,
     name: String,
     address: PeerAddress,
@@ -127,14 +127,14 @@ struct Holder {
     address_value: Vec<u8>,
     descriptor_key: String,
     lease: Lease,
-    latest: Mutex<Option<Edition>>,
+    latest: Mutex<Option<Publication>>,
     /// Locked for the whole of a write, so that writes reach the store in order.
     written: tokio::sync::Mutex<Written>,
 }
 
 /// An encoded descriptor, numbered in the order of publication.
 #[derive(Clone)]
-struct Edition {
+struct Publication {
     serial: u64,
     value: Arc<Vec<u8>>,
 }
@@ -142,12 +142,12 @@ struct Edition {
 #[derive(Default)]
 struct Written {
     address: Option<Version>,
-    /// The serial of the edition that was last tried, and how that went.
+    /// The serial of the publication that was last tried, and how that went.
     descriptor: Option<(u64, Result<Version>)>,
     withdrawn: bool,
 }
 
-impl Holder {
+impl ClaimState {
     fn remember(&self, descriptor: &SegmentDescriptor) -> Result<u64> {
         if Name::new(descriptor.name())?.as_str() != self.name {
             return Err(Error::invalid_argument(format!(
@@ -158,8 +158,10 @@ impl Holder {
         }
         let mut latest = self.latest.lock();
         let value = Arc::new(self.records.encode(descriptor)?);
-        let serial = latest.as_ref().map_or(0, |edition| edition.serial + 1);
-        *latest = Some(Edition { serial, value });
+        let serial = latest
+            .as_ref()
+            .map_or(0, |publication| publication.serial + 1);
+        *latest = Some(Publication { serial, value });
         Ok(serial)
     }
 
@@ -215,7 +217,11 @@ impl Holder {
         if !self.keep_alive(&self.address_key, written.address).await? {
             self.restore_address(&mut written).await?;
         }
-        let latest = self.latest.lock().as_ref().map(|edition| edition.serial);
+        let latest = self
+            .latest
+            .lock()
+            .as_ref()
+            .map(|publication| publication.serial);
         let version = match written.descriptor {
             Some((serial, Ok(version))) if Some(serial) == latest => Some(version),
             _ => None,
@@ -227,19 +233,15 @@ impl Holder {
     }
 
     async fn keep_alive(&self, key: &str, version: Option<Version>) -> Result<bool> {
+        let store = &self.records.store;
         match version {
-            Some(version) => {
-                self.records
-                    .store
-                    .keep_alive(key, version, self.lease)
-                    .await
-            }
+            Some(version) => store.keep_alive(key, version, self.lease).await,
             None => Ok(false),
         }
     }
 
     async fn write_latest(&self, written: &mut Written) -> Result<()> {
-        let Some(Edition { serial, value }) = self.latest.lock().clone() else {
+        let Some(Publication { serial, value }) = self.latest.lock().clone() else {
             return Ok(());
         };
         let outcome = self.write_descriptor(&value, written).await;
@@ -279,7 +281,7 @@ impl Holder {
                 }
             }
             let unchanged = Condition::unchanged(key, found.as_deref());
-            // A predecessor's descriptor would send peers to memory that is not ours.
+            // An earlier holder's descriptor would send peers to memory that is not ours.
             let has_published = self.latest.lock().is_some();
             if !has_published && !store.delete(&self.descriptor_key, unchanged).await? {
                 continue;

@@ -20,7 +20,7 @@ use crate::{
 pub struct Directory {
     config: Arc<Config>,
     records: Arc<Records>,
-    addresses: Arc<Cache<PeerAddress>>,
+    addresses: Arc<Cache<Arc<PeerAddress>>>,
     descriptors: Arc<Cache<Arc<SegmentDescriptor>>>,
 }
 
@@ -45,7 +45,7 @@ impl Directory {
     /// If the name's record has another address, `holder_answers` is asked about it, and must
     /// limit its own wait. On `true` the claim fails with [`Error::NameTaken`] and changes nothing;
     /// on `false` the name is taken over. A record with `address` itself is from this node's
-    /// earlier life. Be listening before you claim, so that a rival finds you alive.
+    /// earlier incarnation. Be listening before you claim, so that a rival finds you alive.
     ///
     /// Dropping this future may leave a record with no heartbeat, as a crash would.
     pub async fn claim<F>(
@@ -63,13 +63,13 @@ impl Directory {
 
     /// Where the node that holds `name` listens. Only the first call for a name asks the store.
     pub async fn locate(&self, name: &str) -> Result<PeerAddress> {
-        self.address_lookup(name)?.cached().await
+        Ok((*self.address_lookup(name)?.cached().await?).clone())
     }
 
     /// Asks the store where the node that holds `name` listens. Gives the last known answer if the
     /// store fails, has lost the record, or takes longer than [`Config::refresh_timeout`].
     pub async fn locate_fresh(&self, name: &str) -> Result<PeerAddress> {
-        self.address_lookup(name)?.fresh(&self.config).await
+        Ok((*self.address_lookup(name)?.fresh(&self.config).await?).clone())
     }
 
     /// The descriptor published under `name`. Only the first call for a name asks the store.
@@ -83,27 +83,23 @@ impl Directory {
         self.descriptor_lookup(name)?.fresh(&self.config).await
     }
 
-    fn address_lookup(&self, name: &str) -> Result<Lookup<PeerAddress, PeerAddress>> {
-        Ok(Lookup {
-            key: self.records.address_key(Name::new(name)?),
-            name: name.to_owned(),
-            records: self.records.clone(),
-            cache: self.addresses.clone(),
-            share: |address| address,
-        })
+    fn address_lookup(&self, name: &str) -> Result<Lookup<PeerAddress>> {
+        let key = self.records.address_key(Name::new(name)?);
+        Ok(self.lookup(name, key, &self.addresses))
     }
 
-    fn descriptor_lookup(
-        &self,
-        name: &str,
-    ) -> Result<Lookup<SegmentDescriptor, Arc<SegmentDescriptor>>> {
-        Ok(Lookup {
-            key: self.records.descriptor_key(Name::new(name)?),
+    fn descriptor_lookup(&self, name: &str) -> Result<Lookup<SegmentDescriptor>> {
+        let key = self.records.descriptor_key(Name::new(name)?);
+        Ok(self.lookup(name, key, &self.descriptors))
+    }
+
+    fn lookup<T>(&self, name: &str, key: String, cache: &Arc<Cache<Arc<T>>>) -> Lookup<T> {
+        Lookup {
             name: name.to_owned(),
+            key,
             records: self.records.clone(),
-            cache: self.descriptors.clone(),
-            share: Arc::new,
-        })
+            cache: cache.clone(),
+        }
     }
 }
 
@@ -116,28 +112,23 @@ impl fmt::Debug for Directory {
     }
 }
 
-/// One question about one key, whose `Record` is cached and returned as an `Answer`.
-struct Lookup<Record, Answer> {
+/// One question about one key, whose record is a `T`.
+struct Lookup<T> {
     name: String,
     key: String,
     records: Arc<Records>,
-    cache: Arc<Cache<Answer>>,
-    share: fn(Record) -> Answer,
+    cache: Arc<Cache<Arc<T>>>,
 }
 
-impl<Record, Answer> Lookup<Record, Answer>
-where
-    Record: DeserializeOwned + 'static,
-    Answer: Clone + Send + 'static,
-{
-    async fn cached(self) -> Result<Answer> {
+impl<T: DeserializeOwned + Send + Sync + 'static> Lookup<T> {
+    async fn cached(self) -> Result<Arc<T>> {
         match self.cache.get(&self.key) {
             Some(known) => Ok(known),
             None => self.fetch().await,
         }
     }
 
-    async fn fresh(self, config: &Config) -> Result<Answer> {
+    async fn fresh(self, config: &Config) -> Result<Arc<T>> {
         let Some(known) = self.cache.get(&self.key) else {
             return self.fetch().await;
         };
@@ -152,8 +143,8 @@ where
         }
     }
 
-    async fn fetch(self) -> Result<Answer> {
-        let asked = self.cache.now();
+    async fn fetch(self) -> Result<Arc<T>> {
+        let serial = self.cache.next_serial();
         let Some(value) = self.records.store.get(&self.key).await? else {
             return Err(Error::NotFound {
                 name: self.name,
@@ -161,8 +152,8 @@ where
                 store: self.records.store_name.clone(),
             });
         };
-        let answer = (self.share)(self.records.decode(&self.key, &value)?);
-        self.cache.insert(self.key, answer.clone(), asked);
+        let answer = Arc::new(self.records.decode::<T>(&self.key, &value)?);
+        self.cache.insert(self.key, answer.clone(), serial);
         Ok(answer)
     }
 }

@@ -6,7 +6,13 @@ use percent_encoding::percent_decode_str;
 use te_net::auth::{Secret, Token};
 use url::Url;
 
-use crate::{Error, MemoryStore, MetadataStore, Result, store::Arbiter};
+use crate::{
+    Error, MemoryStore, MetadataStore, Result,
+    store::{
+        self,
+        servers::{HttpEndpoint, RedisServer},
+    },
+};
 
 const PEER_TO_PEER: &str = "P2PHANDSHAKE";
 const REDIS_PORT: u16 = 6379;
@@ -35,16 +41,7 @@ enum Kind {
     Memory(String, MemoryStore),
     Redis(RedisServer),
     Etcd(Vec<String>),
-    Http(Url, Option<Secret>, Option<Token>),
-}
-
-#[derive(Clone)]
-pub(crate) struct RedisServer {
-    pub(crate) host: String,
-    pub(crate) port: u16,
-    pub(crate) user: Option<String>,
-    pub(crate) password: Option<String>,
-    pub(crate) database: u32,
+    Http(HttpEndpoint),
 }
 
 impl Location {
@@ -59,7 +56,7 @@ impl Location {
             Kind::PeerToPeer | Kind::Memory(..) => Vec::new(),
             Kind::Redis(server) => vec![format!("{}:{}", server.host, server.port)],
             Kind::Etcd(members) => members.clone(),
-            Kind::Http(url, ..) => {
+            Kind::Http(HttpEndpoint { url, .. }) => {
                 let address = url.host_str().zip(url.port_or_known_default());
                 Vec::from_iter(address.map(|(host, port)| format!("{host}:{port}")))
             }
@@ -88,54 +85,30 @@ impl Location {
     /// Replaces the cluster secret that an HTTP metadata server asks for. Other kinds of location
     /// are left as they are.
     #[must_use]
-    pub fn with_secret(self, secret: Option<Secret>) -> Self {
-        match self.0 {
-            Kind::Http(url, _, token) => Self(Kind::Http(url, secret, token)),
-            _ => self,
+    pub fn with_secret(mut self, secret: Option<Secret>) -> Self {
+        if let Kind::Http(endpoint) = &mut self.0 {
+            endpoint.secret = secret;
         }
+        self
     }
 
     /// Replaces the bearer token that an HTTP metadata server asks for. Other kinds of location are
     /// left as they are.
     #[must_use]
-    pub fn with_token(self, token: Option<Token>) -> Self {
-        match self.0 {
-            Kind::Http(url, secret, _) => Self(Kind::Http(url, secret, token)),
-            _ => self,
+    pub fn with_token(mut self, token: Option<Token>) -> Self {
+        if let Kind::Http(endpoint) = &mut self.0 {
+            endpoint.token = token;
         }
+        self
     }
 
     /// The store itself, with `timeout` as the limit on each call. It connects on first use.
-    #[cfg_attr(
-        not(any(feature = "etcd", feature = "http", feature = "redis")),
-        expect(unused_variables, reason = "memory never waits")
-    )]
     pub fn open(&self, timeout: Duration) -> Result<Arc<dyn MetadataStore>> {
         Ok(match &self.0 {
             Kind::Memory(_, store) => Arc::new(store.clone()),
-            #[cfg(feature = "redis")]
-            Kind::Redis(server) => {
-                use crate::store::redis::RedisStore;
-                Arc::new(RedisStore::new(server, self.to_string(), timeout)?)
-            }
-            #[cfg(feature = "etcd")]
-            Kind::Etcd(endpoints) => {
-                use crate::store::etcd::EtcdStore;
-                Arc::new(EtcdStore::new(endpoints, self.to_string(), timeout))
-            }
             #[cfg(feature = "http")]
-            Kind::Http(url, secret, token) => {
-                use crate::store::http::HttpStore;
-                Arc::new(HttpStore::new(
-                    url.clone(),
-                    secret.clone(),
-                    token.clone(),
-                    self.to_string(),
-                    timeout,
-                )?)
-            }
-            // Parsing has refused the back ends that are not compiled in.
-            _ => return Err(Error::NoStore),
+            Kind::Http(at) => Arc::new(store::HttpStore::new(at, self.to_string(), timeout)?),
+            _ => self.open_for_coordination(timeout)?,
         })
     }
 
@@ -144,18 +117,17 @@ impl Location {
         not(any(feature = "etcd", feature = "redis")),
         expect(unused_variables, reason = "there is no such back end")
     )]
-    pub(crate) fn open_arbiter(&self, timeout: Duration) -> Result<Arc<dyn Arbiter>> {
+    pub(crate) fn open_for_coordination(
+        &self,
+        timeout: Duration,
+    ) -> Result<Arc<dyn store::CoordinationStore>> {
+        let name = self.to_string();
         match &self.0 {
             #[cfg(feature = "redis")]
-            Kind::Redis(server) => {
-                let store = crate::store::redis::RedisStore::new(server, self.to_string(), timeout);
-                Ok(Arc::new(store?))
-            }
+            Kind::Redis(server) => Ok(Arc::new(store::RedisStore::new(server, name, timeout))),
             #[cfg(feature = "etcd")]
-            Kind::Etcd(members) => {
-                let store = crate::store::etcd::EtcdStore::new(members, self.to_string(), timeout);
-                Ok(Arc::new(store))
-            }
+            Kind::Etcd(members) => Ok(Arc::new(store::EtcdStore::new(members, name, timeout))),
+            // Parsing has refused the back ends that are not compiled in.
             _ => Err(Error::NoStore),
         }
     }
@@ -206,7 +178,7 @@ impl FromStr for Location {
         let feature = match kind {
             Kind::Redis(_) if !cfg!(feature = "redis") => "redis",
             Kind::Etcd(_) if !cfg!(feature = "etcd") => "etcd",
-            Kind::Http(..) if !cfg!(feature = "http") => "http",
+            Kind::Http(_) if !cfg!(feature = "http") => "http",
             _ => return Ok(Self(kind)),
         };
         Err(Error::NotCompiledIn { feature })
@@ -219,7 +191,7 @@ impl fmt::Display for Location {
             Kind::PeerToPeer => f.write_str(PEER_TO_PEER),
             Kind::Memory(name, _) => write!(f, "memory://{}", name.escape_debug()),
             Kind::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
-            Kind::Http(url, ..) => write!(f, "{url}"),
+            Kind::Http(endpoint) => write!(f, "{}", endpoint.url),
             Kind::Redis(server) => {
                 f.write_str("redis://")?;
                 // `redis://SECRET@host` is how redis-cli takes a password, so a lone user is hidden.
@@ -312,7 +284,11 @@ fn parse_http(text: &str) -> Result<Kind> {
     if url.path() == "/" {
         url.set_path("/metadata");
     }
-    Ok(Kind::Http(url, None, None))
+    Ok(Kind::Http(HttpEndpoint {
+        url,
+        secret: None,
+        token: None,
+    }))
 }
 
 fn non_empty(text: String) -> Option<String> {

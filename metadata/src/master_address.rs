@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::{sleep, timeout};
 use transport_core::PeerAddress;
 
-use crate::{Error, Location, Result, store::Arbiter};
+use crate::{Error, Location, Result, store::CoordinationStore};
 
 const MAX_CLUSTER_BYTES: usize = 255;
 const FORMS: &str = "use HOST:PORT, etcd://HOST:PORT,… or redis://HOST:PORT";
@@ -33,20 +33,20 @@ pub struct MasterAddress(Kind);
 #[derive(Clone)]
 enum Kind {
     Fixed(String),
-    Elected(Venue),
+    Elected(ElectionAddress),
 }
 
 /// Where one cluster's election is held.
 #[derive(Clone)]
-pub(crate) struct Venue {
+pub(crate) struct ElectionAddress {
     pub(crate) location: Location,
     cluster: Option<String>,
-    store: Arc<dyn Arbiter>,
+    store: Arc<dyn CoordinationStore>,
 }
 
 /// The value of the leader's key.
 #[derive(Deserialize, Serialize)]
-pub(crate) struct Seat {
+pub(crate) struct LeaderInfo {
     pub(crate) address: String,
     /// Tells the terms of one address apart.
     pub(crate) term: u64,
@@ -58,25 +58,25 @@ impl MasterAddress {
 
     /// Whether this names an election, and not one master.
     pub fn is_elected(&self) -> bool {
-        self.venue().is_some()
+        self.election().is_some()
     }
 
     /// The store in which the election is held, if this names one.
     pub fn election_store(&self) -> Option<&Location> {
-        self.venue().map(|venue| &venue.location)
+        self.election().map(|election| &election.location)
     }
 
     /// The cluster whose election this names.
     pub fn cluster(&self) -> Option<&str> {
-        self.venue().map(Venue::cluster)
+        self.election().map(ElectionAddress::cluster)
     }
 
     /// Names the cluster, unless the address has named one itself. A fixed address has no use for it.
     pub fn or_cluster(mut self, name: &str) -> Result<Self> {
-        if let Kind::Elected(venue) = &mut self.0
-            && venue.cluster.is_none()
+        if let Kind::Elected(election) = &mut self.0
+            && election.cluster.is_none()
         {
-            venue.cluster = Some(parse_cluster(name)?);
+            election.cluster = Some(parse_cluster(name)?);
         }
         Ok(self)
     }
@@ -84,54 +84,56 @@ impl MasterAddress {
     /// The `host:port` of the master. If none leads, it waits a second for one before it fails
     /// with [`Error::NoLeader`]. A leader that has died is named until its lease ends.
     pub async fn resolve(&self) -> Result<String> {
-        let venue = match &self.0 {
+        let election = match &self.0 {
             Kind::Fixed(address) => return Ok(address.clone()),
-            Kind::Elected(venue) => venue,
+            Kind::Elected(election) => election,
         };
-        let key = venue.leader_key();
-        let mut seat = venue.store.get(&key).await?;
-        if seat.is_none() {
-            let filled = timeout(VACANCY_WAIT, venue.store.next_value(&key, None));
-            seat = filled.await.unwrap_or(Ok(None))?;
+        let key = election.leader_key();
+        let mut value = election.store.get(&key).await?;
+        if value.is_none() {
+            let filled = timeout(VACANCY_WAIT, election.store.next_value(&key, None));
+            value = filled.await.unwrap_or(Ok(None))?;
         }
-        venue.holder(&seat.ok_or_else(|| Error::NoLeader {
-            store: venue.location.to_string(),
-            cluster: venue.cluster().to_owned(),
+        election.leader_in(&value.ok_or_else(|| Error::NoLeader {
+            store: election.location.to_string(),
+            cluster: election.cluster().to_owned(),
         })?)
     }
 
     /// Returns once a master at another address than `address` leads, which for a fixed address is
     /// never. It waits out vacancies and outages of the store.
     pub async fn superseded(&self, address: &str) {
-        let Some(venue) = self.venue() else {
+        let Some(election) = self.election() else {
             return std::future::pending().await;
         };
-        let key = venue.leader_key();
+        let key = election.leader_key();
         let mut seen = None;
         loop {
-            match venue.store.next_value(&key, seen.as_deref()).await {
-                Ok(seat) => seen = seat,
+            match election.store.next_value(&key, seen.as_deref()).await {
+                Ok(value) => seen = value,
                 Err(error) => {
                     tracing::debug!(%error, "cannot follow the election");
                     sleep(RETRY_PAUSE).await;
                 }
             }
-            let leader = seen.as_deref().and_then(|seat| venue.holder(seat).ok());
+            let leader = seen
+                .as_deref()
+                .and_then(|value| election.leader_in(value).ok());
             if leader.is_some_and(|leader| leader != address) {
                 return;
             }
         }
     }
 
-    pub(crate) fn venue(&self) -> Option<&Venue> {
+    pub(crate) fn election(&self) -> Option<&ElectionAddress> {
         match &self.0 {
             Kind::Fixed(_) => None,
-            Kind::Elected(venue) => Some(venue),
+            Kind::Elected(election) => Some(election),
         }
     }
 }
 
-impl Venue {
+impl ElectionAddress {
     /// Under `mooncake/`, so that one redis ACL covers discovery and elections.
     pub(crate) fn key(&self, leaf: &str) -> String {
         format!("mooncake/masters/{}/{leaf}", self.cluster())
@@ -147,13 +149,14 @@ impl Venue {
             .unwrap_or(MasterAddress::DEFAULT_CLUSTER)
     }
 
-    fn holder(&self, seat: &[u8]) -> Result<String> {
-        let seat: Seat = serde_json::from_slice(seat).map_err(|error| Error::Malformed {
-            key: self.leader_key(),
-            store: self.location.to_string(),
-            reason: error.to_string(),
-        })?;
-        Ok(seat.address)
+    fn leader_in(&self, value: &[u8]) -> Result<String> {
+        let leader: LeaderInfo =
+            serde_json::from_slice(value).map_err(|error| Error::Malformed {
+                key: self.leader_key(),
+                store: self.location.to_string(),
+                reason: error.to_string(),
+            })?;
+        Ok(leader.address)
     }
 }
 
@@ -180,8 +183,8 @@ impl FromStr for MasterAddress {
             Error::InvalidLocation { reason } => invalid(reason),
             error => error,
         })?;
-        Ok(Self(Kind::Elected(Venue {
-            store: location.open_arbiter(TIMEOUT)?,
+        Ok(Self(Kind::Elected(ElectionAddress {
+            store: location.open_for_coordination(TIMEOUT)?,
             location,
             cluster,
         })))
@@ -192,9 +195,9 @@ impl fmt::Display for MasterAddress {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.0 {
             Kind::Fixed(address) => f.write_str(address),
-            Kind::Elected(venue) => match &venue.cluster {
-                Some(cluster) => write!(f, "{}?cluster={cluster}", venue.location),
-                None => venue.location.fmt(f),
+            Kind::Elected(election) => match &election.cluster {
+                Some(cluster) => write!(f, "{}?cluster={cluster}", election.location),
+                None => election.location.fmt(f),
             },
         }
     }

@@ -2,7 +2,7 @@
 
 use std::{fmt, sync::Arc};
 
-use crate::{Condition, Location, Result, master_address::TIMEOUT, store::Arbiter};
+use crate::{Condition, Location, Result, master_address::TIMEOUT, store::CoordinationStore};
 
 /// One key of etcd or redis that has no lease, for settings that several processes share.
 ///
@@ -10,7 +10,7 @@ use crate::{Condition, Location, Result, master_address::TIMEOUT, store::Arbiter
 #[derive(Clone, Debug)]
 pub struct Register {
     location: Location,
-    store: Arc<dyn Arbiter>,
+    store: Arc<dyn CoordinationStore>,
     key: String,
 }
 
@@ -18,7 +18,7 @@ impl Register {
     /// It connects on first use. Other kinds of store give [`NoStore`](crate::Error::NoStore).
     pub fn open(location: Location, key: impl Into<String>) -> Result<Self> {
         Ok(Self {
-            store: location.open_arbiter(TIMEOUT)?,
+            store: location.open_for_coordination(TIMEOUT)?,
             location,
             key: key.into(),
         })

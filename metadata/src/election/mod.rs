@@ -1,10 +1,10 @@
 //! Choosing one of several masters to lead.
 //!
-//! The leader is whoever holds a key with a lease. Beside it lie the [`record`] that it leaves to
-//! its successors, and `settled`, which holds the store's incarnation. If it does not, the store
-//! may have lost writes: part of the record, or a lease that an earlier leader still believes in.
+//! The leader is whoever holds a key with a lease. Beside it lie the [`log`] that it leaves to
+//! later leaders, and `settled`, which holds the store's incarnation. If it does not, the store
+//! may have lost writes: part of the log, or a lease that an earlier leader still believes in.
 
-mod record;
+mod log;
 mod term;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};
@@ -14,8 +14,8 @@ use tokio::time::sleep;
 pub use self::term::Term;
 use crate::{
     Condition, Error, MasterAddress, Result,
-    master_address::{RETRY_PAUSE, Seat, is_host_and_port},
-    store::Arbiter,
+    master_address::{LeaderInfo, RETRY_PAUSE, is_host_and_port},
+    store::CoordinationStore,
 };
 
 const LEASES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::from_secs(3600);
@@ -23,7 +23,7 @@ const LEASES: RangeInclusive<Duration> = Duration::from_millis(100)..=Duration::
 /// One master's part in an election.
 #[derive(Clone, Debug)]
 pub struct Election {
-    store: Arc<dyn Arbiter>,
+    store: Arc<dyn CoordinationStore>,
     keys: Keys,
     address: String,
     lease: Duration,
@@ -32,8 +32,8 @@ pub struct Election {
 #[derive(Clone, Debug)]
 struct Keys {
     leader: String,
-    record: String,
-    stamp: String,
+    log: String,
+    head: String,
     settled: String,
 }
 
@@ -43,7 +43,7 @@ impl Election {
     ///
     /// It fails if the store turns this master down, but not if the store is merely unavailable.
     pub async fn enter(at: &MasterAddress, address: &str, lease: Duration) -> Result<Self> {
-        let venue = at.venue().ok_or_else(|| {
+        let election = at.election().ok_or_else(|| {
             Error::invalid_argument(format!("an election needs etcd:// or redis://, not {at}"))
         })?;
         if !is_host_and_port(address) {
@@ -57,18 +57,18 @@ impl Election {
             )));
         }
         // A renewal that gets no answer leaves time for another.
-        let store = venue.location.open_arbiter(lease / 2)?;
-        match store.incarnation(&venue.leader_key()).await {
+        let store = election.location.open_for_coordination(lease / 2)?;
+        match store.incarnation(&election.leader_key()).await {
             Ok(_) | Err(Error::Unavailable { .. }) => {}
             Err(error) => return Err(error),
         }
         Ok(Self {
             store,
             keys: Keys {
-                leader: venue.leader_key(),
-                record: venue.key("roster"),
-                stamp: venue.key("stamp"),
-                settled: venue.key("settled"),
+                leader: election.leader_key(),
+                log: election.key("roster"),
+                head: election.key("stamp"),
+                settled: election.key("settled"),
             },
             address: address.to_owned(),
             lease,
@@ -80,7 +80,7 @@ impl Election {
     pub async fn campaign(&self) -> Term {
         let (mut has_warned, mut raft_term) = (false, None);
         loop {
-            match self.stand(&mut raft_term).await {
+            match self.try_to_lead(&mut raft_term).await {
                 Ok(Some(term)) => return term,
                 Ok(None) => has_warned = false,
                 Err(error) => {
@@ -94,7 +94,7 @@ impl Election {
     }
 
     /// `raft_term` is the store's as of the last vacancy, or of the campaign's start.
-    async fn stand(&self, raft_term: &mut Option<u64>) -> Result<Option<Term>> {
+    async fn try_to_lead(&self, raft_term: &mut Option<u64>) -> Result<Option<Term>> {
         let key = &self.keys.leader;
         raft_term.get_or_insert(self.store.incarnation(key).await?.raft_term);
         let mut holder = self.store.get(key).await?;
@@ -103,26 +103,31 @@ impl Election {
         }
         let incarnation = self.store.incarnation(key).await?;
         if raft_term.replace(incarnation.raft_term) != Some(incarnation.raft_term) {
-            // A leader of etcd that wakes up deposed may revoke leases that its successor has
+            // A leader of etcd that wakes up deposed may revoke leases that the next one has
             // renewed (etcd-io/etcd#15247). A master that lives takes its key back in this time.
             sleep(self.lease / 2).await;
         }
-        let seat = Seat {
+        let leader_info = LeaderInfo {
             address: self.address.clone(),
             term: fastrand::u64(..),
         };
-        let seat = serde_json::to_vec(&seat).expect("a string and a number are valid JSON");
-        let term = Term::begin(self, &seat, incarnation).await;
+        let leader_info =
+            serde_json::to_vec(&leader_info).expect("a string and a number are valid JSON");
+        let term = Term::begin(self, &leader_info, incarnation).await;
         if !matches!(term, Ok(Some(_))) {
-            // The seat may be ours all the same, if only the answer was lost.
-            self.vacate(&seat).await;
+            // The key may be ours all the same, if only the answer was lost.
+            self.vacate(&leader_info).await;
         }
         term
     }
 
-    async fn vacate(&self, seat: &[u8]) {
+    async fn vacate(&self, leader_info: &[u8]) {
         let key = &self.keys.leader;
-        if let Err(error) = self.store.delete(key, Condition::equals(key, seat)).await {
+        if let Err(error) = self
+            .store
+            .delete(key, Condition::equals(key, leader_info))
+            .await
+        {
             tracing::debug!(%error, "the leader's key is left to expire");
         }
     }

@@ -19,15 +19,15 @@ use tokio::time::{Instant, sleep, timeout};
 use tonic::Code;
 
 use super::{
-    Arbiter, Change, Condition, Incarnation, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
+    Change, Condition, CoordinationStore, Incarnation, Lease, MAX_VALUE_BYTES, MetadataStore,
+    Version,
     remote::{Remote, no_answer, root_cause},
-    sealed::Sealed,
 };
 use crate::Result;
 
 /// How long a member may take before the next is asked: etcd's default election timeout. It
 /// doubles with each round, so that a cluster that is merely slow is still heard.
-const FIRST_PATIENCE: Duration = Duration::from_secs(1);
+const FIRST_TIMEOUT: Duration = Duration::from_secs(1);
 /// The pause between rounds, while the members elect a leader.
 const ROUND_PAUSE: Duration = Duration::from_millis(100);
 /// Room in a reply for the key and the header.
@@ -71,14 +71,14 @@ impl EtcdStore {
         let started = Instant::now();
         let time_left = || self.remote.timeout.saturating_sub(started.elapsed());
         let count = self.members.len();
-        let mut patience = FIRST_PATIENCE.min(self.remote.timeout / count as u32);
+        let mut limit = FIRST_TIMEOUT.min(self.remote.timeout / count as u32);
         let mut failures = vec![None; count];
         loop {
             let first = self.preferred.load(Ordering::Relaxed);
             let mut all_down = true;
             for index in (first..count).chain(0..first) {
                 let member = &self.members[index];
-                let reason = match member.attempt(&call, patience.min(time_left())).await {
+                let reason = match member.attempt(&call, limit.min(time_left())).await {
                     Ok(reply) => {
                         self.preferred.store(index, Ordering::Relaxed);
                         return Ok(reply);
@@ -101,7 +101,7 @@ impl EtcdStore {
                 return Err(self.remote.unavailable(failures.join("; ")));
             }
             sleep(ROUND_PAUSE).await;
-            patience = self.remote.timeout.min(patience * 2);
+            limit = self.remote.timeout.min(limit * 2);
         }
     }
 
@@ -121,8 +121,6 @@ impl EtcdStore {
         .await
     }
 }
-
-impl Sealed for EtcdStore {}
 
 #[async_trait]
 impl MetadataStore for EtcdStore {
@@ -189,7 +187,7 @@ impl MetadataStore for EtcdStore {
 }
 
 #[async_trait]
-impl Arbiter for EtcdStore {
+impl CoordinationStore for EtcdStore {
     async fn commit(&self, when: &[Condition<'_>], changes: &[Change<'_>]) -> Result<bool> {
         self.request(|mut client| async move {
             let comparisons: Vec<_> = when.iter().copied().map(comparison).collect();
@@ -291,17 +289,17 @@ impl Member {
     async fn attempt<T, F>(
         &self,
         call: &impl Fn(Client) -> F,
-        patience: Duration,
+        limit: Duration,
     ) -> Result<T, Failure>
     where
         F: Future<Output = EtcdResult<T>>,
     {
-        match timeout(patience, async { call(self.connect().await?).await }).await {
+        match timeout(limit, async { call(self.connect().await?).await }).await {
             Ok(reply) => Ok(reply?),
             Err(_) => {
                 // The connection may lead to a host that is gone, which TCP takes minutes to notice.
                 *self.client.lock() = None;
-                Err(Failure::Stalled(no_answer(patience)))
+                Err(Failure::Stalled(no_answer(limit)))
             }
         }
     }

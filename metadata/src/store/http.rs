@@ -17,14 +17,14 @@ use reqwest::{
 };
 use te_net::{
     Denial,
-    auth::{Secret, Token, digest::Prover},
+    auth::{Token, digest::Prover},
 };
 use url::{Position, Url};
 
 use super::{
     Condition, Lease, MAX_VALUE_BYTES, MetadataStore, Version,
     remote::{Remote, root_cause},
-    sealed::Sealed,
+    servers::HttpEndpoint,
 };
 use crate::{Error, Result};
 
@@ -43,13 +43,7 @@ pub(crate) struct HttpStore {
 }
 
 impl HttpStore {
-    pub(crate) fn new(
-        url: Url,
-        secret: Option<Secret>,
-        token: Option<Token>,
-        name: String,
-        timeout: Duration,
-    ) -> Result<Self> {
+    pub(crate) fn new(endpoint: &HttpEndpoint, name: String, timeout: Duration) -> Result<Self> {
         let remote = Remote { name, timeout };
         let client = Client::builder()
             .no_proxy()
@@ -59,10 +53,10 @@ impl HttpStore {
             .map_err(|error| remote.unavailable(root_cause(&error)))?;
         Ok(Self {
             remote,
-            url,
+            url: endpoint.url.clone(),
             client,
-            prover: secret.map(Prover::new),
-            token,
+            prover: endpoint.secret.clone().map(Prover::new),
+            token: endpoint.token.clone(),
         })
     }
 
@@ -198,8 +192,6 @@ impl HttpStore {
         }
     }
 }
-
-impl Sealed for HttpStore {}
 
 #[async_trait]
 impl MetadataStore for HttpStore {

@@ -11,7 +11,7 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, MutexGuard};
 use tokio::time::Instant;
 
-use super::{Condition, Lease, MetadataStore, Version, sealed::Sealed};
+use super::{Condition, Lease, MetadataStore, Version};
 use crate::Result;
 
 /// The stores behind `memory://NAME`. Each lasts while something refers to it.
@@ -49,8 +49,6 @@ impl MemoryStore {
         table
     }
 }
-
-impl Sealed for MemoryStore {}
 
 #[async_trait]
 impl MetadataStore for MemoryStore {

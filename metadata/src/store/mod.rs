@@ -1,21 +1,28 @@
 //! The one trait that every back end implements.
 
-mod arbiter;
+mod coordination;
 #[cfg(feature = "etcd")]
-pub(crate) mod etcd;
+mod etcd;
 #[cfg(feature = "http")]
-pub(crate) mod http;
+mod http;
 mod memory;
 #[cfg(feature = "redis")]
-pub(crate) mod redis;
+mod redis;
 #[cfg(any(feature = "etcd", feature = "http", feature = "redis"))]
 mod remote;
+pub(crate) mod servers;
 
 use std::{fmt, time::Duration};
 
-pub(crate) use arbiter::{Arbiter, Change, Incarnation};
 use async_trait::async_trait;
+pub(crate) use coordination::{Change, CoordinationStore, Incarnation};
+#[cfg(feature = "etcd")]
+pub(crate) use etcd::EtcdStore;
+#[cfg(feature = "http")]
+pub(crate) use http::HttpStore;
 pub use memory::MemoryStore;
+#[cfg(feature = "redis")]
+pub(crate) use redis::RedisStore;
 
 use crate::Result;
 
@@ -32,9 +39,9 @@ pub(crate) const MAX_VALUE_BYTES: usize = 32 << 20;
 /// The HTTP protocol has no leases, so there records stay until they are deleted. It also has no
 /// transactions, so there a condition is checked just before the write instead of with it.
 ///
-/// The trait is sealed, so that it can gain methods.
+/// Only this crate implements it, so it may gain methods.
 #[async_trait]
-pub trait MetadataStore: sealed::Sealed + fmt::Debug + Send + Sync {
+pub trait MetadataStore: fmt::Debug + Send + Sync {
     /// Reads a key.
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>>;
 
@@ -103,8 +110,3 @@ impl Lease {
 /// Lets the store that returned it recognise what a [`put`](MetadataStore::put) wrote.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Version(u64);
-
-pub(crate) mod sealed {
-    #[allow(unreachable_pub, reason = "being out of reach is what seals")]
-    pub trait Sealed {}
-}

@@ -55,12 +55,12 @@ async fn terms_follow_each_other(url: &str) {
     assert!(rival.is_err());
     assert!(matches!(vacant, Err(Error::NoLeader { .. })), "{vacant:?}");
     second.resign().await;
-    let seat = "mooncake/masters/mooncake_cluster/leader";
-    assert_eq!(Cluster::at(url).read(seat).await, None);
+    let leader_key = "mooncake/masters/mooncake_cluster/leader";
+    assert_eq!(Cluster::at(url).read(leader_key).await, None);
     assert_eq!(win(&at, FIRST).await.inherited(), Some(&b"one\0"[..]));
 }
 
-async fn the_record_is_the_last_write_and_the_appends_since(url: &str) {
+async fn the_log_is_the_last_write_and_the_appends_since(url: &str) {
     let at: MasterAddress = url.parse().unwrap();
     // The keys as the last release leaves them.
     for (key, value) in [("roster", "of old"), ("stamp", "8127")] {
@@ -126,8 +126,8 @@ mod redis {
     }
 
     #[tokio::test]
-    async fn the_record_is_the_last_write_and_the_appends_since() {
-        super::the_record_is_the_last_write_and_the_appends_since(&Redis::start().url()).await;
+    async fn the_log_is_the_last_write_and_the_appends_since() {
+        super::the_log_is_the_last_write_and_the_appends_since(&Redis::start().url()).await;
     }
 
     #[tokio::test]
@@ -207,8 +207,8 @@ mod etcd {
     }
 
     #[tokio::test]
-    async fn the_record_is_the_last_write_and_the_appends_since() {
-        super::the_record_is_the_last_write_and_the_appends_since(&Etcd::start().url()).await;
+    async fn the_log_is_the_last_write_and_the_appends_since() {
+        super::the_log_is_the_last_write_and_the_appends_since(&Etcd::start().url()).await;
     }
 
     #[tokio::test]

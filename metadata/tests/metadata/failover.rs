@@ -9,8 +9,8 @@ use tokio::time::timeout;
 use crate::election::{FIRST, LEASE, SECOND, holding, win};
 
 /// Repeats a write that fails, as a master does.
-async fn write(term: &Term, record: &[u8]) {
-    let attempts = async { while !term.write(record).await.is_ok_and(|is_held| is_held) {} };
+async fn write(term: &Term, log: &[u8]) {
+    let attempts = async { while !term.write(log).await.is_ok_and(|is_held| is_held) {} };
     timeout(TIMEOUT, attempts).await.unwrap();
 }
 
@@ -103,7 +103,7 @@ mod redis {
     }
 
     #[tokio::test]
-    async fn a_record_of_which_a_failover_lost_a_part_is_not_inherited() {
+    async fn a_log_of_which_a_failover_lost_a_part_is_not_inherited() {
         let pair = Pair::start();
         let first = win(&pair.at(), FIRST).await;
         holding(&first, write(&first, b"replicated")).await;
@@ -130,7 +130,7 @@ mod redis {
     }
 
     #[tokio::test]
-    async fn a_term_and_its_record_outlast_the_death_of_the_primary() {
+    async fn a_term_and_its_log_outlast_the_death_of_the_primary() {
         let mut pair = Pair::start();
         let first = win(&pair.at(), FIRST).await;
         let failover = async {
@@ -163,7 +163,7 @@ mod redis {
         redis.cli(&["DEL", key]);
         win(&at, SECOND).await.resign().await;
 
-        // It can take its key back, but not yet look at the record.
+        // It can take its key back, but not yet look at the log.
         redis.cli(&["ACL", "SETUSER", "default", "resetkeys", &format!("~{key}")]);
         let early = timeout(LEASE / 2, first.renewed()).await;
         assert_eq!(early.ok().flatten(), None, "its term went on");
@@ -172,7 +172,7 @@ mod redis {
     }
 
     #[tokio::test]
-    async fn the_record_outlasts_a_restart_only_if_every_write_was_synced() {
+    async fn the_log_outlasts_a_restart_only_if_every_write_was_synced() {
         let inherited = async |policy| {
             let mut redis = Redis::with_args(&["--appendonly", "yes", "--appendfsync", policy]);
             let at = redis.url().parse().unwrap();

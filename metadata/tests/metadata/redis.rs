@@ -70,7 +70,7 @@ async fn a_frozen_server_holds_nobody_up_for_long() {
     let fresh = timeout(TIMEOUT / 2, peer.locate_fresh(NAME)).await;
     assert_eq!(fresh, Ok(Ok(address(1))));
     let started = Instant::now();
-    let publishes = join_all((2..=50).map(|edition| claim.publish(&descriptor(edition)))).await;
+    let publishes = join_all((2..=50).map(|version| claim.publish(&descriptor(version)))).await;
     assert!(started.elapsed() < 20 * hasty.timeout, "timeouts added up");
     for publish in publishes {
         assert!(matches!(publish, Err(Error::Unavailable { .. })));

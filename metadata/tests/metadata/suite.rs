@@ -151,8 +151,8 @@ pub(crate) async fn any_name_is_found_and_can_be_published_again(cluster: &Clust
     ] {
         let claim = directory.claim(name, address(1), alive).await.unwrap();
         assert_eq!(directory.locate(name).await, Ok(address(1)));
-        for edition in 1..=2 {
-            let mut published = descriptor(edition);
+        for version in 1..=2 {
+            let mut published = descriptor(version);
             published.name = name.into();
             claim.publish(&published).await.unwrap();
             assert_eq!(directory.descriptor_fresh(name).await, Ok(published.into()));
@@ -288,9 +288,9 @@ pub(crate) async fn the_last_of_concurrent_publishes_stays(cluster: &Cluster) {
     let claim = cluster.node(1, no_heartbeat()).await;
     let awaited_last = claim.publish(&descriptor(2));
     let mut publishes = Vec::new();
-    for edition in 3..=100 {
-        publishes.push(tokio::spawn(claim.publish(&descriptor(edition))));
-        if edition % 10 == 0 {
+    for version in 3..=100 {
+        publishes.push(tokio::spawn(claim.publish(&descriptor(version))));
+        if version % 10 == 0 {
             sleep(Duration::from_millis(1)).await;
         }
     }

@@ -38,11 +38,11 @@ pub(crate) fn address(port: u16) -> PeerAddress {
     PeerAddress::new("127.0.0.1", port)
 }
 
-pub(crate) fn descriptor(edition: u16) -> SegmentDescriptor {
+pub(crate) fn descriptor(version: u16) -> SegmentDescriptor {
     let mut descriptor = SegmentDescriptor::default();
     descriptor.name = NAME.into();
     descriptor.announce(Protocol::Tcp);
-    descriptor.tcp_data_port = edition;
+    descriptor.tcp_data_port = version;
     descriptor
 }
 
@@ -109,17 +109,17 @@ impl Cluster {
         assert!(self.store.delete(key, always()).await.unwrap());
     }
 
-    /// Whether a node with an empty cache finds this address and this edition of the descriptor.
-    pub(crate) async fn shows(&self, port: u16, edition: u16) -> bool {
+    /// Whether a node with an empty cache finds this address and this version of the descriptor.
+    pub(crate) async fn shows(&self, port: u16, version: u16) -> bool {
         let Ok(newcomer) = Directory::connect(&self.location, config()).await else {
             return false;
         };
         newcomer.locate(NAME).await == Ok(address(port))
-            && newcomer.descriptor(NAME).await == Ok(descriptor(edition).into())
+            && newcomer.descriptor(NAME).await == Ok(descriptor(version).into())
     }
 
-    pub(crate) async fn comes_to_show(&self, port: u16, edition: u16) {
-        eventually_async(TIMEOUT, async || self.shows(port, edition).await).await;
+    pub(crate) async fn comes_to_show(&self, port: u16, version: u16) {
+        eventually_async(TIMEOUT, async || self.shows(port, version).await).await;
     }
 
     pub(crate) async fn is_empty(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The redis back end: plain string keys with an expiry, changed by scripts that run atomically.
 
-mod arbiter;
+mod coordination;
 mod replicas;
 
 use std::{fmt, time::Duration};
@@ -16,9 +16,9 @@ use self::replicas::Replicas;
 use super::{
     Condition, Lease, MetadataStore, Version,
     remote::{Remote, root_cause},
-    sealed::Sealed,
+    servers::RedisServer,
 };
-use crate::{Error, Result, location::RedisServer};
+use crate::{Error, Result};
 
 /// Redis keeps no revisions, so a version is the 52 bits of the value's digest that a Lua number
 /// can hold. It also tells an older value that came back with a snapshot or a replica.
@@ -54,7 +54,7 @@ const KEEP_ALIVE: &str = concat!(
 
 pub(crate) struct RedisStore {
     remote: Remote,
-    client: Client,
+    server: RedisServer,
     /// The crate's `ConnectionManager` would keep a connection that has gone silent, and fail the
     /// first request after a restart.
     connection: Mutex<Option<MultiplexedConnection>>,
@@ -62,26 +62,13 @@ pub(crate) struct RedisStore {
 }
 
 impl RedisStore {
-    pub(crate) fn new(server: &RedisServer, name: String, timeout: Duration) -> Result<Self> {
-        let remote = Remote { name, timeout };
-        let mut settings = RedisConnectionInfo::default().set_db(server.database.into());
-        if let Some(user) = &server.user {
-            // Without a password no AUTH is sent, and the default user would act in this one's place.
-            settings = settings.set_username(user).set_password("");
-        }
-        if let Some(password) = &server.password {
-            settings = settings.set_password(password);
-        }
-        let client = (server.host.trim_matches(['[', ']']), server.port)
-            .into_connection_info()
-            .and_then(|info| Client::open(info.set_redis_settings(settings)))
-            .map_err(|error| explain(&remote, &error))?;
-        Ok(Self {
-            remote,
-            client,
+    pub(crate) fn new(server: &RedisServer, name: String, timeout: Duration) -> Self {
+        Self {
+            remote: Remote { name, timeout },
+            server: server.clone(),
             connection: Mutex::new(None),
             replicas: Default::default(),
-        })
+        }
     }
 
     async fn request<T: FromRedisValue>(&self, command: &Cmd) -> Result<T> {
@@ -113,11 +100,9 @@ impl RedisStore {
         if let Some(connection) = &*slot {
             return Ok(connection.clone());
         }
-        Ok(slot.insert(dial(&self.client).await?).clone())
+        Ok(slot.insert(dial(&self.server).await?).clone())
     }
 }
-
-impl Sealed for RedisStore {}
 
 #[async_trait]
 impl MetadataStore for RedisStore {
@@ -155,7 +140,20 @@ impl fmt::Debug for RedisStore {
     }
 }
 
-async fn dial(client: &Client) -> RedisResult<MultiplexedConnection> {
+async fn dial(server: &RedisServer) -> RedisResult<MultiplexedConnection> {
+    let mut login = RedisConnectionInfo::default().set_db(server.database.into());
+    if let Some(user) = &server.user {
+        // Without a password no AUTH is sent, and the default user would act in this one's place.
+        login = login.set_username(user).set_password("");
+    }
+    if let Some(password) = &server.password {
+        login = login.set_password(password);
+    }
+    let (host, port) = (server.host.trim_matches(['[', ']']), server.port);
+    let info = (host, port)
+        .into_connection_info()?
+        .set_redis_settings(login);
+    let client = Client::open(info)?;
     let untimed = AsyncConnectionConfig::new()
         .set_connection_timeout(None)
         .set_response_timeout(None);

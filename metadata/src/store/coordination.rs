@@ -1,4 +1,4 @@
-//! What an election needs of a store.
+//! What an election and a [`Register`](crate::Register) need of a store.
 
 use async_trait::async_trait;
 
@@ -8,9 +8,9 @@ use crate::Result;
 /// A key and its next value.
 pub(crate) type Change<'a> = (&'a str, Option<&'a [u8]>);
 
-/// A store that can decide between masters.
+/// A store with transactions and watches: redis or etcd.
 #[async_trait]
-pub(crate) trait Arbiter: MetadataStore {
+pub(crate) trait CoordinationStore: MetadataStore {
     /// Writes keys that never expire and deletes those with no value, all or none. Returns whether
     /// every condition held.
     async fn commit(&self, when: &[Condition<'_>], changes: &[Change<'_>]) -> Result<bool>;
@@ -28,7 +28,7 @@ pub(crate) trait Arbiter: MetadataStore {
     }
 }
 
-/// A stretch of a store's life in which it loses no write.
+/// A stretch of time in which a store loses no write.
 #[derive(Clone, Debug)]
 pub(crate) struct Incarnation {
     pub(crate) id: String,

@@ -1,7 +1,7 @@
-//! The record that a leader leaves to its successors.
+//! The log that a leader leaves to later ones.
 //!
-//! It lies in pieces, since etcd limits a request to 1.5 MiB. The key `stamp` says which pieces
-//! count, and every commit replaces it by compare-and-swap. So a change of many commits shows all
+//! It lies in pieces, since etcd limits a request to 1.5 MiB. Its [`Head`] says which pieces
+//! count, and every commit replaces that by compare-and-swap. So a change of many commits shows all
 //! at once, and a commit that timed out cannot land after a later one.
 //!
 //! A change starts from the layout that was last acknowledged and spoils none of its pieces. It
@@ -15,20 +15,20 @@ use serde::{Deserialize, Serialize};
 use super::Keys;
 use crate::{
     Condition, Error, Result,
-    store::{Arbiter, Change},
+    store::{Change, CoordinationStore},
 };
 
 const MAX_WRITE_BYTES: usize = 16 << 20;
 const MAX_APPEND_BYTES: usize = 4 << 20;
-const MAX_RECORD_BYTES: usize = 256 << 20;
+const MAX_LOG_BYTES: usize = 256 << 20;
 const CHUNK_BYTES: usize = 512 << 10;
-/// This many small appends are merged into a chunk, so that a successor has few keys to read.
+/// This many small appends are merged into a chunk, so that the next leader has few keys to read.
 const TAIL_PIECES: usize = 256;
 const PARALLEL_READS: usize = 16;
 /// etcd allows 128 operations in a transaction.
 const DELETES_PER_COMMIT: usize = 100;
 
-/// The pieces of a record, in their order.
+/// The pieces of a log, in their order.
 #[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
 struct Layout {
     /// It starts with the one key in which earlier releases kept all of it.
@@ -41,21 +41,21 @@ struct Layout {
 
 impl Layout {
     fn chunk_key(self, keys: &Keys, index: usize) -> String {
-        format!("{}/{}/chunk/{index}", keys.record, self.side)
+        format!("{}/{}/chunk/{index}", keys.log, self.side)
     }
 
     fn tail_key(self, keys: &Keys, index: usize) -> String {
-        format!("{}/{}/tail/{index}", keys.record, self.side)
+        format!("{}/{}/tail/{index}", keys.log, self.side)
     }
 
     fn pieces(self, keys: &Keys) -> Vec<String> {
-        let roster = self.has_roster.then(|| keys.record.clone());
+        let roster = self.has_roster.then(|| keys.log.clone());
         let chunks = (0..self.chunks).map(|index| self.chunk_key(keys, index));
         let tail = (0..self.tail).map(|index| self.tail_key(keys, index));
         roster.into_iter().chain(chunks).chain(tail).collect()
     }
 
-    fn successor(self) -> Self {
+    fn other_side(self) -> Self {
         Self {
             side: self.side ^ 1,
             ..Self::default()
@@ -63,28 +63,29 @@ impl Layout {
     }
 }
 
+/// The value of the key `stamp`.
 #[derive(Deserialize, Serialize)]
-struct Stamp {
+struct Head {
     writer: u64,
     serial: u64,
     layout: Layout,
 }
 
-impl Stamp {
+impl Head {
     fn parse(value: Option<&[u8]>) -> Option<Self> {
         serde_json::from_slice(value?).ok()
     }
 }
 
-/// One term's access to the record. Each change returns `false` if the term is over.
+/// One term's access to the log. Each change returns `false` if the term is over.
 #[derive(Debug)]
-pub(super) struct Record {
-    store: Arc<dyn Arbiter>,
+pub(super) struct LeaderLog {
+    store: Arc<dyn CoordinationStore>,
     keys: Keys,
-    seat: Vec<u8>,
+    leader_info: Vec<u8>,
     writer: u64,
-    /// The value that `stamp` was last seen to have.
-    stamp: Option<Vec<u8>>,
+    /// The value that the head was last seen to have.
+    head: Option<Vec<u8>>,
     /// The serials of the last commit that was sent, and of the last that is known to have landed.
     sent: u64,
     landed: u64,
@@ -94,14 +95,14 @@ pub(super) struct Record {
     len: usize,
 }
 
-impl Record {
-    pub(super) fn new(store: Arc<dyn Arbiter>, keys: Keys, seat: Vec<u8>) -> Self {
+impl LeaderLog {
+    pub(super) fn new(store: Arc<dyn CoordinationStore>, keys: Keys, leader_info: Vec<u8>) -> Self {
         Self {
             store,
             keys,
-            seat,
+            leader_info,
             writer: fastrand::u64(..),
-            stamp: None,
+            head: None,
             sent: 0,
             landed: 0,
             layout: Layout::default(),
@@ -113,14 +114,14 @@ impl Record {
     /// Reads what the earlier leaders left, or `None` if a part of that may be missing. `is_whole`
     /// says that the store has lost no write.
     pub(super) async fn load(&mut self, is_whole: bool) -> Result<Option<Vec<u8>>> {
-        self.stamp = self.store.get(&self.keys.stamp).await?;
-        match Stamp::parse(self.stamp.as_deref()) {
-            Some(stamp) if is_whole => self.layout = stamp.layout,
-            Some(stamp) => {
-                self.layout = stamp.layout;
+        self.head = self.store.get(&self.keys.head).await?;
+        match Head::parse(self.head.as_deref()) {
+            Some(head) if is_whole => self.layout = head.layout,
+            Some(head) => {
+                self.layout = head.layout;
                 return Ok(None);
             }
-            None => self.layout.has_roster = self.store.get(&self.keys.record).await?.is_some(),
+            None => self.layout.has_roster = self.store.get(&self.keys.log).await?.is_some(),
         }
         let store = &self.store;
         let pieces: Vec<_> = stream::iter(self.layout.pieces(&self.keys))
@@ -132,35 +133,39 @@ impl Record {
             return Ok(None);
         };
         self.tail = pieces[pieces.len() - self.layout.tail..].concat();
-        let record = pieces.concat();
-        self.len = record.len();
-        Ok(Some(record))
+        let log = pieces.concat();
+        self.len = log.len();
+        Ok(Some(log))
     }
 
-    /// Writes a key beside the record, provided that the store has lost no change of this term.
+    /// Writes a key beside the log, provided that the store has lost no change of this term.
     pub(super) async fn set(&mut self, key: &str, value: &[u8]) -> Result<bool> {
         self.commit(self.layout, &[(key, Some(value))]).await
     }
 
     pub(super) async fn write(&mut self, bytes: &[u8]) -> Result<bool> {
-        check_size("a write of the record", bytes.len(), MAX_WRITE_BYTES)?;
+        check_size("a write of the leaders' log", bytes.len(), MAX_WRITE_BYTES)?;
         let outdated = Layout {
             tail: TAIL_PIECES,
             ..self.layout
         };
-        if !self.add_chunks(self.layout.successor(), bytes).await? {
+        if !self.add_chunks(self.layout.other_side(), bytes).await? {
             return Ok(false);
         }
         self.len = bytes.len();
         if let Err(error) = self.delete(outdated).await {
-            tracing::debug!(%error, "the last record's pieces are left to be overwritten");
+            tracing::debug!(%error, "the last log's pieces are left to be overwritten");
         }
         Ok(true)
     }
 
     pub(super) async fn append(&mut self, bytes: &[u8]) -> Result<bool> {
-        check_size("an append to the record", bytes.len(), MAX_APPEND_BYTES)?;
-        check_size("the record", self.len + bytes.len(), MAX_RECORD_BYTES)?;
+        check_size(
+            "an append to the leaders' log",
+            bytes.len(),
+            MAX_APPEND_BYTES,
+        )?;
+        check_size("the leaders' log", self.len + bytes.len(), MAX_LOG_BYTES)?;
         let mut layout = self.layout;
         if layout.tail < TAIL_PIECES && self.tail.len() + bytes.len() <= CHUNK_BYTES {
             let key = layout.tail_key(&self.keys, layout.tail);
@@ -180,7 +185,7 @@ impl Record {
         Ok(true)
     }
 
-    /// Makes the record the chunks of `layout`, followed by `bytes`.
+    /// Makes the log the chunks of `layout`, followed by `bytes`.
     async fn add_chunks(&mut self, mut layout: Layout, mut bytes: &[u8]) -> Result<bool> {
         layout.tail = 0;
         loop {
@@ -211,36 +216,36 @@ impl Record {
     async fn commit(&mut self, layout: Layout, changes: &[Change<'_>]) -> Result<bool> {
         loop {
             self.sent += 1;
-            let stamp = Stamp {
+            let head = Head {
                 writer: self.writer,
                 serial: self.sent,
                 layout,
             };
-            let stamp = serde_json::to_vec(&stamp).expect("numbers are valid JSON");
+            let head = serde_json::to_vec(&head).expect("numbers are valid JSON");
             let when = [
-                Condition::equals(&self.keys.leader, &self.seat),
-                Condition::unchanged(&self.keys.stamp, self.stamp.as_deref()),
+                Condition::equals(&self.keys.leader, &self.leader_info),
+                Condition::unchanged(&self.keys.head, self.head.as_deref()),
             ];
-            let changes = [changes, &[(&self.keys.stamp, Some(&stamp))]].concat();
+            let changes = [changes, &[(&self.keys.head, Some(&head))]].concat();
             if self.store.commit(&when, &changes).await? {
-                (self.stamp, self.landed) = (Some(stamp), self.sent);
+                (self.head, self.landed) = (Some(head), self.sent);
                 return Ok(true);
             }
             // Unless a commit landed whose answer was lost, another master has led or the store has
             // gone back in time.
-            let found = self.store.get(&self.keys.stamp).await?;
-            let is_intact = Stamp::parse(found.as_deref())
-                .is_some_and(|stamp| stamp.writer == self.writer && stamp.serial >= self.landed);
+            let found = self.store.get(&self.keys.head).await?;
+            let is_intact = Head::parse(found.as_deref())
+                .is_some_and(|head| head.writer == self.writer && head.serial >= self.landed);
             if !is_intact {
                 return Ok(false);
             }
             match self.store.get(&self.keys.leader).await? {
-                Some(seat) if seat == self.seat => {}
+                Some(leader_info) if leader_info == self.leader_info => {}
                 Some(_) => return Ok(false),
                 // The next renewal takes it back, or ends the term.
                 None => return Err(Error::unavailable("of the election", "the lease has ended")),
             }
-            self.stamp = found;
+            self.head = found;
         }
     }
 }

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use ::redis::{Client, ConnectionAddr, InfoDict, RedisResult, cmd, pipe};
+use ::redis::{InfoDict, RedisResult, cmd, pipe};
 use async_trait::async_trait;
 use futures::future::join_all;
 use tokio::time::{sleep, timeout};
@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::{RedisStore, dial, replicas::Address};
 use crate::{
     Condition, MetadataStore, Result,
-    store::{Arbiter, Change, Incarnation},
+    store::{Change, CoordinationStore, Incarnation},
 };
 
 /// The first `ARGV[1]` keys are checked and the others changed. Each has two arguments: whether it
@@ -37,7 +37,7 @@ const POLL_PERIOD: Duration = Duration::from_millis(150);
 const VACANT_POLLS_PER_DIAL: u64 = 4;
 
 #[async_trait]
-impl Arbiter for RedisStore {
+impl CoordinationStore for RedisStore {
     async fn commit(&self, when: &[Condition<'_>], changes: &[Change<'_>]) -> Result<bool> {
         let checks = when.iter().map(|check| (check.key, check.value));
         let (keys, values): (Vec<_>, Vec<_>) = checks.chain(changes.iter().copied()).unzip();
@@ -100,7 +100,7 @@ impl RedisStore {
     /// Moves to the server that the address leads to now. A failover may have moved a name, an IP
     /// address or a proxy, and left the old connection working.
     async fn redial(&self) {
-        if let Ok(Ok(connection)) = timeout(self.short_wait(), dial(&self.client)).await
+        if let Ok(Ok(connection)) = timeout(self.short_wait(), dial(&self.server)).await
             && let Ok(mut slot) = self.connection.try_lock()
         {
             *slot = Some(connection);
@@ -139,13 +139,13 @@ impl RedisStore {
     }
 
     async fn has_leader(&self, (host, port): &Address, leader_key: &str) -> RedisResult<bool> {
-        let login = self.client.get_connection_info().clone();
-        let client = Client::open(login.set_addr(ConnectionAddr::Tcp(host.clone(), *port)))?;
+        let mut replica = self.server.clone();
+        (replica.host, replica.port) = (host.clone(), *port);
         let mut questions = pipe();
         questions.cmd("INFO").arg("replication").get(leader_key);
-        let (info, seat): (InfoDict, Option<Vec<u8>>) =
-            questions.query_async(&mut dial(&client).await?).await?;
-        Ok(is_primary(&info) && seat.is_some())
+        let (info, leader): (InfoDict, Option<Vec<u8>>) =
+            questions.query_async(&mut dial(&replica).await?).await?;
+        Ok(is_primary(&info) && leader.is_some())
     }
 
     /// Whether it syncs every write before it answers. A user who may not ask gets `false`.
