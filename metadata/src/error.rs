@@ -38,8 +38,8 @@ pub enum Error {
         cluster: String,
     },
 
-    /// The connection string names a back end that this build lacks.
-    #[error("this build cannot use {feature}://: rebuild with the cargo feature `{feature}`")]
+    /// The connection string names a back end, or TLS, that this build lacks.
+    #[error("this build has no support for {feature}: rebuild with the cargo feature `{feature}`")]
     #[non_exhaustive]
     NotCompiledIn {
         /// The cargo feature that adds it.
@@ -75,6 +75,19 @@ pub enum Error {
         /// The store's location.
         store: String,
         /// What to check.
+        reason: String,
+    },
+
+    /// A certificate cannot be used, or was turned down by either end.
+    #[error(
+        "TLS to the metadata store {store} failed ({reason}): check its address, \
+         and the files that cacert=, cert= and key= name there"
+    )]
+    #[non_exhaustive]
+    Tls {
+        /// The store's location.
+        store: String,
+        /// What was seen.
         reason: String,
     },
 
@@ -140,7 +153,7 @@ pub enum Error {
 impl Error {
     /// Whether the same call would fail again until someone changes a setting.
     pub fn is_permanent(&self) -> bool {
-        matches!(self, Self::AccessDenied { .. })
+        matches!(self, Self::AccessDenied { .. } | Self::Tls { .. })
     }
 
     pub(crate) fn invalid_argument(reason: impl Into<String>) -> Self {

@@ -29,6 +29,7 @@
 //! | `redis` | yes | `redis://` |
 //! | `http` | yes | `http://` |
 //! | `etcd` | no, as it needs `protoc` to build | `etcd://` |
+//! | `tls` | no, as it needs a C compiler to build | `rediss://`, and `https://` members of etcd |
 //! | `http-server` | no | `HttpServer`, which `http://` talks to |
 
 #![forbid(unsafe_code)]

@@ -10,7 +10,8 @@ use crate::{
     Error, MemoryStore, MetadataStore, Result,
     store::{
         self,
-        servers::{HttpEndpoint, RedisServer},
+        servers::{EtcdCluster, HttpEndpoint, RedisServer},
+        tls::TlsFiles,
     },
 };
 
@@ -19,6 +20,8 @@ const REDIS_PORT: u16 = 6379;
 const ETCD_PORT: u16 = 2379;
 const FORMS: &str = "use P2PHANDSHAKE, redis://HOST:PORT, etcd://HOST:PORT, \
                      http://HOST:PORT/metadata or memory://NAME";
+const BARE_HTTPS: &str = "an HTTP metadata server is reached without TLS; \
+                                     for etcd over TLS write etcd://https://HOST:PORT";
 
 /// Where metadata is kept: a parsed connection string.
 ///
@@ -27,10 +30,11 @@ const FORMS: &str = "use P2PHANDSHAKE, redis://HOST:PORT, etcd://HOST:PORT, \
 /// | `P2PHANDSHAKE` (the default) | No store: peers are asked directly |
 /// | `redis://[[USER]:PASSWORD@]HOST[:PORT][/DATABASE]` | redis; percent-encode the user and password |
 /// | `etcd://HOST[:PORT],…` or `HOST:PORT,…` | etcd; `;` separates members too |
+/// | `rediss://…`, `etcd://https://HOST[:PORT],…` | The same over TLS; `?cacert=FILE&cert=FILE&key=FILE` may follow |
 /// | `http://HOST[:PORT][/PATH]` | An HTTP metadata server; the path defaults to `/metadata` |
 /// | `memory://NAME` | A store shared by all who name it in this process |
 ///
-/// `Display` and `Debug` hide the password.
+/// `Display` and `Debug` hide the password and the files.
 #[derive(Clone, Default)]
 pub struct Location(Kind);
 
@@ -40,7 +44,7 @@ enum Kind {
     PeerToPeer,
     Memory(String, MemoryStore),
     Redis(RedisServer),
-    Etcd(Vec<String>),
+    Etcd(EtcdCluster),
     Http(HttpEndpoint),
 }
 
@@ -55,7 +59,7 @@ impl Location {
         match &self.0 {
             Kind::PeerToPeer | Kind::Memory(..) => Vec::new(),
             Kind::Redis(server) => vec![format!("{}:{}", server.host, server.port)],
-            Kind::Etcd(members) => members.clone(),
+            Kind::Etcd(cluster) => cluster.members.clone(),
             Kind::Http(HttpEndpoint { url, .. }) => {
                 let address = url.host_str().zip(url.port_or_known_default());
                 Vec::from_iter(address.map(|(host, port)| format!("{host}:{port}")))
@@ -126,7 +130,7 @@ impl Location {
             #[cfg(feature = "redis")]
             Kind::Redis(server) => Ok(Arc::new(store::RedisStore::new(server, name, timeout))),
             #[cfg(feature = "etcd")]
-            Kind::Etcd(members) => Ok(Arc::new(store::EtcdStore::new(members, name, timeout))),
+            Kind::Etcd(cluster) => Ok(Arc::new(store::EtcdStore::new(cluster, name, timeout))),
             // Parsing has refused the back ends that are not compiled in.
             _ => Err(Error::NoStore),
         }
@@ -161,14 +165,13 @@ impl FromStr for Location {
             None => parse_etcd(text, None)
                 .map_err(|_| invalid(format!("it has no scheme and is not HOST:PORT; {FORMS}")))?,
             Some((scheme, rest)) => match scheme.to_ascii_lowercase().as_str() {
-                "redis" => parse_redis(text)?,
+                "redis" => parse_redis(text, false)?,
+                "rediss" => parse_redis(text, true)?,
                 "etcd" => parse_etcd(rest, Some(ETCD_PORT))?,
                 "http" => parse_http(text)?,
                 "memory" if rest.is_empty() => return Err(invalid("memory:// needs a name")),
                 "memory" => Kind::Memory(rest.to_owned(), MemoryStore::named(rest)),
-                "https" | "rediss" => {
-                    return Err(invalid(format!("TLS is not supported; {FORMS}")));
-                }
+                "https" => return Err(invalid(BARE_HTTPS)),
                 other if other.chars().all(char::is_alphanumeric) => {
                     return Err(invalid(format!("unknown scheme {other:?}; {FORMS}")));
                 }
@@ -179,6 +182,12 @@ impl FromStr for Location {
             Kind::Redis(_) if !cfg!(feature = "redis") => "redis",
             Kind::Etcd(_) if !cfg!(feature = "etcd") => "etcd",
             Kind::Http(_) if !cfg!(feature = "http") => "http",
+            Kind::Redis(RedisServer { tls: Some(_), .. })
+            | Kind::Etcd(EtcdCluster { tls: Some(_), .. })
+                if !cfg!(feature = "tls") =>
+            {
+                "tls"
+            }
             _ => return Ok(Self(kind)),
         };
         Err(Error::NotCompiledIn { feature })
@@ -190,10 +199,17 @@ impl fmt::Display for Location {
         match &self.0 {
             Kind::PeerToPeer => f.write_str(PEER_TO_PEER),
             Kind::Memory(name, _) => write!(f, "memory://{}", name.escape_debug()),
-            Kind::Etcd(endpoints) => write!(f, "etcd://{}", endpoints.join(",")),
+            Kind::Etcd(EtcdCluster { members, tls }) => match tls {
+                Some(_) => write!(f, "etcd://https://{}", members.join(",https://")),
+                None => write!(f, "etcd://{}", members.join(",")),
+            },
             Kind::Http(endpoint) => write!(f, "{}", endpoint.url),
             Kind::Redis(server) => {
-                f.write_str("redis://")?;
+                f.write_str(if server.tls.is_some() {
+                    "rediss://"
+                } else {
+                    "redis://"
+                })?;
                 // `redis://SECRET@host` is how redis-cli takes a password, so a lone user is hidden.
                 match (server.user.as_deref(), &server.password) {
                     (None, None) => {}
@@ -216,7 +232,8 @@ impl fmt::Debug for Location {
     }
 }
 
-fn parse_redis(text: &str) -> Result<Kind> {
+fn parse_redis(text: &str, is_tls: bool) -> Result<Kind> {
+    let (text, files) = split_files(text)?;
     let malformed = |what: &dyn fmt::Display| {
         invalid(format!(
             "{what}; write redis://USER:PASSWORD@HOST:PORT/DATABASE, \
@@ -228,8 +245,8 @@ fn parse_redis(text: &str) -> Result<Kind> {
         Err(_) => Err(malformed(&"the user or password is not UTF-8")),
     };
     let url = Url::parse(text).map_err(|error| malformed(&error))?;
-    if url.query().is_some() || url.fragment().is_some() {
-        return Err(malformed(&"it has a ? or a #"));
+    if url.fragment().is_some() {
+        return Err(malformed(&"it has a #"));
     }
     let host = url.host_str().ok_or_else(|| malformed(&"it has no host"))?;
     let database = match url.path().trim_matches('/') {
@@ -242,37 +259,65 @@ fn parse_redis(text: &str) -> Result<Kind> {
         user: decode(url.username())?,
         password: decode(url.password().unwrap_or(""))?,
         database: database.map_err(|_| malformed(&"the database is not a number"))?,
+        tls: choose_tls(is_tls, files, "rediss://")?,
     }))
 }
 
-fn parse_etcd(list: &str, default_port: Option<u16>) -> Result<Kind> {
+fn parse_etcd(text: &str, default_port: Option<u16>) -> Result<Kind> {
+    let (list, files) = split_files(text)?;
     if list.contains('@') {
         return Err(invalid("etcd:// takes no user or password"));
     }
     let members = list.split([',', ';']).map(str::trim);
-    let endpoints = members
+    let (members, uses_tls): (Vec<_>, Vec<_>) = members
         .filter(|member| !member.is_empty())
         .zip(1..)
         .map(|(member, position): (_, u32)| {
             parse_etcd_member(member, default_port)
                 .ok_or_else(|| invalid(format!("etcd member {position} is not HOST:PORT")))
         })
-        .collect::<Result<Vec<_>>>()?;
-    if endpoints.is_empty() {
+        .collect::<Result<_>>()?;
+    let Some(&is_tls) = uses_tls.first() else {
         return Err(invalid("etcd:// needs at least one HOST:PORT"));
+    };
+    if uses_tls.contains(&!is_tls) {
+        return Err(invalid(
+            "write https:// before every member of etcd, or before none",
+        ));
     }
-    Ok(Kind::Etcd(endpoints))
+    let tls = choose_tls(is_tls, files, "https:// before each member")?;
+    Ok(Kind::Etcd(EtcdCluster { members, tls }))
 }
 
-fn parse_etcd_member(member: &str, default_port: Option<u16>) -> Option<String> {
-    let member = ["etcd://", "http://"]
-        .iter()
-        .find_map(|scheme| member.strip_prefix(scheme))
-        .unwrap_or(member);
+/// Its `host:port`, and whether it is reached over TLS.
+fn parse_etcd_member(member: &str, default_port: Option<u16>) -> Option<(String, bool)> {
+    let member = member.strip_prefix("etcd://").unwrap_or(member);
+    let (scheme, member) = member.split_once("://").unwrap_or(("http", member));
+    let is_tls = match scheme.to_ascii_lowercase().as_str() {
+        "http" => false,
+        "https" => true,
+        _ => return None,
+    };
     let url = Url::parse(&format!("etcd://{member}")).ok()?;
     let (host, port) = (url.host_str()?, url.port().or(default_port)?);
     let nothing_else = matches!(&url[url::Position::BeforePath..], "" | "/");
-    nothing_else.then(|| format!("{host}:{port}"))
+    nothing_else.then(|| (format!("{host}:{port}"), is_tls))
+}
+
+fn split_files(text: &str) -> Result<(&str, Option<TlsFiles>)> {
+    Ok(match text.split_once('?') {
+        Some((address, query)) => (address, Some(TlsFiles::parse(query).map_err(invalid)?)),
+        None => (text, None),
+    })
+}
+
+fn choose_tls(is_tls: bool, files: Option<TlsFiles>, spelling: &str) -> Result<Option<TlsFiles>> {
+    match (is_tls, files) {
+        (false, Some(_)) => Err(invalid(format!(
+            "it names certificates, but would be reached in plain text; write {spelling}"
+        ))),
+        (_, files) => Ok(is_tls.then(|| files.unwrap_or_default())),
+    }
 }
 
 fn parse_http(text: &str) -> Result<Kind> {

@@ -23,8 +23,8 @@ pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(200);
 /// | String | Meaning |
 /// |---|---|
 /// | `HOST:PORT` | That master |
-/// | `etcd://…` or `redis://…`, as in a [`Location`] | The leader elected there |
-/// | Either, followed by `?cluster=NAME` | The leader of one of the clusters that share the store |
+/// | `etcd://…`, `redis://…` or `rediss://…`, as in a [`Location`] | The leader elected there |
+/// | The same with `?cluster=NAME`, or `&cluster=NAME` after its files | The leader of one of the clusters that share the store |
 ///
 /// Clones share a connection, which is made on first use. `Display` and `Debug` hide the password.
 #[derive(Clone)]
@@ -172,13 +172,13 @@ impl FromStr for MasterAddress {
                 false => Err(invalid(format!("it is not HOST:PORT; {FORMS}"))),
             };
         };
-        if !matches!(scheme.to_ascii_lowercase().as_str(), "etcd" | "redis") {
-            return Err(invalid(format!("its scheme is not supported; {FORMS}")));
+        match scheme.to_ascii_lowercase().as_str() {
+            "etcd" | "redis" | "rediss" => {}
+            "https" => return Err(invalid("for etcd over TLS write etcd://https://HOST:PORT")),
+            _ => return Err(invalid(format!("its scheme is not supported; {FORMS}"))),
         }
-        let (store, cluster) = match text.rsplit_once("?cluster=") {
-            Some((store, cluster)) => (store, Some(parse_cluster(cluster)?)),
-            None => (text, None),
-        };
+        let (store, cluster) = split_cluster(text);
+        let cluster = cluster.map(parse_cluster).transpose()?;
         let location: Location = store.parse().map_err(|error| match error {
             Error::InvalidLocation { reason } => invalid(reason),
             error => error,
@@ -211,6 +211,20 @@ impl fmt::Debug for MasterAddress {
 
 pub(crate) fn is_host_and_port(text: &str) -> bool {
     text.parse::<PeerAddress>().is_ok()
+}
+
+/// The address without its parameter `cluster`, and the value of that.
+fn split_cluster(text: &str) -> (String, Option<&str>) {
+    let (store, query) = text.split_once('?').unwrap_or((text, ""));
+    let mut others: Vec<_> = query.split('&').collect();
+    let Some(index) = others.iter().position(|it| it.starts_with("cluster=")) else {
+        return (text.to_owned(), None);
+    };
+    let cluster = others.remove(index).strip_prefix("cluster=");
+    match others.is_empty() {
+        true => (store.to_owned(), cluster),
+        false => (format!("{store}?{}", others.join("&")), cluster),
+    }
 }
 
 fn parse_cluster(name: &str) -> Result<String> {

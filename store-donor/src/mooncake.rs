@@ -119,9 +119,11 @@ pub const CLUSTER_VARIABLE: &str = "MC_STORE_CLUSTER_ID";
 
 /// A master's address in the cluster that [`CLUSTER_VARIABLE`] names, unless it names one itself.
 pub fn in_cluster(master: &str) -> String {
-    let is_open = master.contains("://") && !master.contains("?cluster=");
+    let is_named = master.contains("?cluster=") || master.contains("&cluster=");
+    let is_open = master.contains("://") && !is_named;
+    let separator = if master.contains('?') { '&' } else { '?' };
     match env::var(CLUSTER_VARIABLE).unwrap_or_default().trim() {
-        cluster if is_open && !cluster.is_empty() => format!("{master}?cluster={cluster}"),
+        cluster if is_open && !cluster.is_empty() => format!("{master}{separator}cluster={cluster}"),
         _ => master.to_owned(),
     }
 }

@@ -12,6 +12,7 @@
 //! |---|---|---|
 //! | `redis`, `http` | yes | Discovery through `redis://` and `http://` |
 //! | `etcd` | no, as it needs `protoc` | Discovery through `etcd://` |
+//! | `tls` | no, as it needs a C compiler | `rediss://`, and `https://` members of etcd |
 //! | `rdma` | no, as it needs libibverbs | The RDMA transport |
 
 #![forbid(unsafe_code)]

@@ -23,7 +23,13 @@ pub(crate) const BUILD: &[&str] = &[
     "protobuf-compiler",
     "python3",
 ];
-pub(crate) const SERVERS: &[&str] = &["curl", "etcd-server", "prometheus", "redis-server"];
+pub(crate) const SERVERS: &[&str] = &[
+    "curl",
+    "etcd-server",
+    "openssl",
+    "prometheus",
+    "redis-server",
+];
 pub(crate) const BROWSER: &[&str] = &["chromium"];
 pub(crate) const REDIS: &[&str] = &["redis-server"];
 pub(crate) const RDMA_TOOLS: &[&str] = &["ibverbs-providers", "ibverbs-utils", "iproute2"];

@@ -16,12 +16,14 @@ use etcd_client::{
 };
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
-use tonic::Code;
+use tonic::{Code, ConnectError};
 
 use super::{
     Change, Condition, CoordinationStore, Incarnation, Lease, MAX_VALUE_BYTES, MetadataStore,
     Version,
-    remote::{Remote, no_answer, root_cause},
+    remote::{Remote, causes, no_answer, root_cause},
+    servers::EtcdCluster,
+    tls::{TlsFiles, is_rejection},
 };
 use crate::Result;
 
@@ -50,9 +52,10 @@ pub(crate) struct EtcdStore {
 }
 
 impl EtcdStore {
-    pub(crate) fn new(endpoints: &[String], name: String, timeout: Duration) -> Self {
-        let members = endpoints.iter().map(|endpoint| Member {
+    pub(crate) fn new(cluster: &EtcdCluster, name: String, timeout: Duration) -> Self {
+        let members = cluster.members.iter().map(|endpoint| Member {
             endpoint: endpoint.clone(),
+            tls: cluster.tls.clone(),
             client: Mutex::new(None),
         });
         Self {
@@ -75,7 +78,7 @@ impl EtcdStore {
         let mut failures = vec![None; count];
         loop {
             let first = self.preferred.load(Ordering::Relaxed);
-            let mut all_down = true;
+            let (mut all_down, mut any_tls) = (true, false);
             for index in (first..count).chain(0..first) {
                 let member = &self.members[index];
                 let reason = match member.attempt(&call, limit.min(time_left())).await {
@@ -84,7 +87,13 @@ impl EtcdStore {
                         return Ok(reply);
                     }
                     Err(Failure::Refused(reason)) => return Err(self.remote.refused(reason)),
-                    Err(Failure::Down(reason)) => reason,
+                    Err(Failure::Down(reason) | Failure::HungUp(reason)) => reason,
+                    Err(Failure::Tls(reason)) => {
+                        any_tls = true;
+                        // The next attempt reads the files again.
+                        *member.client.lock() = None;
+                        reason
+                    }
                     Err(Failure::Stalled(reason)) => {
                         all_down = false;
                         reason
@@ -98,7 +107,10 @@ impl EtcdStore {
             }
             if all_down || time_left() <= ROUND_PAUSE {
                 let failures: Vec<_> = failures.into_iter().flatten().collect();
-                return Err(self.remote.unavailable(failures.join("; ")));
+                return Err(match all_down && any_tls {
+                    true => self.remote.tls_failed(failures.join("; ")),
+                    false => self.remote.unavailable(failures.join("; ")),
+                });
             }
             sleep(ROUND_PAUSE).await;
             limit = self.remote.timeout.min(limit * 2);
@@ -282,6 +294,7 @@ impl fmt::Debug for EtcdStore {
 
 struct Member {
     endpoint: String,
+    tls: Option<TlsFiles>,
     client: Mutex<Option<Client>>,
 }
 
@@ -294,8 +307,24 @@ impl Member {
     where
         F: Future<Output = EtcdResult<T>>,
     {
-        match timeout(limit, async { call(self.connect().await?).await }).await {
-            Ok(reply) => Ok(reply?),
+        let once = || async { Ok(call(self.connect().await?).await?) };
+        let attempt = async {
+            match once().await {
+                Err(Failure::HungUp(_)) if self.tls.is_some() => *self.client.lock() = None,
+                outcome => return outcome,
+            }
+            // In TLS 1.3 the verdict on a client comes after the handshake, and gRPC mostly drops
+            // it. But a member that has merely ended does not finish a second handshake.
+            once().await.map_err(|failure| match failure {
+                Failure::HungUp(_) => Failure::Tls(
+                    "it hangs up after each handshake, as when it wants another client certificate"
+                        .into(),
+                ),
+                failure => failure,
+            })
+        };
+        match timeout(limit, attempt).await {
+            Ok(reply) => reply,
             Err(_) => {
                 // The connection may lead to a host that is gone, which TCP takes minutes to notice.
                 *self.client.lock() = None;
@@ -304,20 +333,56 @@ impl Member {
         }
     }
 
-    async fn connect(&self) -> EtcdResult<Client> {
+    async fn connect(&self) -> Result<Client, Failure> {
         if let Some(client) = self.client.lock().clone() {
             return Ok(client);
         }
         // A member that is cut off from its leader then says so, instead of waiting for one.
         let options = ConnectOptions::new().with_require_leader(true);
-        let client = Client::connect([&self.endpoint], Some(options)).await?;
+        let client = match &self.tls {
+            #[cfg(feature = "tls")]
+            Some(files) => tls_client(&self.endpoint, options, files).await?,
+            // Parsing has refused TLS if it is not compiled in.
+            _ => Client::connect([&self.endpoint], Some(options)).await?,
+        };
         Ok(self.client.lock().get_or_insert(client).clone())
     }
+}
+
+#[cfg(feature = "tls")]
+async fn tls_client(
+    endpoint: &str,
+    options: ConnectOptions,
+    files: &TlsFiles,
+) -> Result<Client, Failure> {
+    use etcd_client::{Certificate, Identity, TlsOptions};
+
+    let pems = files
+        .read()
+        .await
+        .map_err(|it| Failure::Tls(it.to_string()))?;
+    let mut tls = match pems.cacert {
+        Some(cacert) => TlsOptions::new().ca_certificate(Certificate::from_pem(cacert)),
+        None => TlsOptions::new().with_native_roots(),
+    };
+    if let Some((cert, key)) = pems.identity {
+        tls = tls.identity(Identity::from_pem(cert, key));
+    }
+    // It dials at its first request, so only the certificates can be at fault here.
+    let client = Client::connect([format!("https://{endpoint}")], Some(options.with_tls(tls)));
+    client.await.map_err(|error| match error {
+        EtcdError::TransportError(error) => Failure::Tls(root_cause(&error)),
+        error => error.into(),
+    })
 }
 
 enum Failure {
     /// The member cannot be reached.
     Down(String),
+    /// The member has closed a connection that was made.
+    HungUp(String),
+    /// A certificate, which may be this member's alone, cannot be used or was turned down.
+    Tls(String),
     /// The member is silent or has no leader, which an election may cure.
     Stalled(String),
     /// Every member would give the same answer.
@@ -331,7 +396,12 @@ impl From<EtcdError> for Failure {
         };
         // Only a status that was made on this side, from a broken connection, has a source.
         if let Some(cause) = std::error::Error::source(&status) {
-            return Self::Down(root_cause(cause));
+            let is_dialling = causes(cause).any(|it| it.is::<ConnectError>());
+            return match root_cause(cause) {
+                cause if is_rejection(&cause) => Self::Tls(cause),
+                cause if is_dialling => Self::Down(cause),
+                cause => Self::HungUp(cause),
+            };
         }
         let message = status.message().to_owned();
         match status.code() {

@@ -11,6 +11,14 @@ mod redis;
 #[cfg(any(feature = "etcd", feature = "http", feature = "redis"))]
 mod remote;
 pub(crate) mod servers;
+#[cfg_attr(
+    not(all(feature = "tls", any(feature = "etcd", feature = "redis"))),
+    allow(
+        dead_code,
+        reason = "such a build parses the settings only to refuse them"
+    )
+)]
+pub(crate) mod tls;
 
 use std::{fmt, time::Duration};
 

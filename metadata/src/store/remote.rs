@@ -26,6 +26,14 @@ impl Remote {
         Error::unavailable(&self.name, reason)
     }
 
+    #[cfg(any(feature = "etcd", feature = "redis"))]
+    pub(super) fn tls_failed(&self, reason: impl Into<String>) -> Error {
+        Error::Tls {
+            store: self.name.clone(),
+            reason: reason.into(),
+        }
+    }
+
     pub(super) fn refused(&self, reason: impl Into<String>) -> Error {
         Error::Refused {
             store: self.name.clone(),
@@ -40,8 +48,11 @@ pub(super) fn no_answer(waited: Duration) -> String {
 
 /// The innermost error says "connection refused" where the outermost says "transport error".
 pub(super) fn root_cause(error: &(dyn StdError + 'static)) -> String {
+    causes(error).last().unwrap_or(error).to_string()
+}
+
+pub(super) fn causes<'a>(
+    error: &'a (dyn StdError + 'static),
+) -> impl Iterator<Item = &'a (dyn StdError + 'static)> {
     iter::successors(Some(error), |&error| error.source())
-        .last()
-        .unwrap_or(error)
-        .to_string()
 }

@@ -8,6 +8,8 @@
 use te_net::auth::{Secret, Token};
 use url::Url;
 
+use super::tls::TlsFiles;
+
 #[derive(Clone)]
 pub(crate) struct RedisServer {
     pub(crate) host: String,
@@ -15,6 +17,14 @@ pub(crate) struct RedisServer {
     pub(crate) user: Option<String>,
     pub(crate) password: Option<String>,
     pub(crate) database: u32,
+    pub(crate) tls: Option<TlsFiles>,
+}
+
+#[derive(Clone)]
+pub(crate) struct EtcdCluster {
+    /// The `host:port` of each.
+    pub(crate) members: Vec<String>,
+    pub(crate) tls: Option<TlsFiles>,
 }
 
 #[derive(Clone)]

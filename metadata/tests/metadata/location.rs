@@ -7,15 +7,17 @@ use proptest::{prelude::*, test_runner::RngSeed};
 #[track_caller]
 fn check(typed: &str, understood: &str) {
     let missing = [
-        ("redis", cfg!(feature = "redis")),
-        ("etcd", cfg!(feature = "etcd")),
-        ("http", cfg!(feature = "http")),
+        ("redis", "redis", cfg!(feature = "redis")),
+        ("etcd", "etcd", cfg!(feature = "etcd")),
+        ("http", "http", cfg!(feature = "http")),
+        ("rediss", "tls", cfg!(feature = "tls")),
+        ("etcd://https", "tls", cfg!(feature = "tls")),
     ]
     .into_iter()
-    .find(|(scheme, compiled)| understood.starts_with(scheme) && !compiled);
+    .find(|(start, _, compiled)| understood.starts_with(start) && !compiled);
     match (typed.parse::<Location>(), missing) {
         (Ok(location), None) => assert_eq!(location.to_string(), understood),
-        (Err(error), Some((feature, _))) => {
+        (Err(error), Some((_, feature, _))) => {
             assert!(error.to_string().contains(&format!("feature `{feature}`")));
         }
         (outcome, _) => panic!("{typed:?} gave {outcome:?}"),
@@ -34,6 +36,14 @@ fn every_form_is_understood() {
     check("redis://secret@host:1", "redis://***@host:1");
     check("etcd://a:1, b:2;[::1]:3;", "etcd://a:1,b:2,[::1]:3");
     check("etcd://a,etcd://b:2,http://c:3/", "etcd://a:2379,b:2,c:3");
+    check(
+        "Rediss://:secret@host/2?CACert=/a%26b",
+        "rediss://:***@host:6379/2",
+    );
+    check(
+        "etcd://https://a;HTTPS://b:2/?key=/k&cert=/c",
+        "etcd://https://a:2379,https://b:2",
+    );
     check("a:1;b:80", "etcd://a:1,b:80");
     check("http://host:8080", "http://host:8080/metadata");
     check("Http://host:8080/other", "http://host:8080/other");
@@ -45,7 +55,17 @@ fn mistakes_are_explained() {
         ("", "use P2PHANDSHAKE"),
         ("P2PHANDSHAK", "use P2PHANDSHAKE"),
         ("zookeeper://host:1", "unknown scheme \"zookeeper\""),
-        ("https://host/metadata", "TLS is not supported"),
+        ("https://host/metadata", "etcd://https://HOST:PORT"),
+        ("redis://host?cacert=/ca", "plain text; write rediss://"),
+        ("etcd://a:1?cacert=/ca", "plain text; write https://"),
+        ("etcd://https://a:1,b:2", "every member"),
+        ("etcd://http://a:1,https://b:2", "every member"),
+        ("etcd://unix://a:1", "member 1"),
+        ("rediss://host?cert=/c", "both cert=FILE and key=FILE"),
+        ("rediss://host?cacert=ca.pem", "absolute"),
+        ("rediss://host?cacert=/a&cacert=/b", "at most once"),
+        ("rediss://host?insecure=true", "cacert=FILE"),
+        ("rediss://host#insecure", "a #"),
         ("redis://", "no host"),
         ("redis://host:65536", "invalid port"),
         ("redis://host/one", "database is not a number"),

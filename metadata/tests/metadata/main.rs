@@ -20,3 +20,5 @@ mod memory;
 #[cfg(feature = "redis")]
 mod redis;
 mod support;
+#[cfg(all(feature = "tls", any(feature = "etcd", feature = "redis")))]
+mod tls;

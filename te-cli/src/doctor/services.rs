@@ -32,7 +32,7 @@ impl Metadata {
         if let Err(error) = &directory {
             findings.problem(
                 error,
-                "Check that the store runs, and its address and password in --metadata_server.",
+                "Check that the store runs, and its address, password and certificates in --metadata_server.",
             );
         }
         Some(Self {

@@ -1,6 +1,6 @@
 //! The flags that say how one master follows another, in our spelling and in Mooncake's.
 
-use std::time::Duration;
+use std::{env, time::Duration};
 
 use anyhow::{Context, Result, bail};
 use store_master::{Config, MasterAddress};
@@ -49,6 +49,13 @@ pub(super) struct ElectionFlags {
 
 impl ElectionFlags {
     pub(super) fn configure(&self, config: &mut Config, is_cluster_used: bool) -> Result<()> {
+        for name in ["MC_ETCD_CA_FILE", "MC_ETCD_TLS_CA_CERT"] {
+            if env::var_os(name).is_some_and(|it| !it.is_empty()) {
+                bail!(
+                    "{name} cannot be honoured: unset it, and add ?cacert=FILE to https:// members"
+                );
+            }
+        }
         config.election = self.election()?;
         config.advertised_address = given(&self.advertised_address).map(Into::into);
         config.leader_lease = self.leader_lease.unwrap_or(config.leader_lease);

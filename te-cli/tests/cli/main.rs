@@ -30,6 +30,8 @@ mod status;
 mod store;
 mod take_over;
 mod tenants;
+#[cfg(all(feature = "etcd", feature = "tls"))]
+mod tls;
 mod users;
 
 use std::{

@@ -6,7 +6,7 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Port, Process, TIMEOUT, eventually, http};
+use crate::{Authority, Port, Process, TIMEOUT, eventually, http};
 
 /// An etcd cluster on loopback.
 #[derive(Debug)]
@@ -24,11 +24,20 @@ impl Etcd {
 
     /// Starts `size` members, and returns once each of them serves. Three survive a frozen leader.
     pub fn cluster(size: usize) -> Self {
+        Self::start_with(size, None)
+    }
+
+    /// Starts one member, whose [`url`](Self::url) speaks TLS and asks for a client certificate.
+    pub fn with_tls(authority: &Authority) -> Self {
+        Self::start_with(1, Some(authority))
+    }
+
+    fn start_with(size: usize, authority: Option<&Authority>) -> Self {
         let data = tempfile::tempdir().expect("a folder for etcd's data");
         let ports: Vec<_> = (0..size).map(|_| Ports::reserve()).collect();
         let roster: Vec<_> = ports.iter().map(Ports::roster_entry).collect();
         let roster = roster.join(",");
-        let launch = |ports| Member::launch(ports, &roster, data.path());
+        let launch = |ports| Member::launch(ports, &roster, data.path(), authority);
         let members: Vec<_> = ports.into_iter().map(launch).collect();
         eventually(TIMEOUT, || members.iter().all(Member::is_healthy));
         Self {
@@ -45,7 +54,11 @@ impl Etcd {
 
     /// `etcd://127.0.0.1:PORT,127.0.0.1:PORT,…`.
     pub fn url(&self) -> String {
-        let endpoints: Vec<_> = self.endpoints().iter().map(ToString::to_string).collect();
+        let endpoint = |member: &Member| match &member.tls_port {
+            Some(port) => format!("https://{}", port.address()),
+            None => member.endpoint().to_string(),
+        };
+        let endpoints: Vec<_> = self.members.iter().map(endpoint).collect();
         format!("etcd://{}", endpoints.join(","))
     }
 
@@ -101,12 +114,25 @@ impl Etcd {
 struct Member {
     process: Process,
     ports: Ports,
+    tls_port: Option<Port>,
 }
 
 impl Member {
-    fn launch(ports: Ports, roster: &str, data: &Path) -> Self {
-        let (name, client, peer) = (ports.name(), url(&ports.client), url(&ports.peer));
+    fn launch(ports: Ports, roster: &str, data: &Path, authority: Option<&Authority>) -> Self {
+        let (name, mut client, peer) = (ports.name(), url(&ports.client), url(&ports.peer));
         let mut command = Command::new("etcd");
+        let tls_port = authority.map(|authority| {
+            let port = Port::reserve();
+            client += &format!(",https://{}", port.address());
+            command.args([
+                "--client-cert-auth",
+                "--trusted-ca-file",
+                &authority.path("ca.pem"),
+            ]);
+            command.args(["--cert-file", &authority.path("server.pem")]);
+            command.args(["--key-file", &authority.path("server.key")]);
+            port
+        });
         command.args(["--name", &name, "--initial-cluster", roster]);
         command.args([
             "--listen-client-urls",
@@ -125,7 +151,11 @@ impl Member {
             .arg("--data-dir")
             .arg(data.join(name));
         let process = Process::spawn_packaged(command, "etcd-server");
-        Self { process, ports }
+        Self {
+            process,
+            ports,
+            tls_port,
+        }
     }
 
     fn endpoint(&self) -> SocketAddr {

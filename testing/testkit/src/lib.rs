@@ -4,6 +4,7 @@
 //! unless they are `async`, and are safe to make inside a runtime. Servers listen on loopback only
 //! and end when their value is dropped.
 
+mod authority;
 mod browser;
 mod etcd;
 mod eventually;
@@ -23,6 +24,7 @@ mod role;
 mod spawn;
 mod state_home;
 
+pub use authority::Authority;
 pub use browser::Browser;
 pub use etcd::Etcd;
 pub use eventually::{TIMEOUT, eventually, eventually_async};

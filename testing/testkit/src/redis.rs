@@ -5,13 +5,15 @@ use std::process::Command;
 
 use tempfile::TempDir;
 
-use crate::{Port, Process, TIMEOUT, eventually};
+use crate::{Authority, Port, Process, TIMEOUT, eventually};
 
 /// A redis-server on loopback that keeps nothing on disk unless it is told to.
 #[derive(Debug)]
 pub struct Redis {
     process: Process,
     port: Port,
+    /// If there is one, the plain port is only for [`cli`](Self::cli).
+    tls_port: Option<Port>,
     login: Option<Login>,
     args: Vec<String>,
     folder: TempDir,
@@ -37,12 +39,30 @@ impl Redis {
         Self::start_for(Some(login), &[])
     }
 
+    /// Starts a server that speaks TLS, to its primary too, and asks for a client certificate.
+    pub fn with_tls(authority: &Authority) -> Self {
+        let port = Port::reserve();
+        let [ca, cert, key] = ["ca.pem", "server.pem", "server.key"].map(|it| authority.path(it));
+        let flags = [
+            ["--tls-port", &port.number().to_string()],
+            ["--tls-ca-cert-file", &ca],
+            ["--tls-cert-file", &cert],
+            ["--tls-key-file", &key],
+            ["--tls-replication", "yes"],
+        ];
+        Self {
+            tls_port: Some(port),
+            ..Self::with_args(flags.as_flattened())
+        }
+    }
+
     fn start_for(login: Option<Login>, args: &[&str]) -> Self {
         let (port, folder) = (Port::reserve(), TempDir::new().expect("a folder for redis"));
         let args: Vec<_> = args.iter().map(ToString::to_string).collect();
         Self {
             process: launch(&port, login.as_ref(), &args, &folder),
             port,
+            tls_port: None,
             login,
             args,
             folder,
@@ -51,12 +71,13 @@ impl Redis {
 
     /// Where the server listens.
     pub fn address(&self) -> SocketAddr {
-        self.port.address()
+        self.tls_port.as_ref().unwrap_or(&self.port).address()
     }
 
-    /// `redis://127.0.0.1:PORT`, without the login.
+    /// `redis://127.0.0.1:PORT` or `rediss://…`, without the login and the certificates.
     pub fn url(&self) -> String {
-        format!("redis://{}", self.address())
+        let scheme = self.tls_port.as_ref().map_or("redis", |_| "rediss");
+        format!("{scheme}://{}", self.address())
     }
 
     /// Runs redis-cli, logged in, and returns the reply: `cli(&["-n", "2", "GET", "key"])`.

@@ -21,7 +21,9 @@ const READ_ELSEWHERE: &str = "MC_LOG_LEVEL MC_MS_AUTO_DISC MC_MS_FILTERS MC_RPC_
     MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES";
 
 /// Those that keep data apart or limit a resource, each with what to do instead.
-const REFUSED: [(&str, &str); 2] = [
+const REFUSED: [(&str, &str); 4] = [
+    ("MC_ETCD_CA_FILE", ETCD_TLS),
+    ("MC_ETCD_TLS_CA_CERT", ETCD_TLS),
     (
         "MC_PKEY_INDEX",
         "RDMA uses the partition at index 0; unset it, and set MC_FORCE_TCP if that is the wrong one",
@@ -31,6 +33,8 @@ const REFUSED: [(&str, &str); 2] = [
         "all lent memory that a GPU copies may be pinned; unset it, and lend less",
     ),
 ];
+
+const ETCD_TLS: &str = "unset it, and write etcd://https://HOST:PORT?cacert=FILE";
 
 /// The names of those that ask for something and will have no effect.
 pub(super) fn review(variables: &Variables) -> Result<Vec<&str>> {

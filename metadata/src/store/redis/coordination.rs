@@ -14,7 +14,7 @@ use tokio::time::{sleep, timeout};
 use super::{RedisStore, dial, replicas::Address};
 use crate::{
     Condition, MetadataStore, Result,
-    store::{Change, CoordinationStore, Incarnation},
+    store::{Change, CoordinationStore, Incarnation, tls::is_rejection},
 };
 
 /// The first `ARGV[1]` keys are checked and the others changed. Each has two arguments: whether it
@@ -128,6 +128,13 @@ impl RedisStore {
         let ask = |address| timeout(self.short_wait(), self.has_leader(address, leader_key));
         let answers = join_all(suspects.iter().map(ask)).await;
         for (address, answer) in suspects.into_iter().zip(answers) {
+            if let Ok(Err(error)) = &answer
+                && is_rejection(&error.to_string())
+            {
+                self.unverified_replica_warning.call_once(|| {
+                    tracing::warn!(?address, %error, "a failover to this replica would go unseen");
+                });
+            }
             if matches!(answer, Ok(Ok(true))) {
                 let (host, port) = &address;
                 let reason = format!("it has failed over to {host}, port {port}; use that server");

@@ -2,8 +2,10 @@
 
 mod coordination;
 mod replicas;
+#[cfg(feature = "tls")]
+mod tls;
 
-use std::{fmt, time::Duration};
+use std::{fmt, sync::Once, time::Duration};
 
 use ::redis::{
     AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, IntoConnectionInfo,
@@ -17,6 +19,7 @@ use super::{
     Condition, Lease, MetadataStore, Version,
     remote::{Remote, root_cause},
     servers::RedisServer,
+    tls::is_rejection,
 };
 use crate::{Error, Result};
 
@@ -59,6 +62,7 @@ pub(crate) struct RedisStore {
     /// first request after a restart.
     connection: Mutex<Option<MultiplexedConnection>>,
     replicas: parking_lot::Mutex<Replicas>,
+    unverified_replica_warning: Once,
 }
 
 impl RedisStore {
@@ -68,6 +72,7 @@ impl RedisStore {
             server: server.clone(),
             connection: Mutex::new(None),
             replicas: Default::default(),
+            unverified_replica_warning: Once::new(),
         }
     }
 
@@ -153,7 +158,12 @@ async fn dial(server: &RedisServer) -> RedisResult<MultiplexedConnection> {
     let info = (host, port)
         .into_connection_info()?
         .set_redis_settings(login);
-    let client = Client::open(info)?;
+    let client = match &server.tls {
+        #[cfg(feature = "tls")]
+        Some(files) => tls::client(info, host, port, files).await?,
+        // Parsing has refused TLS if it is not compiled in.
+        _ => Client::open(info)?,
+    };
     let untimed = AsyncConnectionConfig::new()
         .set_connection_timeout(None)
         .set_response_timeout(None);
@@ -193,6 +203,12 @@ fn explain(remote: &Remote, error: &RedisError) -> Error {
             "{error}; the user needs EVAL, GET, SET, DEL, PEXPIRE and SELECT on mooncake/*, \
              and a master INFO too"
         )),
+        (ErrorKind::InvalidClientConfig, _) => {
+            remote.tls_failed(error.detail().unwrap_or_default())
+        }
+        (ErrorKind::Io, _) if is_rejection(&root_cause(error)) => {
+            remote.tls_failed(root_cause(error))
+        }
         (ErrorKind::Io | ErrorKind::Server(BusyLoading | MasterDown | ReadOnly), _)
         | (_, Some("BUSY" | "NOREPLICAS")) => remote.unavailable(root_cause(error)),
         _ => remote.refused(error.to_string()),
