@@ -40,6 +40,8 @@ mod config;
 mod directory;
 mod election;
 mod error;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 mod location;
 mod master_address;
 mod records;

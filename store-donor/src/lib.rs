@@ -38,8 +38,6 @@ mod succession;
 use std::hash::{BuildHasher, RandomState};
 
 pub use config::{Backing, Config, DiskConfig, FAILOVER_TIME};
-#[cfg(fuzzing)]
-pub use disk::fuzzing;
 pub use donor::Donor;
 pub use error::Error;
 pub use leaving::Departure;
@@ -47,6 +45,12 @@ pub use mounts::{MountId, Mounts};
 pub use succession::{Replacement, Successor, SuccessorListener, TakeOverError};
 
 pub use self::core::manifest::DonorUsage;
+
+/// The private parsers, for the targets in `testing/fuzz`.
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing {
+    pub use crate::{disk::fuzzing::*, succession::fuzzing::*};
+}
 
 /// The donor's decisions without its I/O, for the project's simulation. Not a stable interface.
 #[cfg(feature = "simulation")]

@@ -1,5 +1,8 @@
 //! The private parsers, for the targets in `testing/fuzz`.
 
+use prost::Message;
+use store_protocol::{Amendment, Roster};
+
 use crate::core::StoredRoster;
 use crate::events::zmtp;
 use crate::roster_format::{decode, encode};
@@ -27,5 +30,23 @@ pub fn read_policy_back(bytes: &[u8]) {
 
     if let Ok(quotas) = parse(bytes) {
         assert_eq!(parse(render(&quotas).as_bytes()).ok(), Some(quotas));
+    }
+}
+
+/// Saves these amendments, each behind its length, as the rounds of one roster, since no fuzzer
+/// finds their checksums. Checks that it reads back, and without the last round if that is torn.
+pub fn replay_roster(mut bytes: &[u8]) {
+    let (mut saved, mut roster) = (Vec::new(), Roster::default());
+    let reads_as = |saved: &[u8], roster: &Roster| match decode(saved) {
+        Ok(StoredRoster::Kept(read)) => *read == *roster,
+        _ => false,
+    };
+    while let Ok(mut round) = Amendment::decode_length_delimited(&mut bytes) {
+        round.is_whole = saved.is_empty();
+        round.revision.serial = roster.revision.serial + 1;
+        saved.extend(encode(&round));
+        assert!(round.is_whole || reads_as(&saved[..saved.len() - 5], &roster));
+        roster.apply(round);
+        assert!(reads_as(&saved, &roster));
     }
 }

@@ -23,7 +23,7 @@ pub mod admin;
 mod config;
 mod core;
 mod events;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod master;
 mod office;

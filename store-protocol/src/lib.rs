@@ -14,7 +14,7 @@
 mod calls;
 mod connection;
 mod envelope;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handshake;
 mod keys;

@@ -14,6 +14,18 @@ pub fn respell_flags(line: &str) {
     }
 }
 
+/// Reads the file of `--flagfile`, which must give only flags, whatever its line ends.
+pub fn read_flag_file(text: &str) {
+    use gflags::builtins::{joined, lines_for};
+
+    let lines = lines_for("mooncake_master", text);
+    assert_eq!(
+        lines_for("mooncake_master", &text.replace('\n', "\r\n")),
+        lines
+    );
+    assert!((lines.into_iter()).all(|line| joined(line).as_encoded_bytes().starts_with(b"-")));
+}
+
 /// Reads the file of `--config`.
 pub fn read_settings(text: &str) {
     let _ = settings::File::parse(&program(), text);

@@ -1,6 +1,6 @@
 //! Mooncake's programs use gflags, and its users' scripts spell flags accordingly.
 
-mod builtins;
+pub(crate) mod builtins;
 
 use std::ffi::OsString;
 

@@ -13,7 +13,7 @@ mod doctor;
 mod engine_flags;
 mod ephemeral_engine;
 mod exit;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod gflags;
 mod ignored;

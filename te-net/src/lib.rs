@@ -32,6 +32,8 @@ mod admission;
 pub mod auth;
 mod denial;
 mod dial;
+#[cfg(feature = "fuzzing")]
+pub mod fuzzing;
 #[cfg(feature = "http")]
 pub mod http;
 mod listener;

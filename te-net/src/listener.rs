@@ -237,6 +237,18 @@ impl Caller {
         self.secret.is_none() && self.verdict.is_ok()
     }
 
+    /// One of this user's processes, for a fuzz target that has a stream but no port.
+    #[cfg(feature = "fuzzing")]
+    pub fn of_this_user(secret: Option<Secret>) -> Self {
+        Self {
+            port: "no port",
+            address: None,
+            secret,
+            verdict: Ok(()),
+            _slot: (Arc::new(Semaphore::new(1)).try_acquire_owned()).expect("it has a permit"),
+        }
+    }
+
     fn log(&self, denial: &Denial) {
         warn!(peer = %self, "turned a connection to {} away: {denial}", self.port);
     }

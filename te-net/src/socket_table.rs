@@ -93,7 +93,7 @@ fn tables() -> impl Iterator<Item = impl Iterator<Item = Entry>> {
     })
 }
 
-fn read_entry(line: &str) -> Option<Entry> {
+pub(crate) fn read_entry(line: &str) -> Option<Entry> {
     let fields: Vec<_> = line.split_whitespace().collect();
     let [_, own, other, state, _, _, _, user, _, inode, ..] = fields[..] else {
         return None;
@@ -107,7 +107,7 @@ fn read_entry(line: &str) -> Option<Entry> {
 }
 
 /// An address is written as 32-bit words in the host's byte order.
-fn read_address(text: &str) -> Option<SocketAddr> {
+pub(crate) fn read_address(text: &str) -> Option<SocketAddr> {
     let (words, port) = text.split_once(':')?;
     let mut bytes = Vec::new();
     for start in (0..words.len()).step_by(8) {

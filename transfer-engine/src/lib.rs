@@ -41,7 +41,7 @@ pub use metadata;
 pub use mooncake::local_topology;
 pub use notify::Notify;
 pub use peer::Peer;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub use peer_port::fuzzing;
 pub use protocols::Protocols;
 pub use te_net::{Admission, TrustedNetworks, auth::Secret};

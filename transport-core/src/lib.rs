@@ -25,7 +25,7 @@ mod faults;
 #[allow(unsafe_code)]
 mod file;
 mod future;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod identity;
 #[allow(unsafe_code)]

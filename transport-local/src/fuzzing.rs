@@ -2,7 +2,7 @@
 
 use std::{os::fd::OwnedFd, sync::LazyLock};
 
-use te_net::auth::Secret;
+use te_net::{Caller, auth::Secret};
 use tokio::net::UnixStream;
 use transport_core::{Access, Buffer, Identity, Memory, Region};
 
@@ -18,7 +18,8 @@ use crate::{
 
 /// Answers the region request on `stream` from `regions`.
 pub async fn answer(mut stream: UnixStream, regions: &[Region], secret: Option<Secret>) {
-    let _ = target(regions, secret).serve(&mut stream).await;
+    let caller = Caller::of_this_user(secret.clone());
+    let _ = target(regions, secret).serve(&mut stream, &caller).await;
 }
 
 /// Carries out the requests on `stream`, from a stage that is full of ones.
@@ -32,9 +33,9 @@ pub async fn serve_channel(mut stream: UnixStream, regions: &[Region]) {
 }
 
 /// Reads a reply, and says whether it hands a region over.
-pub async fn is_granted(stream: UnixStream) -> bool {
+pub async fn is_granted(mut stream: UnixStream) -> bool {
     matches!(
-        RegionReply::receive(&stream).await,
+        RegionReply::receive(&mut stream).await,
         Ok(RegionReply::Granted(_))
     )
 }

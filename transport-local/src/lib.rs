@@ -17,7 +17,7 @@
 
 mod config;
 mod errors;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod initiator;
 mod lease;

@@ -10,7 +10,7 @@
 //! ```
 
 mod config;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod greeting;
 mod initiator;

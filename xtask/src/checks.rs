@@ -154,10 +154,7 @@ impl Step {
     /// What a step does that runs nothing of the product. The other steps are [`Suites`].
     fn check(self) -> Option<fn() -> Result<()>> {
         Some(match self {
-            Self::Fmt => || {
-                cargo("fmt --all --check").run()?;
-                cargo("fmt --manifest-path testing/fuzz/Cargo.toml --check").run()
-            },
+            Self::Fmt => || cargo("fmt --all --check").run(),
             Self::Ruff => python::lint,
             Self::Mypy => python::check_types,
             Self::Ptx => ptx::check,

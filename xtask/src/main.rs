@@ -46,7 +46,7 @@ enum Task {
     Test(checks::Args),
     /// Run a store under load while killing and freezing its processes, and check every byte
     Chaos(chaos::Args),
-    /// Feed made-up input to every parser; needs cargo-fuzz
+    /// Feed made-up input to every parser
     Fuzz(fuzz::Args),
     /// Build in release, measure the engine and the store, and write a report
     Perf(perf::Args),

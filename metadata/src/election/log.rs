@@ -24,12 +24,14 @@ const MAX_LOG_BYTES: usize = 256 << 20;
 const CHUNK_BYTES: usize = 512 << 10;
 /// This many small appends are merged into a chunk, so that the next leader has few keys to read.
 const TAIL_PIECES: usize = 256;
+/// Those of a full log of the smallest appends. A head that counts more is damaged.
+const MAX_CHUNKS: usize = MAX_LOG_BYTES / TAIL_PIECES;
 const PARALLEL_READS: usize = 16;
 /// etcd allows 128 operations in a transaction.
 const DELETES_PER_COMMIT: usize = 100;
 
 /// The pieces of a log, in their order.
-#[derive(Clone, Copy, Debug, Default, Deserialize, Serialize)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize, Serialize)]
 struct Layout {
     /// It starts with the one key in which earlier releases kept all of it.
     has_roster: bool,
@@ -64,16 +66,17 @@ impl Layout {
 }
 
 /// The value of the key `stamp`.
-#[derive(Deserialize, Serialize)]
-struct Head {
+#[derive(Debug, PartialEq, Deserialize, Serialize)]
+pub(crate) struct Head {
     writer: u64,
     serial: u64,
     layout: Layout,
 }
 
 impl Head {
-    fn parse(value: Option<&[u8]>) -> Option<Self> {
-        serde_json::from_slice(value?).ok()
+    pub(crate) fn parse(value: Option<&[u8]>) -> Option<Self> {
+        let head: Self = serde_json::from_slice(value?).ok()?;
+        (head.layout.chunks <= MAX_CHUNKS && head.layout.tail <= TAIL_PIECES).then_some(head)
     }
 }
 
@@ -257,4 +260,28 @@ fn check_size(what: &str, bytes: usize, limit: usize) -> Result<()> {
         )));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_head_that_counts_too_many_pieces_is_not_believed() {
+        let is_believed = |chunks, tail| {
+            let layout = Layout {
+                chunks,
+                tail,
+                ..Layout::default()
+            };
+            let head = Head {
+                writer: 1,
+                serial: 1,
+                layout,
+            };
+            Head::parse(Some(&serde_json::to_vec(&head).unwrap())).is_some()
+        };
+        assert!(is_believed(MAX_CHUNKS, TAIL_PIECES));
+        assert!(!is_believed(usize::MAX, 0) && !is_believed(0, usize::MAX));
+    }
 }

@@ -4,7 +4,7 @@
 //! later leaders, and `settled`, which holds the store's incarnation. If it does not, the store
 //! may have lost writes: part of the log, or a lease that an earlier leader still believes in.
 
-mod log;
+pub(crate) mod log;
 mod term;
 
 use std::{ops::RangeInclusive, sync::Arc, time::Duration};

@@ -7,7 +7,7 @@ mod etcd;
 mod http;
 mod memory;
 #[cfg(feature = "redis")]
-mod redis;
+pub(crate) mod redis;
 #[cfg(any(feature = "etcd", feature = "http", feature = "redis"))]
 mod remote;
 pub(crate) mod servers;

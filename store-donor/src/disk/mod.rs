@@ -6,8 +6,8 @@
 mod checksum;
 mod file;
 mod folder;
-#[cfg(fuzzing)]
-pub mod fuzzing;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod index;
 mod journal;
 mod journal_writer;

@@ -14,6 +14,8 @@
 //! wrong, the predecessor goes on. After it the predecessor only lets its readers finish.
 
 mod connection;
+#[cfg(feature = "fuzzing")]
+pub(crate) mod fuzzing;
 mod listener;
 mod messages;
 mod socket;

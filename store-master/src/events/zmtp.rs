@@ -201,7 +201,7 @@ fn socket_type(mut properties: &[u8]) -> Option<&[u8]> {
 }
 
 /// All that `bytes` call for when they arrive in pieces of `len`, and the error that ends them.
-#[cfg(any(test, fuzzing))]
+#[cfg(any(test, feature = "fuzzing"))]
 pub(crate) fn decode_in_pieces(bytes: &[u8], len: usize) -> (Vec<Request>, Option<Error>) {
     let (mut decoder, mut input, mut requests) = (Decoder::default(), BytesMut::new(), Vec::new());
     for piece in bytes.chunks(len) {

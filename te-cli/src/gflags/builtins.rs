@@ -126,7 +126,7 @@ impl Expansion<'_> {
 }
 
 /// A file has a flag on each line. Other lines name the programs that the flags below are for.
-fn lines_for<'a>(program: &str, text: &'a str) -> Vec<&'a str> {
+pub(crate) fn lines_for<'a>(program: &str, text: &'a str) -> Vec<&'a str> {
     let (mut flags, mut applies, mut is_in_heading) = (Vec::new(), true, false);
     let lines = text.split(['\r', '\n']).map(str::trim);
     for line in lines.filter(|it| !it.is_empty() && !it.starts_with('#')) {
@@ -145,7 +145,7 @@ fn lines_for<'a>(program: &str, text: &'a str) -> Vec<&'a str> {
 }
 
 /// Makes `--flag value` one word. As an unknown flag, it would be dropped and its value logged.
-fn joined(line: &str) -> OsString {
+pub(crate) fn joined(line: &str) -> OsString {
     match line.split_once(char::is_whitespace) {
         Some((flag, value)) if !flag.contains('=') => {
             format!("{flag}={}", value.trim_start_matches([' ', '\t', '='])).into()

@@ -1,12 +1,11 @@
 //! The cluster secret's handshake and HTTP headers. The fuzzer does not know the secret.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
-use kvferry_fuzz::with_stream;
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{fuzz_target, with_stream};
 use te_net::auth::{
     Secret, answer,
-    http::{Gate, Pass},
+    digest::{Prover, Verifier},
     introduce,
 };
 
@@ -22,11 +21,15 @@ fuzz_target!(|input: &[u8]| {
         (1, _) => with_stream(bytes, async |mut stream| {
             assert!(introduce(&mut stream, Some(&secret), "").await.is_err());
         }),
-        (2, Ok(header)) => assert!(Gate::new(secret).check("GET", "/", Some(header)).is_err()),
+        (2, Ok(header)) => assert!(
+            Verifier::new(secret)
+                .check("GET", "/", Some(header))
+                .is_err()
+        ),
         (3, Ok(challenge)) => {
-            let pass = Pass::new(secret);
-            pass.hear(challenge);
-            pass.authorization("GET", "/");
+            let prover = Prover::new(secret);
+            prover.hear(challenge);
+            prover.authorization("GET", "/");
         }
         (4, Ok(text)) => _ = Secret::new(text),
         _ => {}

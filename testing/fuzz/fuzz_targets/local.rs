@@ -1,12 +1,11 @@
 //! Both ends of the same-host socket. The fuzzer does not know the secret.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use std::sync::LazyLock;
 
 use arbitrary::Arbitrary;
-use kvferry_fuzz::{Number, with_pair};
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{Number, fuzz_target, with_pair};
 use te_net::auth::Secret;
 use transport_core::{Access, Buffer, Memory, Region};
 use transport_local::fuzzing;

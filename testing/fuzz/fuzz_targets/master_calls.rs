@@ -1,12 +1,11 @@
 //! Calls of clients and donors, sensible or not, into the master's core.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use std::{collections::BTreeMap, time::Duration};
 
 use arbitrary::Arbitrary;
-use kvferry_fuzz::Number;
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{Number, fuzz_target};
 use prost::Message;
 use store_master::{
     Config,

@@ -1,6 +1,6 @@
 //! The peer port's frames and what they carry: descriptors, notifies and RDMA handshakes.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 #![allow(dead_code, reason = "of the modules below, only the parsers are used")]
 
 // Taken as files, since their crate needs libibverbs to build.
@@ -11,8 +11,7 @@ mod gid;
 #[path = "../../../transport-rdma/src/wire.rs"]
 mod wire;
 
-use kvferry_fuzz::with_stream;
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{fuzz_target, with_stream};
 use serde_json::json;
 use transfer_engine::fuzzing;
 use transport_core::SegmentDescriptor;
@@ -38,8 +37,11 @@ fn descriptor(json: &[u8]) -> Option<()> {
 fn handshake(json: &[u8]) -> Option<()> {
     let message = Message::decode(serde_json::from_slice(json).ok()?).ok()?;
     assert_eq!(Message::decode(message.encode()).unwrap(), message);
-    let offer = message.offer().ok()?;
-    assert_eq!(message.with_offer(offer.clone()).offer(), Ok(offer));
+    let endpoint = message.endpoint().ok()?;
+    assert_eq!(
+        message.with_endpoint(endpoint.clone()).endpoint(),
+        Ok(endpoint)
+    );
     Some(())
 }
 

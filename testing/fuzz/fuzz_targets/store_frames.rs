@@ -1,9 +1,8 @@
-//! The store's frames in both directions, and the roster.
+//! The store's frames in both directions, the roster, and what a subscriber to KV events sends.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
-use kvferry_fuzz::with_stream;
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{fuzz_target, with_stream};
 use prost::Message;
 use store_protocol::{FromMaster, Keys, Objects, ToMaster, fuzzing::receiver};
 
@@ -15,6 +14,8 @@ fuzz_target!(|input: &[u8]| match input {
     [4, bytes @ ..] => _ = Objects::decode(bytes).map(reads_back),
     [5, bytes @ ..] => _ = Keys::decode(bytes).map(unpack),
     [6, bytes @ ..] => store_master::fuzzing::read_roster_back(bytes),
+    [7, bytes @ ..] => store_master::fuzzing::replay_roster(bytes),
+    [8, bytes @ ..] => store_master::fuzzing::decode_subscriber(bytes),
     _ => {}
 });
 

@@ -1,10 +1,9 @@
 //! Both ends of the TCP data port.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use arbitrary::Arbitrary;
-use kvferry_fuzz::{Number, with_stream};
-use libfuzzer_sys::fuzz_target;
+use kvferry_fuzz::{Number, fuzz_target, with_stream};
 use transport_core::{Access, Buffer, Operation, Request};
 use transport_tcp::fuzzing;
 

@@ -1,29 +1,31 @@
-//! What people and the kernel write: addresses, settings, files and lists.
+//! What people, the kernel and the metadata stores write: addresses, settings, files and lists.
 
-#![no_main]
+#![cfg_attr(fuzzing, no_main)]
 
 use std::{fmt::Display, str::FromStr};
 
-use libfuzzer_sys::{Corpus, fuzz_target};
+use kvferry_fuzz::fuzz_target;
 use metadata::{Location, MasterAddress};
+use store_donor::mooncake::parse_size;
+use store_protocol::Tenant;
 use te_cli::fuzzing as cli;
+use te_net::{TrustedNetworks, auth::Token};
 use transfer_engine::Protocols;
 use transport_core::{Faults, MemoryLocation, PeerAddress, PriorityMatrix};
 
-fuzz_target!(|input: &[u8]| -> Corpus {
+fuzz_target!(|input: &[u8]| {
     let Some((parser, Ok(text))) =
         (input.split_first()).map(|(it, rest)| (it, str::from_utf8(rest)))
     else {
-        return Corpus::Reject;
+        return;
     };
     match parser {
         0 => reads_back::<PeerAddress>(text),
         1 => reads_back::<Faults>(text),
         2 => reads_back::<MemoryLocation>(text),
         3 => reads_back::<Protocols>(text),
-        // These are shown without their login, and so need not read back.
-        4 => _ = text.parse::<Location>().map(|it| it.to_string()),
-        5 => _ = text.parse::<MasterAddress>().map(|it| it.to_string()),
+        4 => keeps_its_tls::<Location>(text),
+        5 => keeps_its_tls::<MasterAddress>(text),
         6 => _ = text.parse::<PriorityMatrix>(),
         7 => _ = PeerAddress::with_default_port(text, 1),
         8 => transport_core::fuzzing::read_sysfs_list(text),
@@ -33,14 +35,53 @@ fuzz_target!(|input: &[u8]| -> Corpus {
         12 => cli::read_trace(text),
         13 => cli::read_units(text),
         14 => store_master::fuzzing::read_policy_back(text.as_bytes()),
-        _ => return Corpus::Reject,
+        15 => cli::read_flag_file(text),
+        16 => te_net::fuzzing::read_socket_table(text),
+        17 => reads_back::<Tenant>(text),
+        18 => token_is_shown(text),
+        19 => assert_eq!(
+            parse_size(text),
+            parse_size(&format!(" {}\r\n", text.to_ascii_uppercase()))
+        ),
+        20 => metadata::fuzzing::read_election_keys(text.as_bytes()),
+        21 => metadata::fuzzing::read_replicas(text),
+        22 => reads_back::<TrustedNetworks>(text),
+        _ => {}
     }
-    Corpus::Keep
 });
 
 fn reads_back<T: FromStr + Display>(text: &str) {
     if let Ok(shown) = text.parse::<T>().map(|it| it.to_string()) {
         let again = shown.parse::<T>().map(|it| it.to_string());
         assert_eq!(again.ok(), Some(shown));
+    }
+}
+
+fn keeps_its_tls<T: FromStr + Display>(text: &str) {
+    let Ok(shown) = text.parse::<T>().map(|it| it.to_string()) else {
+        return;
+    };
+    let typed = text.to_ascii_lowercase();
+    // A login or a cluster's name may hold anything, and a login is not shown.
+    let is_bare = !typed.contains('@') && !typed.contains("cluster=");
+    if is_bare && (shown.starts_with("redis") || shown.starts_with("etcd://")) {
+        let signs = [
+            "rediss://",
+            "https://",
+            "?cacert=",
+            "&cacert=",
+            "?key=",
+            "&key=",
+        ];
+        let is_tls = |it: &str| signs.iter().any(|sign| it.contains(sign));
+        assert_eq!(is_tls(&shown), is_tls(&typed));
+        reads_back::<T>(text);
+    }
+}
+
+fn token_is_shown(text: &str) {
+    if let Ok(token) = text.parse::<Token>() {
+        assert!(token.is_shown_by(&token.authorization()));
+        assert!(!token.is_shown_by(&(token.authorization() + "x")));
     }
 }

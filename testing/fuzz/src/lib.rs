@@ -20,6 +20,31 @@ const MAX_INPUT_LEN: usize = 128 << 10;
 static RUNTIME: LazyLock<Runtime> =
     LazyLock::new(|| (runtime::Builder::new_current_thread().enable_all().build()).unwrap());
 
+/// Makes a program of `|input: Type| check`. Under `cargo xtask fuzz` libFuzzer drives it.
+/// Otherwise it runs the inputs in the files that its arguments name.
+#[macro_export]
+macro_rules! fuzz_target {
+    (|$input:ident: $type:ty| $check:expr) => {
+        fn check($input: $type) {
+            $check
+        }
+
+        fn run(bytes: &[u8]) {
+            let bytes = arbitrary::Unstructured::new(bytes);
+            let _ = arbitrary::Arbitrary::arbitrary_take_rest(bytes).map(check);
+        }
+
+        #[cfg(fuzzing)]
+        libfuzzer_sys::fuzz_target!(|bytes: &[u8]| run(bytes));
+
+        #[cfg(not(fuzzing))]
+        fn main() -> std::io::Result<()> {
+            let mut files = std::env::args_os().skip(1);
+            files.try_for_each(|file| std::fs::read(file).map(|bytes| run(&bytes)))
+        }
+    };
+}
+
 /// Runs `work` on a stream whose peer sends `input`, sends no more, and reads all that comes.
 ///
 /// It is really a Unix socket: TCP connections would soon use up the host's ports.

@@ -1,7 +1,7 @@
 //! The peer port, which is Mooncake's handshake daemon: one JSON exchange per connection.
 
 mod client;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod server;
 mod wire;

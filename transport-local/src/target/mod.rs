@@ -78,7 +78,11 @@ impl Target {
         }
     }
 
-    async fn serve(&self, stream: &mut UnixStream, caller: &Caller) -> Result<(), te_net::Error> {
+    pub(crate) async fn serve(
+        &self,
+        stream: &mut UnixStream,
+        caller: &Caller,
+    ) -> Result<(), te_net::Error> {
         let opened = time::timeout(OPENING_TIMEOUT, self.open(stream, caller)).await;
         if let Some(hello) = opened.map_err(io::Error::from)?? {
             channel::serve(self, stream, hello).await?;

@@ -7,8 +7,8 @@ use transport_core::{
 };
 
 use super::{
-    cursor::StripeCursor,
     pipeline::{Pipeline, ReplyError},
+    stripe::StripeCursor,
 };
 use crate::{
     vectored::{Gather, Scatter},

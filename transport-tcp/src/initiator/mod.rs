@@ -2,7 +2,7 @@
 
 mod dial;
 mod frame;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod lane;
 mod pipeline;

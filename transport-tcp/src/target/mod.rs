@@ -1,7 +1,7 @@
 //! The end whose memory is read and written.
 
 mod fenceable;
-#[cfg(fuzzing)]
+#[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod offers;
 mod replies;

@@ -1,7 +1,7 @@
 //! The redis back end: plain string keys with an expiry, changed by scripts that run atomically.
 
 mod coordination;
-mod replicas;
+pub(crate) mod replicas;
 #[cfg(feature = "tls")]
 mod tls;
 

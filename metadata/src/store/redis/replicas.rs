@@ -14,10 +14,10 @@ const SUSPICION: Duration = Duration::from_secs(600);
 const MAX_REPLICAS: usize = 64;
 
 /// A host and a port.
-pub(super) type Address = (String, u16);
+pub(crate) type Address = (String, u16);
 
 #[derive(Debug, Default)]
-pub(super) struct Replicas {
+pub(crate) struct Replicas {
     primary: String,
     /// Since when each has been out of step.
     known: HashMap<Address, Option<Instant>>,
@@ -25,7 +25,7 @@ pub(super) struct Replicas {
 
 impl Replicas {
     /// Takes in the `INFO` of the server whose run id is `primary`.
-    pub(super) fn update(&mut self, now: Instant, primary: &str, info: &InfoDict) {
+    pub(crate) fn update(&mut self, now: Instant, primary: &str, info: &InfoDict) {
         if self.primary != primary {
             self.primary = primary.to_owned();
             self.known.clear();
@@ -41,18 +41,18 @@ impl Replicas {
         }
     }
 
-    pub(super) fn in_step(&self) -> usize {
+    pub(crate) fn in_step(&self) -> usize {
         self.known.values().filter(|since| since.is_none()).count()
     }
 
     /// Those that may have been promoted.
-    pub(super) fn suspects(&self) -> Vec<Address> {
+    pub(crate) fn suspects(&self) -> Vec<Address> {
         let suspects = self.known.iter().filter(|(_, since)| since.is_some());
         suspects.map(|(address, _)| address.clone()).collect()
     }
 
     /// Keeps watching one that has been promoted.
-    pub(super) fn convict(&mut self, now: Instant, address: Address) {
+    pub(crate) fn convict(&mut self, now: Instant, address: Address) {
         self.known.insert(address, Some(now));
     }
 }
