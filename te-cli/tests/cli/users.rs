@@ -53,7 +53,7 @@ fn another_user_is_refused_on_every_port_and_both_ends_say_why() {
 
     let (stranger, metadata) = (as_user(1234), metadata.address());
     for line in [
-        format!("get k --master={rpc}"),
+        format!("get k - --master={rpc}"),
         format!("ls --master={rpc}"),
         format!("rm k --master={rpc}"),
         format!("node --capacity=1MiB --master={rpc}"),
@@ -95,7 +95,7 @@ fn another_user_is_refused_on_every_port_and_both_ends_say_why() {
         };
         te_testkit::eventually(te_testkit::TIMEOUT, logged);
     }
-    let value = run("", &format!("get k --master={rpc}")).stdout;
+    let value = run("", &format!("get k - --master={rpc}")).stdout;
     assert_eq!(value, std::fs::read("Cargo.toml").unwrap());
 }
 
