@@ -12,7 +12,7 @@ import threading
 import time
 from pathlib import Path
 
-PATIENCE = 60
+TIMEOUT = 60
 
 
 class Process:
@@ -52,7 +52,7 @@ class Process:
     def expect(self, words):
         """Waits for a line that holds `words`, and returns what follows them."""
         with contextlib.suppress(queue.Empty):
-            while (line := self._unread.get(timeout=PATIENCE)) is not None:
+            while (line := self._unread.get(timeout=TIMEOUT)) is not None:
                 if words in line:
                     return line.partition(words)[2].strip()
         raise AssertionError(f"no line with {words!r} in:\n{self.output}")
@@ -72,8 +72,8 @@ class Process:
 
     def wait(self):
         """Waits for the end, and returns the exit status."""
-        status = self._child.wait(PATIENCE)
-        self._reader.join(PATIENCE)
+        status = self._child.wait(TIMEOUT)
+        self._reader.join(TIMEOUT)
         return status
 
     def kill(self):
@@ -106,7 +106,7 @@ def free_port():
 
 def eventually(condition):
     """Waits until `condition()` is true, and returns its value."""
-    deadline = time.monotonic() + PATIENCE
+    deadline = time.monotonic() + TIMEOUT
     while not (value := condition()):
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)

@@ -13,7 +13,7 @@ import zmq
 
 from kvferry.store import ReplicateConfig
 from stores import COMMAND, PAGE, open_store, start_master
-from support import PATIENCE, eventually, free_port
+from support import TIMEOUT, eventually, free_port
 
 GREETING = b"\xff\0\0\0\0\0\0\0\0\x7f\x03\x01NULL".ljust(64, b"\0")
 HANDSHAKE = GREETING + b"\x04\x19\x05READY\x0bSocket-Type\0\0\0\x03SUB"
@@ -36,7 +36,7 @@ class Master:
         self.address = self.process.expect("listening on")
 
     def get(self, route):
-        with urllib.request.urlopen(self.admin + route, timeout=PATIENCE) as reply:
+        with urllib.request.urlopen(self.admin + route, timeout=TIMEOUT) as reply:
             return reply.read().decode()
 
     def listed(self):
@@ -51,7 +51,7 @@ class Master:
         return node
 
     def dial(self):
-        return socket.create_connection(self.endpoint.removeprefix("tcp://").split(":"), PATIENCE)
+        return socket.create_connection(self.endpoint.removeprefix("tcp://").split(":"), TIMEOUT)
 
     def restart(self):
         self.process.kill()
@@ -223,7 +223,7 @@ def test_events_have_mooncake_s_fields_and_only_text_in_them(spawn, subscribe):
 
     stored, removed, other = router.events
     for event in (stored, removed):
-        assert event.pop("timestamp") / 1000 == pytest.approx(time.time(), abs=PATIENCE)
+        assert event.pop("timestamp") / 1000 == pytest.approx(time.time(), abs=TIMEOUT)
     common = {
         **dict.fromkeys(["model_name", "block_size", "additional_salt", "lora_name", "dp_rank"]),
         **{"object_key": key, "tenant_id": "red", "backend_id": "pool", "group_id": "g"},
@@ -328,5 +328,5 @@ def test_beside_a_secret_keys_are_published_only_on_request(spawn, subscribe, mo
 
 def test_the_status_says_when_events_are_off(spawn):
     admin = start_master(spawn).expect("admin routes at")
-    with urllib.request.urlopen(f"{admin}/kv_events/status", timeout=PATIENCE) as reply:
+    with urllib.request.urlopen(f"{admin}/kv_events/status", timeout=TIMEOUT) as reply:
         assert json.load(reply)["enabled"] is False

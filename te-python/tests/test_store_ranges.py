@@ -16,7 +16,7 @@ from kvferry.store import (
     get_free_func_addr,
 )
 from stores import PAGE, value_of
-from support import PATIENCE, Memory
+from support import TIMEOUT, Memory
 
 BLOCK = 1 << 20
 
@@ -125,7 +125,7 @@ def test_a_full_pool_holds_up_no_put_and_a_release_ends_the_wait(store):
     lease = pool.acquire(BLOCK)
     assert store.put("k", bytes(BLOCK)) == 0
     with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(pool.acquire, 1, timeout=PATIENCE)
+        waiting = threads.submit(pool.acquire, 1, timeout=TIMEOUT)
         with pytest.raises(RuntimeError, match="timed out"):
             pool.acquire(1, timeout=0.02)
         lease.release()
