@@ -2,7 +2,9 @@ use std::fmt;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
-use store_protocol::{Call, Exists, Keys, Object, Placement, Report, Site, Status};
+use store_protocol::{
+    Call, Exists, Keys, Object, Placement, Reply, Report, ReportQuery, Site, Status, UsageQuery,
+};
 use te_metrics::store::InFlight;
 use transfer_engine::Engine;
 
@@ -177,12 +179,18 @@ impl Client {
 
     /// Asks the master how large and how full the store is.
     pub async fn usage(&self) -> Result<Usage> {
-        self.0.master.usage().await
+        match self.0.master.call(Call::Usage(UsageQuery {})).await?.0 {
+            Reply::Usage(usage) => Ok(usage),
+            _ => Err(Error::unexpected_reply()),
+        }
     }
 
     /// Asks the master for its donors, its clients and what it has served.
     pub async fn report(&self) -> Result<Report> {
-        self.0.master.report().await
+        match self.0.master.call(Call::Report(ReportQuery {})).await?.0 {
+            Reply::Report(report) => Ok(*report),
+            _ => Err(Error::unexpected_reply()),
+        }
     }
 
     async fn ask_existence(&self, verb: fn(Exists) -> Call, keys: Keys) -> Vec<Result<bool>> {

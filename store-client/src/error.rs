@@ -222,7 +222,7 @@ impl Error {
             | Status::Again
             | Status::Loading
             | Status::Declined => Self::Refused {
-                reason: format!("it gave the status {status:?}; this client may be too old"),
+                reason: format!("the status {status:?} does not fit the call"),
             },
         }
     }

@@ -20,18 +20,18 @@ const ENTRY_OVERHEAD: usize = 128;
 pub(crate) struct HotCache {
     budget: usize,
     admit_after: u32,
-    values: Mutex<Cache<Id, Value, ByLength>>,
+    values: Mutex<Cache<Id, CachedValue, ByLength>>,
     gets: Mutex<Cache<Id, u32>>,
 }
 
 /// Shared, so that bytes are copied outside the lock.
-pub(crate) type Value = Arc<Vec<u8>>;
+pub(crate) type CachedValue = Arc<Vec<u8>>;
 
 #[derive(Clone)]
 struct ByLength;
 
-impl Weighter<Id, Value> for ByLength {
-    fn weight(&self, _: &Id, value: &Value) -> u64 {
+impl Weighter<Id, CachedValue> for ByLength {
+    fn weight(&self, _: &Id, value: &CachedValue) -> u64 {
         (value.len() + ENTRY_OVERHEAD) as u64
     }
 }
@@ -48,7 +48,7 @@ impl HotCache {
         })
     }
 
-    pub(crate) fn get(&self, version: Id) -> Option<Value> {
+    pub(crate) fn get(&self, version: Id) -> Option<CachedValue> {
         self.values.lock().get(&version).cloned()
     }
 
@@ -62,7 +62,7 @@ impl HotCache {
     }
 
     /// Only for a `CacheFill`, whose memory nobody else can write.
-    pub(crate) fn insert(&self, version: Id, value: Value) {
+    pub(crate) fn insert(&self, version: Id, value: CachedValue) {
         let mut values = self.values.lock();
         if !values.contains_key(&version) {
             let without_eviction = values.len() + 1;

@@ -1,8 +1,8 @@
 //! Serving the subfolders whose donors have not come back.
 //!
 //! A master takes a disk's objects only from the donor whose id it bears. So an adopted subfolder gets
-//! a donor of its own, a proxy, with a little memory on the same engine. The proxy leaves when a
-//! starting donor asks for the subfolder.
+//! a donor of its own, with a little memory on the same engine. That adopted donor leaves when a
+//! starting one asks for the subfolder.
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,15 +20,15 @@ use crate::{Config, Error};
 const SEARCH_INTERVAL: Duration = Duration::from_millis(500);
 const CLAIM_POLL: Duration = Duration::from_millis(100);
 
-/// A proxy's memory, unless the adopter lends less or the disk has a longer object.
-const PROXY_BYTES: usize = 64 << 20;
+/// An adopted donor's memory, unless the adopter lends less or the disk has a longer object.
+const ADOPTED_BYTES: usize = 64 << 20;
 
-/// A proxy has as long to hand that memory over as its adopter, within these bounds.
+/// It has as long to hand that memory over as its adopter, within these bounds.
 const SHORTEST_HAND_OVER: Duration = Duration::from_secs(1);
 const LONGEST_HAND_OVER: Duration = Duration::from_secs(5);
 
 /// Adopts the orphans beside the disk of `service` until that leaves. The result is cancelled once
-/// their proxies have left too.
+/// their donors have left too.
 pub(crate) fn start(service: &Service) -> CancellationToken {
     let ended = CancellationToken::new();
     let running = ended.clone().drop_guard();
@@ -57,15 +57,15 @@ struct Adopter {
 
 impl Adopter {
     async fn run(self, folder: PathBuf, _running: DropGuard) {
-        let mut proxies = JoinSet::new();
+        let mut adopted = JoinSet::new();
         tokio::select! {
             _ = self.leaving() => {}
-            _ = self.search(&folder, &mut proxies) => {}
+            _ = self.search(&folder, &mut adopted) => {}
         }
-        while proxies.join_next().await.is_some() {}
+        while adopted.join_next().await.is_some() {}
     }
 
-    async fn search(&self, folder: &Path, proxies: &mut JoinSet<()>) -> Option<()> {
+    async fn search(&self, folder: &Path, adopted: &mut JoinSet<()>) -> Option<()> {
         let mut parent = ParentFolder::new(folder, &self.master.to_string());
         loop {
             let now = Instant::now().into_std();
@@ -74,17 +74,17 @@ impl Adopter {
             (orphans, parent) = search.await.ok()?;
             if self.service.is_joined() {
                 for subfolder in orphans {
-                    proxies.spawn(self.clone().adopt(subfolder));
+                    adopted.spawn(self.clone().adopt(subfolder));
                 }
             }
-            while proxies.try_join_next().is_some() {}
+            while adopted.try_join_next().is_some() {}
             sleep(SEARCH_INTERVAL).await;
         }
     }
 
     async fn adopt(self, subfolder: PathBuf) {
-        let proxy = match self.start_proxy(&subfolder).await {
-            Ok(Some(proxy)) => proxy,
+        let donor = match self.start_donor(&subfolder).await {
+            Ok(Some(donor)) => donor,
             Ok(None) => return,
             Err(error) => return tracing::warn!(%error, "cannot adopt a disk that has no donor"),
         };
@@ -93,28 +93,28 @@ impl Adopter {
             within = self.leaving() => within.clamp(SHORTEST_HAND_OVER, LONGEST_HAND_OVER),
             () = claimed(&subfolder) => LONGEST_HAND_OVER,
         };
-        proxy.deadline.set(within);
-        proxy.departure().await;
+        donor.deadline.set(within);
+        donor.departure().await;
     }
 
     /// `None` if another donor was quicker, or the subfolder held nothing and is gone.
-    async fn start_proxy(&self, subfolder: &Path) -> Result<Option<ServiceHandle>, Error> {
-        let adopted = Disk::adopt(subfolder).await;
-        let Some((disk, contents)) = adopted.map_err(Error::disk(subfolder))? else {
+    async fn start_donor(&self, subfolder: &Path) -> Result<Option<ServiceHandle>, Error> {
+        let opened = Disk::adopt(subfolder).await;
+        let Some((disk, contents)) = opened.map_err(Error::disk(subfolder))? else {
             return Ok(None);
         };
         let Some(longest) = contents.copies.iter().map(|it| it.len as usize).max() else {
             disk.delete().await.map_err(Error::disk(subfolder))?;
             return Ok(None);
         };
-        let bytes = self.lent_bytes.min(PROXY_BYTES);
+        let bytes = self.lent_bytes.min(ADOPTED_BYTES);
         let mut config = Config::new(bytes.max(longest.saturating_mul(2)));
         config.name = Some(format!("{}/{:x}", self.name, contents.donor));
         let (engine, master) = (self.engine.clone(), self.master.clone());
         let service = Service::allocate(engine, master, &config, Some((disk, contents))).await?;
-        let proxy = service.handle();
+        let donor = service.handle();
         tokio::spawn(service.run());
-        Ok(Some(proxy))
+        Ok(Some(donor))
     }
 
     /// Resolves once the adopter is to leave, with the time that it has for that.

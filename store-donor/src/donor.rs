@@ -26,7 +26,7 @@ pub struct Donor {
     has_disk: bool,
     predecessor: Option<Arc<Predecessor>>,
     /// Cancelled once the donors of the subfolders that it adopted have left.
-    proxies_gone: CancellationToken,
+    adopted_gone: CancellationToken,
 }
 
 impl Donor {
@@ -83,7 +83,7 @@ impl Donor {
             service: service.handle(),
             has_disk: service.disk_folder().is_some(),
             predecessor: is_replaceable.then(|| service.predecessor()),
-            proxies_gone: adoption::start(&service),
+            adopted_gone: adoption::start(&service),
         };
         tokio::spawn(service.run());
         donor
@@ -128,9 +128,8 @@ impl Donor {
         timeout(FAILOVER_TIME, answer).await.is_ok()
     }
 
-    /// Takes no more puts, hands its objects over, and leaves at the end of `grace` (at most a day).
-    /// Those that no other donor takes stay readable until then.
-    pub fn leave_after(&self, grace: Duration) {
+    /// Like [`hand_over`](Self::hand_over), but stays for the whole of `grace`, and does not wait.
+    pub(crate) fn leave_after(&self, grace: Duration) {
         self.service.deadline.linger(grace.min(LONGEST_HAND_OVER));
     }
 
@@ -147,7 +146,7 @@ impl Donor {
     /// Dropping this future changes nothing. To cut the handing over short, call `shutdown`.
     pub async fn hand_over(&self, within: Duration) -> Departure {
         self.service.deadline.set(within.min(LONGEST_HAND_OVER));
-        self.proxies_gone.cancelled().await;
+        self.adopted_gone.cancelled().await;
         self.service.departure().await
     }
 }

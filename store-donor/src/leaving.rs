@@ -75,8 +75,8 @@ impl LeaveDeadline {
         self.at.borrow().is_some_and(|it| Instant::now() < it)
     }
 
-    /// Waits until the donor is to leave, and has had no master for `limit`.
-    /// A master that is examining it by then has half of the time that is left to admit it.
+    /// Waits until the donor is to leave, and has had no master for `limit`. A master that is
+    /// examining it by then has half of the time that is left to admit it.
     pub(crate) async fn outage_exceeds(
         &self,
         mut state: watch::Receiver<JoinState>,

@@ -100,7 +100,8 @@ impl Mounts {
     /// Takes mounts back, and passes over ids that name none.
     ///
     /// With no `grace`, their objects are dropped, and nothing touches their memory once this has
-    /// returned. Otherwise it returns at once, and they [leave after that](Donor::leave_after).
+    /// returned. Otherwise it returns at once. They then take no more puts, hand their objects over,
+    /// and leave at the end of `grace` (at most a day). Until then all their objects stay readable.
     pub async fn unmount(&self, ids: &[MountId], grace: Duration) {
         let mut leavers = Vec::new();
         {

@@ -1,8 +1,8 @@
 //! The client's decisions, with no I/O and no clock.
 //!
-//! A [`Get`] or a [`Put`] yields [`Action`]s and takes what came of them. The [`FailureDetector`] says when to
-//! dial the master, and how long a call waits for it. Every `now` counts from the client's start and
-//! never goes back.
+//! A [`Get`] or a [`Put`] yields [`Action`]s and takes what came of them. The [`FailureDetector`]
+//! says when to dial the master, and how long a call waits for it. Every `now` counts from the
+//! client's start and never goes back.
 
 #![allow(unreachable_pub, reason = "public only to the simulation")]
 

@@ -151,7 +151,7 @@ impl Put {
                     (true, Some(donor_is_down(site, self.timeout)));
                 self.failed.push(placement.id);
             } else if state.can_write(object.len) && !self.silent.contains(&placement.site) {
-                state.replica = placement.into();
+                state.placement = placement.into();
                 writes.push(Transfer {
                     key,
                     object,
@@ -175,7 +175,7 @@ impl Put {
         result: transport_core::Result<Protocol>,
     ) {
         let state = &mut self.states[key];
-        let PlacementRef { id, site } = state.replica;
+        let PlacementRef { id, site } = state.placement;
         let has_time = now - self.progressed_at < self.timeout;
         self.round.handle_transfer(site, &result, has_time);
         let error = match result {
@@ -307,7 +307,7 @@ struct KeyState {
     /// The pin and group of the value that it replaces, which may not last until the final round.
     inherited: Option<Box<PinAndGroup>>,
     /// What was last written, or is being written.
-    replica: PlacementRef,
+    placement: PlacementRef,
     /// The transport and the number of the copies written in this round.
     written: Option<(Protocol, u32)>,
     last_failure: Option<Error>,

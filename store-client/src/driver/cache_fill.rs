@@ -11,7 +11,7 @@ use store_protocol::Id;
 
 use crate::Buffers;
 use crate::core::Transfer;
-use crate::hot_cache::Value;
+use crate::hot_cache::CachedValue;
 use crate::registration::Registration;
 use crate::shared::Shared;
 
@@ -62,7 +62,7 @@ impl CacheFill {
         self,
         client: &Shared,
         is_read: impl Fn(usize) -> bool,
-    ) -> Vec<(usize, Value)> {
+    ) -> Vec<(usize, CachedValue)> {
         let read = self.values.into_iter().filter(|&(key, _)| is_read(key));
         let admit = |(key, (version, buffers)): (usize, (Id, Buffers))| {
             let bytes = buffers[0].bytes().expect("the memory is local and ours");

@@ -16,7 +16,7 @@ use super::local_copies::{self, LocalCopy};
 use crate::batch::{Batch, ValueRanges};
 use crate::core::{self, Action, ReadTarget};
 use crate::donors::TransferPlan;
-use crate::hot_cache::Value;
+use crate::hot_cache::CachedValue;
 use crate::shared::Shared;
 use crate::{Buffers, Error, Found, Outcome, Result, Source};
 
@@ -79,7 +79,7 @@ struct GetDriver {
     ranges: Vec<Result<ValueRanges>>,
     cache_fill: CacheFill,
     /// The values that keys get by a copy within this process, and how that went.
-    local: BTreeMap<usize, Value>,
+    local: BTreeMap<usize, CachedValue>,
     copied: Result<()>,
     started: Duration,
     _in_flight: InFlight,
@@ -189,7 +189,7 @@ impl GetDriver {
         };
         let admitted = mem::take(&mut self.cache_fill).admit(&self.driver.client, is_read);
         self.local.extend(admitted);
-        let copy = |(&key, value): (&usize, &Value)| LocalCopy {
+        let copy = |(&key, value): (&usize, &CachedValue)| LocalCopy {
             key,
             value: value.clone(),
             offsets: offsets(&self.ranges, key),

@@ -7,13 +7,13 @@ use std::ops::Range;
 use transport_core::{Error, Result};
 
 use crate::Buffers;
-use crate::hot_cache::Value;
+use crate::hot_cache::CachedValue;
 
 /// What the buffers of one object are to get.
 pub(super) struct LocalCopy<'a> {
     /// The position of the object's buffers.
     pub(super) key: usize,
-    pub(super) value: Value,
+    pub(super) value: CachedValue,
     /// Where in the value each buffer starts, if not after the one before.
     pub(super) offsets: Option<&'a [usize]>,
 }

@@ -1,8 +1,7 @@
-//! The calls that need no transfer, each with the check of its reply.
+//! The calls on keys that need no transfer, each with the check of its reply.
 
 use store_protocol::{
-    Call, Exists, Keys, Located, Lookup, Object, Remove, Reply, Report, ReportQuery, Site, Status,
-    Sweep, Swept, Usage, UsageQuery,
+    Call, Exists, Keys, Located, Lookup, Object, Remove, Reply, Site, Status, Sweep, Swept,
 };
 
 use super::connection::CallHandle;
@@ -132,19 +131,5 @@ impl Master {
     pub(crate) async fn remove(&self, keys: Keys, force: bool) -> Vec<Result<()>> {
         let call = |keys| Call::Remove(Remove { keys, force });
         self.per_status(keys, call, done).await
-    }
-
-    pub(crate) async fn usage(&self) -> Result<Usage> {
-        match self.call(Call::Usage(UsageQuery {})).await?.0 {
-            Reply::Usage(usage) => Ok(usage),
-            _ => Err(Error::unexpected_reply()),
-        }
-    }
-
-    pub(crate) async fn report(&self) -> Result<Report> {
-        match self.call(Call::Report(ReportQuery {})).await?.0 {
-            Reply::Report(report) => Ok(*report),
-            _ => Err(Error::unexpected_reply()),
-        }
     }
 }

@@ -24,13 +24,13 @@ const PING_CALL: u64 = u64::MAX;
 
 pub(super) struct Connection {
     sender: Sender<ToMaster>,
-    calls: Arc<Mutex<Calls>>,
+    calls: Arc<Mutex<PendingCalls>>,
     has_unsent: Arc<Notify>,
     pub(super) welcome: Welcome,
 }
 
 #[derive(Default)]
-struct Calls {
+struct PendingCalls {
     last_id: u64,
     unanswered: HashMap<u64, oneshot::Sender<Option<Reply>>>,
     is_closed: bool,
@@ -89,7 +89,7 @@ impl Connection {
             connection = store_protocol::dial(&leader, secret, caller) => connection?,
             () = &mut superseded => return Err(DialError::Superseded),
         };
-        let calls = Arc::<Mutex<Calls>>::default();
+        let calls = Arc::<Mutex<PendingCalls>>::default();
         let dispatch = Dispatcher(calls.clone()).run(receiver, on_frame);
         let has_unsent = Arc::<Notify>::default();
         let flush = flush_releases(sender.clone(), has_unsent.clone());
@@ -237,7 +237,7 @@ async fn flush_releases(sender: Sender<ToMaster>, has_unsent: Arc<Notify>) {
 }
 
 /// Hands answers to their calls. However it ends, even with its runtime, it fails those left.
-struct Dispatcher(Arc<Mutex<Calls>>);
+struct Dispatcher(Arc<Mutex<PendingCalls>>);
 
 impl Dispatcher {
     async fn run(self, mut receiver: Receiver<FromMaster>, on_frame: impl Fn(Option<&Reply>)) {

@@ -32,8 +32,8 @@ pub(super) struct Folder {
 }
 
 impl Folder {
-    /// Becomes the owner of `path`, which is made if need be. `None` if its present owner or
-    /// its user does not let go in time.
+    /// Becomes the owner of `path`, which is made if need be. `None` if its present owner or its user
+    /// does not let go in time.
     pub(super) fn claim(
         path: &Path,
         owner_timeout: Duration,

@@ -10,7 +10,7 @@ use store_protocol::{Commit, Id};
 use super::file::DiskFile;
 use super::ranges::{RangeSet, range_of};
 use super::record::{Record, intact_records};
-use super::shared::Location;
+use super::shared::CopyState;
 
 #[derive(Default)]
 pub(super) struct JournalIndex {
@@ -19,7 +19,7 @@ pub(super) struct JournalIndex {
     /// The place of each record, in the order of the file.
     pub(super) in_order: Vec<(Id, Range<u64>)>,
     pub(super) places: HashMap<Id, Range<u64>>,
-    pub(super) copies: HashMap<Id, Location>,
+    pub(super) copies: HashMap<Id, CopyState>,
     /// The space that the copies take in the data file.
     pub(super) used: RangeSet,
 }
@@ -51,7 +51,7 @@ impl JournalIndex {
             {
                 ranges().for_each(|it| self.used.insert(it));
                 let extents = copy.extents.as_slice().into();
-                (self.copies).insert(copy.placement, Location::Written { checksum, extents });
+                (self.copies).insert(copy.placement, CopyState::Written { checksum, extents });
                 self.places.insert(copy.placement, place.clone());
                 self.in_order.push((copy.placement, place));
                 new.push(copy);
@@ -69,7 +69,7 @@ impl JournalIndex {
         };
         for (placement, _) in self.in_order.extract_if(.., has_changed) {
             self.places.remove(&placement);
-            if let Some(Location::Written { extents, .. }) = self.copies.remove(&placement) {
+            if let Some(CopyState::Written { extents, .. }) = self.copies.remove(&placement) {
                 extents.iter().for_each(|it| self.used.remove(range_of(it)));
             }
         }

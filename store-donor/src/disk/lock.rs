@@ -17,7 +17,7 @@ use rustix::io::Errno;
 
 const POLL: Duration = Duration::from_millis(5);
 
-static REGISTERED: Mutex<BTreeSet<LockId>> = Mutex::new(BTreeSet::new());
+static HELD: Mutex<BTreeSet<LockId>> = Mutex::new(BTreeSet::new());
 
 /// A process, since a child inherits the list, a folder's device and inode, and a file's name.
 type LockId = (u32, u64, u64, &'static str);
@@ -25,10 +25,10 @@ type LockId = (u32, u64, u64, &'static str);
 pub(super) struct Lock {
     // Dropped in this order.
     _file: File,
-    _registration: Registration,
+    _held: HeldId,
 }
 
-struct Registration(LockId);
+struct HeldId(LockId);
 
 impl Lock {
     /// Locks the file `name`. `None` if another donor holds it, or has deleted the folder.
@@ -42,10 +42,10 @@ impl Lock {
     fn try_take_existing(folder: &Path, name: &'static str) -> io::Result<Option<Self>> {
         let (inode, path) = (folder.metadata()?, folder.join(name));
         let id = (process::id(), inode.dev(), inode.ino(), name);
-        if !REGISTERED.lock().insert(id) {
+        if !HELD.lock().insert(id) {
             return Ok(None);
         }
-        let registration = Registration(id);
+        let held = HeldId(id);
         let file = File::options()
             .append(true)
             .create(true)
@@ -54,7 +54,7 @@ impl Lock {
         match fcntl_lock(&file, FlockOperation::NonBlockingLockExclusive) {
             Ok(()) if file.metadata()?.ino() == path.metadata()?.ino() => Ok(Some(Self {
                 _file: file,
-                _registration: registration,
+                _held: held,
             })),
             Ok(()) | Err(Errno::AGAIN | Errno::ACCESS) => Ok(None),
             Err(error) => Err(error.into()),
@@ -76,8 +76,8 @@ impl Lock {
     }
 }
 
-impl Drop for Registration {
+impl Drop for HeldId {
     fn drop(&mut self) {
-        REGISTERED.lock().remove(&self.0);
+        HELD.lock().remove(&self.0);
     }
 }

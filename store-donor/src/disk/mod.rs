@@ -48,7 +48,7 @@ use self::journal_writer::{JournalJob, JournalWriter};
 pub(crate) use self::parent::ParentFolder;
 use self::ranges::RangeSet;
 use self::reader::Readers;
-use self::shared::{Location, Shared, SpillBatch, padded_len};
+use self::shared::{CopyState, Shared, SpillBatch, padded_len};
 use self::space::{PoolLimit, Space};
 pub(crate) use self::succession::JournalPreview;
 use self::writer::{Writer, WriterJob};
@@ -337,10 +337,10 @@ impl Disk {
     }
 
     /// A copy that is still buffered needs no record: the writer will not list it.
-    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, Location)>) {
+    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, CopyState)>) {
         let (mut placements, mut space) = (Vec::new(), Vec::new());
-        for (placement, location) in forgotten {
-            if let Location::Written { extents, .. } = location {
+        for (placement, state) in forgotten {
+            if let CopyState::Written { extents, .. } = state {
                 placements.push(placement);
                 space.extend(extents);
             }
@@ -384,7 +384,7 @@ impl Disk {
         }
         let batch = Arc::new(batch);
         let buffered = |(copy, offset): &(Commit, usize)| {
-            (copy.placement, Location::Buffered(batch.clone(), *offset))
+            (copy.placement, CopyState::Buffered(batch.clone(), *offset))
         };
         self.shared.copies.lock().extend(parts.iter().map(buffered));
         // The writer ends only when it is closed.

@@ -38,8 +38,8 @@ impl ParentFolder {
         }
     }
 
-    /// Claims the subfolder that is most likely the donor's own, and a new one only if
-    /// all have their donors. So the order in which donors start does not matter.
+    /// Claims the subfolder that is most likely the donor's own, and a new one only if all have
+    /// their donors. So the order in which donors start does not matter.
     pub(super) fn claim(&self, capacity: u64) -> io::Result<Folder> {
         let capacity = capacity - capacity % DISK_BLOCK_BYTES;
         let mut attempts = Vec::new();
@@ -129,7 +129,7 @@ mod tests {
         let root = tempfile::tempdir().unwrap();
         let [red, blue] = ["red", "blue"].map(|it| ParentFolder::new(root.path(), it));
         let path = claim(&red, 1).path().to_owned();
-        let _proxy = Folder::adopt(&path).unwrap().unwrap();
+        let _adopted = Folder::adopt(&path).unwrap().unwrap();
         let started = Instant::now();
         assert_ne!(claim(&blue, 1).path(), path);
         assert!(started.elapsed() < RETURN_TIMEOUT);

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::checksum::digest;
 use super::file::aligned;
-use super::shared::{Location, Shared};
+use super::shared::{CopyState, Shared};
 use crate::memory::ObjectBuffers;
 
 /// The reads that the disk has at once, and the most that each asks for.
@@ -101,17 +101,17 @@ impl Reader {
     }
 
     fn read(&mut self, load: &Load, target: &LoadBuffers) -> io::Result<()> {
-        let location = self.shared.copies.lock().get(&load.source).cloned();
-        match location.ok_or_else(|| io::Error::other("it never got there"))? {
-            Location::Buffered(batch, offset) => {
+        let state = self.shared.copies.lock().get(&load.source).cloned();
+        match state.ok_or_else(|| io::Error::other("it never got there"))? {
+            CopyState::Buffered(batch, offset) => {
                 let parts = batch.bytes[offset..].chunks(PART_BYTES);
                 let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
                 parts.try_for_each(|(at, part)| copy_in(target, at, part))
             }
-            Location::Written { checksum, .. } if self.read_file(load, target)? == checksum => {
+            CopyState::Written { checksum, .. } if self.read_file(load, target)? == checksum => {
                 Ok(())
             }
-            Location::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
+            CopyState::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
         }
     }
 

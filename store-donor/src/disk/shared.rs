@@ -22,11 +22,11 @@ pub(super) struct Shared {
     pub(super) reserved_bytes: AtomicU64,
     /// What a stop may have to write at once.
     pub(super) memory_bytes: AtomicU64,
-    pub(super) copies: Mutex<HashMap<Id, Location>>,
+    pub(super) copies: Mutex<HashMap<Id, CopyState>>,
 }
 
 #[derive(Clone)]
-pub(super) enum Location {
+pub(super) enum CopyState {
     /// At this offset of a batch that is yet to be written.
     Buffered(Arc<SpillBatch>, usize),
     Written {
@@ -35,7 +35,7 @@ pub(super) enum Location {
     },
 }
 
-impl Location {
+impl CopyState {
     pub(super) fn is_in(&self, batch: &Arc<SpillBatch>) -> bool {
         matches!(self, Self::Buffered(own, _) if Arc::ptr_eq(own, batch))
     }

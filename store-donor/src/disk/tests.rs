@@ -208,7 +208,7 @@ impl Rig {
 
     /// Returns once the threads have done all that they were given.
     async fn settle(&self) {
-        let is_buffered = |it: &Location| matches!(it, Location::Buffered(..));
+        let is_buffered = |it: &CopyState| matches!(it, CopyState::Buffered(..));
         until(|| !self.disk.shared.copies.lock().values().any(is_buffered)).await;
         let (done, seen) = oneshot::channel();
         self.disk.journal_jobs.send(JournalJob::Sync(done)).unwrap();

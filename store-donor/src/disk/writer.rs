@@ -15,7 +15,7 @@ use super::folder::Folder;
 use super::journal_writer::JournalJob;
 use super::ranges::{RangeSet, range_of};
 use super::record::Record;
-use super::shared::{Location, SYNC_INTERVAL, Shared, SpillBatch, padded_len};
+use super::shared::{CopyState, SYNC_INTERVAL, Shared, SpillBatch, padded_len};
 use super::space::Space;
 
 /// How long a write may have to wait for the erasing that an idle thread has begun.
@@ -112,9 +112,9 @@ impl Writer {
         for record in records {
             let Record { ref copy, checksum } = record;
             match copies.get_mut(&copy.placement).filter(|it| it.is_in(batch)) {
-                Some(location) if written.is_ok() => {
+                Some(state) if written.is_ok() => {
                     let extents = copy.extents.as_slice().into();
-                    *location = Location::Written { checksum, extents };
+                    *state = CopyState::Written { checksum, extents };
                     listed.push(record);
                 }
                 Some(_) => {

@@ -350,9 +350,9 @@ impl Service {
         }
     }
 
-    /// A proxy that leaves with no word from the master fences a whole epoch, for the engine that it
-    /// shares with this donor. Joining again moves the master's epoch, which interrupts every donor,
-    /// so one that is leaving, as a proxy is after a take-over, does without writers.
+    /// An adopted donor that leaves with no word from the master fences a whole epoch, for the engine
+    /// that it shares with this one. Joining again moves the master's epoch, which interrupts every
+    /// donor, so one that is leaving, as adopted ones are after a take-over, does without writers.
     fn check_fence(&mut self) -> Result<(), SessionError> {
         let floor = fenced_epoch(&self.engine);
         let is_staying = *self.state.borrow() == JoinState::Joined && !self.deadline.is_set();

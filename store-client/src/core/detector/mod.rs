@@ -134,8 +134,8 @@ impl FailureDetector {
         }
     }
 
-    /// What to do next. Whatever time passes beyond a [`DetectorAction::Sleep`] counts as a pause of this
-    /// process, in which the master's word could not be heard.
+    /// What to do next. Whatever time passes beyond a [`DetectorAction::Sleep`] counts as a
+    /// pause of this process, in which the master's word could not be heard.
     pub fn poll_action(&mut self, now: Duration) -> DetectorAction {
         self.clock.wake(now);
         let (dial_at, ping_at) = (self.next_dial(now), self.next_ping(now));

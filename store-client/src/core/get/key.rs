@@ -51,7 +51,7 @@ pub(super) struct KeyState {
     pub(super) target: ReadTarget,
     pub(super) read: ReadState,
     /// What was last read, or is being read.
-    pub(super) replica: PlacementRef,
+    pub(super) placement: PlacementRef,
     len: usize,
     pub(super) was_loading: bool,
     /// The placements that could not be read, each with its donor's engine. A successor has the
@@ -79,7 +79,7 @@ impl KeyState {
         Self {
             target,
             read,
-            replica: PlacementRef::default(),
+            placement: PlacementRef::default(),
             len: 0,
             was_loading: false,
             failed: Vec::new(),
@@ -107,7 +107,7 @@ impl KeyState {
         let has_guard = |placement: &Placement| sites[placement.site as usize].guard_micros > 0;
         if let ReadState::Unconfirmed(found) = self.read {
             let mut placements = object.placements.iter();
-            if let Some(placement) = placements.find(|it| it.id == self.replica.id) {
+            if let Some(placement) = placements.find(|it| it.id == self.placement.id) {
                 if has_guard(placement) {
                     self.read = ReadState::Done(Ok(found));
                 }
@@ -155,7 +155,7 @@ impl KeyState {
             // of another read's stall timeout.
             (Some(it), _) if stalls(it.id) > 0 && preference(it).is_quiet => return None,
             (Some(it), _) => {
-                self.replica = it.into();
+                self.placement = it.into();
                 return best;
             }
             (None, ReadState::Unread(error)) => error.clone(),
@@ -179,8 +179,8 @@ impl KeyState {
             Err(error) if is_local_fault(&error) => ReadState::Done(Err(error.into())),
             Err(error) => {
                 match has_time && is_stall(&error) {
-                    true => self.stalled.push(self.replica.id),
-                    false => self.failed.push((self.replica.id, site.incarnation)),
+                    true => self.stalled.push(self.placement.id),
+                    false => self.failed.push((self.placement.id, site.incarnation)),
                 }
                 ReadState::Unread(error.into())
             }

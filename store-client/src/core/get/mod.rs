@@ -174,8 +174,8 @@ impl Get {
     ) {
         let state = &mut self.states[key];
         let has_time = now - self.began < self.timeout;
-        (self.round).handle_transfer(state.replica.site, &result, has_time);
-        let site = &self.round.located.sites[state.replica.site as usize];
+        (self.round).handle_transfer(state.placement.site, &result, has_time);
+        let site = &self.round.located.sites[state.placement.site as usize];
         let guard = Duration::from_micros(site.guard_micros);
         // The margin covers a clock here that runs slower than the master's.
         let is_guarded = now - self.round.hold.began < guard - guard / 64;
