@@ -190,7 +190,8 @@ pub(crate) async fn store_with(
     let options = options.replicas(replicas);
     for outcome in client.batch_put(&keys(seeds), pages, &options).await {
         let stored = outcome.result.unwrap();
-        assert!(matches!(stored, Stored::Written { replicas: made, .. } if made == replicas));
+        let is_whole = matches!(stored, Stored::Written { replicas: made, .. } if made == replicas);
+        assert!(is_whole, "{stored:?}");
     }
 }
 

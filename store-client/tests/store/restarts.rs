@@ -131,7 +131,8 @@ async fn calls_wait_for_a_killed_master_s_successor_and_find_the_store_as_it_was
     let (removed, (), (), _master) = tokio::join!(
         client.remove(key(2)),
         check_pages(client, 3..100),
-        store(client, 100..110, 2),
+        // One copy, since each donor takes puts again at the end of its own last guard.
+        store(client, 100..110, 1),
         restart
     );
     removed.unwrap();
