@@ -16,7 +16,7 @@ use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Engine, Region};
 
 use super::connection::{Connection, OPENING, PURPOSE, garbled};
-use super::messages::{FilesReply, Offer, OfferedDisk, Released, Request, VERSION};
+use super::messages::{FilesReply, OfferedDisk, Released, Request, TakeoverOffer, VERSION};
 use super::{TakeOverError, socket};
 use crate::core::Core;
 
@@ -59,13 +59,13 @@ pub struct Replacement {
 pub(crate) struct Pause {
     /// The id that the successor was offered.
     donor: u64,
-    export: Export,
+    export: CoreExport,
     released: oneshot::Sender<()>,
 }
 
 /// The sending of the core to one successor.
 #[derive(Debug)]
-struct Export {
+struct CoreExport {
     connection: Connection,
     core: Arc<Mutex<Core>>,
     started: Instant,
@@ -140,7 +140,7 @@ impl Predecessor {
         caller: &Caller,
         sockets: &[OwnedFd],
         turn: Arc<Semaphore>,
-    ) -> Result<Option<Export>, TakeOverError> {
+    ) -> Result<Option<CoreExport>, TakeOverError> {
         connection.answer(&self.offer()).await?;
         match caller.admit(&mut connection.0, PURPOSE).await {
             Ok(Opening {
@@ -185,7 +185,7 @@ impl Predecessor {
 
         tracing::info!("a successor is getting ready to take over");
         self.core.lock().start_export();
-        let mut export = Export {
+        let mut export = CoreExport {
             connection,
             core: self.core.clone(),
             started: self.started,
@@ -195,8 +195,8 @@ impl Predecessor {
         Ok(Some(export))
     }
 
-    fn offer(&self) -> Offer {
-        Offer {
+    fn offer(&self) -> TakeoverOffer {
+        TakeoverOffer {
             version: VERSION,
             donor: self.donor,
             address: self.engine.address().to_string(),
@@ -235,7 +235,7 @@ impl Pause {
     }
 }
 
-impl Export {
+impl CoreExport {
     async fn send_changes_until(&mut self, next: Request) -> io::Result<()> {
         while self.connection.next_of(&[Request::Changes, next]).await? != next {
             let changes = self.core.lock().export(self.started.elapsed());
@@ -246,7 +246,7 @@ impl Export {
     }
 }
 
-impl Drop for Export {
+impl Drop for CoreExport {
     fn drop(&mut self) {
         self.core.lock().end_export();
     }

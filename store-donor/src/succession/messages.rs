@@ -17,7 +17,7 @@ pub(super) const VERSION: u32 = 1;
 
 /// The first frame, by which a successor tells whether this is the donor that it is meant for.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(crate) struct Offer {
+pub(crate) struct TakeoverOffer {
     #[prost(uint32, tag = "1")]
     pub(crate) version: u32,
     #[prost(fixed64, tag = "2")]

@@ -14,7 +14,7 @@ use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, Memory, PeerAddress};
 
 use super::connection::{Connection, OPENING, PURPOSE};
-use super::messages::{FilesReply, Offer, Released, Request, VERSION};
+use super::messages::{FilesReply, Released, Request, TakeoverOffer, VERSION};
 use super::{TakeOverError, socket};
 use crate::core::{Changes, Core};
 use crate::leaving::JoinState;
@@ -30,7 +30,7 @@ const PORT_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Debug)]
 pub struct Successor {
     connection: Connection,
-    offer: Offer,
+    offer: TakeoverOffer,
     master: MasterAddress,
     engine: Engine,
     memory: Buffer,
@@ -158,14 +158,15 @@ async fn find(
     master: &MasterAddress,
     engine: &EngineConfig,
     config: &Config,
-) -> Result<(Connection, Offer), TakeOverError> {
+) -> Result<(Connection, TakeoverOffer), TakeOverError> {
     // The donor's host is as it was given, or as it was settled. With no master, only the first fits.
     let mut settled = engine.clone();
     settled.start_timeout = Duration::ZERO;
     let _ = settled.settle(Some(master)).await;
     let (mut fitting, mut mismatches) = (Vec::new(), Vec::new());
     for mut connection in socket::connect_to_all(master).into_iter().map(Connection) {
-        let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, connection.receive::<Offer>()).await else {
+        let Ok(Ok(offer)) = timeout(HANDSHAKE_TIMEOUT, connection.receive::<TakeoverOffer>()).await
+        else {
             mismatches.push("a node does not answer".to_owned());
             continue;
         };
@@ -187,7 +188,7 @@ async fn find(
     }
 }
 
-impl Offer {
+impl TakeoverOffer {
     fn host(&self) -> Option<String> {
         Some(self.address.parse::<PeerAddress>().ok()?.host().to_owned())
     }
