@@ -123,7 +123,9 @@ pub fn in_cluster(master: &str) -> String {
     let is_open = master.contains("://") && !is_named;
     let separator = if master.contains('?') { '&' } else { '?' };
     match env::var(CLUSTER_VARIABLE).unwrap_or_default().trim() {
-        cluster if is_open && !cluster.is_empty() => format!("{master}{separator}cluster={cluster}"),
+        cluster if is_open && !cluster.is_empty() => {
+            format!("{master}{separator}cluster={cluster}")
+        }
         _ => master.to_owned(),
     }
 }

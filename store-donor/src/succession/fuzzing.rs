@@ -6,7 +6,7 @@ use prost::Message;
 use tokio::net::UnixStream;
 
 use super::connection::Connection;
-use super::messages::{FilesReply, Offer};
+use super::messages::{FilesReply, TakeoverOffer};
 use crate::core::{Changes, Core};
 
 /// Reads each kind of answer in its turn. Each must be the same once it is sent on.
@@ -17,7 +17,7 @@ pub async fn receive_from_predecessor(stream: UnixStream) {
         }
     }
     let mut connection = Connection(stream);
-    reads_back::<Offer>(&mut connection).await;
+    reads_back::<TakeoverOffer>(&mut connection).await;
     reads_back::<FilesReply>(&mut connection).await;
     reads_back::<Changes>(&mut connection).await;
 }
