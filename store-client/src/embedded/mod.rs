@@ -59,25 +59,19 @@ impl EmbeddedStore {
         let (engine, name, claim) = start::engine(&config).await?;
         let shared = config.shared_engine.as_ref().map(Engine::incarnation);
         let is_engine_shared = shared == Some(engine.incarnation());
-        match Self::join(&engine, name, config).await {
-            Ok(mut store) => {
-                (store.is_engine_shared, store.claim_and_port.get_mut().0) =
-                    (is_engine_shared, claim);
-                Ok(store)
-            }
-            Err(error) => {
-                if !is_engine_shared {
-                    engine.shutdown().await;
-                }
-                Err(error)
-            }
+        let joined = Self::join(&engine, name, claim, config, is_engine_shared).await;
+        if joined.is_err() && !is_engine_shared {
+            engine.shutdown().await;
         }
+        joined
     }
 
     async fn join(
         engine: &Engine,
         name: String,
+        claim: Option<NameClaim>,
         config: EmbeddedConfig,
+        is_engine_shared: bool,
     ) -> Result<Self, OpenError> {
         let (mut master, mut client, mut donor) = (config.master, config.client, config.donor);
         let pool = BufferPool::new(config.staging_bytes).map_err(Error::from)?;
@@ -115,8 +109,8 @@ impl EmbeddedStore {
             name,
             donor,
             hand_over_timeout: config.hand_over_timeout,
-            is_engine_shared: false,
-            claim_and_port: Mutex::new((None, exporter)),
+            is_engine_shared,
+            claim_and_port: Mutex::new((claim, exporter)),
         })
     }
 

@@ -11,9 +11,8 @@ use pyo3::{
     prelude::*,
     types::{PyBytes, PyString},
 };
-use store_client::{Pin, PutOptions, Result, embedded::EmbeddedStore};
-
-use super::codes::invalid;
+use store_client::{Error, Pin, PutOptions, Result, embedded::EmbeddedStore};
+use transfer_engine::TransferError;
 
 /// A list for each key.
 pub(super) type Lists<T> = Vec<Vec<T>>;
@@ -162,6 +161,11 @@ impl PutSettings {
             _ => options,
         })
     }
+}
+
+/// The caller's mistake.
+pub(super) fn invalid(reason: impl Into<String>) -> Error {
+    TransferError::Invalid(reason.into()).into()
 }
 
 /// Fails unless each of the `lists` is as long as that of the keys.

@@ -5,7 +5,6 @@ use std::mem;
 use pyo3::prelude::*;
 use store_client::{Error, Result, embedded::codes::of_call};
 use tracing::Level;
-use transfer_engine::TransferError;
 
 use super::arguments::Keys;
 use crate::logging;
@@ -16,10 +15,8 @@ const LOGGED_KEY_BYTES: usize = 200;
 /// A result for each key, or the one error of them all.
 pub(super) type PerKey<T> = Result<Vec<Result<T>>>;
 
-/// The caller's mistake.
-pub(super) fn invalid(reason: impl Into<String>) -> Error {
-    TransferError::Invalid(reason.into()).into()
-}
+/// A length, a count or a zero for each key, or else its code.
+pub(super) type Numbers = PyResult<Vec<i64>>;
 
 pub(super) fn each<T, U>(results: Vec<Result<T>>, show: impl Fn(T) -> U) -> PerKey<U> {
     Ok(results.into_iter().map(|it| it.map(&show)).collect())
@@ -31,12 +28,7 @@ pub(super) fn number(py: Python<'_>, call: &str, result: Result<i64>) -> PyResul
 }
 
 /// The number that a call gives for each key, or its error's code.
-pub(super) fn numbers(
-    py: Python<'_>,
-    call: &str,
-    keys: &Keys,
-    results: PerKey<i64>,
-) -> PyResult<Vec<i64>> {
+pub(super) fn numbers(py: Python<'_>, call: &str, keys: &Keys, results: PerKey<i64>) -> Numbers {
     convert(py, call, keys, results, |it| it.unwrap_or_else(|code| code))
 }
 

@@ -23,7 +23,7 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transfer_engine::{Access, Buffer, TransferError};
 
-use super::codes::{self, invalid};
+use super::{arguments::invalid, codes};
 use crate::{
     engine::TransferEngine, logging, memory::Loan, node::Node, process::PerProcess, runtime,
 };

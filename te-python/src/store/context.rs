@@ -15,10 +15,9 @@ use rustix::event::{EventfdFlags, eventfd};
 use store_client::{Completions, Token};
 
 use super::{
-    Store,
     arguments::{Keys, Ranges},
     codes::{self, PerKey},
-    slot::Slot,
+    slot::{Slot, Store},
     transfers,
 };
 use crate::{process_bound::ProcessBound, runtime};
@@ -146,16 +145,18 @@ impl Drop for GetQueue {
     }
 }
 
+type Finished = (Keys, PerKey<i64>);
+
 /// Calls of a store like any other, so a close stops each and leaves its result to be collected.
 #[derive(Debug)]
-struct Gets(ProcessBound<Arc<Completions<(Keys, PerKey<i64>)>>>);
+struct Gets(ProcessBound<Arc<Completions<Finished>>>);
 
 impl Gets {
     fn new(limit: usize) -> Self {
         Self(ProcessBound::new(Arc::new(Completions::new(limit))))
     }
 
-    fn get(&self) -> PyResult<&Arc<Completions<(Keys, PerKey<i64>)>>> {
+    fn get(&self) -> PyResult<&Arc<Completions<Finished>>> {
         self.0.get().map_err(unusable)
     }
 

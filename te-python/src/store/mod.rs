@@ -21,10 +21,10 @@ use store_client::{RemoveOptions, Result};
 pub(crate) use self::connection::close_all;
 use self::{
     arguments::{Keys, Lists, PutSettings, Ranges},
-    codes::each,
+    codes::{Numbers, each},
     connection::{Connection, Settings},
     context::AsyncGetContext,
-    slot::Slot,
+    slot::Store,
     values::{Part, Value},
 };
 
@@ -45,14 +45,6 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
 fn parse_size(text: &str) -> Option<i64> {
     store_donor::mooncake::parse_size(text)?.try_into().ok()
 }
-
-/// The base of `MooncakeDistributedStore`. Its contexts share the slot, and so keep it open.
-#[pyclass(frozen, subclass, module = "kvferry._native")]
-#[derive(Debug)]
-struct Store(Arc<Slot>);
-
-/// A length, a count or a zero for each key, or else its code.
-type Numbers = PyResult<Vec<i64>>;
 
 #[pymethods]
 impl Store {

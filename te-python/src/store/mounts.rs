@@ -6,7 +6,11 @@ use pyo3::prelude::*;
 use store_donor::{Backing, MountId};
 use transfer_engine::MemoryLocation;
 
-use super::{Store, codes::invalid, connection::Call, slot::Work};
+use super::{
+    arguments::invalid,
+    connection::Call,
+    slot::{Store, Work},
+};
 use crate::logging;
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

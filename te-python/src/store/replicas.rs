@@ -5,7 +5,11 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use pyo3::prelude::*;
 use store_client::{Result, Stat, TaskId, TaskStatus};
 
-use super::{Numbers, Store, arguments::Keys, codes};
+use super::{
+    arguments::Keys,
+    codes::{self, Numbers},
+    slot::Store,
+};
 
 /// A copy's segment, the name of its engine, its length, and its address unless it is on disk.
 type Described = (String, String, usize, Option<u64>);

@@ -11,11 +11,16 @@ use store_client::{Error, Result, embedded::codes::of_open};
 use tokio::runtime::Handle;
 
 use super::{
-    arguments::Keys,
-    codes::{self, invalid},
+    arguments::{Keys, invalid},
+    codes::{self, Numbers},
     connection::{Call, Connection, Settings},
 };
 use crate::{logging, process_bound::ProcessBound, runtime};
+
+/// The base of `MooncakeDistributedStore`. Its contexts share the slot, and so keep it open.
+#[pyclass(frozen, subclass, module = "kvferry._native")]
+#[derive(Debug)]
+pub(super) struct Store(pub(super) Arc<Slot>);
 
 /// It belongs to the process that first opens it. Dropping it closes the connection.
 #[derive(Debug, Default)]
@@ -121,7 +126,7 @@ impl Slot {
         name: &str,
         keys: Keys,
         work: impl FnOnce(Call, Keys) -> F,
-    ) -> PyResult<Vec<i64>> {
+    ) -> Numbers {
         let results = self.run(py, |call| work(call, keys.clone()))?;
         codes::numbers(py, name, &keys, results)
     }

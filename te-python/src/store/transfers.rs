@@ -7,8 +7,8 @@ use tokio::task::spawn_blocking;
 use transfer_engine::Buffer;
 
 use super::{
-    arguments::{Keys, Lists, PutSettings, Ranges, check_count, check_shape},
-    codes::{PerKey, each, invalid},
+    arguments::{Keys, Lists, PutSettings, Ranges, check_count, check_shape, invalid},
+    codes::{PerKey, each},
     connection::Call,
     values::Part,
 };
