@@ -59,21 +59,25 @@ fn promtool_accepts_the_scrape_config_and_the_alerts_fire_when_they_should() {
 // Puts and gets for ever, with an exporter that starts after the client.
 te_testkit::role!(busy_client);
 fn busy_client(args: &[String]) {
+    const BATCH: usize = 8;
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let engine = Engine::start(EngineConfig::default()).await.unwrap();
-        let mut page = Buffers::from(engine.allocate(4096, Access::Local).await.unwrap());
+        let memory = engine.allocate(BATCH * 4096, Access::Local).await.unwrap();
+        let mut pages = Vec::from_iter(memory.into_chunks(4096).map(Buffers::from));
         let client = Client::connect(engine, &args[0], Default::default())
             .await
             .unwrap();
         let _exporter = te_metrics::serve(([127, 0, 0, 1], 0)).unwrap();
         let mut pace = tokio::time::interval(Duration::from_millis(20));
         pace.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        for turn in 0..u64::MAX {
-            let key = turn.to_be_bytes();
-            page = client.put(key, page).await.buffers;
-            page = client.get(key, page).await.buffers;
+        for first in (0..usize::MAX).step_by(BATCH) {
+            let keys = Vec::from_iter((first..first + BATCH).map(usize::to_be_bytes));
+            let puts = client.batch_put(&keys, pages, &Default::default()).await;
+            pages = puts.into_iter().map(|it| it.buffers).collect();
+            let gets = client.batch_get(&keys, pages).await;
+            pages = gets.into_iter().map(|it| it.buffers).collect();
             // The master makes no estimate before it has seen some thousand blocks.
-            if turn > 4096 {
+            if first > 4096 {
                 pace.tick().await;
             }
         }

@@ -103,3 +103,42 @@ async fn exchange(
     });
     (answered.await).map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)
 }
+
+#[cfg(test)]
+mod tests {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    use super::*;
+    use crate::{Admission, auth::Secret};
+
+    /// The answer to a PUT with these `headers`, from a program that echoes what it is sent.
+    async fn put(secret: Option<&str>, headers: &str) -> String {
+        let secret = secret.map(|it| Secret::new(it).unwrap());
+        let admission = Admission::new(&secret, &Default::default());
+        let listener = Listener::bind(crate::http::port("the port"), "127.0.0.1:0", admission);
+        let listener = listener.await.unwrap();
+        let mut stream = (crate::connect(listener.local_addr().unwrap()).await).unwrap();
+        let (sender, mut exchanges) = mpsc::unbounded_channel();
+        tokio::spawn(forward(listener, sender));
+        tokio::spawn(async move {
+            let exchange = exchanges.recv().await.unwrap();
+            let echo = format!("{} {} {:?}", exchange.method, exchange.path, exchange.body);
+            exchange.respond(201, "text/plain", echo.into());
+        });
+        let request = format!("PUT /a%20b HTTP/1.1\r\n{headers}Content-Length: 1\r\n\r\nx");
+        stream.write_all(request.as_bytes()).await.unwrap();
+        let mut answer = String::new();
+        stream.read_to_string(&mut answer).await.unwrap();
+        answer
+    }
+
+    #[tokio::test]
+    async fn only_a_request_that_is_let_in_reaches_the_program() {
+        let answer = put(None, "").await;
+        assert!(answer.starts_with("HTTP/1.1 201") && answer.ends_with("PUT /a%20b b\"x\""));
+        let answer = put(None, "Origin: http://a.example\r\n").await;
+        assert!(answer.starts_with("HTTP/1.1 403"), "{answer}");
+        let answer = put(Some("correct horse battery staple"), "").await;
+        assert!(answer.starts_with("HTTP/1.1 401") && answer.contains("Digest realm"));
+    }
+}
