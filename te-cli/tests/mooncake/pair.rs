@@ -60,7 +60,7 @@ impl Pair {
     pub(crate) async fn exchange_everything(&mut self) {
         let peer = self.open().await;
         assert_eq!(peer.incarnation(), None);
-        // After a crash, Mooncake lists the buffers of its last life before its own.
+        // After a crash, Mooncake lists the buffers of its last incarnation before its own.
         let offered = &peer.descriptor().buffers;
         assert!(offered.iter().any(|buffer| buffer.addr == self.their_pool));
         assert_eq!(
