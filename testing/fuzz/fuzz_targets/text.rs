@@ -62,19 +62,17 @@ fn keeps_its_tls<T: FromStr + Display>(text: &str) {
         return;
     };
     let typed = text.to_ascii_lowercase();
-    // A login or a cluster's name may hold anything, and a login is not shown.
-    let is_bare = !typed.contains('@') && !typed.contains("cluster=");
-    if is_bare && (shown.starts_with("redis") || shown.starts_with("etcd://")) {
-        let signs = [
-            "rediss://",
-            "https://",
-            "?cacert=",
-            "&cacert=",
-            "?key=",
-            "&key=",
-        ];
-        let is_tls = |it: &str| signs.iter().any(|sign| it.contains(sign));
-        assert_eq!(is_tls(&shown), is_tls(&typed));
+    let typed = typed.trim_start_matches(|it: char| !it.is_ascii_alphanumeric());
+    let asks_for_tls = match shown.split_once("://") {
+        Some(("redis" | "rediss", _)) => typed.starts_with("rediss://"),
+        Some(("etcd", _)) => typed.split('?').next().unwrap().contains("https://"),
+        _ => return,
+    };
+    let has_tls = shown.starts_with("rediss://") || shown.starts_with("etcd://https://");
+    assert_eq!(has_tls, asks_for_tls);
+    assert!(has_tls || !typed.contains('?') || typed.contains("?cluster="));
+    // A login is not shown.
+    if !typed.contains('@') {
         reads_back::<T>(text);
     }
 }
