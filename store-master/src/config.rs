@@ -7,7 +7,7 @@ use metadata::MasterAddress;
 use store_protocol::limits::{MAX_SOFT_PIN, MAX_TENANTS};
 use store_protocol::{DiskGrant, Tenant};
 
-use crate::{Error, KvEvents, Secret, TrustedNetworks};
+use crate::{Error, Secret, TrustedNetworks};
 
 /// A master's settings. Start from [`Config::default`] and change fields.
 #[derive(Clone, Debug)]
@@ -130,6 +130,57 @@ impl Watermark {
     }
 }
 
+/// The settings of a master's [KV events](Config::kv_events).
+///
+/// Each ZeroMQ SUB socket that connects is told of every readable key, and then of each change.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct KvEvents {
+    /// The `host:port` to listen on, where port 0 picks a free one.
+    pub address: String,
+    /// The name of this store in every event.
+    pub backend_id: String,
+    /// Whether events name their key. If false, only keys that are numbers are told. Default: true.
+    pub emit_object_key: bool,
+    /// Whether events also have the fields of vLLM's and SGLang's. Default: true.
+    pub emit_legacy_compat: bool,
+    /// The changes by which a subscriber may lag before it is told everything anew. They take at
+    /// most 256 MiB. Default: 65,536.
+    pub queue_capacity: usize,
+    /// Must be true beside a [secret](Config::secret). Routers cannot prove that, so whoever
+    /// is on a trusted network learns the keys of all tenants. Default: false.
+    pub is_public: bool,
+    /// Repeated in every event. Default: none.
+    pub model_name: Option<String>,
+    /// The same.
+    pub block_size: Option<u32>,
+    /// The same.
+    pub additional_salt: Option<String>,
+    /// The same.
+    pub lora_name: Option<String>,
+    /// The same.
+    pub dp_rank: Option<u32>,
+}
+
+impl KvEvents {
+    /// The default settings, with the two that have no default.
+    pub fn new(address: impl Into<String>, backend_id: impl Into<String>) -> Self {
+        Self {
+            address: address.into(),
+            backend_id: backend_id.into(),
+            emit_object_key: true,
+            emit_legacy_compat: true,
+            queue_capacity: 1 << 16,
+            is_public: false,
+            model_name: None,
+            block_size: None,
+            additional_salt: None,
+            lora_name: None,
+            dp_rank: None,
+        }
+    }
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -170,7 +221,7 @@ impl Config {
     }
 
     /// The silence after which a donor counts as absent.
-    pub(crate) fn patience(&self) -> Duration {
+    pub(crate) fn absence_timeout(&self) -> Duration {
         self.guard.max(Duration::from_secs(1))
     }
 
@@ -194,12 +245,8 @@ impl Config {
             let is_valid = (Duration::from_millis(10)..=DAY).contains(&value);
             check(is_valid, setting, "between 10 ms and 24 h")?;
         }
-        let outlasts_heartbeats = self.donor_timeout >= 4 * self.tick();
-        check(
-            outlasts_heartbeats,
-            "donor_timeout",
-            "at least 1 s, or half the guard",
-        )?;
+        let is_valid = self.donor_timeout >= 4 * self.tick();
+        check(is_valid, "donor_timeout", "at least 1 s, or half the guard")?;
         let is_valid = self.election.is_none() || self.roster_file.is_none();
         let expected = "left out with an election, whose store keeps the roster";
         check(is_valid, "roster_file", expected)?;
@@ -214,24 +261,15 @@ impl Config {
         let expected = "a share above 0 and at most 1, with a ratio between 0 and that";
         check(is_valid, "watermark", expected)?;
         if let Some(events) = &self.kv_events {
+            let is_valid = events.is_public || self.secret.is_none();
             let expected = "true beside a secret, which subscribers cannot prove";
-            check(
-                events.is_public || self.secret.is_none(),
-                "kv_events.is_public",
-                expected,
-            )?;
-            check(
-                events.queue_capacity > 0,
-                "kv_events.queue_capacity",
-                "at least 1",
-            )?;
+            check(is_valid, "kv_events.is_public", expected)?;
+            let is_valid = events.queue_capacity > 0;
+            check(is_valid, "kv_events.queue_capacity", "at least 1")?;
         }
         self.quotas.iter().try_for_each(validate_quotas)?;
-        check(
-            self.index_budget >= 1 << 10,
-            "index_budget",
-            "at least 1 KiB",
-        )
+        let is_valid = self.index_budget >= 1 << 10;
+        check(is_valid, "index_budget", "at least 1 KiB")
     }
 }
 

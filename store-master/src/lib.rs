@@ -34,9 +34,10 @@ mod roster_file;
 mod roster_format;
 mod server;
 
-pub use config::{Config, Quotas, TaskLimits, Watermark};
-pub use events::{KvEventCounts, KvEvents};
-pub use master::{Master, Namespace, Segment, Stat, UnfinishedRemoval};
+pub use self::core::{Segment, Stat};
+pub use config::{Config, KvEvents, Quotas, TaskLimits, Watermark};
+pub use events::KvEventCounts;
+pub use master::{Master, Namespace, UnfinishedRemoval};
 pub use metadata::MasterAddress;
 pub use store_protocol::{
     Blocks, ClientReport, DiskGrant, DonorReport, Estimate, InvalidTenant, Miss, Report, Tenant,

@@ -10,7 +10,7 @@ use tokio::sync::watch;
 use transport_core::PeerAddress;
 
 use crate::config::validate_quotas;
-use crate::core::{Core, Event};
+use crate::core::{Core, Event, Segment, Stat};
 use crate::events;
 use crate::office::Office;
 use crate::roster_file::RosterFile;
@@ -301,26 +301,4 @@ impl Namespace<'_> {
 pub struct UnfinishedRemoval {
     /// How many objects are known to have gone.
     pub removed: u64,
-}
-
-/// The memory lent under one name.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Segment {
-    /// The name of the donor's engine. Donors that share a name add up.
-    pub name: String,
-    /// Its size in bytes.
-    pub capacity: u64,
-    /// The bytes of it that are not free.
-    pub used: u64,
-}
-
-/// What the master knows of a value.
-#[derive(Clone, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Stat {
-    /// Its length in bytes.
-    pub len: u64,
-    /// The segment of each copy.
-    pub segments: Vec<String>,
 }

@@ -1,6 +1,6 @@
 //! What clients ask of the master, and its answers.
 
-use crate::{Id, Keys, Objects, PinAndGroup, Site, Status};
+use crate::{Id, Keys, Objects, PinAndGroup, Pinning, Site, Status};
 
 /// Asks which keys have a value, and leases those. Answered with [`Statuses`].
 #[derive(Clone, PartialEq, Eq, prost::Message)]
@@ -90,20 +90,6 @@ pub struct Inheritance {
     /// That value's pin and group, as far as the upsert names no others.
     #[prost(message, required, tag = "2")]
     pub pin_and_group: PinAndGroup,
-}
-
-/// The pin that a put asks for.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
-#[repr(i32)]
-pub enum Pinning {
-    /// That of the value that it replaces, if any.
-    Inherited = 0,
-    /// None.
-    Unpinned = 1,
-    /// Evicted last, for a time.
-    Soft = 2,
-    /// Never evicted.
-    Hard = 3,
 }
 
 /// Reports a put's writes. Answered, once the donors have committed, with the [`Statuses`] of all

@@ -30,18 +30,18 @@ mod roster;
 mod tenant;
 
 pub use calls::{
-    CallRef, Exists, Heartbeat, Inheritance, Located, Lookup, Pinning, PutEnd, PutParams, PutStart,
-    Remove, Statuses, Sweep, Swept, Usage, UsageQuery,
+    CallRef, Exists, Heartbeat, Inheritance, Located, Lookup, PutEnd, PutParams, PutStart, Remove,
+    Statuses, Sweep, Swept, Usage, UsageQuery,
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
 pub use handshake::{Caller, DiskGrant, Hello, VERSION, Welcome, accept, dial, refuse};
 pub use keys::Keys;
 pub use located::Objects;
-pub use objects::{Extent, Id, Object, Placement, Site, Status};
+pub use objects::{Extent, Id, Object, PinAndGroup, Pinning, Placement, Site, Status};
 pub use orders::{
     Ack, Commit, DiskOffer, Fetch, Fetched, Join, Joined, Leave, Left, Load, ManifestPage, Orders,
-    PinAndGroup, Spill, Synced, TenantKey, WithdrawDisk,
+    Spill, Synced, TenantKey, WithdrawDisk,
 };
 pub use ping::{Ping, Pong, Readiness};
 pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskState};

@@ -81,6 +81,34 @@ impl From<Status> for Object {
     }
 }
 
+/// An object's pin and group.
+#[derive(Clone, PartialEq, Eq, prost::Message)]
+pub struct PinAndGroup {
+    /// Its pin.
+    #[prost(enumeration = "Pinning", tag = "1")]
+    pub pinning: i32,
+    /// What is left of a soft pin.
+    #[prost(uint64, tag = "2")]
+    pub soft_pin_micros: u64,
+    /// Its group's id, or empty.
+    #[prost(bytes = "vec", tag = "3")]
+    pub group: Vec<u8>,
+}
+
+/// The pin that a put asks for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
+#[repr(i32)]
+pub enum Pinning {
+    /// That of the value that it replaces, if any.
+    Inherited = 0,
+    /// None.
+    Unpinned = 1,
+    /// Evicted last, for a time.
+    Soft = 2,
+    /// Never evicted.
+    Hard = 3,
+}
+
 /// One copy of an object.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Placement {

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Amendment, DonorIdentity, Extent, Id, Pinning, Site};
+use crate::{Amendment, DonorIdentity, Extent, Id, PinAndGroup, Site};
 
 /// Offers memory. The master sends [`Orders`] from then on, and [`Joined`] once its index and the
 /// donor's manifest agree.
@@ -292,20 +292,6 @@ impl Commit {
                 .as_ref()
                 .map_or(0, |pin_and_group| pin_and_group.group.len())
     }
-}
-
-/// An object's pin and group.
-#[derive(Clone, PartialEq, Eq, prost::Message)]
-pub struct PinAndGroup {
-    /// Its pin.
-    #[prost(enumeration = "Pinning", tag = "1")]
-    pub pinning: i32,
-    /// What is left of a soft pin.
-    #[prost(uint64, tag = "2")]
-    pub soft_pin_micros: u64,
-    /// Its group's id, or empty.
-    #[prost(bytes = "vec", tag = "3")]
-    pub group: Vec<u8>,
 }
 
 /// A part of a donor's manifest. The pages of one connection go through it once, oldest copy first.

@@ -6,12 +6,12 @@ use std::time::Duration;
 
 use store_protocol::{Blocks, Estimate, Traffic, micros};
 
-use super::policy::shadows::{Misses, OWN_SIZE, SIZES};
+use super::policy::{Misses, OWN_SIZE, SIZES};
 
 /// With fewer blocks than this, an estimate from a sample of them would be noise.
 const MIN_ESTIMATED_BLOCKS: u64 = 4096;
 
-pub(super) struct Meter {
+pub(crate) struct Meter {
     counts: Traffic,
     lately: Series,
     hour: Series,
@@ -25,7 +25,7 @@ struct Series {
 }
 
 impl Meter {
-    pub(super) fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             counts: Traffic::default(),
             lately: Series::new(Duration::from_secs(1), 10),
@@ -33,17 +33,17 @@ impl Meter {
         }
     }
 
-    pub(super) fn blocks(&mut self) -> &mut Blocks {
+    pub(crate) fn blocks(&mut self) -> &mut Blocks {
         &mut self.counts.blocks
     }
 
-    pub(super) fn count_exists(&mut self, keys: usize, hits: usize) {
+    pub(crate) fn count_exists(&mut self, keys: usize, hits: usize) {
         self.counts.exists_keys += keys as u64;
         self.counts.exists_hits += hits as u64;
     }
 
     /// Counts a get of `keys` keys, given the length of each value found.
-    pub(super) fn count_get(&mut self, keys: usize, lens: impl Iterator<Item = u64>) {
+    pub(crate) fn count_get(&mut self, keys: usize, lens: impl Iterator<Item = u64>) {
         self.counts.get_keys += keys as u64;
         for len in lens {
             self.counts.get_hits += 1;
@@ -51,27 +51,27 @@ impl Meter {
         }
     }
 
-    pub(super) fn count_put(&mut self, len: u64) {
+    pub(crate) fn count_put(&mut self, len: u64) {
         self.counts.put_bytes = self.counts.put_bytes.wrapping_add(len);
     }
 
-    pub(super) fn sample_if_due(&mut self, now: Duration, misses: Misses) {
+    pub(crate) fn sample_if_due(&mut self, now: Duration, misses: Misses) {
         let total = self.total(now);
         self.lately.sample_if_due(total, misses);
         self.hour.sample_if_due(total, misses);
     }
 
-    pub(super) fn total(&self, now: Duration) -> Traffic {
+    pub(crate) fn total(&self, now: Duration) -> Traffic {
         let mut total = self.counts;
         total.micros = micros(now);
         total
     }
 
-    pub(super) fn recent(&self, now: Duration) -> Traffic {
+    pub(crate) fn recent(&self, now: Duration) -> Traffic {
         self.total(now).since(&self.lately.samples[0].0)
     }
 
-    pub(super) fn history(&self, now: Duration) -> Vec<Traffic> {
+    pub(crate) fn history(&self, now: Duration) -> Vec<Traffic> {
         let starts = self.hour.samples.iter().map(|(total, _)| *total);
         let ends = starts.clone().skip(1).chain([self.total(now)]);
         starts
@@ -82,7 +82,7 @@ impl Meter {
 
     /// The true hits of the last hour, and what each shadow had more or fewer than the one of the
     /// store's own size.
-    pub(super) fn capacity_curve(&self, misses: Misses, capacity: u64) -> Vec<Estimate> {
+    pub(crate) fn capacity_curve(&self, misses: Misses, capacity: u64) -> Vec<Estimate> {
         let (start, missed_before) = &self.hour.samples[0];
         let blocks = self.counts.blocks.since(&start.blocks);
         if blocks.needed() < MIN_ESTIMATED_BLOCKS {

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use serde::Serialize;
 
-use super::{KvEvents, zmtp};
+use super::zmtp;
+use crate::KvEvents;
 use crate::core::{Change, ChangePage, Medium};
 
 const MAX_MESSAGE_EVENTS: usize = 64;

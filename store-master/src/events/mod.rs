@@ -13,63 +13,12 @@ use parking_lot::Mutex;
 use te_net::{Admission, Listener, PortSpec};
 
 use crate::server::Server;
-use crate::{Config, Error};
+use crate::{Config, Error, KvEvents};
 
 const EVENTS_PORT: PortSpec = PortSpec {
     name: "the port for KV events",
     max_connections: 256,
 };
-
-/// The settings of a master's [KV events](Config::kv_events).
-///
-/// Each ZeroMQ SUB socket that connects is told of every readable key, and then of each change.
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct KvEvents {
-    /// The `host:port` to listen on, where port 0 picks a free one.
-    pub address: String,
-    /// The name of this store in every event.
-    pub backend_id: String,
-    /// Whether events name their key. If false, only keys that are numbers are told. Default: true.
-    pub emit_object_key: bool,
-    /// Whether events also have the fields of vLLM's and SGLang's. Default: true.
-    pub emit_legacy_compat: bool,
-    /// The changes by which a subscriber may lag before it is told everything anew. They take at
-    /// most 256 MiB. Default: 65,536.
-    pub queue_capacity: usize,
-    /// Must be true beside a [secret](Config::secret). Routers cannot prove that, so whoever
-    /// is on a trusted network learns the keys of all tenants. Default: false.
-    pub is_public: bool,
-    /// Repeated in every event. Default: none.
-    pub model_name: Option<String>,
-    /// The same.
-    pub block_size: Option<u32>,
-    /// The same.
-    pub additional_salt: Option<String>,
-    /// The same.
-    pub lora_name: Option<String>,
-    /// The same.
-    pub dp_rank: Option<u32>,
-}
-
-impl KvEvents {
-    /// The default settings, with the two that have no default.
-    pub fn new(address: impl Into<String>, backend_id: impl Into<String>) -> Self {
-        Self {
-            address: address.into(),
-            backend_id: backend_id.into(),
-            emit_object_key: true,
-            emit_legacy_compat: true,
-            queue_capacity: 1 << 16,
-            is_public: false,
-            model_name: None,
-            block_size: None,
-            additional_salt: None,
-            lora_name: None,
-            dp_rank: None,
-        }
-    }
-}
 
 /// What a master has published since it started, summed over its subscribers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -5,31 +5,25 @@ use std::time::Duration;
 use store_protocol::Join;
 
 use super::Catalog;
-use crate::core::CallId;
-use crate::core::donors::DonorId;
+use crate::core::ids::{CallId, DonorId};
 
 impl Catalog {
-    pub(in crate::core) fn add_donor(
-        &mut self,
-        call: CallId,
-        join: Join,
-        now: Duration,
-    ) -> DonorId {
+    pub(crate) fn add_donor(&mut self, call: CallId, join: Join, now: Duration) -> DonorId {
         let donor = self.donors.insert(call, join, &mut self.hosts, now);
-        self.pool.insert(donor);
+        self.sampler.insert(donor);
         self.measure();
         donor
     }
 
     /// The donor takes puts from now on.
-    pub(in crate::core) fn welcome_donor(&mut self, donor: DonorId) {
-        self.pool.suggest(donor);
+    pub(crate) fn welcome_donor(&mut self, donor: DonorId) {
+        self.sampler.suggest(donor);
         self.hosts[self.donors[donor].host].donors.suggest(donor);
     }
 
     /// Takes out a donor that no copy refers to.
-    pub(in crate::core) fn remove_donor(&mut self, donor: DonorId) {
-        self.pool.remove(donor);
+    pub(crate) fn remove_donor(&mut self, donor: DonorId) {
+        self.sampler.remove(donor);
         for copies in self.still_read.values_mut() {
             copies.retain(|it| it.donor != donor);
         }
@@ -37,7 +31,7 @@ impl Catalog {
     }
 
     /// Tells the quotas and the shadows what the donors lend that are here or expected back.
-    pub(in crate::core) fn measure(&mut self) {
+    pub(crate) fn measure(&mut self) {
         let (mut memory, mut disks) = (0, 0);
         for (_, donor) in self.donors.iter().filter(|(_, it)| !it.is_expelled()) {
             (memory, disks) = (memory + donor.capacity(), disks + donor.disk.capacity());

@@ -3,13 +3,13 @@
 use smallvec::SmallVec;
 
 use super::Catalog;
-use crate::core::allocator::footprint;
-use crate::core::index::{Object, Phase, Replicas, Slot};
-use crate::core::pins::Pin;
+use crate::core::ids::Slot;
+use crate::core::objects::{Object, Phase, Pin, Replicas};
+use crate::core::space::footprint;
 
 /// What a put that needs room can expect of an object's space.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::core) enum EvictionState {
+pub(crate) enum EvictionState {
     Evictable {
         is_soft_pinned: bool,
     },
@@ -24,12 +24,12 @@ pub(in crate::core) enum EvictionState {
 }
 
 impl Catalog {
-    pub(in crate::core) fn eviction_state(&self, slot: Slot) -> EvictionState {
+    pub(crate) fn eviction_state(&self, slot: Slot) -> EvictionState {
         EvictionState::of(&self.index[slot], self.evict_soft_pinned)
     }
 
     /// Every change to the copies of an object goes through here.
-    pub(in crate::core) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
+    pub(crate) fn edit_replicas(&mut self, slot: Slot, edit: impl FnOnce(&mut Replicas)) {
         let holders =
             |it: &Object| SmallVec::<[_; 4]>::from_iter(it.memory_replicas().map(|it| it.donor));
         let (before, held_by) = (self.eviction_state(slot), holders(&self.index[slot]));
@@ -103,9 +103,9 @@ impl Catalog {
             {
                 match after {
                     EvictionState::Evictable { .. } | EvictionState::Kept { is_movable: true } => {
-                        _ = donor.twins.insert(slot)
+                        _ = donor.also_on_disk.insert(slot)
                     }
-                    _ => _ = donor.twins.remove(&slot),
+                    _ => _ = donor.also_on_disk.remove(&slot),
                 }
             }
             match before {
@@ -119,7 +119,7 @@ impl Catalog {
                     account.kept_bytes -= object.len;
                     donor.kept_for_readers_bytes -= for_readers(is_movable);
                     if is_movable && self.has_disks {
-                        donor.movable.remove(slot);
+                        donor.spill_candidates.remove(slot);
                     }
                 }
                 EvictionState::Busy | EvictionState::OnDisk => {}
@@ -135,7 +135,7 @@ impl Catalog {
                     account.kept_bytes += object.len;
                     donor.kept_for_readers_bytes += for_readers(is_movable);
                     if is_movable && self.has_disks {
-                        donor.movable.insert(slot);
+                        donor.spill_candidates.insert(slot);
                     }
                 }
                 EvictionState::Busy | EvictionState::OnDisk => {}

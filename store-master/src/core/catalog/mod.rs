@@ -1,8 +1,13 @@
 //! An object, from its reservation to the freeing of its space.
 
 mod capacity;
+mod eviction;
 mod eviction_state;
-mod feed;
+mod kv_events;
+mod manifest;
+mod placement;
+mod quotas;
+mod spill;
 
 use std::collections::BTreeMap;
 use std::num::NonZero;
@@ -16,75 +21,70 @@ use store_protocol::{
     TenantKey, micros,
 };
 
-pub(super) use self::eviction_state::EvictionState;
-use self::feed::Feed;
-use super::contests::Contests;
-use super::donors::{DonorId, Donors};
-use super::groups::{GroupId, Groups};
-use super::hosts::Hosts;
-use super::index::{Hashed, Index, Object, Phase, Replica, Replicas, Slot};
-use super::list::List;
-use super::pins::{Pin, SoftPins};
+pub(crate) use self::placement::{NewObject, PlacementOptions, Targets};
+use super::donors::{DonorSampler, Donors, Hosts};
+use super::ids::{DonorId, Ids, Slot};
+use super::objects::{
+    ChangeFeed, GroupId, Groups, Hashed, InPlaceUpserts, Index, Item, Key, Object, Phase, Pin,
+    Replica, Replicas, SlotList, SoftPins, TenantId, Tenants,
+};
 use super::policy::Policy;
-use super::pool::Pool;
-use super::tenants::{Key, TenantId, Tenants};
 use crate::Config;
 
-/// One key of a batch: its object, or why it has none.
-pub(super) type Item = Result<Slot, Status>;
-
 /// Keeps the index, the eviction policy and the donors' accounts in step.
-pub(super) struct Catalog {
-    pub(super) index: Index,
-    pub(super) donors: Donors,
-    pub(super) pool: Pool,
-    pub(super) hosts: Hosts,
-    pub(super) tenants: Tenants,
-    pub(super) policy: Policy,
-    pub(super) evicted: Evicted,
+pub(crate) struct Catalog {
+    pub(crate) ids: Ids,
+    pub(crate) index: Index,
+    pub(crate) donors: Donors,
+    pub(crate) sampler: DonorSampler,
+    pub(crate) hosts: Hosts,
+    pub(crate) tenants: Tenants,
+    pub(crate) policy: Policy,
+    pub(crate) evicted: Evicted,
     /// What it has ordered written to disks, until that is counted.
-    pub(super) spilled_bytes: u64,
-    pub(super) soft_pins: SoftPins,
-    pub(super) groups: Groups,
+    pub(crate) spilled_bytes: u64,
+    pub(crate) soft_pins: SoftPins,
+    pub(crate) groups: Groups,
     /// The objects that a client has cleared or moved a copy of. Their popularity adds none.
-    pub(super) placed: HashSet<Slot>,
-    pub(super) contests: Contests,
-    pub(super) feed: Feed,
+    pub(crate) placed: HashSet<Slot>,
+    pub(crate) upserts: InPlaceUpserts,
+    pub(crate) feed: ChangeFeed,
     /// Whether any object has ever wanted a second copy.
-    pub(super) has_replicated: bool,
+    pub(crate) has_replicated: bool,
     /// Whether any donor has ever had a disk.
-    pub(super) has_disks: bool,
+    pub(crate) has_disks: bool,
     /// The live objects that have no copy in memory.
     only_on_disk: usize,
     /// Copies that have left their objects, and keep their memory until no reader guards those.
     still_read: BTreeMap<Slot, Vec<Replica>>,
     index_budget: u64,
     /// Leased objects. All leases are equally long, so this is the order in which they end.
-    leases: List,
+    leases: SlotList,
     lease: Duration,
     evict_soft_pinned: bool,
-    pub(super) evict_from_memory: bool,
-    pub(super) evict_from_disk: bool,
-    pub(super) local_first: bool,
+    pub(crate) evict_from_memory: bool,
+    pub(crate) evict_from_disk: bool,
+    pub(crate) local_first: bool,
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
-pub(super) struct Evicted {
-    pub(super) objects: u64,
-    pub(super) bytes: u64,
+pub(crate) struct Evicted {
+    pub(crate) objects: u64,
+    pub(crate) bytes: u64,
     /// The copies that gave way while their objects stayed.
-    pub(super) spares: u64,
+    pub(crate) spares: u64,
     /// The values for which this made room.
-    pub(super) rooms: u64,
+    pub(crate) rooms: u64,
 }
 
 impl Catalog {
-    pub(super) fn new(config: &Config, seed: u64) -> Self {
+    pub(crate) fn new(config: &Config, seed: u64, ids: Ids) -> Self {
         Self {
+            ids,
             index: Index::new(seed),
             donors: Donors::default(),
             tenants: Tenants::new(config.quotas.as_ref()),
-            pool: Pool::default(),
+            sampler: DonorSampler::default(),
             hosts: Hosts::default(),
             policy: Policy::new(config.quotas.is_some()),
             evicted: Evicted::default(),
@@ -92,13 +92,13 @@ impl Catalog {
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
             placed: HashSet::new(),
-            contests: Contests::new(config),
-            feed: Feed::new(config),
+            upserts: InPlaceUpserts::new(config),
+            feed: ChangeFeed::new(config),
             evict_soft_pinned: config.evict_soft_pinned,
             evict_from_memory: config.evict_from_memory,
             evict_from_disk: config.evict_from_disk,
             local_first: config.local_first,
-            leases: List::default(),
+            leases: SlotList::default(),
             lease: config.lease,
             has_replicated: false,
             has_disks: false,
@@ -109,7 +109,7 @@ impl Catalog {
     }
 
     /// The object that readers see under `key`.
-    pub(super) fn find_visible(&self, key: Hashed<'_>) -> Item {
+    pub(crate) fn find_visible(&self, key: Hashed<'_>) -> Item {
         let slot = self.find_live(key)?;
         self.is_visible(slot)
             .then_some(slot)
@@ -117,7 +117,7 @@ impl Catalog {
     }
 
     /// The value of `key`, even if all its donors are absent.
-    pub(super) fn find_live(&self, key: Hashed<'_>) -> Item {
+    pub(crate) fn find_live(&self, key: Hashed<'_>) -> Item {
         if !Keys::is_valid(key.key.bytes) {
             return Err(Status::InvalidKey);
         }
@@ -127,37 +127,37 @@ impl Catalog {
     }
 
     /// Whether a slot that was noted earlier still has, or again has, a value of this tenant.
-    pub(super) fn is_live(&self, slot: Slot, tenant: TenantId) -> bool {
+    pub(crate) fn is_live(&self, slot: Slot, tenant: TenantId) -> bool {
         self.index.contains(slot)
             && (self.index[slot].phase, self.index.tenant_of(slot)) == (Phase::Live, tenant)
     }
 
-    pub(super) fn is_visible(&self, slot: Slot) -> bool {
+    pub(crate) fn is_visible(&self, slot: Slot) -> bool {
         self.readable_replicas(slot).next().is_some()
     }
 
-    pub(super) fn readable_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> + Clone {
+    pub(crate) fn readable_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> + Clone {
         let replicas = self.index[slot].replicas.iter();
         replicas.filter(|replica| self.donors[replica.donor].serves(replica))
     }
 
-    pub(super) fn is_in_memory(&self, slot: Slot) -> bool {
+    pub(crate) fn is_in_memory(&self, slot: Slot) -> bool {
         self.readable_replicas(slot).any(|it| !it.is_on_disk())
     }
 
     /// The readable copies in memory, or if there are none, those on disk.
-    pub(super) fn best_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> {
+    pub(crate) fn best_replicas(&self, slot: Slot) -> impl Iterator<Item = &Replica> {
         let is_on_disk = self.has_disks && !self.is_in_memory(slot);
         let readable = self.readable_replicas(slot);
         readable.filter(move |it| it.is_on_disk() == is_on_disk)
     }
 
-    pub(super) fn has_budget_for(&self, key: &[u8]) -> bool {
+    pub(crate) fn has_budget_for(&self, key: &[u8]) -> bool {
         self.index.has_room(key, self.index_budget)
     }
 
     /// Adds an unfinished object, with the end of its soft pin and its group if it has them.
-    pub(super) fn insert(
+    pub(crate) fn insert(
         &mut self,
         tenant: TenantId,
         object: Object,
@@ -181,7 +181,7 @@ impl Catalog {
 
     /// Takes from an unfinished object the copies that `is_lost` picks. Their space is free at
     /// once if no writer was told of it, and otherwise when that writer's token is fenced.
-    pub(super) fn give_up(&mut self, slot: Slot, writer: Option<Id>, is_lost: impl Fn(Id) -> bool) {
+    pub(crate) fn give_up(&mut self, slot: Slot, writer: Option<Id>, is_lost: impl Fn(Id) -> bool) {
         for Replica { donor, extents, .. } in self.take_replicas(slot, |it| is_lost(it.id)) {
             match writer {
                 Some(token) => self.donors.fence_then_free(donor, token, extents),
@@ -191,7 +191,7 @@ impl Catalog {
     }
 
     /// Ends an object's put: if it has a copy left it becomes its key's value, and otherwise it goes.
-    pub(super) fn conclude(&mut self, slot: Slot, now: Duration) -> Item {
+    pub(crate) fn publish(&mut self, slot: Slot, now: Duration) -> Item {
         if self.index[slot].replicas.is_empty() {
             self.retire(slot);
             return Err(Status::Again);
@@ -209,7 +209,7 @@ impl Catalog {
     }
 
     /// Leases the objects that one call found, and the rest of their groups.
-    pub(super) fn lease_all(&mut self, hits: impl Iterator<Item = Slot> + Clone, now: Duration) {
+    pub(crate) fn lease_all(&mut self, hits: impl Iterator<Item = Slot> + Clone, now: Duration) {
         hits.clone().for_each(|slot| self.lease(slot, now));
         let grouped = hits.clone().filter(|&slot| self.index[slot].is_grouped);
         let groups = grouped.filter_map(|slot| self.groups.of(slot));
@@ -231,13 +231,13 @@ impl Catalog {
     }
 
     /// A request names this many keys.
-    pub(super) fn advance_clock(&mut self, keys: usize) {
+    pub(crate) fn advance_clock(&mut self, keys: usize) {
         self.policy
             .advance(keys, self.index.keys() - self.only_on_disk);
     }
 
     /// A request found this object at `depth`. Says whether that is a new use.
-    pub(super) fn note_use(&mut self, slot: Slot, hash: u64, depth: usize) -> bool {
+    pub(crate) fn note_use(&mut self, slot: Slot, hash: u64, depth: usize) -> bool {
         let is_new = self.policy.note_use(slot, depth);
         if is_new {
             self.policy
@@ -248,14 +248,14 @@ impl Catalog {
     }
 
     /// The object that was in `slot` was taken for the last of its prompt, which then went on.
-    pub(super) fn note_sequel(&mut self, slot: Slot) {
+    pub(crate) fn note_prompt_extended(&mut self, slot: Slot) {
         if self.index.contains(slot) {
-            self.policy.note_sequel(slot);
+            self.policy.note_prompt_extended(slot);
             self.requeue(slot);
         }
     }
 
-    pub(super) fn lease(&mut self, slot: Slot, now: Duration) {
+    pub(crate) fn lease(&mut self, slot: Slot, now: Duration) {
         if !self.lease.is_zero() {
             let until = NonZero::new(micros(now + self.lease));
             self.update(slot, |object| object.leased_until = until);
@@ -263,29 +263,27 @@ impl Catalog {
         }
     }
 
-    pub(super) fn is_leased(&self, slot: Slot, now: Duration) -> bool {
+    pub(crate) fn is_leased(&self, slot: Slot, now: Duration) -> bool {
         self.index[slot].leased_until > NonZero::new(micros(now))
     }
 
-    pub(super) fn expire_leases_and_pins(&mut self, now: Duration) {
+    pub(crate) fn expire_leases_and_pins(&mut self, now: Duration) {
         while let Some(slot) = self.soft_pins.pop_ended(now) {
             self.update(slot, |object| object.pin = Pin::None);
         }
-        while let Some(slot) = self
-            .leases
-            .first()
-            .filter(|&slot| !self.is_leased(slot, now))
+        while let Some(slot) = self.leases.first()
+            && !self.is_leased(slot, now)
         {
             self.leases.remove(slot);
             self.update(slot, |object| object.leased_until = None);
         }
     }
 
-    pub(super) fn guard(&mut self, slot: Slot) {
+    pub(crate) fn guard(&mut self, slot: Slot) {
         self.update(slot, |object| object.guards += 1);
     }
 
-    pub(super) fn unguard(&mut self, slot: Slot) {
+    pub(crate) fn unguard(&mut self, slot: Slot) {
         self.update(slot, |object| object.guards -= 1);
         if self.index[slot].guards == 0 {
             for copy in self.still_read.remove(&slot).into_iter().flatten() {
@@ -296,19 +294,19 @@ impl Catalog {
     }
 
     /// Whether a copy that the object has lost still takes up that donor's memory.
-    pub(super) fn is_still_read_on(&self, slot: Slot, donor: DonorId) -> bool {
+    pub(crate) fn is_still_read_on(&self, slot: Slot, donor: DonorId) -> bool {
         let mut copies = self.still_read.get(&slot).into_iter().flatten();
         copies.any(|it| it.donor == donor)
     }
 
     /// Retires a value that nothing replaces, and remembers what became of it.
-    pub(super) fn discard(&mut self, slot: Slot, fate: Miss) {
+    pub(crate) fn discard(&mut self, slot: Slot, fate: Miss) {
         let key_hash = self.retire(slot);
         self.policy.departed(slot, key_hash, fate);
     }
 
     /// Takes an object's key from it, has its donors forget it, and returns the key's hash.
-    pub(super) fn retire(&mut self, slot: Slot) -> u64 {
+    pub(crate) fn retire(&mut self, slot: Slot) -> u64 {
         self.note_retirement(slot);
         let account = &mut self.tenants[self.index.tenant_of(slot)];
         account.keys -= 1;
@@ -332,7 +330,7 @@ impl Catalog {
 
     /// Takes from an unfinished object its copy on a donor that has lost its connection. The space
     /// is free at once, since the donor fences every writer before it takes another put.
-    pub(super) fn drop_unfinished_copy(&mut self, slot: Slot, donor: DonorId) {
+    pub(crate) fn drop_unfinished_copy(&mut self, slot: Slot, donor: DonorId) {
         for replica in self.take_replicas(slot, |it| it.donor == donor) {
             // Its commit may have arrived.
             let key_hash = self.index.hash_of(slot);
@@ -343,7 +341,7 @@ impl Catalog {
 
     /// Has the donors forget the copies of a live object that `is_dropped` picks, and frees their
     /// space once no reader needs it. The object goes with its last copy, and then this returns true.
-    pub(super) fn drop_replicas(
+    pub(crate) fn drop_replicas(
         &mut self,
         slot: Slot,
         fate: Miss,
@@ -376,7 +374,7 @@ impl Catalog {
     }
 
     /// What a donor's manifest is to say of one copy of an object.
-    pub(super) fn commit_of(&self, slot: Slot, copy: &Replica, now: Duration) -> Commit {
+    pub(crate) fn commit_of(&self, slot: Slot, copy: &Replica, now: Duration) -> Commit {
         let object = &self.index[slot];
         let pin_and_group = || Box::new(self.pin_and_group_of(slot, now));
         let tenant = self.index.tenant_of(slot);
@@ -401,7 +399,7 @@ impl Catalog {
         }
     }
 
-    pub(super) fn pin_and_group_of(&self, slot: Slot, now: Duration) -> PinAndGroup {
+    pub(crate) fn pin_and_group_of(&self, slot: Slot, now: Duration) -> PinAndGroup {
         let pinning = match self.index[slot].pin {
             Pin::None => Pinning::Unpinned,
             Pin::Soft => Pinning::Soft,
@@ -417,7 +415,7 @@ impl Catalog {
     }
 
     /// The key of a copy that a donor reports, unless its tenant cannot be had.
-    pub(super) fn key_of<'a>(&mut self, copy: &'a Commit) -> Option<Key<'a>> {
+    pub(crate) fn key_of<'a>(&mut self, copy: &'a Commit) -> Option<Key<'a>> {
         let tenant = match copy.name() {
             ("", _) => TenantId::default(),
             (name, _) => self.tenants.enter(&name.parse().ok()?)?,
@@ -426,14 +424,14 @@ impl Catalog {
     }
 
     /// The donors of the copies of `items`, with repeats.
-    pub(super) fn donors_of(&self, items: &[Item]) -> Vec<DonorId> {
+    pub(crate) fn donors_of(&self, items: &[Item]) -> Vec<DonorId> {
         let slots = items.iter().flatten();
         let replicas = slots.flat_map(|&slot| &self.index[slot].replicas);
         replicas.map(|replica| replica.donor).collect()
     }
 
     /// Tells a client where `items` lie.
-    pub(super) fn locate(&self, items: &[Item], now: Duration) -> Located {
+    pub(crate) fn locate(&self, items: &[Item], now: Duration) -> Located {
         let mut named = SmallVec::<[DonorId; 16]>::new();
         let mut place = |replica: &Replica| {
             let site = named.iter().position(|&donor| donor == replica.donor);
@@ -478,9 +476,4 @@ impl Catalog {
             }
         }
     }
-}
-
-/// The status that a client gets for an item.
-pub(super) fn status_of(item: &Item) -> Status {
-    item.err().unwrap_or(Status::Done)
 }

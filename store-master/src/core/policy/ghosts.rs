@@ -2,7 +2,7 @@
 
 use store_protocol::Miss;
 
-use super::Rhythm;
+use super::rhythm::Rhythm;
 
 /// A small store remembers more than its share, or it could not learn of late reuse.
 const MIN_ROOM: usize = 1 << 18;

@@ -24,24 +24,24 @@ const MAX_REUSES: u16 = 7;
 /// A count of reuses, whether the block ends its prompt, and a value: the mean logarithm of the
 /// gaps between its uses, or before any, its prompt's size. Packed, since every ghost has one.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(in crate::core) struct Rhythm(pub(super) u16);
+pub(crate) struct Rhythm(pub(super) u16);
 
 impl Rhythm {
     pub(super) const BITS: u32 = REUSES_SHIFT + 3;
 
     /// That of a prompt of `keys` keys that has no past.
-    pub(in crate::core) fn of_new(keys: usize) -> Self {
+    pub(crate) fn of_new(keys: usize) -> Self {
         let size = (keys.max(2) - 1).ilog2() as u16 / 2;
         Self(SIZES.min(size + 1))
     }
 
     /// Whether it comes from uses that were seen.
-    pub(in crate::core) fn is_measured(self) -> bool {
+    pub(crate) fn is_measured(self) -> bool {
         self.reuses() > 0
     }
 
     /// The end of a prompt is the likeliest part to differ next time.
-    pub(in crate::core) fn with_last(self, is_last: bool) -> Self {
+    pub(crate) fn with_last(self, is_last: bool) -> Self {
         Self(self.0 & !IS_LAST | if is_last { IS_LAST } else { 0 })
     }
 

@@ -8,16 +8,16 @@ use std::iter;
 use hashbrown::HashMap;
 use slab::Slab;
 
-use super::lanes::Lanes;
-use super::{Appraiser, Mark};
-use crate::core::index::Slot;
+use super::queues::EvictionQueues;
+use super::score::{Mark, Scorer};
+use crate::core::ids::Slot;
 
 /// The shadows' sizes, in percent of the store's. The one of its own size shows their common error.
-pub(in crate::core) const SIZES: [u32; 4] = [50, 100, 200, 400];
-pub(in crate::core) const OWN_SIZE: usize = 1;
+pub(crate) const SIZES: [u32; 4] = [50, 100, 200, 400];
+pub(crate) const OWN_SIZE: usize = 1;
 
 /// The blocks that each shadow has missed, scaled up to all the keys.
-pub(in crate::core) type Misses = [u64; SIZES.len()];
+pub(crate) type Misses = [u64; SIZES.len()];
 
 /// The sample is halved past this, which bounds the shadows' memory to about 2 MiB.
 const MAX_SAMPLES: usize = 1 << 14;
@@ -45,7 +45,7 @@ struct Sample {
 
 #[derive(Default)]
 struct Shadow {
-    order: Lanes,
+    order: EvictionQueues,
     used_bytes: u64,
     misses: u64,
 }
@@ -83,7 +83,7 @@ impl Shadows {
     }
 
     /// A request needed the sampled key with this hash, whose copies take `bytes`.
-    pub(super) fn need(&mut self, hash: u64, bytes: u64, mark: Mark, by: Appraiser<'_>) {
+    pub(super) fn need(&mut self, hash: u64, bytes: u64, mark: Mark, by: Scorer<'_>) {
         let slot = *self.by_hash.entry(hash).or_insert_with(|| {
             let is_held = Default::default();
             Slot(self.samples.insert(Sample {
@@ -99,7 +99,7 @@ impl Shadows {
         for size in 0..SIZES.len() {
             self.shadows[size].order.withhold(slot);
             if self.samples[at].is_held[size] || self.admit(size, at, by) {
-                let by = Appraiser {
+                let by = Scorer {
                     marks: &self.marks,
                     ..by
                 };
@@ -121,7 +121,7 @@ impl Shadows {
     }
 
     /// Counts a miss, and says whether the shadow then keeps the sample.
-    fn admit(&mut self, size: usize, at: usize, by: Appraiser<'_>) -> bool {
+    fn admit(&mut self, size: usize, at: usize, by: Scorer<'_>) -> bool {
         let room = u128::from(self.capacity / self.stride) * u128::from(SIZES[size]) / 100;
         let (bytes, claim) = (self.samples[at].bytes, by.claim(self.marks[at].rhythm));
         self.shadows[size].misses += self.stride;
@@ -129,7 +129,7 @@ impl Shadows {
             return false;
         }
         while u128::from(self.shadows[size].used_bytes) + u128::from(bytes) > room {
-            let by = Appraiser {
+            let by = Scorer {
                 marks: &self.marks,
                 ..by
             };
@@ -163,10 +163,7 @@ impl Shadows {
     fn halve(&mut self) {
         self.stride *= 2;
         let hashes = self.samples.iter().map(|(_, sample)| sample.hash);
-        for hash in hashes
-            .filter(|&it| !self.is_sampled(it))
-            .collect::<Vec<_>>()
-        {
+        for hash in Vec::from_iter(hashes.filter(|&it| !self.is_sampled(it))) {
             self.forget(hash);
         }
     }

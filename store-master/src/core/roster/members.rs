@@ -12,7 +12,7 @@ use store_protocol::{
     Amendment, Commit, DonorIdentity, Id, Member, Missed, Roster, SweepMark, View, fingerprint,
 };
 
-use crate::core::donor::Donor;
+use crate::core::donors::Donor;
 
 /// The keys that are remembered for absentees. Past that, those away longest are removed.
 pub(super) const MAX_MISSED_KEYS: usize = 1 << 19;
@@ -30,7 +30,8 @@ const MAX_COMPILED_BYTES: usize = 10 << 20;
 /// Past that, the one whose grace ends first is removed.
 const MAX_ABSENTEES: usize = 1 << 14;
 
-pub(in crate::core) struct Members {
+#[derive(Default)]
+pub(crate) struct Members {
     roster: Roster,
     /// When each absentee's grace ends.
     deadlines: BTreeMap<u64, Duration>,
@@ -54,42 +55,36 @@ struct Draft {
 }
 
 impl Members {
-    pub(super) fn new(epoch: u64) -> Self {
+    pub(crate) fn new(epoch: u64) -> Self {
         Self {
             roster: Roster {
                 origin: epoch,
                 ..Roster::default()
             },
-            deadlines: BTreeMap::new(),
-            unknown: BTreeSet::new(),
-            era: Id::default(),
-            draft: None,
-            binding_round: 0,
-            missed_round: 0,
-            patterns: HashMap::new(),
+            ..Self::default()
         }
     }
 
-    pub(super) fn roster(&self) -> &Roster {
+    pub(crate) fn roster(&self) -> &Roster {
         &self.roster
     }
 
-    pub(in crate::core) fn has_absentees(&self) -> bool {
+    pub(crate) fn has_absentees(&self) -> bool {
         !self.deadlines.is_empty()
     }
 
     /// Whether some absentee may hold any key at all.
-    pub(in crate::core) fn has_unknown_absentees(&self) -> bool {
+    pub(crate) fn has_unknown_absentees(&self) -> bool {
         !self.unknown.is_empty()
     }
 
-    pub(super) fn unknown_absentees(&self) -> impl Iterator<Item = &Member> {
+    pub(crate) fn unknown_absentees(&self) -> impl Iterator<Item = &Member> {
         self.unknown.iter().map(|it| &self.roster.members[it])
     }
 
     /// When a donor went away, if it is awaited. One whose disk has been put back to an earlier state
     /// is not, which shows where it repeats a start count that no take-over explains.
-    pub(in crate::core) fn away_since(&self, donor: &Donor) -> Option<Id> {
+    pub(crate) fn away_since(&self, donor: &Donor) -> Option<Id> {
         let member = self.roster.members.get(&donor.site.donor)?;
         let follows = match member.identity.start_count.cmp(&donor.attempt.0) {
             Ordering::Less => true,
@@ -100,7 +95,7 @@ impl Members {
     }
 
     /// Lists a donor whose manifest agrees with the index. Returns the round that says so.
-    pub(in crate::core) fn enrol(&mut self, identity: DonorIdentity, has_disk: bool) -> u64 {
+    pub(crate) fn enrol(&mut self, identity: DonorIdentity, has_disk: bool) -> u64 {
         let donor = identity.donor;
         let member = Member {
             identity,
@@ -111,7 +106,7 @@ impl Members {
         self.next_round()
     }
 
-    pub(super) fn depart(&mut self, donor: u64, era: Id, deadline: Duration) {
+    pub(crate) fn depart(&mut self, donor: u64, era: Id, deadline: Duration) {
         let member = self.roster.members.get_mut(&donor);
         let Some(member) = member.filter(|it| it.away_since.is_none()) else {
             return;
@@ -126,7 +121,7 @@ impl Members {
     }
 
     /// Takes donors off, so that they are wiped if they return.
-    pub(in crate::core) fn remove(&mut self, donors: impl IntoIterator<Item = u64>) {
+    pub(crate) fn remove(&mut self, donors: impl IntoIterator<Item = u64>) {
         let mut donors = Vec::from_iter(donors);
         donors.retain(|it| self.roster.members.contains_key(it));
         if !donors.is_empty() {
@@ -136,7 +131,7 @@ impl Members {
     }
 
     /// Removes the absentees whose grace has ended, unless they are on their way back.
-    pub(super) fn expire(&mut self, now: Duration, is_back: impl Fn(u64) -> bool) {
+    pub(crate) fn expire(&mut self, now: Duration, is_back: impl Fn(u64) -> bool) {
         let overdue = self.deadlines.iter().filter(|(_, end)| **end < now);
         let mut overdue: Vec<_> = overdue.map(|(&donor, _)| donor).collect();
         overdue.retain(|&it| !is_back(it));
@@ -144,11 +139,7 @@ impl Members {
     }
 
     /// Records writes that the absentees miss. Returns the round that has them.
-    pub(in crate::core) fn note_missed(
-        &mut self,
-        mut keys: Vec<u64>,
-        sweep: Option<SweepMark>,
-    ) -> u64 {
+    pub(crate) fn note_missed(&mut self, mut keys: Vec<u64>, sweep: Option<SweepMark>) -> u64 {
         if !self.has_absentees() || keys.is_empty() && sweep.is_none() {
             return 0;
         }
@@ -161,14 +152,14 @@ impl Members {
             self.roster.note(missed.clone());
             self.draft().missed.push(missed);
             self.missed_round = self.next_round();
-            self.keep_to_the_limit();
+            self.enforce_limit();
         }
         self.missed_round
     }
 
     /// Awaits the members of an earlier master's roster, who have also missed what this master has
     /// `written`. Its era lies between the earlier master's and this one's own.
-    pub(super) fn inherit(&mut self, earlier: Roster, written: Missed, deadline: Duration) {
+    pub(crate) fn inherit(&mut self, earlier: Roster, written: Missed, deadline: Duration) {
         let era = written.era;
         for missed in earlier.whole().missed.into_iter().chain([written]) {
             self.roster.note(Missed {
@@ -188,12 +179,12 @@ impl Members {
         self.era = self.era.max(era);
         self.roster.prune();
         self.draft().is_whole = true;
-        self.keep_to_the_limit();
+        self.enforce_limit();
         self.bind();
     }
 
     /// Awaits `donor` as if it had gone away with the absentee `model`.
-    pub(super) fn await_like(&mut self, donor: u64, model: u64) {
+    pub(crate) fn await_like(&mut self, donor: u64, model: u64) {
         let Some(&deadline) = self.deadlines.get(&model) else {
             return;
         };
@@ -206,7 +197,7 @@ impl Members {
     }
 
     /// Tells for each copy that a donor reports whether it may have been removed or replaced.
-    pub(in crate::core) fn find_outdated(&mut self, donor: &Donor, copies: &[Commit]) -> Vec<bool> {
+    pub(crate) fn find_outdated(&mut self, donor: &Donor, copies: &[Commit]) -> Vec<bool> {
         let Some(away_since) = self.away_since(donor) else {
             return vec![true; copies.len()];
         };
@@ -235,25 +226,25 @@ impl Members {
     }
 
     /// Has every write from now on wait for the next round.
-    pub(super) fn bind(&mut self) {
+    pub(crate) fn bind(&mut self) {
         self.draft();
         self.binding_round = self.next_round();
     }
 
-    pub(in crate::core) fn binding_round(&self) -> u64 {
+    pub(crate) fn binding_round(&self) -> u64 {
         self.binding_round
     }
 
-    pub(super) fn next_round(&self) -> u64 {
+    pub(crate) fn next_round(&self) -> u64 {
         self.roster.revision.serial + 1
     }
 
-    pub(super) fn has_changed(&self) -> bool {
+    pub(crate) fn has_changed(&self) -> bool {
         self.draft.is_some()
     }
 
     /// Makes the changes so far the next revision.
-    pub(super) fn amend(&mut self, epoch: u64, view: View, earlier_views: Vec<View>) -> Amendment {
+    pub(crate) fn amend(&mut self, epoch: u64, view: View, earlier_views: Vec<View>) -> Amendment {
         let draft = mem::take(&mut self.draft).unwrap_or_default();
         let serial = self.next_round();
         let roster = &mut self.roster;
@@ -301,7 +292,7 @@ impl Members {
     }
 
     /// Each step frees at least half, so that this seldom walks the record.
-    fn keep_to_the_limit(&mut self) {
+    fn enforce_limit(&mut self) {
         while self.roster.keys.len() + self.roster.sweeps.len() * SWEEP_KEYS > MAX_MISSED_KEYS {
             let eras = self.roster.keys.values().chain(self.roster.sweeps.values());
             let mut eras: Vec<_> = eras.copied().collect();

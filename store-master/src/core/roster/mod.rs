@@ -5,19 +5,21 @@
 //! this one's state or only the donors' word.
 
 mod members;
-mod probes;
+mod recovery;
 mod rounds;
-mod succession;
 mod witnesses;
+
+use std::time::Duration;
 
 use store_protocol::Roster;
 
-pub(super) use self::members::Members;
-use self::probes::Probes;
+use self::members::Members;
+use self::recovery::RosterRecovery;
+pub(crate) use self::recovery::Testimony;
+pub(crate) use self::rounds::RoundWaiter;
 use self::rounds::Rounds;
-use self::succession::Succession;
 use self::witnesses::Witnesses;
-use super::Core;
+pub(crate) use self::witnesses::{LAPSE, MAX_WITNESSES};
 
 /// What a master finds of its predecessors.
 #[derive(Clone, Debug)]
@@ -31,16 +33,16 @@ pub enum StoredRoster {
 }
 
 /// All that a master keeps about its roster.
-pub(super) struct Registrar {
-    pub(super) members: Members,
-    pub(super) succession: Succession,
-    witnesses: Witnesses,
-    rounds: Rounds,
-    probes: Probes,
+pub(crate) struct RosterState {
+    pub(crate) members: Members,
+    pub(crate) recovery: RosterRecovery,
+    pub(crate) witnesses: Witnesses,
+    pub(crate) rounds: Rounds,
+    pub(crate) probes: Probes,
 }
 
-impl Registrar {
-    pub(super) fn new(stored: StoredRoster, epoch: u64) -> Self {
+impl RosterState {
+    pub(crate) fn new(stored: StoredRoster, epoch: u64) -> Self {
         let has_storage = !matches!(stored, StoredRoster::None);
         let stored = match stored {
             StoredRoster::Kept(roster) => Some(*roster),
@@ -48,38 +50,30 @@ impl Registrar {
         };
         Self {
             members: Members::new(epoch),
-            succession: Succession::new(stored),
+            recovery: RosterRecovery::new(stored),
             witnesses: Witnesses::default(),
-            rounds: Rounds::new(has_storage),
+            rounds: Rounds {
+                has_storage,
+                ..Rounds::default()
+            },
             probes: Probes::default(),
         }
     }
 
     /// Notes that a donor has come, gone or asked to leave, which may change who the witnesses are.
-    pub(super) fn note_turnover(&mut self) {
+    pub(crate) fn note_turnover(&mut self) {
         self.witnesses.note_turnover();
     }
 }
 
-impl Core {
-    /// Notes on the roster that a donor has lost its connection.
-    pub(super) fn note_absence(&mut self, donor: u64) {
-        let deadline = self.now + self.config.disk_grace;
-        let era = self.ids.issue();
-        self.registrar.members.depart(donor, era, deadline);
-        self.registrar.probes.hurry(self.now);
-        self.registrar.note_turnover();
-    }
+#[derive(Default)]
+pub(crate) struct Probes {
+    pub(crate) due_at: Duration,
+    pub(crate) pause: Duration,
+}
 
-    pub(super) fn run_roster_timers(&mut self) {
-        self.settle_succession();
-        let donors = &mut self.catalog.donors;
-        let members = &mut self.registrar.members;
-        members.expire(self.now, |donor| donors.connected_as(donor).is_some());
-        if !members.has_absentees() {
-            donors.left_behind.clear();
-        }
-        self.registrar.witnesses.note_tick();
-        self.probe_the_missing();
+impl Probes {
+    pub(crate) fn hurry(&mut self, now: Duration) {
+        (self.due_at, self.pause) = (now, Duration::ZERO);
     }
 }

@@ -1,223 +1,29 @@
-//! Saving the roster and sending it to the witnesses, one round at a time, and what waits for that.
+//! The round of the roster that is being saved, and what waits for rounds.
 
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use prost::Message as _;
-use store_protocol::{Amendment, Reason};
+use store_protocol::Amendment;
 
-use super::witnesses::LAPSE;
-use crate::core::barriers::Continuation;
-use crate::core::donors::DonorId;
-use crate::core::{Core, Output};
+use crate::core::inflight::Continuation;
 
-/// The saved roster is replaced once its amendments are larger than it was, and than this.
-const SLACK_BYTES: usize = 256 << 10;
-
-/// A larger amendment is saved whole too, since an election's store appends only so much.
-const MAX_APPENDED_BYTES: usize = 2 << 20;
-
-/// Half of a client's default timeout, so that it hears why its write failed.
-const MAX_CONFIRMATION_WAIT: Duration = Duration::from_secs(5);
-
-pub(super) struct Rounds {
-    has_storage: bool,
-    saving: Option<Amendment>,
+#[derive(Default)]
+pub(crate) struct Rounds {
+    pub(crate) has_storage: bool,
+    pub(crate) saving: Option<Amendment>,
     /// The latest round that has been saved and sent.
-    published: u64,
+    pub(crate) published: u64,
     /// How much more may be appended to the saved roster.
-    room_bytes: usize,
-    waiting: VecDeque<Waiter>,
+    pub(crate) room_bytes: usize,
+    pub(crate) waiting: VecDeque<RoundWaiter>,
     /// Whether some of those may be done waiting.
-    has_advanced: bool,
+    pub(crate) has_advanced: bool,
 }
 
-struct Waiter {
-    round: u64,
+pub(crate) struct RoundWaiter {
+    pub(crate) round: u64,
     /// Whether it waits even for witnesses that are out of reach.
-    is_strict: bool,
-    since: Duration,
-    sequel: Continuation,
-}
-
-/// The latest rounds that waiters may count on.
-struct Progress {
-    lenient: u64,
-    /// `None` while the master must reckon with a roster of whose witnesses it knows nothing.
-    strict: Option<u64>,
-    /// The same, if only those views counted that have been stuck for a long time.
-    hopeful: Option<u64>,
-}
-
-impl Rounds {
-    pub(super) fn new(has_storage: bool) -> Self {
-        Self {
-            has_storage,
-            saving: None,
-            published: 0,
-            room_bytes: 0,
-            waiting: VecDeque::new(),
-            has_advanced: false,
-        }
-    }
-}
-
-impl Core {
-    /// The roster that the latest [`Output::Save`] leads to, or a later state of it.
-    pub fn whole_roster(&self) -> Amendment {
-        self.registrar.members.roster().whole()
-    }
-
-    /// Runs `sequel` once `round` binds every later master.
-    ///
-    /// What is not strict goes on without witnesses that are out of reach: a cache that takes no
-    /// put is of no use, and the cut-off donors' values were not taken back by anybody.
-    pub(in crate::core) fn after_round(
-        &mut self,
-        round: u64,
-        is_strict: bool,
-        sequel: Continuation,
-    ) {
-        if round == 0 && !is_strict {
-            return self.run(sequel);
-        }
-        let waiter = Waiter {
-            round,
-            is_strict,
-            since: self.now,
-            sequel,
-        };
-        if let Some(waiter) = self.resume(waiter, &self.progress()) {
-            self.registrar.rounds.waiting.push_back(waiter);
-        }
-    }
-
-    pub(in crate::core) fn end_save(&mut self) {
-        if let Some(amendment) = self.registrar.rounds.saving.take() {
-            self.publish_round(amendment);
-        }
-    }
-
-    pub(in crate::core) fn note_holding(&mut self, witness: DonorId, round: u64) {
-        self.review_witnesses();
-        self.registrar.witnesses.note_holding(witness, round);
-        self.registrar.rounds.has_advanced = true;
-    }
-
-    /// A donor that has asked to leave testifies no more.
-    pub(in crate::core) fn discharge(&mut self, leaver: DonorId) {
-        let identity = self.catalog.donors[leaver].identity();
-        self.registrar.witnesses.discharge(&identity);
-        self.registrar.note_turnover();
-    }
-
-    /// Starts a round if one is due and none is being saved, and resumes what has waited enough.
-    pub(in crate::core) fn advance_roster(&mut self) {
-        self.review_witnesses();
-        let registrar = &self.registrar;
-        // An empty roster would only keep the next master from taking the donors' copy.
-        let is_premature = registrar.succession.is_blind()
-            && registrar.members.next_round() == 1
-            && !registrar.witnesses.has_candidates();
-        if registrar.rounds.saving.is_none()
-            && !is_premature
-            && (registrar.members.has_changed() || registrar.witnesses.have_changed())
-        {
-            self.start_round();
-        }
-        if std::mem::take(&mut self.registrar.rounds.has_advanced) {
-            let progress = self.progress();
-            for waiter in std::mem::take(&mut self.registrar.rounds.waiting) {
-                let waiter = self.resume(waiter, &progress);
-                self.registrar.rounds.waiting.extend(waiter);
-            }
-        }
-    }
-
-    fn review_witnesses(&mut self) {
-        let registrar = &mut self.registrar;
-        registrar.rounds.has_advanced |= registrar.witnesses.review(&self.catalog.donors, self.now);
-    }
-
-    fn start_round(&mut self) {
-        let registrar = &mut self.registrar;
-        let round = registrar.members.next_round();
-        let (view, earlier_views) = registrar.witnesses.start_round(round, self.now);
-        let amendment = (registrar.members).amend(self.ids.epoch(), view, earlier_views);
-        let rounds = &mut registrar.rounds;
-        if !rounds.has_storage {
-            return self.publish_round(amendment);
-        }
-        let bytes = amendment.encoded_len();
-        let room_left =
-            (rounds.room_bytes.checked_sub(bytes)).filter(|_| bytes <= MAX_APPENDED_BYTES);
-        let saved = match amendment.is_whole || room_left.is_some() {
-            true => amendment.clone(),
-            false => registrar.members.roster().whole(),
-        };
-        rounds.room_bytes = match saved.is_whole {
-            true => saved.encoded_len().max(SLACK_BYTES),
-            false => room_left.unwrap_or(0),
-        };
-        rounds.saving = Some(amendment);
-        self.outputs.push(Output::Save(Box::new(saved)));
-    }
-
-    /// Only after the save, since a donor with a later revision shows that a roster is out of date.
-    fn publish_round(&mut self, amendment: Amendment) {
-        self.review_witnesses();
-        let round = amendment.revision.serial;
-        let mut whole = None;
-        // A round that has no witnesses of its own would only displace a copy that has.
-        let is_witnessed = !amendment.view.witnesses.is_empty();
-        let witnesses = self.registrar.witnesses.in_reach();
-        for witness in witnesses.into_iter().filter(|_| is_witnessed) {
-            let stream = self.catalog.donors.stream(witness);
-            let copy = match amendment.is_whole || stream.sent_round() + 1 == round {
-                true => &amendment,
-                false => whole.get_or_insert_with(|| self.registrar.members.roster().whole()),
-            };
-            stream.amend_roster(copy.clone());
-        }
-        self.registrar.rounds.published = round;
-        self.registrar.rounds.has_advanced = true;
-    }
-
-    fn progress(&self) -> Progress {
-        let (witnesses, published) = (&self.registrar.witnesses, self.registrar.rounds.published);
-        let long_ago = self.now.checked_sub(self.confirmation_timeout());
-        let is_hopeless = |since: Option<Duration>| since.is_some() && since <= long_ago;
-        let is_blind = self.registrar.succession.is_blind() && self.now <= LAPSE;
-        Progress {
-            lenient: published.min(witnesses.binding_round(|since| since.is_none())),
-            strict: (!is_blind).then(|| published.min(witnesses.binding_round(|_| true))),
-            hopeful: (!is_blind || long_ago.is_none())
-                .then(|| witnesses.binding_round(is_hopeless)),
-        }
-    }
-
-    /// Hands back a waiter that must go on waiting.
-    fn resume(&mut self, waiter: Waiter, progress: &Progress) -> Option<Waiter> {
-        let (reached, reachable) = match waiter.is_strict {
-            true => (progress.strict, progress.hopeful),
-            false => (Some(progress.lenient), Some(u64::MAX)),
-        };
-        let is_overdue = reachable < Some(waiter.round)
-            || self.now >= waiter.since + self.confirmation_timeout();
-        match waiter.sequel {
-            sequel if reached >= Some(waiter.round) => self.run(sequel),
-            Continuation::Reply(call, _) if is_overdue => {
-                let detail = "the master cannot make sure that this write outlives it, since it \
-                    reaches too few donors or cannot save its roster; try again";
-                self.refuse(call, Reason::Unconfirmed, detail);
-            }
-            _ => return Some(waiter),
-        }
-        None
-    }
-
-    /// How long a write waits for the roster, or for a donor's disk.
-    pub(in crate::core) fn confirmation_timeout(&self) -> Duration {
-        MAX_CONFIRMATION_WAIT.min(self.config.donor_timeout / 2)
-    }
+    pub(crate) is_strict: bool,
+    pub(crate) since: Duration,
+    pub(crate) then: Continuation,
 }

@@ -17,10 +17,10 @@ mod recovery;
 mod repair;
 mod replicas;
 mod roster;
+mod roster_recovery;
 mod servers;
-mod succession;
-mod successors;
 mod sweeps;
+mod takeover;
 mod tenants;
 mod upserts;
 mod workloads;
@@ -34,7 +34,8 @@ use store_protocol::{
     Synced, ToMaster,
 };
 
-use super::{CallId, Core, Event, Output, SessionId, StoredRoster};
+use super::ids::CallId;
+use super::{Core, Event, Output, SessionId, StoredRoster};
 use crate::Config;
 
 const EPOCH: u64 = 1000;
@@ -184,7 +185,7 @@ impl Rig {
     fn restart(&mut self) {
         let stored = self.roster.clone().map(Box::new);
         let stored = stored.map_or(StoredRoster::None, StoredRoster::Kept);
-        let clock = self.core.ids.epoch() + 1;
+        let clock = self.core.catalog.ids.epoch() + 1;
         let core = Core::new(no_lease(), clock, stored, Duration::MAX);
         *self = Self {
             manifests: std::mem::take(&mut self.manifests),

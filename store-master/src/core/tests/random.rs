@@ -9,8 +9,7 @@ use super::events::{Router, with_events};
 use super::repair::{take_fetches, tell_fetched};
 use super::replicas::{clear, segment, task};
 use super::*;
-use crate::core::groups::GroupId;
-use crate::core::tenants::TenantId;
+use crate::core::objects::{GroupId, TenantId};
 
 const PAGES: u64 = 8;
 const DONORS: [SessionId; 2] = [DONOR, OTHER_DONOR];

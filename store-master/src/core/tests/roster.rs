@@ -53,7 +53,7 @@ fn a_new_master_waits_for_a_donor_that_has_reported_and_must_connect_again() {
     let lookup = rig.send(CLIENT, Call::Lookup(Lookup::of(keys)));
     assert_eq!(rig.answer(lookup), None);
     rig.rejoin_with(Join {
-        seen_epoch: rig.core.ids.epoch(),
+        seen_epoch: rig.core.catalog.ids.epoch(),
         ..offer(DONOR, 2 * PAGE)
     });
     assert_eq!(donors_of(&rig.located(lookup)), [DONOR]);
