@@ -3,7 +3,7 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{Caller, Heartbeat};
+use store_protocol::{ClientInfo, Heartbeat};
 use tokio::runtime::Handle;
 use transfer_engine::Engine;
 
@@ -26,7 +26,7 @@ pub(crate) struct Shared {
 impl Shared {
     pub(crate) async fn connect(engine: Engine, master: &str, config: Config) -> Result<Arc<Self>> {
         let home = config.home.as_ref().unwrap_or(engine.address()).clone();
-        let caller = Caller::new(&config.tenant, &home);
+        let caller = ClientInfo::new(&config.tenant, &home);
         let secret = engine.secret().cloned();
         let shared = Arc::new(Self {
             master: Master::connect(master, secret, caller, &config).await?,

@@ -4,7 +4,7 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use store_protocol::{Caller, DiskGrant};
+use store_protocol::{ClientInfo, DiskGrant};
 use te_net::auth::Secret;
 use tokio::time::{sleep, timeout};
 use transfer_engine::metadata::MasterAddress;
@@ -43,7 +43,7 @@ async fn ask(
             let attempt = async {
                 let leader = master.resolve().await?;
                 let (.., welcome) =
-                    store_protocol::dial(&leader, secret, Caller::default()).await?;
+                    store_protocol::dial(&leader, secret, ClientInfo::default()).await?;
                 Ok::<_, SessionError>(welcome.disk)
             };
             match attempt.await {

@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use store_master::Config;
 use store_master::simulation::{Core, Event, Output, SessionId, StoredRoster};
 use store_protocol::{
-    Ack, Call, CallRef, Caller, Exists, Extent, Join, Keys, Lookup, ManifestPage, PutEnd, PutStart,
-    Reply, ToMaster,
+    Ack, Call, CallRef, ClientInfo, Exists, Extent, Join, Keys, Lookup, ManifestPage, PutEnd,
+    PutStart, Reply, ToMaster,
 };
 
 const OBJECTS: u64 = 1_000_000;
@@ -75,7 +75,7 @@ impl Store {
             now: Duration::ZERO,
             last_call: 0,
         };
-        let caller = Caller::new(&Default::default(), "client:1");
+        let caller = ClientInfo::new(&Default::default(), "client:1");
         store.core.open(CLIENT, &caller).expect("it is the first");
         for donor in 0..donors {
             let join = Join {

@@ -25,11 +25,11 @@ mod core;
 mod events;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
+mod keepalive;
+mod leadership;
 mod master;
-mod office;
+mod metrics;
 mod probe;
-mod publisher;
-mod pulse;
 mod roster_file;
 mod roster_format;
 mod server;

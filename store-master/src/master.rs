@@ -12,7 +12,7 @@ use transport_core::PeerAddress;
 use crate::config::validate_quotas;
 use crate::core::{Core, Event, Segment, Stat};
 use crate::events;
-use crate::office::Office;
+use crate::leadership::Leadership;
 use crate::roster_file::RosterFile;
 use crate::server::Server;
 use crate::{Config, Error, KvEventCounts, Quotas};
@@ -73,7 +73,7 @@ impl Master {
             quotas: Arc::new(Mutex::new(config.quotas.clone())),
             events: events.as_ref().map(|it| it.shared.clone()),
         };
-        let office = Office {
+        let leadership = Leadership {
             config: config.clone(),
             listener,
             events,
@@ -83,18 +83,18 @@ impl Master {
         };
         if let Some(venue) = &config.election {
             let election = master.enter(venue, &config).await?;
-            tokio::spawn(office.contest(election));
+            tokio::spawn(leadership.run_for_election(election));
         } else if let Some(path) = config.roster_file {
             let opened = RosterFile::open(path.clone()).await;
             let storage = opened.map_err(|cause| Error::RosterFile { path, cause })?;
-            tokio::spawn(office.hold(Some(storage)));
+            tokio::spawn(leadership.lead_alone(Some(storage)));
         } else if let Some(folder) = config.state_dir {
             let path = folder.join(format!("master-{}.roster", address.port()));
             let opened = RosterFile::open_default(path.clone(), is_port_random).await;
             let storage = opened.map_err(|cause| Error::RosterFile { path, cause })?;
-            tokio::spawn(office.hold(storage));
+            tokio::spawn(leadership.lead_alone(storage));
         } else {
-            tokio::spawn(office.hold(None));
+            tokio::spawn(leadership.lead_alone(None));
         }
         Ok(master)
     }
@@ -274,7 +274,10 @@ impl Namespace<'_> {
     /// Removes every object that is not leased, or with `force` every one, and returns how many
     /// that were. Other calls go between its steps. Dropping this future stops it partway.
     pub async fn remove_all(&self, force: bool) -> Result<u64, UnfinishedRemoval> {
-        let session = self.master.server().and_then(|it| it.visit(&self.tenant));
+        let session = self
+            .master
+            .server()
+            .and_then(|it| it.local_session(&self.tenant));
         let session = session.ok_or(UnfinishedRemoval { removed: 0 })?;
         let sweep = |from| Sweep {
             from,

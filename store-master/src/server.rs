@@ -1,4 +1,4 @@
-//! The sockets and the clock around the [`Core`], for one term of office.
+//! The sockets and the clock around the [`Core`], for one term as the leader.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -10,8 +10,8 @@ use metadata::Term;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use store_protocol::{
-    Amendment, Call, Caller, ConnectionError, DonorIdentity, FromMaster, Reason, Refusal, Reply,
-    Sender, Tenant, ToMaster, Welcome, micros,
+    Amendment, Call, ClientInfo, ConnectionError, DonorIdentity, FromMaster, Reason, Refusal,
+    Reply, Sender, Tenant, ToMaster, Welcome, micros,
 };
 use te_net::Listener;
 use tokio::net::TcpStream;
@@ -20,20 +20,20 @@ use tokio::task::JoinSet;
 use tokio::time::MissedTickBehavior;
 
 use crate::core::{Core, Event, Output, SessionId, StoredRoster};
-use crate::publisher::Publisher;
-use crate::pulse::Pulse;
+use crate::keepalive::Keepalive;
+use crate::metrics::MetricsPublisher;
 use crate::{Config, probe};
 
 pub(crate) struct Server {
     started: Instant,
     tick: Duration,
     sessions: AtomicU64,
-    has_chores: Notify,
+    has_background_work: Notify,
     has_roster: Notify,
     has_probes: Notify,
     is_deposed: Notify,
     has_changes: watch::Sender<()>,
-    pulse: Pulse,
+    keepalive: Keepalive,
     state: Mutex<State>,
 }
 
@@ -48,23 +48,23 @@ struct State {
     /// The core's changes for which subscribers have been woken.
     signalled_changes: u64,
     senders: HashMap<SessionId, Sender<FromMaster>>,
-    /// The unanswered call of each [`Visit`].
-    own_calls: HashMap<SessionId, oneshot::Sender<Reply>>,
+    /// The unanswered call of each [`LocalSession`].
+    local_calls: HashMap<SessionId, oneshot::Sender<Reply>>,
 }
 
 /// A session of the master's own process, which makes one call at a time.
-pub(crate) struct Visit {
+pub(crate) struct LocalSession {
     server: Arc<Server>,
     session: SessionId,
 }
 
-impl Visit {
+impl LocalSession {
     /// Makes a call as a client would. No answer comes once the term is over.
     pub(crate) fn call(&self, call: Call) -> oneshot::Receiver<Reply> {
         let (answer, answered) = oneshot::channel();
         let mut state = self.server.state.lock();
         if !state.leads_until.is_zero() {
-            state.own_calls.insert(self.session, answer);
+            state.local_calls.insert(self.session, answer);
         }
         drop(state);
         let message = ToMaster::new(1, call);
@@ -73,15 +73,15 @@ impl Visit {
     }
 }
 
-impl Drop for Visit {
+impl Drop for LocalSession {
     fn drop(&mut self) {
-        self.server.state.lock().own_calls.remove(&self.session);
+        self.server.state.lock().local_calls.remove(&self.session);
         self.server.handle(Event::Closed(self.session));
     }
 }
 
 /// Why a server ended.
-pub(crate) enum Ending {
+pub(crate) enum TermEnd {
     Stopped,
     Deposed,
 }
@@ -97,12 +97,12 @@ impl Server {
             started,
             tick: core.tick(),
             sessions: AtomicU64::new(0),
-            has_chores: Notify::new(),
+            has_background_work: Notify::new(),
             has_roster: Notify::new(),
             has_probes: Notify::new(),
             is_deposed: Notify::new(),
             has_changes: watch::Sender::new(()),
-            pulse: Pulse::start(),
+            keepalive: Keepalive::start(),
             state: Mutex::new(State {
                 core,
                 leads_until,
@@ -111,7 +111,7 @@ impl Server {
                 unprobed: Vec::new(),
                 signalled_changes: 0,
                 senders: HashMap::new(),
-                own_calls: HashMap::new(),
+                local_calls: HashMap::new(),
             }),
         }
     }
@@ -120,21 +120,21 @@ impl Server {
     pub(crate) async fn run(
         self: &Arc<Self>,
         listener: &Listener,
-        end: impl Future<Output = Ending>,
-    ) -> Ending {
+        end: impl Future<Output = TermEnd>,
+    ) -> TermEnd {
         let mut end = pin!(end);
         let mut ticks = tokio::time::interval(self.tick);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut connections = JoinSet::new();
         let mut probes = JoinSet::new();
-        let mut publisher = Publisher::begin_term();
+        let mut publisher = MetricsPublisher::begin_term();
         let ending = loop {
             tokio::select! {
                 ending = &mut end => break ending,
-                () = self.is_deposed.notified() => break Ending::Deposed,
+                () = self.is_deposed.notified() => break TermEnd::Deposed,
                 _ = ticks.tick() => self.tick(&mut publisher),
-                () = self.has_chores.notified() => {
-                    self.handle(Event::Chore);
+                () = self.has_background_work.notified() => {
+                    self.handle(Event::Background);
                     tokio::task::yield_now().await;
                 }
                 () = self.has_probes.notified() => {
@@ -151,7 +151,7 @@ impl Server {
                     // A panic may have left the index half changed; no answer beats a wrong one.
                     if let Err(error) = ended {
                         tracing::error!(%error, "the master stops");
-                        break Ending::Stopped;
+                        break TermEnd::Stopped;
                     }
                 }
                 (stream, peer) = listener.accept() => {
@@ -161,7 +161,7 @@ impl Server {
         };
         self.state.lock().leads_until = Duration::ZERO;
         connections.shutdown().await;
-        self.wind_up(publisher);
+        self.end_term(publisher);
         ending
     }
 
@@ -198,10 +198,10 @@ impl Server {
         self.has_changes.subscribe()
     }
 
-    pub(crate) fn visit(self: Arc<Self>, tenant: &Tenant) -> Option<Visit> {
+    pub(crate) fn local_session(self: Arc<Self>, tenant: &Tenant) -> Option<LocalSession> {
         let session = self.next_session();
-        self.open(session, &Caller::new(tenant, "")).ok()?;
-        Some(Visit {
+        self.open(session, &ClientInfo::new(tenant, "")).ok()?;
+        Some(LocalSession {
             server: self,
             session,
         })
@@ -211,21 +211,21 @@ impl Server {
         SessionId(self.sessions.fetch_add(1, Ordering::Relaxed))
     }
 
-    fn open(&self, session: SessionId, caller: &Caller) -> Result<Welcome, Refusal> {
+    fn open(&self, session: SessionId, caller: &ClientInfo) -> Result<Welcome, Refusal> {
         self.state.lock().core.open(session, caller)
     }
 
-    fn tick(&self, publisher: &mut Publisher) {
+    fn tick(&self, publisher: &mut MetricsPublisher) {
         self.handle(Event::Tick);
-        let reading = publisher.read(&mut self.state.lock().core);
-        publisher.publish(reading);
+        let snapshot = publisher.read(&mut self.state.lock().core);
+        publisher.publish(snapshot);
     }
 
-    fn wind_up(&self, publisher: Publisher) {
-        self.pulse.forget_all();
+    fn end_term(&self, publisher: MetricsPublisher) {
+        self.keepalive.forget_all();
         let mut state = self.state.lock();
         state.senders.clear();
-        state.own_calls.clear();
+        state.local_calls.clear();
         publisher.end_term(&mut state.core);
     }
 
@@ -251,7 +251,7 @@ impl Server {
             match receiver.next().await {
                 Ok(message) => {
                     if let Some(Call::Ping(ping)) = message.call {
-                        self.pulse.hear(session, &sender, ping);
+                        self.keepalive.hear(session, &sender, ping);
                     }
                     self.handle(Event::Received(session, message));
                 }
@@ -259,7 +259,7 @@ impl Server {
             }
         };
         tracing::debug!(%peer, %error, "a connection ended");
-        self.pulse.forget(session);
+        self.keepalive.forget(session);
         self.state.lock().senders.remove(&session);
         self.handle(Event::Closed(session));
     }
@@ -276,7 +276,7 @@ impl Server {
             unprobed,
             signalled_changes,
             senders,
-            own_calls,
+            local_calls,
         } = &mut *state;
         let outputs = core.handle(self.started.elapsed(), event);
         // The event may have outlasted the lease, or the process been frozen in the middle of it.
@@ -294,7 +294,7 @@ impl Server {
                         queue(sender, &message);
                         queued.push(sender.clone());
                     } else if let Some((answer, reply)) =
-                        own_calls.remove(&session).zip(message.reply)
+                        local_calls.remove(&session).zip(message.reply)
                     {
                         // The caller may have stopped waiting.
                         let _ = answer.send(reply);
@@ -315,8 +315,8 @@ impl Server {
                 Output::Deposed => self.is_deposed.notify_one(),
             }
         }
-        if core.has_chores() {
-            self.has_chores.notify_one();
+        if core.has_background_work() {
+            self.has_background_work.notify_one();
         }
         let has_changes = std::mem::replace(signalled_changes, core.changes()) < core.changes();
         drop(state);
@@ -363,8 +363,8 @@ mod tests {
                 Some(lease_end),
             ));
             server.extend_lease(later);
-            let visit = server.clone().visit(&Tenant::default()).unwrap();
-            let answer = visit.call(Call::Usage(UsageQuery {})).try_recv();
+            let session = server.clone().local_session(&Tenant::default()).unwrap();
+            let answer = session.call(Call::Usage(UsageQuery {})).try_recv();
             assert_eq!((server.leads(), answer.is_ok()), (leads, leads));
         }
     }
@@ -377,9 +377,9 @@ mod tests {
             StoredRoster::Blank,
             Some(later),
         ));
-        let visit = server.clone().visit(&Tenant::default()).unwrap();
+        let session = server.clone().local_session(&Tenant::default()).unwrap();
         server.extend_lease(Instant::now());
-        let mut answer = visit.call(Call::Usage(UsageQuery {}));
+        let mut answer = session.call(Call::Usage(UsageQuery {}));
         assert!(!server.leads() && answer.try_recv().is_err());
         server.extend_lease(later);
         assert!(server.leads() && answer.try_recv().is_ok());
@@ -397,7 +397,8 @@ mod tests {
         let listener = listener.await.unwrap();
         let address = listener.local_addr().unwrap().to_string();
         let dial = async || {
-            let dialled = store_protocol::dial(&address, None, Caller::new(&Tenant::default(), ""));
+            let dialled =
+                store_protocol::dial(&address, None, ClientInfo::new(&Tenant::default(), ""));
             let served = async {
                 let (stream, peer) = listener.accept().await;
                 tokio::spawn(server.clone().serve(stream, peer));

@@ -1,7 +1,8 @@
 //! The messages of the KV cache store, and the connection that carries them.
 //!
-//! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. Only [`Tenant`],
-//! [`Report`] and their parts are passed on to programs. Both ends must speak the same [`VERSION`].
+//! Programs use `store-client`, `store-donor` and `store-master` instead of this crate. Only
+//! [`Tenant`], [`Report`] and their parts are passed on to them. Both ends of a connection must speak
+//! the same [`VERSION`].
 //!
 //! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
 //! from each side. Then come [`Hello`] and its answer. After
@@ -17,6 +18,7 @@ mod envelope;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod handshake;
+mod hello;
 mod keys;
 pub mod limits;
 mod located;
@@ -35,7 +37,8 @@ pub use calls::{
 };
 pub use connection::{ConnectionError, Receiver, Sender};
 pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
-pub use handshake::{Caller, DiskGrant, Hello, VERSION, Welcome, accept, dial, refuse};
+pub use handshake::{accept, dial, refuse};
+pub use hello::{ClientInfo, DiskGrant, Hello, VERSION, Welcome};
 pub use keys::Keys;
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, PinAndGroup, Pinning, Placement, Site, Status};

@@ -6,8 +6,8 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, Caller, ConnectionError, FromMaster, Heartbeat, Ping, Receiver, Reply, Sender, ToMaster,
-    Welcome,
+    Call, ClientInfo, ConnectionError, FromMaster, Heartbeat, Ping, Receiver, Reply, Sender,
+    ToMaster, Welcome,
 };
 use tokio::sync::{Notify, oneshot};
 use transfer_engine::Secret;
@@ -77,7 +77,7 @@ impl Connection {
     pub(super) async fn dial<H: Fn(Option<&Reply>) + Send>(
         master: &MasterAddress,
         secret: Option<&Secret>,
-        caller: Caller,
+        caller: ClientInfo,
         on_frame: H,
     ) -> Result<(Self, impl Future<Output = ()> + Send + use<H>), DialError> {
         let leader = master.resolve().await?;

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use futures::stream::{FuturesUnordered, StreamExt};
 use parking_lot::Mutex;
-use store_protocol::{Call, Caller, Heartbeat, Reply, ToMaster};
+use store_protocol::{Call, ClientInfo, Heartbeat, Reply, ToMaster};
 use tokio::sync::Notify;
 use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep, timeout};
@@ -50,7 +50,7 @@ impl Master {
     pub(crate) async fn connect(
         address: &str,
         secret: Option<Secret>,
-        caller: Caller,
+        caller: ClientInfo,
         config: &Config,
     ) -> Result<Self> {
         let connector = Arc::new(Connector {
@@ -196,7 +196,7 @@ impl Connector {
         act(&mut state, self.started.elapsed())
     }
 
-    async fn run(self: Arc<Self>, secret: Option<Secret>, caller: Caller) {
+    async fn run(self: Arc<Self>, secret: Option<Secret>, caller: ClientInfo) {
         let (mut dials, mut serving) = (FuturesUnordered::new(), JoinSet::new());
         loop {
             let left = match self.with(|state, now| (state.detector.poll_action(now), now)) {

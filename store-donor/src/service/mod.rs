@@ -15,8 +15,8 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
-    Call, Caller, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join, Leave,
-    Left, Orders, Receiver, Reply, Sender, ToMaster, Welcome, WithdrawDisk, micros,
+    Call, ClientInfo, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join,
+    Leave, Left, Orders, Receiver, Reply, Sender, ToMaster, Welcome, WithdrawDisk, micros,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
@@ -238,7 +238,7 @@ impl Service {
         let (sender, receiver, welcome) = tokio::select! {
             () = self.time_to_go() => return Ok(None),
             () = &mut superseded => return Err(SessionError::Superseded),
-            connection = store_protocol::dial(&leader, self.engine.secret(), Caller::default()) => connection?,
+            connection = store_protocol::dial(&leader, self.engine.secret(), ClientInfo::default()) => connection?,
         };
         self.evicts_from_disk = welcome.evicts_from_disk;
         let left = self.serve(sender, receiver, welcome, superseded).await?;

@@ -4,7 +4,7 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{io, mem};
 
-use store_protocol::Caller;
+use store_protocol::ClientInfo;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
 use te_net::Denial;
 use te_net::unix::receive_files;
@@ -149,7 +149,8 @@ impl Successor {
             reason: reason.to_string(),
         };
         let leader = self.master.resolve().await.map_err(|it| failure(&it))?;
-        let dialled = store_protocol::dial(&leader, self.engine.secret(), Caller::default()).await;
+        let dialled =
+            store_protocol::dial(&leader, self.engine.secret(), ClientInfo::default()).await;
         dialled.map(drop).map_err(|it| failure(&it))
     }
 }

@@ -109,8 +109,8 @@ pub enum Event {
     Closed(SessionId),
     /// [`Core::tick`] has passed.
     Tick,
-    /// There is time for one of its [chores](Core::has_chores).
-    Chore,
+    /// There is time for a step of its [background work](Core::has_background_work).
+    Background,
     /// The leader's lease was renewed.
     Leads {
         /// No other master can serve before then.

@@ -6,45 +6,20 @@ pub(crate) mod zmtp;
 
 use std::convert::Infallible;
 use std::future::pending;
-use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use te_net::{Admission, Listener, PortSpec};
 
+pub use self::subscriber::KvEventCounts;
+pub(crate) use self::subscriber::Shared;
 use crate::server::Server;
-use crate::{Config, Error, KvEvents};
+use crate::{Config, Error};
 
 const EVENTS_PORT: PortSpec = PortSpec {
     name: "the port for KV events",
     max_connections: 256,
 };
-
-/// What a master has published since it started, summed over its subscribers.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct KvEventCounts {
-    /// The connections that are open now.
-    pub subscribers: usize,
-    /// The messages, including those with no event.
-    pub published_batches: u64,
-    /// The events in them.
-    pub published_events: u64,
-    /// The changes that subscribers lagged too far to get. They were told everything anew instead.
-    pub dropped_events: u64,
-    /// The events that were left out because no field could name their key.
-    pub skipped_events: u64,
-}
-
-/// What the port, its connections and the master's handle share.
-#[derive(Debug)]
-pub(crate) struct Shared {
-    pub(crate) address: SocketAddr,
-    pub(crate) counts: Mutex<KvEventCounts>,
-    settings: KvEvents,
-    /// Held to make a page, so that all subscribers together take no more time than one client.
-    turn: tokio::sync::Mutex<()>,
-}
 
 pub(crate) struct Port {
     listener: Listener,

@@ -2,19 +2,21 @@
 
 use std::convert::Infallible;
 use std::io;
+use std::net::SocketAddr;
 use std::sync::{Arc, Weak};
 use std::time::{Duration, Instant, SystemTime};
 
 use bytes::BytesMut;
+use parking_lot::Mutex;
 use te_net::Caller;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
 use tokio::task::yield_now;
 use tokio::time::{sleep, timeout};
 
-use super::Shared;
 use super::format::{Encoded, Encoder};
 use super::zmtp::{self, Decoder, Request};
+use crate::KvEvents;
 use crate::core::{ChangePage, Cursor};
 use crate::server::Server;
 
@@ -33,8 +35,34 @@ const GATHER: Duration = Duration::from_millis(2);
 /// The changes that are copied in one hold of the core's lock.
 const PAGE_CHANGES: usize = 512;
 
+/// What a master has published since it started, summed over its subscribers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct KvEventCounts {
+    /// The connections that are open now.
+    pub subscribers: usize,
+    /// The messages, including those with no event.
+    pub published_batches: u64,
+    /// The events in them.
+    pub published_events: u64,
+    /// The changes that subscribers lagged too far to get. They were told everything anew instead.
+    pub dropped_events: u64,
+    /// The events that were left out because no field could name their key.
+    pub skipped_events: u64,
+}
+
+/// What the port, its connections and the master's handle share.
+#[derive(Debug)]
+pub(crate) struct Shared {
+    pub(crate) address: SocketAddr,
+    pub(crate) counts: Mutex<KvEventCounts>,
+    pub(super) settings: KvEvents,
+    /// Held to make a page, so that all subscribers together take no more time than one client.
+    pub(super) turn: tokio::sync::Mutex<()>,
+}
+
 #[derive(Debug, thiserror::Error)]
-enum Ending {
+enum Disconnect {
     #[error("it hung up")]
     Closed,
     #[error("this master leads no more")]
@@ -83,27 +111,27 @@ pub(super) async fn serve(
         server,
         shared,
     };
-    let Err(ending) = subscriber.run().await;
+    let Err(cause) = subscriber.run().await;
     let peer = &subscriber.peer;
-    match ending {
-        Ending::Closed | Ending::Deposed | Ending::Io(_) => {
-            tracing::debug!(%peer, "a subscriber to KV events is gone: {ending}");
+    match cause {
+        Disconnect::Closed | Disconnect::Deposed | Disconnect::Io(_) => {
+            tracing::debug!(%peer, "a subscriber to KV events is gone: {cause}");
         }
-        _ => tracing::warn!(%peer, "hung up on a subscriber to KV events: {ending}"),
+        _ => tracing::warn!(%peer, "hung up on a subscriber to KV events: {cause}"),
     }
 }
 
 impl Subscriber {
-    async fn run(&mut self) -> Result<Infallible, Ending> {
+    async fn run(&mut self) -> Result<Infallible, Disconnect> {
         self.write(&zmtp::greeting()).await?;
         loop {
             let subscribed = timeout(SUBSCRIBE_TIMEOUT, self.await_subscription()).await;
-            subscribed.map_err(|_| Ending::Unsubscribed)??;
+            subscribed.map_err(|_| Disconnect::Unsubscribed)??;
             self.publish_until_cancelled().await?;
         }
     }
 
-    async fn await_subscription(&mut self) -> Result<(), Ending> {
+    async fn await_subscription(&mut self) -> Result<(), Disconnect> {
         loop {
             match self.receive().await? {
                 Request::Reply(bytes) => self.write(&bytes).await?,
@@ -113,7 +141,7 @@ impl Subscriber {
         }
     }
 
-    async fn publish_until_cancelled(&mut self) -> Result<(), Ending> {
+    async fn publish_until_cancelled(&mut self) -> Result<(), Disconnect> {
         let mut changes = self.leader()?.watch_changes();
         let (mut cursor, mut sent_at) = (Cursor::default(), Instant::now());
         loop {
@@ -147,7 +175,7 @@ impl Subscriber {
         &mut self,
         cursor: &mut Cursor,
         is_idle: bool,
-    ) -> Result<(ChangePage, Encoded), Ending> {
+    ) -> Result<(ChangePage, Encoded), Disconnect> {
         let _turn = self.shared.turn.lock().await;
         // The calls that have arrived go first.
         yield_now().await;
@@ -157,7 +185,7 @@ impl Subscriber {
         Ok((page, encoded))
     }
 
-    async fn send(&mut self, page: &ChangePage, encoded: &Encoded) -> Result<(), Ending> {
+    async fn send(&mut self, page: &ChangePage, encoded: &Encoded) -> Result<(), Disconnect> {
         if page.missed > 0 {
             let (peer, missed) = (&self.peer, page.missed);
             tracing::warn!(%peer, missed, "a subscriber to KV events lags, and starts over");
@@ -171,28 +199,28 @@ impl Subscriber {
         Ok(())
     }
 
-    fn leader(&self) -> Result<Arc<Server>, Ending> {
+    fn leader(&self) -> Result<Arc<Server>, Disconnect> {
         let server = self.server.upgrade();
-        server.filter(|it| it.leads()).ok_or(Ending::Deposed)
+        server.filter(|it| it.leads()).ok_or(Disconnect::Deposed)
     }
 
     /// Dropping this future loses nothing.
-    async fn receive(&mut self) -> Result<Request, Ending> {
+    async fn receive(&mut self) -> Result<Request, Disconnect> {
         loop {
             if let Some(request) = self.decoder.decode(&mut self.received)? {
                 return Ok(request);
             }
             if self.stream.read_buf(&mut self.received).await? == 0 {
-                return Err(Ending::Closed);
+                return Err(Disconnect::Closed);
             }
             // One that never stops sending must not keep its thread.
             yield_now().await;
         }
     }
 
-    async fn write(&mut self, bytes: &[u8]) -> Result<(), Ending> {
+    async fn write(&mut self, bytes: &[u8]) -> Result<(), Disconnect> {
         let written = timeout(WRITE_TIMEOUT, self.stream.write_all(bytes)).await;
-        Ok(written.map_err(|_| Ending::Stalled)??)
+        Ok(written.map_err(|_| Disconnect::Stalled)??)
     }
 }
 

@@ -76,7 +76,8 @@ async fn a_caller_of_a_later_release_is_told_to_upgrade_the_master() {
 
 #[tokio::test]
 async fn a_later_caller_that_speaks_this_version_too_loses_only_its_unknown_calls() {
-    let (mut stream, welcome) = greet(&start().await, VERSION, VERSION + 1).await;
+    let master = start().await;
+    let (mut stream, welcome) = greet(&master, VERSION, VERSION + 1).await;
     assert!(matches!(welcome.reply, Some(Reply::Welcome(_))));
 
     let unknown_field = b"\xa2\x06\x00";

@@ -1,6 +1,6 @@
 //! Release 0.1 and this one refuse each other by name. The frames are that release's: never edit them.
 
-use store_protocol::{Caller, ConnectionError, Reason, VERSION};
+use store_protocol::{ClientInfo, Reason, VERSION};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 
@@ -31,7 +31,9 @@ async fn its_client_or_donor_is_told_both_versions_and_to_upgrade() {
 
 #[tokio::test]
 async fn its_master_finds_no_version_in_common_and_its_refusal_is_shown() {
-    const HELLO_OF_4: &[u8] = b"\0\0\0\x08\x12\x06\x08\x04\x10\x04\x1a\x00";
+    // It takes a hello whose fields 1 and 2 span its own version.
+    let version = u8::try_from(VERSION).unwrap();
+    let hello = [0, 0, 0, 8, 0x12, 6, 0x08, version, 0x10, version, 0x1a, 0];
     const DETAIL: &str =
         "the master speaks store protocol 1 and the caller 4 to 4; upgrade the older one";
     let refusal = [b"\0\0\0\x55\x1a\x53\x08\x01\x12\x4f", DETAIL.as_bytes()].concat();
@@ -40,15 +42,15 @@ async fn its_master_finds_no_version_in_common_and_its_refusal_is_shown() {
     let address = listener.local_addr().unwrap().to_string();
     let master = async {
         let (mut stream, _) = listener.accept().await.unwrap();
-        for (expected, answer) in [(MAGIC, MAGIC), (HELLO_OF_4, &refusal)] {
+        for (expected, answer) in [(MAGIC, MAGIC), (&hello, &refusal)] {
             let mut received = vec![0; expected.len()];
             stream.read_exact(&mut received).await.unwrap();
             assert_eq!(received, expected);
             stream.write_all(answer).await.unwrap();
         }
     };
-    let dialled = store_protocol::dial(&address, None, Caller::default());
-    let error: ConnectionError = tokio::join!(dialled, master).0.unwrap_err();
+    let dialled = store_protocol::dial(&address, None, ClientInfo::default());
+    let error = tokio::join!(dialled, master).0.unwrap_err();
     assert!(error.is_permanent());
     assert!(error.to_string().contains(DETAIL), "{error}");
 }

@@ -7,7 +7,7 @@ use std::{ops::Range, os::unix::net::UnixDatagram};
 
 use rustix::process::{Pid, Signal, kill_process};
 use store_client::{AttachInfo, Client, PutOptions};
-use store_protocol::{Call, Caller, PutStart, Reply, ToMaster};
+use store_protocol::{Call, ClientInfo, PutStart, Reply, ToMaster};
 use te_testkit::{Port, Process, Redis, TIMEOUT, assert_pattern, eventually, pattern};
 use tempfile::TempDir;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig, LinkToken, Protocols, Request};
@@ -137,7 +137,7 @@ async fn a_successor_has_the_ports_and_the_name_and_can_be_replaced_in_turn() {
 async fn a_put_that_began_under_the_old_node_writes_nothing_after_the_switch() {
     let store = Store::start("--capacity=4KiB").await;
     let (_old, address) = serve(&store.node);
-    let dialled = store_protocol::dial(&store.address, None, Caller::default());
+    let dialled = store_protocol::dial(&store.address, None, ClientInfo::default());
     let (sender, mut receiver, _) = dialled.await.unwrap();
     let start = PutStart {
         keys: ["late"].iter().collect(),

@@ -48,7 +48,7 @@ enum Step<'a> {
     Wait {
         tenths: u8,
     },
-    Chore,
+    Background,
     RosterSaved,
 }
 
@@ -186,7 +186,7 @@ impl Master {
                 self.now += Duration::from_millis(100) * u32::from(tenths);
                 self.handle(Event::Tick);
             }
-            Step::Chore => self.handle(Event::Chore),
+            Step::Background => self.handle(Event::Background),
             Step::RosterSaved if std::mem::take(&mut self.is_saving) => {
                 self.handle(Event::RosterSaved);
             }

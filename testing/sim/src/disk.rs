@@ -153,10 +153,10 @@ impl World {
     /// Loses the buffer, and perhaps some of what was written but not synced, or the whole folder.
     pub(crate) fn crash_disk(&mut self, at: usize) {
         let disk = &mut self.disks[at];
-        self.tally[Seen::BufferedSpillLost] += mem::take(&mut disk.buffer).len() as u64;
+        self.coverage[Seen::BufferedSpillLost] += mem::take(&mut disk.buffer).len() as u64;
         for (placement, copy) in mem::take(&mut disk.unsynced) {
             if self.rng.bool() && disk.journal.values().all(|it| it.extents != copy.extents) {
-                self.tally.count(Seen::ForgetUndone);
+                self.coverage.count(Seen::ForgetUndone);
                 self.oracle.revived(disk.owner, placement);
                 disk.journal.insert(placement, copy);
             }
@@ -200,10 +200,10 @@ impl World {
             let detail = format!("{copy:?} is spilled from {bytes:?}");
             return Err(Violation::FalseManifest(detail));
         }
-        self.tally.count(Seen::Spill);
+        self.coverage.count(Seen::Spill);
         let has_no_room = self.mishap(4);
         let disk = &mut self.disks[at];
-        self.tally[Seen::DiskFilled] += u64::from(disk.is_full());
+        self.coverage[Seen::DiskFilled] += u64::from(disk.is_full());
         if has_no_room {
             disk.unwritten.push(copy);
             return Ok(());
@@ -256,7 +256,7 @@ impl World {
     }
 
     pub(crate) fn end_sync(&mut self, at: usize, forgotten: &[Id]) {
-        self.tally.count(Seen::DiskSynced);
+        self.coverage.count(Seen::DiskSynced);
         self.disks[at]
             .unsynced
             .retain(|it, _| !forgotten.contains(it));
@@ -265,7 +265,7 @@ impl World {
     pub(crate) fn report_unwritten(&mut self, at: usize) {
         let unwritten = mem::take(&mut self.disks[at].unwritten);
         if !unwritten.is_empty() {
-            self.tally[Seen::SpillFailed] += unwritten.len() as u64;
+            self.coverage[Seen::SpillFailed] += unwritten.len() as u64;
             let fetched = Fetched {
                 unwritten,
                 ..Fetched::default()
@@ -288,7 +288,7 @@ impl World {
         let is_unreadable = self.mishap(6);
         let disk = &self.disks[at];
         let is_spoiled = disk.spoiled.contains(&load.source);
-        self.tally[Seen::ChecksumFailed] += u64::from(is_spoiled);
+        self.coverage[Seen::ChecksumFailed] += u64::from(is_spoiled);
         let stored = disk.shelf.get(&load.source).copied();
         let mut fetched = Fetched::default();
         let bytes = match stored.filter(|_| !is_unreadable && !is_spoiled) {
@@ -296,7 +296,7 @@ impl World {
                 let (found, write) = (disk.read(&load, stored), self.oracle.write_of(load.source)?);
                 let is_right = |it: &&Vec<_>| it.len() as u64 == load.len && is_whole(it, write);
                 let wrong = || Violation::FalseManifest(format!("{load:?} finds {found:?}"));
-                self.tally.count(match stored {
+                self.coverage.count(match stored {
                     Stored::Buffered => Seen::LoadFromBuffer,
                     Stored::Written => Seen::Load,
                     Stored::LeftByACrash => Seen::LoadAfterCrash,
@@ -306,7 +306,7 @@ impl World {
                 found.filter(is_right).ok_or_else(wrong)?.clone()
             }
             None => {
-                self.tally.count(Seen::LoadFailed);
+                self.coverage.count(Seen::LoadFailed);
                 fetched.failed.push(placement);
                 vec![None; load.len as usize]
             }

@@ -151,12 +151,12 @@ impl World {
             Some(Reply::Orders(orders)) => return self.obey(at, orders),
             Some(Reply::Joined(joined)) => {
                 donor.core.joined(joined);
-                self.tally[Seen::DonorRejoined] += u64::from(donor.joins > 0);
+                self.coverage[Seen::DonorRejoined] += u64::from(donor.joins > 0);
                 (donor.joins, donor.is_joined) = (donor.joins + 1, true);
                 self.announce_leave(at);
             }
             Some(Reply::Left(left)) => {
-                self.tally.count(Seen::DonorLeft);
+                self.coverage.count(Seen::DonorLeft);
                 self.withdraw(at, Some(left.fence_below));
             }
             _ => self.lose_master(at),
@@ -191,14 +191,14 @@ impl World {
             (orders.wipe, orders.commits.clone(), orders.forgets.clone());
         let guard = self.scenario.config.guard;
         let Ok(effects) = self.donors[at].core.obey(self.now, guard, orders) else {
-            self.tally.count(Seen::OrdersRefused);
+            self.coverage.count(Seen::OrdersRefused);
             self.lose_master(at);
             return Ok(());
         };
 
         if wipe {
             let listed: Vec<_> = self.listed_copies(at).collect();
-            self.tally[Seen::DonorWiped] += u64::from(!listed.is_empty());
+            self.coverage[Seen::DonorWiped] += u64::from(!listed.is_empty());
             listed.into_iter().for_each(|it| self.unlist(at, it));
         }
         for commit in commits {
@@ -241,12 +241,12 @@ impl World {
         self.await_pulls(at)?;
         if let Some(page) = &mut effects.ack.page {
             self.donors[at].shorten(page, self.scenario.page_copies);
-            self.tally[Seen::CopyReported] += page.copies.len() as u64;
-            self.tally[Seen::ManifestContinued] += u64::from(!page.is_last);
+            self.coverage[Seen::CopyReported] += page.copies.len() as u64;
+            self.coverage[Seen::ManifestContinued] += u64::from(!page.is_last);
             if let Some(connection) = self.donors[at].connection
                 && self.mishap(6)
             {
-                self.tally.count(Seen::ManifestCutShort);
+                self.coverage.count(Seen::ManifestCutShort);
                 self.sever(connection);
             }
         }
@@ -299,10 +299,10 @@ impl World {
         }
         let mut fetched = Fetched::default();
         if fetch.has_landed() {
-            self.tally.count(Seen::CopyFetched);
+            self.coverage.count(Seen::CopyFetched);
             fetched.landed.push(fetch.placement);
         } else {
-            self.tally.count(Seen::FetchFailed);
+            self.coverage.count(Seen::FetchFailed);
             fetched.failed.push(fetch.placement);
         }
         self.donor_calls(at, 0, Call::Fetched(fetched));

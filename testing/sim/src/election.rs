@@ -49,7 +49,7 @@ impl World {
             return None;
         }
         if self.registry.term > 0 && self.registry.leader != master {
-            self.tally.count(Seen::Takeover);
+            self.coverage.count(Seen::Takeover);
         }
         self.registry.leader = master;
         self.registry.term += 1;
@@ -58,7 +58,7 @@ impl World {
             return Some(StoredRoster::None);
         }
         if self.scenario.loses_state && self.exam.is_none() && self.rng.u8(..3) == 0 {
-            self.tally[Seen::StateLost] += u64::from(self.registry.roster.take().is_some());
+            self.coverage[Seen::StateLost] += u64::from(self.registry.roster.take().is_some());
         }
         let roster = self.registry.roster.clone().map(Box::new);
         Some(roster.map_or(StoredRoster::Blank, StoredRoster::Kept))
@@ -76,11 +76,11 @@ impl World {
     /// Returns whether the roster is now durable.
     pub(crate) fn save_roster(&mut self, term: Term, amendment: Amendment) -> bool {
         if self.registry.term != term {
-            self.tally.count(Seen::SaveFenced);
+            self.coverage.count(Seen::SaveFenced);
             return false;
         }
         self.trace(format_args!("the registry keeps {amendment:?}"));
-        self.tally.count(Seen::RosterSaved);
+        self.coverage.count(Seen::RosterSaved);
         let roster = self.registry.roster.get_or_insert_default();
         assert!(roster.is_followed_by(&amendment));
         roster.apply(amendment);

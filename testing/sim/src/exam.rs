@@ -12,21 +12,21 @@ use crate::{Checked, Seen, Violation, keys};
 const POLL: Duration = ms(250);
 
 /// Longer than the last fault, the longest timeout and the longest pause in repairs together.
-const PATIENCE: Duration = ms(90_000);
+const TIMEOUT: Duration = ms(90_000);
 
-const STAGES: [Stage; 8] = [
-    Stage::Settle,
-    Stage::RebuildReplicas,
-    Stage::ReadAll,
-    Stage::RemoveAll,
-    Stage::FreeAllSpace,
-    Stage::Put,
-    Stage::ReadAll,
-    Stage::End,
+const CHECKS: [Check; 8] = [
+    Check::Settle,
+    Check::RebuildReplicas,
+    Check::ReadAll,
+    Check::RemoveAll,
+    Check::FreeAllSpace,
+    Check::Put,
+    Check::ReadAll,
+    Check::End,
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum Check {
     Settle,
     RebuildReplicas,
     ReadAll,
@@ -37,14 +37,14 @@ enum Stage {
 }
 
 pub(crate) struct Exam {
-    stage: usize,
+    check: usize,
     deadline: Duration,
     has_asked: bool,
 }
 
 impl Exam {
     pub(crate) fn is_passed(&self) -> bool {
-        STAGES[self.stage] == Stage::End
+        CHECKS[self.check] == Check::End
     }
 }
 
@@ -53,8 +53,8 @@ impl World {
         self.trace(format_args!("the faults end"));
         self.network.mend_all();
         self.exam = Some(Exam {
-            stage: 0,
-            deadline: self.now + PATIENCE,
+            check: 0,
+            deadline: self.now + TIMEOUT,
             has_asked: false,
         });
         self.after(POLL, Event::Examine);
@@ -63,42 +63,42 @@ impl World {
     pub(crate) fn examine(&mut self) -> Checked {
         self.after(POLL, Event::Examine);
         let exam = self.exam.as_ref().expect("an exam");
-        let (at, deadline) = (exam.stage, exam.deadline);
-        let Some(lack) = self.lack(STAGES[at])? else {
-            self.trace(format_args!("passed {:?}", STAGES[at]));
+        let (at, deadline) = (exam.check, exam.deadline);
+        let Some(lack) = self.lack(CHECKS[at])? else {
+            self.trace(format_args!("passed {:?}", CHECKS[at]));
             self.exam = Some(Exam {
-                stage: at + 1,
+                check: at + 1,
                 deadline: self.now
-                    + PATIENCE
-                    + self.time_to_miss_a_witness() * u32::from(STAGES[at + 1] == Stage::RemoveAll),
+                    + TIMEOUT
+                    + self.time_to_miss_a_witness() * u32::from(CHECKS[at + 1] == Check::RemoveAll),
                 has_asked: false,
             });
             return Ok(());
         };
         match self.now < deadline {
             true => Ok(()),
-            false => Err(Violation::Stuck(format!("{:?}: {lack}", STAGES[at]))),
+            false => Err(Violation::Stuck(format!("{:?}: {lack}", CHECKS[at]))),
         }
     }
 
     /// A donor that has left an engine which lives on cannot be found dead, so a master that did not
     /// see it leave must wait until it would have stopped testifying.
     fn time_to_miss_a_witness(&self) -> Duration {
-        match self.tally[Seen::DonorLeft] {
+        match self.coverage[Seen::DonorLeft] {
             0 => Duration::ZERO,
             _ => TESTIMONY_LIFETIME * 9 / 8,
         }
     }
 
-    /// What keeps a stage from being passed, if anything.
-    fn lack(&mut self, stage: Stage) -> Checked<Option<String>> {
+    /// What keeps a check from being passed, if anything.
+    fn lack(&mut self, check: Check) -> Checked<Option<String>> {
         let Some(core) = self.masters[self.registry.leader].core() else {
             return Ok(Some("no master leads".into()));
         };
         let found = keys::unpack(&core.list_of(&self.scenario.tenant, 0).keys);
         let (usage, donors) = (core.usage(), 0..self.donors.len());
-        let job = match stage {
-            Stage::Settle => {
+        let job = match check {
+            Check::Settle => {
                 let mut nodes = self.nodes().into_iter();
                 let now = self.now;
                 let is_settled = usage.donors == self.donors.len() as u64
@@ -114,16 +114,16 @@ impl World {
                     .check_survivors(copies, |key| found.contains(&key))?;
                 return Ok(None);
             }
-            Stage::RebuildReplicas => return Ok(self.missing_replica()),
-            Stage::FreeAllSpace => {
+            Check::RebuildReplicas => return Ok(self.missing_replica()),
+            Check::FreeAllSpace => {
                 let listed: usize = donors.map(|at| self.listed_copies(at).count()).sum();
                 let used_bytes = usage.used_bytes + usage.disk_used_bytes;
                 let is_empty = (used_bytes, usage.objects, listed) == (0, 0, 0);
                 return Ok((!is_empty).then(|| format!("{listed} copies listed, at {usage:?}")));
             }
-            Stage::ReadAll => Job::Get(Get::new(self.now, keys::ALL)),
-            Stage::RemoveAll => Job::Purge(Purge::new(None, true)),
-            Stage::Put => {
+            Check::ReadAll => Job::Get(Get::new(self.now, keys::ALL)),
+            Check::RemoveAll => Job::Purge(Purge::new(None, true)),
+            Check::Put => {
                 let options = store_client::PutOptions::default().replicas(2);
                 // A store that drops nothing keeps a reserve, which may leave room for only one.
                 let values = 1 + usize::from(self.scenario.config.evict_from_memory);
@@ -134,7 +134,7 @@ impl World {
                     false,
                 ))
             }
-            Stage::End => return Ok(None),
+            Check::End => return Ok(None),
         };
         if self.clients[0].is_idle() {
             let exam = self.exam.as_mut().expect("an exam");

@@ -1,4 +1,4 @@
-//! The faults that strike whole processes and links. Smaller mishaps are where they happen.
+//! The faults that hit whole processes and links. Smaller mishaps are where they happen.
 
 use std::time::Duration;
 
@@ -62,7 +62,7 @@ impl World {
     pub(crate) fn stall(&mut self, node: Node) -> Duration {
         let length = self.a_while();
         self.trace(format_args!("{node:?} stalls for {length:?}"));
-        self.tally.count(Seen::Stall);
+        self.coverage.count(Seen::Stall);
         self.process(node).stalled_until = self.now + length;
         length
     }
@@ -82,7 +82,7 @@ impl World {
 
     fn partition(&mut self, node: Node, mut is_cut_off: impl FnMut(Node) -> bool) {
         let length = self.a_while() + self.a_while();
-        self.tally.count(Seen::Partition);
+        self.coverage.count(Seen::Partition);
         for other in self.nodes().into_iter().chain([Node::Registry]) {
             if other != node && is_cut_off(other) {
                 self.trace(format_args!("{node:?} loses {other:?} for {length:?}"));
@@ -93,7 +93,7 @@ impl World {
 
     /// Every host goes down at once, and each comes back in its own time.
     fn cut_power(&mut self) {
-        self.tally.count(Seen::PowerCut);
+        self.coverage.count(Seen::PowerCut);
         for node in self.nodes() {
             self.sever_all(node);
         }
@@ -117,16 +117,16 @@ impl World {
         }
         match node {
             Node::Master(at) => {
-                self.tally.count(Seen::MasterCrash);
+                self.coverage.count(Seen::MasterCrash);
                 self.end_reign(at);
             }
             Node::Donor(at) => {
-                self.tally.count(Seen::DonorCrash);
+                self.coverage.count(Seen::DonorCrash);
                 self.end_fetches(at);
                 self.engines[at].crash();
                 self.crash_disk(at);
             }
-            Node::Client(_) | Node::Registry => self.tally.count(Seen::ClientCrash),
+            Node::Client(_) | Node::Registry => self.coverage.count(Seen::ClientCrash),
         }
         let downtime = self.a_while() / 2;
         self.exit(node, downtime);

@@ -6,6 +6,7 @@
 #![forbid(unsafe_code)]
 
 mod client;
+mod coverage;
 mod disk;
 mod donor;
 mod election;
@@ -17,12 +18,11 @@ mod master;
 mod network;
 mod oracle;
 mod scenario;
-mod tally;
 mod world;
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-pub use tally::{Seen, Tally};
+pub use coverage::{Coverage, Seen};
 
 use crate::world::World;
 
@@ -93,7 +93,7 @@ pub enum Violation {
 type Checked<T = ()> = Result<T, Violation>;
 
 /// Runs one seed to its end. The same seed and options always take the same steps.
-pub fn run(seed: u64, options: Options) -> Result<Tally, Failure> {
+pub fn run(seed: u64, options: Options) -> Result<Coverage, Failure> {
     let mut world = World::new(seed, options);
     let outcome = catch_unwind(AssertUnwindSafe(|| world.run())).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str);
@@ -101,7 +101,7 @@ pub fn run(seed: u64, options: Options) -> Result<Tally, Failure> {
         Err(Violation::Panic(text.unwrap_or_default().into()))
     });
     match outcome {
-        Ok(()) => Ok(world.tally),
+        Ok(()) => Ok(world.coverage),
         Err(violation) => Err(Failure {
             seed,
             step: world.oracle.step,

@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use clap::Parser;
-use store_sim::{Options, Safeguard, Tally};
+use store_sim::{Coverage, Options, Safeguard};
 
 /// Simulates the store under faults, and checks its guarantees at every step.
 #[derive(Parser)]
@@ -29,10 +29,10 @@ fn main() -> ExitCode {
         trace,
         without,
     } = Arguments::parse();
-    let (mut total, mut failures) = (Tally::default(), 0);
+    let (mut total, mut failures) = (Coverage::default(), 0);
     for seed in (0..seeds).map(|nth| from.wrapping_add(nth)) {
         match store_sim::run(seed, Options { without, trace }) {
-            Ok(tally) => total += &tally,
+            Ok(coverage) => total += &coverage,
             Err(failure) => {
                 failures += 1;
                 println!("{failure}");

@@ -30,7 +30,7 @@ struct Reign {
     pace: u32,
     /// What the core has decided and the server has yet to do.
     outbox: Vec<Output>,
-    awaits_chore: bool,
+    awaits_background_work: bool,
 }
 
 #[derive(Debug)]
@@ -42,7 +42,7 @@ pub(crate) enum MasterEvent {
 #[derive(Debug)]
 pub(crate) enum Duty {
     Tick,
-    Chore,
+    Background,
     Flush,
     Renew,
     Renewed { until: Duration },
@@ -100,7 +100,7 @@ impl World {
             started: self.now,
             pace: pick(&mut self.rng, [1000, 999, 995]),
             outbox: Vec::new(),
-            awaits_chore: false,
+            awaits_background_work: false,
         });
         self.assign(at, tick, Duty::Tick);
         if self.scenario.keeping == Keeping::Election {
@@ -159,9 +159,9 @@ impl World {
                 self.assign(at, tick, Duty::Tick);
                 core::Event::Tick
             }
-            Duty::Chore => {
-                self.reign(at).awaits_chore = false;
-                core::Event::Chore
+            Duty::Background => {
+                self.reign(at).awaits_background_work = false;
+                core::Event::Background
             }
             Duty::Renewed { until } => core::Event::Leads { until },
             Duty::Saved => core::Event::RosterSaved,
@@ -188,7 +188,8 @@ impl World {
         self.oracle.heard(term, &event);
         let outputs = reign.core.handle(reign.clock(self.now), event);
         reign.outbox.extend(outputs);
-        let has_chores = reign.core.has_chores() && !mem::replace(&mut reign.awaits_chore, true);
+        let has_background_work = reign.core.has_background_work()
+            && !mem::replace(&mut reign.awaits_background_work, true);
 
         let outbox = &self.masters[at].reign.as_ref().expect("a core").outbox;
         for output in outbox {
@@ -196,12 +197,12 @@ impl World {
         }
         self.oracle.decided(term, outbox)?;
         let has_decided = !outbox.is_empty();
-        if has_chores {
+        if has_background_work {
             let delay = self.latency();
-            self.assign(at, delay, Duty::Chore);
+            self.assign(at, delay, Duty::Background);
         }
         if has_decided && self.mishap(1) && self.rng.bool() {
-            self.tally.count(Seen::StallBeforeSending);
+            self.coverage.count(Seen::StallBeforeSending);
             let stall = self.stall(Node::Master(at));
             self.assign(at, stall, Duty::Flush);
         } else {
@@ -223,14 +224,14 @@ impl World {
                             (orders.amendment.iter_mut()).for_each(|it| self.censor(it))
                         }
                         Some(Reply::Refusal(it)) if it.reason() == Reason::Unconfirmed => {
-                            self.tally.count(Seen::Unconfirmed)
+                            self.coverage.count(Seen::Unconfirmed)
                         }
                         _ => {}
                     }
                     self.reply(session.0 as usize, message);
                 }
                 Output::Close(session) => self.close(node, session.0 as usize),
-                Output::Evicted { objects, .. } => self.tally[Seen::Eviction] += objects,
+                Output::Evicted { objects, .. } => self.coverage[Seen::Eviction] += objects,
                 Output::Probe(donor) => self.probe(at, donor),
                 Output::Save(mut amendment) => {
                     self.censor(&mut amendment);
@@ -238,7 +239,7 @@ impl World {
                     self.after(delay, Event::Save(at, term, amendment));
                 }
                 Output::Deposed => {
-                    self.tally.count(Seen::Deposed);
+                    self.coverage.count(Seen::Deposed);
                     self.end_reign(at);
                     return self.exit(node, Duration::ZERO);
                 }
@@ -257,7 +258,7 @@ impl World {
         let host = self.donor_at(&donor.address);
         let is_in_reach = self.cut_for(Node::Master(at), Node::Donor(host)).is_zero();
         if is_in_reach && self.engines[host].incarnation == 0 && !self.mishap(50) {
-            self.tally.count(Seen::DeathProbed);
+            self.coverage.count(Seen::DeathProbed);
             let delay = self.latency();
             self.assign(at, delay, Duty::Refused(donor));
         }

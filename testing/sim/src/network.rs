@@ -149,9 +149,9 @@ impl World {
         let mut delay = self.latency();
         if self.mishap(2) {
             match self.rng.u8(..6) {
-                0 if frame.may_be_lost() => return self.tally.count(Seen::FrameLost),
+                0 if frame.may_be_lost() => return self.coverage.count(Seen::FrameLost),
                 1 if frame.may_be_repeated() => {
-                    self.tally.count(Seen::FrameRepeated);
+                    self.coverage.count(Seen::FrameRepeated);
                     self.post(id, to, delay, frame.clone());
                 }
                 2 => return self.sever(id),
@@ -201,7 +201,7 @@ impl World {
             return;
         }
         self.trace(format_args!("connection {id} breaks"));
-        self.tally.count(Seen::ConnectionBroken);
+        self.coverage.count(Seen::ConnectionBroken);
         for side in 0..2 {
             let inbox = &mut self.network.connections[id].ends[side].inbox;
             inbox.truncate(self.rng.usize(..=inbox.len()));

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use store_master::{Config, Tenant, Watermark};
-use store_protocol::Caller;
+use store_protocol::ClientInfo;
 
 use crate::world::{Node, ms};
 
@@ -125,12 +125,12 @@ impl Scenario {
     }
 
     /// Who `node` says that it is. A client lends nothing.
-    pub(crate) fn caller(&self, node: Node) -> Caller {
+    pub(crate) fn caller(&self, node: Node) -> ClientInfo {
         match node {
             Node::Client(at) => {
-                Caller::new(&self.tenant, format!("host{}:99", self.client_hosts[at]))
+                ClientInfo::new(&self.tenant, format!("host{}:99", self.client_hosts[at]))
             }
-            _ => Caller::default(),
+            _ => ClientInfo::default(),
         }
     }
 

@@ -17,7 +17,7 @@ use crate::master::{Master, MasterEvent};
 use crate::network::{ConnectionId, Network};
 use crate::oracle::Oracle;
 use crate::scenario::{Scenario, Weather};
-use crate::{Checked, Options, Safeguard, Seen, Tally, Violation};
+use crate::{Checked, Coverage, Options, Safeguard, Seen, Violation};
 
 /// How long faults go on.
 const STORM: Duration = ms(20_000);
@@ -48,7 +48,7 @@ pub(crate) struct World {
     pub(crate) oracle: Oracle,
     /// Starts when the faults end.
     pub(crate) exam: Option<Exam>,
-    pub(crate) tally: Tally,
+    pub(crate) coverage: Coverage,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -129,7 +129,7 @@ impl World {
             clients: defaults(scenario.clients()),
             oracle: Oracle::new(&scenario),
             exam: None,
-            tally: Tally::default(),
+            coverage: Coverage::default(),
             scenario,
         }
     }
@@ -150,7 +150,7 @@ impl World {
             }
             self.step(event)?;
         }
-        self.tally[Seen::Step] = self.oracle.step;
+        self.coverage[Seen::Step] = self.oracle.step;
         Ok(())
     }
 

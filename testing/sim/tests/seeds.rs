@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use store_sim::{Options, Safeguard, Seen, Tally, Violation, run};
+use store_sim::{Coverage, Options, Safeguard, Seen, Violation, run};
 
 const SEEDS: Range<u64> = 0..300;
 
 #[test]
 fn the_guarantees_hold_through_every_kind_of_fault() {
-    let mut total = Tally::default();
+    let mut total = Coverage::default();
     for seed in SEEDS {
         total += &run(seed, Options::default()).unwrap_or_else(|failure| panic!("{failure}"));
     }

@@ -10,8 +10,8 @@ use crate::core::objects::{Phase, Replica, STEP_SLOTS, TenantId};
 const STEP_EVICTIONS: usize = 256;
 
 impl Core {
-    /// Whether an [`Event::Chore`](crate::core::Event::Chore) would find something to do.
-    pub fn has_chores(&self) -> bool {
+    /// Whether an [`Event::Background`](crate::core::Event::Background) would find something to do.
+    pub fn has_background_work(&self) -> bool {
         !self.is_deposed
             && (self.purged_to.is_some()
                 || self.catalog.needs_review()

@@ -2,7 +2,7 @@
 
 use store_protocol::limits::MAX_TENANTS;
 use store_protocol::{
-    Caller, Id, InvalidTenant, Readiness, Reason, Refusal, Reply, Welcome, micros,
+    ClientInfo, Id, InvalidTenant, Readiness, Reason, Refusal, Reply, Welcome, micros,
 };
 
 use crate::core::Core;
@@ -14,7 +14,7 @@ use crate::core::prompts::CallHistory;
 impl Core {
     /// Takes a new connection, and gives what to tell its caller. It ends with an
     /// [`Event::Closed`](crate::core::Event::Closed).
-    pub fn open(&mut self, session: SessionId, caller: &Caller) -> Result<Welcome, Refusal> {
+    pub fn open(&mut self, session: SessionId, caller: &ClientInfo) -> Result<Welcome, Refusal> {
         let invalid = |error: InvalidTenant| Refusal::new(Reason::Malformed, error.to_string());
         let name = caller.tenant.parse().map_err(invalid)?;
         let tenant = self.catalog.tenants.enter(&name).ok_or_else(|| {

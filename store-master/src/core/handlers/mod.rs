@@ -60,7 +60,7 @@ impl Core {
             }
             Event::Closed(session) => self.close(session),
             Event::Tick => self.run_timers(),
-            Event::Chore => {
+            Event::Background => {
                 self.work_in_background();
                 self.resume_puts();
             }

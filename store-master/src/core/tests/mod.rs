@@ -239,8 +239,8 @@ impl Rig {
             self.event(Event::RosterSaved);
         }
         self.answer_orders();
-        if self.core.has_chores() {
-            self.event(Event::Chore);
+        if self.core.has_background_work() {
+            self.event(Event::Background);
         }
     }
 
@@ -338,14 +338,22 @@ impl Rig {
         self.send(put.session, Call::PutEnd(end))
     }
 
-    #[track_caller]
-    fn store_as(&mut self, mut start: PutStart) -> Located {
-        let put = self.send(CLIENT, Call::PutStart(start.clone()));
-        let located = self.located(put);
-        if !located.inherited.is_empty() {
-            start.params.as_mut().unwrap().inherited = located.inherited;
-            return self.store_as(start);
+    /// Starts a put, and starts it again as a client does if it is told what it inherits.
+    fn send_put(&mut self, session: SessionId, mut start: PutStart) -> CallId {
+        let put = self.send(session, Call::PutStart(start.clone()));
+        match self.replies.get(&put.id) {
+            Some(Reply::Located(it)) if !it.inherited.is_empty() => {
+                start.params.as_mut().unwrap().inherited = self.located(put).inherited;
+                self.send(session, Call::PutStart(start))
+            }
+            _ => put,
         }
+    }
+
+    #[track_caller]
+    fn store_as(&mut self, start: PutStart) -> Located {
+        let put = self.send_put(CLIENT, start);
+        let located = self.located(put);
         let end = self.end_put(put, Vec::new());
         assert!(self.statuses(end).iter().all(|&it| it == Status::Done));
         located

@@ -127,8 +127,7 @@ impl World {
                     params,
                     ..put_of(&keys, len)
                 };
-                self.unannounced
-                    .push(rig.send(CLIENT, Call::PutStart(start)));
+                self.unannounced.push(rig.send_put(CLIENT, start));
             }
             Step::EndPut(which, failed) if !self.writing.is_empty() => {
                 let (put, placements) = self.writing.swap_remove(which.index(self.writing.len()));

@@ -1,5 +1,5 @@
 use store_protocol::{
-    Caller, ClearReplicas, Leave, Reason, StartTask, TaskQuery, TaskState, WithdrawDisk,
+    ClearReplicas, ClientInfo, Leave, Reason, StartTask, TaskQuery, TaskState, WithdrawDisk,
 };
 
 use super::disks::{take_loads, with_disk};
@@ -247,9 +247,9 @@ fn a_copy_whose_donor_missed_its_clear_does_not_return_after_a_remove() {
 #[test]
 fn a_tenant_reaches_neither_the_objects_nor_the_tasks_of_another() {
     let mut rig = store(no_lease(), 1, put_of(&["a"], PAGE));
-    let caller = Caller {
+    let caller = ClientInfo {
         tenant: "blue".into(),
-        ..Caller::default()
+        ..ClientInfo::default()
     };
     rig.core.open(OTHER_CLIENT, &caller).unwrap();
     let id = rig.start_move("a");

@@ -1,6 +1,6 @@
 //! Inference servers that call the core as real ones do, with donors that answer at once.
 
-use store_protocol::{Caller, Fetched, Report};
+use store_protocol::{ClientInfo, Fetched, Report};
 
 use super::*;
 
@@ -62,7 +62,7 @@ impl Cluster {
         self.last_client += 1;
         let (session, caller) = (
             SessionId(self.last_client),
-            Caller::new(&tenant.parse().unwrap(), home),
+            ClientInfo::new(&tenant.parse().unwrap(), home),
         );
         self.core.open(session, &caller).unwrap();
         session
@@ -79,7 +79,7 @@ impl Cluster {
         let (mut events, mut answer) = (VecDeque::from([event]), None);
         while let Some(event) = events
             .pop_front()
-            .or(self.core.has_chores().then_some(Event::Chore))
+            .or(self.core.has_background_work().then_some(Event::Background))
         {
             for output in self.core.handle(self.now, event) {
                 let Output::Send(session, message) = output else {

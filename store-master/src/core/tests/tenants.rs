@@ -1,5 +1,5 @@
 use store_protocol::limits::MAX_TENANTS;
-use store_protocol::{Caller, Reason, Sweep, TenantReport};
+use store_protocol::{ClientInfo, Reason, Sweep, TenantReport};
 
 use super::servers::Cluster;
 use super::*;
@@ -32,10 +32,10 @@ fn account(cluster: &Cluster, name: &str) -> TenantReport {
         .unwrap()
 }
 
-fn caller(tenant: &str) -> Caller {
-    Caller {
+fn caller(tenant: &str) -> ClientInfo {
+    ClientInfo {
         tenant: tenant.into(),
-        ..Caller::default()
+        ..ClientInfo::default()
     }
 }
 

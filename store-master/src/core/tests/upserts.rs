@@ -37,7 +37,7 @@ fn in_a_full_store_an_upsert_takes_the_old_space_once_its_readers_are_done() {
     let mut rig = Rig::new(Config::default(), 2);
     rig.store_as(pinned(&["a", "b"], Pinning::Hard));
     let (_, guard) = rig.lookup(&["a", "b"]);
-    let put = rig.send(OTHER_CLIENT, Call::PutStart(upsert_of(&["a", "b"])));
+    let put = rig.send_put(OTHER_CLIENT, upsert_of(&["a", "b"]));
     assert_eq!((rig.answer(put), rig.probe(&["a"])), (None, vec![true]));
 
     rig.tell(Call::Release, guard);

@@ -59,7 +59,7 @@ impl World {
                 let result = self.engines.result_of(read);
                 let bytes = &self.engines.transfers[read].bytes;
                 get.buffers[key].bytes = result.is_ok().then(|| bytes.clone());
-                self.tally[Seen::ReadFailed] += u64::from(result.is_err());
+                self.coverage[Seen::ReadFailed] += u64::from(result.is_err());
                 get.core.handle_transfer(self.now, key, result);
                 self.judge(task, get, false)?;
             }
@@ -96,7 +96,7 @@ impl World {
         });
         for read in reads {
             let buffer = &mut buffers[read.key];
-            self.tally[Seen::LateReadDiscarded] += u64::from(buffer.bytes.take().is_some());
+            self.coverage[Seen::LateReadDiscarded] += u64::from(buffer.bytes.take().is_some());
             buffer.version = read.object.version;
             self.start_transfer(task, read, &sites, Motion::Read);
         }
@@ -118,13 +118,13 @@ impl World {
             let bytes = &bytes[..found.len];
             self.trace(format_args!("get {} of {key} returns {bytes:?}", task.id));
             let put_in = self.oracle.returned(key, bytes, task.id, term)?;
-            self.tally.count(Seen::Hit);
-            self.tally[Seen::HitFromEarlierMaster] += u64::from(put_in != term);
+            self.coverage.count(Seen::Hit);
+            self.coverage[Seen::HitFromEarlierMaster] += u64::from(put_in != term);
             if found.source == Source::HotCache {
-                self.tally.count(Seen::HotCacheHit);
+                self.coverage.count(Seen::HotCacheHit);
                 continue;
             }
-            self.tally[Seen::LateReadConfirmed] += u64::from(is_by_lookup);
+            self.coverage[Seen::LateReadConfirmed] += u64::from(is_by_lookup);
             if let Some(cache) = &mut self.clients[task.client].hot_cache {
                 cache.insert(buffer.version, bytes.to_vec());
             }

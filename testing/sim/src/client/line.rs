@@ -73,7 +73,7 @@ impl Default for Line {
 
 impl World {
     pub(super) fn ask(&mut self, task: &mut Task, call: Call) {
-        self.tally[Seen::LookupAwaited] += u64::from(matches!(call, Call::AwaitLookup(_)));
+        self.coverage[Seen::LookupAwaited] += u64::from(matches!(call, Call::AwaitLookup(_)));
         let detector = &self.clients[task.client].line.detector;
         task.call = Some(Pending {
             wait: detector.begin(self.now, CallKind::of(&call)),
@@ -97,7 +97,7 @@ impl World {
             task.call = None;
             return Some(Cue::Reply(Err(Error::Lapsed)));
         }
-        self.tally[Seen::CallRepeated] += u64::from(was_lost);
+        self.coverage[Seen::CallRepeated] += u64::from(was_lost);
         if !is_sent && (is_end || line.detector.admits(now, &pending.wait)) {
             self.send_call(at, pending);
         } else if !is_sent && !std::mem::replace(&mut pending.is_blocked, true) {
@@ -108,7 +108,7 @@ impl World {
 
         let Ok(left) = self.clients[at].line.detector.poll_wait(now, &pending.wait) else {
             let after = now - pending.began_at;
-            self.tally.count(match after < ms(100) {
+            self.coverage.count(match after < ms(100) {
                 true => Seen::CallFailedAtOnce,
                 false => Seen::CallTimedOut,
             });
@@ -182,7 +182,7 @@ impl World {
             task.call = None;
             let (id, earlier) = (task.id, task.hold.replace(ticket));
             self.release(earlier);
-            self.tally[Seen::PutRevoked] += u64::from(matches!(reply, Err(Error::Lapsed)));
+            self.coverage[Seen::PutRevoked] += u64::from(matches!(reply, Err(Error::Lapsed)));
             let reply = reply.map(|reply| (reply, ticket.hold));
             self.cue(at, id, Some(Cue::Reply(reply)))?;
         }
@@ -211,7 +211,7 @@ impl World {
         let (earlier, dials) = (line.id(), std::mem::take(&mut line.dials));
         line.detector.handle_welcome(self.now, &welcome);
         line.connection = Some((on, welcome));
-        self.tally[Seen::ConnectionReplaced] += u64::from(earlier.is_some());
+        self.coverage[Seen::ConnectionReplaced] += u64::from(earlier.is_some());
         for other in dials.into_iter().chain(earlier).filter(|&it| it != on) {
             self.close(Node::Client(at), other);
         }

@@ -73,8 +73,8 @@ impl World {
         let mut progress = Progress::Succeeded;
         for result in core.into_results() {
             match result {
-                Ok(Stored::Written { .. }) if replaces => self.tally.count(Seen::Upsert),
-                Ok(Stored::Written { .. }) => self.tally.count(Seen::Put),
+                Ok(Stored::Written { .. }) if replaces => self.coverage.count(Seen::Upsert),
+                Ok(Stored::Written { .. }) => self.coverage.count(Seen::Put),
                 Ok(Stored::Duplicate) => {}
                 unstored => {
                     unstored.err().iter().try_for_each(check_error)?;

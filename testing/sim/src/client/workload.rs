@@ -93,7 +93,7 @@ impl World {
             (Job::Purge(purge), cue) => self.purge(task, purge, cue),
             (Job::Call(call), Cue::Go) => Ok(self.await_answer(task, call.clone())),
             (Job::Call(call), _) => {
-                self.tally[Seen::Remove] += u64::from(matches!(call, Call::Remove(_)));
+                self.coverage[Seen::Remove] += u64::from(matches!(call, Call::Remove(_)));
                 Ok(Progress::Succeeded)
             }
         }
@@ -137,7 +137,7 @@ impl World {
             return Ok(self.await_answer(task, Call::Sweep(sweep)));
         }
 
-        self.tally.count(Seen::Sweep);
+        self.coverage.count(Seen::Sweep);
         purge.answered_on.dedup();
         if let [connection] = purge.answered_on[..]
             && force

@@ -19,7 +19,8 @@ impl World {
         }
         let has_died = self.engines.has_lost_target(id);
         if has_died || !self.engines.is_lent(id) {
-            self.tally[Seen::DonorKilledMidMappedRead] += u64::from(has_died && unread.start > 0);
+            self.coverage[Seen::DonorKilledMidMappedRead] +=
+                u64::from(has_died && unread.start > 0);
             self.report_end(reader, id);
             return Ok(());
         }
@@ -27,15 +28,16 @@ impl World {
         let offsets = self.front_of(unread.clone());
         let rest = offsets.end..unread.end;
         self.trace(format_args!("bytes {offsets:?} of transfer {id} are read"));
-        self.tally[Seen::MappedReadOfFrozenDonor] += u64::from(!self.stalled_for(donor).is_zero());
+        self.coverage[Seen::MappedReadOfFrozenDonor] +=
+            u64::from(!self.stalled_for(donor).is_zero());
         self.engines.transfers[id].outstanding = rest.len();
         self.engines.copy(Piece(id, offsets))?;
         if rest.is_empty() {
-            self.tally.count(Seen::MappedRead);
+            self.coverage.count(Seen::MappedRead);
             self.report_end(reader, id);
         } else {
             self.continue_mapped_read(reader, Piece(id, rest));
-            self.strike_mid_copy(reader, id);
+            self.inject_fault_mid_copy(reader, id);
         }
         Ok(())
     }

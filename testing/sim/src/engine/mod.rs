@@ -239,7 +239,7 @@ impl World {
         if self.engines.has_lost_target(id) || !self.engines.is_lent(id) {
             return Ok(());
         } else if self.engines.is_fenced(id) {
-            self.tally.count(Seen::WriteFenced);
+            self.coverage.count(Seen::WriteFenced);
             return Ok(());
         }
         let transfer = &mut self.engines.transfers[id];
@@ -257,8 +257,8 @@ impl World {
     }
 
     /// A copy on one host is so short that faults at random times would seldom meet one.
-    fn strike_mid_copy(&mut self, owner: Node, id: TransferId) {
-        // A read has far fewer steps to strike at.
+    fn inject_fault_mid_copy(&mut self, owner: Node, id: TransferId) {
+        // A read has far fewer steps at which to fail.
         let is_write = self.engines.transfers[id].is_write();
         if self.mishap(if is_write { 2 } else { 12 }) {
             let donor = Node::Donor(self.engines.transfers[id].engine);

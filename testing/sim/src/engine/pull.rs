@@ -15,11 +15,11 @@ pub(crate) struct Turn {
     offsets: Range<usize>,
     /// The bytes that the channel carries in all its turns.
     share: Range<usize>,
-    stage: Stage,
+    state: PullState,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Stage {
+enum PullState {
     Sent,
     /// It has passed the donor's checks, and some of its bytes may have landed.
     Begun,
@@ -50,9 +50,9 @@ impl World {
                     writers_incarnation: self.process(writer).incarnation,
                     offsets: self.front_of(share.clone()),
                     share,
-                    stage: Stage::Sent,
+                    state: PullState::Sent,
                 };
-                self.pass_on(turn, Stage::Sent);
+                self.pass_on(turn, PullState::Sent);
             }
         }
         self.tell(writer, TRANSFER_TIMEOUT, Input::TransferEnded(transfer));
@@ -60,9 +60,9 @@ impl World {
 
     pub(crate) fn advance_pull(&mut self, turn: Turn) -> Checked {
         self.trace(format_args!("{turn:?}"));
-        match turn.stage {
-            Stage::Sent | Stage::Begun => return self.donor_pulls(turn),
-            Stage::Answered | Stage::Failed => self.writer_hears(turn),
+        match turn.state {
+            PullState::Sent | PullState::Begun => return self.donor_pulls(turn),
+            PullState::Answered | PullState::Failed => self.writer_hears(turn),
         }
         Ok(())
     }
@@ -71,7 +71,7 @@ impl World {
     pub(crate) fn await_pulls(&mut self, at: usize) -> Checked {
         for piece in std::mem::take(&mut self.engines[at].pulling) {
             if self.engines.is_fenced(piece.0) {
-                self.tally.count(Seen::FenceAwaitedPull);
+                self.coverage.count(Seen::FenceAwaitedPull);
                 self.engines.copy(piece)?;
             } else {
                 self.engines[at].pulling.push(piece);
@@ -82,70 +82,70 @@ impl World {
 
     fn donor_pulls(&mut self, turn: Turn) -> Checked {
         let donor = Node::Donor(self.engines.transfers[turn.transfer].engine);
-        let (has_begun, is_later) = (turn.stage == Stage::Begun, turn.follows_another());
+        let (has_begun, is_later) = (turn.state == PullState::Begun, turn.follows_another());
         let frozen_for = self.stalled_for(donor);
         if self.engines.has_lost_target(turn.transfer) {
-            self.tally[Seen::DonorKilledMidTurn] += u64::from(has_begun);
-            self.tally[Seen::DonorKilledBetweenTurns] += u64::from(!has_begun && is_later);
-            self.pass_on(turn, Stage::Failed);
+            self.coverage[Seen::DonorKilledMidTurn] += u64::from(has_begun);
+            self.coverage[Seen::DonorKilledBetweenTurns] += u64::from(!has_begun && is_later);
+            self.pass_on(turn, PullState::Failed);
         } else if !frozen_for.is_zero() {
-            self.tally[Seen::DonorFrozenMidTurn] += u64::from(has_begun);
-            self.tally[Seen::DonorFrozenBetweenTurns] += u64::from(!has_begun && is_later);
+            self.coverage[Seen::DonorFrozenMidTurn] += u64::from(has_begun);
+            self.coverage[Seen::DonorFrozenBetweenTurns] += u64::from(!has_begun && is_later);
             let delay = frozen_for + self.latency();
             self.after(delay, Event::Pull(turn));
         } else {
             let (writer, transfer) = (turn.writer, turn.transfer);
-            let stage = match has_begun {
+            let state = match has_begun {
                 false => self.begin_copy(&turn)?,
                 true => self.end_copy(&turn)?,
             };
-            self.pass_on(turn, stage);
-            self.strike_mid_copy(writer, transfer);
+            self.pass_on(turn, state);
+            self.inject_fault_mid_copy(writer, transfer);
         }
         Ok(())
     }
 
-    fn begin_copy(&mut self, turn: &Turn) -> Checked<Stage> {
+    fn begin_copy(&mut self, turn: &Turn) -> Checked<PullState> {
         let id = turn.transfer;
         if self.engines.is_fenced(id) {
-            self.tally.count(Seen::PullFenced);
-            return Ok(Stage::Failed);
+            self.coverage.count(Seen::PullFenced);
+            return Ok(PullState::Failed);
         } else if !self.engines.is_lent(id) {
-            return Ok(Stage::Failed);
+            return Ok(PullState::Failed);
         }
         let transfer = &self.engines.transfers[id];
         let (at, is_abandoned) = (transfer.engine, transfer.has_ended);
         let is_cut_off = !self.cut_for(turn.writer, Node::Donor(at)).is_zero();
         let is_orphan = self.has_lost_writer(turn);
-        self.tally.count(Seen::Pull);
-        self.tally[Seen::PullInPartition] += u64::from(is_cut_off);
-        self.tally[Seen::PullAfterAbandon] += u64::from(is_abandoned);
-        self.tally[Seen::PullAfterWriterDied] += u64::from(is_orphan);
+        self.coverage.count(Seen::Pull);
+        self.coverage[Seen::PullInPartition] += u64::from(is_cut_off);
+        self.coverage[Seen::PullAfterAbandon] += u64::from(is_abandoned);
+        self.coverage[Seen::PullAfterWriterDied] += u64::from(is_orphan);
 
         let Range { start, end } = turn.offsets;
         let split = self.rng.usize(start..end);
         self.engines.copy(Piece(id, start..split))?;
         self.engines[at].pulling.push(Piece(id, split..end));
-        Ok(Stage::Begun)
+        Ok(PullState::Begun)
     }
 
-    fn end_copy(&mut self, turn: &Turn) -> Checked<Stage> {
+    fn end_copy(&mut self, turn: &Turn) -> Checked<PullState> {
         // A fence that waited for the copy has left nothing to do.
         if let Some(piece) = self.engines.take_remainder(turn) {
             self.engines.copy(piece)?;
         }
-        Ok(Stage::Answered)
+        Ok(PullState::Answered)
     }
 
     fn writer_hears(&mut self, mut turn: Turn) {
         let (writer, id, rest) = (turn.writer, turn.transfer, turn.rest());
-        let has_more = turn.stage == Stage::Answered && !rest.is_empty();
+        let has_more = turn.state == PullState::Answered && !rest.is_empty();
         let frozen_for = self.stalled_for(writer);
         if self.has_lost_writer(&turn) {
-            self.tally[Seen::WriterKilledBetweenTurns] += u64::from(has_more);
+            self.coverage[Seen::WriterKilledBetweenTurns] += u64::from(has_more);
             return;
         } else if !frozen_for.is_zero() {
-            self.tally[Seen::WriterFrozenBetweenTurns] += u64::from(has_more);
+            self.coverage[Seen::WriterFrozenBetweenTurns] += u64::from(has_more);
             let delay = frozen_for + self.latency();
             return self.after(delay, Event::Pull(turn));
         }
@@ -154,14 +154,14 @@ impl World {
         if transfer.has_ended {
             return;
         }
-        if turn.stage == Stage::Answered {
+        if turn.state == PullState::Answered {
             transfer.outstanding -= turn.offsets.len();
         }
         if has_more {
             turn.offsets = self.front_of(rest);
-            self.pass_on(turn, Stage::Sent);
-            self.strike_mid_copy(writer, id);
-        } else if turn.stage == Stage::Failed || transfer.has_landed() {
+            self.pass_on(turn, PullState::Sent);
+            self.inject_fault_mid_copy(writer, id);
+        } else if turn.state == PullState::Failed || transfer.has_landed() {
             self.report_end(writer, id);
         }
     }
@@ -171,12 +171,12 @@ impl World {
     }
 
     /// No partition or loss touches a channel, but the thread that serves it may be slow to run.
-    fn pass_on(&mut self, turn: Turn, stage: Stage) {
+    fn pass_on(&mut self, turn: Turn, state: PullState) {
         let delay = match self.mishap(4) {
             true => self.a_while(),
             false => self.latency(),
         };
-        self.after(delay, Event::Pull(Turn { stage, ..turn }));
+        self.after(delay, Event::Pull(Turn { state, ..turn }));
     }
 }
 

@@ -37,7 +37,7 @@ pub(super) struct Membership {
 }
 
 #[derive(Default)]
-pub(super) struct Standing {
+pub(super) struct DonorRecord {
     /// When it last answered a master that it had joined.
     pub(super) answered_at: Duration,
     /// The start count that last joined a master.
@@ -48,7 +48,7 @@ pub(super) struct Standing {
     ended_start: Option<u64>,
 }
 
-impl Standing {
+impl DonorRecord {
     pub(super) fn has_ended(&self) -> bool {
         self.ended_start >= Some(self.start_count)
     }
@@ -74,8 +74,8 @@ impl Oracle {
     pub(super) fn donor_said(&mut self, term: Term, session: SessionId, call: &Call) {
         match (call, self.members.get_mut(&session)) {
             (Call::Join(join), _) => {
-                let standing = self.donors.entry(join.donor).or_default();
-                standing.start_count = standing.start_count.max(join.start_count);
+                let record = self.donors.entry(join.donor).or_default();
+                record.start_count = record.start_count.max(join.start_count);
                 self.amnesia.note_join(term, join);
                 let member = Membership {
                     term,
@@ -93,8 +93,8 @@ impl Oracle {
             }
             (Call::Leave(_), Some(member)) => {
                 member.is_leaving = true;
-                let standing = self.donors.entry(member.donor).or_default();
-                standing.has_asked_to_leave = true;
+                let record = self.donors.entry(member.donor).or_default();
+                record.has_asked_to_leave = true;
                 self.amnesia.note_departure();
             }
             (Call::Fetched(fetched), Some(_)) => self.disk_failed(session, fetched),
@@ -122,12 +122,12 @@ impl Oracle {
     pub(super) fn joined(&mut self, session: SessionId) {
         if let Some(member) = self.members.get_mut(&session) {
             member.has_joined = true;
-            let standing = self.donors.entry(member.donor).or_default();
-            standing.answered_at = member.answered_at;
-            if standing.joined_start < member.start_count {
-                standing.has_asked_to_leave = member.is_leaving;
+            let record = self.donors.entry(member.donor).or_default();
+            record.answered_at = member.answered_at;
+            if record.joined_start < member.start_count {
+                record.has_asked_to_leave = member.is_leaving;
             }
-            standing.joined_start = member.start_count;
+            record.joined_start = member.start_count;
             let (term, donor) = (member.term, member.donor);
             self.note_admission(term, donor);
         }

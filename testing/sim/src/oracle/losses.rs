@@ -103,11 +103,11 @@ impl Oracle {
     /// Whether the master may turn down the manifest of a donor that is joining.
     pub(super) fn may_wipe(&self, session: SessionId) -> bool {
         let member = &self.members[&session];
-        let standing = &self.donors[&member.donor];
-        let is_overdue = self.now >= standing.answered_at + self.disk_grace * 9 / 10;
+        let record = &self.donors[&member.donor];
+        let is_overdue = self.now >= record.answered_at + self.disk_grace * 9 / 10;
         !self.donors_are_healthy
             && (is_overdue
-                || standing.has_asked_to_leave && member.disk_bytes == 0
+                || record.has_asked_to_leave && member.disk_bytes == 0
                 || self.amnesia.has_lost_state && self.amnesia.has_lost_a_witness)
     }
 

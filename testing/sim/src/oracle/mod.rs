@@ -16,7 +16,7 @@ use store_master::simulation::{Event, Output, SessionId, StoredRoster};
 use store_protocol::{Call, FromMaster, Id, Reply, ToMaster};
 
 use self::calls::Pending;
-use self::copies::{Copy, Membership, Standing};
+use self::copies::{Copy, DonorRecord, Membership};
 use self::losses::Amnesia;
 use crate::election::Term;
 use crate::engine::{Byte, is_whole};
@@ -51,7 +51,7 @@ pub(crate) struct Oracle {
     reserved: BTreeMap<(SessionId, u64), Vec<Option<WriteId>>>,
 
     members: BTreeMap<SessionId, Membership>,
-    donors: BTreeMap<u64, Standing>,
+    donors: BTreeMap<u64, DonorRecord>,
     amnesia: Amnesia,
 }
 
@@ -128,7 +128,7 @@ impl Oracle {
 
     /// Takes an event on its way into a core.
     pub(crate) fn heard(&mut self, term: Term, event: &Event) {
-        self.may_trim = self.trims && matches!(event, Event::Chore);
+        self.may_trim = self.trims && matches!(event, Event::Background);
         match event {
             Event::Received(session, ToMaster { id, call }) => match call {
                 Some(call @ (Call::Join(_) | Call::Ack(_) | Call::Fetched(_) | Call::Leave(_))) => {

@@ -1,4 +1,4 @@
-//! Carries the core's figures into the process's metrics, for one term of office.
+//! Carries the core's figures into the process's metrics, for one term as the leader.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -12,7 +12,7 @@ use crate::core::Core;
 /// A report costs more than the other figures, and so is not made at every tick.
 const REPORT_INTERVAL: Duration = Duration::from_secs(1);
 
-pub(crate) struct Publisher {
+pub(crate) struct MetricsPublisher {
     next_report: Instant,
     /// The part of this term's blocks that the process's counters have.
     published: Blocks,
@@ -20,7 +20,7 @@ pub(crate) struct Publisher {
 
 /// What is read under the core's lock, to be published outside it.
 #[derive(Default)]
-pub(crate) struct Reading {
+pub(crate) struct Snapshot {
     tally: MasterCounters,
     usage: Usage,
     segments: Vec<Segment>,
@@ -29,7 +29,7 @@ pub(crate) struct Reading {
     report: Option<Report>,
 }
 
-impl Publisher {
+impl MetricsPublisher {
     pub(crate) fn begin_term() -> Self {
         metrics::record_leadership(true);
         metrics::record_queue_pairs([]);
@@ -39,8 +39,8 @@ impl Publisher {
         }
     }
 
-    pub(crate) fn read(&self, core: &mut Core) -> Reading {
-        Reading {
+    pub(crate) fn read(&self, core: &mut Core) -> Snapshot {
+        Snapshot {
             tally: core.take_tally(),
             usage: core.usage(),
             segments: core.segments(),
@@ -50,18 +50,18 @@ impl Publisher {
         }
     }
 
-    pub(crate) fn publish(&mut self, reading: Reading) {
-        let Reading { usage, .. } = reading;
-        reading.tally.publish();
+    pub(crate) fn publish(&mut self, snapshot: Snapshot) {
+        let Snapshot { usage, .. } = snapshot;
+        snapshot.tally.publish();
         metrics::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
         metrics::record_disk_usage(usage.disk_used_bytes, usage.disk_capacity_bytes);
-        let segments = reading.segments.into_iter();
+        let segments = snapshot.segments.into_iter();
         metrics::record_segments(segments.map(|it| (it.name, it.used, it.capacity)));
-        metrics::record_soft_pins(reading.soft_pins);
-        if let Some(by_client) = reading.queue_pairs {
+        metrics::record_soft_pins(snapshot.soft_pins);
+        if let Some(by_client) = snapshot.queue_pairs {
             metrics::record_queue_pairs(by_client);
         }
-        if let Some(report) = reading.report {
+        if let Some(report) = snapshot.report {
             self.publish_report(&report);
         }
     }
@@ -71,11 +71,11 @@ impl Publisher {
         let mut report = Report::default();
         report.total = core.report().total;
         metrics::record_leadership(false);
-        self.publish(Reading {
+        self.publish(Snapshot {
             tally: core.take_tally(),
             queue_pairs: Some(BTreeMap::new()),
             report: Some(report),
-            ..Reading::default()
+            ..Snapshot::default()
         });
     }
 

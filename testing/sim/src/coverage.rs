@@ -36,21 +36,21 @@ seen! {
 
 /// How often each thing was [`Seen`].
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tally([u64; Seen::ALL.len()]);
+pub struct Coverage([u64; Seen::ALL.len()]);
 
-impl Tally {
+impl Coverage {
     pub(crate) fn count(&mut self, seen: Seen) {
         self[seen] += 1;
     }
 }
 
-impl Default for Tally {
+impl Default for Coverage {
     fn default() -> Self {
         Self([0; _])
     }
 }
 
-impl ops::Index<Seen> for Tally {
+impl ops::Index<Seen> for Coverage {
     type Output = u64;
 
     fn index(&self, seen: Seen) -> &u64 {
@@ -58,19 +58,19 @@ impl ops::Index<Seen> for Tally {
     }
 }
 
-impl ops::IndexMut<Seen> for Tally {
+impl ops::IndexMut<Seen> for Coverage {
     fn index_mut(&mut self, seen: Seen) -> &mut u64 {
         &mut self.0[seen as usize]
     }
 }
 
-impl ops::AddAssign<&Self> for Tally {
+impl ops::AddAssign<&Self> for Coverage {
     fn add_assign(&mut self, other: &Self) {
         Seen::ALL.iter().for_each(|&it| self[it] += other[it]);
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for Coverage {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let line = |&seen: &Seen| writeln!(f, "{:>12} {seen:?}", self[seen]);
         Seen::ALL.iter().try_for_each(line)

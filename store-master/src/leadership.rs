@@ -14,13 +14,13 @@ use tokio::sync::watch;
 
 use crate::core::{Core, Event, StoredRoster};
 use crate::roster_file::RosterFile;
-use crate::server::{Ending, Server};
+use crate::server::{Server, TermEnd};
 use crate::{Config, Quotas, events, roster_format};
 
 /// The pause before a roster that could not be saved is tried again.
 const SAVE_PAUSE: Duration = Duration::from_millis(100);
 
-pub(crate) struct Office {
+pub(crate) struct Leadership {
     pub(crate) config: Config,
     /// Those of the settings, or what has replaced them since.
     pub(crate) quotas: Arc<Mutex<Option<Quotas>>>,
@@ -31,9 +31,9 @@ pub(crate) struct Office {
     pub(crate) server: watch::Sender<Weak<Server>>,
 }
 
-impl Office {
+impl Leadership {
     /// Leads from this call on, with no election.
-    pub(crate) fn hold(
+    pub(crate) fn lead_alone(
         mut self,
         storage: Option<(RosterFile, StoredRoster)>,
     ) -> impl Future<Output = ()> {
@@ -56,25 +56,25 @@ impl Office {
     }
 
     /// Leads whenever it is elected.
-    pub(crate) async fn contest(mut self, election: Election) {
+    pub(crate) async fn run_for_election(mut self, election: Election) {
         te_metrics::store::record_leadership(false);
         loop {
             tracing::info!("standing by");
             let term = tokio::select! {
                 _ = self.stop.changed() => return,
                 term = election.campaign() => term,
-                never = turn_callers_away(&self.listener) => match never {},
+                never = refuse_callers(&self.listener) => match never {},
                 never = events::serve(self.events.as_ref(), None) => match never {},
             };
             tracing::info!("elected: this master leads");
-            let server = self.open(inheritance(&term), Some(term.until()));
-            let ending = self.lead(&server, keep_up(&term, &server)).await;
+            let server = self.open(stored_roster(&term), Some(term.until()));
+            let ending = self.lead(&server, renew_and_save(&term, &server)).await;
             term.resign().await;
             // Freeing a large index takes seconds.
             tokio::task::spawn_blocking(|| drop(server));
             match ending {
-                Ending::Stopped => return,
-                Ending::Deposed => tracing::warn!("deposed: the leader lease has ended"),
+                TermEnd::Stopped => return,
+                TermEnd::Deposed => tracing::warn!("deposed: the leader lease has ended"),
             }
         }
     }
@@ -92,11 +92,11 @@ impl Office {
     }
 
     /// Serves until told to stop, or for as long as `duties` go on.
-    async fn lead(&mut self, server: &Arc<Server>, duties: impl Future<Output = ()>) -> Ending {
+    async fn lead(&mut self, server: &Arc<Server>, duties: impl Future<Output = ()>) -> TermEnd {
         let end = async {
             tokio::select! {
-                _ = self.stop.changed() => Ending::Stopped,
-                () = duties => Ending::Deposed,
+                _ = self.stop.changed() => TermEnd::Stopped,
+                () = duties => TermEnd::Deposed,
                 never = events::serve(self.events.as_ref(), Some(server)) => match never {},
             }
         };
@@ -104,7 +104,7 @@ impl Office {
     }
 }
 
-fn inheritance(term: &Term) -> StoredRoster {
+fn stored_roster(term: &Term) -> StoredRoster {
     let stored = roster_format::decode(term.inherited().unwrap_or_default());
     stored.unwrap_or_else(|error| {
         tracing::error!(%error, "cannot use the election's roster; asking the donors for theirs");
@@ -113,7 +113,7 @@ fn inheritance(term: &Term) -> StoredRoster {
 }
 
 /// Renews the lease and saves the rosters, until the term is over.
-async fn keep_up(term: &Term, server: &Server) {
+async fn renew_and_save(term: &Term, server: &Server) {
     let renewals = async {
         while let Some(until) = term.renewed().await {
             server.extend_lease(until);
@@ -156,7 +156,7 @@ async fn save_rosters<Saving, Failure: Display>(
     }
 }
 
-async fn turn_callers_away(listener: &Listener) -> Infallible {
+async fn refuse_callers(listener: &Listener) -> Infallible {
     let refusal = Refusal {
         reason: Reason::NotLeader.into(),
         detail: "this master is a standby; give the election's URL as the master's address".into(),

@@ -18,35 +18,35 @@ const PERIOD: Duration = Duration::from_millis(100);
 /// A master that is this far behind is as good as frozen, or else its client is.
 const LONGEST_BACKLOG: Duration = Duration::from_secs(30);
 
-pub(crate) struct Pulse(Arc<Listeners>);
+pub(crate) struct Keepalive(Arc<Pingers>);
 
-type Listeners = Mutex<HashMap<SessionId, Listener>>;
+type Pingers = Mutex<HashMap<SessionId, Pinger>>;
 
-struct Listener {
+struct Pinger {
     sender: Sender<FromMaster>,
     pinged_at: Instant,
     interval: Duration,
 }
 
-impl Pulse {
+impl Keepalive {
     /// Its thread ends soon after it is dropped.
     pub(crate) fn start() -> Self {
-        let listeners = Arc::default();
-        let theirs = Arc::downgrade(&listeners);
-        let thread = thread::Builder::new().name("kvferry-pulse".into());
+        let pingers = Arc::default();
+        let theirs = Arc::downgrade(&pingers);
+        let thread = thread::Builder::new().name("kvferry-pongs".into());
         if let Err(error) = thread.spawn(move || beat(&theirs)) {
             tracing::warn!(%error, "cannot start a thread, so clients may take load for an outage");
         }
-        Self(listeners)
+        Self(pingers)
     }
 
     pub(crate) fn hear(&self, session: SessionId, sender: &Sender<FromMaster>, ping: Ping) {
-        let listener = Listener {
+        let pinger = Pinger {
             sender: sender.clone(),
             pinged_at: Instant::now(),
             interval: Duration::from_micros(ping.interval_micros),
         };
-        self.0.lock().insert(session, listener);
+        self.0.lock().insert(session, pinger);
     }
 
     pub(crate) fn forget(&self, session: SessionId) {
@@ -58,9 +58,9 @@ impl Pulse {
     }
 }
 
-fn beat(listeners: &Weak<Listeners>) {
+fn beat(pingers: &Weak<Pingers>) {
     let busy = FromMaster::new(0, Reply::Pong(Readiness::Busy.into()));
-    while let Some(overdue) = listeners.upgrade().as_deref().map(overdue) {
+    while let Some(overdue) = pingers.upgrade().as_deref().map(overdue) {
         for sender in overdue {
             sender.send(&busy).expect("a pong fits a frame");
         }
@@ -68,12 +68,12 @@ fn beat(listeners: &Weak<Listeners>) {
     }
 }
 
-fn overdue(listeners: &Listeners) -> Vec<Sender<FromMaster>> {
-    let (listeners, now) = (listeners.lock(), Instant::now());
-    let is_overdue = |it: &&Listener| {
+fn overdue(pingers: &Pingers) -> Vec<Sender<FromMaster>> {
+    let (pingers, now) = (pingers.lock(), Instant::now());
+    let is_overdue = |it: &&Pinger| {
         let backlog = (now - it.pinged_at).saturating_sub(it.interval);
         (PERIOD..LONGEST_BACKLOG).contains(&backlog)
     };
-    let overdue = listeners.values().filter(is_overdue);
+    let overdue = pingers.values().filter(is_overdue);
     overdue.map(|it| it.sender.clone()).collect()
 }
