@@ -136,11 +136,12 @@ fn builder(head_timeout: Duration) -> http1::Builder {
 
 /// Gives the stream back if its caller may be served, and otherwise tells that one why not.
 async fn admit(mut stream: TcpStream, caller: &Caller) -> Option<TokioIo<TcpStream>> {
-    let Err(denial) = caller.check() else {
+    if caller.verdict.is_ok() {
         return Some(TokioIo::new(stream));
-    };
-    // Clients discard an answer that comes before their request.
+    }
+    // Clients discard an answer that comes before their request, and a port probe is not worth a log.
     timeout(HEAD_TIMEOUT, stream.read_u8()).await.ok()?.ok()?;
+    let denial = caller.check().err()?;
     let refusal = format!("HTTP/1.0 403 Forbidden\r\nContent-Type: text/plain\r\n\r\n{denial}\n");
     stream.write_all(refusal.as_bytes()).await.ok()?;
     close_gently(&mut stream).await.ok()?;

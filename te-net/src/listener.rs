@@ -75,6 +75,12 @@ impl Listener {
         Ok(Self::new(spec, TcpListener::from_std(socket)?, admission))
     }
 
+    /// For a protocol that cannot prove a secret: callers are judged as if there were none.
+    pub fn ignoring_secret(mut self) -> Self {
+        self.admission.secret = None;
+        self
+    }
+
     /// Where it is bound.
     pub fn local_addr(&self) -> io::Result<SocketAddr> {
         self.socket.local_addr()
@@ -187,7 +193,7 @@ pub struct Caller {
     address: Option<SocketAddr>,
     secret: Option<Secret>,
     /// By all but the secret.
-    verdict: Result<(), Denial>,
+    pub(crate) verdict: Result<(), Denial>,
     _slot: OwnedSemaphorePermit,
 }
 

@@ -13,7 +13,7 @@ use crate::disk::{Disk, JournalPreview};
 
 /// Raised when a successor would be wrong to pass over what it does not know. A successor should
 /// speak the versions of the releases before it.
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 
 /// The first frame, by which a successor tells whether this is the donor that it is meant for.
 #[derive(Clone, PartialEq, prost::Message)]

@@ -35,10 +35,10 @@ impl Port {
             address: settings.address.clone(),
             cause,
         };
-        // Routers cannot prove a secret, so they are always judged by where they are.
-        let admission = Admission::new(&None, &config.trusted_networks);
+        let admission = Admission::new(&config.secret, &config.trusted_networks);
         let listener = Listener::bind(EVENTS_PORT, &settings.address, admission).await;
-        let listener = listener.map_err(cannot_listen)?;
+        // Routers cannot prove a secret, so they are always judged by where they are.
+        let listener = listener.map_err(cannot_listen)?.ignoring_secret();
         let address = listener.local_addr().map_err(cannot_listen)?;
         if !settings.is_public && !address.ip().to_canonical().is_loopback() {
             tracing::warn!(%address, "the KV events tell the trusted networks every tenant's keys");

@@ -240,7 +240,11 @@ fn listening_beyond_loopback_without_a_secret_warns_once() {
                 env!("CARGO_BIN_EXE_kvferry"),
                 "master",
                 "--enable_http_metadata_server",
+                "--enable_kv_events",
+                "--kv_events_public",
+                "--kv_events_backend_id=a",
             ])
+            .arg(format!("--kv_events_bind_endpoint=tcp://{host}:5557"))
             .args(["--rpc_address", host]);
         let mut master = Process::spawn(command);
         master.wait_for_line("listening on ");
