@@ -31,10 +31,8 @@ impl HttpPort {
         let secret = Secret::from_env().map_err(|it| PyValueError::new_err(it.to_string()))?;
         let networks =
             TrustedNetworks::from_env().map_err(|it| PyValueError::new_err(it.to_string()))?;
-        let (spec, admission) = (
-            http::port("the store service"),
-            Admission::new(&secret, &networks),
-        );
+        let admission = Admission::new(&secret, &networks);
+        let spec = http::port("the store service");
         let listener = runtime::block_on(py, Listener::bind(spec, (host, port), admission))??;
         let address = listener.local_addr()?.to_string();
         let (sender, exchanges) = mpsc::unbounded_channel();

@@ -14,13 +14,18 @@ const MAX_UNCOLLECTED: usize = 1 << 20;
 pub struct Transfer {
     peer: Peer,
     batch: TransferFuture,
+    /// Kept, since the batch gives its outcomes only once.
+    failure: Option<TransferError>,
 }
 
 impl Transfer {
     /// [Submits](Peer::submit) `requests`.
     pub fn start(peer: Peer, requests: Vec<Request>) -> Self {
-        let batch = peer.submit(requests);
-        Self { peer, batch }
+        Self {
+            batch: peer.submit(requests),
+            peer,
+            failure: None,
+        }
     }
 
     /// Where it goes.
@@ -28,15 +33,15 @@ impl Transfer {
         &self.peer
     }
 
-    /// Waits for every request, and gives the result once. Dropping this future stops nothing.
+    /// Waits for every request. Dropping this future stops nothing.
     pub async fn finish(&mut self) -> Result<()> {
         let outcomes = (&mut self.batch).await;
         let errors = outcomes.iter().filter_map(|outcome| outcome.result().err());
         // A write that may still land is the one that the caller must hear of.
-        match errors.min_by_key(|error| !error.is_outcome_unknown()) {
-            Some(error) => Err(self.peer.failed(error.clone())),
-            None => Ok(()),
+        if let Some(error) = errors.min_by_key(|error| !error.is_outcome_unknown()) {
+            self.failure = Some(error.clone());
         }
+        (self.failure.clone()).map_or(Ok(()), |error| Err(self.peer.failed(error)))
     }
 
     /// Stops the batch, and waits until nothing touches its buffers.

@@ -84,14 +84,8 @@ class TransferEngine:
         length: int,
         transport_hint: str = "",
     ) -> int: ...
-    def transfer_sync_read(
-        self,
-        target_hostname: str,
-        buffer: int,
-        peer_buffer_address: int,
-        length: int,
-        transport_hint: str = "",
-    ) -> int: ...
+    # These aliases share only a signature.
+    transfer_sync_read = transfer_sync_write
     def transfer_sync(
         self,
         target_hostname: str,
@@ -110,14 +104,7 @@ class TransferEngine:
         lengths: _Ints,
         transport_hint: str = "",
     ) -> int: ...
-    def batch_transfer_sync_read(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-    ) -> int: ...
+    batch_transfer_sync_read = batch_transfer_sync_write
     def batch_transfer_sync(
         self,
         target_hostname: str,
@@ -128,30 +115,9 @@ class TransferEngine:
         notify: TransferNotify | None = None,
         transport_hint: str = "",
     ) -> int: ...
-    def transfer_submit_write(
-        self,
-        target_hostname: str,
-        buffer: int,
-        peer_buffer_address: int,
-        length: int,
-        transport_hint: str = "",
-    ) -> int: ...
-    def batch_transfer_async_write(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-    ) -> int: ...
-    def batch_transfer_async_read(
-        self,
-        target_hostname: str,
-        buffers: _Ints,
-        peer_buffer_addresses: _Ints,
-        lengths: _Ints,
-        transport_hint: str = "",
-    ) -> int: ...
+    transfer_submit_write = transfer_sync_write
+    batch_transfer_async_write = batch_transfer_sync_write
+    batch_transfer_async_read = batch_transfer_sync_write
     def batch_transfer_async(
         self,
         target_hostname: str,

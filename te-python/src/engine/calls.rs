@@ -48,18 +48,19 @@ impl State {
         }
     }
 
+    /// Waits for the transfer, and returns 0.
     pub(super) fn transfer(
         &self,
         py: Python<'_>,
         ranges @ Ranges(name, ..): Ranges<'_>,
         operation: Operation,
         notify: Option<TransferNotify>,
-    ) -> Result<(), Failure> {
+    ) -> Result<i32, Failure> {
         let loan = Loan::new();
         let transferred = runtime::block_on(py, async {
             let requests = self.requests(ranges, operation, &loan)?;
             if requests.is_empty() && notify.is_none() {
-                return Ok(());
+                return Ok(0);
             }
             let peer = self.node.engine().peer(name).await.map_err(blame(name))?;
             let mut transfer = Transfer::start(peer, requests);
@@ -68,7 +69,7 @@ impl State {
                 let notified = transfer.peer().notify(&notify.name, &notify.msg).await;
                 notified.map_err(blame(name))?;
             }
-            Ok(())
+            Ok(0)
         });
         transferred.inspect_err(|_| runtime::wait(py, loan.returned()))?
     }

@@ -12,7 +12,7 @@ use std::{
 use pyo3::{prelude::*, types::PyBytes};
 use transfer_engine::{
     Access, Engine, EngineConfig, Error,
-    Operation::{self, Read, Write},
+    Operation::{Read, Write},
     Result, TransferError,
 };
 
@@ -62,32 +62,9 @@ impl TransferEngine {
             }
         }
     }
-
-    fn transfer(
-        &self,
-        py: Python<'_>,
-        name: &str,
-        ranges: Ranges<'_>,
-        operation: Operation,
-        notify: Option<TransferNotify>,
-    ) -> PyResult<i32> {
-        self.call(py, name, failure, |state| {
-            state.transfer(py, ranges, operation, notify).map(|()| 0)
-        })
-    }
-
-    fn submit(
-        &self,
-        py: Python<'_>,
-        name: &str,
-        ranges: Ranges<'_>,
-        operation: Operation,
-    ) -> PyResult<u64> {
-        self.call(py, name, zero, |state| state.submit(py, ranges, operation))
-    }
 }
 
-// The signatures are Mooncake's.
+// The signatures are Mooncake's. `location` is found from the address.
 with_transfer_methods!(
 impl TransferEngine {
     #[new]
@@ -154,7 +131,7 @@ impl TransferEngine {
 
     /// The peer port, or -1. With `P2PHANDSHAKE` the engine's name is `host:port`.
     fn get_rpc_port(&self, py: Python<'_>) -> PyResult<i32> {
-        self.call(py, "get_rpc_port", failure, |state| {
+        self.call(py, "get_rpc_port", |_| -1, |state| {
             Ok(state.node.engine().address().port().into())
         })
     }
@@ -230,7 +207,7 @@ impl TransferEngine {
     /// Allocates and registers zeroed host memory. Returns its address, or 0.
     #[pyo3(signature = (length, /))]
     fn allocate_managed_buffer(&self, py: Python<'_>, length: usize) -> PyResult<u64> {
-        self.call(py, "allocate_managed_buffer", zero, |state| {
+        self.call(py, "allocate_managed_buffer", |_| 0, |state| {
             state.allocate(py, length)
         })
     }
@@ -252,7 +229,7 @@ impl TransferEngine {
         data: types::Bytes,
         length: usize,
     ) -> PyResult<i32> {
-        self.call(py, "write_bytes_to_buffer", failure, |state| {
+        self.call(py, "write_bytes_to_buffer", |_| -1, |state| {
             let data = data.as_slice();
             let short =
                 || calls::invalid(format!("the data has {} bytes, not {length}", data.len()));
@@ -281,7 +258,7 @@ impl TransferEngine {
     /// The address of the oldest range that the peer offers, or 0.
     #[pyo3(signature = (segment_name, /))]
     fn get_first_buffer_address(&self, py: Python<'_>, segment_name: &str) -> PyResult<u64> {
-        self.call(py, "get_first_buffer_address", zero, |state| {
+        self.call(py, "get_first_buffer_address", |_| 0, |state| {
             runtime::block_on(py, state.first_address(segment_name))?
         })
     }
@@ -305,7 +282,7 @@ impl TransferEngine {
     /// Waits for the batches, and frees their ids. Returns 0 if all succeeded, or -1.
     #[pyo3(signature = (batch_ids, /))]
     fn get_batch_transfer_status(&self, py: Python<'_>, batch_ids: Vec<u64>) -> PyResult<i32> {
-        self.call(py, "get_batch_transfer_status", failure, |state| {
+        self.call(py, "get_batch_transfer_status", |_| -1, |state| {
             state.collect(py, batch_ids).map(|()| 0)
         })
     }
@@ -314,23 +291,11 @@ impl TransferEngine {
     /// timeout, or -1.
     #[pyo3(signature = (batch_id, /))]
     fn transfer_check_status(&self, py: Python<'_>, batch_id: u64) -> PyResult<i32> {
-        self.call(
-            py,
-            "transfer_check_status",
-            types::status,
-            |state| match state.transfers.is_pending(batch_id) {
-                true => Ok(0),
-                false => state.collect(py, vec![batch_id]).map(|()| 1),
-            },
-        )
+        let check = |state: &State| match state.transfers.is_pending(batch_id) {
+            true => Ok(0),
+            false => state.collect(py, vec![batch_id]).map(|()| 1),
+        };
+        self.call(py, "transfer_check_status", types::status, check)
     }
 }
 );
-
-fn failure(_: &Error) -> i32 {
-    -1
-}
-
-fn zero(_: &Error) -> u64 {
-    0
-}

@@ -116,8 +116,11 @@ async fn a_kept_peer_gives_way_to_a_new_incarnation_only_after_a_failure_is_repo
     let id = table.start(kept.clone(), write).unwrap();
     eventually(te_testkit::TIMEOUT, || !table.is_pending(id));
     assert_eq!(kept, engine.peer("target").await.unwrap());
-    let failed = table.take(id).unwrap().finish().await;
-    assert_matches!(failed, Err(Error::Transfer(TransferError::Stale { .. })));
+    let mut transfer = table.take(id).unwrap();
+    for _ in 0..2 {
+        let failed = transfer.finish().await;
+        assert_matches!(failed, Err(Error::Transfer(TransferError::Stale { .. })));
+    }
     assert!(table.take(id).is_err());
 
     let found = engine.peer("target").await.unwrap();
