@@ -225,7 +225,7 @@ impl Config {
         self.guard.max(Duration::from_secs(1))
     }
 
-    /// How often clients renew the holds that they still need.
+    /// How often clients renew the guards and reservations that they still need.
     pub(crate) fn renewal(&self) -> Duration {
         self.guard.min(self.reservation) / 4
     }

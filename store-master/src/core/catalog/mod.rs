@@ -1,4 +1,4 @@
-//! An object, from its reservation to the freeing of its space.
+//! Every change to an object, from its reservation to the freeing of its space.
 
 mod capacity;
 mod eviction;
