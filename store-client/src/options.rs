@@ -124,7 +124,7 @@ impl PutOptions {
         ids.map(<[u8]>::len).chain(iter::repeat(0))
     }
 
-    /// The terms for the keys at `positions`, unless the put is a plain one.
+    /// The parameters for the keys at `positions`, unless the put is a plain one.
     pub(crate) fn params_for(
         &self,
         positions: &[usize],

@@ -4,12 +4,12 @@ use std::fs;
 use std::path::Path;
 use std::time::Duration;
 
-use store_protocol::{ClientInfo, DiskGrant};
+use store_protocol::{ClientInfo, DiskGrant, dial_leader};
 use te_net::auth::Secret;
 use tokio::time::{sleep, timeout};
 use transfer_engine::metadata::MasterAddress;
 
-use crate::service::{REDIAL_PAUSE, SessionError};
+use crate::service::REDIAL_PAUSE;
 use crate::{Config, DiskConfig, Error};
 
 impl Config {
@@ -40,14 +40,8 @@ async fn ask(
     let mut reason = "it did not answer".to_owned();
     let attempts = async {
         loop {
-            let attempt = async {
-                let leader = master.resolve().await?;
-                let (.., welcome) =
-                    store_protocol::dial(&leader, secret, ClientInfo::default()).await?;
-                Ok::<_, SessionError>(welcome.disk)
-            };
-            match attempt.await {
-                Ok(grant) => return Ok(grant),
+            match dial_leader(master, secret, ClientInfo::default()).await {
+                Ok((_, _, welcome, _)) => return Ok(welcome.disk),
                 Err(error) if error.is_permanent() => return Err(error.to_string()),
                 Err(error) => reason = error.to_string(),
             }

@@ -223,6 +223,12 @@ pub enum ConnectionError {
     /// The socket failed.
     #[error(transparent)]
     Io(#[from] io::Error),
+    /// The election names no leader, or cannot be read.
+    #[error(transparent)]
+    Election(#[from] metadata::Error),
+    /// The master has been replaced.
+    #[error("another master leads now")]
+    Superseded,
     /// One of the two ends closed it.
     #[error("the connection was closed")]
     Closed,
@@ -271,6 +277,7 @@ impl ConnectionError {
     pub fn is_permanent(&self) -> bool {
         match self {
             Self::Io(error) => error.kind() == io::ErrorKind::InvalidInput,
+            Self::Election(error) => error.is_permanent(),
             Self::Refused(refusal) => refusal.reason() != Reason::NotLeader,
             Self::Foreign | Self::Mooncake | Self::Denied(_) => true,
             _ => false,

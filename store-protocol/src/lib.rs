@@ -20,6 +20,7 @@ pub mod fuzzing;
 mod handshake;
 mod hello;
 mod keys;
+mod leader;
 pub mod limits;
 mod located;
 mod mooncake;
@@ -40,6 +41,7 @@ pub use envelope::{Call, FromMaster, Reason, Refusal, Reply, ToMaster};
 pub use handshake::{accept, dial, refuse};
 pub use hello::{ClientInfo, DiskGrant, Hello, VERSION, Welcome};
 pub use keys::Keys;
+pub use leader::{Superseded, dial_leader};
 pub use located::Objects;
 pub use objects::{Extent, Id, Object, PinAndGroup, Pinning, Placement, Site, Status};
 pub use orders::{

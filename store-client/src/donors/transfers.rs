@@ -23,7 +23,7 @@ pub(crate) struct TransferPlan<'a> {
     token: Option<Id>,
 }
 
-/// Transfers in state, with one future for each donor. Dropping them cancels them.
+/// Transfers in flight, with one future for each donor. Dropping them cancels them.
 pub(crate) type Transfers = FuturesUnordered<BoxFuture<'static, DonorResults>>;
 
 /// The finished transfers with one donor.

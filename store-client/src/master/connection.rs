@@ -7,11 +7,11 @@ use hashbrown::HashMap;
 use parking_lot::Mutex;
 use store_protocol::{
     Call, ClientInfo, ConnectionError, FromMaster, Heartbeat, Ping, Receiver, Reply, Sender,
-    ToMaster, Welcome,
+    ToMaster, Welcome, dial_leader,
 };
 use tokio::sync::{Notify, oneshot};
 use transfer_engine::Secret;
-use transfer_engine::metadata::{self, MasterAddress};
+use transfer_engine::metadata::MasterAddress;
 
 use crate::core::{HoldTiming, replies};
 use crate::{Error, Result};
@@ -50,27 +50,6 @@ enum Held {
     Reservation,
 }
 
-#[derive(Debug, thiserror::Error)]
-pub(super) enum DialError {
-    #[error(transparent)]
-    Election(#[from] metadata::Error),
-    #[error(transparent)]
-    Connection(#[from] ConnectionError),
-    #[error("another master took over during the handshake")]
-    Superseded,
-}
-
-impl DialError {
-    /// Whether dialling again would end the same way.
-    pub(super) fn is_permanent(&self) -> bool {
-        match self {
-            Self::Connection(error) => error.is_permanent(),
-            Self::Election(error) => error.is_permanent(),
-            Self::Superseded => false,
-        }
-    }
-}
-
 impl Connection {
     /// Connects to the master that leads. The future serves the connection, and shows `on_frame` each
     /// frame or part of one. It ends with the connection, or as soon as another master leads.
@@ -79,16 +58,8 @@ impl Connection {
         secret: Option<&Secret>,
         caller: ClientInfo,
         on_frame: H,
-    ) -> Result<(Self, impl Future<Output = ()> + Send + use<H>), DialError> {
-        let leader = master.resolve().await?;
-        let mut superseded = Box::pin({
-            let (master, leader) = (master.clone(), leader.clone());
-            async move { master.superseded(&leader).await }
-        });
-        let (sender, receiver, welcome) = tokio::select! {
-            connection = store_protocol::dial(&leader, secret, caller) => connection?,
-            () = &mut superseded => return Err(DialError::Superseded),
-        };
+    ) -> Result<(Self, impl Future<Output = ()> + Send + use<H>), ConnectionError> {
+        let (sender, receiver, welcome, superseded) = dial_leader(master, secret, caller).await?;
         let calls = Arc::<Mutex<PendingCalls>>::default();
         let dispatch = Dispatcher(calls.clone()).run(receiver, on_frame);
         let has_unsent = Arc::<Notify>::default();

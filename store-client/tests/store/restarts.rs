@@ -128,14 +128,27 @@ async fn calls_wait_for_a_killed_master_s_successor_and_find_the_store_as_it_was
         let address = address.clone();
         tokio::task::spawn_blocking(move || spawn_master(&address, RECOVERY_WAIT)).await
     };
-    let (removed, (), (), _master) = tokio::join!(
+    let (fresh, mut values) = (keys(100..110), Vec::new());
+    for seed in 100..110 {
+        values.push(value(client, seed, PAGE).await);
+    }
+    let twice = PutOptions::default().replicas(2);
+    let (removed, (), puts, _master) = tokio::join!(
         client.remove(key(2)),
         check_pages(client, 3..100),
-        // One copy, since each donor takes puts again at the end of its own last guard.
-        store(client, 100..110, 1),
+        client.batch_put(&fresh, values, &twice),
         restart
     );
     removed.unwrap();
+    for put in puts {
+        assert!(matches!(put.result.unwrap(), Stored::Written { .. }));
+    }
+    // Each donor takes puts again at the end of its own last guard, so a second copy may come later.
+    let on_both = async || {
+        let mut stats = client.batch_stat(&fresh).await.into_iter();
+        stats.all(|it| it.unwrap().segments.len() == 2)
+    };
+    eventually_async(TIMEOUT, on_both).await;
 
     check_pages(client, 3..110).await;
     assert_fails!(get_page(client, 0).await.result, Error::NotFound);

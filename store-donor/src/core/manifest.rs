@@ -141,11 +141,8 @@ mod tests {
         manifest.commit(pinned, Duration::from_secs(100));
         let left_at = |secs| {
             let page = manifest.page_after(None, Duration::from_secs(secs));
-            page.copies[0]
-                .pin_and_group
-                .as_ref()
-                .unwrap()
-                .soft_pin_micros
+            let pin = page.copies[0].pin_and_group.as_ref().unwrap();
+            pin.soft_pin_micros
         };
         assert_eq!([left_at(104), left_at(111)], [6_000_000, 0]);
     }

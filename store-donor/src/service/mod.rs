@@ -9,18 +9,18 @@ mod withdrawal;
 
 use std::collections::HashSet;
 use std::path::PathBuf;
-use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;
 
 use parking_lot::Mutex;
 use store_protocol::{
     Call, ClientInfo, Commit, ConnectionError, Extent, Fetched, FromMaster, Heartbeat, Id, Join,
-    Leave, Left, Orders, Receiver, Reply, Sender, ToMaster, Welcome, WithdrawDisk, micros,
+    Leave, Left, Orders, Receiver, Reply, Sender, Superseded, ToMaster, Welcome, WithdrawDisk,
+    dial_leader, micros,
 };
 use tokio::sync::{mpsc, watch};
 use tokio::time::{Instant, sleep, sleep_until};
-use transfer_engine::metadata::{self, MasterAddress};
+use transfer_engine::metadata::MasterAddress;
 use transfer_engine::{Buffer, Engine, FileRange, LinkToken};
 
 use self::fetcher::Fetcher;
@@ -77,9 +77,7 @@ pub(crate) struct Service {
 
 /// Why a session ended.
 #[derive(Debug, thiserror::Error)]
-pub(crate) enum SessionError {
-    #[error(transparent)]
-    Election(#[from] metadata::Error),
+enum SessionError {
     #[error(transparent)]
     Connection(#[from] ConnectionError),
     #[error(transparent)]
@@ -92,21 +90,8 @@ pub(crate) enum SessionError {
     Silence,
     #[error("another donor of this engine has fenced the master's writers")]
     Fenced,
-    #[error("another master leads now")]
-    Superseded,
     #[error("a take-over failed at its last step: {0}")]
     Successor(std::io::Error),
-}
-
-impl SessionError {
-    /// Whether another attempt would end the same way.
-    pub(crate) fn is_permanent(&self) -> bool {
-        match self {
-            Self::Connection(error) => error.is_permanent(),
-            Self::Election(error) => error.is_permanent(),
-            _ => false,
-        }
-    }
 }
 
 impl Service {
@@ -201,9 +186,9 @@ impl Service {
                 Ok(left) => return left,
                 Err(error) => error,
             };
-            let state = match error.is_permanent() {
-                true => JoinState::Refused,
-                false => JoinState::Trying,
+            let state = match &error {
+                SessionError::Connection(error) if error.is_permanent() => JoinState::Refused,
+                _ => JoinState::Trying,
             };
             let before = self.state.send_replace(state(error.to_string()));
             if before == JoinState::Joined {
@@ -228,17 +213,10 @@ impl Service {
 
     /// Dials the master, and serves it until one of the two ends that.
     async fn attempt(&mut self) -> Result<Option<Left>, SessionError> {
-        let master = self.master.clone();
-        let leader = tokio::select! {
+        let (sender, receiver, welcome, superseded) = tokio::select! {
             biased;
             () = self.time_to_go() => return Ok(None),
-            leader = master.resolve() => leader?,
-        };
-        let mut superseded = pin!(master.superseded(&leader));
-        let (sender, receiver, welcome) = tokio::select! {
-            () = self.time_to_go() => return Ok(None),
-            () = &mut superseded => return Err(SessionError::Superseded),
-            connection = store_protocol::dial(&leader, self.engine.secret(), ClientInfo::default()) => connection?,
+            dialled = dial_leader(&self.master, self.engine.secret(), ClientInfo::default()) => dialled?,
         };
         self.evicts_from_disk = welcome.evicts_from_disk;
         let left = self.serve(sender, receiver, welcome, superseded).await?;
@@ -258,7 +236,7 @@ impl Service {
         sender: Sender<ToMaster>,
         mut receiver: Receiver<FromMaster>,
         welcome: Welcome,
-        mut superseded: impl Future<Output = ()> + Unpin,
+        mut superseded: Superseded,
     ) -> Result<Left, SessionError> {
         sender.send(&ToMaster::new(JOIN_CALL, Call::Join(self.offer())))?;
         let guard = Duration::from_micros(welcome.guard_micros);
@@ -285,7 +263,7 @@ impl Service {
             };
             let FromMaster { reply, .. } = tokio::select! {
                 biased;
-                () = &mut superseded => return Err(SessionError::Superseded),
+                () = &mut superseded => return Err(ConnectionError::Superseded.into()),
                 deadline = new_deadline => {
                     told_deadline = Some(deadline);
                     self.core.lock().resign();

@@ -249,24 +249,20 @@ mod tests {
         ];
         copies[6].version = copies[1].version;
 
-        let (forgets, spills) = next(
-            &mut OfflineSpill::new(copies.iter(), true),
-            5 * BLOCK + 1,
-            None,
-        );
-        assert_eq!(forgets, [3, 4]);
-        let split = vec![blocks(1, 1), blocks(3, 1)];
-        assert_eq!(spills, [(8, vec![blocks(4, 1)]), (6, split)]);
-
-        let (forgets, spills) = next(
-            &mut OfflineSpill::new(copies.iter(), true),
-            99 * BLOCK,
-            Some(3),
-        );
+        let round = |may_evict, bytes, objects| {
+            let mut offline = OfflineSpill::new(copies.iter(), may_evict);
+            next(&mut offline, bytes, objects)
+        };
+        let pin = (8, vec![blocks(4, 1)]);
+        let split = (6, vec![blocks(1, 1), blocks(3, 1)]);
+        let (small, large) = (5 * BLOCK + 1, 99 * BLOCK);
         assert_eq!(
-            (forgets, spills),
-            (vec![3, 4], vec![(8, vec![blocks(4, 1)])])
+            round(true, small, None),
+            (vec![3, 4], vec![pin.clone(), split])
         );
+        assert_eq!(round(true, large, Some(3)), (vec![3, 4], vec![pin.clone()]));
+        assert_eq!(round(false, small, None), (vec![], vec![pin]));
+        assert_eq!(round(false, large, Some(3)), (vec![], vec![]));
     }
 
     #[test]

@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::time::Duration;
 use std::{io, mem};
 
-use store_protocol::ClientInfo;
 use store_protocol::limits::HANDSHAKE_TIMEOUT;
+use store_protocol::{ClientInfo, dial_leader};
 use te_net::Denial;
 use te_net::unix::receive_files;
 use tokio::io::AsyncWriteExt;
@@ -144,14 +144,11 @@ impl Successor {
 
     /// A release that the master refuses must fail while the running donor can still go on.
     async fn reach_master(&self) -> Result<(), Error> {
-        let failure = |reason: &dyn std::error::Error| Error::Join {
+        let dialled = dial_leader(&self.master, self.engine.secret(), ClientInfo::default()).await;
+        dialled.map(drop).map_err(|error| Error::Join {
             address: self.master.to_string(),
-            reason: reason.to_string(),
-        };
-        let leader = self.master.resolve().await.map_err(|it| failure(&it))?;
-        let dialled =
-            store_protocol::dial(&leader, self.engine.secret(), ClientInfo::default()).await;
-        dialled.map(drop).map_err(|it| failure(&it))
+            reason: error.to_string(),
+        })
     }
 }
 
