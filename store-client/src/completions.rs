@@ -24,7 +24,7 @@ pub struct Completions<T> {
 #[derive(Debug)]
 struct State<T> {
     last_token: u64,
-    running: HashMap<Token, CancellationToken>,
+    running: HashMap<Token, Option<CancellationToken>>,
     finished: VecDeque<(Token, T)>,
 }
 
@@ -66,9 +66,9 @@ impl<T> Completions<T> {
         }
     }
 
-    /// Notes an operation that `stop` cancels, if there is room. It must [`finish`](Self::finish),
-    /// cancelled or not.
-    pub fn begin(&self, stop: CancellationToken) -> Option<Token> {
+    /// Notes an operation, if there is room. It must [`finish`](Self::finish), cancelled or not.
+    /// One with no `stop` cannot be cancelled from here.
+    pub fn begin(&self, stop: Option<CancellationToken>) -> Option<Token> {
         let mut state = self.state.lock();
         (state.in_flight() < self.limit).then(|| {
             state.last_token += 1;
@@ -131,7 +131,10 @@ impl<T> Completions<T> {
     pub async fn cancel(&self, token: Token) {
         let has_finished = |state: &mut State<T>| {
             state.finished.retain(|(it, _)| *it != token);
-            let running = state.running.get(&token).inspect(|stop| stop.cancel());
+            let running = state.running.get(&token);
+            if let Some(Some(stop)) = running {
+                stop.cancel();
+            }
             running.is_none().then_some(())
         };
         self.until(has_finished).await;
@@ -140,7 +143,7 @@ impl<T> Completions<T> {
     /// Cancels the operations that are running, and says how many those are.
     pub fn cancel_all(&self) -> usize {
         let running = &self.state.lock().running;
-        running.values().for_each(CancellationToken::cancel);
+        running.values().flatten().for_each(|stop| stop.cancel());
         running.len()
     }
 
@@ -193,9 +196,9 @@ mod tests {
     #[test]
     fn a_cancel_waits_for_its_operation_and_frees_its_place() {
         let (completions, stop) = (Completions::new(2), CancellationToken::new());
-        let cancelled = completions.begin(stop.clone()).unwrap();
-        let kept = completions.begin(CancellationToken::new()).unwrap();
-        assert_eq!(completions.begin(CancellationToken::new()), None);
+        let cancelled = completions.begin(Some(stop.clone())).unwrap();
+        let kept = completions.begin(None).unwrap();
+        assert_eq!(completions.begin(None), None);
 
         let mut cancel = completions.cancel(cancelled).boxed();
         assert_eq!((&mut cancel).now_or_never(), None);

@@ -17,6 +17,8 @@ use crate::{Buffers, Client, Completions, Found, Outcome, Token, WaitError};
 pub struct AsyncGetContext {
     client: Client,
     gets: Arc<Completions<Outcomes>>,
+    /// One for all gets, so that a submit allocates none.
+    dropped: CancellationToken,
 }
 
 type Outcomes = Vec<Outcome<Found>>;
@@ -46,6 +48,7 @@ impl AsyncGetContext {
         Self {
             client: client.clone(),
             gets: Arc::new(Completions::new(max_concurrency)),
+            dropped: CancellationToken::new(),
         }
     }
 
@@ -57,8 +60,7 @@ impl AsyncGetContext {
         keys: &[impl AsRef<[u8]>],
         targets: impl IntoIterator<Item: Into<Buffers>>,
     ) -> Result<Token, ContextFull> {
-        let stop = CancellationToken::new();
-        let Some(token) = self.gets.begin(stop.clone()) else {
+        let Some(token) = self.gets.begin(None) else {
             let targets = targets.into_iter().map(Into::into).collect();
             return Err(ContextFull { targets });
         };
@@ -72,7 +74,8 @@ impl AsyncGetContext {
         let get = async move {
             envelope.fill(get::run(client, batch).await);
         };
-        (self.client.0.runtime).spawn(stop.run_until_cancelled_owned(get));
+        let get = self.dropped.clone().run_until_cancelled_owned(get);
+        self.client.0.runtime.spawn(get);
         Ok(token)
     }
 
@@ -99,7 +102,7 @@ impl AsyncGetContext {
 
 impl Drop for AsyncGetContext {
     fn drop(&mut self) {
-        self.gets.cancel_all();
+        self.dropped.cancel();
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::{Mutex, PoisonError};
 
 use transfer_engine::PeerAddress;
 
-/// The most names that one process may hold.
+/// The most names that one process may hold at once.
 const MAX_CLAIMS: usize = 1024;
 
 /// Each has its own lock, so a forked child only passes over one that was locked at the fork.
@@ -94,7 +94,7 @@ impl NameClaim {
         };
         let free =
             |slot: &'static Slot| Some((slot, slot.try_lock().ok().filter(|it| it.is_none())?));
-        let full = || io::Error::other(format!("a process has at most {MAX_CLAIMS} names"));
+        let full = || io::Error::other(format!("a process has at most {MAX_CLAIMS} names at once"));
         let (slot, mut place) = CLAIMS.iter().find_map(free).ok_or_else(full)?;
         *place = Some(socket);
         Ok(Some(Self(slot)))
@@ -112,5 +112,20 @@ impl Drop for NameClaim {
 pub fn close_inherited_names() {
     for mut place in CLAIMS.iter().filter_map(|slot| slot.try_lock().ok()) {
         *place = None;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_name_that_is_given_up_does_not_count_against_the_limit() {
+        for nth in 0..=MAX_CLAIMS {
+            let name = format!("test-{}-{nth}", std::process::id());
+            let take = || NameClaim::take("127.0.0.1:1", &name).unwrap();
+            let (first, second) = (take(), take());
+            assert!(first.is_some() && second.is_none());
+        }
     }
 }

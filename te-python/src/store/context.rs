@@ -172,8 +172,8 @@ impl Gets {
         let connection = store.connection();
         let home = connection.as_ref().map_or(lead.handle(), |it| it.home);
         let get = connection.map(|it| it.call(|call| transfers::get(call, keys.clone(), ranges)));
-        let stop = get.as_ref().map(|(stop, _)| stop.clone());
-        let Some(token) = gets.begin(stop.unwrap_or_default()) else {
+        let stop = get.as_ref().ok().map(|(stop, _)| stop.clone());
+        let Some(token) = gets.begin(stop) else {
             return Ok(None);
         };
         let unattended = lead.unattended();

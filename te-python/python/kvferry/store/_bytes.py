@@ -16,9 +16,9 @@ if TYPE_CHECKING:
     from typing_extensions import Buffer
 
 Key = str | bytes
-_Keys = Sequence[Key]
-_Ints = Sequence[int]
-_Config = ReplicateConfig | None
+Keys = Sequence[Key]
+Ints = Sequence[int]
+Config = ReplicateConfig | None
 
 _DAY = 24 * 60 * 60
 
@@ -99,19 +99,19 @@ class ByteStore(_native.Store):
 
     # Puts. A key that has a value keeps it, and counts as stored.
 
-    def put(self, key: Key, value: Buffer, config: _Config = None) -> int:
+    def put(self, key: Key, value: Buffer, config: Config = None) -> int:
         """Stores a copy of `value`, which must fit the staging buffer."""
         return self._put_values([key], [[value]], (config, False))
 
-    def put_parts(self, key: Key, *parts: Buffer, config: _Config = None) -> int:
+    def put_parts(self, key: Key, *parts: Buffer, config: Config = None) -> int:
         """Stores the parts, laid end to end, as one value."""
         return self._put_values([key], [parts], (config, False))
 
-    def put_batch(self, keys: _Keys, values: Sequence[Buffer], config: _Config = None) -> int:
+    def put_batch(self, keys: Keys, values: Sequence[Buffer], config: Config = None) -> int:
         """Returns 0 or the first failure's code. An empty key or value stops the whole batch."""
         return self._put_values(keys, [[value] for value in values], (config, False))
 
-    def put_from(self, key: Key, buffer_ptr: int, size: int, config: _Config = None) -> int:
+    def put_from(self, key: Key, buffer_ptr: int, size: int, config: Config = None) -> int:
         """Stores the `size` bytes at `buffer_ptr`, without a copy."""
         return self._put_from([key], ([buffer_ptr], [size]), (config, False))[0]
 
@@ -122,48 +122,48 @@ class ByteStore(_native.Store):
         metadata_buffer_ptr: int,
         size: int,
         metadata_size: int,
-        config: _Config = None,
+        config: Config = None,
     ) -> int:
         """Stores the metadata and then the `size` bytes at `buffer_ptr`, as one value."""
         addrs, sizes = [metadata_buffer_ptr, buffer_ptr], [metadata_size, size]
         return self.batch_put_from_multi_buffers([key], [addrs], [sizes], config)[0]
 
     def batch_put_from(
-        self, keys: _Keys, buffer_ptrs: _Ints, sizes: _Ints, config: _Config = None
+        self, keys: Keys, buffer_ptrs: Ints, sizes: Ints, config: Config = None
     ) -> list[int]:
         """`put_from` for each key."""
         return self._put_from(keys, (buffer_ptrs, sizes), (config, False))
 
     def batch_put_from_multi_buffers(
         self,
-        keys: _Keys,
-        all_buffer_ptrs: Sequence[_Ints],
-        all_sizes: Sequence[_Ints],
-        config: _Config = None,
+        keys: Keys,
+        all_buffer_ptrs: Sequence[Ints],
+        all_sizes: Sequence[Ints],
+        config: Config = None,
     ) -> list[int]:
         """Stores each key's buffers, laid end to end, as its value."""
         return self._put_from_pieces(keys, (all_buffer_ptrs, all_sizes), (config, False))
 
     # Upserts, which replace a value even under a lease.
 
-    def upsert(self, key: Key, value: Buffer, config: _Config = None) -> int:
+    def upsert(self, key: Key, value: Buffer, config: Config = None) -> int:
         """`put`, replacing any value that the key has."""
         return self.upsert_parts(key, value, config=config)
 
-    def upsert_parts(self, key: Key, *parts: Buffer, config: _Config = None) -> int:
+    def upsert_parts(self, key: Key, *parts: Buffer, config: Config = None) -> int:
         """`put_parts`, replacing any value that the key has."""
         return self._put_values([key], [parts], (config, True))
 
-    def upsert_batch(self, keys: _Keys, values: Sequence[Buffer], config: _Config = None) -> int:
+    def upsert_batch(self, keys: Keys, values: Sequence[Buffer], config: Config = None) -> int:
         """`put_batch`, replacing any values that the keys have."""
         return self._put_values(keys, [[value] for value in values], (config, True))
 
-    def upsert_from(self, key: Key, buffer_ptr: int, size: int, config: _Config = None) -> int:
+    def upsert_from(self, key: Key, buffer_ptr: int, size: int, config: Config = None) -> int:
         """`put_from`, replacing any value that the key has."""
         return self.batch_upsert_from([key], [buffer_ptr], [size], config)[0]
 
     def batch_upsert_from(
-        self, keys: _Keys, buffer_ptrs: _Ints, sizes: _Ints, config: _Config = None
+        self, keys: Keys, buffer_ptrs: Ints, sizes: Ints, config: Config = None
     ) -> list[int]:
         """`batch_put_from`, replacing any values that the keys have."""
         return self._put_from(keys, (buffer_ptrs, sizes), (config, True))
@@ -178,7 +178,7 @@ class ByteStore(_native.Store):
         """The value as writable memory of the caller's own, or None on any failure."""
         return self.batch_get_buffer([key])[0]
 
-    def batch_get_buffer(self, keys: _Keys, /) -> list[BufferHandle | None]:
+    def batch_get_buffer(self, keys: Keys, /) -> list[BufferHandle | None]:
         """`get_buffer` for each key."""
         return [None if it is None else BufferHandle(it) for it in self._get_values(keys)]
 
@@ -186,9 +186,7 @@ class ByteStore(_native.Store):
         """Reads the value into the front of the buffer. Returns its length or a code."""
         return self.batch_get_into([key], [buffer_ptr], [size])[0]
 
-    async def batch_get_into_async(
-        self, keys: _Keys, buffer_ptrs: _Ints, sizes: _Ints
-    ) -> list[int]:
+    async def batch_get_into_async(self, keys: Keys, buffer_ptrs: Ints, sizes: Ints) -> list[int]:
         """`batch_get_into` for asyncio.
 
         Its transfers have stopped when it raises CancelledError, or when its loop has been closed.
@@ -211,7 +209,7 @@ class ByteStore(_native.Store):
         """Returns 0 or a code."""
         return self._remove([key], bool(force))[0]
 
-    def batch_remove(self, keys: _Keys, force: bool = False) -> list[int]:
+    def batch_remove(self, keys: Keys, force: bool = False) -> list[int]:
         """`remove` for each key."""
         return self._remove(keys, bool(force))
 

@@ -7,11 +7,11 @@ from array import array
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from kvferry.store._bytes import ByteStore, Key
+from kvferry.store._bytes import ByteStore, Ints, Keys
 from kvferry.store._settings import INVALID_PARAMS
 
 # A number for each range of each key of each buffer.
-_Numbers = Sequence[Sequence[Sequence[int]]]
+_Numbers = Sequence[Sequence[Ints]]
 
 _logger = logging.getLogger("kvferry")
 
@@ -19,8 +19,8 @@ _logger = logging.getLogger("kvferry")
 class RangeStore(ByteStore):
     def get_into_ranges(
         self,
-        buffer_ptrs: Sequence[int],
-        all_keys: Sequence[Sequence[Key]],
+        buffer_ptrs: Ints,
+        all_keys: Sequence[Keys],
         all_dst_offsets: _Numbers,
         all_src_offsets: _Numbers,
         all_sizes: _Numbers,
@@ -58,7 +58,7 @@ class RangeStore(ByteStore):
 
 
 def _refusals(
-    buffers: int, all_keys: Sequence[Sequence[Key]], all_dst_offsets: _Numbers
+    buffers: int, all_keys: Sequence[Keys], all_dst_offsets: _Numbers
 ) -> list[list[list[int]]]:
     """A result in which every range has failed. A list that is missing counts as one item."""
     results = []

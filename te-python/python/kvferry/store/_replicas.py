@@ -8,7 +8,7 @@ import os
 from collections.abc import Sequence
 
 from kvferry import _native
-from kvferry.store._bytes import ByteStore, Key
+from kvferry.store._bytes import ByteStore, Key, Keys
 
 TaskId = tuple[int, int]
 
@@ -127,7 +127,7 @@ class ReplicaStore(ByteStore):
         """The copies of the value; none on any failure."""
         return self.batch_get_replica_desc([key]).get(key, [])
 
-    def batch_get_replica_desc(self, keys: Sequence[Key]) -> dict[Key, list[ReplicaDescriptor]]:
+    def batch_get_replica_desc(self, keys: Keys) -> dict[Key, list[ReplicaDescriptor]]:
         """The copies of each value. Keys that have none, or that fail, are left out."""
         return {
             key: [
@@ -138,7 +138,7 @@ class ReplicaStore(ByteStore):
             if copies
         }
 
-    def batch_replica_clear(self, keys: Sequence[Key], segment_name: str = "") -> list[str]:
+    def batch_replica_clear(self, keys: Keys, segment_name: str = "") -> list[str]:
         """Drops the copies in that segment's memory, or all, of the objects that have no lease.
 
         Returns the keys that lost a copy.

@@ -15,6 +15,7 @@ from kvferry.store._tensors.header import KINDS, Axes, Axis
 from kvferry.store._tensors.refusal import Refusal
 
 MODES = ("as_stored", "shard", "full")
+_KEY_DETAILS = {"dp": "", "tp": "_sd{dim}", "ep": "_eid{id}", "pp": "_sid{id}"}
 
 
 @dataclasses.dataclass(slots=True)
@@ -113,13 +114,8 @@ def shard_key(key: Key, axes: Axes) -> Key:
     if is_only_tp(axes):
         return tp_key(key, axes[0].rank)
     for axis in sorted(axes, key=lambda axis: KINDS.index(axis.kind)):
-        details = {
-            "dp": "",
-            "tp": f"_sd{axis.dim}",
-            "ep": f"_eid{axis.expert_or_stage}",
-            "pp": f"_sid{axis.expert_or_stage}",
-        }
-        key = _extended(key, f"__{axis.kind}_{axis.rank}of{axis.size}{details[axis.kind]}")
+        detail = _KEY_DETAILS[axis.kind].format(dim=axis.dim, id=axis.expert_or_stage)
+        key = _extended(key, f"__{axis.kind}_{axis.rank}of{axis.size}{detail}")
     return key
 
 

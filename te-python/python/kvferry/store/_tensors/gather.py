@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NamedTuple
 
-from kvferry import _native
-from kvferry.store._bytes import Key
+from kvferry.store._bytes import ByteStore, Key, Keys
 from kvferry.store._tensors import codec, reads
 from kvferry.store._tensors.axes import (
     ReadTarget,
@@ -43,7 +42,7 @@ class Plan(NamedTuple):
     sources: dict[Key, Header]
 
 
-def gather(store: _native.Store, key: Key, target: ReadTarget | None) -> Tensor | None:
+def gather(store: ByteStore, key: Key, target: ReadTarget | None) -> Tensor | None:
     with refusing(key):
         if plan := _plan(store, key, target):
             tensor = _allocate(plan.result)
@@ -52,7 +51,7 @@ def gather(store: _native.Store, key: Key, target: ReadTarget | None) -> Tensor 
 
 
 def gather_into(
-    store: _native.Store, key: Key, addr: int, size: int, target: ReadTarget | None
+    store: ByteStore, key: Key, addr: int, size: int, target: ReadTarget | None
 ) -> Tensor | None:
     with refusing(key):
         if plan := _plan(store, key, target):
@@ -68,7 +67,7 @@ def gather_into(
     return None
 
 
-def _plan(store: _native.Store, key: Key, target: ReadTarget | None) -> Plan | None:
+def _plan(store: ByteStore, key: Key, target: ReadTarget | None) -> Plan | None:
     mode, parallelism = fields(ReadTarget() if target is None else target, "mode", "parallelism")
     axes = () if parallelism is None else axes_of(parallelism)
     match str.lower(mode), bool(axes):
@@ -84,7 +83,7 @@ def _plan(store: _native.Store, key: Key, target: ReadTarget | None) -> Plan | N
 
 
 def _stored(
-    store: _native.Store, keys: Sequence[Key], fits: Callable[[Header], bool] = lambda _: True
+    store: ByteStore, keys: Keys, fits: Callable[[Header], bool] = lambda _: True
 ) -> Plan | None:
     """The first of these keys whose tensor fits."""
     for key, header in zip(keys, _headers(store, keys), strict=True):
@@ -93,7 +92,7 @@ def _stored(
     return None
 
 
-def _stored_shard(store: _native.Store, key: Key, axes: Axes) -> Plan | None:
+def _stored_shard(store: ByteStore, key: Key, axes: Axes) -> Plan | None:
     keys = [shard_key(key, axes), *([writer_key(key, axes)] if is_only_tp(axes) else [])]
     plan = _stored(store, keys, lambda header: set(header.axes) == set(axes))
     if not plan and is_only_tp(axes) and axes[0].size == 1:
@@ -102,13 +101,13 @@ def _stored_shard(store: _native.Store, key: Key, axes: Axes) -> Plan | None:
     return plan
 
 
-def _from_writers(store: _native.Store, key: Key) -> Plan | None:
+def _from_writers(store: ByteStore, key: Key) -> Plan | None:
     tp = _manifest(store, writer_manifest_key(key))
     shards = tp and _shards(store, key, (tp,), tp.size, writer_key)
     return Plan(_whole(shards), shards) if shards else None
 
 
-def _from_shards(store: _native.Store, key: Key, axes: Axes, is_full: bool) -> Plan | None:
+def _from_shards(store: ByteStore, key: Key, axes: Axes, is_full: bool) -> Plan | None:
     """The stored shards may be more or fewer than `axes` say, but cut the same dimension."""
     if not (wanted := tp_axis(axes)):
         return None
@@ -126,7 +125,7 @@ def _from_shards(store: _native.Store, key: Key, axes: Axes, is_full: bool) -> P
 
 
 def _shards(
-    store: _native.Store, key: Key, axes: Axes, count: int, name: Callable[[Key, Axes], Key]
+    store: ByteStore, key: Key, axes: Axes, count: int, name: Callable[[Key, Axes], Key]
 ) -> dict[Key, Header]:
     """All `count` shards of one tensor, or none."""
     places = [with_tp(axes, rank=rank, size=count) for rank in range(count)]
@@ -145,16 +144,16 @@ def _whole(shards: dict[Key, Header]) -> Header:
     return dataclasses.replace(next(iter(shards.values())), axes=())
 
 
-def _headers(store: _native.Store, keys: Sequence[Key]) -> list[Header | None]:
+def _headers(store: ByteStore, keys: Keys) -> list[Header | None]:
     return [Header.decode(it) if it else None for it in reads.peek(store, keys, HEADER_SIZE)]
 
 
-def _manifest(store: _native.Store, key: Key) -> Axis | None:
+def _manifest(store: ByteStore, key: Key) -> Axis | None:
     (manifest,) = reads.peek(store, [key], MANIFEST_SIZE)
     return decode_manifest(manifest) if manifest else None
 
 
-def _fill(store: _native.Store, plan: Plan, tensor: Tensor) -> bool:
+def _fill(store: ByteStore, plan: Plan, tensor: Tensor) -> bool:
     """Reads each source that has a part in `tensor`: in place, where it lies there in one piece."""
     rooms: dict[Key, Tensor] = {}
     copies = []
@@ -172,7 +171,7 @@ def _fill(store: _native.Store, plan: Plan, tensor: Tensor) -> bool:
     return True
 
 
-def _read_one_version(store: _native.Store, plan: Plan, rooms: dict[Key, Tensor]) -> bool:
+def _read_one_version(store: ByteStore, plan: Plan, rooms: dict[Key, Tensor]) -> bool:
     """An upsert replaces shards one at a time, so a read that meets it is made again."""
     for _ in range(reads.TRIES):
         results = reads.read(store, list(rooms), list(rooms.values()))

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, TypeVar
 
-from kvferry.store._bytes import Key
+from kvferry.store._bytes import Config, Ints, Key, Keys
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.axes import (
     ReadTarget,
@@ -22,7 +22,7 @@ from kvferry.store._tensors.axes import (
 )
 from kvferry.store._tensors.gather import gather, gather_into
 from kvferry.store._tensors.header import Header, encode_manifest, tp_axis
-from kvferry.store._tensors.plain import Config, Ints, Keys, TensorStore
+from kvferry.store._tensors.plain import TensorStore
 from kvferry.store._tensors.refusal import Refusal, check_counts, refusing
 from kvferry.store._tensors.writes import Value, cut, every_shard, whole, write, write_from
 

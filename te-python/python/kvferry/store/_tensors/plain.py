@@ -6,8 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kvferry.store._bytes import ByteStore, Key
-from kvferry.store._config import ReplicateConfig
+from kvferry.store._bytes import ByteStore, Config, Ints, Key, Keys
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.reads import fetch, fetch_into
 from kvferry.store._tensors.refusal import INVALID_PARAMS, Refusal, check_counts, refusing
@@ -17,10 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 _FILE_NOT_FOUND = -1100
-
-Keys = Sequence[Key]
-Ints = Sequence[int]
-Config = ReplicateConfig | None
 
 
 class TensorStore(ByteStore):

@@ -8,8 +8,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, cast
 
-from kvferry import _native
-from kvferry.store._bytes import Key
+from kvferry.store._bytes import ByteStore, Ints, Keys
 from kvferry.store._registration import registered
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.header import HEADER_SIZE, Header
@@ -25,7 +24,7 @@ _SHORT = 64 << 10
 
 
 def fetch(
-    store: _native.Store, keys: Sequence[Key], tp_size: int | None = None, tries: int = TRIES
+    store: ByteStore, keys: Keys, tp_size: int | None = None, tries: int = TRIES
 ) -> list[Tensor | None]:
     """Each key's tensor, in new memory. With a `tp_size`, a shard must be one of that many."""
     sizes = {at: size for at, size in enumerate(store._sizes(keys)) if size > 0}
@@ -45,11 +44,7 @@ def fetch(
 
 
 def fetch_into(
-    store: _native.Store,
-    keys: Sequence[Key],
-    addrs: Sequence[int],
-    sizes: Sequence[int],
-    tp_size: int | None = None,
+    store: ByteStore, keys: Keys, addrs: Ints, sizes: Ints, tp_size: int | None = None
 ) -> list[Tensor | None]:
     """`fetch` into the caller's memory, headers included."""
     results = store.batch_get_into(keys, addrs, sizes)
@@ -66,9 +61,7 @@ def fetch_into(
     return tensors
 
 
-def read(
-    store: _native.Store, keys: Sequence[Key], rooms: Sequence[Tensor]
-) -> list[tuple[bytes, int]]:
+def read(store: ByteStore, keys: Keys, rooms: Sequence[Tensor]) -> list[tuple[bytes, int]]:
     """Fills contiguous tensors. Gives each value's header, and its length or a code."""
     spans = [codec.span(room) for room in rooms]
     copied = [size if size < _SHORT else 0 for _, size in spans]
@@ -85,7 +78,7 @@ def read(
         return list(zip((ctypes.string_at(it, HEADER_SIZE) for it in fronts), results, strict=True))
 
 
-def peek(store: _native.Store, keys: Sequence[Key], size: int) -> list[bytes | None]:
+def peek(store: ByteStore, keys: Keys, size: int) -> list[bytes | None]:
     """The first `size` bytes of each key's value."""
     with _scratch(store, [size] * len(keys)) as fronts:
         results = store._get_ranges(keys, [(front, size, 0) for front in fronts])
@@ -101,7 +94,7 @@ def _check_cut(header: Header, tp_size: int | None) -> None:
 
 
 @contextlib.contextmanager
-def _scratch(store: _native.Store, sizes: list[int]) -> Iterator[list[int]]:
+def _scratch(store: ByteStore, sizes: list[int]) -> Iterator[list[int]]:
     """The addresses of buffers of these sizes, in one registered block."""
     block = ctypes.create_string_buffer(sum(sizes))
     addr = ctypes.addressof(block)

@@ -9,11 +9,11 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from kvferry.store._bytes import Key
+from kvferry.store._bytes import Config, Ints, Key, Keys
 from kvferry.store._tensors.axes import tp_key
 from kvferry.store._tensors.codec import tensor_at
 from kvferry.store._tensors.header import Axis
-from kvferry.store._tensors.plain import Config, Ints, Keys, TensorStore
+from kvferry.store._tensors.plain import TensorStore
 from kvferry.store._tensors.reads import fetch, fetch_into
 from kvferry.store._tensors.writes import Value, every_shard, write
 

@@ -9,9 +9,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from kvferry import _native
-from kvferry.store._bytes import Key
-from kvferry.store._config import ReplicateConfig
+from kvferry.store._bytes import ByteStore, Config, Ints, Key, Keys
 from kvferry.store._tensors import codec
 from kvferry.store._tensors.axes import shard_key, with_tp
 from kvferry.store._tensors.header import Axes, Axis, Header, marked
@@ -62,11 +60,11 @@ def every_shard(key: Key, tensor: Tensor, axes: Axes, tp: Axis) -> list[Value]:
 
 
 def write(
-    store: _native.Store,
+    store: ByteStore,
     values_of: Callable[..., list[Value]],
-    keys: Sequence[Key],
+    keys: Keys,
     *lists: Sequence[Any],
-    config: ReplicateConfig | None = None,
+    config: Config = None,
     replace: bool = False,
 ) -> list[int]:
     """Stores what `values_of` makes of each key and its item of each list.
@@ -96,11 +94,11 @@ def write(
 
 
 def write_from(
-    store: _native.Store,
-    keys: Sequence[Key],
-    addrs: Sequence[int],
-    sizes: Sequence[int],
-    config: ReplicateConfig | None = None,
+    store: ByteStore,
+    keys: Keys,
+    addrs: Ints,
+    sizes: Ints,
+    config: Config = None,
     replace: bool = False,
 ) -> list[int]:
     """Stores values that have their headers, in place. A bad one stops the whole batch."""
@@ -113,12 +111,12 @@ def write_from(
     return [INVALID_PARAMS] * len(keys)
 
 
-def _check_preferred(config: ReplicateConfig | None) -> None:
+def _check_preferred(config: Config) -> None:
     if config and len(config.preferred_segments) not in (0, config.replica_num):
         raise Refusal("preferred_segments must be empty, or name a segment for each replica")
 
 
-def _put(store: _native.Store, values: list[Value], how: _native._How) -> list[int]:
+def _put(store: ByteStore, values: list[Value], how: tuple[Config, bool]) -> list[int]:
     """Stages the values if they fit, since RDMA cannot reach them where they are.
 
     That gives one code for all. After a failure they go again from where they are, for a code each.
