@@ -21,7 +21,7 @@ const ETCD_PORT: u16 = 2379;
 const FORMS: &str = "use P2PHANDSHAKE, redis://HOST:PORT, etcd://HOST:PORT, \
                      http://HOST:PORT/metadata or memory://NAME";
 const BARE_HTTPS: &str = "an HTTP metadata server is reached without TLS; \
-                                     for etcd over TLS write etcd://https://HOST:PORT";
+                          for etcd over TLS write etcd://https://HOST:PORT";
 
 /// Where metadata is kept: a parsed connection string.
 ///

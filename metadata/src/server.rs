@@ -13,13 +13,7 @@ use hyper::{
     service::service_fn,
 };
 use parking_lot::Mutex;
-use te_net::{
-    Admission, Listener, PortSpec,
-    auth::{
-        Token,
-        digest::{ADVICE, Verifier},
-    },
-};
+use te_net::{Admission, Listener, PortSpec, auth::Token, http::Authorizer};
 use tokio::{
     net::ToSocketAddrs,
     sync::{Semaphore, oneshot},
@@ -91,14 +85,16 @@ impl HttpServer {
             name: "the metadata server",
             max_connections: limits.connections.try_into().unwrap_or(u32::MAX),
         };
-        let (idle, verifier) = (limits.timeout, admission.secret.clone().map(Verifier::new));
+        let (idle, authorizer) = (limits.timeout, Authorizer::new(&admission));
+        let needs_token = token.is_some() && admission.secret.is_none();
         let listener = Listener::bind(spec, address, admission).await?;
         let local_addr = listener.local_addr()?;
         let upload_bytes = limits.value_bytes.saturating_mul(CONCURRENT_UPLOADS);
         let service = Arc::new(Service {
             limits,
-            verifier,
+            authorizer,
             token,
+            needs_token,
             upload_bytes: Semaphore::new(upload_bytes.min(Semaphore::MAX_PERMITS)),
             table: Mutex::default(),
         });
@@ -132,8 +128,10 @@ impl HttpServer {
 
 struct Service {
     limits: HttpServerLimits,
-    verifier: Option<Verifier>,
+    authorizer: Authorizer,
     token: Option<Token>,
+    /// There is a token, and no secret to show in its place.
+    needs_token: bool,
     upload_bytes: Semaphore,
     table: Mutex<Table>,
 }
@@ -142,6 +140,10 @@ struct Service {
 type Refusal = (StatusCode, &'static str);
 
 const NO_SUCH_KEY: Refusal = (StatusCode::NOT_FOUND, "no such key");
+const NO_TOKEN: Refusal = (
+    StatusCode::UNAUTHORIZED,
+    "show the token as `Authorization: Bearer`",
+);
 const TOO_LARGE: Refusal = (StatusCode::PAYLOAD_TOO_LARGE, "the value is too large");
 
 impl Service {
@@ -149,39 +151,19 @@ impl Service {
         self: Arc<Self>,
         request: Request<Incoming>,
     ) -> Result<Response<Full<Bytes>>, Infallible> {
-        let challenge = self.challenge(&request);
-        let routed = match challenge {
-            Some((_, advice)) => Err((StatusCode::UNAUTHORIZED, advice)),
-            None => self.route(request).await,
-        };
-        let (status, content_type, body) = match routed {
-            Ok(value) => (StatusCode::OK, "application/json", value),
-            Err((status, reason)) => (status, "text/plain", reason.into()),
-        };
-        let mut response = Response::new(Full::new(body));
-        *response.status_mut() = status;
-        let content_type = HeaderValue::from_static(content_type);
-        response.headers_mut().insert(CONTENT_TYPE, content_type);
-        if let Some(Ok(header)) = challenge.map(|(header, _)| header.try_into()) {
-            response.headers_mut().insert(WWW_AUTHENTICATE, header);
+        let shown = request.headers().get(AUTHORIZATION);
+        let shown = shown.and_then(|header| header.to_str().ok());
+        let has_token = (self.token.as_ref().zip(shown)).is_some_and(|(it, by)| it.is_shown_by(by));
+        if !has_token && self.needs_token {
+            let mut refusal = response(Err(NO_TOKEN));
+            let challenge = HeaderValue::from_static("Bearer");
+            refusal.headers_mut().insert(WWW_AUTHENTICATE, challenge);
+            return Ok(refusal);
         }
-        Ok(response)
-    }
-
-    /// The `WWW-Authenticate` header and the advice for a caller who may not enter.
-    fn challenge(&self, request: &Request<Incoming>) -> Option<(String, &'static str)> {
-        let authorization = request.headers().get(AUTHORIZATION);
-        let authorization = authorization.and_then(|header| header.to_str().ok());
-        let (method, target) = (request.method().as_str(), request.uri().to_string());
-        match (&self.verifier, &self.token) {
-            (_, Some(token)) if authorization.is_some_and(|it| token.is_shown_by(it)) => None,
-            (Some(verifier), _) => Some((
-                verifier.check(method, &target, authorization).err()?.header,
-                ADVICE,
-            )),
-            (None, Some(_)) => Some(("Bearer".into(), "show the token as `Authorization: Bearer`")),
-            (None, None) => None,
+        if !has_token && let Some(refusal) = self.authorizer.refusal(&request) {
+            return Ok(refusal.map(Full::from));
         }
+        Ok(response(self.route(request).await))
     }
 
     async fn route(&self, request: Request<Incoming>) -> Result<Bytes, Refusal> {
@@ -223,6 +205,18 @@ impl Service {
             Err(_) => Err((StatusCode::REQUEST_TIMEOUT, "the body took too long")),
         }
     }
+}
+
+fn response(outcome: Result<Bytes, Refusal>) -> Response<Full<Bytes>> {
+    let (status, content_type, body) = match outcome {
+        Ok(value) => (StatusCode::OK, "application/json", value),
+        Err((status, reason)) => (status, "text/plain", reason.into()),
+    };
+    let mut response = Response::new(Full::new(body));
+    *response.status_mut() = status;
+    let content_type = HeaderValue::from_static(content_type);
+    response.headers_mut().insert(CONTENT_TYPE, content_type);
+    response
 }
 
 #[derive(Default)]

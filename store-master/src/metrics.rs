@@ -21,7 +21,7 @@ pub(crate) struct MetricsPublisher {
 /// What is read under the core's lock, to be published outside it.
 #[derive(Default)]
 pub(crate) struct Snapshot {
-    tally: MasterCounters,
+    counters: MasterCounters,
     usage: Usage,
     segments: Vec<Segment>,
     soft_pins: u64,
@@ -41,7 +41,7 @@ impl MetricsPublisher {
 
     pub(crate) fn read(&self, core: &mut Core) -> Snapshot {
         Snapshot {
-            tally: core.take_tally(),
+            counters: core.take_counters(),
             usage: core.usage(),
             segments: core.segments(),
             soft_pins: core.soft_pins(),
@@ -52,7 +52,7 @@ impl MetricsPublisher {
 
     pub(crate) fn publish(&mut self, snapshot: Snapshot) {
         let Snapshot { usage, .. } = snapshot;
-        snapshot.tally.publish();
+        snapshot.counters.publish();
         metrics::record_usage(usage.objects, usage.used_bytes, usage.capacity_bytes);
         metrics::record_disk_usage(usage.disk_used_bytes, usage.disk_capacity_bytes);
         let segments = snapshot.segments.into_iter();
@@ -72,7 +72,7 @@ impl MetricsPublisher {
         report.total = core.report().total;
         metrics::record_leadership(false);
         self.publish(Snapshot {
-            tally: core.take_tally(),
+            counters: core.take_counters(),
             queue_pairs: Some(BTreeMap::new()),
             report: Some(report),
             ..Snapshot::default()

@@ -56,7 +56,7 @@ impl Admission {
         }
     }
 
-    /// Warns once in the life of the process.
+    /// Warns once in each process.
     pub(crate) fn warn_if_exposed(&self, listener: SocketAddr) {
         static WARNED: Once = Once::new();
         if self.secret.is_none() && !listener.ip().to_canonical().is_loopback() {

@@ -78,7 +78,7 @@ impl EtcdStore {
         let mut failures = vec![None; count];
         loop {
             let first = self.preferred.load(Ordering::Relaxed);
-            let (mut all_down, mut any_tls) = (true, false);
+            let (mut all_down, mut rejections) = (true, 0);
             for index in (first..count).chain(0..first) {
                 let member = &self.members[index];
                 let reason = match member.attempt(&call, limit.min(time_left())).await {
@@ -89,7 +89,7 @@ impl EtcdStore {
                     Err(Failure::Refused(reason)) => return Err(self.remote.refused(reason)),
                     Err(Failure::Down(reason) | Failure::HungUp(reason)) => reason,
                     Err(Failure::Tls(reason)) => {
-                        any_tls = true;
+                        rejections += 1;
                         // The next attempt reads the files again.
                         *member.client.lock() = None;
                         reason
@@ -107,7 +107,8 @@ impl EtcdStore {
             }
             if all_down || time_left() <= ROUND_PAUSE {
                 let failures: Vec<_> = failures.into_iter().flatten().collect();
-                return Err(match all_down && any_tls {
+                // A member that is merely down may come back with a good certificate.
+                return Err(match rejections == count {
                     true => self.remote.tls_failed(failures.join("; ")),
                     false => self.remote.unavailable(failures.join("; ")),
                 });

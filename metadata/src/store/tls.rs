@@ -82,7 +82,8 @@ pub(super) fn is_rejection(cause: &str) -> bool {
         "received corrupt message",
         "received fatal alert",
     ];
-    signs.iter().any(|sign| cause.contains(sign))
+    // That alert tells of the server's own trouble, which may pass.
+    signs.iter().any(|sign| cause.contains(sign)) && !cause.contains("alert: InternalError")
 }
 
 /// The text of a file that has a section of this `kind`.
@@ -106,4 +107,18 @@ fn read_pem(path: &Path, kind: &str) -> io::Result<String> {
         }
     };
     read().map_err(|error| io::Error::other(format!("cannot use {path:?}: {error}")))
+}
+
+#[cfg(all(test, feature = "tls"))]
+mod tests {
+    use rustls::{AlertDescription, Error};
+
+    use super::*;
+
+    #[test]
+    fn a_servers_own_trouble_is_no_rejection() {
+        let rejects = |alert| is_rejection(&Error::AlertReceived(alert).to_string());
+        assert!(rejects(AlertDescription::BadCertificate));
+        assert!(!rejects(AlertDescription::InternalError));
+    }
 }

@@ -67,6 +67,15 @@ async fn the_server_answers_as_mooncakes_does() {
 }
 
 #[tokio::test]
+async fn a_web_page_may_not_write() {
+    let (server, _) = start().await;
+    let request = "PUT /metadata?key=a HTTP/1.0\r\nOrigin: http://other.test\r\n\r\n";
+    let reply = exchange(server.local_addr(), request).await;
+    assert!(reply.contains(" 403 "), "{reply}");
+    assert_eq!(status(&server, "GET /metadata?key=a", "").await, 404);
+}
+
+#[tokio::test]
 async fn the_server_refuses_what_is_over_its_limits_and_loses_nothing() {
     let (server, cluster) = start_with(|limits| {
         limits.value_bytes = 1000;

@@ -91,7 +91,15 @@ async fn etcd_is_reached_only_with_the_right_certificates() {
     let etcd = te_testkit::Etcd::with_tls(&authority);
     check(&etcd.url(), &authority).await;
 
-    // A member that has ended is worth waiting for.
+    // A member that is down is worth waiting for, even if the other has a bad certificate.
+    let (down, files) = (te_testkit::Port::reserve(), Authority::create());
+    let members = format!("{},https://{}", etcd.url(), down.address());
+    let cluster = Cluster::at(&format!("{members}?{}", files.query()));
+    let error = cluster.store.get("key").await.unwrap_err();
+    assert!(matches!(error, Error::Unavailable { .. }), "{error}");
+    assert!(error.to_string().contains("invalid peer certificate"));
+
+    // So is one that has ended.
     let cluster = Cluster::at(&format!("{}?{}", etcd.url(), authority.query()));
     assert_eq!(cluster.store.get("key").await, Ok(None));
     drop(etcd);

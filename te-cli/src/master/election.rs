@@ -78,10 +78,10 @@ impl ElectionFlags {
             None if self.enable_ha => ("--enable_ha", self.mooncake_url()?),
             None => return Ok(None),
         };
-        let venue: MasterAddress = url.parse().context(flag)?;
+        let address: MasterAddress = url.parse().context(flag)?;
         Ok(Some(match given(&self.cluster_id) {
-            Some(name) => venue.or_cluster(name).context("--cluster_id")?,
-            None => venue,
+            Some(name) => address.or_cluster(name).context("--cluster_id")?,
+            None => address,
         }))
     }
 
@@ -139,7 +139,7 @@ mod tests {
             &command.try_get_matches_from(flags.split(' ').chain(["--enable_ha"]))?,
         )?
         .election()
-        .map(|venue| venue.unwrap().to_string())
+        .map(|address| address.unwrap().to_string())
     }
 
     #[test]

@@ -122,7 +122,7 @@ impl Core {
     }
 
     /// What was served since the last call.
-    pub(crate) fn take_tally(&mut self) -> MasterCounters {
+    pub(crate) fn take_counters(&mut self) -> MasterCounters {
         std::mem::take(&mut self.counters)
     }
 
