@@ -157,10 +157,8 @@ async fn save_rosters<Saving, Failure: Display>(
 }
 
 async fn refuse_callers(listener: &Listener) -> Infallible {
-    let refusal = Refusal {
-        reason: Reason::NotLeader.into(),
-        detail: "this master is a standby; give the election's URL as the master's address".into(),
-    };
+    let detail = "this master is a standby; give the election's URL as the master's address";
+    let refusal = Refusal::new(Reason::NotLeader, detail);
     let refuse = |stream, caller| store_protocol::refuse(stream, caller, refusal.clone());
     listener.serve(refuse).await
 }

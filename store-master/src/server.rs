@@ -232,12 +232,10 @@ impl Server {
     async fn serve(self: Arc<Self>, stream: TcpStream, peer: te_net::Caller) {
         let session = self.next_session();
         // A welcome would tell a client that its outage is over.
+        let overdue = "this master cannot renew its leader lease";
         let admit = |caller| match self.leads() {
             true => self.open(session, &caller),
-            false => Err(Refusal {
-                reason: Reason::NotLeader.into(),
-                detail: "this master cannot renew its leader lease".into(),
-            }),
+            false => Err(Refusal::new(Reason::NotLeader, overdue)),
         };
         let accepted = store_protocol::accept(stream, &peer, admit);
         let (sender, mut receiver) = match accepted.await {
@@ -353,15 +351,15 @@ mod tests {
     use super::*;
     use crate::master::RPC_PORT;
 
+    fn leased_until(end: Instant) -> Arc<Server> {
+        Server::new(Config::default(), StoredRoster::Blank, Some(end)).into()
+    }
+
     #[test]
     fn a_renewal_that_comes_after_the_end_of_the_term_revives_nothing() {
         let later = Instant::now() + Duration::from_secs(3600);
         for (lease_end, leads) in [(later, true), (Instant::now(), false)] {
-            let server = Arc::new(Server::new(
-                Config::default(),
-                StoredRoster::Blank,
-                Some(lease_end),
-            ));
+            let server = leased_until(lease_end);
             server.extend_lease(later);
             let session = server.clone().local_session(&Tenant::default()).unwrap();
             let answer = session.call(Call::Usage(UsageQuery {})).try_recv();
@@ -372,11 +370,7 @@ mod tests {
     #[test]
     fn an_answer_waits_for_a_late_renewal() {
         let later = Instant::now() + Duration::from_secs(3600);
-        let server = Arc::new(Server::new(
-            Config::default(),
-            StoredRoster::Blank,
-            Some(later),
-        ));
+        let server = leased_until(later);
         let session = server.clone().local_session(&Tenant::default()).unwrap();
         server.extend_lease(Instant::now());
         let mut answer = session.call(Call::Usage(UsageQuery {}));
@@ -388,11 +382,7 @@ mod tests {
     #[tokio::test]
     async fn nobody_is_welcomed_while_the_lease_is_overdue() {
         let later = Instant::now() + Duration::from_secs(3600);
-        let server = Arc::new(Server::new(
-            Config::default(),
-            StoredRoster::Blank,
-            Some(later),
-        ));
+        let server = leased_until(later);
         let listener = Listener::bind(RPC_PORT, "127.0.0.1:0", Default::default());
         let listener = listener.await.unwrap();
         let address = listener.local_addr().unwrap().to_string();

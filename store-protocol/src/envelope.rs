@@ -13,7 +13,7 @@ pub struct ToMaster {
     /// Names the call on this connection; zero if it expects no answer.
     #[prost(uint64, tag = "1")]
     pub id: u64,
-    /// `None` if the call comes from a later release.
+    /// `None` only in a malformed frame.
     #[prost(
         oneof = "Call",
         tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 24, 28, 29, 30, 31"
@@ -106,7 +106,7 @@ pub struct FromMaster {
     /// The call that it answers; zero for [`Orders`].
     #[prost(uint64, tag = "1")]
     pub id: u64,
-    /// `None` if the reply comes from a later release.
+    /// `None` only in a malformed frame.
     #[prost(oneof = "Reply", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 15")]
     pub reply: Option<Reply>,
 }
@@ -184,13 +184,11 @@ impl Refusal {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
 pub enum Reason {
-    /// What a reason from a later release reads as. Never sent.
+    /// None of those below: the detail says what.
     Other = 0,
     /// The two ends share no protocol version.
     Incompatible = 1,
-    /// The master does not know this call.
-    UnknownCall = 2,
-    /// The call contradicts itself or the calls before it.
+    /// The call is unknown, or contradicts itself or the calls before it.
     Malformed = 3,
     /// The call, or its answer, is past a limit.
     OverLimit = 4,

@@ -5,10 +5,9 @@
 //! the same [`VERSION`].
 //!
 //! A connection starts with the cluster secret's handshake, if there is one, and eight magic bytes
-//! from each side. Then come [`Hello`] and its answer. After
-//! that both sides send frames: a big-endian `u32` length and a protobuf message, [`ToMaster`] one
-//! way and [`FromMaster`] the other. Calls carry an id and are answered in any order. Unknown
-//! fields are ignored, and an unknown call is answered with [`Reason::UnknownCall`].
+//! from each side. After that both send frames: a big-endian `u32` length and a protobuf message,
+//! [`ToMaster`] one way and [`FromMaster`] the other. The first are [`Hello`] and its answer. Calls
+//! carry an id and are answered in any order.
 
 #![forbid(unsafe_code)]
 

@@ -19,7 +19,7 @@ pub struct Id {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, prost::Enumeration)]
 #[repr(i32)]
 pub enum Status {
-    /// What a status from a later release reads as. Never sent.
+    /// What a number that is no status reads as. Never sent.
     Unknown = 0,
     /// Found, reserved, stored or removed, according to the call.
     Done = 1,
@@ -141,7 +141,7 @@ pub struct Site {
     /// The `host:port` of its engine's peer port.
     #[prost(string, tag = "2")]
     pub address: String,
-    /// The incarnation of the engine that lends the memory. The addresses mean nothing to any other.
+    /// The incarnation of the lending engine. The addresses mean nothing to any other.
     #[prost(fixed64, tag = "3")]
     pub incarnation: u64,
     /// How long, from when the client sent its call, the placements here keep their bytes.

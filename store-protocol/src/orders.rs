@@ -285,12 +285,8 @@ impl Commit {
     /// The bytes of its tenant's name, its key and its group's id.
     pub fn name_bytes(&self) -> usize {
         let (tenant, key) = self.name();
-        tenant.len()
-            + key.len()
-            + self
-                .pin_and_group
-                .as_ref()
-                .map_or(0, |pin_and_group| pin_and_group.group.len())
+        let group = self.pin_and_group.as_ref().map_or(0, |it| it.group.len());
+        tenant.len() + key.len() + group
     }
 }
 

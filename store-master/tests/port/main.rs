@@ -75,7 +75,7 @@ async fn a_caller_of_a_later_release_is_told_to_upgrade_the_master() {
 }
 
 #[tokio::test]
-async fn a_later_caller_that_speaks_this_version_too_loses_only_its_unknown_calls() {
+async fn an_unknown_call_is_refused_and_its_connection_goes_on() {
     let master = start().await;
     let (mut stream, welcome) = greet(&master, VERSION, VERSION + 1).await;
     assert!(matches!(welcome.reply, Some(Reply::Welcome(_))));
@@ -83,7 +83,7 @@ async fn a_later_caller_that_speaks_this_version_too_loses_only_its_unknown_call
     let unknown_field = b"\xa2\x06\x00";
     let unknown_call = [b"\x08\x07", &unknown_field[..]].concat();
     let answer = exchange(&mut stream, &unknown_call).await;
-    assert_eq!(refusal(answer).reason(), Reason::UnknownCall);
+    assert_eq!(refusal(answer).reason(), Reason::Malformed);
 
     let mut usage = ToMaster::new(1, Call::Usage(UsageQuery {})).encode_to_vec();
     usage.extend(unknown_field);

@@ -232,7 +232,7 @@ impl OrderStream {
             .collect()
     }
 
-    /// Starts on a new connection, where writers below `floor` are fenced and pending orders are resent.
+    /// Starts on a new connection: fences the writers below `floor`, and resends pending orders.
     pub(crate) fn restart(&mut self, floor: Id) {
         let old = std::mem::take(self);
         self.orders(ID_BYTES).fence_below = Some(floor);

@@ -60,6 +60,26 @@ impl Core {
         self.settle_roster();
     }
 
+    /// Moves a `known` donor's site to the engine of `join`, if that has taken its memory over. The
+    /// join then resumes the stream of orders like any other. Returns the state in which it does.
+    fn follow_successor(&mut self, known: Option<DonorId>, join: &Join) -> JoinState {
+        let Some(donor) = known.map(|id| &mut self.catalog.donors[id]) else {
+            return JoinState::Resuming;
+        };
+        let is_successor = join.predecessor != 0
+            && join.predecessor == donor.site.incarnation
+            && (&join.address, join.memory) == (&donor.site.address, donor.memory);
+        if !is_successor {
+            return JoinState::Resuming;
+        }
+        donor.site.incarnation = join.incarnation;
+        // It keeps its predecessor's promises, so readers need not wait for it to catch up.
+        match donor.is_readable() {
+            true => JoinState::Enrolling,
+            false => JoinState::Resuming,
+        }
+    }
+
     /// Ends a donor's earlier connection. Keeps its copies if it has obeyed no other master since.
     fn take_back(&mut self, id: DonorId, join: &Join) -> Option<DonorId> {
         let donor = &mut self.catalog.donors[id];
@@ -298,26 +318,4 @@ fn is_well_formed(join: &Join) -> bool {
         && join.address.len() <= MAX_ADDRESS_BYTES
         && join.name.len() <= MAX_NAME_BYTES
         && join.seen_epoch < u64::MAX
-}
-
-impl Core {
-    /// Moves a `known` donor's site to the engine of `join`, if that has taken its memory over. The
-    /// join then resumes the stream of orders like any other. Returns the state in which it does.
-    fn follow_successor(&mut self, known: Option<DonorId>, join: &Join) -> JoinState {
-        let Some(donor) = known.map(|id| &mut self.catalog.donors[id]) else {
-            return JoinState::Resuming;
-        };
-        let is_successor = join.predecessor != 0
-            && join.predecessor == donor.site.incarnation
-            && (&join.address, join.memory) == (&donor.site.address, donor.memory);
-        if !is_successor {
-            return JoinState::Resuming;
-        }
-        donor.site.incarnation = join.incarnation;
-        // It keeps its predecessor's promises, so readers need not wait for it to catch up.
-        match donor.is_readable() {
-            true => JoinState::Enrolling,
-            false => JoinState::Resuming,
-        }
-    }
 }

@@ -173,10 +173,7 @@ impl Core {
             Some(Call::Fetched(fetched)) => self.fetched(call.session, fetched),
             Some(Call::Leave(leave)) => self.leave(call, leave),
             Some(Call::Hello(_)) => self.refuse(call, Reason::Malformed, "a second hello"),
-            None => {
-                let detail = "the master does not know this call; upgrade the master";
-                self.refuse(call, Reason::UnknownCall, detail);
-            }
+            None => self.refuse(call, Reason::Malformed, "an unknown call"),
         }
         self.resume_lookups();
         self.resume_puts();

@@ -63,7 +63,7 @@ pub(super) fn is_sound_inheritance(params: &PutParams) -> bool {
             .all(|it| it.pin_and_group.group.len() <= MAX_KEY_BYTES)
 }
 
-/// The `pin_and_group` of an old value, less those that the put names itself.
+/// The pin and group of an old value, less what the put names itself.
 fn inherited_part(mut pin_and_group: PinAndGroup, params: &PutParams) -> PinAndGroup {
     if params.pinning() != Pinning::Inherited || pin_and_group.pinning() == Pinning::Unpinned {
         (pin_and_group.pinning, pin_and_group.soft_pin_micros) = Default::default();

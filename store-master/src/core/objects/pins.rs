@@ -53,7 +53,7 @@ impl SoftPins {
     }
 }
 
-/// The pin that `pin_and_group` describe, and its end if it has one.
+/// An object's pin, and its end if it has one.
 pub(crate) fn pin_of(pin_and_group: &PinAndGroup, now: Duration) -> (Pin, Option<Duration>) {
     let soft_pin = Duration::from_micros(pin_and_group.soft_pin_micros).min(MAX_SOFT_PIN);
     match pin_and_group.pinning() {

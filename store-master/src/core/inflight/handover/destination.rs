@@ -122,7 +122,7 @@ impl DestinationSearch {
         self.has_window_failed = false;
     }
 
-    /// Goes on to the object at `priority`. The receiver changes between runs, so that each stays whole.
+    /// Goes on to the object at `priority`. The receiver changes between runs, so each stays whole.
     pub(crate) fn turn_to(&mut self, catalog: &Catalog, queue: &HandoverQueue, priority: Priority) {
         if self.run.replace(priority.run) == Some(priority.run) {
             return;
