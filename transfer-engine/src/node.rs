@@ -56,10 +56,11 @@ impl Node {
                     protocol: Protocol::Rdma,
                     reason: "this build lacks the cargo feature `rdma`".to_owned(),
                 }),
-                _ => {
+                Protocol::Tcp => {
                     let start = |port| start_tcp(&identity, (ip, port).into(), config);
                     ports::bind(config.tcp_port, config.free_ports.as_ref(), start).await
                 }
+                _ => Err(TransferError::Unsupported { protocol, reason: "the engine does not start it".to_owned() }),
             };
             match started {
                 Ok(transport) => transports.push(transport),

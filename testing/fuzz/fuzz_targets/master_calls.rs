@@ -16,6 +16,8 @@ use store_protocol::*;
 const EPOCH: u64 = 100;
 const PEERS: u8 = 4;
 
+type Params = (bool, u8, Option<Number>, Option<Vec<u8>>);
+
 #[derive(Arbitrary, Debug)]
 enum Step<'a> {
     Call {
@@ -67,7 +69,7 @@ enum Ask {
     PutStart {
         values: Vec<(u8, Number)>,
         replicas: u8,
-        params: Option<(bool, u8, Option<Number>, Option<Vec<u8>>)>,
+        params: Option<Params>,
     },
     PutEnd(u8, Vec<Number>),
     Exists(Vec<u8>),

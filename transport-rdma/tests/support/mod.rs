@@ -82,7 +82,7 @@ impl Deref for Peer {
     type Target = RdmaTransport;
 
     fn deref(&self) -> &Self::Target {
-        &*self.transport
+        &self.transport
     }
 }
 
