@@ -12,11 +12,11 @@ use crate::{Client, Error, PutOptions, PutSession, Result, Stored};
 /// At most one open [`PutSession`] for each key. Threads may share it, and dropping it revokes them.
 pub struct PutSessions {
     client: Client,
-    open: Mutex<HashMap<Box<[u8]>, Slot>>,
+    open: Mutex<HashMap<Box<[u8]>, SharedSession>>,
 }
 
 /// Locked by a write, and emptied by the session's end.
-type Slot = Arc<Mutex<Option<PutSession>>>;
+type SharedSession = Arc<Mutex<Option<PutSession>>>;
 
 impl PutSessions {
     /// Has no session yet.

@@ -9,13 +9,13 @@ use transfer_engine::Engine;
 
 use crate::donors::Routes;
 use crate::hot_cache::HotCache;
-use crate::master::Master;
+use crate::master::MasterClient;
 use crate::session_budget::SessionBudget;
 use crate::{Config, Result};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
-    pub(crate) master: Master,
+    pub(crate) master: MasterClient,
     pub(crate) routes: Routes,
     pub(crate) hot_cache: Option<HotCache>,
     pub(crate) session_budget: SessionBudget,
@@ -29,7 +29,7 @@ impl Shared {
         let caller = ClientInfo::new(&config.tenant, &home);
         let secret = engine.secret().cloned();
         let shared = Arc::new(Self {
-            master: Master::connect(master, secret, caller, &config).await?,
+            master: MasterClient::connect(master, secret, caller, &config).await?,
             routes: Routes::new(engine, home),
             hot_cache: HotCache::new(&config),
             session_budget: SessionBudget::new(config.put_session_bytes),

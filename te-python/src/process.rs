@@ -40,12 +40,12 @@ pub(crate) fn is_main_thread() -> bool {
 /// A static that each process fills for itself, and never drops.
 #[derive(Debug)]
 pub(crate) struct PerProcess<T: 'static> {
-    latest: AtomicPtr<Slot<T>>,
-    shares: PhantomData<&'static Slot<T>>,
+    latest: AtomicPtr<ForkCell<T>>,
+    shares: PhantomData<&'static ForkCell<T>>,
 }
 
 #[derive(Debug)]
-struct Slot<T> {
+struct ForkCell<T> {
     forks: u32,
     value: OnceLock<T>,
 }
@@ -71,16 +71,16 @@ impl<T> PerProcess<T> {
                 return cell;
             }
             let (forks, value) = (forks(), OnceLock::new());
-            let fresh = Box::into_raw(Box::new(Slot { forks, value }));
-            // The loser of a race leaks its empty slot.
+            let fresh = Box::into_raw(Box::new(ForkCell { forks, value }));
+            // The loser of a race leaks its empty cell.
             let _ =
                 (self.latest).compare_exchange(latest, fresh, Ordering::Release, Ordering::Relaxed);
         }
     }
 
-    fn own(latest: *mut Slot<T>) -> Option<&'static OnceLock<T>> {
+    fn own(latest: *mut ForkCell<T>) -> Option<&'static OnceLock<T>> {
         // SAFETY: the pointer is null, or comes from a box that is never freed.
-        let slot = unsafe { latest.as_ref() }?;
-        (slot.forks == forks()).then_some(&slot.value)
+        let cell = unsafe { latest.as_ref() }?;
+        (cell.forks == forks()).then_some(&cell.value)
     }
 }

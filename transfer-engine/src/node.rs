@@ -60,7 +60,10 @@ impl Node {
                     let start = |port| start_tcp(&identity, (ip, port).into(), config);
                     ports::bind(config.tcp_port, config.free_ports.as_ref(), start).await
                 }
-                _ => Err(TransferError::Unsupported { protocol, reason: "the engine does not start it".to_owned() }),
+                _ => Err(TransferError::Unsupported {
+                    protocol,
+                    reason: "the engine does not start it".to_owned(),
+                }),
             };
             match started {
                 Ok(transport) => transports.push(transport),

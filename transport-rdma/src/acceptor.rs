@@ -41,7 +41,7 @@ enum Key {
 
 #[derive(Debug)]
 struct Connection {
-    endpoint: Slot,
+    endpoint: SharedEndpoint,
     /// What was injected on its path when it was made.
     fault: Option<InjectedFault>,
     token: Option<LinkToken>,
@@ -51,7 +51,7 @@ struct Connection {
 }
 
 /// Destroying can take seconds, so it holds this lock and not the table's.
-type Slot = Arc<Mutex<Option<Endpoint>>>;
+type SharedEndpoint = Arc<Mutex<Option<Endpoint>>>;
 
 #[derive(Clone, Copy, Debug)]
 enum Keepalive {
@@ -234,7 +234,7 @@ impl Table {
         }
     }
 
-    fn slot(&self, key: &Key) -> Option<Slot> {
+    fn slot(&self, key: &Key) -> Option<SharedEndpoint> {
         Some(self.connections.get(key)?.endpoint.clone())
     }
 }

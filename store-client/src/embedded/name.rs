@@ -12,9 +12,9 @@ use transfer_engine::PeerAddress;
 const MAX_CLAIMS: usize = 1024;
 
 /// Each has its own lock, so a forked child only passes over one that was locked at the fork.
-static CLAIMS: [Slot; MAX_CLAIMS] = [const { Mutex::new(None) }; MAX_CLAIMS];
+static CLAIMS: [HeldName; MAX_CLAIMS] = [const { Mutex::new(None) }; MAX_CLAIMS];
 
-type Slot = Mutex<Option<UnixDatagram>>;
+type HeldName = Mutex<Option<UnixDatagram>>;
 
 /// The name of a store's own segment, and what other names mean from there.
 ///
@@ -78,7 +78,7 @@ fn is_on_every_host(address: &str) -> bool {
 
 /// Keeps the other stores of this host from taking a name. It is an abstract socket, so it needs no
 /// folder and ends with its process.
-pub(super) struct NameClaim(&'static Slot);
+pub(super) struct NameClaim(&'static HeldName);
 
 impl NameClaim {
     /// `None` if another store of `master` has `name`.
@@ -93,7 +93,7 @@ impl NameClaim {
             bound => bound?,
         };
         let free =
-            |slot: &'static Slot| Some((slot, slot.try_lock().ok().filter(|it| it.is_none())?));
+            |slot: &'static HeldName| Some((slot, slot.try_lock().ok().filter(|it| it.is_none())?));
         let full = || io::Error::other(format!("a process has at most {MAX_CLAIMS} names at once"));
         let (slot, mut place) = CLAIMS.iter().find_map(free).ok_or_else(full)?;
         *place = Some(socket);

@@ -5,7 +5,7 @@ use store_protocol::{
 };
 
 use super::connection::CallHandle;
-use super::connector::Master;
+use super::connector::MasterClient;
 use crate::core::parts;
 use crate::core::replies::{described, done, statuses};
 use crate::{Error, Result};
@@ -33,7 +33,7 @@ impl SweepCursor {
     }
 }
 
-impl Master {
+impl MasterClient {
     /// Makes the `call` for each part of the batch in turn, and has `read` give that many results.
     /// The error of a call is also that of all later keys, so that an outage is waited for once.
     async fn per_key<T: Clone>(

@@ -24,7 +24,7 @@ const RETRY_PAUSE: Duration = Duration::from_millis(10);
 const IDLE_HEARTBEAT_PAUSE: Duration = Duration::from_secs(1);
 
 /// The way to whichever master leads.
-pub(crate) struct Master {
+pub(crate) struct MasterClient {
     connector: Arc<Connector>,
     task: AbortOnDropHandle<()>,
 }
@@ -45,7 +45,7 @@ struct State {
     connection: Result<Arc<Connection>, String>,
 }
 
-impl Master {
+impl MasterClient {
     /// Dials on the current runtime, and waits for the first connection.
     pub(crate) async fn connect(
         address: &str,
@@ -182,7 +182,7 @@ impl Master {
     }
 }
 
-impl Drop for Master {
+impl Drop for MasterClient {
     /// The connection sends its last releases as it goes, which it cannot once the task has ended.
     fn drop(&mut self) {
         self.connector.state.lock().connection = Err(String::new());

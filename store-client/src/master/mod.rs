@@ -6,4 +6,4 @@ mod connector;
 
 pub(crate) use self::calls::SweepCursor;
 pub(crate) use self::connection::CallHandle;
-pub(crate) use self::connector::Master;
+pub(crate) use self::connector::MasterClient;

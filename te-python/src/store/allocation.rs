@@ -9,7 +9,7 @@ use std::{
 use pyo3::{exceptions::PyRuntimeError, prelude::*};
 use transfer_engine::{Access, Region};
 
-use super::slot::Store;
+use super::cell::Store;
 use crate::{memory, node::Node, process_bound::ProcessBound};
 
 /// Zeroed host memory that is registered with a store's engine. It may outlast both.

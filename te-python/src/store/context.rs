@@ -16,8 +16,8 @@ use store_client::{Completions, Token};
 
 use super::{
     arguments::{Keys, Ranges},
+    cell::{ConnectionCell, Store},
     codes::{self, PerKey},
-    slot::{Slot, Store},
     transfers,
 };
 use crate::{process_bound::ProcessBound, runtime};
@@ -32,11 +32,11 @@ const MAX_LOOP_GETS: usize = 1 << 20;
 #[derive(Debug)]
 pub(super) struct AsyncGetContext {
     gets: Gets,
-    store: Arc<Slot>,
+    store: Arc<ConnectionCell>,
 }
 
 impl AsyncGetContext {
-    pub(super) fn new(store: Arc<Slot>, max_concurrency: isize) -> PyResult<Self> {
+    pub(super) fn new(store: Arc<ConnectionCell>, max_concurrency: isize) -> PyResult<Self> {
         if max_concurrency < 1 {
             return Err(PyValueError::new_err("max_concurrency must be at least 1"));
         }
@@ -163,7 +163,7 @@ impl Gets {
     /// Starts a get, if there is room. `announce` is called once it can be collected.
     fn start(
         &self,
-        store: &Slot,
+        store: &ConnectionCell,
         keys: Keys,
         ranges: Ranges,
         announce: impl FnOnce() + Send + 'static,

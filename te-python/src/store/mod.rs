@@ -2,13 +2,13 @@
 
 mod allocation;
 mod arguments;
+mod cell;
 mod codes;
 mod connection;
 mod context;
 mod host_memory;
 mod mounts;
 mod replicas;
-mod slot;
 mod transfers;
 #[allow(unsafe_code)]
 mod values;
@@ -21,10 +21,10 @@ use store_client::{RemoveOptions, Result};
 pub(crate) use self::connection::close_all;
 use self::{
     arguments::{Keys, Lists, PutSettings, Ranges},
+    cell::Store,
     codes::{Numbers, each},
     connection::{Connection, Settings},
     context::AsyncGetContext,
-    slot::Store,
     values::{Part, Value},
 };
 

@@ -8,8 +8,8 @@ use transfer_engine::MemoryLocation;
 
 use super::{
     arguments::invalid,
+    cell::{Store, Work},
     connection::Call,
-    slot::{Store, Work},
 };
 use crate::logging;
 

@@ -7,8 +7,8 @@ use store_client::{Result, Stat, TaskId, TaskStatus};
 
 use super::{
     arguments::Keys,
+    cell::Store,
     codes::{self, Numbers},
-    slot::Store,
 };
 
 /// A copy's segment, the name of its engine, its length, and its address unless it is on disk.

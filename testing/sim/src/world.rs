@@ -11,7 +11,7 @@ use crate::client::{Client, ClientEvent};
 use crate::disk::Disk;
 use crate::donor::{Donor, DonorEvent};
 use crate::election::{Registry, Term};
-use crate::engine::{Engines, Piece, TransferId, Turn};
+use crate::engine::{Engines, Piece, SubBatch, TransferId};
 use crate::exam::Exam;
 use crate::master::{Master, MasterEvent};
 use crate::network::{ConnectionId, Network};
@@ -82,7 +82,7 @@ pub(crate) enum Event {
     /// Needs no help from either process.
     Land(Piece),
     /// Waits for the writer or the donor, whichever has the next move.
-    Pull(Turn),
+    Pull(SubBatch),
     Save(usize, Term, Box<Amendment>),
     Fault,
     Calm,
@@ -169,7 +169,7 @@ impl World {
             }
             Event::Start(node) => self.start(node),
             Event::Land(piece) => return self.land(piece),
-            Event::Pull(turn) => return self.advance_pull(turn),
+            Event::Pull(sub_batch) => return self.advance_pull(sub_batch),
             Event::Save(master, term, amendment) => self.save_arrives(master, term, *amendment),
             Event::Fault => self.inject_fault(),
             Event::Calm => self.begin_exam(),

@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, io, path::Path};
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 pub use self::matrix::{MemoryLocation, PriorityMatrix};
-use self::sysfs::{Slot, Sysfs};
+use self::sysfs::{PciSlot, Sysfs};
 
 /// A machine's NUMA nodes, RDMA NICs and GPUs, and the PCI paths between them.
 #[derive(Clone, Debug, Default)]
@@ -16,8 +16,8 @@ pub struct Topology {
     sysfs: Sysfs,
     /// The CPUs of each NUMA node.
     nodes: BTreeMap<u32, Vec<usize>>,
-    nics: BTreeMap<String, Slot>,
-    gpus: BTreeMap<u32, Slot>,
+    nics: BTreeMap<String, PciSlot>,
+    gpus: BTreeMap<u32, PciSlot>,
 }
 
 impl Topology {
@@ -65,9 +65,9 @@ impl Topology {
     /// A node prefers its own NICs. A GPU prefers those that are the fewest PCI hops away, among the
     /// NICs of its own node if there are any. Where nothing is known, all are preferred.
     pub fn matrix(&self, nics: &[String]) -> PriorityMatrix {
-        let unknown = Slot::default();
+        let unknown = PciSlot::default();
         let mut matrix = PriorityMatrix::default();
-        let mut rank = |location: MemoryLocation, distance: &dyn Fn(&Slot) -> (bool, usize)| {
+        let mut rank = |location: MemoryLocation, distance: &dyn Fn(&PciSlot) -> (bool, usize)| {
             let distance = |nic: &String| distance(self.nics.get(nic).unwrap_or(&unknown));
             let least = nics.iter().map(distance).min();
             let (preferred, others) = nics

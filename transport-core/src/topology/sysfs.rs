@@ -16,7 +16,7 @@ pub(super) struct Sysfs(PathBuf);
 
 /// Where a device is attached.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Slot {
+pub(super) struct PciSlot {
     pub(super) node: Option<u32>,
     /// Its folder under `devices`, which has a level for each PCI bridge on the way.
     path: Option<PathBuf>,
@@ -39,26 +39,26 @@ impl Sysfs {
             .collect()
     }
 
-    pub(super) fn nics(&self) -> BTreeMap<String, Slot> {
+    pub(super) fn nics(&self) -> BTreeMap<String, PciSlot> {
         let nics = entries(&self.0.join("class/infiniband")).into_iter();
-        nics.map(|(name, path)| (name, Slot::at(&path.join("device"))))
+        nics.map(|(name, path)| (name, PciSlot::at(&path.join("device"))))
             .collect()
     }
 
     /// In bus order.
-    pub(super) fn gpus(&self) -> impl Iterator<Item = Slot> {
+    pub(super) fn gpus(&self) -> impl Iterator<Item = PciSlot> {
         let is_gpu = |path: &PathBuf| {
             let has_class =
                 |class: String| GPU_CLASSES.iter().any(|known| class.starts_with(known));
             read(&path.join("vendor")) == NVIDIA && has_class(read(&path.join("class")))
         };
         let devices = entries(&self.0.join("bus/pci/devices")).into_values();
-        devices.filter(is_gpu).map(|path| Slot::at(&path))
+        devices.filter(is_gpu).map(|path| PciSlot::at(&path))
     }
 
     /// CUDA writes an address in capitals, and sysfs does not.
-    pub(super) fn pci_device(&self, address: &str) -> Slot {
-        Slot::at(
+    pub(super) fn pci_device(&self, address: &str) -> PciSlot {
+        PciSlot::at(
             &self
                 .0
                 .join("bus/pci/devices")
@@ -67,7 +67,7 @@ impl Sysfs {
     }
 }
 
-impl Slot {
+impl PciSlot {
     fn at(link: &Path) -> Self {
         Self {
             // The kernel writes -1 when it does not know.

@@ -10,7 +10,7 @@ use std::time::Duration;
 use store_client::transfer_engine::{Protocol, TransferError};
 use store_protocol::{Extent, Id, Site};
 
-pub(crate) use self::pull::Turn;
+pub(crate) use self::pull::SubBatch;
 use crate::oracle::WriteId;
 use crate::scenario::pick;
 use crate::world::{Event, Input, Node, World, ms};

@@ -17,27 +17,27 @@ use super::{
 };
 use crate::{logging, process_bound::ProcessBound, runtime};
 
-/// The base of `MooncakeDistributedStore`. Its contexts share the slot, and so keep it open.
+/// The base of `MooncakeDistributedStore`. Its contexts share the cell, and so keep it open.
 #[pyclass(frozen, subclass, module = "kvferry._native")]
 #[derive(Debug)]
-pub(super) struct Store(pub(super) Arc<Slot>);
+pub(super) struct Store(pub(super) Arc<ConnectionCell>);
 
 /// It belongs to the process that first opens it. Dropping it closes the connection.
 #[derive(Debug, Default)]
-pub(super) struct Slot(OnceLock<ProcessBound<Mutex<Option<Arc<Connection>>>>>);
+pub(super) struct ConnectionCell(OnceLock<ProcessBound<Mutex<Option<Arc<Connection>>>>>);
 
 /// The future of a call.
 pub(super) trait Work<T>: Future<Output = Result<T>> + Send + 'static {}
 
 impl<T, F: Future<Output = Result<T>> + Send + 'static> Work<T> for F {}
 
-impl Slot {
+impl ConnectionCell {
     pub(super) fn open(&self, py: Python<'_>, settings: Settings) -> PyResult<i64> {
         let refuse = |error| codes::number(py, "setup", Err(error));
         let taken = || invalid("the store is set up already; close it first");
-        let slot = match (self.0.get_or_init(|| ProcessBound::new(Mutex::default()))).get() {
-            Ok(slot) if slot.lock().is_some() => return refuse(taken()),
-            Ok(slot) => slot,
+        let cell = match (self.0.get_or_init(|| ProcessBound::new(Mutex::default()))).get() {
+            Ok(cell) if cell.lock().is_some() => return refuse(taken()),
+            Ok(cell) => cell,
             Err(error) => return refuse(error.into()),
         };
         let connection = match Connection::open(py, settings)? {
@@ -45,7 +45,7 @@ impl Slot {
             Err(error) => return logging::failed(py, "setup", of_open(&error), error),
         };
         // Another thread may have set it up meanwhile.
-        if Arc::ptr_eq(slot.lock().get_or_insert(connection.clone()), &connection) {
+        if Arc::ptr_eq(cell.lock().get_or_insert(connection.clone()), &connection) {
             return Ok(0);
         }
         connection.close(py, None)?;
@@ -53,12 +53,12 @@ impl Slot {
     }
 
     pub(super) fn close(&self, py: Python<'_>, within: Option<Duration>) -> PyResult<()> {
-        let (Ok(slot), Ok(connection)) = (self.get(), self.connection()) else {
+        let (Ok(cell), Ok(connection)) = (self.get(), self.connection()) else {
             return Ok(());
         };
-        // It stays in the slot until then, so that a second close waits too.
+        // It stays in the cell until then, so that a second close waits too.
         let closed = connection.close(py, within);
-        slot.lock().take_if(|it| Arc::ptr_eq(it, &connection));
+        cell.lock().take_if(|it| Arc::ptr_eq(it, &connection));
         runtime::without_gil(|| drop(connection));
         closed
     }
@@ -132,7 +132,7 @@ impl Slot {
     }
 }
 
-impl Drop for Slot {
+impl Drop for ConnectionCell {
     fn drop(&mut self) {
         Python::try_attach(|py| {
             if let Err(interrupt) = self.close(py, None) {
