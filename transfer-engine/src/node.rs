@@ -61,7 +61,7 @@ impl Node {
                     ports::bind(config.tcp_port, config.free_ports.as_ref(), start).await
                 }
                 _ => Err(TransferError::Unsupported {
-                    protocol,
+                    protocol: *protocol,
                     reason: "the engine does not start it".to_owned(),
                 }),
             };
