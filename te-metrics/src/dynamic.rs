@@ -68,15 +68,19 @@ impl<const LABELS: usize> DynamicMetric<LABELS> {
 
 /// The exporter's own escaping takes a backslash for an escape, and so merges some names.
 ///
-/// The format has no escape for most controls, so a name with one is spelt out. So is a name that
-/// looks like such a spelling, lest two series get one label.
+/// The format has an escape for a line feed alone, so a name with another control is spelt out. So is
+/// a name that looks like such a spelling, lest two series get one label.
 #[cfg(feature = "exporter")]
 fn label_value(name: &str) -> String {
     use te_net::text::{escaped, is_unprintable};
 
-    let value = match name.contains(is_unprintable) || name.contains(r"\x") {
+    let has_no_escape = |it| it != '\n' && is_unprintable(it);
+    let value = match name.contains(has_no_escape) || name.contains(r"\x") {
         true => &escaped(name),
         false => name,
     };
-    value.replace('\\', r"\\").replace('"', r#"\""#)
+    value
+        .replace('\\', r"\\")
+        .replace('"', r#"\""#)
+        .replace('\n', r"\n")
 }

@@ -40,11 +40,12 @@ def test_a_public_network_is_refused_and_both_ends_say_why(hosts):
     assert reads(add_far_host(hosts, server, "10.9.8.7"))
 
     far = add_far_host(hosts, server)
-    stranger, peer = Rank(far), donor.hostname()
+    assert donor.initialize(server.address, P2P) == 0
+    stranger, (port, addr) = Rank(far), donor.offer("seed")
     assert stranger.setup(FAR, P2P, MASTER, 0) != 0
     assert stranger.initialize(FAR, P2P) == 0
-    assert not stranger.fetches(peer, 1, "any")
-    assert stranger.process.output.count(f"{FAR} {REASON}") >= 2
+    assert not stranger.fetches(f"{server.address}:{port}", addr, "seed")
+    eventually(lambda: stranger.process.output.count(f"{FAR} {REASON}") >= 2)
     assert f"{FAR} {REASON}" in far.run(*CURL)
     for process in (master, donor.process):
         eventually(lambda log=process: f"away: {FAR} {REASON}" in log.output)

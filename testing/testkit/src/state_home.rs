@@ -24,9 +24,9 @@ impl StateHome {
     pub fn command(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(&program);
         if mode(self.0.path()) & OWNER_WRITES == 0 {
-            // In a user namespace, permissions hold for root too.
+            // In a user namespace, permissions hold for root too. Ports must still know their user.
             command = Command::new("unshare");
-            command.arg("--user").arg(program);
+            command.arg("--map-user=1000").arg(program);
         }
         command.env_clear().env("XDG_STATE_HOME", self.0.path());
         command

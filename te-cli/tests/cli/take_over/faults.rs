@@ -27,6 +27,7 @@ impl Script {
         stream.set_read_timeout(Some(TIMEOUT)).unwrap();
         let mut script = Self(stream);
         script.skip_answer();
+        script.0.write_all(b"\x89kvnext1").unwrap();
         for request in requests.bytes() {
             script.0.write_all(&[request]).unwrap();
             if request != b'P' {
