@@ -2,10 +2,26 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::Result;
 
 use crate::cargo;
+use crate::command::CommandExt;
+
+/// The virtual environment `name`, with what `pip install` makes of `arguments`.
+pub(crate) fn wheels(name: &str, arguments: &[&str]) -> Result<PathBuf> {
+    installed(name, arguments, |venv| {
+        Command::new("python3")
+            .args(["-m", "venv"])
+            .arg(venv)
+            .run()?;
+        Command::new(venv.join("bin/python"))
+            .args(["-m", "pip", "install", "--quiet", "--only-binary=:all:"])
+            .args(arguments)
+            .run()
+    })
+}
 
 /// The folder `name`, which `install` fills anew unless it has already succeeded for `contents`.
 pub(crate) fn installed(

@@ -7,7 +7,7 @@ use std::process::Command;
 use anyhow::Result;
 
 use crate::cargo::Program;
-use crate::command::{CommandExt, assignment};
+use crate::command::assignment;
 use crate::lab::Lab;
 use crate::lab::isolation::{self, on_loopback};
 use crate::{downloads, packages};
@@ -37,20 +37,5 @@ pub(crate) fn tests(program: &Program) -> Result<(Command, Vec<OsString>)> {
 
 /// Mooncake gets an environment to itself, where no import hook serves its names.
 pub(crate) fn install() -> Result<PathBuf> {
-    downloads::installed("mooncake", &[WHEEL], |venv| {
-        Command::new("python3")
-            .args(["-m", "venv"])
-            .arg(venv)
-            .run()?;
-        Command::new(venv.join("bin/python"))
-            .args([
-                "-m",
-                "pip",
-                "install",
-                "--quiet",
-                "--only-binary=:all:",
-                WHEEL,
-            ])
-            .run()
-    })
+    downloads::wheels("mooncake", &[WHEEL])
 }

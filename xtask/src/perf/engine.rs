@@ -1,4 +1,4 @@
-//! Transfers between two processes, against Mooncake's and against bare sockets.
+//! Transfers between two processes, against Mooncake's, NIXL's and bare sockets.
 
 use std::process::Command;
 use std::time::Duration;
@@ -8,23 +8,31 @@ use serde::Deserialize;
 
 use super::cpu::cores_during;
 use super::figures::{Comparison, Figure, KIB, MIB, Plot, Section, Table, digits, size};
+use super::nixl::Nixl;
 use super::programs::Mooncake;
 use super::service::{Service, report_of};
 use super::{Plan, sockets};
 use crate::command::CommandExt;
 
 /// Each with its goal against Mooncake.
-const BLOCKS: [(u64, Option<f64>); 5] = [
+const BLOCKS: [(u64, Option<f64>); 6] = [
     (4 * KIB, Some(25.0)),
     (16 * KIB, None),
-    (64 * KIB, Some(4.0)),
+    (20 * KIB, Some(9.0)),
+    (64 * KIB, Some(5.0)),
     (256 * KIB, None),
     (MIB, Some(2.2)),
 ];
+const GOAL_AGAINST_NIXL: f64 = 1.0;
+const GOAL_AGAINST_SOCKETS: f64 = 0.9;
+/// For reads, against those of any smaller block.
+const GOAL_AGAINST_SMALLER: f64 = 0.8;
 const OPERATIONS: [&str; 2] = ["read", "write"];
-const THREADS: u64 = 2;
-const BATCH: u64 = 128;
-const ROUND: Duration = Duration::from_secs(2);
+pub(super) const THREADS: u64 = 2;
+pub(super) const BATCH: u64 = 128;
+pub(super) const TARGET_BYTES: u64 = THREADS * BATCH * MIB;
+/// Mooncake's bench takes whole seconds.
+pub(super) const ROUND: Duration = Duration::from_secs(1);
 
 /// A bench's target, and the flags of its initiators.
 pub(super) struct Target {
@@ -51,17 +59,18 @@ struct Row {
     block: u64,
     operation: &'static str,
     goal: Option<f64>,
+    /// The slowest first.
     runs: Vec<Bench>,
     ours: Figure,
-    theirs: Figure,
+    mooncake: Figure,
+    nixl: Figure,
     bare: Figure,
 }
 
 pub(super) fn measure(plan: &Plan) -> Result<Section> {
     let flags = format!(
-        "--protocol={} --threads={THREADS} --batch_size={BATCH} --buffer_size={}",
-        plan.protocol,
-        THREADS * BATCH * MIB
+        "--protocol={} --threads={THREADS} --batch_size={BATCH} --buffer_size={TARGET_BYTES}",
+        plan.protocol
     );
     let ours = Target::ours(plan, &flags, "")?;
     let mooncake = plan.programs.mooncake.as_ref();
@@ -70,41 +79,53 @@ pub(super) fn measure(plan: &Plan) -> Result<Section> {
         .transpose()?;
 
     let mut rows = Vec::new();
-    for (block, goal) in BLOCKS {
-        for operation in OPERATIONS {
-            let work = format!("--operation={operation} --duration={}", ROUND.as_secs());
-            let mut row = Row {
+    for operation in OPERATIONS {
+        for (block, goal) in BLOCKS {
+            let check = format!("--operation={operation} --duration=1ms --verify");
+            ours.run_ours(plan, block, &check)?;
+            rows.push(Row {
                 block,
                 operation,
                 goal,
                 ..Row::default()
-            };
-            for _ in 0..plan.rounds {
-                let (bench, cores) = cores_during(|| ours.run_ours(plan, block, &work))?;
-                row.ours.add_throughput(bench.gb_per_second, cores);
-                row.runs.push(bench);
-                if block == MIB {
-                    let (rate, cores) = cores_during(|| sockets::stream(THREADS, BATCH, ROUND))?;
-                    row.bare.add_throughput(rate, cores);
-                }
-                if let Some((mooncake, target)) = mooncake.zip(theirs.as_ref()) {
-                    let (rate, cores) =
-                        cores_during(|| target.run_theirs(mooncake, block, BATCH, &work))?;
-                    row.theirs.add_throughput(rate, cores);
-                }
-            }
-            row.runs
-                .sort_by(|a, b| a.gb_per_second.total_cmp(&b.gb_per_second));
-            rows.push(row);
+            });
         }
     }
-    Ok(section(&rows, mooncake.is_some()))
+    // A row's rounds are far apart, so that a slow spell of the machine does not pass for a dip.
+    for _ in 0..plan.rounds {
+        for row in &mut rows {
+            let (block, operation) = (row.block, row.operation);
+            let work = format!("--operation={operation} --duration={}", ROUND.as_secs());
+            let (bench, cores) = cores_during(|| ours.run_ours(plan, block, &work))?;
+            row.add(bench, cores);
+            if block == MIB {
+                let (rate, cores) = cores_during(|| sockets::stream(THREADS, BATCH, ROUND))?;
+                row.bare.add_throughput(rate, cores);
+            }
+            if let Some(nixl) = &plan.programs.nixl {
+                let (rate, cores) = nixl.run(operation, block)?;
+                row.nixl.add_throughput(rate, cores);
+            }
+            if let Some((mooncake, target)) = mooncake.zip(theirs.as_ref()) {
+                let (rate, cores) =
+                    cores_during(|| target.run_theirs(mooncake, block, BATCH, &work))?;
+                row.mooncake.add_throughput(rate, cores);
+            }
+        }
+    }
+    Ok(section(&rows))
 }
 
-fn section(rows: &[Row], has_mooncake: bool) -> Section {
-    let method = format!(
-        "Two processes on this host, {THREADS} threads, batches of {BATCH}, rounds of {ROUND:?}. Latency is of a batch."
+fn section(rows: &[Row]) -> Section {
+    let mut method = format!(
+        "Two processes on this host, {THREADS} threads, batches of {BATCH}, rounds of {ROUND:?}. \
+         No two blocks of a batch are neighbours, so none can be merged. kvferry's bytes are \
+         checked first. Latency is of a batch. The last row is the worst of any read against a \
+         smaller one."
     );
+    if !rows[0].nixl.is_empty() {
+        method = format!("{method} {}", Nixl::method());
+    }
     let mut section = Section::new("Engine", method);
     let headings = [
         "transport",
@@ -118,39 +139,70 @@ fn section(rows: &[Row], has_mooncake: bool) -> Section {
     section
         .tables
         .push(Table::new(headings, rows.iter().map(Row::cells)));
-    for row in rows {
-        let work = format!("{} {}", row.operation, size(row.block));
-        let compare = |against, goal| Comparison::new((&work, "GB/s"), &row.ours, against, goal);
-        section
-            .comparisons
-            .extend(has_mooncake.then(|| compare(("Mooncake", &row.theirs), row.goal)));
-        section
-            .comparisons
-            .extend((row.block == MIB).then(|| compare(("bare sockets", &row.bare), Some(0.9))));
-    }
+    let comparisons = rows.iter().flat_map(Row::comparisons);
+    section.comparisons = comparisons.chain(worst_drop(rows)).collect();
+    section.plots = plots(rows);
+    section
+}
 
+/// The reads that do worst against those of a smaller block.
+fn worst_drop(rows: &[Row]) -> Option<Comparison> {
+    let reads = || rows.iter().filter(|row| row.operation == "read");
+    let pairs = reads().flat_map(|large| reads().map(move |small| (large, small)));
+    let ratio = |(large, small): &(&Row, &Row)| large.ours.median() / small.ours.median();
+    let (large, small) = pairs
+        .filter(|(large, small)| large.block > small.block)
+        .min_by(|a, b| ratio(a).total_cmp(&ratio(b)))?;
+    Some(large.compare(&small.work(), &small.ours, Some(GOAL_AGAINST_SMALLER)))
+}
+
+fn plots(rows: &[Row]) -> Vec<Plot> {
     let ticks = || BLOCKS.map(|(block, _)| size(block));
     let mut throughput = Plot::new("Throughput by block size", "block", "GB/s", ticks());
     let mut latency = Plot::new("Mean latency of a batch", "block", "ms", ticks());
     latency.is_logarithmic = true;
-    for (side, name) in ["kvferry", "Mooncake"][..=usize::from(has_mooncake)]
-        .iter()
-        .enumerate()
-    {
+    for (side, name) in ["kvferry", "Mooncake", "NIXL"].into_iter().enumerate() {
+        let rate = |row: &Row| [&row.ours, &row.mooncake, &row.nixl][side].median();
+        // Each thread always has one batch in flight.
+        let millis = |row: &Row| (THREADS * BATCH * row.block) as f64 / rate(row) / 1e6;
+        if rate(&rows[0]) == 0.0 {
+            continue;
+        }
         for operation in OPERATIONS {
             let rows = rows.iter().filter(|row| row.operation == operation);
-            let rate = |row: &Row| [&row.ours, &row.theirs][side].median();
-            // Each thread always has one batch in flight.
-            let millis = |row: &Row| (THREADS * BATCH * row.block) as f64 / rate(row) / 1e6;
             throughput.add(format!("{name} {operation}"), rows.clone().map(rate));
             latency.add(format!("{name} {operation}"), rows.map(millis));
         }
     }
-    section.plots = vec![throughput, latency];
-    section
+    vec![throughput, latency]
 }
 
 impl Row {
+    fn add(&mut self, bench: Bench, busy_cores: f64) {
+        self.ours.add_throughput(bench.gb_per_second, busy_cores);
+        self.runs.push(bench);
+        self.runs
+            .sort_by(|a, b| a.gb_per_second.total_cmp(&b.gb_per_second));
+    }
+
+    fn work(&self) -> String {
+        format!("{} {}", self.operation, size(self.block))
+    }
+
+    fn comparisons(&self) -> impl Iterator<Item = Comparison> {
+        let others = [
+            ("Mooncake", &self.mooncake, self.goal),
+            ("NIXL", &self.nixl, Some(GOAL_AGAINST_NIXL)),
+            ("bare sockets", &self.bare, Some(GOAL_AGAINST_SOCKETS)),
+        ];
+        let measured = others.into_iter().filter(|(_, it, _)| !it.is_empty());
+        measured.map(|(name, figure, goal)| self.compare(name, figure, goal))
+    }
+
+    fn compare(&self, name: &str, theirs: &Figure, goal: Option<f64>) -> Comparison {
+        Comparison::new((&self.work(), "GB/s"), &self.ours, (name, theirs), goal)
+    }
+
     fn cells(&self) -> [String; 7] {
         let run = &self.runs[self.runs.len() / 2];
         [
@@ -233,5 +285,33 @@ impl Target {
         let (seconds, batches) =
             result.with_context(|| format!("Mooncake gave no result:\n{log}"))?;
         Ok(batches * (batch * block) as f64 / seconds / 1e9)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_worst_drop_is_of_reads_and_may_span_several_sizes() {
+        let row = |(operation, kib, rate): (_, u64, f64)| Row {
+            block: kib * KIB,
+            operation,
+            ours: Figure::from_iter([rate]),
+            ..Row::default()
+        };
+        let rows = [
+            ("read", 4, 2.0),
+            ("read", 16, 8.0),
+            ("read", 20, 7.0),
+            ("read", 64, 6.0),
+            ("write", 256, 1.0),
+        ];
+        let mut section = Section::default();
+        section.comparisons.extend(worst_drop(&rows.map(row)));
+        assert_eq!(
+            section.all_tables().next().unwrap().rows[0].join(" "),
+            "read 64 KiB GB/s 6.00 read 16 KiB 8.00 0.750x 0.8x: MISSED"
+        );
     }
 }

@@ -187,6 +187,10 @@ impl Figure {
         self.cpu_seconds_per_gb.push(busy_cores / gb_per_second);
     }
 
+    pub(super) fn is_empty(&self) -> bool {
+        self.rounds.is_empty()
+    }
+
     pub(super) fn median(&self) -> f64 {
         median(&self.rounds)
     }

@@ -18,12 +18,14 @@ const STYLE: &str = "
     .missed { color: #c1121f; font-weight: 600 }
 ";
 
-/// Told apart by the colour-blind too.
-const COLOURS: [RGBColor; 4] = [
+/// Pairs of a dark and a light one, told apart by the colour-blind too.
+const COLOURS: [RGBColor; 6] = [
     RGBColor(0, 90, 181),
     RGBColor(86, 180, 233),
     RGBColor(213, 94, 0),
     RGBColor(240, 180, 60),
+    RGBColor(60, 60, 60),
+    RGBColor(160, 160, 160),
 ];
 
 pub(super) fn page(report: &Report) -> Result<String> {
@@ -102,7 +104,11 @@ where
         .x_label_formatter(&|&at| plot.ticks.get(at).cloned().unwrap_or_default())
         .y_label_formatter(&|value| format!("{}", *value as f32))
         .draw()?;
-    let stride = COLOURS.len() / plot.lines.len().clamp(1, COLOURS.len());
+    let stride = if 2 * plot.lines.len() <= COLOURS.len() {
+        2
+    } else {
+        1
+    };
     for ((name, values), colour) in plot
         .lines
         .iter()

@@ -17,7 +17,7 @@ pub(super) fn measure(plan: &Plan) -> Result<Section> {
         ("master", master),
         ("node", Service::donor(plan, &address)?),
     ];
-    let times = || services.each_ref().map(|(_, it)| cpu::time_of(it.pid()));
+    let times = || services.each_ref().map(|(_, it)| cpu::time_of(it.id()));
     let before = times();
     thread::sleep(SPELL);
 

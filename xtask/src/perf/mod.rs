@@ -10,6 +10,7 @@ mod figures;
 mod gpu;
 mod html;
 mod idle;
+mod nixl;
 mod null_device;
 mod prefetch;
 mod programs;
@@ -41,9 +42,14 @@ pub(crate) struct Args {
     /// The parts to measure [default: all that the options allow]
     #[arg(ignore_case = true)]
     parts: Vec<Part>,
-    /// Also run this, in turns with kvferry, in a network namespace that has only loopback
-    #[arg(long, ignore_case = true, conflicts_with = "protocol")]
-    vs: Option<Rival>,
+    /// Also run these, in turns with kvferry, in a network namespace that has only loopback
+    #[arg(
+        long,
+        ignore_case = true,
+        value_delimiter = ',',
+        conflicts_with = "protocol"
+    )]
+    vs: Vec<Rival>,
     /// A FAST '25 trace for the store to replay [default: a generated one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
@@ -63,16 +69,19 @@ pub(crate) struct Args {
     lab_options: lab::Options,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Rival {
+    /// In the parts engine, store and rdma
     Mooncake,
+    /// In the part engine
+    Nixl,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum, Serialize, Deserialize)]
 enum Part {
     /// Transfers between two processes
     Engine,
-    /// The store through Python; needs --vs
+    /// The store through Python; needs --vs mooncake
     Store,
     /// The store under a trace
     Replay,
@@ -115,12 +124,12 @@ pub(crate) fn run(args: Args, installer: &Installer) -> Result<()> {
             trace.display()
         );
     }
-    let has_rival = args.vs.is_some();
+    let has_rival = !args.vs.is_empty();
     let out = args
         .out
         .map_or_else(|| Ok(cargo::target_dir()?.join("perf")), anyhow::Ok)?;
     let plan = Plan {
-        programs: Programs::build(installer, has_rival)?,
+        programs: Programs::build(installer, &args.vs)?,
         gpu_check: (parts.contains(&Part::Gpu).then(|| gpu::build(&out))).transpose()?,
         trace: args.trace.as_ref().map(std::path::absolute).transpose()?,
         protocol: if has_rival {
@@ -215,7 +224,7 @@ pub(crate) fn measure(order: &str) -> Result<()> {
 impl Args {
     fn parts(&self) -> Result<Vec<Part>> {
         let lack = |part| match part {
-            Part::Store if self.vs.is_none() => Some("--vs mooncake"),
+            Part::Store if !self.vs.contains(&Rival::Mooncake) => Some("--vs mooncake"),
             Part::Rdma if !self.lab => Some("--lab"),
             _ => None,
         };

@@ -7,6 +7,8 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
+use super::Rival;
+use super::nixl::Nixl;
 use crate::command::CommandExt;
 use crate::lab::isolation;
 use crate::packages::{self, Installer};
@@ -27,6 +29,7 @@ pub(super) struct Programs {
     pub(super) from_disk: PathBuf,
     pub(super) rdma: Option<RdmaExamples>,
     pub(super) mooncake: Option<Mooncake>,
+    pub(super) nixl: Option<Nixl>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -44,13 +47,18 @@ pub(super) struct Mooncake {
 }
 
 impl Programs {
-    pub(super) fn build(installer: &Installer, with_mooncake: bool) -> Result<Self> {
+    pub(super) fn build(installer: &Installer, rivals: &[Rival]) -> Result<Self> {
+        let with_mooncake = rivals.contains(&Rival::Mooncake);
+        let with_nixl = rivals.contains(&Rival::Nixl);
         let build = match with_mooncake {
             true => format!("{BUILD} {WITH_PYTHON}"),
             false => BUILD.into(),
         };
         if with_mooncake {
             installer.provide(&[packages::MOONCAKE, isolation::NAMESPACE].concat())?;
+        }
+        if with_nixl {
+            installer.provide(&[packages::PYTHON, isolation::NAMESPACE].concat())?;
         }
         let built = installer
             .provide(packages::BUILD)
@@ -77,6 +85,7 @@ impl Programs {
             mooncake: with_mooncake
                 .then(|| Mooncake::install(&kvferry))
                 .transpose()?,
+            nixl: with_nixl.then(Nixl::install).transpose()?,
             kvferry,
         })
     }
@@ -119,7 +128,7 @@ impl Mooncake {
 
     /// The interpreter that can import both `mooncake` and `kvferry`.
     pub(super) fn python(&self) -> Result<Command> {
-        let mut python = confined(&self.venv.join("bin/python"))?;
+        let mut python = Self::command(&self.venv.join("bin/python"))?;
         python
             .env("PYTHONPATH", &self.our_package)
             .env("MC_FORCE_TCP", "1");
@@ -131,7 +140,7 @@ impl Mooncake {
         let versions = fs::read_dir(self.venv.join("lib"))?.flatten();
         let mut paths = versions.map(|it| it.path().join("site-packages/mooncake").join(name));
         let path = paths.find(|it| it.exists());
-        let mut command = confined(&path.with_context(|| format!("Mooncake has no {name}"))?)?;
+        let mut command = Self::command(&path.with_context(|| format!("Mooncake has no {name}"))?)?;
         command.args(words.split_whitespace());
         if !self.uses_rdma {
             // A network namespace does not hide the host's RDMA devices.
@@ -139,15 +148,22 @@ impl Mooncake {
         }
         Ok(command)
     }
+
+    fn command(program: &Path) -> Result<Command> {
+        let mut command = confined(program)?;
+        command.env("MC_TCP_BIND_ADDRESS", "127.0.0.1");
+        Ok(command)
+    }
 }
 
-/// Mooncake listens on every interface, and must run with its default settings.
-fn confined(program: &Path) -> Result<Command> {
+/// A rival may listen on every interface, and must not take settings from the user's variables.
+pub(super) fn confined(program: &Path) -> Result<Command> {
     ensure!(
         isolation::is_isolated()?,
-        "not starting Mooncake where other hosts can be reached"
+        "not starting {} where other hosts can be reached",
+        program.display()
     );
     let mut command = Command::new(program);
-    command.env_clear().env("MC_TCP_BIND_ADDRESS", "127.0.0.1");
+    command.env_clear();
     Ok(command)
 }

@@ -10,14 +10,20 @@ use super::Plan;
 use super::figures::{Comparison, Figure, Section};
 use super::service::{Service, report_of};
 
-/// The names that the program gives, with their goals. Work with none is copied on one thread.
-const WORK: [(&str, Option<f64>); 5] = [
-    ("get 128 x 1.25 MiB", Some(0.8)),
-    ("get 16 x 1.25 MiB", Some(0.8)),
-    ("get 1 x 1.25 MiB", None),
-    ("get 512 x 80 x 8 KiB", Some(0.7)),
-    ("put 128 x 1.25 MiB", Some(0.4)),
+/// The names that the program gives, the threads that `memcpy` has against them, and the goals.
+const WORK: [(&str, Threads, f64); 5] = [
+    ("get 128 x 1.25 MiB", Threads::All, 0.8),
+    ("get 16 x 1.25 MiB", Threads::All, 0.8),
+    ("get 1 x 1.25 MiB", Threads::One, 0.6),
+    ("get 512 x 80 x 8 KiB", Threads::All, 0.7),
+    ("put 128 x 1.25 MiB", Threads::All, 0.4),
 ];
+
+enum Threads {
+    One,
+    /// As many as copy for a large batch.
+    All,
+}
 
 #[derive(Deserialize)]
 struct Measured {
@@ -41,18 +47,23 @@ pub(super) fn measure(plan: &Plan) -> Result<Section> {
     };
 
     let method = "One call at a time moves 320 MiB to or from a node's process, in turns with \
-                  memcpy of as much in pieces of 1.25 MiB, on as many threads as copy for the \
-                  call. The bytes are checked.";
+                  memcpy of as much in pieces of 1.25 MiB, on one thread against a single get, \
+                  and else on as many as copy for the call. The bytes are checked.";
     let mut section = Section::new("Same host", method);
-    for (work, goal) in WORK {
-        let (against, memcpy) = match goal {
-            None => ("memcpy, 1 thread".to_owned(), figure("memcpy on one")?),
-            Some(_) => (
+    for (work, memcpy_threads, goal) in WORK {
+        let (against, memcpy) = match memcpy_threads {
+            Threads::One => ("memcpy, 1 thread".to_owned(), figure("memcpy on one")?),
+            Threads::All => (
                 format!("memcpy, {threads} threads"),
                 figure("memcpy on all")?,
             ),
         };
-        let comparison = Comparison::new((work, "GB/s"), &figure(work)?, (&against, &memcpy), goal);
+        let comparison = Comparison::new(
+            (work, "GB/s"),
+            &figure(work)?,
+            (&against, &memcpy),
+            Some(goal),
+        );
         section.comparisons.push(comparison);
     }
     Ok(section)

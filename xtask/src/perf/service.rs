@@ -68,19 +68,17 @@ impl Service {
     pub(super) fn wait_for<T>(&mut self, ready: impl Fn(&str) -> Option<T>) -> Result<T> {
         let started = Instant::now();
         loop {
+            // Asked first, so that the last words of a process that has ended are read.
+            let has_ended = self.process.try_wait()?.is_some();
             let log = String::from_utf8_lossy(&fs::read(&self.log)?).into_owned();
             if let Some(value) = ready(&log) {
                 return Ok(value);
             }
-            if self.process.try_wait()?.is_some() || started.elapsed() > TIMEOUT {
-                bail!("a server did not start:\n{log}");
+            if has_ended || started.elapsed() > TIMEOUT {
+                bail!("a program failed or hangs:\n{log}");
             }
             thread::sleep(Duration::from_millis(50));
         }
-    }
-
-    pub(super) fn pid(&self) -> u32 {
-        self.process.id()
     }
 }
 

@@ -14,14 +14,14 @@ use crate::cargo;
 
 /// The names that the script gives, with their units and goals.
 const WORK: [(&str, &str, f64); 8] = [
-    ("get 32 x 4 KiB", "GB/s", 10.0),
-    ("put 32 x 4 KiB", "GB/s", 6.0),
-    ("get 256 x 20 KiB", "GB/s", 8.0),
-    ("put 256 x 20 KiB", "GB/s", 6.0),
-    ("get 128 x 1280 KiB", "GB/s", 2.3),
-    ("put 128 x 1280 KiB", "GB/s", 2.3),
+    ("get 32 x 4 KiB", "GB/s", 12.0),
+    ("put 32 x 4 KiB", "GB/s", 8.0),
+    ("get 256 x 20 KiB", "GB/s", 9.0),
+    ("put 256 x 20 KiB", "GB/s", 8.0),
+    ("get 128 x 1280 KiB", "GB/s", 3.5),
+    ("put 128 x 1280 KiB", "GB/s", 2.8),
     ("exists of 256", "keys/s", 2.5),
-    ("get 1 x 4 KiB", "calls/s", 2.0),
+    ("get 1 x 4 KiB", "calls/s", 2.5),
 ];
 
 /// Its default, which is free in the namespace.
