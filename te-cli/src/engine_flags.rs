@@ -30,7 +30,7 @@ pub(crate) struct EngineFlags {
     /// The transports allowed, best first: auto, rdma, tcp, or a list such as local,tcp [default: auto]
     #[arg(long)]
     protocol: Option<Protocols>,
-    /// The RDMA devices to use, separated by commas [default: all]
+    /// The RDMA devices to use, separated by commas [default: the variable MC_MS_FILTERS, or all]
     #[arg(long, value_name = "NAMES")]
     device_name: Option<String>,
     /// Find the devices nearest to each NUMA node and GPU in sysfs; if false, all count as near
@@ -104,7 +104,7 @@ impl EngineFlags {
             listen_on(&mut config, address, is_address)?;
         }
 
-        config.set_mooncake_devices(self.device_name.as_deref().unwrap_or_default());
+        config.set_mooncake_store_devices(self.device_name.as_deref().unwrap_or_default());
         let matrix = self.matrix()?;
         #[cfg(feature = "rdma")]
         {

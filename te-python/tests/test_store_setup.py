@@ -170,7 +170,7 @@ def test_mooncakes_variables_name_the_cluster_or_are_refused(spawn, tmp_path, mo
 
     arguments = ("127.0.0.1", "P2PHANDSHAKE", PAGE, PAGE, "tcp", "", election, None, True)
     for name, value in [
-        ("MC_PKEY_INDEX", "1"),
+        ("MC_STORE_PIN_MEMORY_MAX_BYTES", "1"),
         ("MC_RPC_TIMEOUT_MS", "soon"),
         ("MOONCAKE_OFFLOAD_ENABLE_EVICTION", "false"),
     ]:

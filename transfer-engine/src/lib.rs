@@ -52,4 +52,4 @@ pub use transport_core::{
     PriorityMatrix, Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
 };
 #[cfg(feature = "rdma")]
-pub use transport_rdma::{GidStatus, PortStatus, RdmaConfig, RegistrationMode};
+pub use transport_rdma::{GidStatus, Pkey, PortStatus, RdmaConfig, RegistrationMode};

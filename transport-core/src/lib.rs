@@ -57,5 +57,5 @@ pub use protocol::Protocol;
 pub use region::{Region, RegionId};
 pub use request::{Outcome, Request, Span};
 pub use status::{PathState, PathStatus, RailStatus};
-pub use topology::{MemoryLocation, PriorityMatrix, Topology};
+pub use topology::{LinkLayer, MemoryLocation, NicPort, PriorityMatrix, Topology};
 pub use transport::{Handshake, Link, Remote, Transport};

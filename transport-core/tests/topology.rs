@@ -58,6 +58,20 @@ impl Tree {
         .unwrap();
     }
 
+    fn port(&self, nic: &str, number: u8, link_layer: &str, state: &str, gbps: &str) {
+        let rate = format!("{gbps} Gb/sec (4X NDR)");
+        for (file, text) in [
+            ("link_layer", link_layer),
+            ("state", state),
+            ("rate", &rate),
+        ] {
+            self.write(
+                &format!("class/infiniband/{nic}/ports/{number}/{file}"),
+                text,
+            );
+        }
+    }
+
     fn read(&self) -> Topology {
         Topology::from_sysfs(self.0.path())
     }
@@ -107,6 +121,65 @@ fn each_of_eight_gpus_prefers_the_nic_on_its_switch() {
     assert_eq!(topology.matrix(&nics).get("cuda:8"), None);
     assert_eq!(preferred(&topology, &nics, "cpu:0"), nics[..4]);
     assert_eq!(preferred(&topology, &nics, "cpu:1"), nics[4..]);
+}
+
+const ACTIVE: &str = "4: ACTIVE";
+
+/// A training node on InfiniBand at 400 Gb/s.
+fn cabled_node() -> (Tree, Vec<String>) {
+    let (tree, nics) = training_node();
+    for nic in &nics {
+        tree.port(nic, 1, "InfiniBand", ACTIVE, "400");
+    }
+    (tree, nics)
+}
+
+#[test]
+fn link_layer_state_and_speed_count_before_distance() {
+    for (link_layer, state, gbps) in [
+        ("InfiniBand", ACTIVE, "25"),
+        ("InfiniBand", ACTIVE, "200"),
+        ("InfiniBand", "1: DOWN", "400"),
+        ("InfiniBand", "2: INIT", "400"),
+        ("Ethernet", ACTIVE, "400"),
+        ("Ethernet", ACTIVE, "800"),
+    ] {
+        let (tree, nics) = cabled_node();
+        tree.port("mlx5_0", 1, link_layer, state, gbps);
+        let topology = tree.read();
+        assert_eq!(preferred(&topology, &nics, "cuda:0"), nics[1..4]);
+        assert_eq!(preferred(&topology, &nics, "cuda:1"), nics[1..2]);
+        assert_eq!(preferred(&topology, &nics, "cpu:0"), nics[1..4]);
+        assert_eq!(preferred(&topology, &nics, "*"), nics[1..]);
+        // Alone, it is the best there is.
+        assert_eq!(preferred(&topology, &nics[..1], "cuda:0"), nics[..1]);
+    }
+}
+
+#[test]
+fn a_fast_nic_on_another_socket_beats_a_slow_one_but_not_seven_good_ones() {
+    let (tree, nics) = cabled_node();
+    tree.port("mlx5_7", 1, "InfiniBand", ACTIVE, "800");
+    assert_eq!(tree.read().main_nics(&nics), nics);
+    assert_eq!(tree.read().matrix(&nics).get("*"), None);
+
+    tree.port("mlx5_3", 1, "InfiniBand", ACTIVE, "2.5");
+    assert_eq!(preferred(&tree.read(), &nics[3..5], "cpu:0"), nics[4..5]);
+}
+
+#[test]
+fn a_nic_is_judged_by_the_port_that_is_used() {
+    let (tree, nics) = cabled_node();
+    tree.port("mlx5_0", 1, "Ethernet", "1: DOWN", "40");
+    tree.port("mlx5_0", 2, "InfiniBand", ACTIVE, "400");
+    let pcie = "class/infiniband/mlx5_0/device/current_link";
+    tree.write(&format!("{pcie}_speed"), "16.0 GT/s PCIe");
+    tree.write(&format!("{pcie}_width"), "8");
+    let mut topology = tree.read();
+    topology.read_port("mlx5_0", 2);
+    assert_eq!(preferred(&topology, &nics, "cuda:0"), nics[..1]);
+    let port = topology.port_of_nic("mlx5_0").unwrap();
+    assert_eq!((port.mbps, port.pcie_mbps), (400_000, Some(128_000)));
 }
 
 #[test]

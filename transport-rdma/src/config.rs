@@ -27,6 +27,10 @@ pub struct RdmaConfig {
     pub port: u8,
     /// The GID table entry to use. By default the one most likely to reach the peer is chosen.
     pub gid_index: Option<u8>,
+    /// Like `gid_index`, which wins, but for RoCE ports alone. Default: none.
+    pub roce_gid_index: Option<u8>,
+    /// The P_Key table entry to use. By default it is the first with full membership.
+    pub pkey_index: Option<u16>,
     /// The largest path MTU to use: 256, 512, 1024, 2048 or 4096, the default.
     pub max_mtu: u32,
     /// The traffic class of packets, which on RoCE v2 holds the DSCP. Default: 0.
@@ -68,6 +72,8 @@ impl Default for RdmaConfig {
             keepalive_interval: Duration::from_secs(5),
             port: 1,
             gid_index: None,
+            roce_gid_index: None,
+            pkey_index: None,
             max_mtu: 4096,
             traffic_class: 0,
             service_level: 0,

@@ -13,6 +13,7 @@ use crate::{
     RdmaConfig,
     device::{CompletionQueue, Device, QueuePair, Route},
     gid::{self, Gid},
+    pkey::Pkey,
     wire::EndpointInfo,
 };
 
@@ -21,6 +22,7 @@ use crate::{
 pub(crate) struct Address {
     pub gid: Gid,
     gid_index: u8,
+    pkey_index: u16,
     pub lid: u16,
     mtu: u32,
 }
@@ -33,10 +35,11 @@ impl Address {
         peer: Option<Gid>,
     ) -> io::Result<Self> {
         let port = device.port()?;
-        let entry = gid::choose(&port.gids, config.gid_index, peer)?;
+        let entry = gid::choose(&port.gids, config, peer)?;
         Ok(Self {
             gid: entry.gid,
             gid_index: entry.index,
+            pkey_index: Pkey::choose(device, config)?.index,
             lid: port.lid,
             mtu: port.mtu.min(config.max_mtu),
         })
@@ -97,6 +100,7 @@ impl Endpoint {
         pairs.try_for_each(|(own, &peer_queue_pair)| {
             own.queue_pair.connect(&Route {
                 gid_index: self.address.gid_index,
+                pkey_index: self.address.pkey_index,
                 mtu: self.address.mtu.min(peer.mtu),
                 psn,
                 peer_gid: peer.gid,

@@ -7,6 +7,8 @@ use std::{
     str::FromStr,
 };
 
+use crate::RdmaConfig;
+
 /// A port's global address. On RoCE v2 it is an IP address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Gid(pub [u8; 16]);
@@ -18,6 +20,15 @@ impl Gid {
 
     fn shared_prefix_bits(self, other: Self) -> u32 {
         (u128::from_be_bytes(self.0) ^ u128::from_be_bytes(other.0)).leading_zeros()
+    }
+}
+
+impl From<IpAddr> for Gid {
+    fn from(ip: IpAddr) -> Self {
+        Self(match ip {
+            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
+            IpAddr::V6(ip) => ip.octets(),
+        })
     }
 }
 
@@ -47,6 +58,8 @@ pub(crate) struct GidEntry {
     pub gid: Gid,
     pub kind: GidKind,
     pub netdev: Option<String>,
+    /// How many of the GID's bits name its subnet, if it is an address of this network namespace.
+    pub subnet_bits: Option<u8>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,6 +85,8 @@ pub struct GidStatus {
     pub is_chosen: bool,
     /// Whether it is of a kind that can reach other subnets.
     pub is_routable: bool,
+    /// Whether it is a RoCE address that no interface of this network namespace has.
+    pub is_foreign: bool,
 }
 
 /// Best first. The order is Mooncake's, so that both kinds of node settle on the same network.
@@ -99,7 +114,37 @@ impl GidEntry {
             interface: self.netdev.clone(),
             is_chosen,
             is_routable: self.scope() <= Scope::Private,
+            is_foreign: self.is_foreign(),
         }
+    }
+
+    /// The kernel lists InfiniBand's unused entries too, as the subnet's prefix with a zero GUID.
+    pub(crate) fn is_in_use(&self) -> bool {
+        let has_guid = self.gid.0[8..] != [0; 8];
+        match self.kind {
+            GidKind::InfiniBand => has_guid,
+            _ => has_guid || !matches!(self.gid.0, [0, 0, ..] | [0xfe, 0x80, ..]),
+        }
+    }
+
+    /// NVIDIA's drivers refuse such an entry, and the kernel's own send as the other namespace.
+    fn is_foreign(&self) -> bool {
+        self.kind != GidKind::InfiniBand && self.subnet_bits.is_none()
+    }
+
+    /// The lowest is the most likely to reach `peer`.
+    fn rank(&self, peer: Option<Gid>) -> impl Ord {
+        // A GUID says who made a NIC, and nothing of where it is.
+        let peer = peer.filter(|_| self.kind != GidKind::InfiniBand);
+        let closeness = peer.map_or(0, |peer| peer.shared_prefix_bits(self.gid));
+        let shares_subnet = (self.subnet_bits).is_some_and(|bits| closeness >= bits.into());
+        (
+            self.is_foreign(),
+            !shares_subnet,
+            self.scope(),
+            Reverse(closeness),
+            self.index,
+        )
     }
 
     fn scope(&self) -> Scope {
@@ -129,25 +174,24 @@ impl fmt::Display for GidEntry {
     }
 }
 
-/// Picks the entry at index `forced`, or else the one most likely to reach `peer`.
-pub(crate) fn choose(
-    table: &[GidEntry],
-    forced: Option<u8>,
+/// Picks the entry that `config` names, or else the one most likely to reach `peer`.
+pub(crate) fn choose<'a>(
+    table: &'a [GidEntry],
+    config: &RdmaConfig,
     peer: Option<Gid>,
-) -> io::Result<&GidEntry> {
+) -> io::Result<&'a GidEntry> {
+    let table = table.iter().filter(|entry| entry.is_in_use());
+    let is_roce = table.clone().any(|it| it.kind != GidKind::InfiniBand);
+    let forced = (config.gid_index).or(config.roce_gid_index.filter(|_| is_roce));
     let chosen = table
-        .iter()
-        .filter(|entry| !entry.gid.ip().is_unspecified())
+        .clone()
         .filter(|entry| forced.is_none_or(|index| entry.index == index))
         .filter(|entry| peer.is_none_or(|peer| peer.ip().is_ipv4() == entry.gid.ip().is_ipv4()))
-        .min_by_key(|entry| {
-            let closeness = peer.map(|peer| peer.shared_prefix_bits(entry.gid));
-            (entry.scope(), Reverse(closeness), entry.index)
-        });
+        .min_by_key(|entry| entry.rank(peer));
     chosen.ok_or_else(|| {
         let at = forced.map(|index| format!(" at index {index}"));
         let towards = peer.map(|peer| format!(" that can reach {}", peer.ip()));
-        let candidates: Vec<_> = table.iter().map(GidEntry::to_string).collect();
+        let candidates: Vec<_> = table.map(GidEntry::to_string).collect();
         io::Error::other(format!(
             "no GID{}{}; the port has [{}]",
             at.unwrap_or_default(),
@@ -159,60 +203,129 @@ pub(crate) fn choose(
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use super::{
+        GidKind::{InfiniBand, RoceV1, RoceV2},
+        *,
+    };
 
     fn gid(ip: &str) -> Gid {
-        Gid(match ip.parse().unwrap() {
-            IpAddr::V4(ip) => ip.to_ipv6_mapped().octets(),
-            IpAddr::V6(ip) => ip.octets(),
-        })
+        ip.parse::<IpAddr>().unwrap().into()
     }
 
+    /// An address with a prefix length is one of this network namespace.
     fn table(entries: &[(&str, GidKind, &str)]) -> Vec<GidEntry> {
-        let entry = |(&(ip, kind, netdev), index): (&(&str, GidKind, &str), u8)| GidEntry {
-            index,
-            gid: gid(ip),
-            kind,
-            netdev: Some(netdev.to_owned()),
+        let entry = |(&(address, kind, netdev), index): (&(&str, GidKind, &str), u8)| {
+            let (ip, bits) = address.split_once('/').unwrap_or((address, ""));
+            let mapped_bits = if ip.contains('.') { 96 } else { 0 };
+            GidEntry {
+                index,
+                gid: gid(ip),
+                kind,
+                netdev: Some(netdev.to_owned()),
+                subnet_bits: bits.parse().ok().map(|bits: u8| mapped_bits + bits),
+            }
         };
         entries.iter().zip(0..).map(entry).collect()
     }
 
     fn crowded() -> Vec<GidEntry> {
         table(&[
-            ("fe80::1", GidKind::RoceV1, "eth0"),
-            ("fe80::1", GidKind::RoceV2, "eth0"),
-            ("192.168.5.1", GidKind::RoceV2, "flannel.1"),
-            ("10.1.0.1", GidKind::RoceV1, "eth0"),
-            ("10.1.0.1", GidKind::RoceV2, "eth0"),
-            ("10.2.0.1", GidKind::RoceV2, "eth0.2"),
-            ("2001:db8::1", GidKind::RoceV2, "eth0"),
+            ("fe80::1/64", RoceV1, "eth0"),
+            ("fe80::1/64", RoceV2, "eth0"),
+            ("192.168.5.1/24", RoceV2, "flannel.1"),
+            ("10.1.0.1/24", RoceV1, "eth0"),
+            ("10.1.0.1/24", RoceV2, "eth0"),
+            ("10.2.0.1/24", RoceV2, "eth0.2"),
+            ("2001:db8::1/64", RoceV2, "eth0"),
         ])
+    }
+
+    fn infiniband() -> Vec<GidEntry> {
+        table(&[
+            ("fe80::b83f:d203:a6:1", InfiniBand, ""),
+            ("fe80::", InfiniBand, ""),
+            ("fe80::c42:a103:0:2", InfiniBand, ""),
+            ("fec0:0:0:1::", InfiniBand, ""),
+        ])
+    }
+
+    fn chosen(table: &[GidEntry], peer: Option<&str>) -> u8 {
+        let entry = choose(table, &RdmaConfig::default(), peer.map(gid));
+        entry.unwrap().index
+    }
+
+    fn forced(table: &[GidEntry], gid_index: Option<u8>, roce: Option<u8>) -> Option<u8> {
+        let config = RdmaConfig {
+            gid_index,
+            roce_gid_index: roce,
+            ..RdmaConfig::default()
+        };
+        choose(table, &config, None).ok().map(|entry| entry.index)
     }
 
     #[test]
     fn link_local_overlay_and_roce_v1_entries_come_last() {
-        assert_eq!(choose(&crowded(), None, None).unwrap().index, 6);
-        assert_eq!(choose(&crowded()[..6], None, None).unwrap().index, 4);
-        assert_eq!(choose(&crowded()[..4], None, None).unwrap().index, 1);
+        assert_eq!(chosen(&crowded(), None), 6);
+        assert_eq!(chosen(&crowded()[..6], None), 4);
+        assert_eq!(chosen(&crowded()[..4], None), 1);
     }
 
     #[test]
     fn the_peers_family_and_subnet_are_matched() {
-        let towards = |ip| choose(&crowded(), None, Some(gid(ip))).unwrap().index;
-        assert_eq!(towards("10.1.0.9"), 4);
-        assert_eq!(towards("10.2.0.9"), 5);
-        assert_eq!(towards("2001:db8::9"), 6);
+        for (peer, index) in [
+            ("10.1.0.9", 4),
+            ("10.2.0.9", 5),
+            ("10.2.7.9", 5),
+            ("192.168.5.9", 2),
+            ("2001:db8::9", 6),
+            ("fe80::9", 1),
+        ] {
+            assert_eq!(chosen(&crowded(), Some(peer)), index, "{peer}");
+        }
     }
 
     #[test]
-    fn a_forced_index_wins() {
-        assert_eq!(choose(&crowded(), Some(2), None).unwrap().index, 2);
+    fn on_infiniband_neither_an_unused_entry_nor_a_like_guid_wins() {
+        for peer in [
+            "fe80::15:5dff:fd33:1",
+            "fe80::c42:a103:0:3",
+            "fec0:0:0:1::9",
+        ] {
+            assert_eq!(chosen(&infiniband(), Some(peer)), 0, "{peer}");
+        }
+        assert_eq!(chosen(&infiniband()[1..], None), 2);
+        assert_eq!(forced(&infiniband(), Some(3), None), None);
+    }
+
+    #[test]
+    fn a_pod_takes_its_own_address_however_close_the_hosts_is() {
+        let shared = table(&[
+            ("fe80::1", RoceV2, "eth0"),
+            ("192.168.0.1", RoceV2, "eth0"),
+            ("10.9.0.6", RoceV2, "net1"),
+            ("fe80::2/64", RoceV2, "net1"),
+            ("10.9.200.1/16", RoceV2, "net1"),
+        ]);
+        for peer in [None, Some("10.9.0.7"), Some("192.168.0.2")] {
+            assert_eq!(chosen(&shared, peer), 4, "{peer:?}");
+        }
+        assert_eq!(chosen(&shared, Some("fe80::1:1")), 3);
+        // With no interface of its own on the port, the host's is all there is.
+        assert_eq!(chosen(&shared[..2], None), 1);
+    }
+
+    #[test]
+    fn a_forced_index_wins_and_the_one_for_roce_leaves_infiniband_alone() {
+        assert_eq!(forced(&crowded(), Some(2), Some(3)), Some(2));
+        assert_eq!(forced(&crowded(), None, Some(3)), Some(3));
+        assert_eq!(forced(&infiniband(), Some(2), Some(3)), Some(2));
+        assert_eq!(forced(&infiniband(), None, Some(3)), Some(0));
     }
 
     #[test]
     fn the_error_lists_the_candidates() {
-        let error = choose(&crowded()[6..], None, Some(gid("10.1.0.9"))).unwrap_err();
+        let (table, peer) = (crowded(), Some(gid("10.1.0.9")));
+        let error = choose(&table[6..], &RdmaConfig::default(), peer).unwrap_err();
         assert_eq!(
             error.to_string(),
             "no GID that can reach 10.1.0.9; the port has [6 = 2001:db8::1 (RoceV2 on eth0)]"

@@ -20,6 +20,7 @@ mod link;
 mod nic;
 mod nic_set;
 mod node;
+mod pkey;
 mod plan;
 mod preferences;
 mod registry;
@@ -36,5 +37,6 @@ mod tests;
 
 pub use config::{RdmaConfig, RegistrationMode};
 pub use gid::GidStatus;
+pub use pkey::Pkey;
 pub use survey::PortStatus;
 pub use transport::RdmaTransport;

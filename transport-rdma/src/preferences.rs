@@ -42,6 +42,18 @@ impl Preferences {
         }
     }
 
+    /// Ranks afresh now that the port `number` of `nic` is up, which blocks.
+    ///
+    /// A port that goes down keeps its rank, and its paths pass the work on. Peers keep the matrix
+    /// that they were last given, and would otherwise shun the port long after it is back.
+    pub(crate) fn note_port_up(&self, nic: &str, number: u8) {
+        let mut topology = self.topology.lock();
+        topology.read_port(nic, number);
+        for (&location, preferred) in self.preferred.write().iter_mut() {
+            *preferred = self.best_for(location, &topology);
+        }
+    }
+
     pub(crate) fn preferred(&self, location: MemoryLocation) -> NicSet {
         let preferred = self.preferred.read().get(&location).copied();
         preferred.unwrap_or(NicSet::ALL)
@@ -68,16 +80,18 @@ impl Preferences {
         if self.preferred.read().contains_key(&location) {
             return;
         }
-        let matrix = self.given.clone().unwrap_or_else(|| {
-            let mut topology = self.topology.lock();
-            if let (MemoryLocation::Cuda(ordinal), Some(address)) = (location, pci_address) {
-                topology.place_gpu(ordinal, address);
-            }
-            topology.matrix(&self.nics)
-        });
-        let nics: Vec<_> = self.nics.iter().map(String::as_str).collect();
-        let preferred = NicSet::preferred(&matrix, &location.to_string(), &nics);
+        let mut topology = self.topology.lock();
+        if let (MemoryLocation::Cuda(ordinal), Some(address)) = (location, pci_address) {
+            topology.place_gpu(ordinal, address);
+        }
+        let preferred = self.best_for(location, &topology);
         self.preferred.write().insert(location, preferred);
+    }
+
+    fn best_for(&self, location: MemoryLocation, topology: &Topology) -> NicSet {
+        let matrix = (self.given.clone()).unwrap_or_else(|| topology.matrix(&self.nics));
+        let nics: Vec<_> = self.nics.iter().map(String::as_str).collect();
+        NicSet::preferred(&matrix, &location.to_string(), &nics)
     }
 }
 
@@ -123,6 +137,33 @@ mod tests {
         preferences.rank(MemoryLocation::Cuda(3), Some("0000:22:00.0"));
         let expected = json!({"cpu:0": [["far", "near"], []], "cuda:3": [["near"], ["far"]]});
         assert_eq!(published(&preferences), expected);
+    }
+
+    #[test]
+    fn a_port_that_was_down_at_start_is_preferred_once_it_is_up() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let set_state = |nic: &str, state| {
+            let port = sysfs.path().join(format!("class/infiniband/{nic}/ports/1"));
+            fs::create_dir_all(&port).unwrap();
+            for (file, text) in [
+                ("link_layer", "Ethernet"),
+                ("rate", "100"),
+                ("state", state),
+            ] {
+                fs::write(port.join(file), text).unwrap();
+            }
+        };
+        set_state("a", "4: ACTIVE");
+        set_state("b", "1: DOWN");
+        let nics = vec!["a".into(), "b".into()];
+        let preferences = Preferences::new(nics, Topology::from_sysfs(sysfs.path()), None);
+        preferences.rank(MemoryLocation::Any, None);
+        let expected = json!({"*": [["a"], ["b"]], "cpu:0": [["a"], ["b"]]});
+        assert_eq!(published(&preferences), expected);
+
+        set_state("b", "4: ACTIVE");
+        preferences.note_port_up("b", 1);
+        assert_eq!(published(&preferences), json!({"cpu:0": [["a", "b"], []]}));
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use transport_core::{Error, Result};
+use transport_core::{Error, Result, Topology};
 
 use crate::{
     RdmaConfig,
@@ -11,6 +11,7 @@ use crate::{
         verbs::{self, VerbsDevice},
     },
     gid::{self, GidEntry, GidStatus},
+    pkey::Pkey,
     transport::{present, select},
 };
 
@@ -32,6 +33,8 @@ pub struct PortStatus {
     pub lid: Option<u16>,
     /// The GID table, while the port is active.
     pub gids: Vec<GidStatus>,
+    /// The partition that connections will be in, while the port is active.
+    pub pkey: Option<Pkey>,
 }
 
 impl RdmaConfig {
@@ -66,17 +69,29 @@ impl RdmaConfig {
         Ok(ports)
     }
 
+    /// This host's topology, with the port of each device that these settings select.
+    pub fn topology(&self) -> Topology {
+        let mut topology = Topology::discover();
+        for nic in topology.nics() {
+            topology.read_port(&nic, self.port);
+        }
+        topology
+    }
+
     /// Fills in `status` as far as the port allows.
     fn inspect(&self, status: &mut PortStatus) -> io::Result<()> {
         let config = Self {
             port: status.number,
             ..self.clone()
         };
-        let port = VerbsDevice::open(&status.nic, &config)?.port()?;
-        let chosen = gid::choose(&port.gids, self.gid_index, None).map(|entry| entry.index);
+        let device = VerbsDevice::open(&status.nic, &config)?;
+        let port = device.port()?;
+        let chosen = gid::choose(&port.gids, self, None).map(|entry| entry.index);
         let describe = |entry: &GidEntry| entry.status(chosen.as_ref().ok() == Some(&entry.index));
-        status.gids = port.gids.iter().map(describe).collect();
+        let in_use = port.gids.iter().filter(|entry| entry.is_in_use());
+        status.gids = in_use.map(describe).collect();
         (status.mtu, status.lid) = (Some(port.mtu), Some(port.lid).filter(|&lid| lid != 0));
+        status.pkey = Some(Pkey::choose(&device, self)?);
         chosen.map(drop)
     }
 }

@@ -8,8 +8,7 @@ use tokio::runtime::Handle;
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
-    SegmentDescriptor, Topology, Transport, copy::after_default_streams,
-    provider::behind_default_streams,
+    SegmentDescriptor, Transport, copy::after_default_streams, provider::behind_default_streams,
 };
 
 use crate::{
@@ -107,7 +106,7 @@ impl RdmaTransport {
         let runtime = Handle::try_current()
             .map_err(|_| Error::Invalid("make the RDMA transport inside a Tokio runtime".into()))?;
         let (mut nics, mut unusable) = (Vec::new(), Vec::new());
-        let topology = Topology::discover();
+        let topology = config.topology();
         for (name, device) in devices {
             match device.and_then(|device| Nic::start(nics.len(), device, &config, &topology)) {
                 Ok(nic) => nics.push(nic),

@@ -145,10 +145,7 @@ fn read_engine(given: Arguments<'_>, shared: Option<&Engine>) -> Result<(String,
     };
     let mut config = EngineConfig::from_mooncake(name, metadata)?;
     config.set_mooncake_protocol(protocol)?;
-    match given.text("rdma_devices") {
-        "" => config.set_mooncake_devices(&env::var("MC_MS_FILTERS").unwrap_or_default()),
-        devices => config.set_mooncake_devices(devices),
-    }
+    config.set_mooncake_store_devices(given.text("rdma_devices"));
     // Every rank of a host gives its store the same name, unless that has a port.
     if name.parse::<PeerAddress>().is_err() {
         config.name = None;

@@ -83,8 +83,6 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     };
     let metrics_host =
         (metrics_port.is_some() && !address.is_on_every_host()).then_some(everywhere);
-    let filters = env::var("MC_MS_FILTERS").ok();
-    let devices = (flags.device_names.filter(|it| !it.is_empty())).or(filters);
     // No flag of Mooncake's asks for these, so a variable or a file can narrow them.
     let mut defaults = vec![format!("--listen=:{}", address.port()).into()];
     defaults.extend(metrics_host.map(|it| format!("--metrics_host={it}").into()));
@@ -99,7 +97,7 @@ pub(crate) fn translate(given: &ArgMatches) -> Result<[Vec<OsString>; 2]> {
     add("port", "loopback-port", flags.port.to_string());
     add("global_segment_size", "capacity", text(capacity));
     add("master_server_address", "master", text(master));
-    add("device_names", "device_name", text(devices));
+    add("device_names", "device_name", text(flags.device_names));
     add("tenant_id", "tenant", text(flags.tenant_id));
     add("enable_http_server", "metrics_port", text(metrics_port));
     if flags.enable_offload {

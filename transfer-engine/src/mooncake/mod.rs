@@ -81,6 +81,15 @@ impl EngineConfig {
             warn!("the choice of devices does nothing, since this build has no RDMA");
         }
     }
+
+    /// Like [`set_mooncake_devices`](Self::set_mooncake_devices), with `MC_MS_FILTERS` in place of an
+    /// empty list. That variable is the store's: another engine in its process may need other NICs.
+    pub fn set_mooncake_store_devices(&mut self, device_name: &str) {
+        match device_names(device_name).is_empty() {
+            true => self.set_mooncake_devices(&env::var("MC_MS_FILTERS").unwrap_or_default()),
+            false => self.set_mooncake_devices(device_name),
+        }
+    }
 }
 
 /// This host's priority matrix over the devices in Mooncake's `device_name`, or over all if that is

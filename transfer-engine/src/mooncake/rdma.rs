@@ -37,8 +37,11 @@ pub(super) fn read(rdma: &mut RdmaConfig, variables: &mut Variables) -> Result<(
     // NCCL's -1, its default, asks for the automatic choice.
     let gid_index = |text: &str| within(-1..=255)(text).map(|i: i16| u8::try_from(i).ok());
     if !variables.read("MC_GID_INDEX", &mut rdma.gid_index, gid_index)? {
-        variables.read("NCCL_IB_GID_INDEX", &mut rdma.gid_index, gid_index)?;
+        variables.read("NCCL_IB_GID_INDEX", &mut rdma.roce_gid_index, gid_index)?;
     }
+    variables.read("MC_PKEY_INDEX", &mut rdma.pkey_index, |text| {
+        within(0..=u16::MAX)(text).map(Some)
+    })?;
     let mtus = [("512", 512), ("1024", 1024), ("2048", 2048), ("4096", 4096)];
     variables.read("MC_MTU", &mut rdma.max_mtu, one_of(&mtus))?;
     variables.read("MC_IB_PORT", &mut rdma.port, within(1..=255))?;
@@ -105,6 +108,7 @@ mod tests {
             ("MC_CUSTOM_TOPO_JSON", file.to_str().unwrap()),
             ("MC_GID_INDEX", "3"),
             ("NCCL_IB_GID_INDEX", "not read"),
+            ("MC_PKEY_INDEX", " 1"),
             ("MC_MTU", "1024"),
             ("MC_IB_PORT", "2"),
             ("MC_IB_TC", "106"),
@@ -130,13 +134,15 @@ mod tests {
         );
         assert_eq!((c.max_region_bytes, c.max_mtu), (8192, 1024));
         assert_eq!((c.gid_index, c.relaxed_ordering), (Some(3), false));
+        assert_eq!((c.roce_gid_index, c.pkey_index), (None, Some(1)));
     }
 
     #[test]
-    fn nccls_gid_index_counts_when_there_is_no_other() {
+    fn nccls_gid_index_counts_on_roce_when_there_is_no_other() {
         for (nccl, index) in [("5", Some(5)), ("-1", None)] {
             let read = config(&[("MC_GID_INDEX", ""), ("NCCL_IB_GID_INDEX", nccl)]);
-            assert_eq!(read.unwrap().gid_index, index);
+            let read = read.unwrap();
+            assert_eq!((read.gid_index, read.roce_gid_index), (None, index));
         }
     }
 
@@ -144,6 +150,7 @@ mod tests {
     fn a_bad_value_is_refused_by_name() {
         for (name, value, cause) in [
             ("KVFERRY_INJECT", "a=slow", "=failed"),
+            ("MC_PKEY_INDEX", "0x8001", "from 0 to 65535"),
             ("MC_IB_SL", "16", "from 0 to 15"),
             ("MC_MTU", "1500", "one of 512, 1024"),
             ("MC_TE_FILTERS", ",", "list of devices"),

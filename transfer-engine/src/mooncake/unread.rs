@@ -21,13 +21,9 @@ const READ_ELSEWHERE: &str = "MC_LOG_LEVEL MC_MS_AUTO_DISC MC_MS_FILTERS MC_RPC_
     MOONCAKE_OFFLOAD_TOTAL_SIZE_LIMIT_BYTES";
 
 /// Those that keep data apart or limit a resource, each with what to do instead.
-const REFUSED: [(&str, &str); 4] = [
+const REFUSED: [(&str, &str); 3] = [
     ("MC_ETCD_CA_FILE", ETCD_TLS),
     ("MC_ETCD_TLS_CA_CERT", ETCD_TLS),
-    (
-        "MC_PKEY_INDEX",
-        "RDMA uses the partition at index 0; unset it, and set MC_FORCE_TCP if that is the wrong one",
-    ),
     (
         "MC_STORE_PIN_MEMORY_MAX_BYTES",
         "all lent memory that a GPU copies may be pinned; unset it, and lend less",
@@ -58,7 +54,7 @@ mod tests {
     #[test]
     fn only_what_asks_something_of_mooncakes_library_is_named() {
         let variables = Variables::new([
-            ("MC_PKEY_INDEX", "0"),
+            ("MC_STORE_PIN_MEMORY_MAX_BYTES", "0"),
             ("MC_STORE_USE_HUGEPAGE", "False"),
             ("MOONCAKE_MASTER", "a:1"),
             ("MOONCAKE_OFFLOAD_ENABLED", "1"),

@@ -1,14 +1,18 @@
 //! What is near what in a machine.
 
 mod matrix;
+mod port;
 pub(crate) mod sysfs;
 
 use std::{collections::BTreeMap, io, path::Path};
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
-pub use self::matrix::{MemoryLocation, PriorityMatrix};
 use self::sysfs::{PciSlot, Sysfs};
+pub use self::{
+    matrix::{MemoryLocation, PriorityMatrix},
+    port::{LinkLayer, NicPort},
+};
 
 /// A machine's NUMA nodes, RDMA NICs and GPUs, and the PCI paths between them.
 #[derive(Clone, Debug, Default)]
@@ -17,6 +21,7 @@ pub struct Topology {
     /// The CPUs of each NUMA node.
     nodes: BTreeMap<u32, Vec<usize>>,
     nics: BTreeMap<String, PciSlot>,
+    ports: BTreeMap<String, NicPort>,
     gpus: BTreeMap<u32, PciSlot>,
 }
 
@@ -29,12 +34,41 @@ impl Topology {
     /// Reads a sysfs tree at `root`.
     pub fn from_sysfs(root: impl AsRef<Path>) -> Self {
         let sysfs = Sysfs::new(root.as_ref());
-        Self {
+        let mut topology = Self {
             nodes: sysfs.numa_nodes(),
             nics: sysfs.nics(),
+            ports: BTreeMap::new(),
             gpus: (0..).zip(sysfs.gpus()).collect(),
             sysfs,
+        };
+        for nic in topology.nics() {
+            topology.read_port(&nic, 1);
         }
+        topology
+    }
+
+    /// Has `nic` judged by its port `number` as that is now. Until then it is judged by port 1.
+    pub fn read_port(&mut self, nic: &str, number: u8) {
+        match self.sysfs.port(nic, number) {
+            Some(port) => self.ports.insert(nic.to_owned(), port),
+            None => self.ports.remove(nic),
+        };
+    }
+
+    /// The port that `nic` is judged by, if it is known.
+    pub fn port_of_nic(&self, nic: &str) -> Option<NicPort> {
+        self.ports.get(nic).copied()
+    }
+
+    /// Those of `nics` that are on the host's main network: active, of its link layer, and as fast
+    /// as most of it. If none is known to be active, that is all of them.
+    pub fn main_nics(&self, nics: &[String]) -> Vec<String> {
+        let ports = nics.iter().filter_map(|nic| self.port_of_nic(nic));
+        let standard = NicPort::standard(&ports.collect::<Vec<_>>());
+        let is_main = |nic: &&String| {
+            standard.is_none_or(|it| self.port_of_nic(nic).is_some_and(|port| port.meets(it)))
+        };
+        nics.iter().filter(is_main).cloned().collect()
     }
 
     /// Says that CUDA's device `ordinal` is at `pci_address`.
@@ -62,13 +96,17 @@ impl Topology {
 
     /// Ranks `nics` for every NUMA node and GPU.
     ///
-    /// A node prefers its own NICs. A GPU prefers those that are the fewest PCI hops away, among the
-    /// NICs of its own node if there are any. Where nothing is known, all are preferred.
+    /// Only [main](Self::main_nics) NICs are preferred. Of those, a node prefers its own. A GPU
+    /// prefers the ones that are the fewest PCI hops away, among those of its own node if there are
+    /// any. Where nothing is known, all are preferred.
     pub fn matrix(&self, nics: &[String]) -> PriorityMatrix {
-        let unknown = PciSlot::default();
+        let (unknown, main) = (PciSlot::default(), self.main_nics(nics));
         let mut matrix = PriorityMatrix::default();
         let mut rank = |location: MemoryLocation, distance: &dyn Fn(&PciSlot) -> (bool, usize)| {
-            let distance = |nic: &String| distance(self.nics.get(nic).unwrap_or(&unknown));
+            let distance = |nic: &String| {
+                let slot = self.nics.get(nic).unwrap_or(&unknown);
+                (!main.contains(nic), distance(slot))
+            };
             let least = nics.iter().map(distance).min();
             let (preferred, others) = nics
                 .iter()
@@ -76,6 +114,10 @@ impl Topology {
                 .partition(|nic| Some(distance(nic)) == least);
             matrix.insert(location.to_string(), preferred, others);
         };
+        // Without an entry, memory of no particular node would prefer all.
+        if main.len() < nics.len() {
+            rank(MemoryLocation::Any, &|_| (false, 0));
+        }
         // Peers expect an entry for node 0 even where the kernel knows no NUMA.
         for node in self
             .nodes

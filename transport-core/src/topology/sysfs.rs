@@ -6,6 +6,8 @@ use std::{
 
 use rustix::thread::CpuSet;
 
+use super::{LinkLayer, NicPort};
+
 const NVIDIA: &str = "0x10de";
 /// VGA and 3D controllers. NVLink switches have the same vendor and another class.
 const GPU_CLASSES: [&str; 2] = ["0x0300", "0x0302"];
@@ -43,6 +45,26 @@ impl Sysfs {
         let nics = entries(&self.0.join("class/infiniband")).into_iter();
         nics.map(|(name, path)| (name, PciSlot::at(&path.join("device"))))
             .collect()
+    }
+
+    pub(super) fn port(&self, nic: &str, number: u8) -> Option<NicPort> {
+        let device = self.0.join("class/infiniband").join(nic);
+        let of_port = |file| read(&device.join(format!("ports/{number}/{file}")));
+        // As in "400 Gb/sec (4X NDR)" and "32.0 GT/s PCIe".
+        let leading = |text: String| text.split(' ').next()?.parse::<f64>().ok();
+        let of_pcie = |file| leading(read(&device.join("device").join(file)));
+        let pcie = of_pcie("current_link_speed").zip(of_pcie("current_link_width"));
+        let mbps = |gbps: f64| (gbps * 1000.0) as u32;
+        Some(NicPort {
+            link_layer: match &*of_port("link_layer") {
+                "InfiniBand" => LinkLayer::InfiniBand,
+                "Ethernet" => LinkLayer::Ethernet,
+                _ => return None,
+            },
+            is_active: of_port("state") == "4: ACTIVE",
+            mbps: leading(of_port("rate")).map_or(0, mbps),
+            pcie_mbps: (pcie.map(|(speed, lanes)| mbps(speed * lanes))).filter(|&it| it > 0),
+        })
     }
 
     /// In bus order.

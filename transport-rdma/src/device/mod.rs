@@ -30,10 +30,21 @@ pub(crate) trait Device: fmt::Debug + Send + Sync {
     /// port is down.
     fn port(&self) -> io::Result<Port>;
 
+    /// The entry `index` of the port's P_Key table, or `None` past its end.
+    fn pkey(&self, _index: u16) -> Option<u16> {
+        None
+    }
+
     /// Whether the device has reported a change to [`port`](Self::port) since the last call. This
     /// one does not block.
     fn has_port_changed(&self) -> bool {
         false
+    }
+
+    /// Whether the device has failed or left the system, so that nothing made on it will work
+    /// again. This does not block either.
+    fn loss(&self) -> Option<Loss> {
+        None
     }
 
     /// Registers the addresses `chunk` of `region`, with the remote access that the region has.
@@ -45,6 +56,13 @@ pub(crate) trait Device: fmt::Debug + Send + Sync {
     ) -> io::Result<Box<dyn MemoryRegion>>;
 
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>>;
+}
+
+/// The end of an open device.
+pub(crate) struct Loss {
+    pub reason: &'static str,
+    /// Opens the device afresh, which fails until it is back. It holds nothing of the old one.
+    pub reopen: Arc<dyn Fn() -> io::Result<Arc<dyn Device>> + Send + Sync>,
 }
 
 /// A dma-buf, which may be closed after the call, and the offset of a chunk in it.
@@ -126,6 +144,7 @@ pub(crate) struct Keys {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Route {
     pub gid_index: u8,
+    pub pkey_index: u16,
     pub mtu: u32,
     pub psn: u32,
     pub peer_gid: Gid,

@@ -14,10 +14,11 @@ use parking_lot::Mutex;
 use transport_core::{Operation, Region};
 
 use super::{
-    Completion, CompletionError, CompletionQueue, Device, Keys, Limits, MemoryRegion, Port,
+    Completion, CompletionError, CompletionQueue, Device, Keys, Limits, Loss, MemoryRegion, Port,
     QueuePair, Route, WorkRequest,
     soft::{self, SoftQueue},
 };
+use crate::pkey::Pkey;
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Fabric(Arc<Mutex<World>>);
@@ -44,6 +45,12 @@ struct World {
     queue_pairs: HashMap<u32, End>,
     conditions: HashMap<[usize; 2], Condition>,
     down_ports: BTreeSet<usize>,
+    /// The P_Key tables that have more than the default partition.
+    pkeys: HashMap<usize, Vec<u16>>,
+    /// The devices that are out of the system.
+    unplugged: BTreeSet<usize>,
+    /// How often each device has been out of it.
+    resets: HashMap<usize, u32>,
     /// The chains that each has posted, for devices that are equally fast.
     in_step: HashMap<usize, u64>,
     /// The devices that have a port event to report.
@@ -87,6 +94,7 @@ impl Fabric {
             index: world.devices.len() - 1,
             name: name.to_owned(),
             mtu,
+            resets: 0,
         })
     }
 
@@ -104,6 +112,31 @@ impl Fabric {
             true => world.down_ports.remove(&index),
             false => world.down_ports.insert(index),
         };
+    }
+
+    pub(crate) fn set_pkeys(&self, device: &str, table: &[u16]) {
+        let mut world = self.0.lock();
+        let index = world.index(device);
+        world.events.insert(index);
+        world.pkeys.insert(index, table.to_vec());
+    }
+
+    /// Takes a device out of the system, which breaks its queue pairs and voids its keys.
+    pub(crate) fn unplug(&self, device: &str) {
+        let mut world = self.0.lock();
+        let index = world.index(device);
+        world.unplugged.insert(index);
+        *world.resets.entry(index).or_default() += 1;
+        let ends = world.queue_pairs.values_mut();
+        (ends.filter(|end| end.device == index)).for_each(|end| end.state = State::Broken);
+        world.regions.retain(|_, region| region.device != index);
+    }
+
+    /// Lets a device be opened again.
+    pub(crate) fn plug_in(&self, device: &str) {
+        let mut world = self.0.lock();
+        let index = world.index(device);
+        world.unplugged.remove(&index);
     }
 
     /// Makes `devices` equally fast, however their threads are scheduled: one that is ahead of
@@ -170,6 +203,24 @@ impl World {
         self.devices.iter().position(|d| d == device).unwrap()
     }
 
+    fn resets(&self, device: usize) -> u32 {
+        self.resets.get(&device).copied().unwrap_or(0)
+    }
+
+    fn pkey(&self, device: usize, index: u16) -> Option<Pkey> {
+        let table = self.pkeys.get(&device);
+        let table = table.map_or(&[Pkey::DEFAULT.value][..], Vec::as_slice);
+        let value = *table.get(usize::from(index))?;
+        Some(Pkey { index, value })
+    }
+
+    fn share_a_partition(&self, ends: [&End; 2]) -> bool {
+        let [a, b] = ends.map(|end| self.pkey(end.device, end.route.pkey_index));
+        a.zip(b).is_some_and(|(a, b)| {
+            a.partition() == b.partition() && (a.is_full_member() || b.is_full_member())
+        })
+    }
+
     fn next_number(&mut self) -> u32 {
         self.last_number += 1;
         self.last_number
@@ -232,7 +283,8 @@ impl World {
             request.local_addr,
             request.len,
         );
-        assert!(len == 0 || source.is_some(), "a bad local key: {request:?}");
+        let is_valid = len == 0 || source.is_some() || end.state == State::Broken;
+        assert!(is_valid, "a bad local key: {request:?}");
 
         let condition = self.condition(&end);
         if end.state == State::Broken {
@@ -248,6 +300,7 @@ impl World {
             return None;
         }
         let peer = self.peer_of(number, &end.route);
+        let peer = peer.filter(|peer| self.share_a_partition([&end, peer]));
         let Some(peer) = peer.filter(|_| condition != Condition::Cut) else {
             self.enter(number, State::Broken);
             return Some(Err(CompletionError::NoAnswer));
@@ -282,6 +335,27 @@ struct SimDevice {
     index: usize,
     name: String,
     mtu: u32,
+    /// The device's count when it was opened.
+    resets: u32,
+}
+
+impl SimDevice {
+    fn check_present(&self, world: &World) -> io::Result<()> {
+        match world.resets(self.index) == self.resets && !world.unplugged.contains(&self.index) {
+            true => Ok(()),
+            false => Err(io::Error::other("no such device")),
+        }
+    }
+
+    fn reopen(&self) -> io::Result<Arc<dyn Device>> {
+        let world = self.fabric.0.lock();
+        let device = Self {
+            resets: world.resets(self.index),
+            ..self.clone()
+        };
+        device.check_present(&world)?;
+        Ok(Arc::new(device))
+    }
 }
 
 impl Device for SimDevice {
@@ -300,6 +374,19 @@ impl Device for SimDevice {
         }
     }
 
+    fn pkey(&self, index: u16) -> Option<u16> {
+        Some(self.fabric.0.lock().pkey(self.index, index)?.value)
+    }
+
+    fn loss(&self) -> Option<Loss> {
+        self.check_present(&self.fabric.0.lock()).err()?;
+        let device = self.clone();
+        Some(Loss {
+            reason: "the device has left the system",
+            reopen: Arc::new(move || device.reopen()),
+        })
+    }
+
     fn has_port_changed(&self) -> bool {
         self.fabric.0.lock().events.remove(&self.index)
     }
@@ -311,6 +398,7 @@ impl Device for SimDevice {
         _: Option<super::DmaBufAt<'_>>,
     ) -> io::Result<Box<dyn MemoryRegion>> {
         let mut world = self.fabric.0.lock();
+        self.check_present(&world)?;
         if world.max_regions == Some(world.regions.len()) {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
@@ -376,7 +464,9 @@ impl QueuePair for SimQueuePair {
             route: *route,
             state: State::Ready,
         };
-        (self.device.fabric.0.lock().queue_pairs).insert(self.number, end);
+        let mut world = self.device.fabric.0.lock();
+        self.device.check_present(&world)?;
+        world.queue_pairs.insert(self.number, end);
         Ok(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::{
     fmt, io, mem,
-    net::Ipv4Addr,
+    net::{IpAddr, Ipv4Addr},
     sync::Arc,
     time::{Duration, Instant},
 };
@@ -18,8 +18,7 @@ pub(super) const LIMITS: Limits = Limits {
 };
 
 pub(super) fn gid(device: usize) -> Gid {
-    let ip = Ipv4Addr::from_bits(0x0a00_0001 + device as u32);
-    Gid(ip.to_ipv6_mapped().octets())
+    IpAddr::V4(Ipv4Addr::from_bits(0x0a00_0001 + device as u32)).into()
 }
 
 pub(super) fn port(device: usize, mtu: u32) -> Port {
@@ -28,6 +27,7 @@ pub(super) fn port(device: usize, mtu: u32) -> Port {
         gid: gid(device),
         kind: GidKind::RoceV2,
         netdev: None,
+        subnet_bits: Some(104),
     };
     Port {
         lid: 0,

@@ -38,7 +38,7 @@ unsafe impl Sync for VerbsCompletionQueue {}
 
 impl VerbsCompletionQueue {
     pub(super) fn new(domain: Arc<Domain>, depth: usize) -> io::Result<Self> {
-        let context = domain.context.0.as_ptr();
+        let context = domain.context.raw.as_ptr();
         let wakeups = rustix::event::eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
         // SAFETY: the context is open, and `domain` outlives the channel.
         let channel = Channel(created("ibv_create_comp_channel", unsafe {

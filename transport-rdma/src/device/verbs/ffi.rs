@@ -91,6 +91,9 @@ functions! {
     c"IBVERBS_1.1" fn ibv_query_port(
         context: *mut ibv_context, port: u8, to: *mut _compat_ibv_port_attr
     ) -> c_int;
+    c"IBVERBS_1.1" fn ibv_query_pkey(
+        context: *mut ibv_context, port: u8, index: c_int, to: *mut u16
+    ) -> c_int;
     c"IBVERBS_1.11" fn _ibv_query_gid_table(
         context: *mut ibv_context, to: *mut ibv_gid_entry, len: usize, flags: u32, size: usize
     ) -> isize;
@@ -170,9 +173,12 @@ pub(super) fn created<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
     NonNull::new(object).ok_or_else(|| named(call, io::Error::last_os_error()))
 }
 
-/// With every child gone, a release fails only on a device that has left the system.
+/// With every child gone, a release fails only on a device that is lost. `EIO` says that the kernel
+/// has released everything itself.
 pub(super) fn released(call: &str, status: c_int) {
-    if let Err(error) = check(call, status) {
+    if let Err(error) = check(call, status)
+        && status.abs() != libc::EIO
+    {
         tracing::error!(%error, "could not release an RDMA resource");
     }
 }

@@ -9,8 +9,10 @@ mod context;
 mod ffi;
 mod memory_region;
 mod queue_pair;
+mod subnets;
 
 use std::{
+    collections::HashMap,
     ffi::{CStr, c_int},
     fs, io,
     ops::Range,
@@ -27,7 +29,7 @@ use self::{
     ffi::{check, created},
     memory_region::VerbsRegion,
 };
-use super::{CompletionQueue, Device, DmaBufAt, Limits, MemoryRegion, Port};
+use super::{CompletionQueue, Device, DmaBufAt, Limits, Loss, MemoryRegion, Port};
 use crate::{
     RdmaConfig,
     gid::{Gid, GidEntry, GidKind},
@@ -60,11 +62,11 @@ impl VerbsDevice {
         let mut attributes = ffi::ibv_device_attr::default();
         // SAFETY: the context is open, and `attributes` is the type that the call fills.
         check("ibv_query_device", unsafe {
-            ffi::ibv_query_device(context.0.as_ptr(), &raw mut attributes)
+            ffi::ibv_query_device(context.raw.as_ptr(), &raw mut attributes)
         })?;
         // SAFETY: the context is open.
         let raw = created("ibv_alloc_pd", unsafe {
-            ffi::ibv_alloc_pd(context.0.as_ptr())
+            ffi::ibv_alloc_pd(context.raw.as_ptr())
         })?;
         let config = config.clone();
         Ok(Self {
@@ -88,7 +90,7 @@ impl VerbsDevice {
         // SAFETY: the context is open, and the call is told the table's length and entry size.
         let filled = unsafe {
             ffi::_ibv_query_gid_table(
-                self.domain.context.0.as_ptr(),
+                self.domain.context.raw.as_ptr(),
                 table.as_mut_ptr(),
                 table.len(),
                 0,
@@ -97,7 +99,14 @@ impl VerbsDevice {
         };
         check("ibv_query_gid_table", filled.min(0) as c_int)?;
         table.truncate(filled.unsigned_abs());
-        Ok(table.iter().filter_map(|it| self.gid_entry(it)).collect())
+        let mut table: Vec<_> = table.iter().filter_map(|it| self.gid_entry(it)).collect();
+        if table.iter().any(|entry| entry.kind != GidKind::InfiniBand) {
+            let local: HashMap<_, _> = subnets::local().into_iter().collect();
+            for entry in &mut table {
+                entry.subnet_bits = local.get(&entry.gid).copied();
+            }
+        }
+        Ok(table)
     }
 
     fn gid_entry(&self, entry: &ffi::ibv_gid_entry) -> Option<GidEntry> {
@@ -117,6 +126,7 @@ impl VerbsDevice {
                 _ => GidKind::InfiniBand,
             },
             netdev: fs::read_to_string(netdev).ok().map(|n| n.trim().to_owned()),
+            subnet_bits: None,
         })
     }
 }
@@ -137,6 +147,27 @@ impl Device for VerbsDevice {
         self.domain.context.take_events(&self.name)
     }
 
+    fn loss(&self) -> Option<Loss> {
+        let reason = self.domain.context.loss()?;
+        let (name, config) = (self.name.clone(), self.domain.config.clone());
+        let reopen = Arc::new(move || Ok(Arc::new(Self::open(&name, &config)?) as _));
+        Some(Loss { reason, reopen })
+    }
+
+    fn pkey(&self, index: u16) -> Option<u16> {
+        let (context, mut pkey) = (self.domain.context.raw.as_ptr(), 0);
+        // SAFETY: the context is open, and `pkey` is the type that the call fills.
+        let status = unsafe {
+            ffi::ibv_query_pkey(
+                context,
+                self.domain.config.port,
+                index.into(),
+                &raw mut pkey,
+            )
+        };
+        (status == 0).then_some(u16::from_be(pkey))
+    }
+
     fn port(&self) -> io::Result<Port> {
         let number = self.domain.config.port;
         let mut port = ffi::ibv_port_attr::default();
@@ -144,7 +175,7 @@ impl Device for VerbsDevice {
         // prefix of `ibv_port_attr`.
         check("ibv_query_port", unsafe {
             ffi::ibv_query_port(
-                self.domain.context.0.as_ptr(),
+                self.domain.context.raw.as_ptr(),
                 number,
                 (&raw mut port).cast(),
             )
@@ -207,7 +238,9 @@ impl DeviceList {
             return Err(io::Error::new(io::ErrorKind::NotFound, "no such device"));
         };
         // SAFETY: the device is of this list. One that was opened outlives the list.
-        created("ibv_open_device", unsafe { ffi::ibv_open_device(device) }).map(Context)
+        let raw = created("ibv_open_device", unsafe { ffi::ibv_open_device(device) })?;
+        // SAFETY: the context has just been opened.
+        Ok(unsafe { Context::new(raw) })
     }
 }
 

@@ -92,6 +92,7 @@ impl VerbsQueuePair {
         };
         ffi::ibv_qp_attr {
             port_num: config.port,
+            pkey_index: route.pkey_index,
             // What a peer may really do is decided per region.
             qp_access_flags: (Flags::IBV_ACCESS_REMOTE_READ | Flags::IBV_ACCESS_REMOTE_WRITE).0,
             path_mtu: (route.mtu / 128).ilog2(),
