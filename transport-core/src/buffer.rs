@@ -77,6 +77,20 @@ impl Buffer {
         })
     }
 
+    /// A second buffer of the same bytes, which keeps `owner`.
+    ///
+    /// # Safety
+    ///
+    /// `owner` must keep this buffer from being changed or dropped, and nothing may write through
+    /// the new one.
+    pub(crate) unsafe fn alias(&self, owner: Arc<dyn Send + Sync>) -> Self {
+        Self {
+            region: self.region.clone(),
+            guard: Some(owner),
+            ..*self
+        }
+    }
+
     /// A new region of `len` zeroed bytes of host memory, not yet registered.
     pub fn allocate(len: usize, access: Access) -> Result<Self> {
         Ok(Self::new(Memory::allocate(len)?, access))

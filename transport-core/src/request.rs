@@ -1,4 +1,4 @@
-use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, atomic::AtomicUsize};
 
 use smallvec::{SmallVec, smallvec};
 
@@ -20,6 +20,8 @@ pub struct Request {
     len: usize,
     /// It was made from page lists of different lengths.
     is_lopsided: bool,
+    /// Its buffers are aliases of ones that others read too, so it never gives them up.
+    is_shared: bool,
     /// The transport that last had it.
     pub(crate) protocol: Option<Protocol>,
     pub(crate) progress: Progress,
@@ -62,6 +64,21 @@ impl Request {
         Self::from_parts(operation, buffers.into(), spans, len)
     }
 
+    /// Writes the given parts of `source`, which other such requests may write at the same time.
+    ///
+    /// The request counts as a reference to `source` until it is dropped, and gives no buffers back.
+    #[allow(unsafe_code, reason = "only a request can keep an alias read-only")]
+    pub fn write_shared(source: &Arc<Buffers>, spans: impl IntoIterator<Item = Span>) -> Self {
+        // SAFETY: nothing changes what an `Arc` shares. A write only reads its buffers, and a
+        // shared request lends them out by `&` alone.
+        let alias = |buffer: &Buffer| unsafe { buffer.alias(source.clone()) };
+        let aliases: Buffers = source.iter().map(alias).collect();
+        Self {
+            is_shared: true,
+            ..Self::with_spans(Operation::Write, aliases, spans)
+        }
+    }
+
     /// Moves pages of `page_len` bytes, with one result for them all. Page `local_pages[n]` of
     /// `buffers` pairs with page `remote_pages[n]` of the peer's memory from `remote` on.
     ///
@@ -101,6 +118,7 @@ impl Request {
             spans,
             len,
             is_lopsided: false,
+            is_shared: false,
             protocol: None,
             progress: Progress::default(),
         }
@@ -116,9 +134,12 @@ impl Request {
         &self.buffers
     }
 
-    /// Gives the buffers back.
+    /// Gives the buffers back, unless they are [shared](Self::write_shared).
     pub fn into_buffers(self) -> Buffers {
-        self.buffers
+        match self.is_shared {
+            true => Buffers::default(),
+            false => self.buffers,
+        }
     }
 
     /// The local side of a request that was made of one buffer.
@@ -133,7 +154,7 @@ impl Request {
 
     /// Gives that one [`buffer`](Self::buffer) back.
     pub fn into_buffer(self) -> Buffer {
-        self.buffers.into_single().expect(NOT_ONE_BUFFER)
+        self.into_buffers().into_single().expect(NOT_ONE_BUFFER)
     }
 
     /// The parts to move, in order.
@@ -239,7 +260,7 @@ impl Outcome {
 
     /// Gives the buffers back, whatever the result.
     pub fn into_buffers(self) -> Buffers {
-        self.0.buffers
+        self.0.into_buffers()
     }
 
     /// The request's one [`buffer`](Request::buffer).
@@ -261,5 +282,26 @@ impl Outcome {
     /// Gives the request back, to be submitted again.
     pub fn into_request(self) -> Request {
         self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Access;
+
+    #[test]
+    fn shared_buffers_are_out_of_reach_until_their_last_request_is_gone() {
+        let mut buffer = Buffer::allocate(4, Access::Local).unwrap();
+        buffer.copy_in(0, b"abcd").unwrap();
+        let mut source = Arc::new(Buffers::from([buffer.split_to(1), buffer]));
+        let [first, second] =
+            [0, 8].map(|at| Request::write_shared(&source, [Span::new(0, at, 4)]));
+        assert_eq!(second.buffers()[1].bytes().unwrap(), b"bcd");
+
+        assert!(Outcome(first).into_buffers().is_empty());
+        assert!(Arc::get_mut(&mut source).is_none());
+        assert!(second.into_buffers().is_empty());
+        assert_eq!(Arc::into_inner(source).unwrap().total_len(), 4);
     }
 }

@@ -16,8 +16,7 @@ use super::faults::{is_donors_fault, is_fence, is_local_fault, is_stall};
 use super::parts::{self, Parts};
 use super::replies;
 use super::round::{
-    Action, HoldTiming, PlacementRef, Transfer, TransferRound, Unhealthy, UnhealthyDonors,
-    donor_is_down,
+    Action, HoldTiming, Transfer, TransferRound, Unhealthy, UnhealthyDonors, donor_is_down,
 };
 use crate::{Error, PutOptions, Result, Stored};
 
@@ -39,12 +38,8 @@ pub struct Put {
     open: Vec<usize>,
     later: Parts,
     round: TransferRound,
-    /// How many copies of each value this round has started on. A transfer owns its buffers, so the
-    /// copies of one value go one after another.
-    copies: usize,
-    /// The placements of this round that were not written, and its sites that fell silent.
+    /// The placements of this round that were not written.
     failed: Vec<Id>,
-    silent: Vec<u32>,
     /// The rounds since a key was last settled, and when that was.
     idle_rounds: u32,
     progressed_at: Duration,
@@ -54,6 +49,7 @@ pub struct Put {
 enum Phase {
     /// The next round is due at this time.
     Pausing(Duration),
+    Reserved,
     Writing,
     Committing,
     Finished,
@@ -78,9 +74,7 @@ impl Put {
             open: later.next().unwrap_or_default(),
             later,
             round: TransferRound::default(),
-            copies: 0,
             failed: Vec::new(),
-            silent: Vec::new(),
             idle_rounds: 0,
             progressed_at: now,
             states,
@@ -103,9 +97,9 @@ impl Put {
             Phase::Pausing(_) if self.open.is_empty() => Action::Finish,
             Phase::Pausing(until) if now < until => Action::Wait(until),
             Phase::Pausing(_) => Action::Call(Call::PutStart(self.reservation(unhealthy()))),
+            Phase::Reserved => Action::Transfer,
             Phase::Writing | Phase::Committing => match self.round.poll_action(now) {
                 Some(action) => action,
-                None if self.has_more_copies() => Action::Transfer,
                 None => {
                     self.phase = Phase::Committing;
                     Action::Call(Call::PutEnd(PutEnd {
@@ -124,7 +118,7 @@ impl Put {
             _ => reply.and_then(|(reply, hold)| self.reserve(reply, hold)),
         };
         match is_writing {
-            Ok(true) => self.phase = Phase::Writing,
+            Ok(true) => self.phase = Phase::Reserved,
             Ok(false) | Err(Error::Lapsed) => self.end_round(now),
             Err(error) => self.fail(&error),
         }
@@ -135,59 +129,52 @@ impl Put {
         &self.round.located.sites
     }
 
-    /// The writes to start: the next copy of each value.
+    /// The writes to start: every copy of every value, with those of one value side by side.
     pub fn poll_transfers(&mut self, unhealthy: &UnhealthyDonors) -> Vec<Transfer<'_>> {
         let located = &self.round.located;
         let mut writes = Vec::with_capacity(self.open.len());
-        for (&key, object) in self.open.iter().zip(&located.objects) {
-            let (state, Some(placement)) =
-                (&mut self.states[key], object.placements.get(self.copies))
-            else {
-                continue;
-            };
-            let site = &located.sites[placement.site as usize];
-            if unhealthy.get(&site.donor) == Some(&Unhealthy::Down) {
-                (state.has_failed, state.last_failure) =
-                    (true, Some(donor_is_down(site, self.timeout)));
-                self.failed.push(placement.id);
-            } else if state.can_write(object.len) && !self.silent.contains(&placement.site) {
-                state.placement = placement.into();
-                writes.push(Transfer {
-                    key,
-                    object,
-                    placement,
-                    token: located.token,
-                });
-            } else {
-                self.failed.push(placement.id);
+        for (nth, (&key, object)) in self.open.iter().zip(&located.objects).enumerate() {
+            let state = &mut self.states[key];
+            state.nth = nth;
+            for placement in &object.placements {
+                let site = &located.sites[placement.site as usize];
+                if unhealthy.get(&site.donor) == Some(&Unhealthy::Down) {
+                    (state.has_failed, state.last_failure) =
+                        (true, Some(donor_is_down(site, self.timeout)));
+                    self.failed.push(placement.id);
+                } else {
+                    writes.push(Transfer {
+                        key,
+                        object,
+                        placement,
+                        token: located.token,
+                    });
+                }
             }
         }
-        self.copies += 1;
-        self.round.in_flight = writes.len();
+        (self.phase, self.round.in_flight) = (Phase::Writing, writes.len());
         writes
     }
 
-    /// Takes the end of the write of the key at this position.
+    /// Takes the end of the write of the key at this position, to the site at this one.
     pub fn handle_transfer(
         &mut self,
         now: Duration,
         key: usize,
+        site: u32,
         result: transport_core::Result<Protocol>,
     ) {
         let state = &mut self.states[key];
-        let PlacementRef { id, site } = state.placement;
         let has_time = now - self.progressed_at < self.timeout;
         self.round.handle_transfer(site, &result, has_time);
         let error = match result {
             Ok(protocol) => return state.written.get_or_insert((protocol, 0)).1 += 1,
             Err(error) => error,
         };
-        self.failed.push(id);
+        let copies = self.round.located.objects[state.nth].placements.iter();
+        (self.failed).extend(copies.filter(|it| it.site == site).map(|it| it.id));
         if is_local_fault(&error) {
             return state.result = Some(Err(error.into()));
-        }
-        if is_stall(&error) && !self.silent.contains(&site) {
-            self.silent.push(site);
         }
         // A donor that turns the next token away too may be shut to this master for good, and it
         // stays the emptiest, so the master would go on choosing it.
@@ -251,14 +238,8 @@ impl Put {
         if has_reserved && located.token.is_none() {
             return Err(Error::unexpected_reply());
         }
-        (self.round, self.copies) = (TransferRound::new(located, hold), 0);
-        self.silent.clear();
+        self.round = TransferRound::new(located, hold);
         Ok(has_reserved)
-    }
-
-    fn has_more_copies(&self) -> bool {
-        let mut objects = self.round.located.objects.iter();
-        objects.any(|it| it.placements.len() > self.copies)
     }
 
     fn commit(&mut self, reply: Result<Reply>) -> Result<()> {
@@ -306,8 +287,8 @@ struct KeyState {
     result: Option<Result<Stored>>,
     /// The pin and group of the value that it replaces, which may not last until the final round.
     inherited: Option<Box<PinAndGroup>>,
-    /// What was last written, or is being written.
-    placement: PlacementRef,
+    /// Its position among the keys of this round.
+    nth: usize,
     /// The transport and the number of the copies written in this round.
     written: Option<(Protocol, u32)>,
     last_failure: Option<Error>,
@@ -327,11 +308,6 @@ impl KeyState {
         }
     }
 
-    /// Whether the value is worth writing to a placement that was made for `len` bytes.
-    fn can_write(&self, len: u64) -> bool {
-        self.result.is_none() && len == self.len as u64
-    }
-
     fn end_round(&mut self, is_stored: bool) {
         self.retry_count += u32::from(mem::take(&mut self.has_failed));
         if let Some((protocol, replicas)) = self.written.take().filter(|_| is_stored) {
@@ -344,10 +320,91 @@ impl KeyState {
 
 #[cfg(test)]
 mod tests {
-    use store_protocol::Located;
     use store_protocol::limits::MAX_BATCH_KEYS;
+    use store_protocol::{Extent, Located, Object, Placement};
 
     use super::*;
+
+    const NOW: Duration = Duration::ZERO;
+
+    fn id(serial: u32) -> Id {
+        let serial = serial.into();
+        Id { epoch: 1, serial }
+    }
+
+    /// The answer to a put of one byte, whose copy on each site has that site's number.
+    fn reservation(sites: u32) -> Located {
+        let place = |site| Placement {
+            id: id(site),
+            site,
+            extents: [Extent { addr: 0, len: 1 }].into(),
+        };
+        let object = Object {
+            len: 1,
+            placements: (0..sites).map(place).collect(),
+            ..Status::Done.into()
+        };
+        Located {
+            objects: [object].into_iter().collect(),
+            sites: vec![Site::default(); sites as usize],
+            token: Some(id(99)),
+            ..Located::default()
+        }
+    }
+
+    fn poll(put: &mut Put) -> Action {
+        put.poll_action(NOW, UnhealthyDonors::new)
+    }
+
+    fn answer(put: &mut Put, reply: Reply) {
+        let hold = HoldTiming::new(NOW, 1, &Default::default());
+        put.handle_reply(NOW, Ok((reply, hold)));
+    }
+
+    /// A put that has started its writes under `located`, and the sites that they go to.
+    fn writing(located: Located) -> (Put, Vec<u32>) {
+        let (keys, timeout) = (["key"].into_iter().collect(), Duration::from_secs(1));
+        let mut put = Put::new(NOW, keys, [Ok(1)], &PutOptions::default(), timeout);
+        assert!(matches!(poll(&mut put), Action::Call(Call::PutStart(_))));
+        answer(&mut put, Reply::Located(located));
+        assert!(matches!(poll(&mut put), Action::Transfer));
+        let writes = put.poll_transfers(&UnhealthyDonors::new());
+        let sites = writes.iter().map(|it| it.placement.site).collect();
+        (put, sites)
+    }
+
+    fn done() -> Reply {
+        Reply::Statuses([Status::Done].into_iter().collect())
+    }
+
+    fn fenced() -> transport_core::Result<Protocol> {
+        Err(transport_core::Error::Fenced { peer: "b".into() })
+    }
+
+    fn replicas_written(mut put: Put) -> u32 {
+        assert!(matches!(poll(&mut put), Action::Finish));
+        match put.into_results().next() {
+            Some(Ok(Stored::Written { replicas, .. })) => replicas,
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn all_copies_start_before_any_has_ended_and_each_has_its_own_result() {
+        let (mut put, sites) = writing(reservation(3));
+        assert_eq!(sites, [0, 1, 2]);
+        for (site, result) in [
+            (2, Ok(Protocol::Tcp)),
+            (1, fenced()),
+            (0, Ok(Protocol::Tcp)),
+        ] {
+            assert!(matches!(poll(&mut put), Action::Wait(_)));
+            put.handle_transfer(NOW, 0, site, result);
+        }
+        assert!(matches!(poll(&mut put), Action::Call(Call::PutEnd(end)) if end.failed == [id(1)]));
+        answer(&mut put, done());
+        assert_eq!(replicas_written(put), 2);
+    }
 
     #[test]
     fn a_key_that_stays_busy_does_not_fail_the_later_parts() {

@@ -28,6 +28,8 @@ pub(crate) type Transfers = FuturesUnordered<BoxFuture<'static, DonorResults>>;
 
 /// The finished transfers with one donor.
 pub(crate) struct DonorResults {
+    /// The position of its route.
+    pub(crate) site: u32,
     keys: Vec<usize>,
     /// If they were given up, the error is the reason.
     outcomes: Result<(Vec<Outcome>, Option<Error>), Unsubmitted>,
@@ -49,7 +51,20 @@ impl<'a> TransferPlan<'a> {
     /// Adds the whole value and the front of `buffers`, which must be as long.
     pub(crate) fn add(&mut self, transfer: Transfer<'_>, buffers: Buffers) {
         let (extents, len) = (&transfer.placement.extents, transfer.object.len as usize);
-        self.push(transfer, buffers, spans(extents, 0, 0, len));
+        let spans = spans(extents, 0, 0, len);
+        self.push(
+            transfer,
+            Request::with_spans(self.operation, buffers, spans),
+        );
+    }
+
+    /// Adds a write of the whole value from `source`, which its other copies are written from too.
+    pub(crate) fn add_shared(&mut self, transfer: Transfer<'_>, source: &Arc<Buffers>) {
+        let (extents, len) = (&transfer.placement.extents, transfer.object.len as usize);
+        self.push(
+            transfer,
+            Request::write_shared(source, spans(extents, 0, 0, len)),
+        );
     }
 
     /// Adds each buffer whole, paired with the bytes of the value from its offset on. Those must
@@ -65,36 +80,37 @@ impl<'a> TransferPlan<'a> {
             all.extend(spans(extents, start, offset, buffer.len()));
             start += buffer.len();
         }
-        self.push(transfer, buffers, all);
+        self.push(transfer, Request::with_spans(self.operation, buffers, all));
     }
 
-    fn push(
-        &mut self,
-        transfer: Transfer<'_>,
-        buffers: Buffers,
-        spans: impl IntoIterator<Item = Span>,
-    ) {
+    fn push(&mut self, transfer: Transfer<'_>, request: Request) {
         let (keys, requests) = &mut self.batches[transfer.placement.site as usize];
         keys.push(transfer.key);
-        requests.push(Request::with_spans(self.operation, buffers, spans));
+        requests.push(request);
         self.token = transfer.token;
     }
 
     /// Starts the transfers. Those with a donor that is silent for `stall_timeout` are given up.
     pub(crate) fn submit(self, runtime: &Handle, stall_timeout: Duration) -> Transfers {
-        let batches = self.routes.iter().zip(self.batches);
+        let batches = (0..).zip(self.routes).zip(self.batches);
         let batches = batches.filter(|(_, (keys, _))| !keys.is_empty());
-        let batches = batches.map(|(route, (keys, requests))| -> BoxFuture<'static, _> {
-            let submitted = submit(runtime, route, self.token, requests, stall_timeout);
-            let route = route.clone();
-            Box::pin(async move {
-                let outcomes = match submitted.await {
-                    Ok(transfer) => Ok(watch(transfer, &route, stall_timeout).await),
-                    Err(unsubmitted) => Err(unsubmitted),
-                };
-                DonorResults { keys, outcomes }
-            })
-        });
+        let batches = batches.map(
+            |((site, route), (keys, requests))| -> BoxFuture<'static, _> {
+                let submitted = submit(runtime, route, self.token, requests, stall_timeout);
+                let route = route.clone();
+                Box::pin(async move {
+                    let outcomes = match submitted.await {
+                        Ok(transfer) => Ok(watch(transfer, &route, stall_timeout).await),
+                        Err(unsubmitted) => Err(unsubmitted),
+                    };
+                    DonorResults {
+                        site,
+                        keys,
+                        outcomes,
+                    }
+                })
+            },
+        );
         batches.collect()
     }
 }

@@ -44,26 +44,39 @@ pub(crate) async fn run(
 
 /// A value's buffers are empty while a transfer has them.
 async fn drive(put: &mut Put, mut driver: Driver, values: &mut [Buffers]) {
+    // The values that have several copies, each with the position of its key.
+    let mut shared = Vec::<(usize, Arc<Buffers>)>::new();
     loop {
         match put.poll_action(driver.now(), || driver.client.routes.unhealthy()) {
             Action::Call(call) => {
+                for (key, value) in shared.drain(..) {
+                    values[key] = Arc::into_inner(value).unwrap_or_default();
+                }
                 let reply = driver.call(call).await;
                 put.handle_reply(driver.now(), reply);
             }
             Action::Transfer => {
                 driver.routes = driver.client.routes.to(put.sites());
                 let mut plan = TransferPlan::new(Operation::Write, &driver.routes);
-                for write in put.poll_transfers(&driver.client.routes.unhealthy()) {
-                    plan.add(write, mem::take(&mut values[write.key]));
+                let writes = put.poll_transfers(&driver.client.routes.unhealthy());
+                for copies in writes.chunk_by(|a, b| a.key == b.key) {
+                    let (key, value) = (copies[0].key, mem::take(&mut values[copies[0].key]));
+                    if let &[write] = copies {
+                        plan.add(write, value);
+                    } else {
+                        let value = Arc::new(value);
+                        copies.iter().for_each(|&it| plan.add_shared(it, &value));
+                        shared.push((key, value));
+                    }
                 }
                 driver.transfers = driver.submit(plan);
             }
             Action::Wait(until) => {
                 if let Some(results) = driver.wait(until).await {
-                    let now = driver.now();
+                    let (now, site) = (driver.now(), results.site);
                     results.for_each(|key, buffers, result| {
                         values[key] = buffers;
-                        put.handle_transfer(now, key, result);
+                        put.handle_transfer(now, key, site, result);
                     });
                 }
             }

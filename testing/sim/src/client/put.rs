@@ -5,7 +5,7 @@ use std::time::Duration;
 use store_client::simulation::{self as core, Action};
 use store_client::{PutOptions, Stored};
 
-use super::{Cue, Progress, TIMEOUT, Task, check_error};
+use super::{Cue, Progress, TIMEOUT, Task, check_error, engine_of};
 use crate::engine::Motion;
 use crate::keys::{self, Key};
 use crate::world::World;
@@ -42,7 +42,10 @@ impl World {
             Cue::Go => {}
             Cue::Reply(reply) => core.handle_reply(self.now, reply),
             Cue::Ended(write, key) => {
-                core.handle_transfer(self.now, key, self.engines.result_of(write))
+                let engine = self.engines.transfers[write].engine;
+                let site = core.sites().iter().position(|it| engine_of(it) == engine);
+                let site = site.expect("a write goes to a site") as u32;
+                core.handle_transfer(self.now, key, site, self.engines.result_of(write));
             }
         }
         loop {

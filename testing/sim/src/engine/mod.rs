@@ -47,7 +47,7 @@ pub(crate) struct Engine {
 
 pub(crate) struct Transfer {
     pub(crate) placement: Id,
-    engine: usize,
+    pub(crate) engine: usize,
     incarnation: u64,
     places: Vec<usize>,
     motion: Motion,
