@@ -103,7 +103,7 @@ impl Adopter {
         let Some((disk, contents)) = opened.map_err(Error::disk(subfolder))? else {
             return Ok(None);
         };
-        let Some(longest) = contents.copies.iter().map(|it| it.len as usize).max() else {
+        let Some(longest) = contents.manifest.copies().map(|it| it.len as usize).max() else {
             disk.delete().await.map_err(Error::disk(subfolder))?;
             return Ok(None);
         };

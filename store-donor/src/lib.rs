@@ -32,6 +32,7 @@ mod leaving;
 mod memory;
 pub mod mooncake;
 mod mounts;
+mod packed;
 mod service;
 mod succession;
 

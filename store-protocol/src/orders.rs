@@ -257,7 +257,7 @@ pub struct Commit {
     /// Whether the extents are the disk's.
     #[prost(bool, tag = "8")]
     pub is_on_disk: bool,
-    /// The key of any other tenant. Boxed, since a donor keeps a commit for each copy.
+    /// The key of any other tenant. Boxed, since most commits have none.
     #[prost(message, optional, boxed, tag = "9")]
     pub tenant_key: Option<Box<TenantKey>>,
 }

@@ -2,20 +2,20 @@
 
 mod export;
 
-use std::collections::BTreeMap;
-use std::ops::Bound;
 use std::time::Duration;
 
 use store_protocol::{Commit, Extent, Id, ManifestPage, Pinning, micros};
+
+use crate::packed::PackedMap;
 
 /// A page ends after this many copies or about this many bytes, so that it holds up no master.
 const PAGE_COPIES: usize = 2048;
 const PAGE_BYTES: usize = 1 << 20;
 
 #[derive(Debug, Default)]
-pub(crate) struct Manifest {
+pub struct Manifest {
     /// Here a soft pin's time is its end on the donor's clock.
-    copies: BTreeMap<Id, Commit>,
+    copies: PackedMap<Commit>,
     bytes: u64,
     export: Option<export::ExportCursor>,
 }
@@ -32,39 +32,35 @@ pub struct DonorUsage {
 
 impl Manifest {
     pub(crate) fn commit(&mut self, mut copy: Commit, now: Duration) {
-        // A decoded key shares its frame's buffer, and would keep all of that alive.
-        copy.key = copy.key.to_vec().into();
-        copy.extents.shrink_to_fit();
         if let Some(left) = soft_pin_of(&mut copy) {
             *left = left.saturating_add(micros(now));
         }
         self.note_change(copy.placement);
         self.bytes = self.bytes.wrapping_add(copy.len);
-        if let Some(earlier) = self.copies.insert(copy.placement, copy) {
+        if let Some(earlier) = self.copies.insert(copy.placement, &copy) {
             self.bytes = self.bytes.wrapping_sub(earlier.len);
         }
     }
 
     pub(crate) fn forget(&mut self, placement: Id) -> Option<Commit> {
-        let copy = self.copies.remove(&placement)?;
+        let copy = self.copies.remove(placement)?;
         self.note_change(placement);
         self.bytes = self.bytes.wrapping_sub(copy.len);
         Some(copy)
     }
 
-    pub(crate) fn get(&self, placement: Id) -> Option<&Commit> {
-        self.copies.get(&placement)
+    pub(crate) fn get(&self, placement: Id) -> Option<Commit> {
+        self.copies.get(placement)
     }
 
-    pub(crate) fn copies(&self) -> impl Iterator<Item = &Commit> {
-        self.copies.values()
+    pub(crate) fn copies(&self) -> impl Iterator<Item = Commit> {
+        self.copies.iter().map(|(_, copy)| copy)
     }
 
     /// The copies that follow `last`, or the first ones.
     pub(crate) fn page_after(&self, last: Option<Id>, now: Duration) -> ManifestPage {
-        let start = last.map_or(Bound::Unbounded, Bound::Excluded);
         let (mut page, mut bytes) = (ManifestPage::default(), 0);
-        for (_, copy) in self.copies.range((start, Bound::Unbounded)) {
+        for (_, copy) in self.copies.iter_after(last) {
             if page.copies.len() == PAGE_COPIES || bytes >= PAGE_BYTES {
                 return page;
             }
@@ -82,14 +78,22 @@ impl Manifest {
     }
 }
 
+impl FromIterator<Commit> for Manifest {
+    fn from_iter<I: IntoIterator<Item = Commit>>(copies: I) -> Self {
+        let mut manifest = Self::default();
+        (copies.into_iter()).for_each(|copy| manifest.commit(copy, Duration::ZERO));
+        manifest
+    }
+}
+
 /// Returns about how many bytes the page has grown by.
-fn add_to(page: &mut ManifestPage, copy: &Commit, now: Duration) -> usize {
-    let mut listed = copy.clone();
-    if let Some(end) = soft_pin_of(&mut listed) {
+fn add_to(page: &mut ManifestPage, mut copy: Commit, now: Duration) -> usize {
+    if let Some(end) = soft_pin_of(&mut copy) {
         *end = end.saturating_sub(micros(now));
     }
-    page.copies.push(listed);
-    copy.name_bytes() + copy.extents.len() * size_of::<Extent>()
+    let bytes = copy.name_bytes() + copy.extents.len() * size_of::<Extent>();
+    page.copies.push(copy);
+    bytes
 }
 
 fn soft_pin_of(copy: &mut Commit) -> Option<&mut u64> {
@@ -112,8 +116,7 @@ mod tests {
 
     #[test]
     fn pages_list_each_copy_once_while_others_are_forgotten() {
-        let mut manifest = Manifest::default();
-        (0..5000).for_each(|serial| manifest.commit(copy(serial), Duration::ZERO));
+        let mut manifest: Manifest = (0..5000).map(copy).collect();
         let mut listed = Vec::new();
         loop {
             let page = manifest.page_after(listed.last().copied(), Duration::ZERO);

@@ -43,8 +43,8 @@ pub struct DiskContents {
     pub donor: u64,
     /// How often the disk has been opened, this time included.
     pub start_count: u64,
-    pub copies: Vec<Commit>,
-    /// Whether they come from a closed folder of format 1, and no master has accepted them yet.
+    pub manifest: Manifest,
+    /// Whether its copies come from a closed folder of format 1, and no master has accepted them yet.
     pub is_migrated: bool,
 }
 
@@ -86,22 +86,23 @@ pub enum BadOrders {
 
 impl Core {
     pub fn from_disk(contents: DiskContents) -> Self {
-        let mut core = Self {
+        let (mut put_epoch, mut seen_epoch) = (0, 0);
+        for copy in contents.manifest.copies() {
+            put_epoch = copy.version.epoch.max(put_epoch);
+            seen_epoch = copy.placement.epoch.max(seen_epoch);
+        }
+        Self {
+            manifest: contents.manifest,
             start_count: contents.start_count,
             is_migrated: contents.is_migrated,
+            // A master may order a spill before it has saved a roster, but takes no put.
+            witness: Witness::knowing(Id {
+                epoch: put_epoch,
+                serial: 0,
+            }),
+            seen_epoch,
             ..Self::default()
-        };
-        // A master may order a spill before it has saved a roster, but takes no put.
-        let epoch = contents.copies.iter().map(|it| it.version.epoch).max();
-        core.witness = Witness::knowing(Id {
-            epoch: epoch.unwrap_or(0),
-            serial: 0,
-        });
-        for copy in contents.copies {
-            core.seen_epoch = core.seen_epoch.max(copy.placement.epoch);
-            core.manifest.commit(copy, Duration::ZERO);
         }
-        core
     }
 
     /// Notes that a master has found the manifest to agree with its index.
@@ -214,12 +215,12 @@ impl Core {
         let (mut spills, mut unwritten) = (Vec::new(), Vec::new());
         for Spill { source, copy } in ordered {
             let is_fit =
-                |it: &&Commit| !it.is_on_disk && (it.version, it.len) == (copy.version, copy.len);
+                |it: &Commit| !it.is_on_disk && (it.version, it.len) == (copy.version, copy.len);
             match self.manifest.get(source).filter(is_fit) {
                 _ if self.manifest.get(copy.placement).is_some() => {}
                 None => unwritten.push(copy),
                 Some(source) => {
-                    let from = source.extents.clone();
+                    let from = source.extents;
                     self.manifest.commit(copy.clone(), now);
                     spills.push(PendingSpill { copy, from });
                 }
@@ -247,7 +248,7 @@ impl Core {
     }
 
     /// Oldest first.
-    pub(crate) fn copies(&self) -> impl Iterator<Item = &Commit> {
+    pub(crate) fn copies(&self) -> impl Iterator<Item = Commit> {
         self.manifest.copies()
     }
 
@@ -326,7 +327,7 @@ mod tests {
             ..Commit::default()
         };
         let mut core = Core::from_disk(DiskContents {
-            copies: vec![spilled_by_a_later_master],
+            manifest: Manifest::from_iter([spilled_by_a_later_master]),
             ..DiskContents::default()
         });
         let join = core.join(START, Join::default());

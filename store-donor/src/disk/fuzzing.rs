@@ -46,9 +46,7 @@ pub fn read_journal(pieces: &[(&[u8], &[u8])], junk_at_end: &[u8]) {
         assert!(rest.any(|it| *it == record));
     }
 
-    let mut manifest = Manifest::default();
-    let copies = found.into_iter().map(|it| it.copy);
-    copies.for_each(|copy| manifest.commit(copy, Duration::ZERO));
+    let manifest: Manifest = found.into_iter().map(|it| it.copy).collect();
     let page = manifest.page_after(None, Duration::ZERO);
     assert!(!page.is_last || page.copies.len() == manifest.usage().copies);
 }

@@ -1,7 +1,6 @@
 //! What a journal lists, read in such a way that reading it again costs little more than its changes.
 
 use std::cmp::Reverse;
-use std::collections::HashMap;
 use std::ops::Range;
 use std::{io, mem};
 
@@ -9,8 +8,9 @@ use store_protocol::{Commit, Id};
 
 use super::file::DiskFile;
 use super::ranges::{RangeSet, range_of};
-use super::record::{Record, intact_records};
-use super::shared::CopyState;
+use super::record::{decode_intact, intact_records};
+use super::shared::WrittenCopy;
+use crate::packed::PackedMap;
 
 #[derive(Default)]
 pub(super) struct JournalIndex {
@@ -18,21 +18,22 @@ pub(super) struct JournalIndex {
     pub(super) bytes: Vec<u8>,
     /// The place of each record, in the order of the file.
     pub(super) in_order: Vec<(Id, Range<u64>)>,
-    pub(super) places: HashMap<Id, Range<u64>>,
-    pub(super) copies: HashMap<Id, CopyState>,
+    pub(super) places: PackedMap<Range<u64>>,
+    pub(super) copies: PackedMap<WrittenCopy>,
     /// The space that the copies take in the data file.
     pub(super) used: RangeSet,
 }
 
 impl JournalIndex {
-    /// Reads the journal as it is now, and returns the copies that are new. Those that do not lie
+    /// Reads the journal as it is now, and hands over the copies that are new. Those that do not lie
     /// below `capacity` are left out.
     pub(super) fn update(
         &mut self,
         journal: &dyn DiskFile,
         donor: u64,
         capacity: u64,
-    ) -> io::Result<Vec<Commit>> {
+        mut take_new: impl FnMut(Commit),
+    ) -> io::Result<()> {
         let mut bytes = vec![0; journal.len()? as usize];
         journal.read(&mut bytes, 0)?;
         let before = mem::replace(&mut self.bytes, bytes);
@@ -40,26 +41,24 @@ impl JournalIndex {
 
         let mut found = self.records_between(donor);
         // A power cut may keep a record and lose the forget of the copy whose space that took.
-        found.sort_unstable_by_key(|(it, _)| Reverse(it.copy.placement));
-        self.places.reserve(found.len());
-        self.copies.reserve(found.len());
-        let mut new = Vec::with_capacity(found.len());
-        for (Record { copy, checksum }, place) in found {
-            let ranges = || copy.extents.iter().map(range_of);
-            if !self.places.contains_key(&copy.placement)
+        found.sort_unstable_by_key(|&(placement, _)| Reverse(placement));
+        for (placement, place) in found {
+            // Decoded anew, since all of them at once would take several times the index's memory.
+            let record = decode_intact(&self.bytes[place.start as usize..place.end as usize]);
+            let ranges = || record.copy.extents.iter().map(range_of);
+            if self.places.get(placement).is_none()
                 && ranges().all(|it| it.end <= capacity && !self.used.overlaps(&it))
             {
                 ranges().for_each(|it| self.used.insert(it));
-                let extents = copy.extents.as_slice().into();
-                (self.copies).insert(copy.placement, CopyState::Written { checksum, extents });
-                self.places.insert(copy.placement, place.clone());
-                self.in_order.push((copy.placement, place));
-                new.push(copy);
+                self.copies.insert(placement, &(&record).into());
+                self.places.insert(placement, &place);
+                self.in_order.push((placement, place));
+                take_new(record.copy);
             }
         }
         // This sort passes over the part that is in order.
         self.in_order.sort_by_key(|(_, place)| place.start);
-        Ok(new)
+        Ok(())
     }
 
     fn drop_changed_since(&mut self, before: &[u8]) {
@@ -68,18 +67,23 @@ impl JournalIndex {
             self.bytes.get(place.clone()) != before.get(place)
         };
         for (placement, _) in self.in_order.extract_if(.., has_changed) {
-            self.places.remove(&placement);
-            if let Some(CopyState::Written { extents, .. }) = self.copies.remove(&placement) {
+            self.places.remove(placement);
+            if let Some(WrittenCopy { extents, .. }) = self.copies.remove(placement) {
                 extents.iter().for_each(|it| self.used.remove(range_of(it)));
             }
         }
     }
 
-    /// The records between those that are listed.
-    fn records_between(&self, donor: u64) -> Vec<(Record, Range<u64>)> {
+    /// The placements and places of the records between those that are listed.
+    fn records_between(&self, donor: u64) -> Vec<(Id, Range<u64>)> {
         let records_in = |Range { start, end }: Range<u64>| {
             let records = intact_records(donor, &self.bytes[start as usize..end as usize]);
-            records.map(move |(record, place)| (record, start + place.start..start + place.end))
+            records.map(move |(record, place)| {
+                (
+                    record.copy.placement,
+                    start + place.start..start + place.end,
+                )
+            })
         };
         self.gaps().flat_map(records_in).collect()
     }
@@ -97,7 +101,7 @@ impl JournalIndex {
 
 #[cfg(test)]
 mod tests {
-    use std::collections::BTreeSet;
+    use std::collections::{BTreeSet, HashMap};
     use std::sync::Arc;
 
     use proptest::collection::vec;
@@ -105,6 +109,7 @@ mod tests {
     use store_protocol::Extent;
 
     use super::super::journal::Journal;
+    use super::super::record::Record;
     use super::*;
 
     const DONOR: u64 = 7;
@@ -132,10 +137,11 @@ mod tests {
                     }
                 }
                 let mut fresh = JournalIndex::default();
-                fresh.update(&*file, DONOR, BLOCKS).unwrap();
-                updated.update(&*file, DONOR, BLOCKS).unwrap();
-                prop_assert_eq!(BTreeSet::from_iter(updated.copies.keys()), owners.values().collect());
-                prop_assert_eq!((&updated.in_order, &updated.places), (&fresh.in_order, &fresh.places));
+                fresh.update(&*file, DONOR, BLOCKS, drop).unwrap();
+                updated.update(&*file, DONOR, BLOCKS, drop).unwrap();
+                prop_assert_eq!(BTreeSet::from_iter(updated.copies.iter().map(|(id, _)| id)), owners.values().copied().collect());
+                prop_assert_eq!(&updated.in_order, &fresh.in_order);
+                prop_assert!(updated.places.iter().eq(fresh.places.iter()));
                 prop_assert!(updated.used.starting_from(0).eq(fresh.used.starting_from(0)));
             }
         }

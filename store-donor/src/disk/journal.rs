@@ -4,7 +4,6 @@
 //! with zeros. That needs no space and takes the key along, and no damage can undo it. Later records
 //! fill the gaps, so the file is never rewritten.
 
-use std::collections::HashMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::{io, mem};
@@ -16,6 +15,7 @@ use super::file::DiskFile;
 use super::index::JournalIndex;
 use super::ranges::RangeSet;
 use super::record::{Record, seal};
+use crate::packed::PackedMap;
 
 const LEAST_GROWTH_BYTES: u64 = 16 << 10;
 
@@ -23,7 +23,7 @@ pub(super) struct Journal {
     file: Arc<dyn DiskFile>,
     donor: u64,
     len: u64,
-    places: HashMap<Id, Range<u64>>,
+    places: PackedMap<Range<u64>>,
     gaps: RangeSet,
     gap_bytes: u64,
     /// Where the search for a gap goes on, so that records of one time share pages.
@@ -58,14 +58,14 @@ impl Journal {
         let bytes = seal(self.donor, &record.encode_to_vec());
         let place = self.make_room(bytes.len() as u64)?;
         // A write that fails may have landed, so its place is erased like any other.
-        self.places.insert(record.copy.placement, place.clone());
+        self.places.insert(record.copy.placement, &place);
         self.file.write(&bytes, place.start)
     }
 
     /// Says whether any of them was listed.
     pub(super) fn erase(&mut self, placements: &[Id]) -> io::Result<bool> {
         let mut erased = RangeSet::default();
-        let places = placements.iter().filter_map(|it| self.places.remove(it));
+        let places = placements.iter().filter_map(|&it| self.places.remove(it));
         places.for_each(|it| erased.insert(it));
         for place in erased.starting_from(0) {
             self.file.write_zeros(place.clone())?;

@@ -6,6 +6,8 @@
 mod checksum;
 mod file;
 mod folder;
+#[cfg(test)]
+mod footprint;
 #[cfg(feature = "fuzzing")]
 pub(crate) mod fuzzing;
 mod index;
@@ -48,11 +50,12 @@ use self::journal_writer::{JournalJob, JournalWriter};
 pub(crate) use self::parent::ParentFolder;
 use self::ranges::RangeSet;
 use self::reader::Readers;
-use self::shared::{CopyState, Shared, SpillBatch, padded_len};
+use self::shared::{BufferedCopy, Copies, Shared, SpillBatch, WrittenCopy, padded_len};
 use self::space::{PoolLimit, Space};
 pub(crate) use self::succession::JournalPreview;
 use self::writer::{Writer, WriterJob};
 use crate::DiskConfig;
+use crate::core::manifest::Manifest;
 use crate::core::{DiskContents, PendingSpill};
 use crate::memory::{LentMemory, ObjectBuffers};
 
@@ -142,7 +145,9 @@ impl Disk {
         // What lies past a smaller offer is for the master to evict, if it may.
         let bytes = space.reserved();
         let (state, folder) = (folder.state(), Arc::new(folder));
-        let copies = index.update(&*journal, state.donor, bytes)?;
+        let mut manifest = Manifest::default();
+        let list = |copy| manifest.commit(without_soft_pin(copy), Duration::ZERO);
+        index.update(&*journal, state.donor, bytes, list)?;
         let journal = Journal::open(journal, state.donor, &mut index)?;
         tracing::info!(folder = ?folder.path(), bytes, copies = index.copies.len(), "opened the disk");
 
@@ -151,12 +156,15 @@ impl Disk {
             offered_bytes: space.offered().into(),
             reserved_bytes: bytes.into(),
             memory_bytes: 0.into(),
-            copies: Mutex::new(index.copies),
+            copies: Mutex::new(Copies {
+                written: index.copies,
+                ..Copies::default()
+            }),
         });
         let contents = DiskContents {
             donor: state.donor,
             start_count: state.start_count,
-            copies: copies.into_iter().map(without_soft_pin).collect(),
+            manifest,
             is_migrated: state.is_migrated,
         };
         let (report, unwritten) = mpsc::unbounded_channel();
@@ -266,20 +274,24 @@ impl Disk {
     /// Forgets copies, without waiting. Call it before a spill that takes their space.
     pub(crate) fn forget(&self, placements: &[Id]) {
         let mut copies = self.shared.copies.lock();
-        let forgotten = placements.iter().filter_map(|it| copies.remove_entry(it));
-        self.record_forgets(forgotten);
+        self.record_forgets(placements.iter().filter_map(|&placement| {
+            // One that is still buffered needs no record: the writer will not list it.
+            copies.buffered.remove(&placement);
+            Some((placement, copies.written.remove(placement)?))
+        }));
     }
 
     /// Forgets every copy, without waiting.
     pub(crate) fn wipe(&self) {
-        let copies = mem::take(&mut *self.shared.copies.lock());
-        if !copies.is_empty() {
+        let Copies { buffered, written } = mem::take(&mut *self.shared.copies.lock());
+        let copies = buffered.len() + written.len();
+        if copies > 0 {
             tracing::warn!(
-                copies = copies.len(),
+                copies,
                 "wiped the disk, since the master cannot tell which of its objects were removed"
             );
         }
-        self.record_forgets(copies.into_iter());
+        self.record_forgets(written.iter());
     }
 
     /// Notes that a master has accepted the contents, which are then no longer
@@ -336,14 +348,11 @@ impl Disk {
             .map_err(io::Error::other)?
     }
 
-    /// A copy that is still buffered needs no record: the writer will not list it.
-    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, CopyState)>) {
+    fn record_forgets(&self, forgotten: impl Iterator<Item = (Id, WrittenCopy)>) {
         let (mut placements, mut space) = (Vec::new(), Vec::new());
-        for (placement, state) in forgotten {
-            if let CopyState::Written { extents, .. } = state {
-                placements.push(placement);
-                space.extend(extents);
-            }
+        for (placement, copy) in forgotten {
+            placements.push(placement);
+            space.extend(copy.extents);
         }
         if !placements.is_empty() {
             // If a thread is gone, every sync fails.
@@ -383,10 +392,11 @@ impl Disk {
             offset += len;
         }
         let batch = Arc::new(batch);
-        let buffered = |(copy, offset): &(Commit, usize)| {
-            (copy.placement, CopyState::Buffered(batch.clone(), *offset))
+        let buffered = |&(ref copy, offset): &(Commit, usize)| {
+            let batch = batch.clone();
+            (copy.placement, BufferedCopy { batch, offset })
         };
-        self.shared.copies.lock().extend(parts.iter().map(buffered));
+        (self.shared.copies.lock().buffered).extend(parts.iter().map(buffered));
         // The writer ends only when it is closed.
         let _ = self.jobs.send(WriterJob::Write { batch, parts });
         unsound

@@ -1,13 +1,18 @@
 //! Sets of a file's bytes.
 
-use std::collections::BTreeMap;
 use std::ops::Range;
 
-use store_protocol::Extent;
+use store_protocol::{Extent, Id};
 
-/// The end of each range by its start. No two of them touch.
+use crate::packed::{Pack, PackedMap, Packer, Unpacker};
+
+/// The end of each range by its start. No two of them touch. They are packed, since a disk that has
+/// lost many copies has about as many ranges as it has left.
 #[derive(Debug, Default)]
-pub(super) struct RangeSet(BTreeMap<u64, u64>);
+pub(super) struct RangeSet(PackedMap<End>);
+
+#[derive(Debug)]
+struct End(u64);
 
 impl RangeSet {
     pub(super) fn insert(&mut self, Range { mut start, mut end }: Range<u64>) {
@@ -17,15 +22,15 @@ impl RangeSet {
         while let Some(other) = self.last_before(end.saturating_add(1))
             && other.end >= start
         {
-            self.0.remove(&other.start);
+            self.0.remove(key(other.start));
             (start, end) = (start.min(other.start), end.max(other.end));
         }
-        self.0.insert(start, end);
+        self.0.insert(key(start), &End(end));
     }
 
     pub(super) fn remove(&mut self, range: Range<u64>) {
         while let Some(other) = self.overlap_with(&range) {
-            self.0.remove(&other.start);
+            self.0.remove(key(other.start));
             self.insert(other.start..range.start);
             self.insert(range.end..other.end);
         }
@@ -36,11 +41,13 @@ impl RangeSet {
     }
 
     pub(super) fn pop_first(&mut self) -> Option<Range<u64>> {
-        self.0.pop_first().map(|(start, end)| start..end)
+        let first = self.starting_from(0).next()?;
+        self.0.remove(key(first.start));
+        Some(first)
     }
 
     pub(super) fn starting_from(&self, from: u64) -> impl Iterator<Item = Range<u64>> {
-        self.0.range(from..).map(|(&start, &end)| start..end)
+        (self.0.iter_after(from.checked_sub(1).map(key))).map(|(start, End(end))| start.serial..end)
     }
 
     /// The bytes below `end` that it lacks.
@@ -53,11 +60,11 @@ impl RangeSet {
 
     /// Where its last range ends.
     pub(super) fn end(&self) -> u64 {
-        self.0.last_key_value().map_or(0, |(_, &end)| end)
+        self.last_before(u64::MAX).map_or(0, |it| it.end)
     }
 
     pub(super) fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.0.len() == 0
     }
 
     fn overlap_with(&self, range: &Range<u64>) -> Option<Range<u64>> {
@@ -66,9 +73,24 @@ impl RangeSet {
     }
 
     fn last_before(&self, limit: u64) -> Option<Range<u64>> {
-        let (&start, &end) = self.0.range(..limit).next_back()?;
-        Some(start..end)
+        let (start, End(end)) = self.0.last_up_to(key(limit.checked_sub(1)?))?;
+        Some(start.serial..end)
     }
+}
+
+impl Pack for End {
+    fn pack(&self, start: Id, packer: &mut Packer<'_>) {
+        packer.number(self.0 - start.serial);
+    }
+
+    fn unpack(start: Id, unpacker: &mut Unpacker<'_>) -> Self {
+        Self(start.serial + unpacker.number())
+    }
+}
+
+/// The map goes by ids, so offsets pass for the serial numbers of one epoch.
+fn key(serial: u64) -> Id {
+    Id { epoch: 0, serial }
 }
 
 pub(super) fn range_of(extent: &Extent) -> Range<u64> {

@@ -16,7 +16,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::checksum::digest;
 use super::file::aligned;
-use super::shared::{CopyState, Shared};
+use super::shared::{BufferedCopy, Shared};
 use crate::memory::ObjectBuffers;
 
 /// The reads that the disk has at once, and the most that each asks for.
@@ -101,17 +101,19 @@ impl Reader {
     }
 
     fn read(&mut self, load: &Load, target: &LoadBuffers) -> io::Result<()> {
-        let state = self.shared.copies.lock().get(&load.source).cloned();
-        match state.ok_or_else(|| io::Error::other("it never got there"))? {
-            CopyState::Buffered(batch, offset) => {
-                let parts = batch.bytes[offset..].chunks(PART_BYTES);
-                let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
-                parts.try_for_each(|(at, part)| copy_in(target, at, part))
-            }
-            CopyState::Written { checksum, .. } if self.read_file(load, target)? == checksum => {
-                Ok(())
-            }
-            CopyState::Written { .. } => Err(io::Error::other("its bytes do not fit its checksum")),
+        let copies = self.shared.copies.lock();
+        let buffered = copies.buffered.get(&load.source).cloned();
+        let written = copies.written.get(load.source);
+        drop(copies);
+        if let Some(BufferedCopy { batch, offset }) = buffered {
+            let parts = batch.bytes[offset..].chunks(PART_BYTES);
+            let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
+            return parts.try_for_each(|(at, part)| copy_in(target, at, part));
+        }
+        let written = written.ok_or_else(|| io::Error::other("it never got there"))?;
+        match self.read_file(load, target)? == written.checksum {
+            true => Ok(()),
+            false => Err(io::Error::other("its bytes do not fit its checksum")),
         }
     }
 

@@ -11,6 +11,7 @@ use store_protocol::Commit;
 use super::checksum::checksum;
 
 const MARK: [u8; 4] = *b"kvfJ";
+const HEADER_BYTES: usize = MARK.len() + size_of::<u32>() + size_of::<u64>();
 /// Well above a key, a group's id and the extents of a badly fragmented disk.
 const MAX_RECORD_BYTES: usize = 16 << 20;
 
@@ -46,6 +47,11 @@ pub(super) fn intact_records(
             return Some((record, (at - len) as u64..at as u64));
         }
     })
+}
+
+/// The record in a place that [`intact_records`] has named.
+pub(super) fn decode_intact(bytes: &[u8]) -> Record {
+    Record::decode(&bytes[HEADER_BYTES..]).expect("it has been decoded before")
 }
 
 /// The record at the start of `bytes`, and how many of them it takes.

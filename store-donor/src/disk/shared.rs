@@ -1,6 +1,6 @@
 //! What the threads of a disk share.
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 use std::time::Duration;
@@ -12,6 +12,8 @@ use store_protocol::{Commit, Extent, Id};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::file::DiskFile;
+use super::record::Record;
+use crate::packed::{Pack, PackedMap, Packer, Unpacker};
 
 /// How long a write or a forget stays unsynced if nobody asks.
 pub(super) const SYNC_INTERVAL: Duration = Duration::from_secs(1);
@@ -22,22 +24,53 @@ pub(super) struct Shared {
     pub(super) reserved_bytes: AtomicU64,
     /// What a stop may have to write at once.
     pub(super) memory_bytes: AtomicU64,
-    pub(super) copies: Mutex<HashMap<Id, CopyState>>,
+    pub(super) copies: Mutex<Copies>,
 }
 
+/// Where the copies on a disk are.
+#[derive(Default)]
+pub(super) struct Copies {
+    pub(super) buffered: BTreeMap<Id, BufferedCopy>,
+    pub(super) written: PackedMap<WrittenCopy>,
+}
+
+/// A copy in a batch that is yet to be written.
 #[derive(Clone)]
-pub(super) enum CopyState {
-    /// At this offset of a batch that is yet to be written.
-    Buffered(Arc<SpillBatch>, usize),
-    Written {
-        checksum: u64,
-        extents: Box<[Extent]>,
-    },
+pub(super) struct BufferedCopy {
+    pub(super) batch: Arc<SpillBatch>,
+    pub(super) offset: usize,
 }
 
-impl CopyState {
-    pub(super) fn is_in(&self, batch: &Arc<SpillBatch>) -> bool {
-        matches!(self, Self::Buffered(own, _) if Arc::ptr_eq(own, batch))
+pub(super) struct WrittenCopy {
+    pub(super) checksum: u64,
+    pub(super) extents: Vec<Extent>,
+}
+
+impl Copies {
+    pub(super) fn is_in(&self, placement: Id, batch: &Arc<SpillBatch>) -> bool {
+        (self.buffered.get(&placement)).is_some_and(|it| Arc::ptr_eq(&it.batch, batch))
+    }
+}
+
+impl From<&Record> for WrittenCopy {
+    fn from(record: &Record) -> Self {
+        Self {
+            checksum: record.checksum,
+            extents: record.copy.extents.clone(),
+        }
+    }
+}
+
+impl Pack for WrittenCopy {
+    fn pack(&self, _: Id, packer: &mut Packer<'_>) {
+        packer.number(self.checksum).extents(&self.extents);
+    }
+
+    fn unpack(_: Id, unpacker: &mut Unpacker<'_>) -> Self {
+        Self {
+            checksum: unpacker.number(),
+            extents: unpacker.extents(),
+        }
     }
 }
 

@@ -27,7 +27,7 @@ impl JournalPreview {
             let path = config.folder.join("journal");
             let journal = File::options().read(true).write(true).open(path)?;
             let mut index = JournalIndex::default();
-            index.update(&journal, donor, config.capacity)?;
+            index.update(&journal, donor, config.capacity, drop)?;
             Ok(Self {
                 config,
                 donor,

@@ -150,14 +150,14 @@ impl Rig {
             Space::fixed(BLOCKS * BLOCK),
             JournalIndex::default(),
         );
-        let (disk, DiskContents { copies, .. }) = opened.unwrap();
+        let (disk, DiskContents { manifest, .. }) = opened.unwrap();
         let memory = Memory::allocate((BLOCKS * BLOCK) as usize).unwrap();
         Self {
             disk,
             journal,
             data,
             memory: LentMemory::new(Buffer::new(memory, Access::ReadWrite)),
-            copies: (copies.into_iter().map(|it| (it.placement.serial, it))).collect(),
+            copies: (manifest.copies().map(|it| (it.placement.serial, it))).collect(),
             parent,
         }
     }
@@ -208,8 +208,7 @@ impl Rig {
 
     /// Returns once the threads have done all that they were given.
     async fn settle(&self) {
-        let is_buffered = |it: &CopyState| matches!(it, CopyState::Buffered(..));
-        until(|| !self.disk.shared.copies.lock().values().any(is_buffered)).await;
+        until(|| self.disk.shared.copies.lock().buffered.is_empty()).await;
         let (done, seen) = oneshot::channel();
         self.disk.journal_jobs.send(JournalJob::Sync(done)).unwrap();
         let _ = seen.await;

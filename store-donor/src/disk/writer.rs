@@ -15,7 +15,7 @@ use super::folder::Folder;
 use super::journal_writer::JournalJob;
 use super::ranges::{RangeSet, range_of};
 use super::record::Record;
-use super::shared::{CopyState, SYNC_INTERVAL, Shared, SpillBatch, padded_len};
+use super::shared::{SYNC_INTERVAL, Shared, SpillBatch, padded_len};
 use super::space::Space;
 
 /// How long a write may have to wait for the erasing that an idle thread has begun.
@@ -97,8 +97,7 @@ impl Writer {
 
     fn store(&mut self, batch: &Arc<SpillBatch>, mut parts: Vec<(Commit, usize)>) {
         let copies = self.shared.copies.lock();
-        let is_wanted = |id| copies.get(&id).is_some_and(|it| it.is_in(batch));
-        parts.retain(|(copy, _)| is_wanted(copy.placement));
+        parts.retain(|(copy, _)| copies.is_in(copy.placement, batch));
         drop(copies);
         let written = self.write(batch, &parts);
         let record = |(copy, offset): (Commit, usize)| Record {
@@ -110,19 +109,18 @@ impl Writer {
         let (mut listed, mut lost, shared) = (Vec::new(), Vec::new(), self.shared.clone());
         let mut copies = shared.copies.lock();
         for record in records {
-            let Record { ref copy, checksum } = record;
-            match copies.get_mut(&copy.placement).filter(|it| it.is_in(batch)) {
-                Some(state) if written.is_ok() => {
-                    let extents = copy.extents.as_slice().into();
-                    *state = CopyState::Written { checksum, extents };
-                    listed.push(record);
-                }
-                Some(_) => {
-                    copies.remove(&copy.placement);
-                    self.release(&copy.extents);
-                    lost.push(record.copy);
-                }
-                None => self.release(&copy.extents),
+            let placement = record.copy.placement;
+            if !copies.is_in(placement, batch) {
+                self.release(&record.copy.extents);
+                continue;
+            }
+            copies.buffered.remove(&placement);
+            if written.is_ok() {
+                copies.written.insert(placement, &(&record).into());
+                listed.push(record);
+            } else {
+                self.release(&record.copy.extents);
+                lost.push(record.copy);
             }
         }
         // Under the lock, so that a forget either keeps a copy out of the journal or follows it there.

@@ -40,22 +40,22 @@ struct SpillRound {
 
 impl OfflineSpill {
     /// `copies` come oldest first. Unless it `may_evict`, it uses only the free space.
-    pub(super) fn new<'a>(copies: impl Iterator<Item = &'a Commit>, may_evict: bool) -> Self {
+    pub(super) fn new(copies: impl Iterator<Item = Commit>, may_evict: bool) -> Self {
         let (on_disk, in_memory): (Vec<_>, Vec<_>) = copies.partition(|it| it.is_on_disk);
-        let versions = |all: &[&Commit]| HashSet::<Id>::from_iter(all.iter().map(|it| it.version));
+        let versions = |all: &[Commit]| HashSet::<Id>::from_iter(all.iter().map(|it| it.version));
         let (saved, hot) = (versions(&on_disk), versions(&in_memory));
 
         let waiting = in_memory
             .into_iter()
             .filter(|it| !saved.contains(&it.version));
-        let mut waiting = Vec::from_iter(waiting.cloned());
+        let mut waiting = Vec::from_iter(waiting);
         waiting.sort_by_key(|it| Reverse(pin_of(it)));
-        let is_cold = |it: &&&Commit| may_evict && pin_of(it) == 0 && !hot.contains(&it.version);
+        let is_cold = |it: &&Commit| may_evict && pin_of(it) == 0 && !hot.contains(&it.version);
         let victims = on_disk.iter().filter(is_cold);
         Self {
             unsaved: waiting.len() as u64,
             waiting: waiting.into(),
-            victim_bytes: victims.clone().map(|it| footprint(it)).sum(),
+            victim_bytes: victims.clone().map(footprint).sum(),
             victims: VecDeque::from_iter(victims.map(|it| (it.placement, it.extents.clone()))),
             copies_on_disk: on_disk.len() as u64,
             space: FreeList::around(on_disk.iter().flat_map(|it| &it.extents)),
@@ -250,7 +250,7 @@ mod tests {
         copies[6].version = copies[1].version;
 
         let round = |may_evict, bytes, objects| {
-            let mut offline = OfflineSpill::new(copies.iter(), may_evict);
+            let mut offline = OfflineSpill::new(copies.iter().cloned(), may_evict);
             next(&mut offline, bytes, objects)
         };
         let pin = (8, vec![blocks(4, 1)]);
@@ -268,7 +268,8 @@ mod tests {
     #[test]
     fn a_disk_that_grows_takes_a_round_at_a_time_and_gives_up_nothing() {
         let big = |serial| copy(serial, ROUND_BYTES, None);
-        let mut offline = OfflineSpill::new([copy(1, BLOCK, Some(0)), big(2), big(3)].iter(), true);
+        let mut offline =
+            OfflineSpill::new([copy(1, BLOCK, Some(0)), big(2), big(3)].into_iter(), true);
         for nth in 0..2 {
             let (count, bytes) = (ROUND_BYTES / BLOCK, BLOCK + (nth + 1) * ROUND_BYTES);
             let spill = (2 + nth, vec![blocks(1 + nth * count, count)]);

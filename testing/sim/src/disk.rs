@@ -131,7 +131,7 @@ impl World {
         DiskContents {
             donor: disk.owner,
             start_count: disk.start_count,
-            copies: disk.journal.values().cloned().collect(),
+            manifest: disk.journal.values().cloned().collect(),
             is_migrated: false,
         }
     }

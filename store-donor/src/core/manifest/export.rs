@@ -94,7 +94,7 @@ mod tests {
                 step(&mut from, &mut to);
             }
             while !step(&mut from, &mut to) {}
-            prop_assert!(from.copies == to.copies);
+            prop_assert!(from.copies().eq(to.copies()));
         }
     }
 }
