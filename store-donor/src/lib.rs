@@ -18,8 +18,6 @@
 //! hands each order to `core/`, which does no I/O, and carries out the effects on the engine and on
 //! `disk/`. `succession/` passes a donor to another process.
 
-#![forbid(unsafe_code)]
-
 mod adoption;
 mod backing;
 mod config;

@@ -84,15 +84,27 @@ impl ObjectBuffers {
         }
     }
 
-    /// Copies as much of `bytes` as fits from `offset` on.
-    pub(crate) fn copy_in(&mut self, mut offset: usize, mut bytes: &[u8]) {
+    /// Has `copy` put as much of `bytes` as fits from `offset` on into each piece, in order.
+    pub(crate) fn copy_in_with(
+        &mut self,
+        mut offset: usize,
+        mut bytes: &[u8],
+        mut copy: impl FnMut(&mut Buffer, usize, &[u8]),
+    ) {
         for piece in &mut self.0 {
             let skipped = offset.min(piece.len());
             offset -= skipped;
             let (part, rest) = bytes.split_at(bytes.len().min(piece.len() - skipped));
-            piece.copy_in(skipped, part).expect("it was cut to fit");
+            copy(piece, skipped, part);
             bytes = rest;
         }
+    }
+
+    #[cfg(test)]
+    pub(crate) fn copy_in(&mut self, offset: usize, bytes: &[u8]) {
+        self.copy_in_with(offset, bytes, |piece, at, part| {
+            piece.copy_in(at, part).unwrap()
+        });
     }
 }
 

@@ -3,6 +3,7 @@
 //! Each takes its next job by itself. The disk would idle while they waited for the runtime to hand
 //! them one.
 
+use std::ops::Range;
 use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use std::{io, thread};
@@ -14,7 +15,7 @@ use tokio::sync::oneshot;
 use tokio::time::timeout;
 use tokio_util::sync::CancellationToken;
 
-use super::checksum::digest;
+use super::checksum::Copier;
 use super::file::aligned;
 use super::shared::{BufferedCopy, Shared};
 use crate::memory::ObjectBuffers;
@@ -23,8 +24,8 @@ use crate::memory::ObjectBuffers;
 const DEPTH: usize = 16;
 const PIECE_BYTES: usize = 2 << 20;
 
-/// What is copied and then checked at a time, so that the check finds it in the CPU's cache.
-const PART_BYTES: usize = 32 << 10;
+/// What is copied at a time. A load that is given up waits for that much.
+const PART_BYTES: usize = 256 << 10;
 
 /// Jobs outlive their loads only on a disk that hangs.
 const MAX_JOBS: usize = 1 << 14;
@@ -49,6 +50,13 @@ type LoadBuffers = Mutex<Option<ObjectBuffers>>;
 struct Reader {
     shared: Arc<Shared>,
     piece: MmapMut,
+}
+
+/// An object on its way into the lent memory.
+struct Filling<'a> {
+    target: &'a LoadBuffers,
+    copier: Copier,
+    left: Range<usize>,
 }
 
 impl Readers {
@@ -105,44 +113,42 @@ impl Reader {
         let buffered = copies.buffered.get(&load.source).cloned();
         let written = copies.written.get(load.source);
         drop(copies);
+        let mut filling = Filling {
+            target,
+            copier: Copier::new(),
+            left: 0..load.len as usize,
+        };
         if let Some(BufferedCopy { batch, offset }) = buffered {
-            let parts = batch.bytes[offset..].chunks(PART_BYTES);
-            let mut parts = (0..load.len as usize).step_by(PART_BYTES).zip(parts);
-            return parts.try_for_each(|(at, part)| copy_in(target, at, part));
+            return filling.append(&batch.bytes[offset..]);
         }
         let written = written.ok_or_else(|| io::Error::other("it never got there"))?;
-        match self.read_file(load, target)? == written.checksum {
+        for extent in &load.from {
+            for start in (0..extent.len).step_by(PIECE_BYTES) {
+                let piece =
+                    &mut self.piece[..(extent.len - start).min(PIECE_BYTES as u64) as usize];
+                (self.shared.data).read(piece, extent.addr.saturating_add(start))?;
+                filling.append(piece)?;
+            }
+        }
+        match filling.copier.checksum() == written.checksum {
             true => Ok(()),
             false => Err(io::Error::other("its bytes do not fit its checksum")),
         }
     }
-
-    /// Returns the checksum of what it has read.
-    fn read_file(&mut self, load: &Load, target: &LoadBuffers) -> io::Result<u64> {
-        let (mut digest, mut done) = (digest(), 0);
-        for extent in &load.from {
-            for start in (0..extent.len).step_by(PIECE_BYTES) {
-                let len = (extent.len - start).min(PIECE_BYTES as u64);
-                let addr = extent.addr.saturating_add(start);
-                self.shared
-                    .data
-                    .read(&mut self.piece[..len as usize], addr)?;
-                for part in self.piece[..len.min(load.len - done) as usize].chunks(PART_BYTES) {
-                    copy_in(target, done as usize, part)?;
-                    digest.update(part);
-                    done += part.len() as u64;
-                }
-            }
-        }
-        Ok(digest.finalize())
-    }
 }
 
-fn copy_in(target: &LoadBuffers, offset: usize, bytes: &[u8]) -> io::Result<()> {
-    let mut target = target.lock();
-    let target = target
-        .as_mut()
-        .ok_or_else(|| io::Error::other("the load was given up"))?;
-    target.copy_in(offset, bytes);
-    Ok(())
+impl Filling<'_> {
+    /// Takes the object's next bytes, and passes over any that follow its end.
+    fn append(&mut self, bytes: &[u8]) -> io::Result<()> {
+        for part in bytes[..bytes.len().min(self.left.len())].chunks(PART_BYTES) {
+            let mut target = self.target.lock();
+            let target =
+                (target.as_mut()).ok_or_else(|| io::Error::other("the load was given up"))?;
+            target.copy_in_with(self.left.start, part, |piece, at, part| {
+                self.copier.copy(piece, at, part)
+            });
+            self.left.start += part.len();
+        }
+        Ok(())
+    }
 }

@@ -23,6 +23,8 @@ const TIMEOUT: Duration = Duration::from_secs(60);
 struct SimulatedFile {
     image: Mutex<Image>,
     is_stalled: AtomicBool,
+    hangs_on_reads: AtomicBool,
+    has_begun_a_read: AtomicBool,
     is_full: AtomicBool,
     fails_to_sync: AtomicBool,
 }
@@ -39,20 +41,26 @@ fn overwrite(file: &mut Vec<u8>, at: usize, bytes: &[u8]) {
     file[at..][..bytes.len()].copy_from_slice(bytes);
 }
 
+fn wait_while(flag: &AtomicBool) {
+    while flag.load(SeqCst) {
+        thread::sleep(Duration::from_millis(1));
+    }
+}
+
 impl DiskFile for SimulatedFile {
     fn len(&self) -> io::Result<u64> {
         Ok(self.image.lock().cached.len() as u64)
     }
 
     fn read(&self, into: &mut [u8], at: u64) -> io::Result<()> {
+        self.has_begun_a_read.store(true, SeqCst);
+        wait_while(&self.hangs_on_reads);
         let image = self.image.lock();
         io::Read::read_exact(&mut image.cached.get(at as usize..).unwrap_or(&[]), into)
     }
 
     fn write(&self, bytes: &[u8], at: u64) -> io::Result<()> {
-        while self.is_stalled.load(SeqCst) {
-            thread::sleep(Duration::from_millis(1));
-        }
+        wait_while(&self.is_stalled);
         let (mut image, at) = (self.image.lock(), at as usize);
         if self.is_full.load(SeqCst) && at + bytes.len() > image.cached.len() {
             return Err(io::ErrorKind::StorageFull.into());
@@ -214,8 +222,11 @@ impl Rig {
         let _ = seen.await;
     }
 
-    /// Whether the copy can be read. Panics if it gives other bytes than its own.
-    async fn serves(&mut self, serial: u64) -> bool {
+    fn load(
+        &mut self,
+        serial: u64,
+        cancel: CancellationToken,
+    ) -> impl Future<Output = (ObjectBuffers, bool)> + use<> {
         let Commit { len, extents, .. } = self.copies[&serial].clone();
         let load = Load {
             len,
@@ -224,7 +235,13 @@ impl Rig {
             ..Load::default()
         };
         let target = self.memory.take_object(&self.front(len), len).unwrap();
-        let (target, is_read) = self.disk.load(load, target, Default::default()).await;
+        self.disk.load(load, target, cancel)
+    }
+
+    /// Whether the copy can be read. Panics if it gives other bytes than its own.
+    async fn serves(&mut self, serial: u64) -> bool {
+        let len = self.copies[&serial].len;
+        let (target, is_read) = self.load(serial, Default::default()).await;
         let mut bytes = vec![0; len as usize];
         target.copy_out(&mut bytes);
         self.memory.give_back_all(target.0);
@@ -364,6 +381,31 @@ async fn a_sync_does_not_wait_for_buffered_bytes_and_a_forgotten_buffer_is_never
     rig.data.is_stalled.store(false, SeqCst);
     rig.settle().await;
     assert_eq!(rig.restart(SimulatedFile::after_kill).serials(), [3]);
+}
+
+#[tokio::test]
+async fn a_read_that_hangs_holds_neither_memory_nor_folder_and_lands_nowhere() {
+    const LEN: u64 = 3 * BLOCK;
+    let mut rig = Rig::new();
+    rig.spill(0, LEN).await;
+    rig.settle().await;
+    rig.data.hangs_on_reads.store(true, SeqCst);
+    let cancel = CancellationToken::new();
+    let loading = rig.load(0, cancel.clone());
+    until(|| rig.data.has_begun_a_read.load(SeqCst)).await;
+
+    // As a donor does before it joins a master, leaves or is taken over.
+    cancel.cancel();
+    let (mut target, is_read) = loading.await;
+    assert!(!is_read);
+    target.copy_in(0, &value_of(1, LEN));
+    let subfolder = rig.disk.subfolder().to_owned();
+    rig.disk.close_for_successor().await.unwrap();
+    Folder::claim_within(&subfolder, TIMEOUT).unwrap();
+
+    rig.data.hangs_on_reads.store(false, SeqCst);
+    until(|| Arc::strong_count(&rig.data) == 1).await;
+    assert!(target.0[0].to_vec().unwrap() == value_of(1, LEN));
 }
 
 #[tokio::test]
