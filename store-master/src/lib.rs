@@ -29,6 +29,7 @@ mod keepalive;
 mod leadership;
 mod master;
 mod metrics;
+mod outbox;
 mod probe;
 mod roster_file;
 mod roster_format;

@@ -10,8 +10,8 @@ use metadata::Term;
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use store_protocol::{
-    Amendment, Call, ClientInfo, ConnectionError, DonorIdentity, FromMaster, Reason, Refusal,
-    Reply, Sender, Tenant, ToMaster, Welcome, micros,
+    Amendment, Call, ClientInfo, ConnectionError, DonorIdentity, Reason, Refusal, Reply, Tenant,
+    ToMaster, Welcome, micros,
 };
 use te_net::Listener;
 use tokio::net::TcpStream;
@@ -22,6 +22,7 @@ use tokio::time::MissedTickBehavior;
 use crate::core::{Core, Event, Output, SessionId, StoredRoster};
 use crate::keepalive::Keepalive;
 use crate::metrics::MetricsPublisher;
+use crate::outbox::Outbox;
 use crate::{Config, probe};
 
 pub(crate) struct Server {
@@ -47,7 +48,7 @@ struct State {
     unprobed: Vec<DonorIdentity>,
     /// The core's changes for which subscribers have been woken.
     signalled_changes: u64,
-    senders: HashMap<SessionId, Sender<FromMaster>>,
+    outboxes: HashMap<SessionId, Arc<Outbox>>,
     /// The unanswered call of each [`LocalSession`].
     local_calls: HashMap<SessionId, oneshot::Sender<Reply>>,
 }
@@ -110,7 +111,7 @@ impl Server {
                 unsaved: None,
                 unprobed: Vec::new(),
                 signalled_changes: 0,
-                senders: HashMap::new(),
+                outboxes: HashMap::new(),
                 local_calls: HashMap::new(),
             }),
         }
@@ -216,6 +217,10 @@ impl Server {
     }
 
     fn tick(&self, publisher: &mut MetricsPublisher) {
+        let garbage = self.state.lock().core.take_garbage();
+        if let Some(garbage) = garbage {
+            tokio::task::spawn_blocking(|| drop(garbage));
+        }
         self.handle(Event::Tick);
         let snapshot = publisher.read(&mut self.state.lock().core);
         publisher.publish(snapshot);
@@ -224,7 +229,7 @@ impl Server {
     fn end_term(&self, publisher: MetricsPublisher) {
         self.keepalive.forget_all();
         let mut state = self.state.lock();
-        state.senders.clear();
+        state.outboxes.clear();
         state.local_calls.clear();
         publisher.end_term(&mut state.core);
     }
@@ -244,7 +249,8 @@ impl Server {
             Err(ConnectionError::Closed | ConnectionError::Denied(_)) => return,
             Err(error) => return tracing::warn!(%peer, %error, "turned a connection away"),
         };
-        self.state.lock().senders.insert(session, sender.clone());
+        let outbox = Arc::new(Outbox::new(sender.clone()));
+        self.state.lock().outboxes.insert(session, outbox);
         let error = loop {
             match receiver.next().await {
                 Ok(message) => {
@@ -258,11 +264,11 @@ impl Server {
         };
         tracing::debug!(%peer, %error, "a connection ended");
         self.keepalive.forget(session);
-        self.state.lock().senders.remove(&session);
+        self.state.lock().outboxes.remove(&session);
         self.handle(Event::Closed(session));
     }
 
-    /// Messages are queued under the lock, which fixes their order, and written outside it.
+    /// Messages are queued under the lock, which fixes their order, and encoded outside it.
     pub(crate) fn handle(&self, event: Event) {
         let mut queued = SmallVec::<[_; 4]>::new();
         let mut state = self.state.lock();
@@ -273,7 +279,7 @@ impl Server {
             unsaved,
             unprobed,
             signalled_changes,
-            senders,
+            outboxes,
             local_calls,
         } = &mut *state;
         let outputs = core.handle(self.started.elapsed(), event);
@@ -288,9 +294,9 @@ impl Server {
         for output in withheld.drain(..).chain(outputs) {
             match output {
                 Output::Send(session, message) => {
-                    if let Some(sender) = senders.get(&session) {
-                        queue(sender, &message);
-                        queued.push(sender.clone());
+                    if let Some(outbox) = outboxes.get(&session) {
+                        outbox.push(message);
+                        queued.push(outbox.clone());
                     } else if let Some((answer, reply)) =
                         local_calls.remove(&session).zip(message.reply)
                     {
@@ -298,7 +304,9 @@ impl Server {
                         let _ = answer.send(reply);
                     }
                 }
-                Output::Close(session) => senders.get(&session).into_iter().for_each(Sender::close),
+                Output::Close(session) => {
+                    outboxes.get(&session).into_iter().for_each(|it| it.close())
+                }
                 Output::Evicted { objects, bytes } => {
                     te_metrics::store::record_evictions(objects, bytes);
                 }
@@ -318,7 +326,7 @@ impl Server {
         }
         let has_changes = std::mem::replace(signalled_changes, core.changes()) < core.changes();
         drop(state);
-        queued.iter().for_each(Sender::flush);
+        queued.iter().for_each(|it| it.flush());
         if has_changes {
             self.has_changes.send_replace(());
         }
@@ -329,18 +337,6 @@ fn end_of_term(leads_until: Duration) -> Duration {
     match leads_until.is_zero() {
         true => Duration::ZERO,
         false => leads_until.saturating_add(Term::GRACE),
-    }
-}
-
-fn queue(sender: &Sender<FromMaster>, message: &FromMaster) {
-    let Err(error) = sender.queue(message) else {
-        return;
-    };
-    let refusal = Reply::refusal(Reason::OverLimit, format!("{error}; use smaller batches"));
-    // A donor's stream cannot go on with an order missing.
-    let is_order = matches!(message.reply, Some(Reply::Orders(_)));
-    if is_order || sender.queue(&FromMaster::new(message.id, refusal)).is_err() {
-        sender.close();
     }
 }
 

@@ -1,15 +1,17 @@
 //! What a master's index costs as it grows, measured on a real master and two real donors.
 //!
 //! `cargo bench -p te-cli --bench scale [-- KEYS...]`
+//!
+//! `KVFERRY_PROGRAM` names another build of `kvferry` to measure.
 
 use std::ops::Range;
 use std::process::Command;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use anyhow::{Context, Result, ensure};
-use store_client::{Client, PutOptions};
+use store_client::{Client, PutOptions, RemoveOptions};
 use te_testkit::{Port, Process};
 use tokio::runtime::Runtime;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
@@ -19,12 +21,14 @@ const KEY_BYTES: usize = 68;
 const VALUE_BYTES: usize = 64;
 const DONORS: usize = 2;
 
-const FILL_BATCH: usize = 4096;
-/// The keys of a lookup or an evicting put.
+const FILL_BATCH: usize = 1024;
+/// The keys of a timed lookup, and of one of those that go back to back.
 const BATCH: usize = 32;
-const ROUNDS: usize = 5;
+const RATE_BATCH: usize = 256;
+/// Enough that the roster reaches its limit for a donor that held half of them.
+const REWRITTEN_KEYS: usize = 1_500_000;
 const ROUND: Duration = Duration::from_secs(2);
-/// Between one timed lookup and the next, and one evicting put and the next.
+/// Between one timed lookup and the next.
 const PAUSE: Duration = Duration::from_millis(1);
 
 fn main() -> Result<()> {
@@ -42,18 +46,31 @@ fn measure(keys: usize) -> Result<()> {
     let mut master = start_master();
     let (address, share) = (port.address(), keys * VALUE_BYTES / DONORS);
     let node = format!("node --master {address} --capacity {share}");
-    let _donors = [(); DONORS].map(|()| serve(&node));
+    let mut donors = [(); DONORS].map(|()| serve(&node));
     let (reader, mut writer) = (Caller::new(&port)?, Caller::new(&port)?);
+    let config = store_master::Config::default();
 
-    let empty = resident_bytes(&master)?;
+    let (empty, empty_donor) = (resident(&master)?, resident(&donors[0])?);
     let bytes_per_key = |master: &Process| -> Result<f64> {
-        Ok((resident_bytes(master)? - empty) as f64 / keys as f64 - KEY_BYTES as f64)
+        Ok((resident(master)?.own - empty.own) / keys as f64 - KEY_BYTES as f64)
     };
-    for first in (0..keys).step_by(FILL_BATCH) {
-        writer.put(first..keys.min(first + FILL_BATCH))?;
-    }
     println!("{keys} keys");
-    println!("  bytes beside each key: {:.0}", bytes_per_key(&master)?);
+    let watch = Watch {
+        reader: &reader,
+        keys: AtomicUsize::new(1),
+    };
+    watch.during("growth", || watch.put(&mut writer, 0..keys))?;
+    println!(
+        "  master's bytes beside each key: {:.0}",
+        bytes_per_key(&master)?
+    );
+    let donor = resident(&donors[0])?;
+    let held = (keys / DONORS) as f64;
+    println!(
+        "  donor's bytes for each key, with the key: {:.0}, and {:.0} shared for its {VALUE_BYTES} of value",
+        (donor.own - empty_donor.own) / held,
+        (donor.shared - empty_donor.shared) / held,
+    );
 
     let mut rebuilds = Vec::new();
     for _ in 0..3 {
@@ -62,65 +79,94 @@ fn measure(keys: usize) -> Result<()> {
         let listening = Instant::now();
         ensure!(reader.look_up(keys - BATCH..keys) == BATCH, "keys are lost");
         rebuilds.push(listening.elapsed());
-        let found = reader.runtime.block_on(reader.client.usage())?.objects;
-        ensure!(found == keys as u64, "only {found} keys are back");
+        let found = reader.objects()?;
+        ensure!(found == keys, "only {found} keys are back");
     }
     println!("  rebuild: {:.2?}", quantile(&mut rebuilds, 0.5));
-    println!("  bytes after that: {:.0}", bytes_per_key(&master)?);
+    println!(
+        "  master's bytes after that: {:.0}",
+        bytes_per_key(&master)?
+    );
 
+    watch.during("idling", || Ok(thread::sleep(ROUND)))?;
     let (started, mut hits) = (Instant::now(), 0);
     while started.elapsed() < ROUND {
-        hits += reader.look_up((0..8 * BATCH).map(|_| fastrand::usize(..keys)));
+        hits += reader.look_up((0..RATE_BATCH).map(|_| fastrand::usize(..keys)));
     }
     let rate = hits as f64 / started.elapsed().as_secs_f64();
-    println!("  lookups of one caller: {rate:.0} keys/s");
+    println!("  lookups of one caller, {RATE_BATCH} to a call: {rate:.0} keys/s");
     // Leases would keep those from eviction.
-    thread::sleep(store_master::Config::default().lease);
+    watch.during("the end of those leases", || {
+        Ok(thread::sleep(config.lease + ROUND / 4))
+    })?;
 
-    compare_latencies(&reader, &mut writer, keys)?;
-    println!("  bytes after that: {:.0}", bytes_per_key(&master)?);
-    Ok(())
+    let written = keys + keys / 2;
+    watch.during("eviction", || watch.put(&mut writer, keys..written))?;
+    println!(
+        "  master's bytes after that: {:.0}",
+        bytes_per_key(&master)?
+    );
+
+    watch.during("a donor's death", || {
+        donors[0].kill();
+        let deadline = Instant::now() + 6 * config.donor_timeout;
+        while writer.objects()? > keys / DONORS {
+            ensure!(Instant::now() < deadline, "its keys stay in the index");
+            thread::sleep(100 * PAUSE);
+        }
+        Ok(())
+    })?;
+    // The roster notes each of these that the dead donor may hold.
+    let latest = keys.max(written.saturating_sub(REWRITTEN_KEYS))..written;
+    watch.during("puts of its keys", || watch.put(&mut writer, latest))?;
+
+    watch.during("remove_all", || {
+        let options = RemoveOptions::default().force(true);
+        writer
+            .runtime
+            .block_on(writer.client.remove_all(&options))?;
+        ensure!(writer.objects()? == 0, "keys are left");
+        Ok(())
+    })
 }
 
-/// Times lookups in rounds that alternate between an idle master and one that is evicting.
-fn compare_latencies(reader: &Caller, writer: &mut Caller, keys: usize) -> Result<()> {
-    let time_lookups = |times: &mut Vec<Duration>| {
-        let started = Instant::now();
-        while started.elapsed() < ROUND {
-            let asked = Instant::now();
-            reader.look_up((0..BATCH).map(|_| fastrand::usize(..keys)));
-            times.push(asked.elapsed());
-            thread::sleep(PAUSE);
-        }
-    };
-    let (mut idle, mut evicting, mut next) = (Vec::new(), Vec::new(), keys);
-    for _ in 0..ROUNDS {
-        time_lookups(&mut idle);
-        let is_over = AtomicBool::new(false);
+/// Times lookups of random keys among those that have been put.
+struct Watch<'a> {
+    reader: &'a Caller,
+    keys: AtomicUsize,
+}
+
+impl Watch<'_> {
+    fn during(&self, label: &str, work: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        let (started, mut times) = (Instant::now(), Vec::new());
         thread::scope(|scope| {
-            scope.spawn(|| {
-                time_lookups(&mut evicting);
-                is_over.store(true, Ordering::Relaxed);
-            });
-            while !is_over.load(Ordering::Relaxed) {
-                writer.put(next..next + BATCH)?;
-                next += BATCH;
+            let work = scope.spawn(work);
+            while times.is_empty() || !work.is_finished() {
+                let (keys, asked) = (self.keys.load(Ordering::Relaxed), Instant::now());
+                self.reader
+                    .look_up((0..BATCH).map(|_| fastrand::usize(..keys)));
+                times.push(asked.elapsed());
                 thread::sleep(PAUSE);
             }
-            anyhow::Ok(())
+            work.join().expect("the work does not panic")
         })?;
-    }
-    let evictions = reader.runtime.block_on(reader.client.usage())?.evictions;
-    let rate = evictions as f64 / (ROUND.as_secs_f64() * ROUNDS as f64);
-    for (label, share) in [("p50", 0.5), ("p99", 0.99)] {
-        let (idle, evicting) = (quantile(&mut idle, share), quantile(&mut evicting, share));
-        let ratio = evicting.div_duration_f64(idle);
+        let [p50, p99, longest] = [0.5, 0.99, 1.0].map(|it| quantile(&mut times, it));
         println!(
-            "  {label} of a lookup of {BATCH} keys: {idle:.0?} idle, \
-             {evicting:.0?} at {rate:.0} evictions/s ({ratio:.2}x)"
+            "  lookups of {BATCH} keys during {label} ({:.1?}): \
+             p50 {p50:.0?}, p99 {p99:.0?}, longest {longest:.1?}",
+            started.elapsed()
         );
+        Ok(())
     }
-    Ok(())
+
+    fn put(&self, writer: &mut Caller, numbers: Range<usize>) -> Result<()> {
+        for first in numbers.clone().step_by(FILL_BATCH) {
+            let end = numbers.end.min(first + FILL_BATCH);
+            writer.put(first..end)?;
+            self.keys.fetch_max(end, Ordering::Relaxed);
+        }
+        Ok(())
+    }
 }
 
 /// A client with a thread of its own, as another process would be.
@@ -158,6 +204,10 @@ impl Caller {
         Ok(())
     }
 
+    fn objects(&self) -> Result<usize> {
+        Ok(self.runtime.block_on(self.client.usage())?.objects as usize)
+    }
+
     /// Asks where the keys lie, and counts the hits.
     fn look_up(&self, numbers: impl Iterator<Item = usize>) -> usize {
         let keys: Vec<_> = numbers.map(key).collect();
@@ -173,21 +223,35 @@ fn key(number: usize) -> [u8; KEY_BYTES] {
 }
 
 fn serve(arguments: &str) -> Process {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_kvferry"));
+    let program = std::env::var_os("KVFERRY_PROGRAM");
+    let mut command = Command::new(program.unwrap_or(env!("CARGO_BIN_EXE_kvferry").into()));
     command.args(arguments.split_whitespace());
     let mut process = Process::spawn(command);
     process.wait_for_line("listening on ");
     process
 }
 
-fn resident_bytes(process: &Process) -> Result<u64> {
+/// A process's bytes in memory, apart from its program.
+struct Resident {
+    own: f64,
+    /// Lent memory is among these.
+    shared: f64,
+}
+
+fn resident(process: &Process) -> Result<Resident> {
     let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-    let line = status.lines().find_map(|it| it.strip_prefix("VmRSS:"));
-    let kib = line.context("no VmRSS")?.trim_end_matches("kB").trim();
-    Ok(kib.parse::<u64>()? << 10)
+    let bytes = |field| -> Result<f64> {
+        let line = status.lines().find_map(|it| it.strip_prefix(field));
+        let kib = line.context(field)?.trim_end_matches("kB").trim();
+        Ok(kib.parse::<f64>()? * 1024.0)
+    };
+    Ok(Resident {
+        own: bytes("RssAnon:")?,
+        shared: bytes("RssShmem:")?,
+    })
 }
 
 fn quantile(times: &mut [Duration], share: f64) -> Duration {
     times.sort_unstable();
-    times[(times.len() as f64 * share) as usize]
+    times[((times.len() - 1) as f64 * share) as usize]
 }

@@ -6,7 +6,7 @@
 //!
 //! | To follow | Start in `handlers/` | It goes on in |
 //! |---|---|---|
-//! | A put | `put`, `reserve`, `confirm` | `catalog/placement/` |
+//! | A put | `put`, `reserve`, `waiting`, `confirm` | `catalog/placement/` |
 //! | An exists or a get | `lookup` | `catalog/mod.rs` |
 //! | A remove | `remove`, `confirm` | `catalog/mod.rs` |
 //! | Eviction | `reserve`, `background` | `catalog/eviction.rs`, `policy/` |
@@ -16,7 +16,7 @@
 //!
 //! The modules are layers. Each imports only those before it, and only the last knows the `Core`:
 //!
-//! 1. `ids`, `space` and `objects`: names, allocators, and the index with its side tables.
+//! 1. `ids`, `tables`, `space` and `objects`: names, collections, allocators, and the index.
 //! 2. `policy`: what each object is worth. `prompts`: which keys belong together.
 //! 3. `donors`: each donor's state and its stream of orders.
 //! 4. `catalog`: keeps all those in step as it places, evicts and spills.
@@ -37,6 +37,7 @@ mod policy;
 mod prompts;
 mod roster;
 mod space;
+mod tables;
 #[cfg(test)]
 mod tests;
 

@@ -27,7 +27,8 @@ impl Catalog {
         for copies in self.still_read.values_mut() {
             copies.retain(|it| it.donor != donor);
         }
-        self.donors.remove(donor, &mut self.hosts);
+        self.garbage
+            .push(self.donors.remove(donor, &mut self.hosts));
     }
 
     /// Tells the quotas and the shadows what the donors lend that are here or expected back.

@@ -30,7 +30,7 @@ impl Catalog {
     fn stuck_bytes(&self, donor: &Donor) -> u64 {
         let can_spill = || {
             self.disk_room(donor) >= disk_footprint(donor.disk.longest.max(1))
-                || !donor.also_on_disk.is_empty()
+                || donor.also_on_disk.front().is_some()
         };
         match self.evict_from_memory || can_spill() {
             true => 0,
@@ -105,7 +105,7 @@ impl Catalog {
                 Some((victim, _)) => self.shed(now, victim, Some(donor)),
                 None => false,
             };
-            let on_disk = self.donors[donor].also_on_disk.front().copied();
+            let on_disk = self.donors[donor].also_on_disk.front();
             if !has_shed && !on_disk.is_some_and(|it| self.move_to_disk(now, it)) {
                 return Err(if self.donors[donor].is_busy() {
                     Status::Again

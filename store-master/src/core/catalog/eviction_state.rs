@@ -103,9 +103,9 @@ impl Catalog {
             {
                 match after {
                     EvictionState::Evictable { .. } | EvictionState::Kept { is_movable: true } => {
-                        _ = donor.also_on_disk.insert(slot)
+                        donor.also_on_disk.push_back(slot)
                     }
-                    _ => _ = donor.also_on_disk.remove(&slot),
+                    _ => _ = donor.also_on_disk.remove(slot),
                 }
             }
             match before {

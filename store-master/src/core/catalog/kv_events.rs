@@ -91,7 +91,7 @@ impl Catalog {
     pub(crate) fn subject(&self, slot: Slot) -> Subject {
         Subject {
             tenant: self.tenants[self.index.tenant_of(slot)].name.clone(),
-            key: self.index[slot].key[..].into(),
+            key: self.index.key_of(slot).bytes.into(),
             group: self.groups.of(slot).map(|it| it.name.clone()),
         }
     }

@@ -6,10 +6,10 @@ use store_protocol::limits::{MAX_GROUP_MEMBERS, MAX_REPLICAS};
 use store_protocol::{Commit, Extent, Keys};
 
 use super::Catalog;
-use crate::core::donors::{Claims, Donor, JoinState};
+use crate::core::donors::{Donor, JoinState};
 use crate::core::ids::{DonorId, Slot};
 use crate::core::objects::{GroupId, Key, Object, Phase, Replica, Replicas, pin_of};
-use crate::core::space::{Allocator, disk_footprint, footprint};
+use crate::core::space::{disk_footprint, footprint};
 
 impl Catalog {
     /// Notes the space of a reported copy of the object in `slot`.
@@ -20,8 +20,7 @@ impl Catalog {
                 true => &mut report.disk,
                 false => &mut report.memory,
             };
-            claims.taken.extend_from_slice(&copy.extents);
-            claims.taken_bytes = claims.taken_bytes.saturating_add(footprint_of(copy));
+            claims.take(&copy.extents);
         }
         if copy.is_on_disk {
             donor.disk.longest = donor.disk.longest.max(copy.len);
@@ -76,7 +75,6 @@ impl Catalog {
             .then(|| GroupId::new(key.tenant, &pin_and_group.group));
         let group = group.filter(|it| self.groups.members(it).len() < MAX_GROUP_MEMBERS);
         let object = Object {
-            key: key.bytes.into(),
             version: copy.version,
             len: copy.len,
             replicas: Replicas::new(),
@@ -87,7 +85,7 @@ impl Catalog {
             pin,
             is_grouped: group.is_some(),
         };
-        let slot = self.insert(key.tenant, object, pin_end, group);
+        let slot = self.insert(key, object, pin_end, group);
         self.policy.adopt(slot);
         let replica = self.claim(donor, slot, copy);
         self.edit_replicas(slot, |replicas| replicas.push(replica));
@@ -100,7 +98,7 @@ impl Donor {
         let JoinState::Reporting(report) = &self.state else {
             return false;
         };
-        copy.is_on_disk || footprint(copy.len) <= self.capacity() - report.memory.taken_bytes
+        copy.is_on_disk || footprint(copy.len) <= self.capacity() - report.memory.taken_bytes()
     }
 
     /// Works out the free space, unless that of the copies is impossible.
@@ -108,8 +106,7 @@ impl Donor {
         let JoinState::Reporting(report) = &mut self.state else {
             return false;
         };
-        let spaces = (report.memory.settle(self.memory)).zip(report.disk.settle(self.disk.whole));
-        let Some(spaces) = spaces else {
+        let Some(spaces) = report.memory.settle().zip(report.disk.settle()) else {
             return false;
         };
         (self.space, self.disk.space) = spaces;
@@ -122,15 +119,6 @@ impl Donor {
             && copy.len > 0
             && copy.extents.iter().try_fold(0, add) == Some(footprint_of(copy))
             && (!copy.is_on_disk || copy.extents.iter().all(|it| self.disk.may_have_given(it)))
-    }
-}
-
-impl Claims {
-    /// What is free of `whole`, unless the claims overlap or lie outside it.
-    fn settle(&mut self, whole: Extent) -> Option<Allocator> {
-        let mut space = Allocator::around(whole, &mut self.taken)?;
-        space.free(&self.freed);
-        Some(space)
     }
 }
 

@@ -4,23 +4,23 @@ mod capacity;
 mod eviction;
 mod eviction_state;
 mod kv_events;
+mod leases;
 mod manifest;
 mod placement;
 mod quotas;
 mod spill;
 
 use std::collections::BTreeMap;
-use std::num::NonZero;
 use std::time::Duration;
 
 use bytes::Bytes;
-use hashbrown::HashSet;
 use smallvec::SmallVec;
 use store_protocol::{
     self as wire, Commit, Id, Keys, Located, Miss, PinAndGroup, Pinning, Placement, Status,
     TenantKey, micros,
 };
 
+use self::eviction_state::EvictionState;
 pub(crate) use self::placement::{NewObject, PlacementOptions, Targets};
 use super::donors::{DonorSampler, Donors, Hosts};
 use super::ids::{DonorId, Ids, Slot};
@@ -29,6 +29,7 @@ use super::objects::{
     Replica, Replicas, SlotList, SoftPins, TenantId, Tenants,
 };
 use super::policy::Policy;
+use super::tables::{Garbage, Map};
 use crate::Config;
 
 /// Keeps the index, the eviction policy and the donors' accounts in step.
@@ -46,9 +47,10 @@ pub(crate) struct Catalog {
     pub(crate) soft_pins: SoftPins,
     pub(crate) groups: Groups,
     /// The objects that a client has cleared or moved a copy of. Their popularity adds none.
-    pub(crate) placed: HashSet<Slot>,
+    pub(crate) placed: Map<Slot, ()>,
     pub(crate) upserts: InPlaceUpserts,
     pub(crate) feed: ChangeFeed,
+    pub(crate) garbage: Garbage,
     /// Whether any object has ever wanted a second copy.
     pub(crate) has_replicated: bool,
     /// Whether any donor has ever had a disk.
@@ -61,6 +63,8 @@ pub(crate) struct Catalog {
     /// Leased objects. All leases are equally long, so this is the order in which they end.
     leases: SlotList,
     lease: Duration,
+    /// Whether more leases and soft pins have run out than one step could end.
+    pub(crate) is_expiring: bool,
     evict_soft_pinned: bool,
     pub(crate) evict_from_memory: bool,
     pub(crate) evict_from_disk: bool,
@@ -91,21 +95,31 @@ impl Catalog {
             spilled_bytes: 0,
             soft_pins: SoftPins::default(),
             groups: Groups::default(),
-            placed: HashSet::new(),
+            placed: Map::default(),
             upserts: InPlaceUpserts::new(config),
             feed: ChangeFeed::new(config),
+            garbage: Garbage::default(),
             evict_soft_pinned: config.evict_soft_pinned,
             evict_from_memory: config.evict_from_memory,
             evict_from_disk: config.evict_from_disk,
             local_first: config.local_first,
             leases: SlotList::default(),
             lease: config.lease,
+            is_expiring: false,
             has_replicated: false,
             has_disks: false,
             only_on_disk: 0,
             still_read: BTreeMap::new(),
             index_budget: config.index_budget,
         }
+    }
+
+    /// Prefetches what a call needs of the objects in `slots`. In a large index, a lookup's time is
+    /// its cache misses, which key by key would come one after the other.
+    pub(crate) fn prefetch(&self, slots: &[Slot]) {
+        self.index.prefetch(slots);
+        self.leases.prefetch(slots);
+        self.policy.prefetch(slots);
     }
 
     /// The object that readers see under `key`.
@@ -159,16 +173,17 @@ impl Catalog {
     /// Adds an unfinished object, with the end of its soft pin and its group if it has them.
     pub(crate) fn insert(
         &mut self,
-        tenant: TenantId,
+        key: Key<'_>,
         object: Object,
         pin_end: Option<Duration>,
         group: Option<GroupId>,
     ) -> Slot {
         self.has_replicated |= object.wanted_replicas > 1;
-        let account = &mut self.tenants[tenant];
+        let account = &mut self.tenants[key.tenant];
         account.keys += 1;
         account.charged_bytes += object.charge();
-        let slot = self.index.insert(tenant, object);
+        let slot = self.index.insert(key, object);
+        self.leases.reserve(slot);
         self.policy.reset(slot);
         if let Some(end) = pin_end {
             self.soft_pins.insert(slot, end);
@@ -208,28 +223,6 @@ impl Catalog {
         Ok(slot)
     }
 
-    /// Leases the objects that one call found, and the rest of their groups.
-    pub(crate) fn lease_all(&mut self, hits: impl Iterator<Item = Slot> + Clone, now: Duration) {
-        hits.clone().for_each(|slot| self.lease(slot, now));
-        let grouped = hits.clone().filter(|&slot| self.index[slot].is_grouped);
-        let groups = grouped.filter_map(|slot| self.groups.of(slot));
-        // Members share one copy of their group's id, which may be too long to compare for each hit.
-        let mut seen = HashSet::new();
-        let groups = groups.filter(|it| seen.insert(it.name.as_ptr()));
-        let members = groups.flat_map(|it| self.groups.members(it));
-        let is_live = |&slot: &Slot| self.index[slot].phase == Phase::Live;
-        let mut members: Vec<_> = members.copied().filter(is_live).collect();
-        if !members.is_empty() {
-            let hits: HashSet<_> = hits.collect();
-            members.retain(|it| !hits.contains(it));
-        }
-        for slot in members {
-            self.lease(slot, now);
-            let depth = self.policy.mark(slot).depth();
-            self.note_use(slot, self.index.hash_of(slot), depth);
-        }
-    }
-
     /// A request names this many keys.
     pub(crate) fn advance_clock(&mut self, keys: usize) {
         self.policy
@@ -255,30 +248,6 @@ impl Catalog {
         }
     }
 
-    pub(crate) fn lease(&mut self, slot: Slot, now: Duration) {
-        if !self.lease.is_zero() {
-            let until = NonZero::new(micros(now + self.lease));
-            self.update(slot, |object| object.leased_until = until);
-            self.leases.push_back(slot);
-        }
-    }
-
-    pub(crate) fn is_leased(&self, slot: Slot, now: Duration) -> bool {
-        self.index[slot].leased_until > NonZero::new(micros(now))
-    }
-
-    pub(crate) fn expire_leases_and_pins(&mut self, now: Duration) {
-        while let Some(slot) = self.soft_pins.pop_ended(now) {
-            self.update(slot, |object| object.pin = Pin::None);
-        }
-        while let Some(slot) = self.leases.first()
-            && !self.is_leased(slot, now)
-        {
-            self.leases.remove(slot);
-            self.update(slot, |object| object.leased_until = None);
-        }
-    }
-
     pub(crate) fn guard(&mut self, slot: Slot) {
         self.update(slot, |object| object.guards += 1);
     }
@@ -291,6 +260,19 @@ impl Catalog {
             }
         }
         self.free_if_unused(slot);
+    }
+
+    /// The donors on which a put or a load may find more room once this object has a guard fewer.
+    pub(crate) fn relieved_by_unguard(&self, slot: Slot) -> impl Iterator<Item = DonorId> {
+        let object = &self.index[slot];
+        let is_last = object.guards == 1;
+        let may_give_way = is_last
+            && (self.has_disks
+                || !matches!(self.eviction_state(slot), EvictionState::Kept { .. })
+                || self.upserts.awaits(&self.index, slot));
+        let copies = object.replicas.iter().filter(move |_| may_give_way);
+        let lost = self.still_read.get(&slot).filter(|_| is_last);
+        copies.chain(lost.into_iter().flatten()).map(|it| it.donor)
     }
 
     /// Whether a copy that the object has lost still takes up that donor's memory.
@@ -377,12 +359,12 @@ impl Catalog {
     pub(crate) fn commit_of(&self, slot: Slot, copy: &Replica, now: Duration) -> Commit {
         let object = &self.index[slot];
         let pin_and_group = || Box::new(self.pin_and_group_of(slot, now));
-        let tenant = self.index.tenant_of(slot);
+        let Key { tenant, bytes } = self.index.key_of(slot);
         let (key, tenant_key) = match tenant == TenantId::default() {
-            true => (Bytes::copy_from_slice(&object.key), None),
+            true => (Bytes::copy_from_slice(bytes), None),
             false => {
                 let tenant = self.tenants[tenant].name.to_string();
-                let key = object.key.to_vec();
+                let key = bytes.to_vec();
                 (Bytes::new(), Some(Box::new(TenantKey { tenant, key })))
             }
         };

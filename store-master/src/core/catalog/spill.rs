@@ -17,6 +17,9 @@ use crate::core::space::disk_footprint;
 /// The held copies that one spill passes over before it gives up on a full disk.
 const MAX_PASSED: usize = 64;
 
+/// The objects that find no disk before one search for room gives up.
+const MAX_VAIN_MOVES: usize = 256;
+
 impl Catalog {
     /// Takes an unguarded object out of memory, if that leaves it on a disk, and says whether it did.
     pub(crate) fn move_to_disk(&mut self, now: Duration, slot: Slot) -> bool {
@@ -50,10 +53,12 @@ impl Catalog {
         bytes: u64,
         is_wanted: impl Fn(DonorId, &Donor) -> bool,
     ) {
-        while let Some(donor) = self.donor_to_relieve(bytes, &is_wanted)
+        let mut in_vain = 0;
+        while in_vain < MAX_VAIN_MOVES
+            && let Some(donor) = self.donor_to_relieve(bytes, &is_wanted)
             && let Some(slot) = self.donors[donor].spill_candidates.pick()
         {
-            self.move_to_disk(now, slot);
+            in_vain += usize::from(!self.move_to_disk(now, slot));
         }
     }
 

@@ -2,7 +2,6 @@
 
 use std::time::Duration;
 
-use hashlink::LinkedHashSet;
 use smallvec::SmallVec;
 use store_protocol::{DonorIdentity, Extent, Join, Site, micros};
 
@@ -11,7 +10,8 @@ use super::orders::{AfterAck, OrderStream};
 use super::spill_candidates::SpillCandidates;
 use crate::core::ids::{BarrierId, CallId, HostId, Slot};
 use crate::core::objects::Replica;
-use crate::core::space::{Allocator, Disk};
+use crate::core::space::{Allocator, Claims, Disk};
+use crate::core::tables::LinkedSet;
 
 pub(crate) struct Donor {
     pub(crate) state: JoinState,
@@ -43,7 +43,7 @@ pub(crate) struct Donor {
     pub(crate) spill_candidates: SpillCandidates,
     /// The objects that it could take out of its memory at once, since its disk has them too. Kept
     /// only where objects leave memory for a disk alone.
-    pub(crate) also_on_disk: LinkedHashSet<Slot>,
+    pub(crate) also_on_disk: LinkedSet<Slot>,
     /// The loads from its disk that are under way, and their bytes.
     pub(crate) loads: usize,
     pub(crate) load_bytes: u64,
@@ -76,7 +76,6 @@ pub(crate) enum JoinState {
 }
 
 /// A manifest so far.
-#[derive(Default)]
 pub(crate) struct ManifestProgress {
     pub(crate) memory: Claims,
     pub(crate) disk: Claims,
@@ -85,15 +84,6 @@ pub(crate) struct ManifestProgress {
     /// What the donor's join says of it.
     pub(crate) has_copies: bool,
     pub(crate) is_migrated: bool,
-}
-
-/// The space that a manifest lists. Which space is free shows only at its end.
-#[derive(Default)]
-pub(crate) struct Claims {
-    pub(crate) taken: Vec<Extent>,
-    pub(crate) taken_bytes: u64,
-    /// What has been retired of that already.
-    pub(crate) freed: Vec<Extent>,
 }
 
 /// A donor's request to leave.
@@ -108,11 +98,14 @@ pub(crate) struct LeaveRequest {
 
 impl Donor {
     pub(crate) fn new(call: CallId, join: Join, host: HostId, now: Duration) -> Self {
+        let disk = Disk::new(join.disk_bytes);
         Self {
             state: JoinState::Reporting(Box::new(ManifestProgress {
+                memory: Claims::new(join.memory),
+                disk: Claims::new(disk.whole),
+                is_requested: false,
                 has_copies: join.has_copies,
                 is_migrated: join.is_migrated,
-                ..ManifestProgress::default()
             })),
             former_id: join.former_donor,
             has_taken_over: join.predecessor != 0,
@@ -133,13 +126,13 @@ impl Donor {
             host,
             memory: join.memory,
             space: Allocator::default(),
-            disk: Disk::new(join.disk_bytes),
+            disk,
             evictable_bytes: 0,
             soft_pinned_bytes: 0,
             kept_bytes: 0,
             kept_for_readers_bytes: 0,
             spill_candidates: SpillCandidates::default(),
-            also_on_disk: LinkedHashSet::new(),
+            also_on_disk: LinkedSet::default(),
             loads: 0,
             load_bytes: 0,
             silent_ticks: 0,
@@ -260,6 +253,12 @@ impl Donor {
         self.capacity() - self.kept_bytes + bound_for_disk
     }
 
+    /// No less than the memory that can be had now.
+    pub(crate) fn most_room_bytes(&self) -> u64 {
+        let movable = self.kept_bytes * u64::from(self.disk.capacity() > 0);
+        self.space.free_bytes() + self.evictable_bytes + movable
+    }
+
     /// The donor as a reply names it, with as long a guard as it has vouched for.
     pub(crate) fn site_at(&self, now: Duration) -> Site {
         Site {
@@ -270,7 +269,7 @@ impl Donor {
 
     pub(crate) fn free(&mut self, extents: &[Extent]) {
         match &mut self.state {
-            JoinState::Reporting(report) => report.memory.freed.extend_from_slice(extents),
+            JoinState::Reporting(report) => report.memory.free(extents),
             JoinState::Expelled => {}
             _ => self.space.free(extents),
         }
@@ -283,7 +282,7 @@ impl Donor {
         };
         self.disk.dequeue(disk_seq, slot);
         match &mut self.state {
-            JoinState::Reporting(report) => report.disk.freed.extend_from_slice(&copy.extents),
+            JoinState::Reporting(report) => report.disk.free(&copy.extents),
             JoinState::Expelled => {}
             _ => self.disk.free(&copy.extents),
         }

@@ -1,33 +1,30 @@
 //! Sets of keys' hashes, for the copies that manifests list and the index does not.
 
-use hashbrown::hash_map::Entry;
-use hashbrown::{HashMap, HashSet};
+use crate::core::tables::{Map, Table};
 
 /// A filter with more keys than this matches all.
 const MAX_FILTER_KEYS: usize = 1 << 25;
 
 /// Counts how often each hash is in it.
 #[derive(Default)]
-pub(crate) struct KeyCounts(HashMap<u64, u32>);
+pub(crate) struct KeyCounts(Map<u64, u32>);
 
 /// May match keys that were never put into it.
 #[derive(Default)]
-pub(crate) struct KeyFilter(HashSet<u32>);
+pub(crate) struct KeyFilter {
+    hashes: Table<u32>,
+    /// Keys that it has been given in bulk, and has yet to take in. Until then it matches all.
+    backlog: Vec<Box<dyn Iterator<Item = u64> + Send>>,
+}
 
 impl KeyCounts {
     pub(crate) fn insert(&mut self, hash: u64) {
-        *self.0.entry(hash).or_default() += 1;
+        self.0.update(hash, |count| *count += 1);
     }
 
     pub(crate) fn remove(&mut self, hash: u64) {
-        if let Entry::Occupied(mut count) = self.0.entry(hash) {
-            *count.get_mut() -= 1;
-            if *count.get() == 0 {
-                count.remove();
-            }
-        }
-        if self.0.is_empty() {
-            self.0.shrink_to(1024);
+        if let Some(count @ 2..) = self.0.remove(&hash) {
+            self.0.insert(hash, count - 1);
         }
     }
 
@@ -38,29 +35,43 @@ impl KeyCounts {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
     }
-
-    /// Each hash once, in no order.
-    pub(crate) fn iter(&self) -> impl Iterator<Item = u64> {
-        self.0.keys().copied()
-    }
 }
 
 impl KeyFilter {
-    pub(crate) fn insert(&mut self, hash: u64) {
-        if !self.is_full() {
-            self.0.insert(hash as u32);
-        }
+    pub(crate) fn is_empty(&self) -> bool {
+        self.hashes.len() == 0 && self.backlog.is_empty()
     }
 
     pub(crate) fn may_contain(&self, hash: u64) -> bool {
-        self.is_full() || self.0.contains(&(hash as u32))
+        self.has_backlog() || self.covers(hash)
     }
 
-    pub(crate) fn clear(&mut self) {
-        *self = Self::default();
+    pub(crate) fn insert(&mut self, hash: u64) {
+        if !self.covers(hash) {
+            self.hashes.insert(hash as u32, |it| *it);
+        }
     }
 
-    fn is_full(&self) -> bool {
-        self.0.len() >= MAX_FILTER_KEYS
+    pub(crate) fn insert_all(&mut self, keys: KeyCounts) {
+        if !keys.is_empty() {
+            self.backlog.push(Box::new(keys.0.into_keys()));
+        }
+    }
+
+    pub(crate) fn has_backlog(&self) -> bool {
+        !self.backlog.is_empty()
+    }
+
+    /// Takes in up to `count` keys of the backlog.
+    pub(crate) fn catch_up(&mut self, count: usize) {
+        if let Some(mut keys) = self.backlog.pop() {
+            let taken = keys.by_ref().take(count).map(|it| self.insert(it)).count();
+            self.backlog.extend((taken == count).then_some(keys));
+        }
+    }
+
+    fn covers(&self, hash: u64) -> bool {
+        let hash = hash as u32;
+        self.hashes.len() >= MAX_FILTER_KEYS || self.hashes.find(hash, |it| *it == hash).is_some()
     }
 }

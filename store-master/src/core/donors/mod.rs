@@ -15,7 +15,7 @@ use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::{Commit, DonorIdentity, Id, Join, Orders, micros};
 
-pub(crate) use self::donor::{Claims, Donor, JoinState, LeaveRequest};
+pub(crate) use self::donor::{Donor, JoinState, LeaveRequest};
 pub(crate) use self::hosts::Hosts;
 use self::key_sets::KeyFilter;
 use self::orders::OrderStream;
@@ -24,6 +24,7 @@ pub(crate) use self::sampler::{Candidates, DonorSampler};
 use super::ids::{BarrierId, CallId, DonorId, SessionId};
 use super::objects::Replica;
 use super::space::Extents;
+use super::tables::Garbage;
 
 #[derive(Default)]
 pub(crate) struct Donors {
@@ -94,15 +95,17 @@ impl Donors {
     }
 
     /// Gives up the stream of a donor that has no connection.
-    pub(crate) fn expel(&mut self, id: DonorId) {
+    pub(crate) fn expel(&mut self, id: DonorId, garbage: &mut Garbage) {
         self.set_state(id, JoinState::Expelled);
-        for key_hash in std::mem::take(&mut self[id].stream).owed_keys() {
-            self.left_behind.insert(key_hash);
+        let mut stream = std::mem::take(&mut self[id].stream);
+        for keys in stream.take_owed_keys() {
+            self.left_behind.insert_all(keys);
         }
+        garbage.push(stream);
     }
 
     /// Takes out a donor that no copy refers to.
-    pub(crate) fn remove(&mut self, id: DonorId, hosts: &mut Hosts) {
+    pub(crate) fn remove(&mut self, id: DonorId, hosts: &mut Hosts) -> Donor {
         let donor = self.known.remove(id.position());
         hosts.remove_donor(donor.host, id);
         self.owing.retain(|it| *it != id);
@@ -113,6 +116,7 @@ impl Donors {
                 self.by_name.remove(name);
             }
         }
+        donor
     }
 
     /// The donor that has this place now. It may not be the one that had it before.

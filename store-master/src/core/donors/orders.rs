@@ -9,6 +9,7 @@ use store_protocol::{Amendment, Commit, Id, Orders, Spill};
 use super::key_sets::KeyCounts;
 use crate::core::ids::BarrierId;
 use crate::core::space::Extents;
+use crate::core::tables::Queue;
 
 /// Orders go into a further message past about this size, well within the limit on a frame.
 const MESSAGE_BYTES: usize = 4 << 20;
@@ -27,7 +28,7 @@ pub(crate) struct OrderStream {
     /// What is due when the orders with each sequence number are acknowledged.
     due: VecDeque<(u64, AfterAck)>,
     /// The orders that outlive a connection, each with its sequence number.
-    pending: VecDeque<(u64, PendingOrder)>,
+    pending: Queue<(u64, PendingOrder)>,
     /// The keys of the forgets among those.
     unforgotten: KeyCounts,
     unsynced: Unsynced,
@@ -39,7 +40,7 @@ pub(crate) struct OrderStream {
 #[derive(Default)]
 struct Unsynced {
     /// The sequence number of each one's orders, and its key's hash if that is known.
-    forgets: VecDeque<(u64, Option<u64>)>,
+    forgets: Queue<(u64, Option<u64>)>,
     keys: KeyCounts,
     barriers: VecDeque<(u64, BarrierId)>,
 }
@@ -177,9 +178,9 @@ impl OrderStream {
         self.unforgotten.contains(key_hash) || self.owes_sync_of(key_hash)
     }
 
-    /// The hashes of the keys that it owes forgets of, in no order.
-    pub(crate) fn owed_keys(&self) -> impl Iterator<Item = u64> {
-        self.unforgotten.iter().chain(self.unsynced.keys.iter())
+    /// Gives up the keys that it owes forgets of.
+    pub(super) fn take_owed_keys(&mut self) -> [KeyCounts; 2] {
+        [&mut self.unforgotten, &mut self.unsynced.keys].map(std::mem::take)
     }
 
     pub(crate) fn owes_a_sync(&self) -> bool {
@@ -197,9 +198,6 @@ impl OrderStream {
         while let Some((_, key_hash)) = forgets.pop_front_if(|(order, _)| *order <= sequence) {
             key_hash.into_iter().for_each(|it| unsynced.keys.remove(it));
         }
-        if forgets.is_empty() {
-            forgets.shrink_to(1024);
-        }
         let due = std::iter::from_fn(|| barriers.pop_front_if(|(order, _)| *order <= sequence));
         due.map(|(_, barrier)| barrier).collect()
     }
@@ -214,9 +212,6 @@ impl OrderStream {
             if let PendingOrder::Forget { key_hash, .. } = order {
                 self.unforgotten.remove(key_hash);
             }
-        }
-        if self.pending.is_empty() {
-            self.pending.shrink_to(1024);
         }
         let is_due = |(order, _): &mut (u64, AfterAck)| *order <= sequence;
         let due = std::iter::from_fn(|| self.due.pop_front_if(is_due));
@@ -237,7 +232,7 @@ impl OrderStream {
         let old = std::mem::take(self);
         self.orders(ID_BYTES).fence_below = Some(floor);
         self.unsynced = old.unsynced;
-        for (order, _) in &mut self.unsynced.forgets {
+        for (order, _) in self.unsynced.forgets.iter_mut() {
             *order = self.latest;
         }
         let forgotten = old.pending.iter().filter_map(|(_, order)| match order {

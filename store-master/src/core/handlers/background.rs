@@ -1,5 +1,6 @@
 //! Work that grows with the index, done in short steps between calls.
 
+use smallvec::SmallVec;
 use store_protocol::{Left, Miss, Reply};
 
 use crate::core::Core;
@@ -13,7 +14,9 @@ impl Core {
     /// Whether an [`Event::Background`](crate::core::Event::Background) would find something to do.
     pub fn has_background_work(&self) -> bool {
         !self.is_deposed
-            && (self.purged_to.is_some()
+            && (self.catalog.is_expiring
+                || self.catalog.donors.left_behind.has_backlog()
+                || self.purged_to.is_some()
                 || self.catalog.needs_review()
                 || self.is_trimming
                 || !self.overdrawn.is_empty()
@@ -22,8 +25,19 @@ impl Core {
                 || self.may_run_tasks())
     }
 
+    /// What the caller is to drop where that holds up no call. The next tick drops it otherwise.
+    pub(crate) fn take_garbage(&mut self) -> Option<impl Send + use<>> {
+        self.catalog.garbage.take()
+    }
+
     pub(super) fn work_in_background(&mut self) {
-        if let Some(from) = self.purged_to {
+        // Beside the rest, which a steady stream of lookups would otherwise starve.
+        if self.catalog.is_expiring {
+            self.catalog.expire_leases_and_pins(self.now);
+        }
+        if self.catalog.donors.left_behind.has_backlog() {
+            (self.catalog.donors.left_behind).catch_up(STEP_SLOTS as usize);
+        } else if let Some(from) = self.purged_to {
             self.purge(from);
         } else if self.catalog.needs_review() {
             self.catalog.review_some();
@@ -35,7 +49,7 @@ impl Core {
             self.trim();
         } else if let Some(tenant) = self.overdrawn.pop() {
             self.trim_tenant(tenant);
-        } else {
+        } else if self.may_run_tasks() {
             self.run_tasks();
         }
     }
@@ -60,7 +74,7 @@ impl Core {
         let catalog = &mut self.catalog;
         let replicas = catalog.index[slot].replicas.iter();
         let lost = replicas.filter(|it| catalog.donors[it.donor].is_expelled());
-        let lost: Vec<_> = lost.map(|it| (it.donor, it.is_on_disk())).collect();
+        let lost: SmallVec<[_; 4]> = lost.map(|it| (it.donor, it.is_on_disk())).collect();
         if lost.is_empty() {
             return;
         }

@@ -103,10 +103,14 @@ impl Core {
                 .filter(|it| it.is_leaving())
                 .and_then(|it| it.leaving);
             let Some(leaving) = leaving.filter(|it| it.call == handover.leave) else {
+                self.catalog.garbage.push(handover);
                 continue;
             };
             match self.is_done(&mut handover) && !leaving.lingers {
-                true => self.dismiss(handover.leave),
+                true => {
+                    self.dismiss(handover.leave);
+                    self.catalog.garbage.push(handover);
+                }
                 false => self.handovers.running.push_back(handover),
             }
         }

@@ -6,6 +6,7 @@ use store_protocol::{Keys, Lookup, Reason, Reply, Status};
 use te_metrics::store::MasterCall;
 
 use crate::core::Core;
+use crate::core::donors::Donor;
 use crate::core::ids::{CallId, Slot};
 use crate::core::inflight::LookupWait;
 use crate::core::objects::{Item, status_of};
@@ -96,15 +97,28 @@ impl Core {
         }
     }
 
-    pub(super) fn release_guard(&mut self, call: CallId) {
-        for slot in self.guards.remove(call).into_iter().flatten() {
+    /// Ends a reader's guard, and goes on with what that can help. Mostly that is nothing, since
+    /// its lookup has leased the objects too.
+    pub(super) fn release_guard(&mut self, guarded: Vec<Slot>) {
+        let is_awaited = !self.puts.waiting.is_empty() || !self.loads.waiters.is_empty();
+        let mut relieved = Vec::new();
+        for slot in guarded {
+            if is_awaited {
+                relieved.extend(self.catalog.relieved_by_unguard(slot));
+            }
             self.catalog.unguard(slot);
+        }
+        let donors = relieved.into_iter().map(|it| &self.catalog.donors[it]);
+        if let Some(room_bytes) = donors.map(Donor::most_room_bytes).max() {
+            self.resume_lookups();
+            self.resume_puts_within(room_bytes);
         }
     }
 
     pub(super) fn expire_guards(&mut self) {
         for call in self.guards.expired(self.now) {
-            self.release_guard(call);
+            let guarded = self.guards.remove(call).into_iter().flatten();
+            guarded.for_each(|slot| self.catalog.unguard(slot));
         }
         let catalog = &mut self.catalog;
         let drained = catalog.upserts.tick(&catalog.index, self.now);

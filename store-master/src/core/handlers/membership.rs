@@ -295,7 +295,7 @@ impl Core {
             self.detach(id);
         }
         self.roster.members.remove(removed);
-        self.catalog.donors.expel(id);
+        self.catalog.donors.expel(id, &mut self.catalog.garbage);
     }
 
     /// Lets all that was waiting for a connected donor go on without it.

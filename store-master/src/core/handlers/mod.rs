@@ -21,6 +21,7 @@ mod reserve;
 mod roster;
 mod tasks;
 mod upsert;
+mod waiting;
 
 use std::time::Duration;
 
@@ -109,6 +110,7 @@ impl Core {
     }
 
     fn run_timers(&mut self) {
+        drop(self.take_garbage());
         self.catalog.expire_leases_and_pins(self.now);
         self.expire_guards();
         self.expire_reservations();
@@ -159,9 +161,12 @@ impl Core {
             Some(Call::QueryTask(query)) => return self.report_task(call, query.id),
             Some(Call::WithdrawDisk(_)) => return self.withdraw_disk(call),
             Some(Call::Release(taken)) => {
-                self.release_guard(call.sibling(taken.call));
-                self.loads.take_waiter(call.sibling(taken.call));
-                self.revoke_put(call.sibling(taken.call));
+                let taken = call.sibling(taken.call);
+                self.loads.take_waiter(taken);
+                match self.guards.remove(taken) {
+                    Some(guarded) => return self.release_guard(guarded),
+                    None => self.revoke_put(taken),
+                }
             }
             Some(Call::PutEnd(end)) => self.end_put(call, end),
             Some(Call::Remove(remove)) => self.remove(call, &remove),

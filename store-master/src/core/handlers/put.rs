@@ -12,12 +12,6 @@ use crate::core::inflight::{Continuation, Reservation, Write, WrittenKey};
 use crate::core::objects::Item;
 use crate::core::policy::Demand;
 
-/// Puts that wait for room at once.
-const MAX_WAITING: usize = 1 << 14;
-
-/// The waiting puts that one event tries in vain before it leaves the rest to the next tick.
-const MAX_VAIN_RETRIES: usize = 32;
-
 /// Donors that one put may ask to avoid.
 const MAX_AVOIDED: usize = 1 << 10;
 
@@ -32,17 +26,16 @@ impl Core {
             return self.refuse(put, Reason::OverLimit, detail);
         }
 
-        self.catalog.expire_leases_and_pins(self.now);
+        if !self.catalog.is_expiring {
+            self.catalog.expire_leases_and_pins(self.now);
+        }
         if let Some(reply) = self.tell_inheritance(put, &start) {
             return self.reply(put, reply);
         }
         let items = self.reserve_batch(put.session, &start, has_waited);
         self.offload_for(&items);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
-            if self.puts.waiting.len() == MAX_WAITING {
-                return self.refuse(put, Reason::OverLimit, "too many puts are waiting for room");
-            }
-            return self.puts.waiting.push_back((put, start));
+            return self.wait_to_put(put, start);
         }
         let harmless = [Status::Exists, Status::Again, Status::Declined];
         self.count(MasterCall::PutStart, &items, &harmless);
@@ -62,32 +55,6 @@ impl Core {
         };
         self.puts.reserved.insert(put, reservation, self.now);
         self.after_orders(owing, Continuation::Announce(put));
-    }
-
-    /// Tries the oldest waiting puts again, and as many more as can go on.
-    pub(super) fn resume_puts(&mut self) {
-        self.retry_puts(MAX_VAIN_RETRIES);
-    }
-
-    /// Tries every waiting put again, lest one be stuck behind others that wait for something else.
-    pub(super) fn resume_all_puts(&mut self) {
-        self.retry_puts(MAX_WAITING);
-    }
-
-    fn retry_puts(&mut self, max_in_vain: usize) {
-        if self.puts.waiting.is_empty() {
-            return;
-        }
-        let mut untried = std::mem::take(&mut self.puts.waiting);
-        while self.puts.waiting.len() < max_in_vain
-            && let Some((put, start)) = untried.pop_front()
-        {
-            self.start_put(put, start, true);
-        }
-        let in_vain = std::mem::replace(&mut self.puts.waiting, untried);
-        for put in in_vain.into_iter().rev() {
-            self.puts.waiting.push_front(put);
-        }
     }
 
     pub(super) fn announce_put(&mut self, put: CallId) {
@@ -168,7 +135,7 @@ impl Core {
 
     /// Frees a put's keys now, and its space once its writer can no longer reach that.
     pub(super) fn revoke_put(&mut self, put: CallId) {
-        self.puts.waiting.retain(|(waiting, _)| *waiting != put);
+        self.puts.waiting.retain(|it| it.call != put);
         if let Some(Reservation { items, token, .. }) = self.puts.reserved.remove(put) {
             self.puts.retire_token(put.session, token);
             let reserved = items.iter().flatten().count() as u64;
@@ -181,7 +148,7 @@ impl Core {
     }
 
     pub(super) fn revoke_puts_of(&mut self, session: SessionId) {
-        self.puts.waiting.retain(|(put, _)| put.session != session);
+        self.puts.waiting.retain(|it| it.call.session != session);
         for put in self.puts.reserved.of_session(session) {
             self.revoke_put(put);
         }

@@ -101,7 +101,9 @@ impl Core {
     }
 
     fn keys_of(&self, slots: impl Iterator<Item = Slot>) -> Keys {
-        slots.map(|slot| &self.catalog.index[slot].key).collect()
+        slots
+            .map(|it| self.catalog.index.key_of(it).bytes)
+            .collect()
     }
 
     /// A tenant's live objects of one step, and where the next starts unless there is none.
@@ -112,7 +114,7 @@ impl Core {
         let mut bytes = 0;
         let cut = slots.iter().position(|&slot| {
             let is_full = bytes >= STRETCH_KEY_BYTES;
-            bytes += index[slot].key.len();
+            bytes += index.key_of(slot).bytes.len();
             is_full
         });
         let next = cut.map(|at| slots[at].0).or(next);
@@ -168,7 +170,7 @@ impl Core {
             .filter(|it| is_dropped(it));
         let mut told: SmallVec<_> = dropped.map(|it| it.donor).collect();
         catalog.drop_replicas(slot, Miss::Removed, is_dropped);
-        catalog.placed.insert(slot);
+        catalog.placed.insert(slot, ());
         let holders = catalog.index[slot].holders();
         if holders < catalog.index[slot].wanted_replicas.into() {
             catalog.index.set_wanted_replicas(slot, holders as u8);

@@ -84,7 +84,7 @@ impl Core {
     pub(super) fn wants_further_copy(&self, slot: Slot) -> bool {
         let object = &self.catalog.index[slot];
         (object.wanted_replicas, object.pin) == (1, Pin::None)
-            && !self.catalog.placed.contains(&slot)
+            && !self.catalog.placed.contains_key(&slot)
             && self.catalog.donors.connected() > 1
             && self.catalog.evict_from_memory
             && self.config.repair_bytes_per_second > 0

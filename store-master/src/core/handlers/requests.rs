@@ -19,6 +19,9 @@ use crate::core::prompts::{CallKind, CallPosition, Prompt, PromptId, ResolvedKey
 const SHARED_BRANCHES: u8 = 3;
 const WIDELY_SHARED_BRANCHES: u8 = 8;
 
+/// Fewer keys have too few cache misses to overlap.
+const MIN_PREFETCHED_KEYS: usize = 4;
+
 impl Core {
     /// Looks for `keys`. With `stops_at_miss`, all that follow a missing one count as missing.
     pub(super) fn resolve(
@@ -30,8 +33,13 @@ impl Core {
         let (tenant, catalog) = (self.tenant_of(session), &self.catalog);
         let is_full = keys.fill_one_call();
         let keys = || keys.iter().map(|key| tenant.key(key));
-        // Hashed apart, so that the cache misses of the search can overlap.
         let hashes: Vec<_> = keys().map(|key| catalog.index.hash(key)).collect();
+        if hashes.len() >= MIN_PREFETCHED_KEYS {
+            let guesses = hashes.iter().map(|&hash| catalog.index.guess(hash));
+            let mut slots = Vec::with_capacity(hashes.len());
+            slots.extend((guesses.take_while(|it| it.is_some() || !stops_at_miss)).flatten());
+            catalog.prefetch(&slots);
+        }
         let found = keys()
             .zip(&hashes)
             .map(|(key, &hash)| catalog.find_visible(Hashed { key, hash }));

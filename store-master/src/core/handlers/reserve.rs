@@ -40,6 +40,7 @@ impl Core {
         let params = start.params.as_deref().unwrap_or(&plain);
         // The keys that are there count as used first, or their own batch could evict them.
         let seen = self.resolve(session, &start.keys, false);
+        (self.catalog.policy).prefetch_ghosts(seen.misses().map(|(_, hash)| hash));
         let kind = match params.replace {
             _ if has_waited => CallKind::Retry,
             true => CallKind::Upsert,
@@ -191,6 +192,10 @@ impl Core {
 
         match item {
             Err(Status::Again) => return item,
+            // What stands in its way may have run out.
+            Err(Status::NoSpace | Status::OverQuota) if self.catalog.is_expiring => {
+                return Err(Status::Again);
+            }
             Err(Status::OverQuota) => self.catalog.tenants[key.tenant].refused_keys += 1,
             Err(Status::Declined) => {
                 batch.is_cut = true;

@@ -82,7 +82,8 @@ impl Core {
             return Ok(());
         };
         let object = &self.catalog.index[slot];
-        let (key, charge) = (object.key.clone(), object.charge() + object.len);
+        let charge = object.charge() + object.len;
+        let key = self.catalog.index.key_of(slot).bytes.to_vec();
         (self.catalog).make_room_in_quota(self.now, tenant.key(&key), charge, &allowance)?;
         Ok(())
     }

@@ -17,7 +17,7 @@ pub(crate) use self::handover::{
     Destination, DestinationSearch, Handover, HandoverQueue, Handovers, Priority, SpillThrottle,
 };
 pub(crate) use self::loads::{Loading, Loads, LookupWait, WaitingLookup};
-pub(crate) use self::puts::{Puts, Reservation};
+pub(crate) use self::puts::{Puts, Reservation, WaitingPut};
 pub(crate) use self::recovery::Recovery;
 pub(crate) use self::repairs::Repairs;
 pub(crate) use self::tasks::{TaskJob, Tasks};

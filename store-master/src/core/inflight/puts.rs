@@ -13,10 +13,17 @@ use crate::core::objects::Item;
 /// The puts that have started and not ended.
 pub(crate) struct Puts {
     /// Those that hold nothing yet, oldest first.
-    pub(crate) waiting: VecDeque<(CallId, PutStart)>,
+    pub(crate) waiting: VecDeque<WaitingPut>,
     pub(crate) reserved: Expiring<Reservation>,
     /// Each writer keeps its token, and so its connections to the donors, until that is fenced.
     pub(crate) tokens: HashMap<SessionId, Id>,
+}
+
+pub(crate) struct WaitingPut {
+    pub(crate) call: CallId,
+    pub(crate) start: PutStart,
+    /// The least room on one donor that could let it go on. `None` if it waits for other writers.
+    pub(crate) needed_bytes: Option<u64>,
 }
 
 pub(crate) struct Reservation {

@@ -1,6 +1,5 @@
 //! The latest changes to the set of readable keys, which any number of subscribers read.
 
-use std::collections::VecDeque;
 use std::sync::Arc;
 
 use store_protocol::Tenant;
@@ -8,6 +7,7 @@ use store_protocol::Tenant;
 use super::tenants::TenantId;
 use crate::Config;
 use crate::core::ids::Slot;
+use crate::core::tables::{Paged, Queue};
 
 /// The memory of the changes that are kept, whatever their number.
 const MAX_BYTES: usize = 256 << 20;
@@ -36,7 +36,7 @@ pub(crate) struct Subject {
 /// Changes are numbered from zero. The oldest give way, whoever has yet to read them.
 #[derive(Default)]
 pub(crate) struct ChangeLog {
-    changes: VecDeque<Change>,
+    changes: Queue<Change>,
     first: u64,
     bytes: usize,
     capacity: usize,
@@ -58,7 +58,7 @@ impl ChangeLog {
     /// The changes from `number` on, unless some of them have given way.
     pub(crate) fn since(&self, number: u64) -> Option<impl Iterator<Item = &Change>> {
         let at = number.checked_sub(self.first)?;
-        Some(self.changes.range(at as usize..))
+        Some(self.changes.iter_from(at as usize))
     }
 
     pub(crate) fn push(&mut self, change: Change) {
@@ -85,7 +85,7 @@ pub(crate) struct ChangeFeed {
     pub(crate) is_on: bool,
     pub(crate) log: ChangeLog,
     /// By slot.
-    pub(crate) announced: Vec<Announced>,
+    announced: Paged<Announced>,
     /// The objects that the event in hand has changed, and the announced ones that it has retired.
     pub(crate) touched: Vec<Slot>,
     pub(crate) retired: Vec<(TenantId, Subject, Announced)>,
@@ -124,16 +124,12 @@ impl ChangeFeed {
     }
 
     pub(crate) fn announced(&self, slot: Slot) -> Announced {
-        let announced = self.announced.get(slot.0 as usize);
+        let announced = self.announced.get(slot.0);
         announced.copied().unwrap_or_default()
     }
 
     pub(crate) fn set_announced(&mut self, slot: Slot, announced: Announced) {
-        let at = slot.0 as usize;
-        if at >= self.announced.len() {
-            self.announced.resize(at + 1, Announced::default());
-        }
-        self.announced[at] = announced;
+        *self.announced.get_or_blank(slot.0) = announced;
     }
 
     pub(crate) fn withdraw(&mut self, subject: &Subject, announced: Announced) {

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use hashbrown::HashMap;
 use smallvec::SmallVec;
 
 use super::tenants::TenantId;
 use crate::core::ids::Slot;
+use crate::core::tables::Map;
 
 /// A group's name within its tenant. Members share one copy.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -27,9 +27,9 @@ impl GroupId {
 /// A group lasts as long as it has a member.
 #[derive(Default)]
 pub(crate) struct Groups {
-    members: HashMap<GroupId, SmallVec<[Slot; 4]>>,
+    members: Map<GroupId, SmallVec<[Slot; 4]>>,
     /// Each member's group, and its position among the members.
-    positions: HashMap<Slot, (GroupId, usize)>,
+    positions: Map<Slot, (GroupId, usize)>,
 }
 
 impl Groups {
@@ -42,11 +42,10 @@ impl Groups {
     }
 
     pub(crate) fn join(&mut self, slot: Slot, group: GroupId) {
-        let entry = self.members.entry(group);
-        let group = entry.key().clone();
-        let members = entry.or_default();
-        self.positions.insert(slot, (group, members.len()));
-        members.push(slot);
+        let known = self.members.get_key_value(&group);
+        let (group, at) = known.map_or((group, 0), |(id, members)| (id.clone(), members.len()));
+        self.positions.insert(slot, (group.clone(), at));
+        self.members.update(group, |members| members.push(slot));
     }
 
     pub(crate) fn leave(&mut self, slot: Slot) {

@@ -5,24 +5,23 @@ use std::num::NonZero;
 use std::ops;
 
 use foldhash::quality::FixedState;
-use hashbrown::HashTable;
-use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::{Id, Status};
 
+use super::key_store::{KeyRef, KeyStore};
 use super::pins::Pin;
 use super::tenants::{Key, TenantId};
 use crate::core::ids::{DonorId, Slot};
 use crate::core::space::{DiskSeq, Extents, footprint};
+use crate::core::tables::{PagedSlab, Table, prefetch};
 
 /// Every object that has a key or still has space.
 ///
 /// A key has at most one live object and one unfinished one, which is to replace it.
 pub(crate) struct Index {
-    objects: Slab<Object>,
-    /// By slot, as far as any is not the default tenant.
-    tenants: Vec<TenantId>,
-    by_key: HashTable<Entry>,
+    records: PagedSlab<Record>,
+    keys: KeyStore,
+    by_key: Table<Entry>,
     hasher: FixedState,
     bytes: u64,
 }
@@ -51,8 +50,13 @@ struct Entry {
     hash: u32,
 }
 
+struct Record {
+    key: KeyRef,
+    tenant: TenantId,
+    object: Object,
+}
+
 pub(crate) struct Object {
-    pub(crate) key: Box<[u8]>,
     pub(crate) version: Id,
     pub(crate) len: u64,
     pub(crate) replicas: Replicas,
@@ -103,9 +107,9 @@ impl Index {
     /// Decisions depend on hashes, so their `seed` is given and not drawn.
     pub(crate) fn new(seed: u64) -> Self {
         Self {
-            objects: Slab::new(),
-            tenants: Vec::new(),
-            by_key: HashTable::new(),
+            records: PagedSlab::default(),
+            keys: KeyStore::default(),
+            by_key: Table::default(),
             hasher: FixedState::with_seed(seed),
             bytes: 0,
         }
@@ -118,11 +122,11 @@ impl Index {
 
     /// Whether one more object under `key` keeps the index within `budget` bytes.
     pub(crate) fn has_room(&self, key: &[u8], budget: u64) -> bool {
-        self.objects.len() < MAX_OBJECTS && self.bytes + (OBJECT_BYTES + key.len()) as u64 <= budget
+        self.records.len() < MAX_OBJECTS && self.bytes + (OBJECT_BYTES + key.len()) as u64 <= budget
     }
 
     pub(crate) fn contains(&self, slot: Slot) -> bool {
-        self.objects.contains(slot.0 as usize)
+        self.records.get(slot.0).is_some()
     }
 
     pub(crate) fn find(&self, key: Key<'_>, phase: Phase) -> Option<Slot> {
@@ -134,51 +138,62 @@ impl Index {
         let matches = |entry: &Entry| {
             entry.hash == hash && self[entry.slot].phase == phase && self.key_of(entry.slot) == key
         };
-        Some(self.by_key.find(widen(hash), matches)?.slot)
+        Some(self.by_key.find(hash, matches)?.slot)
+    }
+
+    /// The slot that the key with this hash is likely to have, without a look at any object.
+    pub(crate) fn guess(&self, hash: u64) -> Option<Slot> {
+        let hash = hash as u32;
+        Some(self.by_key.find(hash, |it| it.hash == hash)?.slot)
+    }
+
+    pub(crate) fn prefetch(&self, slots: &[Slot]) {
+        let records = || slots.iter().map(|it| &self.records[it.0]);
+        // A record lies across cache lines, and so does a key.
+        prefetch(records().map(|Record { tenant, object, .. }| {
+            object.version.serial ^ object.replicas.len() as u64 ^ u64::from(tenant.salt())
+        }));
+        let keys = records().map(|it| self.keys.get(it.key));
+        prefetch(keys.map(|it| it.first().unwrap_or(&0) ^ it.last().unwrap_or(&0)));
     }
 
     /// Adds an object whose key has no other in its phase.
-    pub(crate) fn insert(&mut self, tenant: TenantId, object: Object) -> Slot {
-        let hash = self.hash(tenant.key(&object.key)) as u32;
-        self.bytes += object.cost();
-        let slot = Slot(self.objects.insert(object) as u32);
-        let at = slot.0 as usize;
-        if at < self.tenants.len() || tenant != TenantId::default() {
-            self.tenants
-                .resize(self.tenants.len().max(at + 1), TenantId::default());
-            self.tenants[at] = tenant;
-        }
-        self.by_key
-            .insert_unique(widen(hash), Entry { slot, hash }, |entry| widen(entry.hash));
+    pub(crate) fn insert(&mut self, key: Key<'_>, object: Object) -> Slot {
+        let hash = self.hash(key) as u32;
+        let slot = Slot(self.records.insert(Record {
+            key: self.keys.insert(key.bytes),
+            tenant: key.tenant,
+            object,
+        }));
+        self.bytes += self.cost(slot);
+        self.by_key.insert(Entry { slot, hash }, |it| it.hash);
         slot
     }
 
     pub(crate) fn set_wanted_replicas(&mut self, slot: Slot, wanted: u8) {
-        self.bytes -= self[slot].cost();
+        self.bytes -= self.cost(slot);
         self[slot].wanted_replicas = wanted;
-        self.bytes += self[slot].cost();
+        self.bytes += self.cost(slot);
     }
 
     /// Frees the object's key for another, and returns the key's [`hash`](Self::hash).
     pub(crate) fn unlist(&mut self, slot: Slot) -> u64 {
         let hash = self.hash_of(slot);
-        let listed = |entry: &Entry| entry.slot == slot;
-        if let Ok(entry) = self.by_key.find_entry(widen(hash as u32), listed) {
-            entry.remove();
-        }
+        (self.by_key).remove(hash as u32, |it| it.slot == slot, |it| it.hash);
         hash
     }
 
     /// Takes out an object that has been [unlisted](Self::unlist).
     pub(crate) fn remove(&mut self, slot: Slot) -> Object {
-        let object = self.objects.remove(slot.0 as usize);
-        self.bytes -= object.cost();
-        object
+        self.bytes -= self.cost(slot);
+        let record = self.records.remove(slot.0);
+        self.keys.remove(record.key);
+        record.object
     }
 
     /// The slots in use among `count` from `from`, and the slot after those unless there is none.
     pub(crate) fn slots(&self, from: u32, count: u32) -> (Vec<Slot>, Option<u32>) {
-        let end = u32::try_from(self.objects.capacity()).unwrap_or(u32::MAX);
+        let end = self.records.end();
         let next = from.saturating_add(count).min(end);
         let slots = (from..next).map(Slot).filter(|&slot| self.contains(slot));
         (slots.collect(), (next < end).then_some(next))
@@ -198,12 +213,18 @@ impl Index {
     }
 
     pub(crate) fn key_of(&self, slot: Slot) -> Key<'_> {
-        self.tenant_of(slot).key(&self[slot].key)
+        let record = &self.records[slot.0];
+        record.tenant.key(self.keys.get(record.key))
     }
 
     pub(crate) fn tenant_of(&self, slot: Slot) -> TenantId {
-        let tenant = self.tenants.get(slot.0 as usize);
-        tenant.copied().unwrap_or_default()
+        self.records[slot.0].tenant
+    }
+
+    /// An object's share of the budget.
+    fn cost(&self, slot: Slot) -> u64 {
+        let further = usize::from(self[slot].wanted_replicas - 1) * 2 * size_of::<Replica>();
+        (OBJECT_BYTES + self.key_of(slot).bytes.len() + further) as u64
     }
 }
 
@@ -240,35 +261,24 @@ impl Object {
             .filter(|it| !self.is_in_memory_of(it.donor));
         self.memory_replicas().count() + only_on_disk.count()
     }
-
-    /// Its share of the index's budget.
-    fn cost(&self) -> u64 {
-        let further = usize::from(self.wanted_replicas - 1) * 2 * size_of::<Replica>();
-        (OBJECT_BYTES + self.key.len() + further) as u64
-    }
-}
-
-/// The table takes its position from a hash's low bits and its tag from the high ones.
-fn widen(hash: u32) -> u64 {
-    u64::from(hash).wrapping_mul(0x9e37_79b9_7f4a_7c15)
 }
 
 impl ops::Index<Slot> for Index {
     type Output = Object;
 
     fn index(&self, slot: Slot) -> &Object {
-        &self.objects[slot.0 as usize]
+        &self.records[slot.0].object
     }
 }
 
 impl ops::IndexMut<Slot> for Index {
     fn index_mut(&mut self, slot: Slot) -> &mut Object {
-        &mut self.objects[slot.0 as usize]
+        &mut self.records[slot.0].object
     }
 }
 
 // The index is most of a master's memory, so an object does not grow unnoticed.
-const _: () = assert!(size_of::<Object>() <= 112);
+const _: () = assert!(size_of::<Record>() <= 112);
 
 /// One key of a batch: its object, or why it has none.
 pub(crate) type Item = Result<Slot, Status>;

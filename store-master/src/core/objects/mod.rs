@@ -3,6 +3,7 @@
 mod changes;
 mod groups;
 mod index;
+mod key_store;
 mod pins;
 mod slot_list;
 mod tenants;

@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use hashbrown::HashMap;
 use store_protocol::limits::MAX_SOFT_PIN;
 use store_protocol::{PinAndGroup, Pinning};
 
 use crate::core::ids::Slot;
+use crate::core::tables::Map;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) enum Pin {
@@ -21,7 +21,7 @@ pub(crate) enum Pin {
 /// The ends of the soft pins.
 #[derive(Default)]
 pub(crate) struct SoftPins {
-    ends: HashMap<Slot, Duration>,
+    ends: Map<Slot, Duration>,
     by_end: BTreeSet<(Duration, Slot)>,
 }
 

@@ -91,6 +91,11 @@ impl InPlaceUpserts {
         }
     }
 
+    /// Whether an upsert waits for the readers of the object in `slot`.
+    pub(crate) fn awaits(&self, index: &Index, slot: Slot) -> bool {
+        !self.by_key.is_empty() && self.by_key.contains_key(&index.hash_of(slot))
+    }
+
     /// Has a lookup ask again for the keys that are being replaced in place.
     pub(crate) fn defer(&self, index: &Index, items: &mut [Item], hashes: &[u64]) {
         if self.by_key.is_empty() {

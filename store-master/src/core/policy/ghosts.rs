@@ -3,11 +3,15 @@
 use store_protocol::Miss;
 
 use super::rhythm::Rhythm;
+use crate::core::tables::{Paged, prefetch};
 
 /// A small store remembers more than its share, or it could not learn of late reuse.
 const MIN_ROOM: usize = 1 << 18;
 
 const WAYS: usize = 4;
+
+/// Ghosts fall anywhere, so at first each takes a new page. That is kept to the system's.
+const PAGE_SETS: usize = 4096 / size_of::<[Packed; WAYS]>();
 
 const FATES: [Miss; 3] = [Miss::Evicted, Miss::Lost, Miss::Removed];
 const FATE_BITS: u32 = 2;
@@ -17,7 +21,8 @@ const FINGERPRINT: u32 = u32::MAX << (Rhythm::BITS + FATE_BITS);
 /// Either costs only a poorer guess.
 #[derive(Default)]
 pub(super) struct Ghosts {
-    sets: Vec<[Packed; WAYS]>,
+    sets: Paged<[Packed; WAYS], PAGE_SETS>,
+    len: usize,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -28,8 +33,7 @@ pub(super) struct Ghost {
     pub(super) used_at: u32,
 }
 
-/// A fingerprint with the rhythm and the fate, and the time; or all zero. Plain integers, so that
-/// a large table is mapped as it fills, and not written out while calls wait.
+/// A fingerprint with the rhythm and the fate, and the time; or all zero.
 type Packed = [u32; 2];
 
 impl Ghosts {
@@ -37,19 +41,26 @@ impl Ghosts {
         (2 * population).max(MIN_ROOM)
     }
 
-    /// Starts afresh if the table is far too small for `population`. It never shrinks, since a
-    /// store that has just lost most of its keys needs to remember them.
+    /// Grows if the table is far too small for `population`. Its ghosts then lie in the wrong sets,
+    /// until new ones push them out. It never shrinks, since a store that has just lost most of its
+    /// keys needs to remember them.
     pub(super) fn fit(&mut self, population: usize) {
         let sets = Self::room_for(population) / WAYS;
-        if self.sets.len() < sets / 2 {
-            self.sets = vec![[[0; 2]; WAYS]; sets];
+        if self.len < sets / 2 {
+            self.len = sets;
         }
+    }
+
+    pub(super) fn prefetch(&self, hashes: impl Iterator<Item = u64>) {
+        let sets = hashes.filter_map(|it| self.sets.get(self.place_of(it).0));
+        prefetch(sets.map(|it| it[0][0] ^ it[WAYS - 1][0]));
     }
 
     pub(super) fn insert(&mut self, hash: u64, ghost: Ghost) {
         let (set, fingerprint) = self.place_of(hash);
         let fate = FATES.iter().position(|&it| it == ghost.fate);
-        if let Some((set, fate)) = self.sets.get_mut(set).zip(fate) {
+        if let Some(fate) = fate {
+            let set = self.sets.get_or_blank(set);
             let is_spare = |it: &Packed| it[0] == 0 || it[0] & FINGERPRINT == fingerprint;
             let last = set.iter().position(is_spare).unwrap_or(WAYS - 1);
             set.copy_within(..last, 1);
@@ -74,17 +85,17 @@ impl Ghosts {
         }
     }
 
-    fn position(&self, hash: u64) -> Option<(usize, usize)> {
+    fn position(&self, hash: u64) -> Option<(u32, usize)> {
         let (set, fingerprint) = self.place_of(hash);
         let mut ways = self.sets.get(set)?.iter();
         Some((set, ways.position(|it| it[0] & FINGERPRINT == fingerprint)?))
     }
 
     /// The set of a key, and its fingerprint, which is not zero.
-    fn place_of(&self, hash: u64) -> (usize, u32) {
-        let set = ((hash >> 32) * self.sets.len() as u64) >> 32;
+    fn place_of(&self, hash: u64) -> (u32, u32) {
+        let set = ((hash >> 32) * self.len as u64) >> 32;
         let fingerprint = (hash as u32).max(!FINGERPRINT + 1) & FINGERPRINT;
-        (set as usize, fingerprint)
+        (set as u32, fingerprint)
     }
 }
 

@@ -28,6 +28,7 @@ use self::score::{Mark, Scorer};
 use self::shadows::Shadows;
 pub(crate) use self::shadows::{Misses, OWN_SIZE, SIZES};
 use super::ids::Slot;
+use super::tables::{Paged, prefetch};
 
 /// An object is recent for as many ticks as this share of the store has objects.
 const RECENT_SHARE: usize = 16;
@@ -42,7 +43,7 @@ const MIN_REVIEW_TICKS: u64 = 4096;
 #[derive(Default)]
 pub(crate) struct Policy {
     /// By slot.
-    pub(super) marks: Vec<Mark>,
+    pub(super) marks: Paged<Mark>,
     by_donor: EvictionQueues,
     /// Kept only where tenants have quotas.
     by_tenant: Option<EvictionQueues>,
@@ -140,12 +141,24 @@ impl Policy {
 
     /// Whether the latest request of all has found this object, and not got it.
     pub(crate) fn was_just_found(&self, slot: Slot) -> bool {
-        let mark = &self.marks[slot.0 as usize];
+        let mark = &self.marks[slot.0];
         (mark.demand, mark.used_at) == (Demand::Found, self.clock)
     }
 
     pub(crate) fn mark(&mut self, slot: Slot) -> &mut Mark {
-        &mut self.marks[slot.0 as usize]
+        &mut self.marks[slot.0]
+    }
+
+    /// Prefetches what a use of these objects changes.
+    pub(crate) fn prefetch(&self, slots: &[Slot]) {
+        prefetch(slots.iter().map(|it| self.marks[it.0].used_at));
+        self.by_donor.prefetch(slots);
+        self.by_tenant.iter().for_each(|it| it.prefetch(slots));
+    }
+
+    /// Prefetches what it may [recall](Self::recall) of the keys with these hashes.
+    pub(crate) fn prefetch_ghosts(&self, hashes: impl Iterator<Item = u64>) {
+        self.ghosts.prefetch(hashes);
     }
 
     /// The slot has an object from an earlier master. Each has a tick of its own, or they would
@@ -157,10 +170,7 @@ impl Policy {
 
     /// The slot has a new object, of which nothing is known.
     pub(crate) fn reset(&mut self, slot: Slot) {
-        let at = slot.0 as usize;
-        self.marks
-            .resize(self.marks.len().max(at + 1), Mark::default());
-        self.marks[at] = Mark {
+        *self.marks.get_or_blank(slot.0) = Mark {
             used_at: self.clock,
             ..Mark::default()
         };
@@ -219,7 +229,7 @@ impl Policy {
         depth: usize,
         rhythm: Rhythm,
     ) -> Arrival {
-        let ghost = old.map(|slot| self.marks[slot.0 as usize].ghost(Miss::Lost));
+        let ghost = old.map(|slot| self.marks[slot.0].ghost(Miss::Lost));
         let ghost = ghost.or_else(|| self.ghosts.find(hash));
         let past = ghost.map(|it| {
             let age = u64::from((self.clock as u32).wrapping_sub(it.used_at));
@@ -310,7 +320,7 @@ impl Policy {
 
     /// Scores an object as of `clock`. If it has been used since, it counts as used just then.
     pub(crate) fn score(&self, slot: Slot, clock: u64, is_soft_pinned: bool) -> Score {
-        let mark = self.marks[slot.0 as usize];
+        let mark = self.marks[slot.0];
         let then = Mark {
             used_at: mark.used_at.min(clock),
             is_soft_pinned,

@@ -7,14 +7,13 @@
 use std::cmp::Reverse;
 use std::iter;
 
-use hashbrown::HashMap;
-use slab::Slab;
 use smallvec::SmallVec;
 use store_protocol::limits::MAX_BATCH_KEYS;
 
 use super::rhythm::CLASSES;
 use super::score::{Mark, Scorer, Worth};
 use crate::core::ids::Slot;
+use crate::core::tables::{Map, Paged, PagedSlab, prefetch};
 
 /// Objects wait here, and go last, until they are no longer recent.
 const RECENT: usize = CLASSES;
@@ -40,12 +39,11 @@ const NEWEST: End = 1;
 /// A node's neighbours, by direction. One that is not queued points at itself.
 type Links = [Node; 2];
 
-#[derive(Default)]
 pub(super) struct EvictionQueues {
     /// By slot, for the first set that the object is in.
-    first: Vec<Links>,
-    further: Slab<(Links, Slot)>,
-    further_of: HashMap<Slot, SmallVec<[Node; 2]>>,
+    first: Paged<Links>,
+    further: PagedSlab<(Links, Slot)>,
+    further_of: Map<Slot, SmallVec<[Node; 2]>>,
     sets: Vec<QueueSet>,
 }
 
@@ -78,6 +76,17 @@ struct QueueEnd {
 
 const UNSORTED: u64 = u64::MAX;
 
+impl Default for EvictionQueues {
+    fn default() -> Self {
+        Self {
+            first: Paged::new(|node| [node; 2]),
+            further: PagedSlab::default(),
+            further_of: Map::default(),
+            sets: Vec::new(),
+        }
+    }
+}
+
 impl EvictionQueues {
     /// Queues an object in each of `sets`. It must be in none.
     pub(super) fn offer(&mut self, slot: Slot, sets: impl Iterator<Item = usize>, by: Scorer<'_>) {
@@ -87,8 +96,7 @@ impl EvictionQueues {
             true => RECENT,
             false => mark.rhythm.class(),
         };
-        let known = self.first.len() as Node;
-        self.first.extend((known..=slot.0).map(|node| [node; 2]));
+        self.first.get_or_blank(slot.0);
         for (nth, set) in sets.enumerate() {
             self.sets.extend((self.sets.len()..=set).map(QueueSet::new));
             let node = match nth {
@@ -102,15 +110,21 @@ impl EvictionQueues {
 
     /// Takes an object out of the sets that it is in.
     pub(super) fn withhold(&mut self, slot: Slot) {
-        if (slot.0 as usize) < self.first.len() {
+        if self.first.get(slot.0).is_some() {
             self.unlink(slot.0);
         }
-        if !self.further_of.is_empty() {
-            for node in self.further_of.remove(&slot).into_iter().flatten() {
-                self.unlink(node);
-                self.further.remove((node - FURTHER) as usize);
-            }
+        for node in self.further_of.remove(&slot).into_iter().flatten() {
+            self.unlink(node);
+            self.further.remove(node - FURTHER);
         }
+    }
+
+    /// Prefetches what it takes to [withhold](Self::withhold) these objects.
+    pub(super) fn prefetch(&self, slots: &[Slot]) {
+        let links = || slots.iter().filter_map(|it| self.first.get(it.0));
+        prefetch(links().map(|it| it[OLDEST]));
+        let neighbours = links().flatten().filter_map(|&it| self.first.get(it));
+        prefetch(neighbours.map(|it| it[OLDEST]));
     }
 
     /// The object to evict next from `set`.
@@ -282,23 +296,23 @@ impl EvictionQueues {
     }
 
     fn add_further(&mut self, slot: Slot) -> Node {
-        let node = FURTHER + self.further.insert((Links::default(), slot)) as Node;
-        self.further_of.entry(slot).or_default().push(node);
+        let node = FURTHER + self.further.insert((Links::default(), slot));
+        self.further_of.update(slot, |nodes| nodes.push(node));
         node
     }
 
     fn slot(&self, node: Node) -> Slot {
         match node.checked_sub(FURTHER) {
             None => Slot(node),
-            Some(at) => self.further[at as usize].1,
+            Some(at) => self.further[at].1,
         }
     }
 
     fn links(&self, node: Node) -> &Links {
         let at = (node % FURTHER) as usize;
         match node {
-            ..FURTHER => &self.first[at],
-            FURTHER..QUEUE => &self.further[at].0,
+            ..FURTHER => &self.first[node],
+            FURTHER..QUEUE => &self.further[node - FURTHER].0,
             QUEUE.. => &self.sets[at / QUEUES].queues[at % QUEUES],
         }
     }
@@ -306,8 +320,8 @@ impl EvictionQueues {
     fn links_mut(&mut self, node: Node) -> &mut Links {
         let at = (node % FURTHER) as usize;
         match node {
-            ..FURTHER => &mut self.first[at],
-            FURTHER..QUEUE => &mut self.further[at].0,
+            ..FURTHER => &mut self.first[node],
+            FURTHER..QUEUE => &mut self.further[node - FURTHER].0,
             QUEUE.. => &mut self.sets[at / QUEUES].queues[at % QUEUES],
         }
     }

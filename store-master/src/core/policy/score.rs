@@ -6,6 +6,7 @@ use super::ghosts::Ghost;
 use super::hit_density::HitDensity;
 use super::rhythm::Rhythm;
 use crate::core::ids::Slot;
+use crate::core::tables::Paged;
 
 /// Hits for each tick of the clock. Always above zero.
 pub(crate) type Worth = f64;
@@ -51,7 +52,7 @@ pub(crate) enum Demand {
 /// Says what objects are worth now.
 #[derive(Clone, Copy)]
 pub(super) struct Scorer<'a> {
-    pub(super) marks: &'a [Mark],
+    pub(super) marks: &'a Paged<Mark>,
     pub(super) densities: &'a HitDensity,
     pub(super) clock: u64,
     /// The age up to which an object is recent.
@@ -79,7 +80,7 @@ impl Mark {
 
 impl<'a> Scorer<'a> {
     pub(super) fn mark(self, slot: Slot) -> &'a Mark {
-        &self.marks[slot.0 as usize]
+        &self.marks[slot.0]
     }
 
     pub(super) fn is_recent(self, mark: &Mark) -> bool {

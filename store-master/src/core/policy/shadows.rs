@@ -11,6 +11,7 @@ use slab::Slab;
 use super::queues::EvictionQueues;
 use super::score::{Mark, Scorer};
 use crate::core::ids::Slot;
+use crate::core::tables::Paged;
 
 /// The shadows' sizes, in percent of the store's. The one of its own size shows their common error.
 pub(crate) const SIZES: [u32; 4] = [50, 100, 200, 400];
@@ -33,7 +34,7 @@ pub(super) struct Shadows {
     by_hash: HashMap<u64, Slot>,
     samples: Slab<Sample>,
     /// In the order of `samples`.
-    marks: Vec<Mark>,
+    marks: Paged<Mark>,
     shadows: [Shadow; SIZES.len()],
 }
 
@@ -57,7 +58,7 @@ impl Default for Shadows {
             capacity: 0,
             by_hash: HashMap::new(),
             samples: Slab::new(),
-            marks: Vec::new(),
+            marks: Paged::default(),
             shadows: Default::default(),
         }
     }
@@ -93,8 +94,7 @@ impl Shadows {
             }) as u32)
         });
         let at = slot.0 as usize;
-        self.marks.resize(self.marks.len().max(at + 1), mark);
-        self.marks[at] = mark;
+        *self.marks.get_or_blank(slot.0) = mark;
 
         for size in 0..SIZES.len() {
             self.shadows[size].order.withhold(slot);
@@ -123,7 +123,10 @@ impl Shadows {
     /// Counts a miss, and says whether the shadow then keeps the sample.
     fn admit(&mut self, size: usize, at: usize, by: Scorer<'_>) -> bool {
         let room = u128::from(self.capacity / self.stride) * u128::from(SIZES[size]) / 100;
-        let (bytes, claim) = (self.samples[at].bytes, by.claim(self.marks[at].rhythm));
+        let (bytes, claim) = (
+            self.samples[at].bytes,
+            by.claim(self.marks[at as u32].rhythm),
+        );
         self.shadows[size].misses += self.stride;
         if u128::from(bytes) > room {
             return false;

@@ -27,16 +27,11 @@ pub(crate) fn footprint(len: u64) -> u64 {
 }
 
 impl Allocator {
-    /// All of `memory` is free but `taken`; `None` if those overlap or lie outside it.
-    pub(crate) fn around(memory: Extent, taken: &mut [Extent]) -> Option<Self> {
-        taken.sort_unstable_by_key(|extent| extent.addr);
-        let (mut allocator, mut next) = (Self::default(), memory.addr);
-        for extent in taken {
-            allocator.add_hole(next, extent.addr.checked_sub(next)?);
-            next = extent.addr.checked_add(extent.len)?;
-        }
-        allocator.add_hole(next, (memory.addr + memory.len).checked_sub(next)?);
-        Some(allocator)
+    /// All of `memory` is free.
+    pub(crate) fn new(memory: Extent) -> Self {
+        let mut allocator = Self::default();
+        allocator.add_hole(memory.addr, memory.len);
+        allocator
     }
 
     pub(crate) fn free_bytes(&self) -> u64 {
@@ -60,6 +55,20 @@ impl Allocator {
             left -= len;
         }
         Some(extents)
+    }
+
+    /// Takes just `extent`, and says whether all of that was free.
+    pub(crate) fn take(&mut self, Extent { addr, len }: Extent) -> bool {
+        let Some((&start, &hole)) = self.holes.range(..=addr).next_back() else {
+            return false;
+        };
+        let Some(end) = addr.checked_add(len).filter(|&it| it <= start + hole) else {
+            return false;
+        };
+        self.remove_hole(start, hole);
+        self.add_hole(start, addr - start);
+        self.add_hole(end, start + hole - end);
+        true
     }
 
     /// Takes back what [`allocate`](Self::allocate) gave.
@@ -136,7 +145,7 @@ mod tests {
             steps in prop::collection::vec((1..80_u64, any::<Option<Index>>()), 0..120),
         ) {
             let memory = Extent { addr: base, len: BYTES as u64 };
-            let mut allocator = Allocator::around(memory, &mut []).unwrap();
+            let mut allocator = Allocator::new(memory);
             let mut taken = [false; BYTES];
             let mut live = Vec::<Extents>::new();
             let bytes_of = |extents: &Extents| -> Vec<usize> {
@@ -167,11 +176,11 @@ mod tests {
                     live.push(extents);
                 }
             }
-            let mut taken: Vec<_> = live.into_iter().flatten().collect();
-            let rebuilt = Allocator::around(memory, &mut taken).unwrap();
+            let mut rebuilt = Allocator::new(memory);
+            for extent in live.into_iter().flatten() {
+                prop_assert!(rebuilt.take(extent) && !rebuilt.take(extent));
+            }
             prop_assert_eq!(rebuilt.holes, allocator.holes);
-            taken.extend(taken.first().copied());
-            prop_assert_eq!(Allocator::around(memory, &mut taken).is_some(), taken.is_empty());
         }
 
         #[test]

@@ -19,6 +19,7 @@ mod replicas;
 mod roster;
 mod roster_recovery;
 mod servers;
+mod steps;
 mod sweeps;
 mod takeover;
 mod tenants;

@@ -103,7 +103,6 @@ impl Catalog {
             |donor| Replica::in_memory(self.ids.issue(), donor, self.allocate(donor, bytes));
         let replicas = donors.into_iter().map(place);
         let object = Object {
-            key: value.key.bytes.into(),
             version,
             len: value.len,
             replicas: replicas.collect(),
@@ -120,7 +119,7 @@ impl Catalog {
         {
             allowance.replaced_bytes += replaced_bytes;
         }
-        let slot = self.insert(value.key.tenant, object, pin_end, group);
+        let slot = self.insert(value.key, object, pin_end, group);
         if is_leased {
             self.lease(slot, now);
         }
@@ -179,7 +178,7 @@ impl Catalog {
         if self.obtainable_bytes(&self.donors[donor]) >= bytes {
             self.make_room_for_load(now, donor, bytes)?;
             Ok(self.allocate(donor, bytes))
-        } else if self.donors[donor].unkept_bytes() >= bytes {
+        } else if self.donors[donor].unkept_bytes() >= bytes || self.is_expiring {
             Err(Status::Again)
         } else {
             Err(Status::NoSpace)

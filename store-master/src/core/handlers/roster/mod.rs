@@ -24,8 +24,8 @@ impl Core {
         let donors = &mut self.catalog.donors;
         let members = &mut self.roster.members;
         members.expire(self.now, |donor| donors.connected_as(donor).is_some());
-        if !members.has_absentees() {
-            donors.left_behind.clear();
+        if !members.has_absentees() && !donors.left_behind.is_empty() {
+            (self.catalog.garbage).push(std::mem::take(&mut donors.left_behind));
         }
         self.roster.witnesses.note_tick();
         self.probe_missing();
