@@ -30,7 +30,10 @@ pub mod fuzzing;
 mod identity;
 #[allow(unsafe_code)]
 mod memory;
+#[allow(unsafe_code)]
+mod numa;
 mod operation;
+mod pages;
 mod protocol;
 pub mod provider;
 mod region;
@@ -52,7 +55,9 @@ pub use file::FileRange;
 pub use future::TransferFuture;
 pub use identity::{Fence, Identity, Incarnation, LinkToken};
 pub use memory::Memory;
+pub use numa::eligible_numa_nodes;
 pub use operation::{Access, Operation};
+pub use pages::{HugePageSize, PageForecast};
 pub use protocol::Protocol;
 pub use region::{Region, RegionId};
 pub use request::{Outcome, Request, Span};

@@ -3,10 +3,15 @@ use std::{any::Any, io, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 use memmap2::{Advice, MmapOptions, MmapRaw};
 
 use crate::{
-    DeviceMemory, Error, MemoryLocation, Result,
+    DeviceMemory, Error, HugePageSize, MemoryLocation, Result,
     copy::{DeviceQueue, PinnedPages},
+    numa,
+    pages::{HUGE_PAGE_LEN, padded},
     shared::{Mapping, SharedMemory},
 };
+
+/// A store fills its memory from one end, and should come to use every node's NICs early on.
+const STRIPES_PER_NODE: usize = 8;
 
 /// A run of bytes that stays at its address: the raw material of a [`Region`](crate::Region).
 #[derive(Debug)]
@@ -14,6 +19,7 @@ pub struct Memory {
     addr: usize,
     len: usize,
     location: MemoryLocation,
+    stripe_len: Option<usize>,
     backing: Backing,
     /// Only for memory that outlives its users, and that nobody else would pin.
     pins: Option<PinnedPages>,
@@ -35,22 +41,27 @@ impl Memory {
     /// Maps `len` zeroed bytes of host memory, in huge pages where the kernel grants them.
     pub fn allocate(len: usize) -> Result<Self> {
         check_len(len)?;
+        let alignment = if len < HUGE_PAGE_LEN {
+            1
+        } else {
+            HUGE_PAGE_LEN
+        };
         let mapping = MmapOptions::new()
-            .len(len)
+            .len(padded(len) + alignment - 1)
             .map_anon()
             .map(MmapRaw::from)
             .map_err(|cause| Error::io(format!("allocate {len} bytes"), cause))?;
         // Only a hint: a kernel without transparent huge pages refuses it.
         let _ = mapping.advise(Advice::HugePage);
         let addr = mapping.as_mut_ptr().expose_provenance();
+        let addr = addr.next_multiple_of(alignment);
         Ok(Self::new(addr, len, Backing::Mapped(Arc::new(mapping))))
     }
 
     /// Like [`allocate`](Self::allocate), on the NUMA node `node` for as long as that has room.
     pub fn allocate_on(len: usize, node: u32) -> Result<Self> {
         let memory = Self::allocate(len)?;
-        prefer_node(memory.addr, len, node)
-            .map_err(|cause| Error::io(format!("allocate on NUMA node {node}"), cause))?;
+        prefer_node(memory.addr, padded(len), node)?;
         Ok(Self {
             location: MemoryLocation::Cpu(node),
             ..memory
@@ -119,13 +130,11 @@ impl Memory {
             return Err(Error::Invalid(reason.to_owned()));
         }
         // No byte can have been written yet, so there is nothing to carry over.
-        let shared = SharedMemory::create(self.len).and_then(|shared| {
-            if let MemoryLocation::Cpu(node) = self.location {
-                prefer_node(shared.addr(), self.len, node)?;
-            }
-            Ok(shared)
-        });
+        let shared = SharedMemory::create(self.len, None);
         let shared = shared.map_err(|why| Error::io(format!("share {} bytes", self.len), why))?;
+        if let MemoryLocation::Cpu(node) = self.location {
+            prefer_node(shared.addr(), padded(self.len), node)?;
+        }
         (self.addr, self.is_public) = (shared.addr(), true);
         self.pins = Some(PinnedPages::new(self.addr, self.len, shared.mapping()));
         self.backing = Backing::Shared(shared);
@@ -138,9 +147,66 @@ impl Memory {
     /// get to write it; others cannot.
     pub fn allocate_heritable(len: usize) -> Result<Self> {
         check_len(len)?;
-        let shared = SharedMemory::create_heritable(len);
+        let shared = SharedMemory::create_heritable(len, None);
         let shared = shared.map_err(|why| Error::io(format!("share {len} bytes"), why))?;
         Ok(Self::around(shared, len))
+    }
+
+    /// Allocates [shared](Self::share) memory in reserved huge pages, [spread](Self::spread) over
+    /// `nodes`, and [heritable](Self::allocate_heritable) if asked.
+    ///
+    /// It takes all its pages at once, which blocks for as long as zeroing them does, and needs
+    /// Linux 5.14. Only processes of the same user can map it, unless this one is root's.
+    pub fn allocate_reserved(
+        len: usize,
+        size: HugePageSize,
+        nodes: &[u32],
+        is_heritable: bool,
+    ) -> Result<Self> {
+        check_len(len)?;
+        let failed = |cause: io::Error| {
+            let (pages, remedy) = (len.div_ceil(size.bytes()), size.remedy());
+            let cause = io::Error::new(cause.kind(), format!("{cause}. {remedy}"));
+            Error::io(format!("take {pages} reserved pages of {size}"), cause)
+        };
+        let shared = match is_heritable {
+            true => SharedMemory::create_heritable(len, Some(size)),
+            false => SharedMemory::create(len, Some(size)),
+        };
+        let memory = Self::around(shared.map_err(failed)?, len).spread(nodes)?;
+        let shared = memory.shared().expect("it was made so");
+        shared.populate().map_err(failed)?;
+        Ok(memory)
+    }
+
+    /// Deals the memory out to the NUMA `nodes` in stripes, each on its node for as long as that has
+    /// room. Pages that exist stay where they are, and [sharing](Self::share) must come first.
+    ///
+    /// With no nodes this does nothing. Else it fails unless the library allocated it on the host.
+    pub fn spread(self, nodes: &[u32]) -> Result<Self> {
+        let (len, page_len) = match &self.backing {
+            _ if nodes.is_empty() => return Ok(self),
+            Backing::Mapped(_) => (padded(self.len), HUGE_PAGE_LEN),
+            Backing::Shared(shared) => (shared.mapping().len(), shared.mapping().page_len()),
+            _ => {
+                let reason = "only host memory that the library allocated can be spread";
+                return Err(Error::Invalid(reason.to_owned()));
+            }
+        };
+        let stripe_len = (len.div_ceil(nodes.len() * STRIPES_PER_NODE)).next_multiple_of(page_len);
+        for (offset, &node) in (0..len).step_by(stripe_len).zip(nodes.iter().cycle()) {
+            prefer_node(self.addr + offset, stripe_len.min(len - offset), node)?;
+        }
+        Ok(Self {
+            location: MemoryLocation::Any,
+            stripe_len: Some(stripe_len),
+            ..self
+        })
+    }
+
+    /// The size of its pages, if they are [reserved](Self::allocate_reserved) ones.
+    pub fn reserved_pages(&self) -> Option<HugePageSize> {
+        self.shared()?.mapping().reserved_pages()
     }
 
     /// Maps another process's [heritable file](crate::Region::heritable_file) at the address that
@@ -186,6 +252,7 @@ impl Memory {
             addr,
             len,
             location: MemoryLocation::Any,
+            stripe_len: None,
             backing,
             pins: None,
             is_public: false,
@@ -224,6 +291,10 @@ impl Memory {
         self.location
     }
 
+    pub(crate) fn stripe_len(&self) -> Option<usize> {
+        self.stripe_len
+    }
+
     /// Whether this is host memory that nobody outside the library knows of.
     pub(crate) fn is_allocated(&self) -> bool {
         matches!(self.backing, Backing::Mapped(_) | Backing::Shared(_))
@@ -241,23 +312,9 @@ impl Memory {
     }
 }
 
-fn prefer_node(addr: usize, len: usize, node: u32) -> io::Result<()> {
-    // As many nodes as Linux can be built for.
-    let mut mask: [libc::c_ulong; 16] = [0; 16];
-    let word = mask.get_mut((node / libc::c_ulong::BITS) as usize);
-    *word.ok_or(io::ErrorKind::InvalidInput)? = 1 << (node % libc::c_ulong::BITS);
-    // The kernel reads one bit less than it is told.
-    let bits = 8 * size_of_val(&mask) + 1;
-    let (mode, flags) = (libc::MPOL_PREFERRED as usize, 0_usize);
-    // SAFETY: the kernel only reads the mask, and a policy changes no byte of the mapping.
-    let status =
-        unsafe { libc::syscall(libc::SYS_mbind, addr, len, mode, mask.as_ptr(), bits, flags) };
-    match (status, io::Error::last_os_error()) {
-        (0, _) => Ok(()),
-        // Containers often forbid the call. The memory is then as good as any other.
-        (_, cause) if matches!(cause.raw_os_error(), Some(libc::EPERM | libc::ENOSYS)) => Ok(()),
-        (_, cause) => Err(cause),
-    }
+fn prefer_node(addr: usize, len: usize, node: u32) -> Result<()> {
+    numa::prefer(addr, len, node)
+        .map_err(|cause| Error::io(format!("allocate on NUMA node {node}"), cause))
 }
 
 fn check_len(len: usize) -> Result<()> {

@@ -1,4 +1,5 @@
 use std::{
+    ops::Range,
     os::fd::BorrowedFd,
     sync::{
         Arc,
@@ -6,7 +7,7 @@ use std::{
     },
 };
 
-use crate::{Access, DeviceMemory, Memory, MemoryLocation, copy::DeviceQueue};
+use crate::{Access, DeviceMemory, Memory, MemoryLocation, copy::DeviceQueue, numa};
 
 /// The unit of registration: some [`Memory`], and what peers may do with it.
 ///
@@ -50,9 +51,25 @@ impl Region {
         self.0.access
     }
 
-    /// Where in the machine the memory is.
+    /// Where in the machine the memory was asked to be.
     pub fn location(&self) -> MemoryLocation {
         self.0.memory.location()
+    }
+
+    /// The [location](Self::location), or else the NUMA node that the kernel finds the addresses
+    /// `range` on. A page that was never written has no node of its own, so pin them first.
+    pub fn locate(&self, range: Range<u64>) -> MemoryLocation {
+        match self.location() {
+            MemoryLocation::Any if self.device().is_none() => {
+                numa::node_of(range).map_or(MemoryLocation::Any, MemoryLocation::Cpu)
+            }
+            location => location,
+        }
+    }
+
+    /// The length of the stripes of memory that is [spread](Memory::spread), or else of it all.
+    pub fn stripe_len(&self) -> usize {
+        self.0.memory.stripe_len().unwrap_or(self.len())
     }
 
     /// The device that holds the memory, if the host must not touch it.

@@ -5,22 +5,28 @@
 use std::{
     ffi::c_void,
     fs, io,
+    num::NonZero,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
     ptr,
     sync::{Arc, Once},
+    thread,
 };
 
 use rustix::{
     fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, fcntl_get_seals, fstat, fstatfs},
     mm::{self, Advice, MapFlags, ProtFlags},
-    process::{Resource, getrlimit},
+    process::{Resource, geteuid, getrlimit},
 };
 
-use crate::{Access, Memory, Region};
+use crate::{
+    Access, HugePageSize, Memory, Region,
+    pages::{HUGE_PAGE_LEN, Trial, padded},
+};
 
-const HUGE_PAGE_LEN: usize = 2 << 20;
 /// The C library may be older than the kernel, which has had this since 6.1.
 const MADV_COLLAPSE: libc::c_int = 25;
+/// So many fill the memory's bandwidth with zeros.
+const MAX_POPULATING_THREADS: usize = 16;
 
 /// Linux puts nothing here of its own accord, so a later process finds the same range free. With a
 /// smaller address space the hint is ignored, and the range is only likely to be free.
@@ -39,50 +45,61 @@ pub(crate) struct SharedMemory {
     /// Of heritable memory, the same file open for writing.
     writable_file: Option<OwnedFd>,
     mapping: Arc<Mapping>,
-    /// One for each whole huge page.
+    /// One for each transparent huge page.
     prepared: Box<[Once]>,
 }
 
 impl SharedMemory {
     /// Memory that only this mapping can ever write.
-    pub(crate) fn create(len: usize) -> io::Result<Self> {
-        let file = create_file(len)?;
-        let mapping = Mapping::new(file.as_fd(), len, ProtFlags::READ | ProtFlags::WRITE, 0)?;
+    pub(crate) fn create(len: usize, reserved: Option<HugePageSize>) -> io::Result<Self> {
+        let file = create_file(len, reserved)?;
+        let mapping = Mapping::writable(file.as_fd(), 0)?;
         fcntl_add_seals(&file, FIXED_LENGTH | SealFlags::FUTURE_WRITE)?;
-        Ok(Self::new(file, None, mapping, len))
+        Ok(Self::new(file, None, mapping))
     }
 
     /// A seal against writes would shut the heir out too. So readers get the file opened for
     /// reading, and its mode keeps other users from opening it again through `/proc`.
-    pub(crate) fn create_heritable(len: usize) -> io::Result<Self> {
-        let file = create_file(len)?;
+    pub(crate) fn create_heritable(len: usize, reserved: Option<HugePageSize>) -> io::Result<Self> {
+        let file = create_file(len, reserved)?;
         fchmod(&file, Mode::RUSR)?;
         fcntl_add_seals(&file, FIXED_LENGTH)?;
         let hint = usize::try_from(HERITABLE_HINT).unwrap_or(0);
-        Self::map_heritable(file, len, hint)
+        Self::map_heritable(file, hint)
     }
 
     pub(crate) fn inherit(file: OwnedFd, addr: usize, len: usize) -> io::Result<Self> {
         check_cannot_fault(file.as_fd(), len)?;
-        let memory = Self::map_heritable(file, len, addr)?;
+        let memory = Self::map_heritable(file, addr)?;
         match memory.addr() == addr {
             true => Ok(memory),
             false => Err(io::Error::other("its addresses are in use in this process")),
         }
     }
 
-    fn map_heritable(file: OwnedFd, len: usize, hint: usize) -> io::Result<Self> {
+    fn map_heritable(file: OwnedFd, hint: usize) -> io::Result<Self> {
         let read_only = fs::File::open(format!("/proc/self/fd/{}", file.as_raw_fd()))?;
-        let mapping = Mapping::new(file.as_fd(), len, ProtFlags::READ | ProtFlags::WRITE, hint)?;
-        Ok(Self::new(read_only.into(), Some(file), mapping, len))
+        let mapping = Mapping::writable(file.as_fd(), hint)?;
+        Ok(Self::new(read_only.into(), Some(file), mapping))
     }
 
-    fn new(file: OwnedFd, writable_file: Option<OwnedFd>, mapping: Mapping, len: usize) -> Self {
+    fn new(file: OwnedFd, writable_file: Option<OwnedFd>, mapping: Mapping) -> Self {
+        let transparent_pages = match mapping.reserved_pages {
+            Some(_) => 0,
+            None => mapping.len / HUGE_PAGE_LEN,
+        };
         Self {
             file,
             writable_file,
             mapping: Arc::new(mapping),
-            prepared: (0..len / HUGE_PAGE_LEN).map(|_| Once::new()).collect(),
+            prepared: (0..transparent_pages).map(|_| Once::new()).collect(),
+        }
+    }
+
+    pub(crate) fn try_huge_page() -> Trial {
+        match Self::create(HUGE_PAGE_LEN, None) {
+            Ok(memory) => (memory.collapse(0)).map_or_else(Trial::Refused, |()| Trial::Granted),
+            Err(_) => Trial::CannotShare,
         }
     }
 
@@ -107,47 +124,105 @@ impl SharedMemory {
     pub(crate) fn prepare(&self, offset: usize, len: usize) {
         let end = offset.saturating_add(len).div_ceil(HUGE_PAGE_LEN);
         for index in offset / HUGE_PAGE_LEN..end.min(self.prepared.len()) {
-            let page = pointer(self.mapping.addr + index * HUGE_PAGE_LEN);
-            // SAFETY: the range is inside the mapping, and neither advice changes a byte.
-            self.prepared[index].call_once(|| unsafe {
-                // The kernel collapses no range that is wholly empty.
-                let _ = mm::madvise(page, 1, Advice::LinuxPopulateWrite);
-                libc::madvise(page, HUGE_PAGE_LEN, MADV_COLLAPSE);
+            self.prepared[index].call_once(|| {
+                // The kernel asks for another try if something held a page for a moment.
+                if (self.collapse(index)).is_err_and(|it| it.kind() == io::ErrorKind::WouldBlock) {
+                    let _ = self.collapse(index);
+                }
             });
         }
     }
+
+    fn collapse(&self, index: usize) -> io::Result<()> {
+        let page = pointer(self.mapping.addr + index * HUGE_PAGE_LEN);
+        // SAFETY: the range is inside the mapping, and neither advice changes a byte.
+        let status = unsafe {
+            // The kernel collapses no range that is wholly empty, and takes the node of what is there.
+            let _ = mm::madvise(page, 1, Advice::LinuxPopulateWrite);
+            libc::madvise(page, HUGE_PAGE_LEN, MADV_COLLAPSE)
+        };
+        (status == 0)
+            .then_some(())
+            .ok_or_else(io::Error::last_os_error)
+    }
+
+    /// Takes every page now. A reserved one that a cgroup denied later would end the process.
+    pub(crate) fn populate(&self) -> io::Result<()> {
+        let Mapping { addr, len, .. } = *self.mapping;
+        let threads = thread::available_parallelism().map_or(1, NonZero::get);
+        let share = len.div_ceil(threads.min(MAX_POPULATING_THREADS));
+        let share = share.next_multiple_of(self.mapping.page_len());
+        let populate = |offset| {
+            let (start, len) = (pointer(addr + offset), share.min(len - offset));
+            // SAFETY: the range is inside the mapping, and the advice changes no byte.
+            unsafe { mm::madvise(start, len, Advice::LinuxPopulateWrite) }
+        };
+        thread::scope(|scope| {
+            let start =
+                |offset| thread::Builder::new().spawn_scoped(scope, move || populate(offset));
+            let threads: Vec<_> = (0..len).step_by(share).map(start).collect();
+            (threads.into_iter())
+                .try_for_each(|it| Ok(it?.join().expect("it only calls the kernel")?))
+        })
+    }
 }
 
-fn create_file(len: usize) -> io::Result<OwnedFd> {
-    check_no_signal_can_come(len)?;
-    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
+fn create_file(len: usize, reserved: Option<HugePageSize>) -> io::Result<OwnedFd> {
+    let (len, pages) = match reserved.map(HugePageSize::bytes) {
+        Some(page) => {
+            let size = MemfdFlags::from_bits_retain(page.ilog2() << libc::MFD_HUGE_SHIFT);
+            (len.next_multiple_of(page), MemfdFlags::HUGETLB | size)
+        }
+        None => {
+            check_overcommit()?;
+            (padded(len), MemfdFlags::empty())
+        }
+    };
+    check_file_limit(len)?;
+    let flags = MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING | pages;
     let file = rustix::fs::memfd_create("kvferry", flags)?;
     rustix::fs::ftruncate(&file, len as u64)?;
     Ok(file)
 }
 
 fn check_cannot_fault(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
+    let refuse = |reason: String| Err(io::Error::new(io::ErrorKind::InvalidData, reason));
     // The seals come first, since they are what keeps the length true.
-    let is_sound = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_LENGTH))
-        && fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64
-        && fstat(file)?.st_size as u64 >= len as u64;
-    if !is_sound {
-        let reason = format!("it is not sealed memory of {len} bytes");
-        return Err(io::Error::new(io::ErrorKind::InvalidData, reason));
+    let is_sealed = fcntl_get_seals(file).is_ok_and(|seals| seals.contains(FIXED_LENGTH));
+    let (status, is_reserved) = (fstat(file)?, reserved_pages(file)?.is_some());
+    let is_memory = is_reserved || fstatfs(file)?.f_type as u64 == libc::TMPFS_MAGIC as u64;
+    if !is_sealed || !is_memory || (status.st_size as u64) < len as u64 {
+        return refuse(format!("it is not sealed memory of {len} bytes"));
+    }
+    // Its owner could free a page that the pool then lacks. These two can end this process anyway.
+    if is_reserved && ![0, geteuid().as_raw()].contains(&status.st_uid) {
+        return refuse("it lies in another user's reserved huge pages".to_owned());
     }
     Ok(())
 }
 
-/// Under two settings the kernel answers with a signal where private memory gets an error.
-fn check_no_signal_can_come(len: usize) -> io::Result<()> {
-    let longest_file = getrlimit(Resource::Fsize).current;
-    if longest_file.is_some_and(|longest| longest < len as u64) {
-        return Err(io::Error::other("it is more than `ulimit -f` allows"));
+fn reserved_pages(file: BorrowedFd<'_>) -> io::Result<Option<HugePageSize>> {
+    let system = fstatfs(file)?;
+    let is_reserved = system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32;
+    Ok(HugePageSize::from_bytes(system.f_bsize as u64).filter(|_| is_reserved))
+}
+
+/// Past it, the kernel answers with a signal where private memory gets an error.
+fn check_file_limit(len: usize) -> io::Result<()> {
+    match getrlimit(Resource::Fsize).current {
+        Some(longest) if longest < len as u64 => {
+            Err(io::Error::other("it is more than `ulimit -f` allows"))
+        }
+        _ => Ok(()),
     }
-    if fs::read("/proc/sys/vm/overcommit_memory").is_ok_and(|mode| mode.starts_with(b"2")) {
-        return Err(io::Error::other("vm.overcommit_memory is 2"));
+}
+
+/// With strict accounting, a page that the kernel denies is a signal too.
+fn check_overcommit() -> io::Result<()> {
+    match fs::read("/proc/sys/vm/overcommit_memory").as_deref() {
+        Ok([b'2', ..]) => Err(io::Error::other("vm.overcommit_memory is 2")),
+        _ => Ok(()),
     }
-    Ok(())
 }
 
 /// Maps the first `len` bytes of another process's [shared file](Region::shared_file) for reading,
@@ -158,7 +233,7 @@ pub fn map_shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Region> {
     check_cannot_fault(file, len)?;
     let mapping = Mapping::new(file, len, ProtFlags::READ, 0)?;
     // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
-    let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxDontDump) };
+    let _ = unsafe { mm::madvise(pointer(mapping.addr), mapping.len, Advice::LinuxDontDump) };
     Ok(Region::new(Memory::view(mapping, len), Access::Local))
 }
 
@@ -166,41 +241,103 @@ pub fn map_shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Region> {
 #[derive(Debug)]
 pub(crate) struct Mapping {
     addr: usize,
-    reserved_addr: usize,
-    reserved_len: usize,
+    len: usize,
+    reserved_pages: Option<HugePageSize>,
+    /// The addresses that were set aside for it, with any room to align it.
+    outer_addr: usize,
+    outer_len: usize,
 }
 
 impl Mapping {
+    /// All of `file`, for its owner.
+    fn writable(file: BorrowedFd<'_>, hint: usize) -> io::Result<Self> {
+        let len = fstat(file)?.st_size as usize;
+        let mapping = Self::new(file, len, ProtFlags::READ | ProtFlags::WRITE, hint)?;
+        // Before `MADV_COLLAPSE` there was only this, which counts where `shmem_enabled` is `advise`.
+        // SAFETY: the range is the mapping, and the advice changes no byte.
+        let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxHugepage) };
+        Ok(mapping)
+    }
+
     /// It lies at `hint` if that is aligned and free.
     fn new(file: BorrowedFd<'_>, len: usize, access: ProtFlags, hint: usize) -> io::Result<Self> {
-        let reserved_len = len.saturating_add(HUGE_PAGE_LEN);
+        let mapping = match reserved_pages(file)? {
+            Some(size) => Self::of_reserved_pages(file, len, access, hint, size)?,
+            None => Self::aligned(file, len, access, hint)?,
+        };
+        // SAFETY: the range is the mapping, of which nothing else knows.
+        unsafe { mm::madvise(pointer(mapping.addr), mapping.len, Advice::LinuxDontFork) }?;
+        Ok(mapping)
+    }
+
+    fn aligned(
+        file: BorrowedFd<'_>,
+        len: usize,
+        access: ProtFlags,
+        hint: usize,
+    ) -> io::Result<Self> {
+        let outer_len = len.saturating_add(HUGE_PAGE_LEN);
         let (hint, none) = (pointer(hint), ProtFlags::empty());
         // SAFETY: without `MAP_FIXED`, the call replaces no mapping.
-        let reserved = unsafe { mm::mmap_anonymous(hint, reserved_len, none, MapFlags::PRIVATE) }?;
-        let reserved_addr = reserved.expose_provenance();
+        let outer = unsafe { mm::mmap_anonymous(hint, outer_len, none, MapFlags::PRIVATE) }?;
+        let outer_addr = outer.expose_provenance();
         let mapping = Self {
-            addr: reserved_addr.next_multiple_of(HUGE_PAGE_LEN),
-            reserved_addr,
-            reserved_len,
+            addr: outer_addr.next_multiple_of(HUGE_PAGE_LEN),
+            len,
+            reserved_pages: None,
+            outer_addr,
+            outer_len,
         };
         let (start, flags) = (pointer(mapping.addr), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the range is inside the reservation, of which nothing else knows.
-        unsafe {
-            mm::mmap(start, len, access, flags, file, 0)?;
-            mm::madvise(start, len, Advice::LinuxDontFork)?;
-        }
+        // SAFETY: the range is inside the outer one, of which nothing else knows.
+        unsafe { mm::mmap(start, len, access, flags, file, 0) }?;
         Ok(mapping)
+    }
+
+    /// The kernel aligns these itself, and fails the call if the pool is short.
+    fn of_reserved_pages(
+        file: BorrowedFd<'_>,
+        len: usize,
+        access: ProtFlags,
+        hint: usize,
+        size: HugePageSize,
+    ) -> io::Result<Self> {
+        let len = len.next_multiple_of(size.bytes());
+        // SAFETY: without `MAP_FIXED`, the call replaces no mapping.
+        let start = unsafe { mm::mmap(pointer(hint), len, access, MapFlags::SHARED, file, 0) }?;
+        let addr = start.expose_provenance();
+        Ok(Self {
+            addr,
+            len,
+            reserved_pages: Some(size),
+            outer_addr: addr,
+            outer_len: len,
+        })
     }
 
     pub(crate) fn addr(&self) -> usize {
         self.addr
     }
+
+    /// With any padding.
+    pub(crate) fn len(&self) -> usize {
+        self.len
+    }
+
+    pub(crate) fn reserved_pages(&self) -> Option<HugePageSize> {
+        self.reserved_pages
+    }
+
+    /// The length of its huge pages.
+    pub(crate) fn page_len(&self) -> usize {
+        (self.reserved_pages).map_or(HUGE_PAGE_LEN, HugePageSize::bytes)
+    }
 }
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: the reservation is this value's, and whatever points into it holds this value.
-        let _ = unsafe { mm::munmap(pointer(self.reserved_addr), self.reserved_len) };
+        // SAFETY: the outer range is this value's, and whatever points into it holds this value.
+        let _ = unsafe { mm::munmap(pointer(self.outer_addr), self.outer_len) };
     }
 }
 
@@ -234,7 +371,7 @@ mod tests {
 
     #[test]
     fn the_file_can_only_be_read_even_when_it_is_opened_again() {
-        let memory = SharedMemory::create(LEN).unwrap();
+        let memory = SharedMemory::create(LEN, None).unwrap();
         let path = format!("/proc/self/fd/{}", memory.file().as_raw_fd());
         assert_only_readable(File::options().read(true).write(true).open(path).unwrap());
         assert_only_readable(memory.file.into());
@@ -242,7 +379,7 @@ mod tests {
 
     #[test]
     fn heritable_memory_is_written_by_its_heir_and_not_by_its_readers() {
-        let memory = SharedMemory::create_heritable(LEN).unwrap();
+        let memory = SharedMemory::create_heritable(LEN, None).unwrap();
         assert_only_readable(memory.file.try_clone().unwrap().into());
         assert_eq!(fstat(memory.file()).unwrap().st_mode & 0o777, 0o400);
 
@@ -261,7 +398,7 @@ mod tests {
 
     #[test]
     fn a_file_that_is_short_or_could_be_cut_short_is_not_mapped() {
-        let memory = SharedMemory::create(LEN).unwrap();
+        let memory = SharedMemory::create(LEN, None).unwrap();
         assert!(map_shared(memory.file(), LEN + 1).is_err());
         let unsealed = memfd_create("test", MemfdFlags::ALLOW_SEALING).unwrap();
         for file in [unsealed, tempfile::tempfile().unwrap().into()] {
