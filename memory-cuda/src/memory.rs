@@ -1,6 +1,7 @@
 use std::{
     ffi::c_uint,
     io,
+    ops::Range,
     os::fd::{FromRawFd, OwnedFd},
 };
 
@@ -16,6 +17,8 @@ use crate::{
 
 /// NICs map GPU memory in pages of this length.
 const GPU_PAGE_LEN: usize = 64 << 10;
+/// And in these, where what they are given starts and ends on one.
+const LARGE_PAGE_LEN: usize = 2 << 20;
 
 #[derive(Debug)]
 pub(crate) struct GpuMemory {
@@ -34,7 +37,7 @@ enum Owner {
 
 impl GpuMemory {
     pub(crate) fn allocate(gpu: &'static Gpu, len: usize) -> Result<Self> {
-        let padded = len.checked_next_multiple_of(GPU_PAGE_LEN);
+        let padded = len.checked_next_multiple_of(page_len_for(len));
         let Some(padded) = padded.filter(|padded| *padded > 0) else {
             return Err(Error::Invalid(format!("a region cannot hold {len} bytes")));
         };
@@ -90,13 +93,28 @@ impl GpuMemory {
             len,
             owner: Owner::Peer,
         };
-        let mut found = 0;
-        // SAFETY: both places are valid for the call.
-        gpu.call("measure a peer's memory", |driver| unsafe {
-            (driver.address_range)(&mut addr, &mut found, memory.addr)
-        })?;
+        let found = memory.allocation_at(addr)?.end - addr;
         let short = || Error::Invalid(format!("a peer's memory has {found} bytes, not {len}"));
-        (found >= len).then_some(memory).ok_or_else(short)
+        (found >= len as u64).then_some(memory).ok_or_else(short)
+    }
+
+    fn allocation_at(&self, addr: u64) -> Result<Range<u64>> {
+        let (mut start, mut len) = (0, 0);
+        // SAFETY: both places are valid for the call.
+        self.gpu.call("measure an allocation", |driver| unsafe {
+            (driver.address_range)(&mut start, &mut len, addr)
+        })?;
+        Ok(start..start + len as u64)
+    }
+
+    /// The GPU's pages around the memory, as far as they are allocated. Each end is looked up by
+    /// itself, since memory that was put together with `cuMemMap` may span allocations.
+    fn pages_around(&self) -> Range<u64> {
+        let (start, end) = (self.addr, self.addr + self.len as u64);
+        let page_len = page_len_for(self.len) as u64;
+        let least = self.allocation_at(start).map_or(start, |it| it.start);
+        let most = self.allocation_at(end - 1).map_or(end, |it| it.end);
+        least.max(start - start % page_len)..most.min(end.next_multiple_of(page_len))
     }
 
     /// The handle is for the whole allocation.
@@ -138,13 +156,16 @@ unsafe impl DeviceMemory for GpuMemory {
             let cause = io::Error::other("the driver is older than CUDA 11.7");
             return Err(Error::io(ACTION, cause));
         };
+        // Only the NIC's driver sees the margins: a memory region is made of the memory alone.
+        let (pages, host_page) = (self.pages_around(), page_size() as u64);
         // The driver exports whole host pages only.
-        let offset = self.addr % page_size() as u64;
-        let len = (offset as usize + self.len).next_multiple_of(page_size());
+        let start = pages.start - pages.start % host_page;
+        let len = (pages.end.next_multiple_of(host_page) - start) as usize;
+        let offset = self.addr - start;
         let mut fd = -1;
         // SAFETY: a handle of this type is an `int`.
         self.gpu.call(ACTION, |_| unsafe {
-            export(&mut fd, self.addr - offset, len, HANDLE_DMA_BUF, 0)
+            export(&mut fd, start, len, HANDLE_DMA_BUF, 0)
         })?;
         // SAFETY: the driver opened the descriptor for this call, and keeps no claim to it.
         Ok(DmaBuf::new(unsafe { OwnedFd::from_raw_fd(fd) }, offset))
@@ -161,5 +182,13 @@ impl Drop for GpuMemory {
         // It fails only if the context is lost, and the memory with it.
         // SAFETY: every copy keeps this value alive, so none is running.
         let _ = (self.gpu).call("free memory", |_| unsafe { release(self.addr) });
+    }
+}
+
+/// A large page for a short run would waste the GPU's memory, or its window on the bus.
+fn page_len_for(len: usize) -> usize {
+    match len {
+        ..LARGE_PAGE_LEN => GPU_PAGE_LEN,
+        _ => LARGE_PAGE_LEN,
     }
 }

@@ -2,6 +2,8 @@ use std::num::NonZeroU64;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use transfer_engine::HugePageSize;
+
 /// Enough for a standby to replace a master that has died, under default settings.
 pub const FAILOVER_TIME: Duration = Duration::from_secs(3);
 
@@ -15,6 +17,9 @@ pub struct Config {
     pub capacity: usize,
     /// Where they come from. Default: new memory.
     pub backing: Backing,
+    /// If set, new memory is taken from the host's [reserved](transfer_engine::Memory::allocate_reserved)
+    /// huge pages of this size. Default: transparent huge pages, where the kernel grants them.
+    pub reserved_pages: Option<HugePageSize>,
     /// How long [`start`](crate::Donor::start) keeps trying to reach the master. Default: 10 s.
     pub join_timeout: Duration,
     /// How long the master may have been away before a [handover](crate::Donor::hand_over) stops
@@ -36,7 +41,7 @@ pub struct Config {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Backing {
-    /// New memory of its own.
+    /// New memory of its own, spread over its engine's [NUMA nodes](transfer_engine::Engine::numa_nodes).
     #[default]
     Anonymous,
     /// The same, on this NUMA node for as long as that has room.
@@ -100,6 +105,7 @@ impl Config {
         Self {
             capacity,
             backing: Backing::default(),
+            reserved_pages: None,
             join_timeout: Duration::from_secs(10),
             outage_timeout: None,
             name: None,

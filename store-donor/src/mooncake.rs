@@ -1,8 +1,10 @@
-//! Mooncake's variables for a disk and a cluster, and its way to write sizes.
+//! Mooncake's variables for a disk, huge pages and a cluster, and its way to write sizes.
 
 use std::env;
 use std::num::NonZeroU64;
 use std::path::{Path, PathBuf};
+
+use transfer_engine::HugePageSize;
 
 use crate::DiskConfig;
 
@@ -52,11 +54,13 @@ pub struct BadSetting {
 impl DiskConfig {
     /// The disk that the variables `MOONCAKE_OFFLOAD_*` describe, in `folder` if that is given.
     pub fn from_mooncake(folder: Option<&str>) -> Result<Self, BadSetting> {
-        configure(folder, |name| {
-            let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
-            (!value.is_empty()).then_some(value)
-        })
+        configure(folder, variable)
     }
+}
+
+fn variable(name: &str) -> Option<String> {
+    let value = env::var_os(name)?.to_string_lossy().trim().to_owned();
+    (!value.is_empty()).then_some(value)
 }
 
 fn configure(
@@ -112,6 +116,31 @@ fn configure(
     };
     config.max_objects = variable(name).map(count).transpose()?;
     Ok(config)
+}
+
+/// The [reserved pages](crate::Config::reserved_pages) that `MC_STORE_USE_HUGEPAGE` and
+/// `MC_STORE_HUGEPAGE_SIZE` ask for.
+pub fn reserved_pages() -> Result<Option<HugePageSize>, BadSetting> {
+    choose_pages(variable)
+}
+
+fn choose_pages(
+    variable: impl Fn(&str) -> Option<String>,
+) -> Result<Option<HugePageSize>, BadSetting> {
+    let bad = |name, advice| BadSetting {
+        name,
+        value: variable(name).unwrap_or_default(),
+        advice,
+    };
+    let (switch, size) = ("MC_STORE_USE_HUGEPAGE", "MC_STORE_HUGEPAGE_SIZE");
+    match &*variable(switch).unwrap_or_default().to_lowercase() {
+        "" | "0" | "false" | "no" | "off" => Ok(None),
+        "1" | "true" | "yes" | "on" => parse_size(variable(size).as_deref().unwrap_or("2mb"))
+            .and_then(HugePageSize::from_bytes)
+            .map(Some)
+            .ok_or_else(|| bad(size, "give 2MB, 512MB or 1GB")),
+        _ => Err(bad(switch, "give 1 or 0")),
+    }
 }
 
 /// The variable that names an election's cluster.
@@ -173,6 +202,22 @@ mod tests {
             folder, capacity, ..
         } = config.unwrap();
         assert_eq!((folder, capacity), ("/ssd/blue".into(), 15 << 20));
+    }
+
+    #[test]
+    fn reserved_pages_need_the_switch_and_a_size_that_exists() {
+        for (switch, size, expected) in [
+            (None, Some("1GB"), Ok(None)),
+            (Some("False"), None, Ok(None)),
+            (Some("1"), None, Ok(Some(HugePageSize::Mib2))),
+            (Some("ON"), Some("1 gb"), Ok(Some(HugePageSize::Gib1))),
+            (Some("1"), Some("4MB"), Err("MC_STORE_HUGEPAGE_SIZE")),
+            (Some("2MB"), None, Err("MC_STORE_USE_HUGEPAGE")),
+        ] {
+            let value = |name: &str| if name.ends_with("SIZE") { size } else { switch };
+            let chosen = choose_pages(|name| value(name).map(str::to_owned));
+            assert_eq!(chosen.map_err(|it| it.name), expected);
+        }
     }
 
     #[test]

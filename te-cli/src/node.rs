@@ -11,7 +11,7 @@ use std::{
 use anyhow::{Result, ensure};
 use bytesize::ByteSize;
 use store_client::{AttachInfo, Tenant};
-use store_donor::{Config, Donor};
+use store_donor::{Config, Donor, mooncake::reserved_pages};
 use tracing::{info, warn};
 use transfer_engine::Engine;
 
@@ -65,6 +65,7 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
     }
     let mut config = Config::new(args.capacity);
     config.disk = args.disk.config();
+    config.reserved_pages = reserved_pages().map_err(|why| Exit::Usage.because(why))?;
     config.is_replaceable = true;
     let (running, donor) = match args.take_over {
         true => take_over::start(&args, &config).await?,

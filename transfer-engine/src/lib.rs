@@ -47,9 +47,12 @@ pub use protocols::Protocols;
 pub use te_net::{Admission, TrustedNetworks, auth::Secret};
 pub use transfer::{Transfer, TransferTable};
 pub use transport_core::{
-    Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, Incarnation, InjectedFault,
-    LinkToken, Memory, MemoryLocation, Operation, Outcome, PathState, PathStatus, PeerAddress,
-    PriorityMatrix, Protocol, RailStatus, Region, Request, SegmentDescriptor, Span, TransferFuture,
+    Access, Buffer, Buffers, Error as TransferError, Faults, FileRange, HugePageSize, Incarnation,
+    InjectedFault, LinkToken, Memory, MemoryLocation, Operation, Outcome, PageForecast, PathState,
+    PathStatus, PeerAddress, PriorityMatrix, Protocol, RailStatus, Region, Request,
+    SegmentDescriptor, Span, TransferFuture,
 };
 #[cfg(feature = "rdma")]
-pub use transport_rdma::{GidStatus, Pkey, PortStatus, RdmaConfig, RegistrationMode};
+pub use transport_rdma::{
+    GidStatus, GpuRegistration, Pkey, PortStatus, RdmaConfig, RegistrationMode,
+};

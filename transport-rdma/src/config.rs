@@ -49,6 +49,8 @@ pub struct RdmaConfig {
     pub max_region_bytes: u64,
     /// How many threads register and unregister memory. Default: automatic.
     pub registration: RegistrationMode,
+    /// How NICs get at GPU memory. Default: automatic.
+    pub gpu_registration: GpuRegistration,
     /// Whether NICs that can do so may reorder their PCI writes. Default: true.
     pub relaxed_ordering: bool,
     /// The most connections that this node opens on one NIC. Past it, the least used are closed.
@@ -82,6 +84,7 @@ impl Default for RdmaConfig {
             window_bytes: 2 << 20,
             max_region_bytes: 1 << 40,
             registration: RegistrationMode::default(),
+            gpu_registration: GpuRegistration::default(),
             relaxed_ordering: true,
             max_endpoints: 1 << 12,
             max_accepted_queue_pairs: 1 << 14,
@@ -137,4 +140,18 @@ pub enum RegistrationMode {
     Sequential,
     /// Several, however little work there is.
     Parallel,
+}
+
+/// How NICs get at GPU memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum GpuRegistration {
+    /// As peer memory where that works, and else as a dma-buf, which mlx5 maps in pages of 4 KiB
+    /// before Linux 6.17.
+    #[default]
+    Automatic,
+    /// Only through the `nvidia-peermem` module.
+    PeerMemory,
+    /// Only as a dma-buf.
+    DmaBuf,
 }

@@ -35,7 +35,7 @@ mod worker;
 #[cfg(test)]
 mod tests;
 
-pub use config::{RdmaConfig, RegistrationMode};
+pub use config::{GpuRegistration, RdmaConfig, RegistrationMode};
 pub use gid::GidStatus;
 pub use pkey::Pkey;
 pub use survey::PortStatus;

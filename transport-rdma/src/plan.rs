@@ -73,24 +73,23 @@ impl Work {
     ) -> Self {
         let mut slices = VecDeque::<Slice>::new();
         let mut sources = Vec::new();
-        let mut last_region = None;
+        let (mut last_region, mut last_chunk) = (None, 0..0);
         let mut cursor = Slicer::default();
         while let Some(rest) = cursor.peek(&batch) {
             let mut cut = || {
                 let region = rest.region(&batch);
-                if last_region != Some(region.id()) {
-                    sources.push(Source {
-                        keys: keys_of(region)?,
-                        preferred: preferred(region.location()),
-                    });
-                    last_region = Some(region.id());
+                if last_region != Some(region.id()) || !last_chunk.contains(&rest.local) {
+                    let keys = keys_of(region)?;
+                    let chunk = &keys.chunks[keys.chunk_at(rest.local)];
+                    (last_region, last_chunk) = (Some(region.id()), chunk.range.clone());
+                    let preferred = preferred(chunk.location);
+                    sources.push(Source { keys, preferred });
                 }
                 let source = sources.len() - 1;
-                let chunks = &sources[source].keys.chunks;
-                let chunk = chunks.partition_point(|chunk| chunk.range.end <= rest.local);
+                let chunk = sources[source].keys.chunk_at(rest.local);
                 let target = targets.find(rest.remote, rest.operation);
                 let target = target.ok_or_else(|| rest.out_of_range())?;
-                let local_room = chunks[chunk].range.end - rest.local;
+                let local_room = last_chunk.end - rest.local;
                 let remote_room = targets.buffers[target].range.end - rest.remote;
                 Ok(Slice {
                     request: rest.request,

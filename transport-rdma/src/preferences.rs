@@ -59,6 +59,18 @@ impl Preferences {
         preferred.unwrap_or(NicSet::ALL)
     }
 
+    /// The NUMA nodes that have one of the NICs that they prefer, or may have for all that is known.
+    pub(crate) fn nodes_with_nics(&self) -> Vec<u32> {
+        let topology = self.topology.lock();
+        let mut nodes = topology.numa_nodes();
+        nodes.retain(|&node| {
+            let preferred = self.preferred(MemoryLocation::Cpu(node));
+            let is_near = |nic: &str| topology.node_of_nic(nic).is_none_or(|it| it == node);
+            (self.nics.iter().enumerate()).any(|(at, nic)| preferred.contains(at) && is_near(nic))
+        });
+        nodes
+    }
+
     /// The matrix for peers. Mooncake numbers the NICs that it finds there and indexes `devices`
     /// and the keys with those numbers, so each entry names exactly the NICs in use.
     pub(crate) fn matrix(&self) -> PriorityMatrix {
@@ -164,6 +176,32 @@ mod tests {
         set_state("b", "4: ACTIVE");
         preferences.note_port_up("b", 1);
         assert_eq!(published(&preferences), json!({"cpu:0": [["a", "b"], []]}));
+    }
+
+    #[test]
+    fn only_nodes_with_a_nic_in_use_get_lent_memory() {
+        let sysfs = tempfile::tempdir().unwrap();
+        let write = |file: String, text: &str| {
+            let file = sysfs.path().join(file);
+            fs::create_dir_all(file.parent().unwrap()).unwrap();
+            fs::write(file, text).unwrap();
+        };
+        write("devices/system/node/has_memory".into(), "0-3");
+        for node in ["0", "1", "2", "3"] {
+            write(format!("devices/system/node/node{node}/cpulist"), node);
+        }
+        for (nic, node) in [("a", "0"), ("b", "2"), ("c", "2"), ("unplaced", "-1")] {
+            write(format!("class/infiniband/{nic}/device/numa_node"), node);
+        }
+        for (nics, nodes) in [
+            (&["a", "b", "c"][..], &[0, 2][..]),
+            (&["c"], &[2]),
+            (&["unplaced"], &[0, 1, 2, 3]),
+        ] {
+            let nics = nics.iter().map(ToString::to_string).collect();
+            let preferences = Preferences::new(nics, Topology::from_sysfs(sysfs.path()), None);
+            assert_eq!(preferences.nodes_with_nics(), nodes);
+        }
     }
 
     #[test]

@@ -85,6 +85,11 @@ impl RdmaTransport {
         self.node.nics.iter().map(Nic::status).collect()
     }
 
+    /// The NUMA nodes that the NICs are on.
+    pub fn numa_nodes(&self) -> Vec<u32> {
+        self.node.preferences.nodes_with_nics()
+    }
+
     /// Replaces the failures that are injected. After an error the earlier ones stay.
     pub fn inject(&self, faults: Faults) -> Result<()> {
         admit_faults(&faults, &self.node.nics)?;

@@ -57,14 +57,28 @@ fn only_device_pointers_are_wrapped_and_their_owner_keeps_them() {
 }
 
 #[test]
-fn a_dma_buf_holds_the_whole_pages_around_the_memory() {
-    let owner = Place::Gpu(0).allocate(1 << 20, Access::Local);
-    // SAFETY: the range lies in `owner`, which outlives it.
-    let tensor = unsafe { cuda().wrap(owner.addr() + 65_536 + 100, 65_536) };
-    let tensor = Buffer::new(tensor.unwrap(), Access::Local);
-    let exported = tensor.region().device().unwrap().dma_buf().unwrap();
-    assert_eq!(exported.offset, 100);
-    assert!(File::from(exported.fd).metadata().unwrap().len() >= 65_636);
+fn a_dma_buf_holds_the_gpus_pages_around_the_memory_as_far_as_they_are_allocated() {
+    const MIB: u64 = 1 << 20;
+    let owner = Place::Gpu(0).allocate(11 << 20, Access::Local);
+    let (first, last) = (owner.addr(), owner.addr() + 12 * MIB);
+    let page = first.next_multiple_of(2 * MIB) + 2 * MIB;
+    let after_first = (first + 3 * MIB).next_multiple_of(2 * MIB);
+    let before_last = (last - 3 * MIB) / (2 * MIB) * (2 * MIB);
+    for (addr, len, expected) in [
+        (page + 65_636, 65_536, page + 65_536..page + 3 * 65_536),
+        (page + MIB, 2 * MIB + 1, page..page + 4 * MIB),
+        (first + 100, 3 * MIB - 100, first..after_first),
+        (last - 3 * MIB, 3 * MIB - 100, before_last..last),
+    ] {
+        // SAFETY: the range lies in the allocation of `owner`, which outlives it.
+        let tensor = unsafe { cuda().wrap(addr, len as usize) };
+        let tensor = Buffer::new(tensor.unwrap(), Access::Local);
+        let exported = tensor.region().device().unwrap().dma_buf().unwrap();
+        let start = addr - exported.offset;
+        let end = start + File::from(exported.fd).metadata().unwrap().len();
+        assert_eq!(start..end, expected);
+        assert_eq!((tensor.addr(), tensor.len() as u64), (addr, len));
+    }
 }
 
 #[test]

@@ -6,7 +6,7 @@ use std::sync::Once;
 use std::time::Duration;
 
 use store_donor::DiskConfig;
-use store_donor::mooncake::{in_cluster, parse_size};
+use store_donor::mooncake::{in_cluster, parse_size, reserved_pages};
 use tracing::warn;
 use transfer_engine::{Engine, EngineConfig, PeerAddress, Protocol};
 
@@ -64,6 +64,8 @@ impl EmbeddedConfig {
         config.staging_bytes = given.size("local_buffer_size")?;
         config.client = read_client(given, client)?;
         config.donor.disk = read_disk(given, config.donor.capacity)?;
+        config.donor.reserved_pages =
+            reserved_pages().map_err(|error| OpenError::Setting(error.to_string()))?;
         (config.name, config.engine) = read_engine(given, shared_engine.as_ref())?;
         config.shared_engine = shared_engine;
 

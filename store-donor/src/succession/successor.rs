@@ -68,14 +68,25 @@ impl Successor {
         }
 
         let memory = Memory::inherit(files.remove(0), offer.memory.addr, config.capacity);
-        let memory = Buffer::new(
-            memory.map_err(transfer_engine::Error::from)?,
-            Access::ReadWrite,
-        );
+        let memory = memory.map_err(transfer_engine::Error::from)?;
+        if let Some(size) = config.reserved_pages
+            && memory.reserved_pages() != Some(size)
+        {
+            let mismatch = format!(
+                "the node at {} has no reserved pages of {size}",
+                offer.address
+            );
+            return Err(TakeOverError::Mismatch(vec![mismatch]));
+        }
         let sockets = files.split_off(peer_sockets);
         engine.advertised_host = offer.host();
         engine.name = engine.name.map(|_| offer.engine_name.clone());
         let engine = Engine::start_as_successor(engine, files).await?;
+        let memory = memory.spread(&engine.numa_nodes());
+        let memory = Buffer::new(
+            memory.map_err(transfer_engine::Error::from)?,
+            Access::ReadWrite,
+        );
         engine.register(&[memory.region().clone()]).await?;
         Ok(Self {
             connection,

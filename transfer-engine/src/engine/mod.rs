@@ -181,6 +181,18 @@ impl Engine {
         Vec::new()
     }
 
+    /// The NUMA nodes to [spread](Memory::spread) memory over, so that each byte is near a NIC.
+    /// There are none without RDMA, or if the process has a policy such as `numactl` sets.
+    pub fn numa_nodes(&self) -> Vec<u32> {
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &self.0.node.rdma {
+            let (mut nodes, eligible) = (rdma.numa_nodes(), transport_core::eligible_numa_nodes());
+            nodes.retain(|node| eligible.contains(node));
+            return nodes;
+        }
+        Vec::new()
+    }
+
     /// Replaces the failures that are injected into RDMA paths. `Faults::default()` clears them.
     ///
     /// Fails, and changes nothing, if `faults` names a local NIC that the node does not use.

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use transport_rdma::RegistrationMode;
+use transport_rdma::{GpuRegistration, RegistrationMode};
 
 use super::variables::{Variables, expected, within};
 use crate::{RdmaConfig, Result, TransferError};
@@ -23,6 +23,11 @@ pub(super) fn read(rdma: &mut RdmaConfig, variables: &mut Variables) -> Result<(
         "MC_ENABLE_PARALLEL_REG_MR",
         &mut rdma.registration,
         one_of(&modes),
+    )?;
+    variables.read(
+        "WITH_NVIDIA_PEERMEM",
+        &mut rdma.gpu_registration,
+        gpu_registration,
     )?;
     variables.read(
         "MC_MAX_MR_SIZE",
@@ -67,6 +72,16 @@ pub(super) fn read(rdma: &mut RdmaConfig, variables: &mut Variables) -> Result<(
     Ok(())
 }
 
+fn gpu_registration(text: &str) -> Result<GpuRegistration, TransferError> {
+    match &*text.to_ascii_lowercase() {
+        "1" | "true" | "yes" | "on" => Ok(GpuRegistration::PeerMemory),
+        "0" | "false" | "no" | "off" => Ok(GpuRegistration::DmaBuf),
+        _ => Err(expected(
+            "1 for the nvidia-peermem module, or 0 for a dma-buf",
+        )),
+    }
+}
+
 fn one_of<T: Copy>(choices: &[(&str, T)]) -> impl Fn(&str) -> Result<T, TransferError> {
     move |text| {
         let choice = choices.iter().find(|(word, _)| *word == text);
@@ -104,6 +119,7 @@ mod tests {
             ("KVFERRY_RDMA_RETRY_COUNT", " 7\r"),
             ("MC_ENABLE_PARALLEL_REG_MR", "0"),
             ("MC_MAX_MR_SIZE", "8192"),
+            ("WITH_NVIDIA_PEERMEM", " OFF"),
             ("MC_TE_FILTERS", "a, b,"),
             ("MC_CUSTOM_TOPO_JSON", file.to_str().unwrap()),
             ("MC_GID_INDEX", "3"),
@@ -122,6 +138,7 @@ mod tests {
         let c = read.unwrap();
         assert_eq!(c.faults.to_string(), "a=lossy");
         assert_eq!(c.registration, RegistrationMode::Sequential);
+        assert_eq!(c.gpu_registration, GpuRegistration::DmaBuf);
         assert_eq!(c.devices, ["a", "b"]);
         assert_eq!(c.priority_matrix.unwrap().nics(), ["a", "b"]);
         assert_eq!(
@@ -152,6 +169,7 @@ mod tests {
             ("KVFERRY_INJECT", "a=slow", "=failed"),
             ("MC_PKEY_INDEX", "0x8001", "from 0 to 65535"),
             ("MC_IB_SL", "16", "from 0 to 15"),
+            ("WITH_NVIDIA_PEERMEM", "maybe", "0 for a dma-buf"),
             ("MC_MTU", "1500", "one of 512, 1024"),
             ("MC_TE_FILTERS", ",", "list of devices"),
             ("MC_CUSTOM_TOPO_JSON", "/no/such/file", "cannot read"),

@@ -5,13 +5,13 @@ use crate::{Result, TransferError};
 
 /// How the names of those that Mooncake's library reads begin. Other `MOONCAKE_*` variables belong
 /// to the frameworks.
-const PREFIXES: &str = "MC_ WITH_NVIDIA_PEERMEM MOONCAKE_AWS_ MOONCAKE_BUCKET_ MOONCAKE_DFS_
+const PREFIXES: &str = "MC_ MOONCAKE_AWS_ MOONCAKE_BUCKET_ MOONCAKE_DFS_
     MOONCAKE_DISK_EVICTION_ MOONCAKE_DISTRIBUTED_ MOONCAKE_NVME_KV_ MOONCAKE_OFFLOAD_
     MOONCAKE_OFFSET_ MOONCAKE_SCANMETA_ MOONCAKE_STORE_CHECKSUM MOONCAKE_USE_URING";
 
 /// By whoever sets up logging, the store, its disks, the metadata server and the frameworks.
 const READ_ELSEWHERE: &str = "MC_LOG_LEVEL MC_MS_AUTO_DISC MC_MS_FILTERS MC_RPC_TIMEOUT_MS
-    MC_STORE_CLIENT_MAX_PORT MC_STORE_CLIENT_MIN_PORT
+    MC_STORE_CLIENT_MAX_PORT MC_STORE_CLIENT_MIN_PORT MC_STORE_HUGEPAGE_SIZE MC_STORE_USE_HUGEPAGE
     MC_STORE_CLUSTER_ID MC_STORE_LOCAL_HOT_ADMISSION_THRESHOLD MC_STORE_LOCAL_HOT_CACHE_SIZE
     MC_METADATA_HTTP_ALLOW_INSECURE MC_METADATA_MAX_BODY_BYTES MC_METADATA_MAX_KEYS
     MC_METADATA_MAX_TOTAL_BYTES MOONCAKE_BUCKET_MAX_TOTAL_SIZE
@@ -55,7 +55,7 @@ mod tests {
     fn only_what_asks_something_of_mooncakes_library_is_named() {
         let variables = Variables::new([
             ("MC_STORE_PIN_MEMORY_MAX_BYTES", "0"),
-            ("MC_STORE_USE_HUGEPAGE", "False"),
+            ("MC_STORE_MEMCPY", "False"),
             ("MOONCAKE_MASTER", "a:1"),
             ("MOONCAKE_OFFLOAD_ENABLED", "1"),
             ("MOONCAKE_OFFLOAD_USE_URING", "1"),

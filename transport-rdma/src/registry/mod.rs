@@ -117,6 +117,7 @@ impl Registry {
                 buffer.addr = chunk.range.start;
                 buffer.continues = buffer.addr != whole.addr;
                 buffer.length = chunk.range.end - chunk.range.start;
+                buffer.name = chunk.location.to_string();
                 buffer.lkey = chunk.keys.iter().map(|keys| keys.local).collect();
                 buffer.rkey = chunk.keys.iter().map(|keys| keys.remote).collect();
                 buffer
@@ -139,6 +140,13 @@ impl Registry {
             registrar: self.registrar.clone(),
             handles: handles.collect(),
         }
+    }
+}
+
+impl RegionKeys {
+    /// The index of the chunk that holds `addr`.
+    pub(crate) fn chunk_at(&self, addr: u64) -> usize {
+        self.chunks.partition_point(|chunk| chunk.range.end <= addr)
     }
 }
 

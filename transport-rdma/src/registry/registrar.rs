@@ -14,11 +14,11 @@ use std::{
     time::Instant,
 };
 
-use transport_core::{DmaBuf, Error, Region, Result};
+use transport_core::{DmaBuf, Error, MemoryLocation, Region, Result};
 
 use super::{pages, pool::Pool};
 use crate::{
-    RdmaConfig, RegistrationMode,
+    GpuRegistration, RdmaConfig, RegistrationMode,
     device::{Device, Keys, MemoryRegion},
 };
 
@@ -30,12 +30,17 @@ const NANOS_PER_THREAD: u64 = 250_000;
 const FAULTED_BYTES_PER_NANO: u64 = 4;
 const PINNED_BYTES_PER_NANO: u64 = 64;
 
+/// What each way to register GPU memory needs.
+const PEER_MEMORY: &str = "load the nvidia-peermem module";
+const DMA_BUF: &str = "install NVIDIA's open kernel modules on Linux 5.12 or later";
+
 /// One chunk on one device. Dropping it deregisters.
 pub(super) type DeviceRegion = Box<dyn MemoryRegion>;
 
 #[derive(Debug)]
 pub(crate) struct Chunk {
     pub range: Range<u64>,
+    pub location: MemoryLocation,
     /// By NIC.
     pub keys: Vec<Keys>,
 }
@@ -45,6 +50,7 @@ pub(super) struct Registrar {
     devices: Vec<Arc<dyn Device>>,
     chunk_bytes: u64,
     mode: RegistrationMode,
+    gpu_registration: GpuRegistration,
     cpus: usize,
     pool: Pool,
     registering: CallLatency,
@@ -59,6 +65,7 @@ impl Registrar {
         Self {
             chunk_bytes: limits.fold(config.max_region_bytes, u64::min).max(1),
             mode: config.registration,
+            gpu_registration: config.gpu_registration,
             cpus,
             // A call spends much of its time waiting for firmware, so each device can use a thread.
             pool: Pool::new(cpus.max(devices.len())),
@@ -96,7 +103,7 @@ impl Registrar {
             return Err(error);
         }
         let nics = self.devices.len();
-        let of_region = |region| {
+        let of_region = |region: &Region| {
             let ranges = self.chunk_ranges(region);
             let handles: Vec<_> = handles
                 .by_ref()
@@ -105,6 +112,7 @@ impl Registrar {
             let chunks = ranges
                 .zip(handles.chunks(nics))
                 .map(|(range, handles)| Chunk {
+                    location: region.locate(range.clone()),
                     range,
                     keys: handles.iter().map(|handle| handle.keys()).collect(),
                 });
@@ -184,13 +192,18 @@ impl Registrar {
                 device: &**device,
                 region,
                 chunk: chunk.clone(),
+                gpu_registration: self.gpu_registration,
                 export: export.clone(),
             })
         })
     }
 
+    /// A chunk ends with its stripe, so that it lies on one NUMA node.
     fn chunk_ranges(&self, region: &Region) -> impl Iterator<Item = Range<u64>> + Clone + Send {
-        pages::cut(region, |start| start.saturating_add(self.chunk_bytes))
+        let (addr, stripe) = (region.addr(), region.stripe_len() as u64);
+        pages::cut(region, move |start| {
+            start + self.chunk_bytes.min(stripe - (start - addr) % stripe)
+        })
     }
 }
 
@@ -210,7 +223,8 @@ struct Call<'a> {
     device: &'a dyn Device,
     region: &'a Region,
     chunk: Range<u64>,
-    /// Made by the region's first call and closed with its last, so a batch holds few descriptors.
+    gpu_registration: GpuRegistration,
+    /// Made by the first call that needs it and closed with the region's last, so a batch holds few.
     export: Arc<OnceLock<Result<DmaBuf>>>,
 }
 
@@ -223,23 +237,29 @@ impl Call<'_> {
                 _ => self.refusal("", cause),
             });
         };
-        let as_dma_buf = match self.export.get_or_init(|| memory.dma_buf()) {
+        let as_peer_memory = || register(None);
+        let as_dma_buf = || match self.export.get_or_init(|| memory.dma_buf()) {
             Ok(export) => {
                 let offset = export.offset + (self.chunk.start - self.region.addr());
-                match register(Some((export.fd.as_fd(), offset))) {
-                    Ok(handle) => return Ok(handle),
-                    Err(cause) => cause.to_string(),
-                }
+                register(Some((export.fd.as_fd(), offset)))
             }
-            Err(error) => error.to_string(),
+            Err(error) => Err(io::Error::other(error.clone())),
         };
-        register(None).map_err(|cause| {
-            let both = format!(
-                "as a dma-buf: {as_dma_buf}; as peer memory: {cause}; install NVIDIA's open kernel \
-                 modules on Linux 5.12 or later, or load the nvidia-peermem module"
-            );
-            self.refusal("", io::Error::new(cause.kind(), both))
-        })
+        let made = match self.gpu_registration {
+            GpuRegistration::PeerMemory => as_peer_memory().map_err(|why| {
+                format!("as peer memory, the only way allowed: {why}; {PEER_MEMORY}")
+            }),
+            GpuRegistration::DmaBuf => as_dma_buf()
+                .map_err(|why| format!("as a dma-buf, the only way allowed: {why}; {DMA_BUF}")),
+            GpuRegistration::Automatic => as_peer_memory().or_else(|first| {
+                as_dma_buf().map_err(|why| {
+                    format!(
+                        "as a dma-buf: {why}; as peer memory: {first}; {DMA_BUF}, or {PEER_MEMORY}"
+                    )
+                })
+            }),
+        };
+        made.map_err(|why| self.refusal("", io::Error::other(why)))
     }
 
     fn refusal(&self, hint: &str, cause: io::Error) -> Error {

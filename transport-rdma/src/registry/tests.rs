@@ -17,12 +17,12 @@ use parking_lot::Mutex;
 use te_testkit::{TIMEOUT, assert_pattern, eventually, pattern};
 use transport_core::{
     Access, Buffer, DeviceMemory, DmaBuf, Error, Memory, MemoryLocation, Region, Result,
-    copy::DeviceQueue,
+    copy::DeviceQueue, eligible_numa_nodes,
 };
 
 use super::{Registry, pages};
 use crate::{
-    RdmaConfig,
+    GpuRegistration, RdmaConfig,
     RegistrationMode::{self, Automatic, Parallel, Sequential},
     device::null::{MemoryCall, NullDevice},
 };
@@ -37,6 +37,14 @@ fn registry(
     mode: RegistrationMode,
     answer: impl Fn(usize, MemoryCall) -> io::Result<()> + Send + Sync + 'static,
 ) -> Registry {
+    registry_for_gpus(mode, GpuRegistration::Automatic, answer)
+}
+
+fn registry_for_gpus(
+    mode: RegistrationMode,
+    gpu_registration: GpuRegistration,
+    answer: impl Fn(usize, MemoryCall) -> io::Result<()> + Send + Sync + 'static,
+) -> Registry {
     let answer = Arc::new(answer);
     let devices = (0..NICS).map(|nic| {
         let answer = answer.clone();
@@ -44,6 +52,7 @@ fn registry(
     });
     let config = RdmaConfig {
         registration: mode,
+        gpu_registration,
         max_region_bytes: MIB as u64,
         ..RdmaConfig::default()
     };
@@ -181,7 +190,7 @@ fn device_memory_is_exported_once_and_each_nic_takes_it_as_it_can() {
     let calls = Arc::new(Mutex::new(HashSet::new()));
     let seen = calls.clone();
     let registry = registry(Parallel, move |nic, call| {
-        if nic == 0 && matches!(call, MemoryCall::RegisterDmaBuf { .. }) {
+        if nic != 0 && matches!(call, MemoryCall::Register { .. }) {
             return Err(io::ErrorKind::Unsupported.into());
         }
         seen.lock().insert((nic, call));
@@ -200,13 +209,43 @@ fn device_memory_is_exported_once_and_each_nic_takes_it_as_it_can() {
 }
 
 #[test]
-fn device_memory_that_cannot_be_exported_is_registered_as_peer_memory() {
-    let registry = registry(Automatic, |_, call| {
-        assert!(!matches!(call, MemoryCall::RegisterDmaBuf { .. }));
-        Ok(())
-    });
-    registry.register(&[Gpu::region(false).0]).unwrap();
-    assert_eq!(registry.buffers().len(), 2);
+fn peer_memory_comes_first_and_needs_no_export() {
+    let (registry, (region, exports)) = (registry(Automatic, |_, _| Ok(())), Gpu::region(true));
+    registry.register(&[region]).unwrap();
+    assert_eq!((registry.buffers().len(), exports.load(SeqCst)), (2, 0));
+}
+
+#[test]
+fn a_way_that_was_chosen_for_device_memory_is_the_only_one_tried() {
+    for (way, is_dma_buf, remedy) in [
+        (GpuRegistration::PeerMemory, false, "nvidia-peermem"),
+        (GpuRegistration::DmaBuf, true, "open kernel modules"),
+    ] {
+        let register_where = |dma_bufs_work: bool| {
+            let registry = registry_for_gpus(Automatic, way, move |_, call| {
+                let works = matches!(call, MemoryCall::RegisterDmaBuf { .. }) == dma_bufs_work;
+                works.then_some(()).ok_or(io::ErrorKind::Unsupported.into())
+            });
+            registry.register(&[Gpu::region(true).0])
+        };
+        register_where(is_dma_buf).unwrap();
+        let error = register_where(!is_dma_buf).unwrap_err().to_string();
+        assert!(error.contains(remedy), "{error}");
+    }
+}
+
+#[test]
+fn a_chunk_ends_with_its_stripe_and_names_the_node_that_it_is_found_on() {
+    let (node, config) = (eligible_numa_nodes()[0], RdmaConfig::default());
+    let registry = Registry::new(vec![Arc::new(NullDevice::new(0, |_| Ok(())))], &config);
+    let memory = Memory::allocate(5 * MIB).unwrap().spread(&[node]).unwrap();
+    let mut buffer = Buffer::new(memory, Access::ReadWrite);
+    buffer.copy_in(0, &vec![1; 5 * MIB]).unwrap();
+    registry.register(&[buffer.region().clone()]).unwrap();
+
+    let chunks = registry.buffers().into_iter();
+    let chunks: Vec<_> = chunks.map(|it| (it.length >> 20, it.name)).collect();
+    assert_eq!(chunks, [2, 2, 1].map(|mib| (mib, format!("cpu:{node}"))));
 }
 
 #[test]

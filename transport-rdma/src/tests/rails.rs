@@ -113,20 +113,35 @@ async fn other_nics_carry_data_only_while_no_preferred_path_lives() {
 #[tokio::test]
 async fn one_batch_sends_each_request_its_own_way() {
     let fabric = Fabric::default();
-    let matrix = r#"{"cpu:0": [["a0"], ["a1"]], "*": [["a1"], ["a0"]]}"#;
-    let a = peer(&fabric, "a", 2, preferring(matrix));
-    let b = peer(&fabric, "b", 1, RdmaConfig::default());
-    let offered = b.buffer(7, MIB, Access::ReadOnly).await;
-    let near = on_node_zero(&a, Access::Local).await;
-    let anywhere = a.buffer(0, MIB / 2, Access::Local).await;
-    let reads = [near, anywhere].map(|local| Request::read(local, offered.addr()));
-    for outcome in a.link_to(&b).transfer(reads.into()).await {
+    let a = peer(&fabric, "a", 2, RdmaConfig::default());
+    let matrix = r#"{"cpu:0": [["b0"], ["b1"]], "*": [["b1"], ["b0"]]}"#;
+    let b = peer(&fabric, "b", 2, preferring(matrix));
+    let near = b.buffer(7, MIB, Access::ReadOnly).await;
+    let anywhere = b.buffer(7, MIB / 2, Access::ReadOnly).await;
+    let (link, mut descriptor) = (a.link_to(&b), b.descriptor());
+    for (buffer, location) in descriptor.buffers.iter_mut().zip(["cpu:0", "*"]) {
+        buffer.name = location.to_owned();
+    }
+    link.update(descriptor.into());
+    let mut reads = Vec::new();
+    for offered in [&near, &anywhere] {
+        let local = a.buffer(0, offered.len(), Access::Local).await;
+        reads.push(Request::read(local, offered.addr()));
+    }
+    for outcome in link.transfer(reads).await {
         assert_holds(&outcome.into_result().unwrap(), 7);
     }
+    let bytes_from = |nic: &str| {
+        let paths = a.paths().into_iter().filter(|it| it.remote_nic == nic);
+        paths.map(|path| path.bytes as usize).sum::<usize>()
+    };
+    assert_eq!(["b0", "b1"].map(bytes_from), [MIB, MIB / 2]);
+
     // The link is gone, and its bytes stay counted.
+    drop(link);
     eventually_async(TIMEOUT, async || a.paths().is_empty()).await;
-    let bytes: Vec<_> = a.rails().iter().map(|rail| rail.bytes as usize).collect();
-    assert_eq!(bytes, [MIB, MIB / 2]);
+    let bytes = a.rails().into_iter().map(|rail| rail.bytes as usize);
+    assert_eq!(bytes.sum::<usize>(), MIB + MIB / 2);
 }
 
 #[tokio::test]
