@@ -21,6 +21,8 @@ tests:
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+1x20}
       - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0x10 1x10}
+      - {series: 'te_rdma_device_losses_total{job="kvferry"}', values: 0x5 1x15}
+      - {series: 'te_rdma_devices_lost{job="kvferry"}', values: 0x5 1 0x14}
     promql_expr_test:
       - {expr: ALERTS, eval_time: 20m, exp_samples: []}
 
@@ -40,6 +42,8 @@ tests:
       - {series: 'te_transfer_requests_total{job="kvferry"}', values: 0+1000x20}
       - {series: 'te_transfer_errors_total{job="kvferry"}', values: 0+20x20}
       - {series: 'te_rdma_path_failures_total{job="kvferry"}', values: 0+1x20}
+      - {series: 'te_rdma_device_losses_total{job="kvferry", nic="reset"}', values: 0x15 1x5}
+      - {series: 'te_rdma_devices_lost{job="kvferry", nic="gone"}', values: 1x20}
     promql_expr_test:
       - expr: count by (alertname) (ALERTS{alertstate="firing"})
         eval_time: 20m
@@ -54,6 +58,7 @@ tests:
           - {labels: '{alertname="KvferryDiskFailing"}', value: 1}
           - {labels: '{alertname="KvferryTransfersFailing"}', value: 1}
           - {labels: '{alertname="KvferryRdmaPathsFailing"}', value: 1}
+          - {labels: '{alertname="KvferryRdmaDeviceLost"}', value: 2}
 
   - name: no target at all, and then only a standby, is no leader
     interval: 1m

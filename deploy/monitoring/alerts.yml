@@ -105,3 +105,11 @@ groups:
         annotations:
           summary: "Live paths from {{ $labels.nic }} of {{ $labels.instance }} keep failing."
           description: Check that port's link and cable, and run `kvferry doctor PEER` on that host.
+
+      - alert: KvferryRdmaDeviceLost
+        # A reset that is over between two scrapes shows only in the counter.
+        expr: te_rdma_devices_lost > 0 or increase(te_rdma_device_losses_total[10m]) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $labels.nic }} of {{ $labels.instance }} is lost, or was in the last 10 minutes."
+          description: Look in `dmesg` for the cause. The process opens the device again once it is back.

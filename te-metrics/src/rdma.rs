@@ -15,6 +15,10 @@ declare! {
     BYTES: Counter of Bytes = "te_rdma_nic_bytes_total" by "nic";
     /// Connections that were closed to make room for others.
     EVICTIONS: Counter of Count = "te_rdma_endpoint_evictions_total" by "nic";
+    /// Times that a device has had a fatal error or left the system.
+    LOSSES: Counter of Count = "te_rdma_device_losses_total" by "nic";
+    /// Above 0 from the loss of a device until it is open again, with its memory registered.
+    LOST: Gauge of Count = "te_rdma_devices_lost" by "nic";
 }
 
 /// The metrics of one local NIC.
@@ -32,6 +36,9 @@ impl NicMetrics {
         let known = names.get(name).copied();
         let nic = known.unwrap_or_else(|| name.to_owned().leak());
         names.insert(nic);
+        // Prometheus sees no increase in a series that starts at 1.
+        LOSSES.with([nic]);
+        LOST.with([nic]);
         Self {
             nic,
             bytes: BYTES.with([nic]),
@@ -51,6 +58,13 @@ impl NicMetrics {
     /// Records that a connection made room for another.
     pub fn record_eviction(&self) {
         EVICTIONS.with([self.nic]).add(1);
+    }
+
+    /// Records that the device is lost.
+    pub fn count_loss(&self) -> LossGuard {
+        LOSSES.with([self.nic]).add(1);
+        LOST.with([self.nic]).add(1.0);
+        LossGuard(self.nic)
     }
 
     /// Counts one path under the labels `state` and `reason`.
@@ -75,5 +89,16 @@ pub struct PathGuard([&'static str; 3]);
 impl Drop for PathGuard {
     fn drop(&mut self) {
         PATHS.with(self.0).add(-1.0);
+    }
+}
+
+/// Counts one device as lost for as long as it lives.
+#[derive(Debug)]
+#[must_use = "the device is counted only until this is dropped"]
+pub struct LossGuard(&'static str);
+
+impl Drop for LossGuard {
+    fn drop(&mut self) {
+        LOST.with([self.0]).add(-1.0);
     }
 }

@@ -125,7 +125,7 @@ impl Acceptor {
         });
     }
 
-    /// Drops the connections whose paths have been given another fault, or cleared of one.
+    /// Drops the connections whose device is lost, or whose paths have been given another fault.
     pub(crate) fn review(&self, node: &Node) {
         self.destroy(|table| {
             let all = table.connections.iter();
@@ -200,7 +200,7 @@ impl Acceptor {
         }
         table.admit(node, &request)?;
         if connection.is_outdated(node) {
-            return Err("the injected faults changed meanwhile".into());
+            return Err("the device or the injected faults changed meanwhile".into());
         }
         let reply = connection.reply.clone();
         table.queue_pairs += connection.peer_queue_pairs.len();
@@ -271,7 +271,10 @@ impl Connection {
     }
 
     fn is_outdated(&self, node: &Node) -> bool {
-        self.fault != fault_between(node, &self.reply.local_nic_path, &self.reply.peer_nic_path)
+        let (ours, theirs) = (&self.reply.local_nic_path, &self.reply.peer_nic_path);
+        let is_ours = |nic: &Nic| *ours == wire::nic_path(&node.identity.name, nic.name());
+        let is_lost = |nic: &Nic| nic.device.is_lost() && is_ours(nic);
+        self.fault != fault_between(node, ours, theirs) || node.nics.iter().any(is_lost)
     }
 
     /// Sends the keepalive `id` if one is due, and returns whether the peer may be alive.

@@ -29,6 +29,7 @@ mod registry;
 pub mod simulated;
 mod survey;
 mod transport;
+mod watch;
 mod wire;
 mod worker;
 

@@ -17,7 +17,7 @@ use transport_core::{DeviceDescriptor, RailStatus, Topology};
 use crate::{
     RdmaConfig,
     cache::EndpointCache,
-    device::{CompletionQueue, Device},
+    device::{CompletionQueue, Device, resettable::Resettable},
     endpoint::{Address, Endpoint},
     lane,
     worker::WorkerHandle,
@@ -30,11 +30,12 @@ const MAX_SPENT: usize = 1 << 16;
 
 #[derive(Debug)]
 pub(crate) struct Nic {
-    pub device: Arc<dyn Device>,
+    pub device: Arc<Resettable>,
     pub worker: WorkerHandle,
     pub cache: Arc<EndpointCache>,
     pub metrics: NicMetrics,
     port: Mutex<PortState>,
+    reading_port: Mutex<()>,
     carried: AtomicU64,
     /// Where accepted queue pairs report their keepalives. No worker is involved with them.
     pub keepalives: Arc<dyn CompletionQueue>,
@@ -59,6 +60,7 @@ impl Nic {
         config: &RdmaConfig,
         topology: &Topology,
     ) -> io::Result<Self> {
+        let device = Arc::new(Resettable::new(device));
         let most = device.limits().max_completions;
         let depth = COMPLETIONS.min(most);
         let transfers = device.create_completion_queue(depth)?;
@@ -80,6 +82,7 @@ impl Nic {
             device,
             cache,
             port: Mutex::default(),
+            reading_port: Mutex::default(),
             carried: AtomicU64::new(0),
             transfers,
             queue_pairs: TaskTracker::default(),
@@ -91,6 +94,8 @@ impl Nic {
 
     /// Asks the device how its port is, which blocks. Returns whether that is news.
     pub(crate) fn read_port(&self, config: &RdmaConfig) -> bool {
+        // Held throughout, so that an older answer never replaces a newer one.
+        let _in_turn = self.reading_port.lock();
         let found = Address::of(&*self.device, config, None);
         let mut port = self.port.lock();
         let before = port.clone();

@@ -2,11 +2,11 @@ use std::{
     collections::BTreeMap,
     panic,
     sync::{Arc, Weak},
-    time::Duration,
 };
 
+use futures::future::try_join_all;
 use parking_lot::{Mutex, RwLock};
-use tokio::{runtime::Handle, task::JoinHandle, time};
+use tokio::{runtime::Handle, sync::watch, task::JoinHandle};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{Error, Faults, Identity, Result};
 
@@ -20,9 +20,6 @@ use crate::{
     worker::Command,
 };
 
-/// How often the devices are asked for their events.
-const EVENT_INTERVAL: Duration = Duration::from_millis(100);
-
 /// What the transport shares with its links.
 #[derive(Debug)]
 pub(crate) struct Node {
@@ -34,6 +31,7 @@ pub(crate) struct Node {
     pub preferences: Preferences,
     pub faults: RwLock<Faults>,
     pub open_links: Mutex<BTreeMap<LinkId, Weak<LinkState>>>,
+    pub descriptor_changes: watch::Sender<()>,
     pub runtime: Handle,
     pub links: TaskTracker,
     pub closing: CancellationToken,
@@ -64,32 +62,9 @@ impl Node {
         self.open_links().iter().for_each(|link| link.retry_paths());
     }
 
-    /// Reads a port again, which blocks.
-    fn check_port(&self, nic: &Nic) {
-        if nic.read_port(&self.config) {
-            let (device, gid) = (nic.name(), nic.descriptor().gid);
-            match nic.outage() {
-                Some(reason) => tracing::warn!(device, reason, "an RDMA port is down"),
-                None => tracing::info!(device, gid, "an RDMA port is up"),
-            }
-            self.review_paths();
-        }
-    }
-
-    async fn watch_ports(self: &Arc<Self>) -> Result<()> {
-        while (time::timeout(EVENT_INTERVAL, self.closing.cancelled()).await).is_err() {
-            for (index, nic) in self.nics.iter().enumerate() {
-                if nic.device.has_port_changed() {
-                    (self.blocking(move |node| node.check_port(&node.nics[index]))).await?;
-                }
-            }
-        }
-        Ok(())
-    }
-
     async fn keep_alive(self: &Arc<Self>) -> Result<()> {
         let interval = self.config.keepalive_interval;
-        while (time::timeout(interval, self.closing.cancelled()).await).is_err() {
+        while self.outlasts(interval).await {
             let round = |node: &Self| {
                 node.acceptor.keep_alive(&node.nics);
                 // An event can come before the port shows the change, and no other may follow.
@@ -103,7 +78,8 @@ impl Node {
 
     /// Looks after ports and peers until shutdown, and then takes everything down.
     pub(crate) async fn tend(self: Arc<Self>) -> Result<()> {
-        tokio::try_join!(self.watch_ports(), self.keep_alive())?;
+        let watches = try_join_all((0..self.nics.len()).map(|index| self.watch(index)));
+        tokio::try_join!(watches, self.keep_alive())?;
         self.blocking(|node| node.acceptor.close()).await?;
         self.links.close();
         self.links.wait().await;

@@ -167,7 +167,7 @@ impl Job {
             operation: slice.operation,
             len: slice.len as u32,
             local_addr: slice.local,
-            local_key: source.keys[local].local,
+            local_key: source.keys[local].local(),
             remote_addr: slice.remote,
             remote_key: self.remote_key(slice, remote),
         }

@@ -4,7 +4,7 @@ use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
 use serde_json::Value;
 use te_metrics::Registration;
-use tokio::runtime::Handle;
+use tokio::{runtime::Handle, sync::watch};
 use tokio_util::{sync::CancellationToken, task::TaskTracker};
 use transport_core::{
     Error, Faults, Fence, Identity, Link, PathStatus, Protocol, RailStatus, Region, Remote, Result,
@@ -67,6 +67,12 @@ impl RdmaTransport {
     pub async fn accept(&self, message: Value) -> Result<Value> {
         let answer = |node: &Node| node.acceptor.answer(node, message);
         self.node.blocking(answer).await
+    }
+
+    /// Tells when a port has come up. The descriptor may then have another address or matrix, or
+    /// after a device's reset other keys.
+    pub fn descriptor_changes(&self) -> watch::Receiver<()> {
+        self.node.descriptor_changes.subscribe()
     }
 
     /// How many queue pairs the transport holds, draining ones included.
@@ -133,12 +139,13 @@ impl RdmaTransport {
         admit_faults(&config.faults, &nics)?;
         let names = nics.iter().map(|nic| nic.name().to_owned()).collect();
 
-        let devices = nics.iter().map(|nic| nic.device.clone()).collect();
+        let devices = nics.iter().map(|nic| nic.device.clone() as _).collect();
         let node = Arc::new(Node {
             registry: Registry::new(devices, &config),
             preferences: Preferences::new(names, topology, config.priority_matrix.clone()),
             faults: RwLock::new(config.faults.clone()),
             open_links: Mutex::default(),
+            descriptor_changes: watch::Sender::default(),
             acceptor: Acceptor::default(),
             links: TaskTracker::new(),
             closing: CancellationToken::new(),

@@ -102,7 +102,20 @@ impl Engine {
             fenced_below: Mutex::default(),
             runtime: Handle::current(),
         };
-        Ok(Self(Arc::new(inner)))
+        let inner = Arc::new(inner);
+        #[cfg(feature = "rdma")]
+        if let Some(rdma) = &inner.node.rdma {
+            let (inner, mut changes) = (Arc::downgrade(&inner), rdma.descriptor_changes());
+            tokio::spawn(async move {
+                while changes.changed().await.is_ok()
+                    && let Some(inner) = inner.upgrade()
+                    && inner.check_running().is_ok()
+                {
+                    inner.publish().await;
+                }
+            });
+        }
+        Ok(Self(inner))
     }
 
     /// The name by which peers open this node.

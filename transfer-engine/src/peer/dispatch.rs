@@ -12,11 +12,13 @@ use tokio::time;
 use tracing::debug;
 use transport_core::provider::Batch;
 
-use super::state::PeerState;
+use super::{regions::RemoteRegions, state::PeerState};
 use crate::{Operation, TransferError};
 
 /// How often a batch that waits for a refresh looks whether it was cancelled.
 const CANCEL_TICK: Duration = Duration::from_millis(20);
+/// The most refreshes of one batch that do not count because they found new keys.
+const MAX_REKEYINGS: u8 = 16;
 
 #[derive(Debug, Default)]
 struct Attempt {
@@ -24,6 +26,7 @@ struct Attempt {
     same_host: SameHost,
     /// How the batch's one refresh went, once it has had it.
     refresh: Option<Result<(), TransferError>>,
+    rekeyings: u8,
 }
 
 /// What the same-host link has had to do with a batch.
@@ -75,18 +78,24 @@ fn send(peer: &Arc<PeerState>, mut batch: Batch, mut attempt: Attempt) {
             give_up(batch, &TransferError::Cancelled);
         } else if batch.failures().next().is_some() {
             let runtime = owner.shared.runtime.clone();
-            runtime.spawn(recover(owner, batch, attempt));
+            runtime.spawn(recover(owner, batch, attempt, regions));
         }
     });
     link.submit(batch);
 }
 
-/// The batch's future resolves when this drops it.
-async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
+/// The batch's future resolves when this drops it. `known` is what it was sent by.
+async fn recover(
+    peer: Arc<PeerState>,
+    mut batch: Batch,
+    attempt: Attempt,
+    known: Arc<RemoteRegions>,
+) {
     let Attempt {
         transport,
         mut same_host,
         mut refresh,
+        mut rekeyings,
     } = attempt;
     let may_ask = refresh.is_none();
     if find(&batch, |error| matches!(error, TransferError::Stale { .. })).is_some() {
@@ -104,6 +113,10 @@ async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
         tokio::select! {
             result = peer.refresh() => refresh = Some(result),
             () = cancelled(&batch) => return give_up(batch, &TransferError::Cancelled),
+        }
+        // The ports of one card come back from a reset one after another, each with new keys.
+        if rekeyings < MAX_REKEYINGS && peer.regions().has_other_keys(&known) {
+            (refresh, rekeyings) = (None, rekeyings + 1);
         }
     }
 
@@ -123,6 +136,7 @@ async fn recover(peer: Arc<PeerState>, mut batch: Batch, attempt: Attempt) {
         transport,
         same_host,
         refresh,
+        rekeyings,
     };
     let has_fallback = transport + 1 < peer.transports.len();
     let goes_again = batch.retry(|_, error| match error {

@@ -1,4 +1,4 @@
-use std::{ops::Range, sync::Arc, time::Instant};
+use std::{collections::HashMap, ops::Range, sync::Arc, time::Instant};
 
 use transport_core::{BufferDescriptor, Result};
 
@@ -68,6 +68,14 @@ impl RemoteRegions {
         Ok(())
     }
 
+    /// Whether a buffer that both have has other RDMA keys here.
+    pub(super) fn has_other_keys(&self, earlier: &Self) -> bool {
+        let buffers = earlier.descriptor.buffers.iter();
+        let keys: HashMap<_, _> = buffers.map(|it| (it.addr, &it.rkey)).collect();
+        let differs = |it: &BufferDescriptor| keys.get(&it.addr).is_some_and(|&k| *k != it.rkey);
+        self.descriptor.buffers.iter().any(differs)
+    }
+
     /// Mooncake has no incarnation, but takes a random data port each time it starts.
     pub(super) fn is_same_incarnation(&self, other: &Self) -> bool {
         let incarnation = |it: &Self| (it.descriptor.incarnation, it.descriptor.tcp_data_port);
@@ -81,6 +89,18 @@ mod tests {
 
     use super::*;
     use crate::{Access, Buffer};
+
+    #[test]
+    fn new_keys_are_told_from_new_buffers() {
+        let regions = |buffers| {
+            let descriptor = serde_json::from_value(json!({"buffers": buffers}));
+            RemoteRegions::new(descriptor.unwrap(), Instant::now())
+        };
+        let earlier = regions(json!([{"addr": 100, "rkey": [1, 2]}]));
+        let grown = regions(json!([{"addr": 100, "rkey": [1, 2]}, {"addr": 9, "rkey": [3, 4]}]));
+        assert!(!grown.has_other_keys(&earlier));
+        assert!(regions(json!([{"addr": 100, "rkey": [1, 7]}])).has_other_keys(&earlier));
+    }
 
     #[test]
     fn a_request_may_cross_chunks_but_not_regions() {

@@ -12,11 +12,12 @@ pub(crate) fn capture_logs() {
     let _ = logger.with_writer(|| Capture).try_init();
 }
 
-/// The engine's lines about `node`.
+/// The engine's lines about `node`, or about a device of that name.
 pub(crate) fn logged(node: &str) -> String {
     let (log, quoted) = (LOG.lock(), format!("{node:?}"));
     let log = String::from_utf8_lossy(&log);
-    let is_wanted = |line: &&str| line.contains("transfer_engine") && line.contains(&quoted);
+    let is_ours = |line: &str| line.contains("transfer_engine") || line.contains("transport_rdma");
+    let is_wanted = |line: &&str| is_ours(line) && line.contains(&quoted);
     log.lines().filter(is_wanted).collect::<Vec<_>>().join("\n")
 }
 

@@ -7,6 +7,7 @@ mod chunks;
 #[path = "../common/mod.rs"]
 mod common;
 mod rails;
+mod resets;
 
 use std::process::Command;
 

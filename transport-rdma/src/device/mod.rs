@@ -6,6 +6,7 @@
 #[cfg(any(test, feature = "simulated"))]
 #[allow(unsafe_code)]
 pub(crate) mod null;
+pub(crate) mod resettable;
 #[cfg(test)]
 #[allow(unsafe_code)]
 pub(crate) mod sim;
@@ -59,6 +60,7 @@ pub(crate) trait Device: fmt::Debug + Send + Sync {
 }
 
 /// The end of an open device.
+#[derive(Clone)]
 pub(crate) struct Loss {
     pub reason: &'static str,
     /// Opens the device afresh, which fails until it is back. It holds nothing of the old one.

@@ -60,6 +60,7 @@ struct World {
     /// Each with the queue pair that it is bound for.
     lingering: Vec<(u32, WorkRequest, Vec<u8>)>,
     max_regions: Option<usize>,
+    refused_regions: usize,
     /// The numbers of destroyed queue pairs, if they are given out again.
     free_numbers: Option<BTreeSet<u32>>,
 }
@@ -171,6 +172,10 @@ impl Fabric {
     /// Makes registration fail once there are `count` regions.
     pub(crate) fn limit_regions(&self, count: usize) {
         self.0.lock().max_regions = Some(count);
+    }
+
+    pub(crate) fn refused_regions(&self) -> usize {
+        self.0.lock().refused_regions
     }
 
     /// Gives each new queue pair the lowest number that is free.
@@ -400,6 +405,7 @@ impl Device for SimDevice {
         let mut world = self.fabric.0.lock();
         self.check_present(&world)?;
         if world.max_regions == Some(world.regions.len()) {
+            world.refused_regions += 1;
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         let key = world.next_number();

@@ -15,7 +15,7 @@ use tokio::sync::watch;
 use transport_core::{BufferDescriptor, Error, Region, Result, provider::RegionTable};
 
 pub(crate) use self::registrar::Chunk;
-use self::registrar::{DeviceRegion, Registrar};
+use self::registrar::{CurrentKeys, DeviceRegion, Registrar};
 use crate::{RdmaConfig, device::Device};
 
 /// Registering and deregistering block, but never under the lock that transfers need.
@@ -24,6 +24,8 @@ pub(crate) struct Registry {
     registrar: Arc<Registrar>,
     /// `None` after shutdown.
     table: RwLock<Option<RegionTable<Registration>>>,
+    /// Shared by the calls whose regions are on the devices and not yet in the table.
+    registering: RwLock<()>,
 }
 
 #[derive(Clone, Debug)]
@@ -35,6 +37,7 @@ struct Registration {
 /// Apart from the keys, so that no worker is ever the one to deregister.
 #[derive(Debug)]
 struct DeviceRegions {
+    /// By chunk, and then by NIC.
     held: Mutex<Vec<DeviceRegion>>,
     bytes: u64,
     users: watch::Sender<()>,
@@ -52,10 +55,12 @@ impl Registry {
         Self {
             registrar: Arc::new(Registrar::new(devices, config)),
             table: RwLock::new(Some(RegionTable::default())),
+            registering: RwLock::default(),
         }
     }
 
     pub(crate) fn register(&self, regions: &[Region]) -> Result<()> {
+        let _under_way = self.registering.read();
         let registered = regions.iter().zip(self.registrar.register(regions)?);
         let made: Vec<_> = registered
             .map(|(region, (chunks, handles))| Registration::new(region, chunks, handles))
@@ -67,6 +72,25 @@ impl Registry {
             None => Err(Error::Closed),
         };
         inserted.inspect_err(|_| drop(self.retire(&made)))
+    }
+
+    /// Replaces every registration on the NIC at `nic`, whose device has been closed or opened.
+    pub(crate) fn register_again(&self, nic: usize) -> Result<()> {
+        // Calls that begin after this find the device as it is now.
+        drop(self.registering.write());
+        // A withdrawal waits for these copies of the keys, so it finds the new handles.
+        let entries: Vec<_> = {
+            let table = self.table.read();
+            let entries = table.iter().flat_map(RegionTable::by_age);
+            entries.cloned().collect()
+        };
+        let replace = |registration: &Registration, chunk: usize, handle: DeviceRegion| {
+            let keys = &registration.keys.chunks[chunk].keys;
+            keys[nic].set(handle.keys());
+            let slot = chunk * keys.len() + nic;
+            let _old = mem::replace(&mut registration.handles.held.lock()[slot], handle);
+        };
+        self.registrar.register_again(nic, &entries, replace)
     }
 
     /// Closes `regions` to new batches, and waits for those under way. Dropping the result
@@ -118,8 +142,8 @@ impl Registry {
                 buffer.continues = buffer.addr != whole.addr;
                 buffer.length = chunk.range.end - chunk.range.start;
                 buffer.name = chunk.location.to_string();
-                buffer.lkey = chunk.keys.iter().map(|keys| keys.local).collect();
-                buffer.rkey = chunk.keys.iter().map(|keys| keys.remote).collect();
+                buffer.lkey = chunk.keys.iter().map(CurrentKeys::local).collect();
+                buffer.rkey = chunk.keys.iter().map(CurrentKeys::remote).collect();
                 buffer
             }));
         }
@@ -131,7 +155,7 @@ impl Registry {
         let table = self.table.read();
         let registrations = table.iter().flat_map(RegionTable::by_age);
         let mut chunks = registrations.flat_map(|(_, registration)| &registration.keys.chunks);
-        chunks.any(|chunk| chunk.keys[nic].remote == key)
+        chunks.any(|chunk| chunk.keys[nic].remote() == key)
     }
 
     fn retire<'a>(&self, registrations: impl IntoIterator<Item = &'a Registration>) -> Retired {

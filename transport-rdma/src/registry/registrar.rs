@@ -8,7 +8,7 @@ use std::{
     slice,
     sync::{
         Arc, OnceLock,
-        atomic::{AtomicU64, Ordering},
+        atomic::{AtomicU32, AtomicU64, Ordering},
     },
     thread,
     time::Instant,
@@ -42,7 +42,36 @@ pub(crate) struct Chunk {
     pub range: Range<u64>,
     pub location: MemoryLocation,
     /// By NIC.
-    pub keys: Vec<Keys>,
+    pub keys: Vec<CurrentKeys>,
+}
+
+/// A chunk's keys on one device. A reset replaces them, also for the work that is queued.
+#[derive(Debug, Default)]
+pub(crate) struct CurrentKeys {
+    local: AtomicU32,
+    remote: AtomicU32,
+}
+
+// No connection is made on a device while its keys change, which orders these accesses.
+impl CurrentKeys {
+    fn new(keys: Keys) -> Self {
+        let current = Self::default();
+        current.set(keys);
+        current
+    }
+
+    pub(crate) fn local(&self) -> u32 {
+        self.local.load(Ordering::Relaxed)
+    }
+
+    pub(crate) fn remote(&self) -> u32 {
+        self.remote.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn set(&self, keys: Keys) {
+        self.local.store(keys.local, Ordering::Relaxed);
+        self.remote.store(keys.remote, Ordering::Relaxed);
+    }
 }
 
 #[derive(Debug)]
@@ -114,11 +143,38 @@ impl Registrar {
                 .map(|(range, handles)| Chunk {
                     location: region.locate(range.clone()),
                     range,
-                    keys: handles.iter().map(|handle| handle.keys()).collect(),
+                    keys: handles
+                        .iter()
+                        .map(|it| CurrentKeys::new(it.keys()))
+                        .collect(),
                 });
             (chunks.collect(), handles)
         };
         Ok(regions.iter().map(of_region).collect())
+    }
+
+    /// Registers each chunk of `regions` on the device at `nic`, and gives the result to `replace`,
+    /// with the region's value and the chunk's index. Returns the first error.
+    pub(super) fn register_again<T: Sync>(
+        &self,
+        nic: usize,
+        regions: &[(Region, T)],
+        replace: impl Fn(&T, usize, DeviceRegion) + Sync,
+    ) -> Result<()> {
+        let calls = regions.iter().flat_map(|(region, value)| {
+            let on_nic = self.calls(region).skip(nic).step_by(self.devices.len());
+            on_nic.enumerate().map(move |(at, call)| (value, at, call))
+        });
+        let (threads, failure) = (
+            self.threads(calls.clone().count(), u64::MAX),
+            OnceLock::new(),
+        );
+        self.pool
+            .run(threads, calls, |(value, at, call)| match call.make() {
+                Ok(handle) => replace(value, at, handle),
+                Err(error) => drop(failure.set(error)),
+            });
+        failure.into_inner().map_or(Ok(()), Err)
     }
 
     /// Deregisters `handles`, which are of regions of `bytes` in all.

@@ -1,5 +1,6 @@
 //! The whole transport on devices that need no hardware. `tests/lab` has it on real verbs.
 
+mod devices;
 mod faults;
 mod handshake;
 mod memory;

@@ -2,6 +2,7 @@
 
 mod cables;
 mod metrics;
+mod pods;
 mod processes;
 #[path = "../support/mod.rs"]
 #[expect(dead_code, reason = "shared with the tests on the simulated fabric")]

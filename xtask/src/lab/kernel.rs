@@ -9,15 +9,16 @@ use anyhow::{Context, Result, ensure};
 use crate::command::{CommandExt, system_tool};
 
 /// Raise it when the contents change, so that older caches are left aside.
-const FOLDER: &str = "kernel-2";
+const FOLDER: &str = "kernel-3";
 
 /// Soft-RoCE looks crc32 up by name when a device is made, so no dependency list has it.
-const MODULES: [&str; 10] = [
+const MODULES: [&str; 11] = [
     "virtio_pci",
     "9pnet_virtio",
     "9p",
     "overlay",
     "veth",
+    "macvlan",
     "sch_netem",
     "tcp_diag",
     "crc32",
