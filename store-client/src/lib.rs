@@ -98,6 +98,6 @@ pub mod simulation {
     pub use crate::core::replies::accepted;
     pub use crate::core::{
         Action, CallKind, CallTimer, DetectorAction, Distance, Expiry, FailureDetector, Get,
-        HoldTiming, Put, ReadTarget, Transfer, Unhealthy, UnhealthyDonors,
+        HoldTiming, Put, ReadTarget, Seal, Transfer, Unhealthy, UnhealthyDonors,
     };
 }

@@ -69,7 +69,7 @@ impl Client {
             return errors.map(Err).collect();
         }
 
-        let (memory, mut rest) = match Registration::allocate(&self.0, total).await {
+        let (memory, mut rest) = match self.0.allocate(total).await {
             Ok(allocated) => allocated,
             Err(error) => return all_fail(Error::NoSessionMemory(error.to_string())),
         };

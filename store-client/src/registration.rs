@@ -5,8 +5,6 @@ use std::slice;
 use tokio::runtime::Handle;
 use transfer_engine::{Access, Buffer, Engine, Region, Result};
 
-use crate::shared::Shared;
-
 /// Unregisters a region when dropped.
 pub(crate) struct Registration {
     engine: Engine,
@@ -15,17 +13,21 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    /// Registers `len` new, zeroed bytes with the client's engine.
-    pub(crate) async fn allocate(client: &Shared, len: usize) -> Result<(Self, Buffer)> {
+    /// Registers `len` new, zeroed bytes with `engine`.
+    pub(crate) async fn allocate(
+        engine: &Engine,
+        runtime: &Handle,
+        len: usize,
+    ) -> Result<(Self, Buffer)> {
         let buffer = Buffer::allocate(len, Access::Local)?;
-        Ok((Self::new(client, buffer.region()).await?, buffer))
+        Ok((Self::new(engine, runtime, buffer.region()).await?, buffer))
     }
 
-    pub(crate) async fn new(client: &Shared, region: &Region) -> Result<Self> {
+    pub(crate) async fn new(engine: &Engine, runtime: &Handle, region: &Region) -> Result<Self> {
         // Made first, since a registration that is dropped halfway still has to be undone.
         let this = Self {
-            engine: client.routes.engine().clone(),
-            runtime: client.runtime.clone(),
+            engine: engine.clone(),
+            runtime: runtime.clone(),
             region: region.clone(),
         };
         this.engine.register(slice::from_ref(&this.region)).await?;

@@ -3,15 +3,17 @@
 use std::sync::atomic::AtomicU64;
 use std::sync::{Arc, Weak};
 
-use store_protocol::{ClientInfo, Heartbeat};
+use store_protocol::{ClientInfo, Heartbeat, SEAL};
 use tokio::runtime::Handle;
-use transfer_engine::Engine;
+use tokio::sync::OnceCell;
+use transfer_engine::{Buffer, Engine};
 
 use crate::donors::Routes;
 use crate::hot_cache::HotCache;
 use crate::master::MasterClient;
+use crate::registration::Registration;
 use crate::session_budget::SessionBudget;
-use crate::{Config, Result};
+use crate::{Buffers, Config, Result};
 
 pub(crate) struct Shared {
     pub(crate) config: Config,
@@ -20,6 +22,8 @@ pub(crate) struct Shared {
     pub(crate) hot_cache: Option<HotCache>,
     pub(crate) session_budget: SessionBudget,
     pub(crate) disk_reads: AtomicU64,
+    /// The byte from which every put's seals are written, once there has been a put.
+    seal: OnceCell<(Registration, Arc<Buffers>)>,
     pub(crate) runtime: Handle,
 }
 
@@ -34,11 +38,30 @@ impl Shared {
             hot_cache: HotCache::new(&config),
             session_budget: SessionBudget::new(config.put_session_bytes),
             disk_reads: AtomicU64::new(0),
+            seal: OnceCell::new(),
             runtime: Handle::current(),
             config,
         });
         tokio::spawn(send_heartbeats(Arc::downgrade(&shared)));
         Ok(shared)
+    }
+
+    /// Registers `len` new, zeroed bytes with the client's engine.
+    pub(crate) async fn allocate(
+        &self,
+        len: usize,
+    ) -> transfer_engine::Result<(Registration, Buffer)> {
+        Registration::allocate(self.routes.engine(), &self.runtime, len).await
+    }
+
+    /// What to [seal](store_protocol::Prepare) a put with.
+    pub(crate) async fn seal(&self) -> transfer_engine::Result<&Arc<Buffers>> {
+        let seal = self.seal.get_or_try_init(async || {
+            let (registration, mut byte) = self.allocate(1).await?;
+            byte.copy_in(0, &[SEAL])?;
+            Ok::<_, transfer_engine::Error>((registration, Arc::new(byte.into())))
+        });
+        Ok(&seal.await?.1)
     }
 }
 

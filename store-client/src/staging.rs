@@ -32,7 +32,9 @@ impl Staging {
     /// Registers `pool` with the client's engine, for as long as this exists.
     pub async fn new(client: &Client, pool: BufferPool) -> transfer_engine::Result<Self> {
         let registration = match pool.region() {
-            Some(region) => Some(Registration::new(&client.0, region).await?),
+            Some(region) => {
+                Some(Registration::new(client.engine(), &client.0.runtime, region).await?)
+            }
             None => None,
         };
         Ok(Self {

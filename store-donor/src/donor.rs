@@ -112,7 +112,7 @@ impl Donor {
         move || *state.borrow() == JoinState::Joined
     }
 
-    /// What the master has committed here.
+    /// What the master has placed here, with the puts that are being written.
     pub fn usage(&self) -> DonorUsage {
         self.service.core.lock().usage()
     }

@@ -81,13 +81,13 @@ pub struct PutParams {
     pub inherited: Vec<Inheritance>,
 }
 
-/// What one key of an upsert takes from the value that it replaces.
+/// The pin and group of one key of a batch, such as an upsert takes from the value that it replaces.
 #[derive(Clone, PartialEq, Eq, prost::Message)]
 pub struct Inheritance {
     /// The key's position in the call.
     #[prost(uint32, tag = "1")]
     pub at: u32,
-    /// That value's pin and group, as far as the upsert names no others.
+    /// For an upsert, those of that value, as far as it names no others.
     #[prost(message, required, tag = "2")]
     pub pin_and_group: PinAndGroup,
 }
@@ -233,6 +233,9 @@ pub struct Located {
     /// nothing was reserved.
     #[prost(message, repeated, tag = "4")]
     pub inherited: Vec<Inheritance>,
+    /// For a put that is [prepared](crate::Prepare), the address of its seal at each site.
+    #[prost(fixed64, repeated, tag = "5")]
+    pub seals: Vec<u64>,
 }
 
 /// How large and how full the store is.

@@ -16,7 +16,7 @@ pub struct ToMaster {
     /// `None` only in a malformed frame.
     #[prost(
         oneof = "Call",
-        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 24, 28, 29, 30, 31"
+        tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 19, 20, 21, 22, 24, 28, 29, 30, 31, 32, 33"
     )]
     pub call: Option<Call>,
 }
@@ -50,6 +50,14 @@ pub enum Call {
     PutStart(PutStart),
     #[prost(message, tag = "6")]
     PutEnd(PutEnd),
+    /// Ends a [prepared](crate::Prepare) put all of whose bytes have landed, while its writer seals
+    /// it. Answered like a [`PutEnd`], but with no wait for a commit: the put is safe only once its
+    /// seals have landed too. The reservation keeps those until [`Sealed`](Self::Sealed) or a release.
+    #[prost(message, tag = "32")]
+    Publish(CallRef),
+    /// Says that all seals of a published put have landed, and ends its reservation.
+    #[prost(message, tag = "33")]
+    Sealed(CallRef),
     /// Keeps a guard or a reservation from running out.
     #[prost(message, tag = "7")]
     Renew(CallRef),

@@ -6,7 +6,7 @@ use crate::Tenant;
 
 /// The one version of the protocol that this build speaks. It rises with any change that the other
 /// end must understand, so no message says what its sender is capable of.
-pub const VERSION: u32 = 4;
+pub const VERSION: u32 = 5;
 
 /// The first call on a connection. Its versions keep their tags for good, so that any two releases
 /// can tell each other which is the older.

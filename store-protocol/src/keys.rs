@@ -32,6 +32,11 @@ impl Keys {
         })
     }
 
+    /// One of these keys, with no copy.
+    pub(crate) fn share(&self, key: &[u8]) -> Bytes {
+        self.bytes.slice_ref(key)
+    }
+
     /// The keys at `positions`, which must ascend.
     pub fn select(&self, positions: &[usize]) -> Self {
         if positions.len() == self.len() {

@@ -26,6 +26,7 @@ mod mooncake;
 mod objects;
 mod orders;
 mod ping;
+mod prepare;
 mod replicas;
 mod report;
 mod roster;
@@ -48,6 +49,7 @@ pub use orders::{
     Spill, Synced, TenantKey, WithdrawDisk,
 };
 pub use ping::{Ping, Pong, Readiness};
+pub use prepare::{Prepare, SEAL};
 pub use replicas::{ClearReplicas, StartTask, TaskQuery, TaskReport, TaskState};
 pub use report::{
     Blocks, ClientReport, DonorReport, Estimate, Miss, Report, ReportQuery, TenantReport, Traffic,

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::{Amendment, DonorIdentity, Extent, Id, PinAndGroup, Site};
+use crate::{Amendment, DonorIdentity, Extent, Id, PinAndGroup, Prepare, Site};
 
 /// Offers memory. The master sends [`Orders`] from then on, and [`Joined`] once its index and the
 /// donor's manifest agree.
@@ -62,6 +62,9 @@ pub struct Join {
     /// The donor then goes on in another process, with the same start count.
     #[prost(fixed64, tag = "17")]
     pub predecessor: u64,
+    /// The memory in which writers seal [prepared](Prepare) puts, a byte for each. It may be empty.
+    #[prost(message, required, tag = "23")]
+    pub seals: Extent,
 }
 
 impl Join {
@@ -123,12 +126,22 @@ pub struct Orders {
     /// The master's clock, to be echoed.
     #[prost(uint64, tag = "2")]
     pub sent_at_micros: u64,
-    /// Fence every token below this one.
+    /// Fence every token below this one, and then settle the puts that earlier connections have
+    /// prepared: keep those that are sealed or in `confirms`, drop the rest, and clear every seal.
     #[prost(message, optional, tag = "3")]
     pub fence_below: Option<Id>,
     /// Fence these tokens.
     #[prost(message, repeated, tag = "4")]
     pub fences: Vec<Id>,
+    /// Keep these puts until they are confirmed, or their seals cleared.
+    #[prost(message, repeated, tag = "16")]
+    pub prepares: Vec<Prepare>,
+    /// Add the copies that were prepared under these seals to the manifest.
+    #[prost(uint32, repeated, tag = "17")]
+    pub confirms: Vec<u32>,
+    /// Clear these seals, which no writer can reach any more, and drop what is still prepared there.
+    #[prost(uint32, repeated, tag = "18")]
+    pub clears: Vec<u32>,
     /// Empty the manifest, which may list objects that were removed or replaced.
     #[prost(bool, tag = "7")]
     pub wipe: bool,

@@ -16,5 +16,5 @@ mod round;
 
 pub use self::detector::{CallKind, CallTimer, DetectorAction, Expiry, FailureDetector};
 pub use self::get::{Distance, Get, ReadTarget};
-pub use self::put::Put;
+pub use self::put::{Put, Seal};
 pub use self::round::{Action, HoldTiming, Transfer, Unhealthy, UnhealthyDonors};

@@ -1,14 +1,18 @@
 //! A batch put, in rounds of reserve, write and commit.
 //!
+//! Where the master has prepared the donors and every write has landed, the commit is a seal on each
+//! donor, written while the master publishes the keys. Otherwise the master asks the donors itself.
+//!
 //! One round is the rule. A key goes into another if the master had no room for it yet, if another
-//! put of it was unfinished, or if none of its copies could be written. A batch that is too
-//! long for one reservation is put one part after another.
+//! put of it was unfinished, if none of its copies could be written, or if a seal was lost. A batch
+//! that is too long for one reservation is put one part after another.
 
 use std::mem;
 use std::time::Duration;
 
 use store_protocol::{
-    Call, Id, Inheritance, Keys, PinAndGroup, PutEnd, PutStart, Reply, Site, Status,
+    Call, CallRef, Id, Inheritance, Keys, Located, PinAndGroup, PutEnd, PutStart, Reply, Site,
+    Status,
 };
 use transport_core::Protocol;
 
@@ -40,9 +44,22 @@ pub struct Put {
     round: TransferRound,
     /// The placements of this round that were not written.
     failed: Vec<Id>,
+    /// The seals that this round has begun on, and that have not landed.
+    unsealed: usize,
     /// The rounds since a key was last settled, and when that was.
     idle_rounds: u32,
     progressed_at: Duration,
+}
+
+/// The byte by which a donor can tell that its part of a put has landed.
+#[derive(Clone, Copy, Debug)]
+pub struct Seal {
+    /// The position of the donor's site.
+    pub site: usize,
+    /// Where to write [`SEAL`](store_protocol::SEAL).
+    pub addr: u64,
+    /// What to write it under.
+    pub token: Id,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -75,6 +92,7 @@ impl Put {
             later,
             round: TransferRound::default(),
             failed: Vec::new(),
+            unsealed: 0,
             idle_rounds: 0,
             progressed_at: now,
             states,
@@ -100,13 +118,7 @@ impl Put {
             Phase::Reserved => Action::Transfer,
             Phase::Writing | Phase::Committing => match self.round.poll_action(now) {
                 Some(action) => action,
-                None => {
-                    self.phase = Phase::Committing;
-                    Action::Call(Call::PutEnd(PutEnd {
-                        put: self.round.hold.call,
-                        failed: mem::take(&mut self.failed),
-                    }))
-                }
+                None => Action::Call(self.end_writes()),
             },
         }
     }
@@ -189,6 +201,23 @@ impl Put {
         state.last_failure = Some(error.into());
     }
 
+    /// What to write beside a [`Call::Publish`]. Their ends are to be handed in before its reply.
+    pub fn seals(&self) -> impl Iterator<Item = Seal> {
+        let Located { seals, token, .. } = &self.round.located;
+        let seal = |(site, &addr)| token.map(|token| Seal { site, addr, token });
+        seals.iter().enumerate().filter_map(seal)
+    }
+
+    /// Takes the end of the write of a seal.
+    pub fn handle_seal(&mut self, result: transport_core::Result<Protocol>) {
+        self.unsealed -= usize::from(result.is_ok());
+    }
+
+    /// Whether all seals have landed. The hold then ends with a [`Call::Sealed`], and no release.
+    pub fn is_sealed(&self) -> bool {
+        self.unsealed == 0
+    }
+
     /// The result of each key.
     pub fn into_results(self) -> impl Iterator<Item = Result<Stored>> {
         self.states.into_iter().map(|state| {
@@ -229,24 +258,47 @@ impl Put {
                 Status::Done if object.len == state.len as u64 => has_reserved = true,
                 Status::Done => return Err(Error::unexpected_reply()),
                 Status::Again => {}
-                Status::Exists => state.result = Some(Ok(Stored::Duplicate)),
+                Status::Exists => {
+                    state.result = Some(Ok(state.published.unwrap_or(Stored::Duplicate)));
+                }
                 Status::Declined => state.result = Some(Ok(Stored::Evicted)),
                 status => state.result = Some(Err(Error::from_status(status))),
             }
         }
         // A write under no token could not be fenced.
-        if has_reserved && located.token.is_none() {
+        let are_seals_sound = [0, located.sites.len()].contains(&located.seals.len());
+        if has_reserved && (located.token.is_none() || !are_seals_sound) {
             return Err(Error::unexpected_reply());
         }
         self.round = TransferRound::new(located, hold);
         Ok(has_reserved)
     }
 
+    fn end_writes(&mut self) -> Call {
+        let (put, failed) = (self.round.hold.call, mem::take(&mut self.failed));
+        let seals = self.round.located.seals.len();
+        self.phase = Phase::Committing;
+        if seals > 0 && failed.is_empty() {
+            self.unsealed = seals;
+            Call::Publish(CallRef { call: put })
+        } else {
+            self.unsealed = 0;
+            Call::PutEnd(PutEnd { put, failed })
+        }
+    }
+
     fn commit(&mut self, reply: Result<Reply>) -> Result<()> {
         let statuses = reply.and_then(|reply| replies::statuses(reply, self.open.len()));
         for (nth, &key) in self.open.iter().enumerate() {
             let is_stored = statuses.as_ref().is_ok_and(|it| it[nth] == Status::Done);
-            self.states[key].end_round(is_stored);
+            let state = &mut self.states[key];
+            state.end_round(is_stored);
+            if is_stored && self.unsealed > 0 {
+                // The master says that a key exists only once that would outlive it.
+                state.published = state.result.take_if(|it| it.is_ok()).and_then(Result::ok);
+                let after = self.timeout;
+                state.last_failure = Some(Error::TimedOut { after });
+            }
         }
         statuses.map(drop)
     }
@@ -291,6 +343,8 @@ struct KeyState {
     nth: usize,
     /// The transport and the number of the copies written in this round.
     written: Option<(Protocol, u32)>,
+    /// What it came to in a round that lost a seal.
+    published: Option<Stored>,
     last_failure: Option<Error>,
     retry_count: u32,
     /// Whether a donor failed it in this round.
@@ -321,7 +375,7 @@ impl KeyState {
 #[cfg(test)]
 mod tests {
     use store_protocol::limits::MAX_BATCH_KEYS;
-    use store_protocol::{Extent, Located, Object, Placement};
+    use store_protocol::{Extent, Object, Placement};
 
     use super::*;
 
@@ -391,7 +445,7 @@ mod tests {
 
     #[test]
     fn all_copies_start_before_any_has_ended_and_each_has_its_own_result() {
-        let (mut put, sites) = writing(reservation(3));
+        let (mut put, sites) = writing(prepared(3));
         assert_eq!(sites, [0, 1, 2]);
         for (site, result) in [
             (2, Ok(Protocol::Tcp)),
@@ -403,6 +457,48 @@ mod tests {
         }
         assert!(matches!(poll(&mut put), Action::Call(Call::PutEnd(end)) if end.failed == [id(1)]));
         answer(&mut put, done());
+        assert_eq!(replicas_written(put), 2);
+    }
+
+    fn prepared(sites: u32) -> Located {
+        Located {
+            seals: (0..sites.into()).map(|it| 100 + it).collect(),
+            ..reservation(sites)
+        }
+    }
+
+    /// A put of two copies that has been published, and whose second seal came to `result`.
+    fn published(result: transport_core::Result<Protocol>) -> Put {
+        let (mut put, sites) = writing(prepared(2));
+        for site in sites {
+            put.handle_transfer(NOW, 0, site, Ok(Protocol::Tcp));
+        }
+        assert!(matches!(poll(&mut put), Action::Call(Call::Publish(_))));
+        let seals = put.seals().map(|it| (it.site, it.addr));
+        assert_eq!(Vec::from_iter(seals), [(0, 100), (1, 101)]);
+        put.handle_seal(Ok(Protocol::Tcp));
+        put.handle_seal(result);
+        answer(&mut put, done());
+        put
+    }
+
+    #[test]
+    fn a_published_put_is_done_once_every_seal_has_landed() {
+        let put = published(Ok(Protocol::Tcp));
+        assert!(put.is_sealed());
+        assert_eq!(replicas_written(put), 2);
+    }
+
+    #[test]
+    fn a_put_that_lost_a_seal_is_done_only_once_the_master_vouches_for_it() {
+        let mut put = published(fenced());
+        assert!(!put.is_sealed());
+        assert!(matches!(poll(&mut put), Action::Call(Call::PutStart(_))));
+        let located = Located {
+            objects: [Status::Exists.into()].into_iter().collect(),
+            ..Located::default()
+        };
+        answer(&mut put, Reply::Located(located));
         assert_eq!(replicas_written(put), 2);
     }
 

@@ -19,7 +19,8 @@ const SHORTEST_STALL_TIMEOUT: Duration = Duration::from_secs(1);
 pub enum Action {
     /// Make this call, and hand its reply in before polling again. Its hold then replaces the one
     /// before. A [`Call::PutEnd`] ends the hold instead, and goes on that one's connection or
-    /// [lapses](crate::Error::Lapsed).
+    /// [lapses](crate::Error::Lapsed). So does a [`Call::Publish`], beside which the put's
+    /// [seals](super::Put::seals) are written.
     Call(Call),
     /// Start what `poll_transfers` gives.
     Transfer,

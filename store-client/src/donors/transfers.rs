@@ -12,7 +12,7 @@ use transport_core::{Error, Operation, Outcome, Protocol, Request, Result, Span,
 
 use super::routes::Route;
 use crate::Buffers;
-use crate::core::Transfer;
+use crate::core::{Seal, Transfer};
 
 /// Transfers that are being gathered.
 pub(crate) struct TransferPlan<'a> {
@@ -65,6 +65,14 @@ impl<'a> TransferPlan<'a> {
             transfer,
             Request::write_shared(source, spans(extents, 0, 0, len)),
         );
+    }
+
+    /// Adds the write of a seal from `source`. It belongs to no key, and counts as the first one's.
+    pub(crate) fn add_seal(&mut self, seal: Seal, source: &Arc<Buffers>) {
+        let (keys, requests) = &mut self.batches[seal.site];
+        keys.push(0);
+        requests.push(Request::write_shared(source, [Span::new(0, seal.addr, 1)]));
+        self.token = Some(seal.token);
     }
 
     /// Adds each buffer whole, paired with the bytes of the value from its offset on. Those must

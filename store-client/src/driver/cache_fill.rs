@@ -42,7 +42,7 @@ impl CacheFill {
         if wanted.is_empty() {
             return;
         }
-        match Registration::allocate(client, total).await {
+        match client.allocate(total).await {
             Ok((registration, mut room)) => {
                 self.memory.push(registration);
                 let cut = |(key, version, len)| (key, (version, room.split_to(len).into()));

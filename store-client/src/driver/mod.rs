@@ -46,8 +46,9 @@ impl Driver {
         let master = &self.client.master;
         let (reply, handle) = match call {
             Call::PutEnd(_) => {
-                let reservation = self.handle.take().ok_or(Error::Lapsed)?;
-                master.end_put(reservation, call).await?
+                let mut reservation = self.handle.take().ok_or(Error::Lapsed)?;
+                reservation.pass_on();
+                master.end_put(&reservation, call).await?
             }
             _ => master.call(call).await?,
         };

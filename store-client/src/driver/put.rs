@@ -3,15 +3,17 @@
 use std::mem;
 use std::sync::Arc;
 
+use futures::StreamExt;
+use store_protocol::{Call, Reply};
 use te_metrics::store::InFlight;
 use transport_core::Operation;
 
 use super::Driver;
 use crate::batch::Batch;
-use crate::core::{Action, Put};
+use crate::core::{Action, HoldTiming, Put};
 use crate::donors::TransferPlan;
 use crate::shared::Shared;
-use crate::{Buffers, Outcome, PutOptions, Stored};
+use crate::{Buffers, Error, Outcome, PutOptions, Result, Stored};
 
 pub(crate) async fn run(
     client: &Arc<Shared>,
@@ -52,7 +54,10 @@ async fn drive(put: &mut Put, mut driver: Driver, values: &mut [Buffers]) {
                 for (key, value) in shared.drain(..) {
                     values[key] = Arc::into_inner(value).unwrap_or_default();
                 }
-                let reply = driver.call(call).await;
+                let reply = match call {
+                    Call::Publish(_) => publish(put, &mut driver, call).await,
+                    _ => driver.call(call).await,
+                };
                 put.handle_reply(driver.now(), reply);
             }
             Action::Transfer => {
@@ -86,4 +91,23 @@ async fn drive(put: &mut Put, mut driver: Driver, values: &mut [Buffers]) {
             Action::Finish => return,
         }
     }
+}
+
+/// Writes the put's seals while the master publishes it, and ends its reservation.
+async fn publish(put: &mut Put, driver: &mut Driver, call: Call) -> Result<(Reply, HoldTiming)> {
+    let mut plan = TransferPlan::new(Operation::Write, &driver.routes);
+    if let Ok(source) = driver.client.seal().await {
+        put.seals().for_each(|seal| plan.add_seal(seal, source));
+    }
+    let mut seals = driver.submit(plan);
+    let reservation = driver.handle.take().ok_or(Error::Lapsed)?;
+    let (reply, handle) = driver.client.master.end_put(&reservation, call).await?;
+    while let Some(results) = seals.next().await {
+        results.for_each(|_, _, result| put.handle_seal(result));
+    }
+    // Otherwise it is released, and so its token fenced: a seal may yet land.
+    if put.is_sealed() {
+        reservation.end_sealed();
+    }
+    Ok((reply, handle.hold))
 }

@@ -48,6 +48,8 @@ pub(crate) struct CallHandle {
 enum Held {
     Guard,
     Reservation,
+    /// That of a published put whose seals have landed.
+    Seals,
 }
 
 impl Connection {
@@ -164,10 +166,18 @@ impl CallHandle {
         self.connection.sender.flush();
     }
 
-    /// The call's connection, for the one later call that ends its hold instead of a release.
-    pub(super) fn into_connection(mut self) -> Arc<Connection> {
+    pub(super) fn connection(&self) -> &Arc<Connection> {
+        &self.connection
+    }
+
+    /// Leaves the hold to a later call, which ends it instead of a release.
+    pub(crate) fn pass_on(&mut self) {
         self.held = None;
-        self.connection.clone()
+    }
+
+    /// Ends the reservation of a published put whose seals have all landed.
+    pub(crate) fn end_sealed(mut self) {
+        self.held = Some(Held::Seals);
     }
 
     fn queue(&self, verb: fn(store_protocol::CallRef) -> Call) {
@@ -190,10 +200,13 @@ impl Drop for CallHandle {
                 .remove(&self.hold.call);
         }
         if let Some(held) = self.held {
-            self.queue(Call::Release);
+            self.queue(match held {
+                Held::Seals => Call::Sealed,
+                Held::Guard | Held::Reservation => Call::Release,
+            });
             match held {
                 Held::Reservation => self.connection.sender.flush(),
-                Held::Guard => self.connection.has_unsent.notify_one(),
+                Held::Guard | Held::Seals => self.connection.has_unsent.notify_one(),
             }
         }
     }

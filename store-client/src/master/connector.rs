@@ -105,12 +105,12 @@ impl MasterClient {
     /// Ends a put. A reservation lives and dies with its connection.
     pub(crate) async fn end_put(
         &self,
-        reservation: CallHandle,
+        reservation: &CallHandle,
         end: Call,
     ) -> Result<(Reply, CallHandle)> {
         let timer = self.begin(CallKind::of(&end));
-        let (connection, mut message) = (reservation.into_connection(), ToMaster::new(0, end));
-        let answer = self.attempt(&connection, &timer, &mut message).await?;
+        let (connection, mut message) = (reservation.connection(), ToMaster::new(0, end));
+        let answer = self.attempt(connection, &timer, &mut message).await?;
         answer.ok_or(Error::Lapsed)
     }
 

@@ -1,18 +1,21 @@
-//! Writers whose process is frozen or killed between its reservation and its write.
+//! Writers whose process is frozen or killed between its reservation and its write, or after its put.
 
 use std::time::Duration;
 
-use te_testkit::{Process, TIMEOUT, eventually_async};
+use store_master::Master;
+use te_testkit::{Port, Process, TIMEOUT, eventually_async};
 use tokio::task::block_in_place;
 
 use crate::cluster::*;
 use crate::relay::Relay;
+use crate::restarts::spawn_master;
 
 // Puts the page of each seed that it is sent.
 te_testkit::role!(writer);
 fn writer(args: &[String]) {
     tokio::runtime::Runtime::new().unwrap().block_on(async {
         let client = connect(&args[0], client_config()).await;
+        println!("connected");
         for line in std::io::stdin().lines() {
             let seed = line.unwrap().parse().unwrap();
             let put = client.put(key(seed), value(&client, seed, PAGE).await);
@@ -74,4 +77,54 @@ async fn a_killed_writer_gives_its_space_back_without_waiting_for_a_timer() {
     writer.kill();
     wait_until_empty(&cluster).await;
     store(&cluster.client, [2], 1).await;
+}
+
+// Gives up on no put and no donor while the test lasts.
+te_testkit::role!(patient_master);
+fn patient_master(args: &[String]) {
+    let (runtime, mut config) = (
+        tokio::runtime::Runtime::new().unwrap(),
+        long_timeouts_config(),
+    );
+    (config.reservation, config.donor_timeout) = (10 * TIMEOUT, 10 * TIMEOUT);
+    let _master = runtime.block_on(Master::start(&args[0], config)).unwrap();
+    println!("serving");
+    std::io::stdin().lines().count();
+}
+
+#[tokio::test(flavor = "multi_thread")]
+async fn a_put_ends_without_a_commit_and_outlives_master_and_writer_only_if_it_was_written() {
+    let port = Port::reserve();
+    let address = port.address().to_string();
+    let mut master = Process::role(patient_master, [&address]);
+    block_in_place(|| master.wait_for_line("serving"));
+    let (orders, relayed) = Relay::start(&address).await;
+    let donor = lend(engine().await, &relayed, 2 * PAGE).await;
+    // A writer that has yet to hear where to write, although the donor has heard of its put.
+    let start_put = async |seed: usize| {
+        let (answers, relayed) = Relay::start(&address).await;
+        let mut writer = Process::role(writer, [relayed]);
+        block_in_place(|| writer.wait_for_line("connected"));
+        answers.shut();
+        writer.send_line(&seed.to_string());
+        eventually_async(TIMEOUT, async || donor.usage().copies == seed).await;
+        (answers, writer)
+    };
+    let (_answers, mut unwritten) = start_put(1).await;
+    let (answers, mut written) = start_put(2).await;
+
+    orders.shut();
+    answers.open();
+    block_in_place(|| written.wait_for_line("put 2: Ok(Written"));
+    for process in [&mut master, &mut written, &mut unwritten] {
+        process.kill();
+    }
+    orders.open();
+
+    let _master = spawn_master(&address, Duration::ZERO);
+    let client = connect(&address, client_config()).await;
+    eventually_async(TIMEOUT, async || client.exists(key(2)).await.unwrap()).await;
+    check_pages(&client, 2..3).await;
+    assert!(!client.exists(key(1)).await.unwrap());
+    assert_eq!(donor.usage().copies, 1);
 }

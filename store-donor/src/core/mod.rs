@@ -8,20 +8,25 @@
 
 mod changes;
 pub(crate) mod manifest;
+mod prepared;
 mod witness;
 
+use std::collections::BTreeMap;
 use std::time::Duration;
 
 use store_protocol::{Ack, Commit, Extent, Fetch, Id, Join, Joined, Load, Orders, Spill, micros};
 
 pub(crate) use self::changes::Changes;
 use self::manifest::{DonorUsage, Manifest};
+use self::prepared::Prepared;
 use self::witness::Witness;
 
 /// A donor's manifest, and its place in the master's stream of orders.
 #[derive(Debug, Default)]
 pub struct Core {
     manifest: Manifest,
+    /// By the position of their seals.
+    prepared: BTreeMap<u32, Prepared>,
     start_count: u64,
     is_migrated: bool,
     witness: Witness,
@@ -56,8 +61,9 @@ pub struct Effects {
     /// The spills whose source it does not have.
     pub unwritten: Vec<Commit>,
     pub forgotten_on_disk: Vec<Id>,
-    pub fence_below: Option<Id>,
     pub fences: Vec<Id>,
+    pub clears_all_seals: bool,
+    pub cleared_seals: Vec<u32>,
     pub ack: Ack,
     /// Whether to sync the disk, and then to say so with the sequence number of that.
     pub syncs: bool,
@@ -119,6 +125,7 @@ impl Core {
     /// Empties the manifest of a donor that is to go on under a new id. Its promises stand.
     pub fn disown_copies(&mut self) {
         (self.manifest, self.is_migrated) = (Manifest::default(), false);
+        self.prepared.clear();
     }
 
     /// Starts a connection, and completes the `offer` to send on it. Every fetch of the connection
@@ -140,7 +147,8 @@ impl Core {
         self.witness.testify(now, join)
     }
 
-    /// Takes orders from a master whose guards last for `guard`.
+    /// Takes orders from a master whose guards last for `guard`. If they have a `fence_below`, the
+    /// caller must have carried that out, and then [taken the seals](Self::take_seals).
     pub fn obey(
         &mut self,
         now: Duration,
@@ -164,6 +172,16 @@ impl Core {
         self.sequence = orders.sequence;
         self.guarded_until = self.guarded_until.max(now + guard);
 
+        for put in orders.prepares {
+            self.prepare(now, put);
+        }
+        orders.confirms.into_iter().for_each(|it| self.confirm(it));
+        if orders.fence_below.is_some() {
+            self.prepared.clear();
+        }
+        for seal in &orders.clears {
+            self.prepared.remove(seal);
+        }
         if orders.wipe {
             self.manifest = Manifest::default();
         }
@@ -190,8 +208,9 @@ impl Core {
             spills,
             unwritten,
             forgotten_on_disk,
-            fence_below: orders.fence_below,
             fences: orders.fences,
+            clears_all_seals: orders.fence_below.is_some(),
+            cleared_seals: orders.clears,
             ack: Ack {
                 sequence: orders.sequence,
                 sent_at_micros: orders.sent_at_micros,
@@ -252,14 +271,25 @@ impl Core {
         self.manifest.copies()
     }
 
+    #[cfg(any(test, feature = "simulation"))]
+    pub fn lists(&self, placement: Id) -> bool {
+        self.manifest.get(placement).is_some()
+    }
+
+    /// Prepared copies count, since the master confirms them only with its next orders.
     pub fn usage(&self) -> DonorUsage {
-        self.manifest.usage()
+        let mut usage = self.manifest.usage();
+        for object in self.prepared().flat_map(|it| &it.objects) {
+            usage.copies += 1;
+            usage.bytes = usage.bytes.wrapping_add(object.len);
+        }
+        usage
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use store_protocol::Commit;
+    use store_protocol::{Object, Placement, Prepare, SEAL, Status};
 
     use super::*;
 
@@ -317,6 +347,50 @@ mod tests {
         };
         core.obey(START, GUARD, wipe).unwrap();
         assert_eq!(core.usage(), DonorUsage::default());
+    }
+
+    #[test]
+    fn a_prepared_put_outlives_its_master_only_if_it_is_sealed_or_confirmed() {
+        let prepare = |seal: u32| {
+            let placement = Placement {
+                id: id(7, seal.into()),
+                site: 0,
+                extents: [Extent { addr: 0, len: 1 }].into(),
+            };
+            let object = Object {
+                placements: [placement].into(),
+                ..Status::Done.into()
+            };
+            Prepare {
+                seal,
+                keys: ["key"].into_iter().collect(),
+                objects: [object].into_iter().collect(),
+                ..Prepare::default()
+            }
+        };
+        let listed = |core: &Core| Vec::from_iter((0..5).filter(|&it| core.lists(id(7, it))));
+        let mut core = joined(7);
+        let orders = Orders {
+            prepares: (0..5).map(prepare).collect(),
+            ..heartbeat(2)
+        };
+        core.obey(START, GUARD, orders).unwrap();
+        let orders = Orders {
+            confirms: vec![0],
+            clears: vec![0, 1],
+            ..heartbeat(3)
+        };
+        core.obey(START, GUARD, orders).unwrap();
+        assert_eq!((listed(&core), core.usage().copies), (vec![0], 4));
+
+        core.join(START, Join::default());
+        core.take_seals(&[0, SEAL, SEAL, 0, 0]);
+        let orders = Orders {
+            confirms: vec![4],
+            ..first_orders(7)
+        };
+        assert!(core.obey(START, GUARD, orders).unwrap().clears_all_seals);
+        assert_eq!((listed(&core), core.usage().copies), (vec![0, 2, 4], 3));
     }
 
     #[test]

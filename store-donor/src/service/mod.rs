@@ -3,6 +3,7 @@
 mod fetcher;
 mod handle;
 mod offline_spill;
+mod seals;
 mod switch;
 mod syncs;
 mod withdrawal;
@@ -25,6 +26,7 @@ use transfer_engine::{Buffer, Engine, FileRange, LinkToken};
 
 use self::fetcher::Fetcher;
 pub(crate) use self::handle::{DiskUse, ServiceHandle};
+use self::seals::Seals;
 use self::syncs::Syncs;
 use crate::core::{BadOrders, Core, DiskContents};
 use crate::disk::Disk;
@@ -55,6 +57,7 @@ pub(crate) struct Service {
     pub(crate) engine: Engine,
     pub(crate) name: String,
     fetcher: Fetcher,
+    seals: Seals,
     /// Where the memory lies, if in a file.
     file: Option<FileRange>,
     disk: Option<Disk>,
@@ -102,6 +105,7 @@ impl Service {
             disk: None,
             evicts_from_disk: false,
             disk_use: watch::Sender::new(DiskUse::Lent),
+            seals: Seals::default(),
             syncs: Syncs::default(),
             former_id: 0,
             fetcher: Fetcher::new(engine.clone(), memory),
@@ -181,6 +185,7 @@ impl Service {
 
     /// Goes on until a master has let the donor go, or it is time to leave and none is there.
     async fn stay_joined(&mut self) -> Option<Left> {
+        self.seals = Seals::register(&self.engine).await;
         loop {
             let error = match self.attempt().await {
                 Ok(left) => return left,
@@ -363,6 +368,7 @@ impl Service {
                 addr: self.fetcher.region().addr(),
                 len: self.lent_bytes() as u64,
             },
+            seals: self.seals.extent(),
             name: self.name.clone(),
             disk_bytes: self.disk.as_ref().map_or(0, Disk::reserved_bytes),
             ..Join::default()
@@ -373,6 +379,13 @@ impl Service {
         join
     }
 
+    /// Shuts out the writers below `floor`, and lists the puts that they have sealed.
+    async fn fence_and_take_seals(&self, floor: Id) -> transfer_engine::Result<()> {
+        self.engine.fence_below(link_token(floor)).await?;
+        self.core.lock().take_seals(&self.seals.read());
+        Ok(())
+    }
+
     async fn obey(
         &mut self,
         sender: &Sender<ToMaster>,
@@ -380,6 +393,9 @@ impl Service {
         arrived_at: Instant,
         orders: Orders,
     ) -> Result<(), SessionError> {
+        if let Some(floor) = orders.fence_below {
+            self.fence_and_take_seals(floor).await?;
+        }
         let now = self.started.elapsed();
         let mut effects = self.core.lock().obey(now, guard, orders)?;
         let mut unwritten = effects.unwritten;
@@ -398,11 +414,14 @@ impl Service {
             let deadline = arrived_at + guard / DISK_WAIT_SHARE;
             unwritten.extend(disk.spill(spills, self.fetcher.memory(), deadline).await);
         }
-        if let Some(floor) = effects.fence_below {
-            self.engine.fence_below(link_token(floor)).await?;
-        }
         for token in effects.fences {
             self.engine.fence(link_token(token)).await?;
+        }
+        if effects.clears_all_seals {
+            self.seals.clear_all();
+        }
+        for seal in effects.cleared_seals {
+            self.seals.clear(seal);
         }
         if effects.syncs {
             self.syncs.request(effects.ack.sequence);

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{SHORTEST_SILENCE, Service, SessionError, fenced_epoch, link_token};
 use crate::core::Core;
 use crate::disk::Disk;
-use crate::succession::{OfferedDisk, Pause, Predecessor};
+use crate::succession::{OfferedDisk, Pause, Predecessor, Released};
 
 impl Service {
     /// Goes on where another process's donor has stopped. The clock of its core began at `started`.
@@ -91,6 +91,10 @@ impl Service {
         let fenced = self.engine.fence_below(link_token(whole_epoch)).await;
         fenced.map_err(io::Error::other)?;
         self.engine.step_down();
-        pause.release().await
+        let released = Released {
+            prepared: self.core.lock().prepared().cloned().collect(),
+            seals: self.seals.read(),
+        };
+        pause.release(&released).await
     }
 }

@@ -6,8 +6,8 @@ use store_protocol::Left;
 use tokio::time::sleep;
 use transfer_engine::FileRange;
 
+use super::Service;
 use super::offline_spill::OfflineSpill;
-use super::{Service, link_token};
 use crate::leaving::{Departure, JoinState};
 
 impl Service {
@@ -23,10 +23,11 @@ impl Service {
             (whole_epoch, core.guarded_for(self.started.elapsed()))
         };
         let fenced = match floor.or(whole_epoch) {
-            Some(floor) => self.engine.fence_below(link_token(floor)).await,
+            Some(floor) => self.fence_and_take_seals(floor).await,
             None => Ok(()),
         };
-        let regions = [self.fetcher.region().clone()];
+        let regions = [Some(self.fetcher.region()), self.seals.region()];
+        let regions: Vec<_> = regions.into_iter().flatten().cloned().collect();
         let unregistered = self.engine.unregister(&regions).await;
         if let Err(error) = fenced.and(unregistered) {
             tracing::warn!(%error, "cannot withdraw the lent memory from the engine");

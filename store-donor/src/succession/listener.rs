@@ -228,8 +228,8 @@ impl Pause {
     }
 
     /// Makes the switch. If this fails, the successor has not heard of it and never will.
-    pub(crate) async fn release(mut self) -> io::Result<()> {
-        self.export.connection.answer(&Released {}).await?;
+    pub(crate) async fn release(mut self, released: &Released) -> io::Result<()> {
+        self.export.connection.answer(released).await?;
         let _ = self.released.send(());
         Ok(())
     }

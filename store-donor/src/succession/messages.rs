@@ -6,7 +6,7 @@ use std::num::NonZeroU64;
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
-use store_protocol::Extent;
+use store_protocol::{Extent, Prepare};
 
 use crate::DiskConfig;
 use crate::disk::{Disk, JournalPreview};
@@ -110,5 +110,11 @@ pub(super) struct FilesReply {
     pub(super) other_sockets: u32,
 }
 
+/// What is settled only once the writers are fenced.
 #[derive(Clone, PartialEq, prost::Message)]
-pub(super) struct Released {}
+pub(crate) struct Released {
+    #[prost(message, repeated, tag = "1")]
+    pub(crate) prepared: Vec<Prepare>,
+    #[prost(bytes = "vec", tag = "2")]
+    pub(crate) seals: Vec<u8>,
+}

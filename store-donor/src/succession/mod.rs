@@ -8,7 +8,7 @@
 //! | `Files` | Passes the memory and the listening sockets | Starts its engine, and registers the memory |
 //! | `Changes`, repeated | Sends its manifest while it goes on serving | Catches up |
 //! | `Pause` | Takes no more orders. Reads go on | Asks for the last `Changes` |
-//! | `Release` | Ends its fetches, closes its disk and fences every writer | Opens the disk and joins |
+//! | `Release` | Ends its fetches, closes its disk, fences every writer, and passes on the prepared puts | Opens the disk and joins |
 //!
 //! The answer to `Release` is the switch. Before it the successor touches nothing, and whatever goes
 //! wrong, the predecessor goes on. After it the predecessor only lets its readers finish.
@@ -25,7 +25,7 @@ use std::io;
 
 pub(crate) use self::listener::{Pause, Predecessor};
 pub use self::listener::{Replacement, SuccessorListener};
-pub(crate) use self::messages::OfferedDisk;
+pub(crate) use self::messages::{OfferedDisk, Released};
 pub use self::successor::Successor;
 
 /// Why a donor was not taken over. If one was running it still is, but after [`Lost`](Self::Lost).

@@ -127,7 +127,11 @@ impl Successor {
         let paused = Instant::now();
         self.connection.request(Request::Pause).await?;
         self.catch_up(&mut core, started).await?;
-        let Released {} = self.connection.ask(Request::Release).await?;
+        let Released { prepared, seals } = self.connection.ask(Request::Release).await?;
+        for put in prepared {
+            core.prepare(started.elapsed(), put);
+        }
+        core.take_seals(&seals);
         let disk = match preview {
             Some(preview) => Some(preview.open().await.map_err(TakeOverError::Lost)?),
             None => None,

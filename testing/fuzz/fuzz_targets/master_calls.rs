@@ -90,6 +90,8 @@ enum Ask {
     },
     QueryTask(Number),
     WithdrawDisk,
+    Publish(u8),
+    Sealed(u8),
 }
 
 /// An entry of a donor's manifest.
@@ -287,6 +289,10 @@ impl From<Ask> for Call {
                 start_count: disk.map_or(0, |(_, start_count, _)| start_count.get()),
                 is_migrated: disk.is_some_and(|(.., is_migrated)| is_migrated),
                 has_copies: true,
+                seals: Extent {
+                    addr: 0,
+                    len: u64::from(donor % 3),
+                },
                 ..Join::default()
             }),
             Ask::Leave(micros) => Self::Leave(Leave {
@@ -325,6 +331,8 @@ impl From<Ask> for Call {
                 keys: keys(names),
                 force,
             }),
+            Ask::Publish(call) => Self::Publish(CallRef { call: call.into() }),
+            Ask::Sealed(call) => Self::Sealed(CallRef { call: call.into() }),
             Ask::Renew(call) => Self::Renew(CallRef { call: call.into() }),
             Ask::Release(call) => Self::Release(CallRef { call: call.into() }),
             Ask::Sweep(from, remove, force, prepares_removal) => Self::Sweep(Sweep {

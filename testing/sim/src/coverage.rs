@@ -21,6 +21,7 @@ seen! {
     HotCacheHit CallFailedAtOnce ConnectionReplaced
     Hit HitFromEarlierMaster LateReadConfirmed LateReadDiscarded ReadFailed
     Put Upsert Remove Sweep Eviction CallRepeated CallTimedOut PutRevoked WriteFenced
+    PutSealed SealLost SealTaken PreparedPutDropped
     Pull PullInPartition PullAfterAbandon PullAfterWriterDied PullFenced FenceAwaitedPull
     WriterFrozenBetweenTurns WriterKilledBetweenTurns
     DonorFrozenBetweenTurns DonorKilledBetweenTurns DonorFrozenMidTurn DonorKilledMidTurn

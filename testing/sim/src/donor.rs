@@ -5,10 +5,11 @@ use std::time::Duration;
 
 use store_donor::simulation::{Core, Effects, PendingSpill};
 use store_protocol::{
-    Call, Commit, Extent, Fetched, Id, Join, Leave, ManifestPage, Orders, Reply, Synced, micros,
+    Call, Commit, Extent, Fetched, Id, Join, Leave, ManifestPage, Orders, Prepare, Reply, Synced,
+    micros,
 };
 
-use crate::engine::{BASE, Motion, TransferId, places};
+use crate::engine::{BASE, Motion, SEALS_BASE, TransferId, places};
 use crate::network::{ConnectionId, Frame};
 use crate::scenario::{host_of, pick};
 use crate::world::{Input, Node, World, ms};
@@ -24,7 +25,7 @@ const LEAVE_CALL: u64 = 2;
 #[derive(Default)]
 pub(crate) struct Donor {
     pub(crate) id: u64,
-    core: Core,
+    pub(crate) core: Core,
     connection: Option<ConnectionId>,
     heard_at: Duration,
     joins: u32,
@@ -79,6 +80,8 @@ impl World {
         }
         let capacity = self.scenario.capacity as usize;
         engine.memory = vec![None; self.rng.usize(capacity * 2 / 3..=capacity)];
+        // So few that each is soon used again, and that some puts get none.
+        engine.seals = vec![0; pick(&mut self.rng, [0, 1, 3, 16, 16, 16])];
         self.remind_donor(at, Duration::ZERO, DonorEvent::Dial);
         self.remind_donor(at, WATCH_PERIOD, DonorEvent::Watch);
     }
@@ -175,6 +178,10 @@ impl World {
                 addr: BASE,
                 len: engine.memory.len() as u64,
             },
+            seals: Extent {
+                addr: SEALS_BASE,
+                len: engine.seals.len() as u64,
+            },
             disk_bytes: self.disks[at].bytes(),
             ..Join::default()
         };
@@ -187,6 +194,16 @@ impl World {
     }
 
     fn obey(&mut self, at: usize, orders: Orders) -> Checked {
+        if orders.fence_below.is_some() {
+            self.fence(at, orders.fence_below, Vec::new());
+            self.await_pulls(at)?;
+            self.take_seals(at)?;
+        }
+        let mut prepared = Vec::from_iter(self.prepared_copies(at));
+        for copy in orders.prepares.iter().flat_map(Prepare::commits) {
+            self.oracle.told_of(&copy)?;
+            prepared.push(copy);
+        }
         let (wipe, commits, forgets) =
             (orders.wipe, orders.commits.clone(), orders.forgets.clone());
         let guard = self.scenario.config.guard;
@@ -201,10 +218,9 @@ impl World {
             self.coverage[Seen::DonorWiped] += u64::from(!listed.is_empty());
             listed.into_iter().for_each(|it| self.unlist(at, it));
         }
-        for commit in commits {
-            let write = self.oracle.listed(&commit)?;
-            self.engines[at].list(commit.placement, write, places(&commit.extents, commit.len))?;
-        }
+        prepared.retain(|it| !forgets.contains(&it.placement));
+        self.follow_prepared(at, prepared)?;
+        commits.iter().try_for_each(|it| self.list(at, it))?;
         forgets.iter().for_each(|&it| self.unlist(at, it));
         for PendingSpill { copy, .. } in &effects.spills {
             if !forgets.contains(&copy.placement) {
@@ -212,7 +228,7 @@ impl World {
             }
         }
         let usage = self.donors[at].core.usage();
-        assert_eq!(usage.copies, self.listed_copies(at).count());
+        assert_eq!(usage.copies, self.held_copies(at).count());
         self.donors[at].effects = Some(effects);
 
         if self.mishap(1) {
@@ -237,8 +253,15 @@ impl World {
         for spill in effects.spills {
             self.spill(at, spill)?;
         }
-        self.fence(at, effects.fence_below, effects.fences);
+        self.fence(at, None, effects.fences);
         self.await_pulls(at)?;
+        let seals = &mut self.engines[at].seals;
+        if effects.clears_all_seals {
+            seals.fill(0);
+        }
+        for seal in effects.cleared_seals {
+            seals[seal as usize] = 0;
+        }
         if let Some(page) = &mut effects.ack.page {
             self.donors[at].shorten(page, self.scenario.page_copies);
             self.coverage[Seen::CopyReported] += page.copies.len() as u64;
@@ -325,7 +348,7 @@ impl World {
             self.close(Node::Donor(at), connection);
         }
         self.end_fetches(at);
-        let listed: Vec<_> = self.listed_copies(at).collect();
+        let listed: Vec<_> = self.held_copies(at).collect();
         let is_listed = |placement| listed.contains(&placement);
         self.oracle.keep_copies(self.donors[at].id, is_listed);
         self.donors[at].is_joined = false;

@@ -116,7 +116,7 @@ impl World {
             }
             Check::RebuildReplicas => return Ok(self.missing_replica()),
             Check::FreeAllSpace => {
-                let listed: usize = donors.map(|at| self.listed_copies(at).count()).sum();
+                let listed: usize = donors.map(|at| self.held_copies(at).count()).sum();
                 let used_bytes = usage.used_bytes + usage.disk_used_bytes;
                 let is_empty = (used_bytes, usage.objects, listed) == (0, 0, 0);
                 return Ok((!is_empty).then(|| format!("{listed} copies listed, at {usage:?}")));

@@ -80,6 +80,19 @@ impl World {
         }
     }
 
+    /// The steps of a put follow so closely that faults at random times would seldom part them.
+    pub(crate) fn inject_fault_mid_put(&mut self, writer: usize, donor: usize) {
+        if self.mishap(3) {
+            let leader = Node::Master(self.registry.leader);
+            for node in [leader, Node::Client(writer), Node::Donor(donor)] {
+                if self.rng.bool() {
+                    let delay = self.latency() * self.rng.u32(..3);
+                    self.after(delay, Event::Strike(node));
+                }
+            }
+        }
+    }
+
     fn partition(&mut self, node: Node, mut is_cut_off: impl FnMut(Node) -> bool) {
         let length = self.a_while() + self.a_while();
         self.coverage.count(Seen::Partition);

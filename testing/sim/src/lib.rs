@@ -17,6 +17,7 @@ mod keys;
 mod master;
 mod network;
 mod oracle;
+mod prepared;
 mod scenario;
 mod world;
 
@@ -52,6 +53,10 @@ pub enum Safeguard {
     LeaderLease,
     /// A donor says that its disk has synced only once it has.
     Sync,
+    /// Writers seal their puts.
+    Seal,
+    /// Donors keep only the prepared puts that are sealed.
+    SealCheck,
 }
 
 /// A seed that broke a guarantee.

@@ -56,7 +56,8 @@ impl Network {
     pub(crate) fn carries_a_put(&self) -> bool {
         let ends = self.connections.iter().flat_map(|it| &it.ends);
         let mut frames = ends.filter(|end| end.is_open).flat_map(|end| &end.inbox);
-        frames.any(|it| matches!(it, Frame::Call(it) if matches!(it.call, Some(Call::PutEnd(_)))))
+        let is_end = |it: &ToMaster| matches!(it.call, Some(Call::PutEnd(_) | Call::Publish(_)));
+        frames.any(|it| matches!(it, Frame::Call(it) if is_end(it)))
     }
 
     /// The connections that `node` takes to be open.
@@ -87,7 +88,7 @@ impl Frame {
         match self {
             Self::Call(it) => matches!(
                 it.call,
-                Some(Call::Renew(_) | Call::Release(_) | Call::Fetched(_))
+                Some(Call::Renew(_) | Call::Release(_) | Call::Sealed(_) | Call::Fetched(_))
             ),
             Self::Reply(it) => !matches!(it.reply, Some(Reply::Welcome(_))),
             Self::End => false,

@@ -85,6 +85,8 @@ pub(crate) enum Event {
     Pull(SubBatch),
     Save(usize, Term, Box<Amendment>),
     Fault,
+    /// Freezes or kills a process.
+    Strike(Node),
     Calm,
     Examine,
 }
@@ -172,6 +174,8 @@ impl World {
             Event::Pull(sub_batch) => return self.advance_pull(sub_batch),
             Event::Save(master, term, amendment) => self.save_arrives(master, term, *amendment),
             Event::Fault => self.inject_fault(),
+            Event::Strike(node) if self.exam.is_none() => self.freeze_or_kill(node),
+            Event::Strike(_) => {}
             Event::Calm => self.begin_exam(),
             Event::Examine => return self.examine(),
         }

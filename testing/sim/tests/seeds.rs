@@ -76,3 +76,15 @@ fn without_witnesses_a_master_with_no_state_loses_values() {
 fn without_its_grace_a_donor_that_was_away_loses_values() {
     assert_missed(Safeguard::Grace, |it| matches!(it, Violation::Lost(_)));
 }
+
+#[test]
+fn without_its_seal_an_acknowledged_put_dies_with_the_master() {
+    assert_missed(Safeguard::Seal, |it| matches!(it, Violation::Lost(_)));
+}
+
+#[test]
+fn a_donor_that_ignores_the_seals_lists_bytes_that_never_landed() {
+    assert_missed(Safeguard::SealCheck, |it| {
+        matches!(it, Violation::FalseManifest(_))
+    });
+}

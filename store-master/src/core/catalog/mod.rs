@@ -7,6 +7,7 @@ mod kv_events;
 mod leases;
 mod manifest;
 mod placement;
+mod prepare;
 mod quotas;
 mod spill;
 
@@ -22,6 +23,7 @@ use store_protocol::{
 
 use self::eviction_state::EvictionState;
 pub(crate) use self::placement::{NewObject, PlacementOptions, Targets};
+pub(crate) use self::prepare::PutSeals;
 use super::donors::{DonorSampler, Donors, Hosts};
 use super::ids::{DonorId, Ids, Slot};
 use super::objects::{
@@ -447,6 +449,7 @@ impl Catalog {
                 .collect(),
             token: None,
             inherited: Vec::new(),
+            seals: Vec::new(),
         }
     }
 

@@ -5,6 +5,7 @@ mod hosts;
 mod key_sets;
 mod orders;
 mod sampler;
+mod seals;
 mod spill_candidates;
 
 use std::ops;
@@ -13,7 +14,7 @@ use std::time::Duration;
 use hashbrown::HashMap;
 use slab::Slab;
 use smallvec::SmallVec;
-use store_protocol::{Commit, DonorIdentity, Id, Join, Orders, micros};
+use store_protocol::{Commit, DonorIdentity, Extent, Id, Join, Orders, micros};
 
 pub(crate) use self::donor::{Donor, JoinState, LeaveRequest};
 pub(crate) use self::hosts::Hosts;
@@ -70,14 +71,21 @@ impl Donors {
     }
 
     /// Starts the donor's stream on the connection of `join`, with a fence below `floor`.
-    pub(crate) fn connect(&mut self, id: DonorId, join: CallId, floor: Id, now: Duration) {
+    pub(crate) fn connect(
+        &mut self,
+        id: DonorId,
+        join: CallId,
+        floor: Id,
+        seals: Extent,
+        now: Duration,
+    ) {
         self.by_id.insert(self[id].site.donor, id);
         self.by_session.insert(join.session, id);
         self.ordered.push(id);
         let donor = &mut self[id];
         (donor.join, donor.joined_at, donor.has_answered) = (join, now, false);
         (donor.idle_ticks, donor.unsynced_ticks) = (0, 0);
-        donor.stream.restart(floor);
+        donor.stream.restart(floor, seals);
     }
 
     /// Ends the donor's stream, and returns the barriers that were waiting for it.
@@ -243,10 +251,7 @@ impl Donors {
     /// Frees `extents` once the donor has shut out the writer that had them.
     pub(crate) fn fence_then_free(&mut self, id: DonorId, token: Id, extents: Extents) {
         let stream = self.stream(id);
-        let fences = &mut stream.orders(ID_BYTES).fences;
-        if fences.last() != Some(&token) {
-            fences.push(token);
-        }
+        stream.fence(token);
         stream.defer(AfterAck::Free(extents));
     }
 

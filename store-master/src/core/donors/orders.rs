@@ -4,9 +4,10 @@ use std::collections::VecDeque;
 
 use hashbrown::HashSet;
 use smallvec::SmallVec;
-use store_protocol::{Amendment, Commit, Id, Orders, Spill};
+use store_protocol::{Amendment, Commit, Extent, Id, Orders, Prepare, Spill};
 
 use super::key_sets::KeyCounts;
+use super::seals::Seals;
 use crate::core::ids::BarrierId;
 use crate::core::space::Extents;
 use crate::core::tables::Queue;
@@ -34,6 +35,7 @@ pub(crate) struct OrderStream {
     unsynced: Unsynced,
     /// The latest round of the roster that this connection has been sent.
     sent_round: u64,
+    pub(crate) seals: Seals,
 }
 
 /// The forgets on a donor's disk that a power cut could undo.
@@ -68,7 +70,9 @@ impl OrderStream {
             self.start_message();
         }
         self.last_bytes += bytes;
-        self.unsent.last_mut().expect("one was just started")
+        let orders = self.unsent.last_mut().expect("one was just started");
+        self.seals.send_with(orders);
+        orders
     }
 
     pub(crate) fn start_message(&mut self) {
@@ -124,6 +128,34 @@ impl OrderStream {
 
     pub(crate) fn commit(&mut self, copy: Commit) {
         self.orders(bytes_of(&copy)).commits.push(copy);
+    }
+
+    /// Gives a put of about `bytes`, which takes the [next](Seals::next) seal.
+    pub(crate) fn prepare(&mut self, put: Prepare, bytes: usize) {
+        let copies = put.objects.iter().flat_map(|it| &it.placements);
+        let copies = copies.map(|it| it.id);
+        let (first, last) = (copies.clone().min(), copies.max());
+        self.orders(bytes).prepares.push(put);
+        let copies = first.unwrap_or_default()..=last.unwrap_or_default();
+        self.seals.take(self.latest, bytes, copies);
+    }
+
+    /// Whether the donor is known to have the put that was prepared under `seal`.
+    pub(crate) fn has_prepared(&self, seal: u32) -> bool {
+        self.seals.prepared_in(seal) <= self.acknowledged
+    }
+
+    pub(crate) fn fence(&mut self, token: Id) {
+        let fences = &mut self.orders(ID_BYTES).fences;
+        if fences.last() != Some(&token) {
+            fences.push(token);
+        }
+    }
+
+    /// Frees a seal that its writer may yet reach, and drops its put unless that is confirmed.
+    pub(crate) fn revoke_seal(&mut self, seal: u32, token: Id) {
+        self.seals.clear(seal);
+        self.fence(token);
     }
 
     /// Counts a sync as owed for forgets that this stream has not ordered one by one.
@@ -208,6 +240,7 @@ impl OrderStream {
             return None;
         }
         self.acknowledged = sequence;
+        self.seals.acknowledge(sequence);
         while let Some((_, order)) = self.pending.pop_front_if(|(at, _)| *at <= sequence) {
             if let PendingOrder::Forget { key_hash, .. } = order {
                 self.unforgotten.remove(key_hash);
@@ -228,8 +261,10 @@ impl OrderStream {
     }
 
     /// Starts on a new connection: fences the writers below `floor`, and resends pending orders.
-    pub(crate) fn restart(&mut self, floor: Id) {
+    pub(crate) fn restart(&mut self, floor: Id, seals: Extent) {
         let old = std::mem::take(self);
+        self.seals = old.seals;
+        self.seals.restart(seals);
         self.orders(ID_BYTES).fence_below = Some(floor);
         self.unsynced = old.unsynced;
         for (order, _) in self.unsynced.forgets.iter_mut() {

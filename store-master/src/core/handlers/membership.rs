@@ -47,10 +47,13 @@ impl Core {
         self.displace_for(&join);
         tracing::info!(address = ?join.address, bytes = join.memory.len, "a donor is joining");
         self.catalog.has_disks |= join.disk_bytes > 0;
+        let seals = join.seals;
         let donor = resumed.unwrap_or_else(|| self.catalog.add_donor(call, join, self.now));
         // Any token so far may belong to a put that had space at these addresses.
         let floor = self.catalog.ids.issue();
-        self.catalog.donors.connect(donor, call, floor, self.now);
+        self.catalog
+            .donors
+            .connect(donor, call, floor, seals, self.now);
         self.puts.retire_tokens();
         self.roster.note_turnover();
         if resumed.is_some() {
@@ -314,6 +317,7 @@ impl Core {
 fn is_well_formed(join: &Join) -> bool {
     (1..=MAX_LENT_BYTES).contains(&join.memory.len)
         && join.memory.addr.checked_add(join.memory.len).is_some()
+        && join.seals.addr.checked_add(join.seals.len).is_some()
         && join.disk_bytes <= MAX_LENT_BYTES
         && join.address.len() <= MAX_ADDRESS_BYTES
         && join.name.len() <= MAX_NAME_BYTES

@@ -169,6 +169,8 @@ impl Core {
                 }
             }
             Some(Call::PutEnd(end)) => self.end_put(call, end),
+            Some(Call::Publish(put)) => self.end_sealing_put(call, call.sibling(put.call)),
+            Some(Call::Sealed(put)) => self.free_seals(call.sibling(put.call)),
             Some(Call::Remove(remove)) => self.remove(call, &remove),
             Some(Call::ClearReplicas(clear)) => self.clear_replicas(call, &clear),
             Some(Call::Sweep(sweep)) => self.sweep(call, sweep),

@@ -1,4 +1,7 @@
 //! A put: wait for room, reserve, announce to the writer, commit on the donors, publish.
+//!
+//! As a rule the donors are told of the copies along with the writer, whose seals then stand in for
+//! the commit. An upsert, a put with a failed write, and one that gets no seals wait for a commit.
 
 use store_protocol::limits::{MAX_KEY_BYTES, MAX_PREFERRED, MAX_REPLICAS, MAX_SOFT_PIN};
 use store_protocol::{Keys, PutEnd, PutParams, PutStart, Reason, Reply, Status, micros};
@@ -52,34 +55,42 @@ impl Core {
             items,
             token: None,
             replaces: start.params.is_some_and(|it| it.replace),
+            seals: None,
+            is_published: false,
         };
         self.puts.reserved.insert(put, reservation, self.now);
         self.after_orders(owing, Continuation::Announce(put));
     }
 
     pub(super) fn announce_put(&mut self, put: CallId) {
-        let Some(reservation) = self.puts.reserved.get_mut(put) else {
+        let reservation = self.puts.reserved.get_mut(put);
+        let Some(reservation) = reservation.filter(|it| it.token.is_none()) else {
             return;
         };
         let token = self.puts.tokens.entry(put.session);
-        let token = *reservation
-            .token
-            .get_or_insert(*token.or_insert_with(|| self.catalog.ids.issue()));
+        reservation.token = Some(*token.or_insert_with(|| self.catalog.ids.issue()));
         let mut located = self.catalog.locate(&reservation.items, self.now);
-        located.token = Some(token);
+        located.token = reservation.token;
+        // An upsert takes the old value away as it is published, so the new one must be safe by then.
+        if !reservation.replaces {
+            reservation.seals = (self.catalog).prepare(&reservation.items, &mut located, self.now);
+        }
         self.reply(put, Reply::Located(located));
     }
 
     pub(super) fn end_put(&mut self, call: CallId, PutEnd { put, mut failed }: PutEnd) {
         let put = call.sibling(put);
-        let is_announced = self.puts.is_announced(put) == Some(true);
-        let reservation = is_announced.then(|| self.puts.reserved.remove(put));
+        let is_writing = |it: &mut Reservation| it.token.is_some() && !it.is_published;
+        let is_writing = self.puts.reserved.get_mut(put).is_some_and(is_writing);
+        let reservation = is_writing.then(|| self.puts.reserved.remove(put));
         let Some(reservation) = reservation.flatten() else {
-            self.counters.count(MasterCall::PutEnd, 1, 1);
-            return self.refuse(call, Reason::Revoked, "the put holds no reservation");
+            return self.refuse_end(call);
         };
         let (items, token) = (reservation.items, reservation.token);
 
+        for (donor, seal) in reservation.seals.into_iter().flatten() {
+            self.catalog.donors[donor].stream.seals.clear(seal);
+        }
         if !failed.is_empty() {
             failed.sort_unstable();
             self.puts.retire_token(put.session, token);
@@ -98,6 +109,46 @@ impl Core {
         let donors = catalog.donors_of(&items);
         let then = Continuation::Publish(call, items, reservation.replaces);
         self.after_orders(donors, then);
+    }
+
+    /// Publishes a put that its writer is sealing. A seal means nothing to a donor that was never
+    /// told of the put, so that is all there is to wait for.
+    pub(super) fn end_sealing_put(&mut self, call: CallId, put: CallId) {
+        let Some(Reservation {
+            items,
+            seals: Some(seals),
+            is_published: is_published @ false,
+            ..
+        }) = self.puts.reserved.get_mut(put)
+        else {
+            return self.refuse_end(call);
+        };
+        *is_published = true;
+        let mut unprepared = Vec::new();
+        for &(donor, seal) in &*seals {
+            let stream = &mut self.catalog.donors[donor].stream;
+            stream.seals.confirm(seal);
+            unprepared.extend((!stream.has_prepared(seal)).then_some(donor));
+        }
+        let then = Continuation::Publish(call, std::mem::take(items), false);
+        self.puts.renew(put, self.now);
+        self.after_orders(unprepared, then);
+    }
+
+    fn refuse_end(&mut self, call: CallId) {
+        self.counters.count(MasterCall::PutEnd, 1, 1);
+        self.refuse(call, Reason::Revoked, "the put holds no reservation");
+    }
+
+    /// Ends the reservation of a published put, whose seals have all landed.
+    pub(super) fn free_seals(&mut self, put: CallId) {
+        let reserved = &mut self.puts.reserved;
+        if reserved.get_mut(put).is_some_and(|it| it.is_published) {
+            let seals = reserved.remove(put).and_then(|it| it.seals);
+            for (donor, seal) in seals.into_iter().flatten() {
+                self.catalog.donors[donor].stream.seals.clear_landed(seal);
+            }
+        }
     }
 
     pub(super) fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
@@ -131,13 +182,31 @@ impl Core {
         for &slot in reserved.chain(self.barriers.unpublished()).flatten() {
             self.catalog.drop_unfinished_copy(slot, donor);
         }
+        for seals in self.puts.reserved.iter_mut().flat_map(|it| &mut it.seals) {
+            seals.retain(|it| it.0 != donor);
+        }
     }
 
     /// Frees a put's keys now, and its space once its writer can no longer reach that.
     pub(super) fn revoke_put(&mut self, put: CallId) {
         self.puts.waiting.retain(|it| it.call != put);
-        if let Some(Reservation { items, token, .. }) = self.puts.reserved.remove(put) {
+        if let Some(reservation) = self.puts.reserved.remove(put) {
+            let Reservation {
+                items,
+                token,
+                seals,
+                ..
+            } = reservation;
             self.puts.retire_token(put.session, token);
+            if let Some((seals, token)) = seals.zip(token) {
+                for (donor, seal) in seals {
+                    self.catalog.donors.stream(donor).revoke_seal(seal, token);
+                }
+                (items.iter().flatten()).for_each(|&it| self.catalog.forget_prepared(it));
+            }
+            if reservation.is_published {
+                return;
+            }
             let reserved = items.iter().flatten().count() as u64;
             self.counters.count(MasterCall::PutRevoke, reserved, 0);
             for slot in items.into_iter().flatten() {

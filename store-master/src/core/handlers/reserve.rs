@@ -156,8 +156,12 @@ impl Core {
             return Err(Status::InvalidKey);
         } else if len == 0 {
             return Err(Status::EmptyValue);
-        } else if is_visible && !batch.replaces {
-            return Err(Status::Exists);
+        } else if let Some(old) = old.filter(|_| is_visible && !batch.replaces) {
+            // This writer too takes the key for stored.
+            return Err(match self.catalog.secure(old) {
+                true => Status::Exists,
+                false => Status::Again,
+            });
         } else if self.awaits_donors()
             || catalog.index.find_hashed(hashed, Phase::Writing).is_some()
         {

@@ -7,6 +7,7 @@ use hashbrown::HashMap;
 use store_protocol::{Id, PutStart};
 
 use super::expiring::Expiring;
+use crate::core::catalog::PutSeals;
 use crate::core::ids::{CallId, SessionId};
 use crate::core::objects::Item;
 
@@ -31,6 +32,10 @@ pub(crate) struct Reservation {
     /// Set once the writer has been told where to write.
     pub(crate) token: Option<Id>,
     pub(crate) replaces: bool,
+    /// Set if its donors have been told of its copies. Those that have gone since are left out.
+    pub(crate) seals: Option<PutSeals>,
+    /// Its objects have been published, and it holds only its seals.
+    pub(crate) is_published: bool,
 }
 
 impl Puts {

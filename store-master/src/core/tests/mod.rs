@@ -18,6 +18,7 @@ mod repair;
 mod replicas;
 mod roster;
 mod roster_recovery;
+mod seals;
 mod servers;
 mod steps;
 mod sweeps;

@@ -91,7 +91,7 @@ impl World {
         let line = &mut self.clients[at].line;
         let is_lost = |it: &mut Ticket| Some(it.connection) != line.id();
         let was_lost = pending.attempt.take_if(is_lost).is_some();
-        let is_end = matches!(pending.call, Call::PutEnd(_));
+        let is_end = matches!(pending.call, Call::PutEnd(_) | Call::Publish(_));
         let is_sent = pending.attempt.is_some();
         if is_end && !is_sent && task.hold.take().is_none_or(|mut it| is_lost(&mut it)) {
             task.call = None;
@@ -143,6 +143,12 @@ impl World {
     pub(super) fn renew_hold(&mut self, hold: Option<Ticket>) {
         if let Some(Ticket { connection, id, .. }) = hold {
             self.call(connection, 0, Call::Renew(wire::CallRef { call: id }));
+        }
+    }
+
+    pub(super) fn end_sealed(&mut self, hold: Option<Ticket>) {
+        if let Some(Ticket { connection, id, .. }) = hold {
+            self.call(connection, 0, Call::Sealed(wire::CallRef { call: id }));
         }
     }
 

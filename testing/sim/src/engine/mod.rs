@@ -8,7 +8,7 @@ use std::ops::{self, Range};
 use std::time::Duration;
 
 use store_client::transfer_engine::{Protocol, TransferError};
-use store_protocol::{Extent, Id, Site};
+use store_protocol::{Extent, Id, SEAL, Site};
 
 pub(crate) use self::pull::SubBatch;
 use crate::oracle::WriteId;
@@ -18,6 +18,9 @@ use crate::{Checked, Seen, Violation};
 
 /// Where every donor's memory starts, so that an address for one incarnation fits the next.
 pub(crate) const BASE: u64 = 0x1000;
+
+/// Where its seals start.
+pub(crate) const SEALS_BASE: u64 = 0x100;
 
 const TRANSFER_TIMEOUT: Duration = ms(4000);
 
@@ -37,6 +40,7 @@ pub(crate) struct Engine {
     pub(crate) incarnation: u64,
     /// Empty while none is lent.
     pub(crate) memory: Vec<Byte>,
+    pub(crate) seals: Vec<u8>,
     pub(crate) floor: Id,
     pub(crate) fenced: BTreeSet<Id>,
     /// The places of the bytes of each copy in the donor's manifest.
@@ -61,6 +65,7 @@ pub(crate) struct Transfer {
 pub(crate) enum Motion {
     Read,
     Write { write: WriteId, token: Id },
+    Seal { token: Id },
     Fetch { engine: usize, into: Vec<usize> },
 }
 
@@ -106,13 +111,16 @@ impl Engines {
     }
 
     fn is_lent(&self, id: TransferId) -> bool {
-        let lent = self.target_of(id).memory.len();
+        let lent = match self.transfers[id].motion {
+            Motion::Seal { .. } => self.target_of(id).seals.len(),
+            _ => self.target_of(id).memory.len(),
+        };
         self.transfers[id].places.iter().all(|&place| place < lent)
     }
 
     fn is_fenced(&self, id: TransferId) -> bool {
         let target = self.target_of(id);
-        matches!(self.transfers[id].motion, Motion::Write { token, .. }
+        matches!(self.transfers[id].motion, Motion::Write { token, .. } | Motion::Seal { token }
             if token < target.floor || target.fenced.contains(&token))
     }
 
@@ -121,11 +129,14 @@ impl Engines {
         let transfer = &mut transfers[id];
         for offset in offsets {
             let (target, place) = (&mut engines[transfer.engine], transfer.places[offset]);
-            let byte = target.memory[place];
             match &transfer.motion {
-                Motion::Read => transfer.bytes[offset] = byte,
+                Motion::Read => transfer.bytes[offset] = target.memory[place],
                 Motion::Write { write, .. } => target.store(place, Some((*write, offset)))?,
-                Motion::Fetch { engine, into } => engines[*engine].store(into[offset], byte)?,
+                Motion::Seal { .. } => target.seals[place] = SEAL,
+                Motion::Fetch { engine, into } => {
+                    let byte = target.memory[place];
+                    engines[*engine].store(into[offset], byte)?;
+                }
             }
         }
         Ok(())
@@ -140,6 +151,7 @@ impl Engine {
     /// Stops lending. A copy that has begun ends in the memory that is taken back.
     pub(crate) fn take_memory_back(&mut self) {
         self.memory.clear();
+        self.seals.clear();
         self.listed.clear();
         self.pulling.clear();
     }
@@ -181,7 +193,7 @@ impl Transfer {
     }
 
     fn is_write(&self) -> bool {
-        matches!(self.motion, Motion::Write { .. })
+        matches!(self.motion, Motion::Write { .. } | Motion::Seal { .. })
     }
 }
 

@@ -1,7 +1,7 @@
 //! What clients' calls, and the answers to them, mean for each key.
 
 use store_master::simulation::SessionId;
-use store_protocol::{Call, Object, Pinning, Reply, Status};
+use store_protocol::{Call, CallRef, Object, Pinning, PutEnd, Reply, Status};
 
 use super::evictions::allowance_for;
 use super::{Oracle, Step, Write, WriteId};
@@ -63,12 +63,18 @@ impl Oracle {
                 };
                 (keys::unpack(&it.keys), verb)
             }
-            Call::PutEnd(it) => {
-                let writes = self.reserved.remove(&(id.0, it.put)).unwrap_or_default();
-                self.current.extend(writes.iter().flatten());
+            Call::PutEnd(PutEnd { put, .. }) | Call::Publish(CallRef { call: put }) => {
+                let writes = self.reserved.remove(&(id.0, *put)).unwrap_or_default();
+                for &id in writes.iter().flatten() {
+                    self.writes[id].awaits_seals = matches!(call, Call::Publish(_));
+                    if !std::mem::take(&mut self.writes[id].is_being_written) {
+                        self.current.push(id);
+                    }
+                }
                 (Vec::new(), Verb::PutEnd(writes))
             }
             Call::Release(hold) => {
+                self.revoked(|it| it == (id.0, hold.call));
                 let is_put = |call: &Pending| matches!(call.verb, Verb::PutStart { .. });
                 return self.abandon_calls(|it, call| it == (id.0, hold.call) && is_put(call));
             }
@@ -154,6 +160,9 @@ impl Oracle {
                 (Verb::PutStart { replaces, .. }, _) => *replaces,
             };
             for id in self.current_of(key) {
+                if self.writes[id].is_being_written {
+                    continue;
+                }
                 // Even a plain put replaces a value that lies only on absent donors.
                 self.writes[id].is_released |= takes_any || !self.is_in_reach(call.term, id);
             }
@@ -185,9 +194,13 @@ impl Oracle {
         is_hard_pinned: bool,
         is_upsert: bool,
     ) -> Checked<Option<WriteId>> {
+        if object.status == Status::Exists {
+            self.said_to_exist(term, key);
+        }
         if object.status != Status::Done {
             return Ok(None);
         }
+        self.reserved_anew(term, key);
         let (id, version) = (self.writes.len(), object.version);
         if self.by_id.insert(version, id).is_some() {
             return Err(Violation::Protocol(format!("{version:?} was given twice")));

@@ -24,7 +24,7 @@ pub(super) struct Copy {
 pub(super) struct Membership {
     pub(super) term: Term,
     pub(super) donor: u64,
-    start_count: u64,
+    pub(super) start_count: u64,
     pub(super) disk_bytes: u64,
     pub(super) has_joined: bool,
     pub(super) is_leaving: bool,
@@ -184,11 +184,13 @@ impl Oracle {
         Ok(())
     }
 
-    fn expect_copy(&mut self, donor: u64, start_count: u64, commit: &Commit) -> Checked {
+    pub(super) fn expect_copy(&mut self, donor: u64, start_count: u64, commit: &Commit) -> Checked {
         let id = self.write_of(commit.version)?;
         self.by_id.insert(commit.placement, id);
         let write = &mut self.writes[id];
         write.was_spilled |= commit.is_on_disk;
+        // A prepared copy may be committed after all.
+        (write.copies).retain(|it| it.is_on_disk || it.placement != commit.placement);
         if self.donors[&donor].ended_start >= Some(start_count) {
             write.has_lost_a_copy = true;
         } else {

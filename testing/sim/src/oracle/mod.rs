@@ -8,6 +8,7 @@ mod copies;
 mod disks;
 mod evictions;
 mod losses;
+mod seals;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
@@ -44,7 +45,7 @@ pub(crate) struct Oracle {
     writes: Vec<Write>,
     /// By version, and by the placement of each copy that was committed.
     by_id: BTreeMap<Id, WriteId>,
-    /// The writes whose writer has ended them, until they are superseded for good.
+    /// The writes that are prepared or whose writer has ended them, until they are superseded for good.
     current: Vec<WriteId>,
     pending: BTreeMap<(SessionId, u64), Pending>,
     /// Each key's write, by the call that reserved it.
@@ -71,6 +72,13 @@ struct Write {
     /// By then it had taken effect, or its master could no longer make it do so.
     settled: Option<Step>,
     has_landed: bool,
+    /// It is prepared, and its master has not heard that it has ended.
+    is_being_written: bool,
+    /// Its master's answer is no promise yet.
+    awaits_seals: bool,
+    /// Its writer has had that answer, and seen all its seals land.
+    is_sealed: bool,
+    was_dropped_unsealed: bool,
     has_lost_a_copy: bool,
     was_spilled: bool,
     /// A further copy has given way, and will not be rebuilt.
@@ -177,6 +185,7 @@ impl Oracle {
             match output {
                 Output::Send(session, FromMaster { id, reply }) => match reply {
                     Some(Reply::Joined(_)) => self.joined(*session),
+                    Some(Reply::Orders(orders)) => self.prepared(*session, orders)?,
                     Some(reply) => self.answered((*session, *id), reply)?,
                     None => {}
                 },
@@ -189,6 +198,7 @@ impl Oracle {
 
     fn closed(&mut self, session: SessionId) {
         self.abandon_calls(|id, _| id.0 == session);
+        self.revoked(|id| id.0 == session);
         self.donor_closed(session);
     }
 
@@ -272,6 +282,7 @@ impl Oracle {
             other.key == write.key && other.version > write.version && other.began < write.began
         };
         write.is_acknowledged
+            && !write.awaits_seals
             && !write.is_released
             && !self.pending.values().any(|it| it.threatens(write.key))
             && (self.amnesia.is_absent() || !self.current.iter().any(outranks))
