@@ -3,6 +3,7 @@
 //! Each part runs in a process of its own, `xtask measure`, so that it can be put in a network
 //! namespace or in the lab.
 
+mod copies;
 mod cpu;
 mod disk;
 mod engine;
@@ -53,7 +54,7 @@ pub(crate) struct Args {
     /// A FAST '25 trace for the store to replay [default: a generated one]
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// The transports of every part but same-host, gpu and disk: tcp, rdma, auto, or a list
+    /// The transports of every part but copies, same-host, gpu and disk: tcp, rdma, auto, or a list
     #[arg(long, default_value = "rdma,tcp")]
     protocol: String,
     /// The rounds of which a comparison takes the median [default: 3 with --vs or --lab, else 1]
@@ -89,6 +90,8 @@ enum Part {
     Hits,
     /// Gets in flight together
     Prefetch,
+    /// A put with three copies against one with one, on donors 1 ms away
+    Copies,
     /// Puts and gets through shared memory, against memcpy
     SameHost,
     /// A paged cache on a GPU, against one pinned copy; also leaves a program for other hosts
@@ -209,6 +212,7 @@ pub(crate) fn measure(order: &str) -> Result<()> {
         Part::Replay => replay::measure_speed(&plan),
         Part::Hits => replay::measure_hits(&plan),
         Part::Prefetch => prefetch::measure(&plan),
+        Part::Copies => copies::measure(&plan),
         Part::SameHost => same_host::measure(&plan),
         Part::Gpu => gpu::measure(&plan.gpu_check.context("its program was not built")?),
         Part::Disk => disk::measure(&plan),

@@ -16,7 +16,8 @@ use crate::{cargo, mooncake};
 
 // One command, so that the programs share one build of the libraries.
 const BUILD: &str = "build --release --package te-cli --bin kvferry \
-    --package store-client --example prefetch --example same_host --example from_disk";
+    --package store-client --example prefetch --example copies --example same_host \
+    --example from_disk";
 const WITH_RDMA: &str = "--package transport-rdma --example registration \
     --package transfer-engine --example null_device --features transfer-engine/simulated";
 const WITH_PYTHON: &str = "--package te-python --lib";
@@ -25,6 +26,7 @@ const WITH_PYTHON: &str = "--package te-python --lib";
 pub(super) struct Programs {
     kvferry: PathBuf,
     pub(super) prefetch: PathBuf,
+    pub(super) copies: PathBuf,
     pub(super) same_host: PathBuf,
     pub(super) from_disk: PathBuf,
     pub(super) rdma: Option<RdmaExamples>,
@@ -73,11 +75,14 @@ impl Programs {
             program.map(|it| it.executable.clone())
         };
         let kvferry = find("bin", "kvferry").context("cargo built no `kvferry`")?;
+        let example =
+            |name| find("example", name).with_context(|| format!("cargo built no `{name}`"));
         let rdma = find("example", "registration").zip(find("example", "null_device"));
         Ok(Self {
-            prefetch: find("example", "prefetch").context("cargo built no `prefetch`")?,
-            same_host: find("example", "same_host").context("cargo built no `same_host`")?,
-            from_disk: find("example", "from_disk").context("cargo built no `from_disk`")?,
+            prefetch: example("prefetch")?,
+            copies: example("copies")?,
+            same_host: example("same_host")?,
+            from_disk: example("from_disk")?,
             rdma: rdma.map(|(registration, null_device)| RdmaExamples {
                 registration,
                 null_device,
