@@ -18,6 +18,7 @@ const VALUE_BYTES: u64 = 4096;
 const KEY_BYTES: usize = 68;
 const PROMPT_KEYS: u64 = 32;
 const REQUESTS: u32 = 20_000;
+const SCATTERED_KEYS: u32 = 256;
 const REQUESTS_PER_TICK: u32 = 100;
 const CLIENT: SessionId = SessionId(u64::MAX);
 
@@ -29,6 +30,20 @@ fn main() {
             println!("{donors:6} {keys:5} {hit:11} {get:5} {miss:12} {put:5}");
         }
     }
+    let scattered = measure_scattered().as_nanos();
+    println!("stat of {SCATTERED_KEYS} random keys: {scattered} ns a key");
+}
+
+/// The keys of a prompt lie side by side in the index. These share no cache line.
+fn measure_scattered() -> Duration {
+    let (mut store, mut rng) = (Store::new(2), fastrand::Rng::with_seed(0));
+    (0..OBJECTS / PROMPT_KEYS).for_each(|n| _ = store.put(keys_from(n * PROMPT_KEYS, PROMPT_KEYS)));
+    let stat = |_| {
+        let keys = (0..SCATTERED_KEYS).map(|_| key(rng.u64(..OBJECTS)));
+        store.call(CLIENT, Call::Stat(Lookup::of(keys.collect())))
+    };
+    let calls = OBJECTS as u32 / SCATTERED_KEYS;
+    (0..calls).map(stat).sum::<Duration>() / (calls * SCATTERED_KEYS)
 }
 
 /// Each round gets a prompt that is there, and then misses and puts a new one.
@@ -140,10 +155,11 @@ impl Store {
 }
 
 fn keys_from(first: u64, count: u64) -> Keys {
-    let key = |number: u64| {
-        let mut key = [b'k'; KEY_BYTES];
-        key[..8].copy_from_slice(&number.to_le_bytes());
-        key
-    };
     (first..first + count).map(key).collect()
+}
+
+fn key(number: u64) -> [u8; KEY_BYTES] {
+    let mut key = [b'k'; KEY_BYTES];
+    key[..8].copy_from_slice(&number.to_le_bytes());
+    key
 }

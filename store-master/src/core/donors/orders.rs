@@ -196,6 +196,11 @@ impl OrderStream {
         self.due.push_back((self.latest, due));
     }
 
+    /// How many orders a new connection would be sent again.
+    pub(crate) fn pending(&self) -> usize {
+        self.pending.len()
+    }
+
     /// Whether the manifest may still list a copy that the index has retired.
     pub(crate) fn lists_retired_copies(&self) -> bool {
         !self.unforgotten.is_empty()

@@ -13,6 +13,10 @@ use crate::core::{Core, Output};
 
 const MAX_DONORS: usize = 1 << 14;
 
+/// A donor that returns gets the orders that it missed in one step. Past this many it reports anew
+/// instead, which goes page by page.
+const MAX_RESENT_ORDERS: usize = 1 << 15;
+
 const MAX_ADDRESS_BYTES: usize = 512;
 
 /// How long a store with no donor makes puts wait for one, before it refuses them.
@@ -91,6 +95,12 @@ impl Core {
             && (donor.site.incarnation, donor.memory) == (join.incarnation, join.memory);
         if !is_unchanged || donor.is_reporting() {
             self.expel(id, "it joined anew");
+            return None;
+        }
+        // One that is off the roster would be wiped.
+        let may_report = self.roster.members.away_since(donor).is_some();
+        if donor.stream.pending() > MAX_RESENT_ORDERS && may_report {
+            self.expel(id, "it has missed too many orders");
             return None;
         }
         donor.attempt.1 = join.attempt;

@@ -82,6 +82,27 @@ fn a_released_guard_that_frees_no_room_has_no_put_tried_again() {
 }
 
 #[test]
+fn a_donor_that_missed_many_orders_reports_anew_and_keeps_the_rest() {
+    let (mut rig, keys) = (Rig::new(no_lease(), 1 << 20), numbered("key", 33_000));
+    rig.store(&keys);
+    rig.event(Event::Closed(DONOR));
+    rig.remove(&keys[1..], true);
+    let session = SessionId(DONOR.0 + (rig.last_call + 1) * REDIAL);
+    rig.stalled.insert(session);
+    assert_eq!(rig.rejoin(DONOR, 1 << 20), session);
+    let mut orders = rig.unanswered.iter().map(|(_, it)| it);
+    assert!(orders.all(|it| it.forgets.is_empty() && !it.wipe));
+
+    // The rig's donors take too long over so many forgets.
+    rig.manifests
+        .get_mut(&DONOR)
+        .unwrap()
+        .retain(|_, it| it.key.len() == "key0".len());
+    rig.thaw(session);
+    assert_eq!(rig.probe(&["key0", "key1"]), [true, false]);
+}
+
+#[test]
 fn a_dead_donor_leaves_in_short_steps_and_is_freed_outside_the_core() {
     let (mut rig, keys) = (Rig::new(no_lease(), 1 << 20), numbered("key", 2 * KEYS));
     rig.store(&keys);
