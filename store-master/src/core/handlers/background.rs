@@ -6,6 +6,7 @@ use store_protocol::{Left, Miss, Reply};
 use crate::core::Core;
 use crate::core::ids::{CallId, Slot};
 use crate::core::objects::{Phase, Replica, STEP_SLOTS, TenantId};
+use crate::core::tables::Garbage;
 
 /// The objects that one step evicts.
 const STEP_EVICTIONS: usize = 256;
@@ -27,7 +28,8 @@ impl Core {
 
     /// What the caller is to drop where that holds up no call. The next tick drops it otherwise.
     pub(crate) fn take_garbage(&mut self) -> Option<impl Send + use<>> {
-        self.catalog.garbage.take()
+        let garbage = [&mut self.catalog.garbage, &mut self.roster.members.garbage];
+        Some(garbage.map(Garbage::take)).filter(|it| it.iter().any(Option::is_some))
     }
 
     pub(super) fn work_in_background(&mut self) {

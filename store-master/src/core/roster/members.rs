@@ -13,6 +13,7 @@ use store_protocol::{
 };
 
 use crate::core::donors::Donor;
+use crate::core::tables::Garbage;
 
 /// The keys that are remembered for absentees. Past that, those away longest are removed.
 pub(super) const MAX_MISSED_KEYS: usize = 1 << 19;
@@ -45,6 +46,7 @@ pub(crate) struct Members {
     missed_round: u64,
     /// `None` for one that is too large, and so counts as matching.
     patterns: HashMap<String, Option<Regex>>,
+    pub(crate) garbage: Garbage,
 }
 
 #[derive(Default)]
@@ -287,14 +289,23 @@ impl Members {
             self.draft().donors.insert(donor);
         }
         if oldest.is_some_and(|it| it != self.roster.oldest_absence()) {
+            if self.roster.oldest_absence().is_none() {
+                self.garbage.push(mem::take(&mut self.roster.keys));
+            }
             self.roster.prune();
         }
     }
 
-    /// Each step frees at least half, so that this seldom walks the record.
+    /// Each step frees about half, so that this seldom walks the record.
     fn enforce_limit(&mut self) {
         while self.roster.keys.len() + self.roster.sweeps.len() * SWEEP_KEYS > MAX_MISSED_KEYS {
-            let eras = self.roster.keys.values().chain(self.roster.sweeps.values());
+            // The keys are hashes, so the first are a fair sample. Each stands for a sweep's worth.
+            let sample = self
+                .roster
+                .keys
+                .values()
+                .take(self.roster.keys.len().div_ceil(SWEEP_KEYS));
+            let eras = sample.chain(self.roster.sweeps.values());
             let mut eras: Vec<_> = eras.copied().collect();
             let middle = eras.len() / 2;
             let (_, &mut median, _) = eras.select_nth_unstable(middle);
