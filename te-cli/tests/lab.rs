@@ -83,6 +83,35 @@ fn a_replay_with_evictions_runs_over_rdma() {
 
 #[test]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+fn the_doctor_shows_what_the_filtered_devices_will_use() {
+    let nic = lab::side_b().remove(0);
+    let port = |variables: &str| {
+        let (report, _) = report(&format!("MC_MS_FILTERS={nic} {variables} doctor"));
+        let mut ports = report["rdma"]["ports"].as_array().unwrap().iter();
+        assert!(ports.clone().all(|port| port["device"] == nic), "{report}");
+        ports.find(|port| port["selected"] == true).unwrap().clone()
+    };
+    let usual = port("MC_PKEY_INDEX=0");
+    assert!(
+        usual["outage"].is_null() && usual["main"] == true,
+        "{usual}"
+    );
+    assert!(usual["gbps"].as_f64() > Some(0.0), "{usual}");
+    assert!(usual["page_bytes"].as_u64() >= Some(4096), "{usual}");
+    assert!(
+        usual["pkey"]["value"] == 0xffff || !lab::is_guest(),
+        "{usual}"
+    );
+
+    let outage = port("MC_PKEY_INDEX=9999")["outage"].to_string();
+    assert!(
+        outage.contains("no P_Key at index 9999; the port has [0 = 0x"),
+        "{outage}"
+    );
+}
+
+#[test]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 fn the_doctor_shows_the_two_live_and_the_two_dead_paths() {
     let (ours, theirs) = (lab::side_a(), lab::side_b());
     let target = format!(

@@ -14,13 +14,11 @@ impl NicSet {
 
     /// Those of `nics` that `matrix` ranks best for `location`, or all if it ranks none of them.
     pub(crate) fn preferred(matrix: &PriorityMatrix, location: &str, nics: &[&str]) -> Self {
-        let among = |names: &[String]| -> Self {
-            let is_named = |&index: &usize| names.iter().any(|name| name == nics[index]);
-            (0..nics.len()).filter(is_named).collect()
-        };
-        let ranks = matrix.get(location).into_iter();
-        let mut ranks = ranks.flat_map(|(preferred, others)| [among(preferred), among(others)]);
-        ranks.find(|rank| !rank.is_empty()).unwrap_or(Self::ALL)
+        let best: Self = matrix.best(location, nics).collect();
+        match best.0.count_ones() as usize == nics.len() {
+            true => Self::ALL,
+            false => best,
+        }
     }
 
     pub(crate) fn is_empty(self) -> bool {

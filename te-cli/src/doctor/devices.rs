@@ -6,7 +6,7 @@ use serde::Serialize;
 use transfer_engine::EngineConfig;
 use transport_core::{Error, Topology};
 
-use super::findings::Findings;
+use super::{findings::Findings, port::Port};
 
 /// What RoCE makes of Ethernet frames of 9,000 bytes.
 const FULL_MTU: u32 = 4096;
@@ -18,45 +18,26 @@ pub(super) struct Devices {
     ports: Vec<Port>,
 }
 
-#[derive(Debug, Serialize)]
-struct Port {
-    device: String,
-    port: u8,
-    selected: bool,
-    outage: Option<String>,
-    mtu: Option<u32>,
-    lid: Option<u16>,
-    numa_node: Option<u32>,
-    gids: Vec<Gid>,
-}
-
-#[derive(Debug, Serialize)]
-struct Gid {
-    index: u8,
-    address: String,
-    kind: &'static str,
-    interface: Option<String>,
-    chosen: bool,
-    routable: bool,
-}
-
 impl Devices {
-    pub(super) fn examine(config: &EngineConfig, findings: &mut Findings) -> Self {
-        let topology = Topology::discover();
+    pub(super) fn examine(
+        config: &EngineConfig,
+        topology: &Topology,
+        findings: &mut Findings,
+    ) -> Self {
         let mut devices = Self {
             built_in: cfg!(feature = "rdma"),
             ports: Vec::new(),
         };
-        match survey(config, &topology) {
+        match Port::survey(config, topology) {
             Ok(ports) if ports.is_empty() => devices.explain_absence(&topology.nics(), findings),
             Ok(ports) => {
                 devices.ports = ports;
-                devices.judge(findings);
+                devices.judge(topology, findings);
             }
             Err(error @ Error::Io { .. }) => advise_installing(&error, &topology.nics(), findings),
             Err(error) => findings.problem(
                 error,
-                "Name only devices that ibv_devices lists, in --device_name, MC_TE_FILTERS or the matrix.",
+                "Name only devices that ibv_devices lists, in --device_name, MC_MS_FILTERS, MC_TE_FILTERS or the matrix.",
             ),
         }
         devices
@@ -66,6 +47,12 @@ impl Devices {
     pub(super) fn selected(&self) -> Vec<String> {
         let ports = self.ports.iter().filter(|port| port.selected);
         ports.map(|port| port.device.clone()).collect()
+    }
+
+    /// Notes the pages in which the selected devices would map lent memory.
+    pub(super) fn set_page_bytes(&mut self, bytes: Option<usize>) {
+        let selected = self.ports.iter_mut().filter(|port| port.selected);
+        selected.for_each(|port| port.page_bytes = bytes);
     }
 
     fn explain_absence(&self, in_kernel: &[String], findings: &mut Findings) {
@@ -88,10 +75,10 @@ impl Devices {
         }
     }
 
-    fn judge(&self, findings: &mut Findings) {
+    fn judge(&self, topology: &Topology, findings: &mut Findings) {
         let selected = || self.ports.iter().filter(|port| port.selected);
         for port in selected() {
-            port.judge(findings);
+            port.judge(topology.numa_nodes().len(), findings);
         }
         let mtus: BTreeSet<_> = selected().filter_map(|port| port.mtu).collect();
         match Vec::from_iter(mtus)[..] {
@@ -118,60 +105,6 @@ fn advise_installing(error: &Error, in_kernel: &[String], findings: &mut Finding
     }
 }
 
-#[cfg(feature = "rdma")]
-fn survey(config: &EngineConfig, topology: &Topology) -> Result<Vec<Port>, Error> {
-    let gid = |gid: transfer_engine::GidStatus| Gid {
-        index: gid.index,
-        address: gid.address,
-        kind: gid.kind,
-        interface: gid.interface,
-        chosen: gid.is_chosen,
-        routable: gid.is_routable,
-    };
-    let port = |port: transfer_engine::PortStatus| Port {
-        numa_node: topology.node_of_nic(&port.nic),
-        device: port.nic,
-        port: port.number,
-        selected: port.is_selected,
-        outage: port.outage,
-        mtu: port.mtu,
-        lid: port.lid,
-        gids: port.gids.into_iter().map(gid).collect(),
-    };
-    Ok(config.rdma.survey()?.into_iter().map(port).collect())
-}
-
-#[cfg(not(feature = "rdma"))]
-fn survey(_: &EngineConfig, _: &Topology) -> Result<Vec<Port>, Error> {
-    Ok(Vec::new())
-}
-
-impl Port {
-    fn judge(&self, findings: &mut Findings) {
-        let device = &self.device;
-        if let Some(outage) = &self.outage {
-            let advice = match self.mtu {
-                Some(_) => {
-                    "Give its interface an address, and check MC_GID_INDEX and NCCL_IB_GID_INDEX."
-                }
-                None => {
-                    "Check its cable, `rdma link` and MC_IB_PORT, or leave it out with --device_name."
-                }
-            };
-            findings.warning(format!("{device} cannot be used: {outage}"), advice);
-        }
-        if let Some(gid) = self.gids.iter().find(|gid| gid.chosen && !gid.routable) {
-            findings.warning(
-                format!(
-                    "{device} goes by {} ({}), which may not cross a router",
-                    gid.address, gid.kind
-                ),
-                "Give its interface an IP address, or choose a RoCE v2 entry with MC_GID_INDEX.",
-            );
-        }
-    }
-}
-
 impl fmt::Display for Devices {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (self.built_in, self.ports.is_empty()) {
@@ -182,33 +115,5 @@ impl fmt::Display for Devices {
                 self.ports.iter().try_for_each(|port| port.fmt(f))
             }
         }
-    }
-}
-
-impl fmt::Display for Port {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let facts = [
-            Some(self.outage.as_deref().unwrap_or("active").to_owned()),
-            self.mtu.map(|mtu| format!("MTU {mtu}")),
-            self.lid.map(|lid| format!("LID {lid}")),
-            self.numa_node.map(|node| format!("NUMA node {node}")),
-            (!self.selected).then(|| "not selected by MC_IB_PORT".to_owned()),
-        ];
-        let facts: Vec<_> = facts.into_iter().flatten().collect();
-        writeln!(
-            f,
-            "  {} port {}: {}",
-            self.device,
-            self.port,
-            facts.join(", ")
-        )?;
-        for gid in &self.gids {
-            write!(f, "    GID {}: {}, {}", gid.index, gid.address, gid.kind)?;
-            if let Some(interface) = &gid.interface {
-                write!(f, " on {interface}")?;
-            }
-            writeln!(f, "{}", if gid.chosen { " (chosen)" } else { "" })?;
-        }
-        Ok(())
     }
 }

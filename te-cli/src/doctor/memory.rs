@@ -8,6 +8,8 @@ use rustix::{
     thread::{CapabilitySet, capabilities},
 };
 use serde::Serialize;
+use store_donor::mooncake::reserved_pages;
+use transfer_engine::PageForecast;
 
 use super::findings::Findings;
 
@@ -21,12 +23,33 @@ pub(super) struct Memory {
     /// Whether the process has `CAP_IPC_LOCK`, to which the limit does not apply.
     exempt_from_limit: bool,
     transparent_huge_pages: Option<String>,
+    /// The size of the pages that lent memory would get, unless the settings for them are bad.
+    pub(super) lent_page_bytes: Option<usize>,
 }
 
 impl Memory {
     pub(super) fn examine(nics: usize, findings: &mut Findings) -> Self {
         let modes = fs::read_to_string(HUGE_PAGE_MODES).unwrap_or_default();
+        let reserved = reserved_pages().inspect_err(|error| {
+            findings.problem(error, "A node does not start with that setting.");
+        });
+        let forecast = reserved.ok().map(PageForecast::for_lent_memory);
+        if let Some(PageForecast {
+            page_bytes,
+            reason,
+            remedy: Some(remedy),
+            ..
+        }) = &forecast
+        {
+            let what = format!("lent memory will lack huge pages, since {reason}");
+            // Without reserved pages that were asked for, a node does not start.
+            match nics > 0 || *page_bytes > rustix::param::page_size() {
+                true => findings.warning(what, remedy),
+                false => findings.note(what, remedy),
+            }
+        }
         let memory = Self {
+            lent_page_bytes: forecast.map(|forecast| forecast.page_bytes),
             locked_limit_bytes: getrlimit(Resource::Memlock).current,
             exempt_from_limit: capabilities(None)
                 .is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK)),
@@ -67,7 +90,11 @@ impl fmt::Display for Memory {
         };
         let mode = self.transparent_huge_pages.as_deref().unwrap_or("unknown");
         writeln!(f, "Locked-memory limit: {limit}")?;
-        writeln!(f, "Transparent huge pages: {mode}")
+        writeln!(f, "Transparent huge pages: {mode}")?;
+        match self.lent_page_bytes {
+            Some(bytes) => writeln!(f, "Lent memory: pages of {}", ByteSize(bytes as u64)),
+            None => Ok(()),
+        }
     }
 }
 
@@ -82,6 +109,7 @@ mod tests {
                 locked_limit_bytes: Some(8 << 20),
                 exempt_from_limit,
                 transparent_huge_pages: None,
+                lent_page_bytes: None,
             };
             let mut findings = Findings::default();
             memory.judge(nics, &mut findings);

@@ -7,6 +7,7 @@ mod memory;
 mod mooncake;
 mod paths;
 mod peer;
+mod port;
 mod report;
 mod services;
 mod topology;
@@ -68,10 +69,15 @@ pub(crate) async fn run(args: Args, launcher: &Launcher) -> Result<()> {
 
 async fn examine(args: &Args, mut config: EngineConfig, launcher: &Launcher) -> Report {
     let mut findings = Findings::default();
-    let rdma = Devices::examine(&config, &mut findings);
+    #[cfg(feature = "rdma")]
+    let host = config.rdma.topology();
+    #[cfg(not(feature = "rdma"))]
+    let host = transport_core::Topology::discover();
+    let mut rdma = Devices::examine(&config, &host, &mut findings);
     let nics = rdma.selected();
     let memory = Memory::examine(nics.len(), &mut findings);
-    let topology = HostTopology::examine(&config, &nics, &mut findings);
+    rdma.set_page_bytes(memory.lent_page_bytes);
+    let topology = HostTopology::examine(&config, host, &nics, &mut findings);
     let gpus = Gpus::examine(&mut findings);
     let metadata = Metadata::examine(&config, &mut findings).await;
     let mooncake = MooncakeNames::examine(launcher, &mut findings).await;

@@ -26,8 +26,12 @@ struct Locality {
 }
 
 impl HostTopology {
-    pub(super) fn examine(config: &EngineConfig, nics: &[String], findings: &mut Findings) -> Self {
-        let mut topology = Topology::discover();
+    pub(super) fn examine(
+        config: &EngineConfig,
+        mut topology: Topology,
+        nics: &[String],
+        findings: &mut Findings,
+    ) -> Self {
         let nodes = topology.numa_nodes().into_iter();
         let mut locations: Vec<_> = nodes.map(|it| (MemoryLocation::Cpu(it), None)).collect();
         let gpus = gpus();
@@ -47,12 +51,11 @@ impl HostTopology {
         let matrix = given_matrix(config).unwrap_or_else(|| topology.matrix(nics));
         let place = |(location, pci_address): (MemoryLocation, _)| {
             let name = location.to_string();
-            let preferred = matrix.get(&name).map_or(nics, |(preferred, _)| preferred);
+            let preferred = matrix.best(&name, nics).map(|at| nics[at].clone());
             Locality {
                 numa_node: topology.node_of(location),
                 pci_address,
-                preferred_devices: (nics.iter().filter(|nic| preferred.contains(nic)).cloned())
-                    .collect(),
+                preferred_devices: preferred.collect(),
                 location: name,
             }
         };

@@ -40,6 +40,17 @@ fn a_host_alone_is_described_and_told_what_it_lacks() {
 }
 
 #[test]
+fn the_pages_of_lent_memory_follow_the_settings() {
+    let (report, _) = report("MC_STORE_USE_HUGEPAGE=1 MC_STORE_HUGEPAGE_SIZE=1GB doctor");
+    assert_eq!(report["memory"]["lent_page_bytes"], 1 << 30);
+    let output = command("MC_STORE_USE_HUGEPAGE=maybe doctor")
+        .output()
+        .unwrap();
+    assert_eq!(output.status.code(), Some(5), "{output:?}");
+    assert!(String::from_utf8_lossy(&output.stdout).contains("MC_STORE_USE_HUGEPAGE"));
+}
+
+#[test]
 fn a_cluster_that_works_has_no_problem_even_under_a_running_nodes_settings() {
     let redis = Redis::with_login("operator", "hunter2");
     let settings = format!(

@@ -7,7 +7,7 @@ use std::process::Command;
 use te_testkit::{TIMEOUT, assert_pattern, eventually, lab, pattern};
 use tokio::task::block_in_place;
 use transfer_engine::{
-    Access, Engine, EngineConfig, Protocol, Request,
+    Access, Engine, EngineConfig, PathState, PathStatus, Protocol, Request,
     metadata::{Directory, Location},
 };
 
@@ -56,6 +56,8 @@ async fn a_device_that_is_deleted_and_added_at_either_end_serves_the_same_memory
         if let Some((engine, device)) = lost.filter(|_| lab::is_guest()) {
             reset(engine, device);
         }
+        let is_down = |path: &PathStatus| path.state == PathState::Down;
+        block_in_place(|| eventually(TIMEOUT, || !near.paths().iter().any(is_down)));
         pattern(seed, 0, local.bytes_mut().unwrap());
         let outcome = run(&peer, Request::write(local, offered.addr())).await;
         local = outcome.into_result().unwrap();

@@ -68,6 +68,23 @@ impl PriorityMatrix {
         Some((preferred, others))
     }
 
+    /// The indices of those of `nics` that rank best for `location`: all, if it ranks none of them.
+    pub fn best<N: AsRef<str>>(
+        &self,
+        location: &str,
+        nics: &[N],
+    ) -> impl Iterator<Item = usize> + use<N> {
+        let among = |names: &[String]| -> Vec<_> {
+            let is_named = |&index: &usize| names.iter().any(|name| name == nics[index].as_ref());
+            (0..nics.len()).filter(is_named).collect()
+        };
+        let ranks = self.get(location).into_iter();
+        let mut ranks = ranks.flat_map(|(preferred, others)| [among(preferred), among(others)]);
+        let best = ranks.find(|rank| !rank.is_empty());
+        best.unwrap_or_else(|| (0..nics.len()).collect())
+            .into_iter()
+    }
+
     /// Every NIC that is named, once, sorted.
     pub fn nics(&self) -> Vec<String> {
         let lists = self
