@@ -1,4 +1,4 @@
-use std::fs;
+use std::{fs, time::Duration};
 
 use anyhow::{Context, Result};
 use te_metrics::Exporter;
@@ -7,7 +7,7 @@ use transfer_engine::{
     Engine, EngineConfig, PeerAddress, PriorityMatrix, Protocols, metadata::MasterAddress,
 };
 
-use crate::{admission_flags::AdmissionFlags, service::MetricsFlags};
+use crate::{admission_flags::AdmissionFlags, service::MetricsFlags, units};
 
 const METADATA_VARIABLE: &str = "KVFERRY_METADATA_SERVER";
 
@@ -39,6 +39,10 @@ pub(crate) struct EngineFlags {
     /// A JSON file that says which devices suit which memory, in place of discovery
     #[arg(long, value_name = "FILE")]
     nic_priority_matrix: Option<String>,
+    /// How long an RDMA path may be silent while no other to its peer answers, as when the fabric
+    /// pauses [default: 7s]
+    #[arg(long, value_name = "TIME", value_parser = units::seconds)]
+    rdma_path_timeout: Option<Duration>,
     #[command(flatten)]
     pub(crate) admission: AdmissionFlags,
     #[command(flatten)]
@@ -78,9 +82,11 @@ impl EngineFlags {
         );
         self.admission.pass_on(child);
         child.arg(format!("--auto_discovery={}", self.auto_discovery));
+        let path_timeout = (self.rdma_path_timeout).map(|time| format!("{}ns", time.as_nanos()));
         for (flag, value) in [
             ("device_name", &self.device_name),
             ("nic_priority_matrix", &self.nic_priority_matrix),
+            ("rdma_path_timeout", &path_timeout),
         ] {
             child.args(value.iter().map(|value| format!("--{flag}={value}")));
         }
@@ -111,6 +117,9 @@ impl EngineFlags {
             let rdma = &mut config.rdma;
             let all_near = (!self.auto_discovery).then(PriorityMatrix::default);
             rdma.priority_matrix = matrix.or(rdma.priority_matrix.take()).or(all_near);
+            if let Some(time) = self.rdma_path_timeout {
+                config.set_rdma_path_timeout(time);
+            }
         }
         #[cfg(not(feature = "rdma"))]
         if matrix.is_some() {

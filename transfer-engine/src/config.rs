@@ -62,6 +62,13 @@ impl EngineConfig {
     pub fn admission(&self) -> Admission {
         Admission::new(&self.secret, &self.trusted_networks)
     }
+
+    /// Sets how long an RDMA path may be silent, and raises `timeout` if that would cut it short.
+    #[cfg(feature = "rdma")]
+    pub fn set_rdma_path_timeout(&mut self, path_timeout: Duration) {
+        self.rdma.path_timeout = path_timeout;
+        self.timeout = self.timeout.max(self.rdma.least_timeout());
+    }
 }
 
 impl Default for EngineConfig {

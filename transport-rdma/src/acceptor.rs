@@ -1,8 +1,9 @@
 //! The passive side of the handshake, and the queue pairs that peers hold on this node.
 
 use std::{
-    collections::{HashMap, HashSet},
+    collections::HashMap,
     sync::Arc,
+    time::{Duration, Instant},
 };
 
 use parking_lot::Mutex;
@@ -27,6 +28,8 @@ pub(crate) struct Acceptor(Mutex<Table>);
 struct Table {
     connections: HashMap<Key, Connection>,
     queue_pairs: usize,
+    /// Those among them that their peers can do without.
+    extra_queue_pairs: usize,
     fenced: FencedTokens,
     last_keepalive: u64,
     is_closed: bool,
@@ -45,6 +48,7 @@ struct Connection {
     /// What was injected on its path when it was made.
     fault: Option<InjectedFault>,
     token: Option<LinkToken>,
+    is_extra: bool,
     peer_queue_pairs: Vec<u32>,
     reply: Message,
     keepalive: Keepalive,
@@ -58,11 +62,12 @@ enum Keepalive {
     /// The peer may not have read our reply yet.
     TooEarly,
     Due,
-    Sent(u64),
+    Sent(u64, Instant),
 }
 
 enum Refusal {
     Fenced,
+    Extra,
     Other(String),
 }
 
@@ -87,6 +92,10 @@ impl Acceptor {
         match served.and_then(|request| self.serve(node, request, reply.clone())) {
             Ok(served) => reply = served,
             Err(Refusal::Other(reason)) => reply.reply_msg = reason,
+            Err(Refusal::Extra) => {
+                reply.reply_msg = "there is no room for an extra connection".into();
+                reply.kvferry.iter_mut().for_each(|ours| ours.extra = true);
+            }
             Err(Refusal::Fenced) => {
                 reply.reply_msg = "the link token is fenced".into();
                 reply.kvferry.iter_mut().for_each(|ours| ours.fenced = true);
@@ -104,20 +113,20 @@ impl Acceptor {
         });
     }
 
-    /// Drops the connections that did not answer the last keepalive, and sends the next. A peer's
-    /// NIC answers by itself, so this finds the peers that are dead and spares those just frozen.
-    pub(crate) fn keep_alive(&self, nics: &[Nic]) {
+    /// Drops the connections whose keepalives have failed, and sends the next. A peer's NIC answers
+    /// by itself, so this finds the peers that are dead and spares those just frozen.
+    pub(crate) fn keep_alive(&self, node: &Node, now: Instant) {
         let mut completions = Vec::new();
-        for nic in nics {
+        for nic in &node.nics {
             nic.keepalives.poll(&mut completions);
         }
-        let answers = completions.iter().filter(|answer| answer.result.is_ok());
-        let answered: HashSet<_> = answers.map(|answer| answer.id).collect();
+        let answers = completions.iter().map(|it| (it.id, it.result.is_ok()));
+        let (answers, timeout) = (answers.collect(), node.config.longest_silence());
         self.destroy(|table| {
             let mut dead = Vec::new();
             for (key, connection) in &mut table.connections {
                 table.last_keepalive += 1;
-                if !connection.keep_alive(&answered, table.last_keepalive) {
+                if !connection.keep_alive(&answers, table.last_keepalive, timeout, now) {
                     dead.push(key.clone());
                 }
             }
@@ -204,6 +213,7 @@ impl Acceptor {
         }
         let reply = connection.reply.clone();
         table.queue_pairs += connection.peer_queue_pairs.len();
+        table.extra_queue_pairs += connection.extra_queue_pairs();
         table.connections.insert(key, connection);
         Ok(reply)
     }
@@ -217,11 +227,18 @@ impl Table {
 
     fn admit(&self, node: &Node, request: &Message) -> Result<(), Refusal> {
         let limit = node.config.max_accepted_queue_pairs;
+        let is_extra = request.kvferry.is_some_and(|theirs| theirs.extra);
+        let is_over = |held: usize, limit| held + request.qp_num.len() > limit;
         if self.is_closed {
             Err("this node has shut down".into())
         } else if self.fenced.contains(request.kvferry.and_then(|e| e.token)) {
             Err(Refusal::Fenced)
-        } else if self.queue_pairs + request.qp_num.len() > limit {
+        } else if is_extra
+            && (is_over(self.extra_queue_pairs, limit / 2) || is_over(self.queue_pairs, limit))
+        {
+            // The rest is kept for the peers that have no other way in.
+            Err(Refusal::Extra)
+        } else if is_over(self.queue_pairs, limit) {
             Err(format!("peers may hold at most {limit} queue pairs on this node").into())
         } else {
             Ok(())
@@ -231,6 +248,7 @@ impl Table {
     fn remove(&mut self, key: &Key) {
         if let Some(connection) = self.connections.remove(key) {
             self.queue_pairs -= connection.peer_queue_pairs.len();
+            self.extra_queue_pairs -= connection.extra_queue_pairs();
         }
     }
 
@@ -265,9 +283,14 @@ impl Connection {
             endpoint: Arc::new(Mutex::new(Some(endpoint))),
             fault,
             token: request.kvferry.and_then(|theirs| theirs.token),
+            is_extra: request.kvferry.is_some_and(|theirs| theirs.extra),
             peer_queue_pairs: info.queue_pairs,
             keepalive: Keepalive::TooEarly,
         })
+    }
+
+    fn extra_queue_pairs(&self) -> usize {
+        usize::from(self.is_extra) * self.peer_queue_pairs.len()
     }
 
     fn is_outdated(&self, node: &Node) -> bool {
@@ -278,18 +301,27 @@ impl Connection {
     }
 
     /// Sends the keepalive `id` if one is due, and returns whether the peer may be alive.
-    fn keep_alive(&mut self, answered: &HashSet<u64>, id: u64) -> bool {
+    /// `answers` says of those that have ended whether they succeeded.
+    fn keep_alive(
+        &mut self,
+        answers: &HashMap<u64, bool>,
+        id: u64,
+        timeout: Duration,
+        now: Instant,
+    ) -> bool {
         match self.keepalive {
             Keepalive::TooEarly => {
                 self.keepalive = Keepalive::Due;
                 true
             }
-            Keepalive::Sent(last) if !answered.contains(&last) => false,
-            Keepalive::Due | Keepalive::Sent(_) => {
-                self.keepalive = Keepalive::Sent(id);
+            // The fabric may have paused.
+            Keepalive::Sent(last, at) if !answers.contains_key(&last) => now - at < timeout,
+            Keepalive::Sent(last, _) if !answers[&last] => false,
+            Keepalive::Due | Keepalive::Sent(..) => {
+                self.keepalive = Keepalive::Sent(id, now);
                 let mut slot = self.endpoint.try_lock();
                 let endpoint = slot.as_deref_mut().and_then(Option::as_mut);
-                endpoint.is_some_and(|endpoint| endpoint.probe(id).is_ok())
+                endpoint.is_some_and(|endpoint| endpoint.queue_pair(0).probe(id).is_ok())
             }
         }
     }

@@ -5,6 +5,11 @@ use std::{collections::BTreeMap, ops::Bound};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
+/// The most queue pairs in one NIC's extra connections. On mlx5 their send queues take 32 MiB.
+const MAX_EXTRA_QUEUE_PAIRS: usize = 512;
+/// Eight ranks share a NIC and accept as many as they open, so this leaves three quarters of it.
+const EXTRA_SHARE_OF_DEVICE: usize = 64;
+
 /// A connection has a *claim* from when it is wanted until it is told to go, and a *permit* from
 /// before its queue pairs are made until they are destroyed. Permits keep the bound, and the worker
 /// evicts while there are more claims than permits.
@@ -13,14 +18,17 @@ pub(crate) struct EndpointCache {
     capacity: usize,
     claims: TaskTracker,
     permits: Semaphore,
+    extras: Semaphore,
 }
 
 impl EndpointCache {
-    pub(crate) fn new(capacity: usize) -> Self {
+    /// `device_limit` is the most queue pairs that the NIC holds.
+    pub(crate) fn new(capacity: usize, device_limit: usize) -> Self {
         Self {
             capacity,
             claims: TaskTracker::default(),
             permits: Semaphore::new(capacity),
+            extras: Semaphore::new(MAX_EXTRA_QUEUE_PAIRS.min(device_limit / EXTRA_SHARE_OF_DEVICE)),
         }
     }
 
@@ -34,8 +42,10 @@ impl EndpointCache {
         permit.expect("the semaphore is never closed")
     }
 
-    pub(crate) fn has_room(&self) -> bool {
-        self.claims.len() < self.capacity
+    /// Leave for an extra connection, which evicts nothing and counts as `queue_pairs`.
+    pub(crate) fn extra(&self, queue_pairs: usize) -> Option<SemaphorePermit<'_>> {
+        let permit = self.extras.try_acquire_many(queue_pairs as u32).ok();
+        permit.filter(|_| self.claims.len() < self.capacity)
     }
 
     pub(crate) fn is_overbooked(&self) -> bool {

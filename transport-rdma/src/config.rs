@@ -5,6 +5,9 @@ use transport_core::{Error, Faults, PriorityMatrix, Result};
 /// The path MTUs that verbs has.
 pub(crate) const MTUS: [u32; 5] = [256, 512, 1024, 2048, 4096];
 
+/// The tenths of `timeout` for which a path may be silent. The rest is for trying the other paths.
+const SILENT_TENTHS: u32 = 7;
+
 /// The settings of an [`RdmaTransport`](crate::RdmaTransport).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -18,10 +21,13 @@ pub struct RdmaConfig {
     pub faults: Faults,
     /// How long a request may wait while its link makes no progress. Default: 10 s.
     pub timeout: Duration,
-    /// How long one path may leave its work unanswered before the work is moved. Default: 1 s.
+    /// How long a path may be silent while no other path to its peer answers, as when the fabric
+    /// pauses. If another does answer, the work moves after about a quarter of this. At most seven
+    /// tenths of `timeout` count. Default: 7 s.
     pub path_timeout: Duration,
-    /// How often this node checks that the peers connected to it are alive. A dead peer's queue
-    /// pairs go within three intervals. Default: 5 s.
+    /// How long a link that is no longer busy keeps its extra connections. Default: 30 s.
+    pub idle_timeout: Duration,
+    /// How often this node checks that the peers connected to it are alive. Default: 5 s.
     pub keepalive_interval: Duration,
     /// The port of each device. Default: 1.
     pub port: u8,
@@ -56,8 +62,11 @@ pub struct RdmaConfig {
     /// The most connections that this node opens on one NIC. Past it, the least used are closed.
     /// Default: 4,096.
     pub max_endpoints: usize,
-    /// The most queue pairs that peers may hold on this node. Default: 16,384.
+    /// The most queue pairs that peers may hold on this node, of which half may be extra ones.
+    /// Default: 16,384.
     pub max_accepted_queue_pairs: usize,
+    /// The queue pairs of a busy path to a kvferry peer, 1 to 16. Other paths have one. Default: 4.
+    pub queue_pairs_per_path: usize,
     /// The queue pairs to offer a Mooncake peer on each path, 1 to 16. It refuses any number but
     /// its own `MC_NUM_QP_PER_EP`. Default: 2.
     pub mooncake_queue_pairs: usize,
@@ -70,7 +79,8 @@ impl Default for RdmaConfig {
             priority_matrix: None,
             faults: Faults::default(),
             timeout: Duration::from_secs(10),
-            path_timeout: Duration::from_secs(1),
+            path_timeout: Duration::from_secs(7),
+            idle_timeout: Duration::from_secs(30),
             keepalive_interval: Duration::from_secs(5),
             port: 1,
             gid_index: None,
@@ -88,12 +98,26 @@ impl Default for RdmaConfig {
             relaxed_ordering: true,
             max_endpoints: 1 << 12,
             max_accepted_queue_pairs: 1 << 14,
+            queue_pairs_per_path: 4,
             mooncake_queue_pairs: 2,
         }
     }
 }
 
 impl RdmaConfig {
+    /// The shortest `timeout` under which all of `path_timeout` counts.
+    pub fn least_timeout(&self) -> Duration {
+        (self.path_timeout / SILENT_TENTHS).saturating_mul(10)
+    }
+
+    /// As much of `path_timeout` as counts.
+    pub(crate) fn longest_silence(&self) -> Duration {
+        match self.timeout >= self.least_timeout() {
+            true => self.path_timeout,
+            false => self.timeout / 10 * SILENT_TENTHS,
+        }
+    }
+
     pub(crate) fn validate(&self) -> Result<()> {
         let require = |holds: bool, rule: &str| match holds {
             true => Ok(()),
@@ -102,6 +126,7 @@ impl RdmaConfig {
         for (name, duration) in [
             ("timeout", self.timeout),
             ("path_timeout", self.path_timeout),
+            ("idle_timeout", self.idle_timeout),
             ("keepalive_interval", self.keepalive_interval),
         ] {
             require(!duration.is_zero(), &format!("{name} must be above zero"))?;
@@ -114,6 +139,12 @@ impl RdmaConfig {
             ("window_bytes", self.window_bytes as u64, 1, 1 << 40),
             ("max_endpoints", self.max_endpoints as u64, 1, 1 << 20),
             ("max_region_bytes", self.max_region_bytes, 4096, u64::MAX),
+            (
+                "queue_pairs_per_path",
+                self.queue_pairs_per_path as u64,
+                1,
+                crate::wire::MAX_QUEUE_PAIRS as u64,
+            ),
             (
                 "mooncake_queue_pairs",
                 self.mooncake_queue_pairs as u64,

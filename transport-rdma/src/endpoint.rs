@@ -1,10 +1,6 @@
 //! One end of a connection: its queue pairs, and the address that they have.
 
-use std::{
-    io,
-    ops::{Deref, DerefMut},
-    sync::Arc,
-};
+use std::{io, sync::Arc};
 
 use te_metrics::QueuePairGuard;
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
@@ -46,8 +42,7 @@ impl Address {
     }
 }
 
-/// One end of a path: at least one queue pair. We post only on the first, which it dereferences
-/// to. The rest are there because Mooncake wants them, and may post to them.
+/// One end of a connection: at least one queue pair.
 #[derive(Debug)]
 pub(crate) struct Endpoint {
     queue_pairs: Vec<Counted>,
@@ -83,6 +78,23 @@ impl Endpoint {
         })
     }
 
+    pub(crate) fn width(&self) -> usize {
+        self.queue_pairs.len()
+    }
+
+    /// That of the first queue pair.
+    pub(crate) fn number(&self) -> u32 {
+        self.queue_pairs[0].queue_pair.number()
+    }
+
+    pub(crate) fn queue_pair(&mut self, index: usize) -> &mut dyn QueuePair {
+        &mut *self.queue_pairs[index].queue_pair
+    }
+
+    pub(crate) fn flush(&mut self) -> io::Result<()> {
+        (self.queue_pairs.iter_mut()).try_for_each(|own| own.queue_pair.flush())
+    }
+
     /// What the other end needs to know, if this end starts at packet number `psn`.
     pub(crate) fn info(&self, psn: u32) -> EndpointInfo {
         let queue_pairs = self.queue_pairs.iter();
@@ -109,19 +121,5 @@ impl Endpoint {
                 peer_psn: peer.psn,
             })
         })
-    }
-}
-
-impl Deref for Endpoint {
-    type Target = dyn QueuePair;
-
-    fn deref(&self) -> &Self::Target {
-        &*self.queue_pairs[0].queue_pair
-    }
-}
-
-impl DerefMut for Endpoint {
-    fn deref_mut(&mut self) -> &mut Self::Target {
-        &mut *self.queue_pairs[0].queue_pair
     }
 }

@@ -24,6 +24,7 @@ mod pkey;
 mod plan;
 mod preferences;
 mod registry;
+mod silence;
 #[cfg(feature = "simulated")]
 #[doc(hidden)]
 pub mod simulated;

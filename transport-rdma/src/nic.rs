@@ -65,7 +65,8 @@ impl Nic {
         let depth = COMPLETIONS.min(most);
         let transfers = device.create_completion_queue(depth)?;
         let keepalives = config.max_accepted_queue_pairs.clamp(1, most);
-        let cache = Arc::new(EndpointCache::new(config.max_endpoints));
+        let cache = EndpointCache::new(config.max_endpoints, device.limits().max_queue_pairs);
+        let cache = Arc::new(cache);
         let (name, queue) = (device.name(), transfers.clone());
         let nic = Self {
             keepalives: device.create_completion_queue(keepalives)?,

@@ -2,6 +2,7 @@ use std::{
     collections::BTreeMap,
     panic,
     sync::{Arc, Weak},
+    time::Instant,
 };
 
 use futures::future::try_join_all;
@@ -66,7 +67,7 @@ impl Node {
         let interval = self.config.keepalive_interval;
         while self.outlasts(interval).await {
             let round = |node: &Self| {
-                node.acceptor.keep_alive(&node.nics);
+                node.acceptor.keep_alive(node, Instant::now());
                 // An event can come before the port shows the change, and no other may follow.
                 let down = node.nics.iter().filter(|nic| nic.outage().is_some());
                 down.for_each(|nic| node.check_port(nic));

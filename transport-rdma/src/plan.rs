@@ -15,7 +15,7 @@ use transport_core::{
 
 use crate::{
     device::WorkRequest,
-    nic_set::{Affinity, NicSet},
+    nic_set::{Affinity, NicSet, PathId},
     registry::RegionKeys,
 };
 
@@ -51,7 +51,8 @@ pub(crate) struct Slice {
     pub request: usize,
     pub len: usize,
     pub operation: Operation,
-    /// How many paths have failed under it.
+    /// How many connections have broken under it. After one it shares no work request, so that
+    /// the next refusal names its culprit.
     pub failures: u8,
     local: u64,
     remote: u64,
@@ -160,11 +161,49 @@ impl Work {
 }
 
 impl Job {
+    /// Fills `requests` with `chain`, for `path`. Slices that are neighbours in the peer share a
+    /// work request, of up to `max_len` bytes in `max_gather` local ranges. Returns whether any do.
+    pub(crate) fn encode(
+        &self,
+        chain: &[Slice],
+        path: PathId,
+        max_len: usize,
+        max_gather: usize,
+        requests: &mut Vec<WorkRequest>,
+    ) -> bool {
+        requests.clear();
+        let (mut len, mut ranges, mut is_merged) = (0, 0, false);
+        let mut previous: Option<&Slice> = None;
+        for slice in chain {
+            let mut request = self.work_request(slice, path.local, path.remote);
+            let follows = previous.replace(slice).is_some_and(|it| it.precedes(slice));
+            len += slice.len;
+            if follows
+                && len <= max_len
+                && let Some(last) = requests.last_mut()
+            {
+                let end = last.local_addr + u64::from(last.len);
+                if (end, last.local_key) == (request.local_addr, request.local_key) {
+                    (last.len, is_merged) = (last.len + request.len, true);
+                    continue;
+                }
+                request.continues = ranges < max_gather;
+            }
+            match request.continues {
+                true => (ranges, is_merged) = (ranges + 1, true),
+                false => (len, ranges) = (slice.len, 1),
+            }
+            requests.push(request);
+        }
+        is_merged
+    }
+
     /// `slice`, which must be this job's and at most 4 GiB, for the path between two NICs.
-    pub(crate) fn work_request(&self, slice: &Slice, local: usize, remote: usize) -> WorkRequest {
+    fn work_request(&self, slice: &Slice, local: usize, remote: usize) -> WorkRequest {
         let source = &self.sources[slice.source as usize].keys.chunks[slice.chunk as usize];
         WorkRequest {
             operation: slice.operation,
+            continues: false,
             len: slice.len as u32,
             local_addr: slice.local,
             local_key: source.keys[local].local(),
@@ -194,6 +233,13 @@ impl Slice {
         self.remote += len as u64;
         self.len -= len;
         front
+    }
+
+    /// Whether `next` may follow this in one work request.
+    fn precedes(&self, next: &Self) -> bool {
+        self.remote + self.len as u64 == next.remote
+            && (self.target, self.operation) == (next.target, next.operation)
+            && (self.failures, next.failures) == (0, 0)
     }
 
     /// Whether two slices of one job lie in the same buffer of the peer.

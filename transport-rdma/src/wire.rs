@@ -47,6 +47,8 @@ pub(crate) struct Extension {
     /// region has that key.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub refused_key: Option<u32>,
+    /// The initiator can do without the connection. In a reply: it has to.
+    pub extra: bool,
     pub token: Option<LinkToken>,
     /// In a reply: the token has been fenced.
     pub fenced: bool,

@@ -121,6 +121,7 @@ fn configure(name: &str, metadata: &str, variables: &mut Variables) -> Result<En
     read_ports(&mut config, variables)?;
     read_address(&mut config, name, variables)?;
     read_transports(&mut config, variables)?;
+    read_timeouts(&mut config, variables)?;
     #[cfg(feature = "rdma")]
     rdma::read(&mut config.rdma, variables)?;
     Ok(config)
@@ -221,12 +222,26 @@ fn read_transports(config: &mut EngineConfig, variables: &mut Variables) -> Resu
             config.protocols = only.into();
         }
     }
+    for name in ["MC_TCP_MAX_CONNECTIONS_PER_PEER", "MC_TCP_LANES_PER_PEER"] {
+        variables.read(name, &mut config.tcp_connections, within(1..=64))?;
+    }
+    Ok(())
+}
+
+/// Of two that contradict each other, the later wins.
+fn read_timeouts(config: &mut EngineConfig, variables: &mut Variables) -> Result<()> {
+    // Mooncake's default is -1, for none.
+    #[cfg(feature = "rdma")]
+    if let Some(seconds @ 1..) = variables.get("MC_SLICE_TIMEOUT", within(-1..=65_535i64))? {
+        config.set_rdma_path_timeout(Duration::from_secs(seconds.unsigned_abs()));
+    }
     for name in ["MC_TRANSFER_TIMEOUT", "MC_TCP_PROGRESS_TIMEOUT_SEC"] {
         let seconds = |text: &str| within(1..=86_400)(text).map(Duration::from_secs);
         variables.read(name, &mut config.timeout, seconds)?;
     }
-    for name in ["MC_TCP_MAX_CONNECTIONS_PER_PEER", "MC_TCP_LANES_PER_PEER"] {
-        variables.read(name, &mut config.tcp_connections, within(1..=64))?;
+    #[cfg(feature = "rdma")]
+    if let Some(time) = variables.get("KVFERRY_RDMA_PATH_TIMEOUT", time)? {
+        config.set_rdma_path_timeout(time);
     }
     Ok(())
 }
@@ -260,6 +275,33 @@ mod tests {
             let config = configured(name, metadata, variables).unwrap();
             assert_eq!(config.listen.to_string(), listen);
             assert_eq!(config.name.as_deref(), is_named.then_some(name));
+        }
+    }
+
+    #[cfg(feature = "rdma")]
+    #[test]
+    fn a_longer_path_timeout_raises_the_timeout() {
+        let (slice, ours) = ("MC_SLICE_TIMEOUT", "KVFERRY_RDMA_PATH_TIMEOUT");
+        for (variables, expected) in [
+            (&[(slice, "-1")][..], [7000, 10_000]),
+            (&[(slice, "21")], [21_000, 30_000]),
+            (
+                &[(slice, "21"), ("MC_TRANSFER_TIMEOUT", "5")],
+                [21_000, 5000],
+            ),
+            (&[(slice, "2"), (ours, " 500ms ")], [500, 10_000]),
+            (
+                &[(ours, "14"), ("MC_TRANSFER_TIMEOUT", "5")],
+                [14_000, 20_000],
+            ),
+        ] {
+            let config = configured("", STORE, variables).unwrap();
+            let times = [config.rdma.path_timeout, config.timeout];
+            assert_eq!(
+                times.map(|time| time.as_millis()),
+                expected,
+                "{variables:?}"
+            );
         }
     }
 

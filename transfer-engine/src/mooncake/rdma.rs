@@ -52,11 +52,9 @@ pub(super) fn read(rdma: &mut RdmaConfig, variables: &mut Variables) -> Result<(
     variables.read("MC_IB_PORT", &mut rdma.port, within(1..=255))?;
     variables.read("MC_IB_TC", &mut rdma.traffic_class, within(0..=255))?;
     variables.read("MC_IB_SL", &mut rdma.service_level, within(0..=15))?;
-    variables.read(
-        "MC_NUM_QP_PER_EP",
-        &mut rdma.mooncake_queue_pairs,
-        within(1..=16),
-    )?;
+    if let Some(count) = variables.get("MC_NUM_QP_PER_EP", within(1..=16))? {
+        (rdma.mooncake_queue_pairs, rdma.queue_pairs_per_path) = (count, count);
+    }
     variables.read(
         "MC_MAX_EP_PER_CTX",
         &mut rdma.max_endpoints,
@@ -129,7 +127,7 @@ mod tests {
             ("MC_IB_PORT", "2"),
             ("MC_IB_TC", "106"),
             ("MC_IB_SL", "5"),
-            ("MC_NUM_QP_PER_EP", "4"),
+            ("MC_NUM_QP_PER_EP", "3"),
             ("MC_MAX_EP_PER_CTX", "9"),
             ("MC_SLICE_SIZE", "100"),
             ("MC_IB_PCI_RELAXED_ORDERING", "0"),
@@ -147,8 +145,9 @@ mod tests {
         );
         assert_eq!(
             [c.mooncake_queue_pairs, c.max_endpoints, c.slice_bytes],
-            [4, 9, 100]
+            [3, 9, 100]
         );
+        assert_eq!(c.queue_pairs_per_path, 3);
         assert_eq!((c.max_region_bytes, c.max_mtu), (8192, 1024));
         assert_eq!((c.gid_index, c.relaxed_ordering), (Some(3), false));
         assert_eq!((c.roce_gid_index, c.pkey_index), (None, Some(1)));

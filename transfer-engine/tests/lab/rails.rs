@@ -66,7 +66,11 @@ impl Pair {
 
     async fn settle(&self) {
         self.write(1).await;
-        eventually(TIMEOUT, || self.count(PathState::Probing) == 0);
+        // An empty batch has every path tried.
+        self.peer.submit(Vec::new()).await;
+        eventually(TIMEOUT, || {
+            self.count(PathState::Idle) + self.count(PathState::Probing) == 0
+        });
     }
 }
 

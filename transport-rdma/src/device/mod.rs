@@ -21,6 +21,9 @@ use transport_core::{Operation, Region};
 
 use crate::gid::{Gid, GidEntry};
 
+/// The most local ranges in one work request. On mlx5 a fifth would make the send queue larger.
+const MAX_GATHER: usize = 4;
+
 /// One port of a NIC. Every method may block for milliseconds, so no worker calls them.
 pub(crate) trait Device: fmt::Debug + Send + Sync {
     fn name(&self) -> &str;
@@ -98,12 +101,17 @@ pub(crate) trait CompletionQueue: fmt::Debug + Send + Sync {
 pub(crate) trait QueuePair: fmt::Debug + Send + Sync {
     fn number(&self) -> u32;
 
+    /// The most local ranges in one work request.
+    fn max_gather(&self) -> usize {
+        MAX_GATHER
+    }
+
     /// Makes the queue pair ready to send. On RoCE this waits for the peer's address to resolve.
     fn connect(&mut self, route: &Route) -> io::Result<()>;
 
     /// Posts `chain` with one doorbell, under the ids from `first_id` up. Only the last request
-    /// reports its success; each reports its failure. After an error, part of the chain may have
-    /// been posted.
+    /// reports its success; each reports its failure, under the id of its last range. After an
+    /// error, part of the chain may have been posted.
     ///
     /// # Safety
     ///
@@ -127,6 +135,8 @@ pub(crate) trait QueuePair: fmt::Debug + Send + Sync {
 pub(crate) struct Limits {
     pub max_region_bytes: u64,
     pub max_completions: usize,
+    /// Over all the processes that use the device.
+    pub max_queue_pairs: usize,
 }
 
 #[derive(Clone, Debug)]
@@ -158,6 +168,8 @@ pub(crate) struct Route {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkRequest {
     pub operation: Operation,
+    /// This is a further local range of the request before it, whose remote range it continues.
+    pub continues: bool,
     pub len: u32,
     pub local_addr: u64,
     pub local_key: u32,
@@ -168,6 +180,7 @@ pub(crate) struct WorkRequest {
 impl WorkRequest {
     const PROBE: Self = Self {
         operation: Operation::Write,
+        continues: false,
         len: 0,
         local_addr: 0,
         local_key: 0,

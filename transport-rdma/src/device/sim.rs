@@ -63,6 +63,31 @@ struct World {
     refused_regions: usize,
     /// The numbers of destroyed queue pairs, if they are given out again.
     free_numbers: Option<BTreeSet<u32>>,
+    /// While the fabric is paused, the chains that wait for it, in order.
+    held: Option<Vec<Chain>>,
+    /// By queue pair, the requests that only a flush will complete.
+    unanswered: HashMap<u32, Vec<u64>>,
+    /// By device.
+    censuses: HashMap<usize, Census>,
+}
+
+/// A device's queue pairs, and what they have done.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Census {
+    pub created: usize,
+    present: usize,
+    /// The most at one time.
+    pub most: usize,
+    /// Those that moved bytes.
+    pub work_requests: usize,
+}
+
+#[derive(Debug)]
+struct Chain {
+    queue_pair: u32,
+    queue: Arc<SoftQueue>,
+    first_id: u64,
+    requests: Vec<WorkRequest>,
 }
 
 #[derive(Debug)]
@@ -77,6 +102,7 @@ struct End {
     device: usize,
     route: Route,
     state: State,
+    has_carried: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -163,6 +189,31 @@ impl Fabric {
     pub(crate) fn carried(&self, device: &str) -> u64 {
         let world = self.0.lock();
         *world.carried.get(&world.index(device)).unwrap_or(&0)
+    }
+
+    pub(crate) fn census(&self, device: &str) -> Census {
+        let world = self.0.lock();
+        (world.censuses.get(&world.index(device)).copied()).unwrap_or_default()
+    }
+
+    /// How many of the queue pairs that there are have moved bytes.
+    pub(crate) fn carrying_queue_pairs(&self) -> usize {
+        let world = self.0.lock();
+        let ends = world.queue_pairs.values();
+        ends.filter(|end| end.has_carried).count()
+    }
+
+    /// Holds up everything that is posted, and loses nothing, as flow control does.
+    pub(crate) fn pause(&self) {
+        self.0.lock().held.get_or_insert_default();
+    }
+
+    pub(crate) fn resume(&self) {
+        let mut world = self.0.lock();
+        for chain in world.held.take().into_iter().flatten() {
+            // SAFETY: it has not completed, and dropping its queue pair would have taken it out.
+            unsafe { world.carry(&chain) };
+        }
     }
 
     pub(crate) fn regions(&self) -> usize {
@@ -270,7 +321,31 @@ impl World {
         (agrees && peer.state != State::Broken).then_some(peer)
     }
 
-    /// Carries out one request. `None` means that no answer will come.
+    /// # Safety
+    ///
+    /// As for [`QueuePair::post`].
+    unsafe fn carry(&mut self, chain: &Chain) {
+        let (number, mut next_id) = (chain.queue_pair, chain.first_id);
+        for ranges in chain.requests.chunk_by(|_, next| next.continues) {
+            next_id += ranges.len() as u64;
+            let is_last = next_id == chain.first_id + chain.requests.len() as u64;
+            let id = next_id - 1;
+            // SAFETY: the contract is the same.
+            match unsafe { self.execute(number, ranges) } {
+                None => self.unanswered.entry(number).or_default().push(id),
+                Some(Ok(())) if !is_last => {}
+                Some(result) => chain.queue.push(Completion { id, result }),
+            }
+        }
+    }
+
+    /// Takes out what the pause holds of one queue pair.
+    fn recall(&mut self, number: u32) -> Vec<Chain> {
+        let held = self.held.iter_mut();
+        (held.flat_map(|held| held.extract_if(.., |chain| chain.queue_pair == number))).collect()
+    }
+
+    /// Carries out one request, which is all of `ranges`. `None` means that no answer will come.
     ///
     /// # Safety
     ///
@@ -278,28 +353,42 @@ impl World {
     unsafe fn execute(
         &mut self,
         number: u32,
-        request: &WorkRequest,
+        ranges: &[WorkRequest],
     ) -> Option<Result<(), CompletionError>> {
         let end = self.queue_pairs[&number];
-        let (local, len) = (at(request.local_addr), request.len as usize);
-        let source = self.covering(
-            end.device,
-            request.local_key,
-            request.local_addr,
-            request.len,
-        );
-        let is_valid = len == 0 || source.is_some() || end.state == State::Broken;
-        assert!(is_valid, "a bad local key: {request:?}");
+        let mut whole = WorkRequest {
+            len: 0,
+            ..ranges[0]
+        };
+        assert!(ranges.len() <= super::MAX_GATHER);
+        for range in ranges {
+            let source = self.covering(end.device, range.local_key, range.local_addr, range.len);
+            let is_valid = range.len == 0 || source.is_some() || end.state == State::Broken;
+            assert!(is_valid, "a bad local key: {range:?}");
+            assert_eq!(
+                (range.operation, range.remote_key, range.remote_addr),
+                (
+                    whole.operation,
+                    whole.remote_key,
+                    whole.remote_addr + u64::from(whole.len)
+                ),
+            );
+            whole.len += range.len;
+        }
 
         let condition = self.condition(&end);
         if end.state == State::Broken {
             return Some(Err(CompletionError::Flushed));
         }
         if end.state == State::Stuck || condition == Condition::Silent {
-            if request.operation == Operation::Write && len > 0 {
+            for range in ranges
+                .iter()
+                .filter(|it| it.operation == Operation::Write && it.len > 0)
+            {
                 // SAFETY: the range is registered, and the caller has left it to us.
-                let bytes = unsafe { slice::from_raw_parts(local, len) }.to_vec();
-                (self.lingering).push((end.route.peer_queue_pair, *request, bytes));
+                let bytes =
+                    unsafe { slice::from_raw_parts(at(range.local_addr), range.len as usize) };
+                (self.lingering).push((end.route.peer_queue_pair, *range, bytes.to_vec()));
             }
             self.enter(number, State::Stuck);
             return None;
@@ -310,18 +399,24 @@ impl World {
             self.enter(number, State::Broken);
             return Some(Err(CompletionError::NoAnswer));
         };
-        if len > 0 && !self.offers(peer.device, request) {
+        if whole.len > 0 && !self.offers(peer.device, &whole) {
             self.enter(number, State::Broken);
             self.enter(end.route.peer_queue_pair, State::Broken);
             return Some(Err(CompletionError::Refused));
         }
-        let (from, to) = match request.operation {
-            Operation::Read => (at(request.remote_addr), local),
-            Operation::Write => (local, at(request.remote_addr)),
-        };
-        // SAFETY: both ranges are empty or in regions, which the lock keeps registered.
-        unsafe { ptr::copy(from, to, len) };
-        *self.carried.entry(end.device).or_default() += len as u64;
+        for range in ranges.iter().filter(|range| range.len > 0) {
+            let (from, to) = match range.operation {
+                Operation::Read => (range.remote_addr, range.local_addr),
+                Operation::Write => (range.local_addr, range.remote_addr),
+            };
+            // SAFETY: both ranges are in regions, which the lock keeps registered.
+            unsafe { ptr::copy(at(from), at(to), range.len as usize) };
+        }
+        if whole.len > 0 {
+            *self.carried.entry(end.device).or_default() += u64::from(whole.len);
+            self.censuses.entry(end.device).or_default().work_requests += 1;
+            self.queue_pairs.get_mut(&number).unwrap().has_carried = true;
+        }
         Some(Ok(()))
     }
 
@@ -421,11 +516,14 @@ impl Device for SimDevice {
     fn create_completion_queue(&self, depth: usize) -> io::Result<Arc<dyn CompletionQueue>> {
         let device = self.clone();
         let factory = move |queue| {
+            let mut world = device.fabric.0.lock();
+            let census = world.censuses.entry(device.index).or_default();
+            (census.created, census.present) = (census.created + 1, census.present + 1);
+            census.most = census.most.max(census.present);
             Box::new(SimQueuePair {
-                number: device.fabric.0.lock().next_queue_pair_number(),
+                number: world.next_queue_pair_number(),
                 device: device.clone(),
                 queue,
-                unanswered: Vec::new(),
             }) as _
         };
         Ok(SoftQueue::create(depth, Box::new(factory)))
@@ -455,7 +553,6 @@ struct SimQueuePair {
     device: SimDevice,
     number: u32,
     queue: Arc<SoftQueue>,
-    unanswered: Vec<u64>,
 }
 
 impl QueuePair for SimQueuePair {
@@ -469,6 +566,7 @@ impl QueuePair for SimQueuePair {
             device: self.device.index,
             route: *route,
             state: State::Ready,
+            has_carried: false,
         };
         let mut world = self.device.fabric.0.lock();
         self.device.check_present(&world)?;
@@ -477,8 +575,11 @@ impl QueuePair for SimQueuePair {
     }
 
     fn flush(&mut self) -> io::Result<()> {
-        (self.device.fabric.0.lock()).enter(self.number, State::Broken);
-        for id in self.unanswered.drain(..) {
+        let mut world = self.device.fabric.0.lock();
+        world.enter(self.number, State::Broken);
+        let unanswered = world.unanswered.remove(&self.number).into_iter().flatten();
+        let held = world.recall(self.number).into_iter();
+        for id in unanswered.chain(held.flat_map(|it| (it.first_id..).take(it.requests.len()))) {
             let result = Err(CompletionError::Flushed);
             self.queue.push(Completion { id, result });
         }
@@ -488,14 +589,16 @@ impl QueuePair for SimQueuePair {
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
         self.device.fabric.take_step(self.device.index);
         let mut world = self.device.fabric.0.lock();
-        for (request, id) in chain.iter().zip(first_id..) {
-            let is_last = id + 1 == first_id + chain.len() as u64;
+        let chain = Chain {
+            queue_pair: self.number,
+            queue: self.queue.clone(),
+            first_id,
+            requests: chain.to_vec(),
+        };
+        match &mut world.held {
+            Some(held) => held.push(chain),
             // SAFETY: the contract is the same.
-            match unsafe { world.execute(self.number, request) } {
-                None => self.unanswered.push(id),
-                Some(Ok(())) if !is_last => {}
-                Some(result) => self.queue.push(Completion { id, result }),
-            }
+            None => unsafe { world.carry(&chain) },
         }
         if let Condition::Slow(delay) = world.condition(&world.queue_pairs[&self.number]) {
             drop(world);
@@ -509,6 +612,9 @@ impl Drop for SimQueuePair {
     fn drop(&mut self) {
         let mut world = self.device.fabric.0.lock();
         world.queue_pairs.remove(&self.number);
+        world.unanswered.remove(&self.number);
+        world.recall(self.number);
+        world.censuses.entry(self.device.index).or_default().present -= 1;
         if let Some(free) = &mut world.free_numbers {
             free.insert(self.number);
         }

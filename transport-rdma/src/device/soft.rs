@@ -15,6 +15,7 @@ use crate::gid::{Gid, GidEntry, GidKind};
 pub(super) const LIMITS: Limits = Limits {
     max_region_bytes: u64::MAX,
     max_completions: 4096,
+    max_queue_pairs: 1 << 17,
 };
 
 pub(super) fn gid(device: usize) -> Gid {

@@ -15,7 +15,7 @@ use transport_core::Error;
 use super::class::Class;
 use crate::{
     RdmaConfig,
-    nic_set::NicSet,
+    nic_set::{Affinity, NicSet},
     plan::{CHAIN_SLICES, Job, Slice, Work},
 };
 
@@ -87,6 +87,19 @@ impl Backlog {
                 class.reroute(usable);
             }
         }
+    }
+
+    /// Whether some work can take none of the paths that are `live`.
+    pub(crate) fn is_stranded(&self, live: &[NicSet]) -> bool {
+        (self.classes.iter()).any(|class| !class.queue.is_empty() && !class.has_path_in(live))
+    }
+
+    /// Each kind of work that there has been since the last call, with its most unfinished bytes.
+    pub(crate) fn take_loads(&mut self) -> Vec<(Affinity, u64)> {
+        let load =
+            |class: &mut Class| (class.affinity, mem::take(&mut class.peak).max(class.bytes));
+        let loads = self.classes.iter_mut().map(load);
+        loads.filter(|&(_, bytes)| bytes > 0).collect()
     }
 
     pub(crate) fn awaits_fence(&self, connection: u64) -> bool {
@@ -255,6 +268,7 @@ impl Backlog {
         if work.slices.is_empty() {
             return self.finished.push(work);
         }
+        let in_flight: u64 = self.depths.iter().flatten().sum();
         work.by_affinity(|affinity, work| {
             let classes = &mut self.classes;
             let known = classes.iter().position(|class| class.affinity == affinity);
@@ -263,8 +277,10 @@ impl Backlog {
                 classes.push(Class::new(affinity, &self.usable));
                 classes.len() - 1
             });
-            classes[index].bytes += work.bytes();
-            insert(&mut classes[index].queue, work);
+            let class = &mut classes[index];
+            class.bytes += work.bytes();
+            class.peak = class.peak.max(class.bytes + in_flight);
+            insert(&mut class.queue, work);
         });
     }
 

@@ -8,6 +8,7 @@ use crate::{
     RdmaConfig,
     endpoint::{Address, Endpoint},
     gid::Gid,
+    lane::Role,
     nic::Nic,
     nic_set::{MAX_NICS, PathId},
     node::Node,
@@ -30,6 +31,14 @@ pub(super) struct Dialer {
     /// `None` for Mooncake.
     incarnation: Option<Incarnation>,
     token: Option<LinkToken>,
+}
+
+/// A connection that has been made.
+#[derive(Debug)]
+pub(super) struct Dialled {
+    pub endpoint: Endpoint,
+    /// The message that the peer accepts only while it has its end, if it knows of one.
+    pub ack: Option<Message>,
 }
 
 /// The peer's answer to a release.
@@ -98,6 +107,10 @@ impl Dialer {
         format!("{local}>{remote}")
     }
 
+    pub(super) fn is_kvferry(&self) -> bool {
+        self.incarnation.is_some()
+    }
+
     /// How many tries in a row must fail to show that a path is broken, if one does not.
     pub(super) fn tries(&self) -> u32 {
         self.incarnation.map_or(MOONCAKE_TRIES, |_| 0)
@@ -111,11 +124,18 @@ impl Dialer {
     }
 
     /// Makes a connection. That proves nothing about the path: the handshake goes another way.
-    pub(super) async fn connect(&self, path: PathId, connection: u64) -> Result<Endpoint> {
-        let (width, peer_gid) = (self.width(), self.nics[path.remote].1);
+    /// Gives `None` if the connection is extra and the peer has no room for it.
+    pub(super) async fn connect(
+        &self,
+        path: PathId,
+        role: Role,
+        connection: u64,
+    ) -> Result<Option<Dialled>> {
+        let (width, peer_gid) = (self.width(role), self.nics[path.remote].1);
         // A port that was down when the peer was opened had no address to publish.
         let peer_gid = Some(peer_gid).filter(|&gid| gid != Gid::default());
-        let request = self.request(path, connection);
+        let mut request = self.request(path, connection);
+        (request.kvferry.iter_mut()).for_each(|ours| ours.extra = role != Role::Needed);
         let create = self.create(path, &request, move |nic, config| {
             nic.active_endpoint(width, Address::of(&*nic.device, config, peer_gid)?)
         });
@@ -124,6 +144,9 @@ impl Dialer {
         let psn = request.choose_psn();
         let request = request.with_endpoint(endpoint.info(psn));
         let reply = self.exchange(&request).await?;
+        if reply.kvferry.is_some_and(|theirs| theirs.extra) {
+            return self.node.blocking(|_| drop(endpoint)).await.map(|()| None);
+        }
         let info = reply.endpoint().map_err(|reason| self.misbehaved(reason))?;
         if reply.local_nic_path != request.peer_nic_path
             || reply.peer_nic_path != request.local_nic_path
@@ -139,15 +162,23 @@ impl Dialer {
         if self.incarnation.is_none() {
             self.node.nics[path.local].note_spent(&request.peer_nic_path, &endpoint);
         }
+        let ack = Message {
+            ready_ack: Some(true),
+            ..request
+        };
         if reply.ready_ack.is_some() {
-            let ready_ack = Some(true);
-            let ack = Message {
-                ready_ack,
-                ..request
-            };
             self.exchange(&ack).await?;
         }
-        Ok(endpoint)
+        let ack = (self.is_kvferry() || reply.ready_ack.is_some()).then_some(ack);
+        Ok(Some(Dialled { endpoint, ack }))
+    }
+
+    /// Asks whether the peer still has the connection of `ack`. Silence is no proof that it has not.
+    pub(super) async fn confirm(&self, ack: &Message) -> Result<()> {
+        match self.exchange(ack).await {
+            Ok(_) | Err(Error::TimedOut { .. }) => Ok(()),
+            Err(error) => Err(error),
+        }
     }
 
     /// Ends the peer's side of a connection. If `must_fence`, success means that nothing more can
@@ -171,7 +202,7 @@ impl Dialer {
         }
         // Mooncake has no such message, but it retires a path's queue pairs when offered new ones.
         // Our port may be down, so these go by its published address.
-        let width = self.width();
+        let width = self.width(Role::Needed);
         let create = self.create(path, &request, move |nic, _| {
             nic.passive_endpoint(width, nic.published())
         });
@@ -205,10 +236,12 @@ impl Dialer {
         })
     }
 
-    fn width(&self) -> usize {
-        match self.incarnation {
-            Some(_) => 1,
-            None => self.node.config.mooncake_queue_pairs,
+    /// The queue pairs of a connection. Mooncake takes no number but its own.
+    pub(super) fn width(&self, role: Role) -> usize {
+        match (self.is_kvferry(), role) {
+            (true, Role::Needed | Role::Spare) => 1,
+            (true, Role::Widening) => self.node.config.queue_pairs_per_path - 1,
+            (false, _) => self.node.config.mooncake_queue_pairs,
         }
     }
 
@@ -243,6 +276,7 @@ impl Dialer {
         match reply.kvferry {
             Some(theirs) if theirs.incarnation != self.incarnation => Err(Error::Stale { peer }),
             Some(theirs) if theirs.fenced => Err(Error::Fenced { peer }),
+            Some(theirs) if theirs.extra => Ok(reply),
             _ if is_refusal => Err(self.unreachable(format!(
                 "it refused the handshake: {:.300}",
                 reply.reply_msg.escape_debug().to_string()

@@ -7,6 +7,7 @@ mod backlog;
 mod class;
 mod dialer;
 mod paths;
+mod planner;
 mod status;
 mod supervisor;
 
@@ -27,13 +28,14 @@ use transport_core::{
 };
 
 pub(crate) use self::backlog::Backlog;
-use self::{dialer::Dialer, paths::Paths, supervisor::Supervisor};
+use self::{dialer::Dialer, paths::Paths, planner::Planner, supervisor::Supervisor};
 use crate::{
     failure::Failure,
-    lane::{Cause, Posted},
+    lane::{Cause, Posted, Role},
     nic_set::{NicSet, PathId},
     node::Node,
     plan::{Job, Slice, Targets, Work},
+    silence::{Silence, Timeouts},
     worker::Command,
 };
 
@@ -52,13 +54,16 @@ impl RdmaLink {
         let (rails, now) = (node.nics.len(), Instant::now());
         let metrics = node.nics.iter().map(|nic| nic.metrics).collect();
         let counters = |_| dialer.nics().map(|_| AtomicU64::new(0)).collect();
+        let paths = Paths::new(metrics, dialer.nics().count(), dialer.tries());
         let link = Arc::new(LinkState {
             id: LinkId(NEXT_ID.fetch_add(1, Ordering::Relaxed)),
             node: node.clone(),
             targets: RwLock::new(Arc::new(Targets::new(&remote.descriptor, dialer.nics()))),
             schedule: Mutex::new(Schedule {
                 backlog: Backlog::new(rails, &node.config, now),
-                paths: Paths::new(metrics, dialer.nics().count(), dialer.tries()),
+                planner: Planner::new(&node.config, &paths, dialer.is_kvferry(), now),
+                paths,
+                silence: Silence::new(Timeouts::new(&node.config), now),
                 ended: None,
                 was_used: false,
                 is_unwatched: true,
@@ -80,8 +85,9 @@ impl RdmaLink {
 impl Link for RdmaLink {
     fn submit(&self, batch: Batch) {
         let (link, now) = (&self.0, Instant::now());
-        if batch.is_empty() {
-            link.node.tell_workers(|| Command::Probe(link.id));
+        let is_survey = batch.is_empty();
+        if is_survey {
+            link.probe();
         }
         let batch = batch.start(Protocol::Rdma, te_metrics::record_batch);
         let targets = link.targets.read().clone();
@@ -91,8 +97,12 @@ impl Link for RdmaLink {
         });
         link.change(|schedule| {
             schedule.paths.reconsider(now);
+            schedule.planner.is_surveying |= is_survey;
             schedule.backlog.push(work);
             link.note_use(schedule);
+            if schedule.backlog.is_stranded(schedule.paths.live()) {
+                link.attention.notify_one();
+            }
         });
     }
 
@@ -139,6 +149,8 @@ pub(crate) struct LinkState {
 struct Schedule {
     backlog: Backlog,
     paths: Paths,
+    planner: Planner,
+    silence: Silence,
     /// Why the link will never work again.
     ended: Option<Error>,
     /// Since the supervisor last looked.
@@ -158,7 +170,11 @@ impl LinkState {
     }
 
     pub(crate) fn report(&self, rail: usize, depth: Option<u64>, landed: Option<Instant>) {
-        self.schedule.lock().backlog.report(rail, depth, landed);
+        let mut schedule = self.schedule.lock();
+        schedule.backlog.report(rail, depth, landed);
+        if let Some(at) = landed {
+            schedule.silence.note_answer(at);
+        }
     }
 
     pub(crate) fn has_ended(&self) -> bool {
@@ -216,38 +232,41 @@ impl LinkState {
     /// let go. Writes may still be on their way, and are held until the other end is destroyed.
     fn salvage(
         &self,
-        id: PathId,
+        (id, role): (PathId, Role),
         connection: u64,
-        posted: Posted,
+        posted: Vec<Posted>,
         has_carried: bool,
         cause: Cause,
     ) {
-        let mut unfinished = posted.into_work();
+        let speaks_for_path = role != Role::Widening;
         match &cause {
-            Cause::Failed(reason) => {
+            Cause::Failed(reason) if speaks_for_path => {
                 self.fail_path(id, has_carried, reason.clone());
-                let slices = unfinished.iter_mut().flat_map(|work| &mut work.slices);
-                slices.for_each(|slice| slice.failures += 1);
             }
+            Cause::Failed(_) => self.probe(),
             Cause::Refused(job, slice) => job.batch.fail(slice.request, slice.out_of_range()),
-            Cause::Evicted => {
-                self.node.nics[id.local].metrics.record_eviction();
-                self.change(|schedule| schedule.paths.evict(id));
-            }
-            Cause::Withdrawn => {}
+            Cause::RefusedMerged | Cause::Evicted | Cause::Withdrawn => {}
         }
         self.change(|Schedule { backlog, paths, .. }| {
-            paths.interrupt(id, has_carried);
-            for mut work in unfinished.into_iter().rev() {
-                if let Cause::Failed(reason) = &cause {
-                    self.give_up_hopeless(&mut work, reason);
+            if speaks_for_path {
+                paths.interrupt(id, has_carried);
+            }
+            for mut posted in posted {
+                let unfinished: Vec<_> = posted.drain().collect();
+                for mut work in unfinished.into_iter().rev() {
+                    if matches!(cause, Cause::Failed(_) | Cause::RefusedMerged) {
+                        let slices = work.slices.iter_mut();
+                        slices.for_each(|it| it.failures = it.failures.saturating_add(1));
+                    }
+                    if let Cause::Failed(reason) = &cause {
+                        self.give_up_hopeless(&mut work, reason);
+                    }
+                    if !posted.is_refused {
+                        let writes = work.split_off(|slice| slice.operation == Operation::Write);
+                        backlog.await_fence(connection, writes);
+                    }
+                    backlog.put_back(work);
                 }
-                // The NIC that refuses a request executes nothing after it.
-                if !matches!(cause, Cause::Refused(..)) {
-                    let writes = work.split_off(|slice| slice.operation == Operation::Write);
-                    backlog.await_fence(connection, writes);
-                }
-                backlog.put_back(work);
             }
             if let Cause::Refused(job, slice) = &cause {
                 backlog.refuse(job, |other| other.request == slice.request);

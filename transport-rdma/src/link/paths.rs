@@ -7,7 +7,8 @@ use transport_core::{PathState, PathStatus};
 
 use crate::{
     failure::Failure,
-    nic_set::{NicSet, PathId},
+    lane::Role,
+    nic_set::{MAX_NICS, NicSet, PathId},
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(100);
@@ -22,8 +23,12 @@ const OUTAGE_TTL: Duration = Duration::from_secs(5);
 pub(crate) struct Paths {
     paths: Vec<Path>,
     remotes: usize,
-    /// By rail: the remote NICs that work may count on.
-    usable: Vec<NicSet>,
+    /// By rail: the remote NICs that answer.
+    live: Vec<NicSet>,
+    /// While nothing has gone wrong, every path is expected to answer, and work waits for its best.
+    expected: Option<Vec<NicSet>>,
+    /// Where the choice among equal paths starts, so that links spread over the NICs.
+    favourite: PathId,
     metrics: Vec<NicMetrics>,
     /// How many failures in a row a path needs before it counts towards an outage.
     tries: u32,
@@ -36,7 +41,12 @@ struct Path {
     failure: Option<Failure>,
     counted: Option<PathGuard>,
     /// An attempt runs from the handshake until the connection has been released.
-    in_attempt: bool,
+    attempt: Option<Role>,
+    is_widened: bool,
+    /// When it last went down.
+    failed: Option<Instant>,
+    /// Its back-off has been waived.
+    is_hurried: bool,
     has_worked: bool,
     /// The round trip of the latest probe that was answered.
     latency: Duration,
@@ -46,19 +56,17 @@ struct Path {
     was_fruitless: bool,
 }
 
-#[derive(Debug, Default)]
-enum Health {
-    /// Work may wait for its probe.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) enum Health {
+    /// It has no connection, and nothing is known against it.
     #[default]
-    Unknown,
+    Idle,
+    Probing,
     Live,
-    /// Its connection made room for another.
-    Evicted,
-    Down {
-        since: Instant,
-        /// Its back-off has been waived.
-        is_hurried: bool,
-    },
+    /// It was live, and gets a second chance at once: the peer may only have dropped the
+    /// connection, and the next handshake will say why.
+    Broken,
+    Down,
 }
 
 impl Paths {
@@ -68,53 +76,87 @@ impl Paths {
         let mut paths = Self {
             paths: (0..count).map(|_| Path::default()).collect(),
             remotes,
-            usable: vec![NicSet::default(); locals.len()],
+            live: vec![NicSet::default(); locals.len()],
+            expected: Some(vec![NicSet::ALL; locals.len()]),
+            favourite: PathId {
+                local: fastrand::usize(..locals.len()),
+                remote: fastrand::usize(..remotes),
+            },
             metrics: locals,
             tries,
         };
-        (0..count).for_each(|index| paths.update(paths.id(index), |_| ()));
+        paths.ids().for_each(|id| paths.update(id, |_| ()));
         paths
     }
 
-    /// The paths to connect and probe now. Each is in its attempt until [`finish`](Self::finish).
-    /// `has_room` says whether a local NIC can connect without evicting.
-    pub(crate) fn start_due(
-        &mut self,
-        in_use: bool,
-        has_room: impl Fn(usize) -> bool,
-        now: Instant,
-    ) -> Vec<PathId> {
-        let all_down = self.outage().is_some();
-        let is_due = |(index, path): (usize, &Path)| {
-            let id = self.id(index);
-            let is_due = match path.health {
-                Health::Unknown => in_use || path.has_worked,
-                Health::Live => false,
-                // Or the paths of one rail would evict each other for ever.
-                Health::Evicted => {
-                    in_use && (self.usable[id.local].is_empty() || has_room(id.local))
-                }
-                Health::Down { since, is_hurried } => {
-                    is_hurried || (in_use && now >= since + path.backoff(all_down))
-                }
-            };
-            (is_due && !path.in_attempt).then_some(id)
-        };
-        let due: Vec<_> = self.paths.iter().enumerate().filter_map(is_due).collect();
-        for &id in &due {
-            self.update(id, |path| {
-                path.in_attempt = true;
-                match &mut path.health {
-                    Health::Down { is_hurried, .. } => *is_hurried = false,
-                    health => *health = Health::Unknown,
-                }
-            });
+    pub(super) fn ids(&self) -> impl Iterator<Item = PathId> + use<> {
+        let remotes = self.remotes;
+        (0..self.live.len())
+            .flat_map(move |local| (0..remotes).map(move |remote| PathId { local, remote }))
+    }
+
+    /// The best of the idle paths that `allow` picks: on the NICs that have been tried least, and
+    /// between NICs of the same rank, which a rail-optimised fabric puts on one switch.
+    pub(super) fn choose(&self, allow: impl Fn(PathId) -> bool) -> Option<PathId> {
+        let (locals, remotes) = (self.live.len(), self.remotes);
+        let (mut by_local, mut by_remote) = ([0u8; MAX_NICS], [0u8; MAX_NICS]);
+        for id in self.ids().filter(|&id| !self.get(id).is_free()) {
+            by_local[id.local] += 1;
+            by_remote[id.remote] += 1;
         }
+        let free = self.ids().filter(|&id| self.get(id).is_free() && allow(id));
+        free.min_by_key(|id| {
+            (
+                by_local[id.local] + by_remote[id.remote],
+                locals == remotes && id.local != id.remote,
+                (id.local + locals - self.favourite.local) % locals,
+                (id.remote + remotes - self.favourite.remote) % remotes,
+            )
+        })
+    }
+
+    /// The paths that have failed and are to be tried again now, the likeliest to work first.
+    pub(super) fn due_retries(&self, in_use: bool, now: Instant) -> Vec<PathId> {
+        let all_down = self.outage().is_some();
+        let is_due = |path: &Path| match (path.health, path.failed) {
+            _ if path.attempt.is_some() => false,
+            (Health::Down, Some(since)) => {
+                path.is_hurried || (in_use && now >= since + path.backoff(all_down))
+            }
+            (health, _) => health == Health::Broken,
+        };
+        let mut due: Vec<_> = self.ids().filter(|&id| is_due(self.get(id))).collect();
+        due.sort_by_key(|&id| (!self.get(id).has_worked, self.get(id).failed));
         due
     }
 
-    pub(crate) fn finish(&mut self, id: PathId) {
-        self.update(id, |path| path.in_attempt = false);
+    pub(super) fn start(&mut self, id: PathId, role: Role) {
+        self.update(id, |path| {
+            if role == Role::Widening {
+                return path.is_widened = true;
+            }
+            (path.attempt, path.is_hurried) = (Some(role), false);
+            if path.health == Health::Idle {
+                path.health = Health::Probing;
+            }
+        });
+    }
+
+    pub(super) fn finish(&mut self, id: PathId, role: Role) {
+        self.update(id, |path| {
+            if role == Role::Widening {
+                return path.is_widened = false;
+            }
+            path.attempt = None;
+            if path.health == Health::Probing {
+                path.health = Health::Idle;
+            }
+        });
+    }
+
+    /// From now on work takes any live path, while a better one is being connected.
+    pub(super) fn stop_waiting(&mut self) {
+        self.expected = None;
     }
 
     /// The probe was answered. Returns whether the path had failed.
@@ -125,16 +167,10 @@ impl Paths {
         })
     }
 
-    pub(crate) fn evict(&mut self, id: PathId) {
-        self.update(id, |path| path.health = Health::Evicted);
-    }
-
     /// Makes every path that is down due, also on an idle link, and starts its back-off afresh.
     pub(crate) fn hurry(&mut self) {
-        for path in &mut self.paths {
-            if let Health::Down { is_hurried, .. } = &mut path.health {
-                (*is_hurried, path.failures) = (true, 0);
-            }
+        for path in self.paths.iter_mut().filter(|it| it.health == Health::Down) {
+            (path.is_hurried, path.failures) = (true, 0);
         }
     }
 
@@ -142,37 +178,26 @@ impl Paths {
     pub(crate) fn interrupt(&mut self, id: PathId, carried: bool) {
         self.update(id, |path| {
             path.forgive_if(carried);
-            if matches!(path.health, Health::Live) {
-                path.health = Health::Unknown;
+            if path.health == Health::Live {
+                path.health = Health::Idle;
             }
         });
     }
 
     /// The handshake, the probe or a transfer failed. Returns whether the path had been live.
-    ///
-    /// A live path gets a second chance at once: the peer may only have dropped the connection,
-    /// and the next handshake will say why.
     pub(crate) fn fail(&mut self, id: PathId, carried: bool, why: Failure, now: Instant) -> bool {
+        self.stop_waiting();
         self.update(id, |path| {
             path.forgive_if(carried);
             path.failure = Some(why);
-            let was_live = matches!(path.health, Health::Live);
+            let was_live = path.health == Health::Live;
             if was_live && !path.was_fruitless {
                 path.was_fruitless = !carried;
-                path.health = Health::Unknown;
+                path.health = Health::Broken;
             } else {
                 path.failures = path.failures.saturating_add(1);
-                let is_hurried = matches!(
-                    path.health,
-                    Health::Down {
-                        is_hurried: true,
-                        ..
-                    }
-                );
-                path.health = Health::Down {
-                    since: now,
-                    is_hurried,
-                };
+                path.is_hurried &= path.health == Health::Down;
+                (path.health, path.failed) = (Health::Down, Some(now));
             }
             was_live
         })
@@ -180,77 +205,116 @@ impl Paths {
 
     /// If every path is down, the latest to fail, with the time and the reason.
     pub(crate) fn outage(&self) -> Option<(Instant, PathId, &Failure)> {
-        let mut paths = self.paths.iter().enumerate();
-        let (since, index) =
-            paths.try_fold(None, |latest, (index, path)| match path.health {
-                Health::Down { since, .. } if path.failures >= self.tries => {
-                    Some(latest.max(Some((since, index))))
-                }
-                _ => None,
-            })??;
-        Some((since, self.id(index), self.paths[index].failure.as_ref()?))
+        let is_out = |path: &Path| path.health == Health::Down && path.failures >= self.tries;
+        if !self.paths.iter().all(is_out) {
+            return None;
+        }
+        let id = self.ids().max_by_key(|&id| self.get(id).failed)?;
+        Some((self.get(id).failed?, id, self.get(id).failure.as_ref()?))
     }
 
     /// Forgets an outage that is too old to trust.
     pub(crate) fn reconsider(&mut self, now: Instant) {
         let outage = self.outage();
         if outage.is_some_and(|(since, ..)| now >= since + OUTAGE_TTL) {
-            for index in 0..self.paths.len() {
+            for id in self.ids() {
                 // An attempt that is still running has its result to come: the peer may be frozen.
-                if !self.paths[index].in_attempt {
-                    self.update(self.id(index), |path| path.health = Health::Unknown);
+                if self.get(id).attempt.is_none() {
+                    self.update(id, |path| path.health = Health::Idle);
                 }
             }
         }
     }
 
+    /// By rail: the remote NICs that work may count on.
     pub(crate) fn usable(&self) -> &[NicSet] {
-        &self.usable
+        self.expected.as_ref().unwrap_or(&self.live)
+    }
+
+    pub(super) fn live(&self) -> &[NicSet] {
+        &self.live
     }
 
     pub(crate) fn is_down(&self, id: PathId) -> bool {
-        self.paths[id.local * self.remotes + id.remote].state() == PathState::Down
+        self.get(id).health == Health::Down
+    }
+
+    pub(super) fn has_failed(&self, id: PathId) -> bool {
+        matches!(self.get(id).health, Health::Broken | Health::Down)
+    }
+
+    /// Whether the path has a connection, or soon can have, and nothing is known against it.
+    pub(super) fn is_at_hand(&self, id: PathId) -> bool {
+        self.get(id).attempt.is_some() && !self.has_failed(id)
+    }
+
+    pub(super) fn can_widen(&self, id: PathId) -> bool {
+        self.get(id).health == Health::Live && !self.get(id).is_widened
+    }
+
+    pub(super) fn count(&self, health: Health) -> usize {
+        self.paths.iter().filter(|it| it.health == health).count()
+    }
+
+    pub(super) fn has_worked(&self) -> bool {
+        self.paths.iter().any(|path| path.has_worked)
+    }
+
+    pub(super) fn has_needed(&self) -> bool {
+        self.paths.iter().any(|it| it.attempt == Some(Role::Needed))
+    }
+
+    pub(super) fn has_extras(&self) -> bool {
+        (self.paths.iter()).any(|it| it.is_widened || it.attempt == Some(Role::Spare))
+    }
+
+    /// Whether the live paths share no NIC, other than an end's only one.
+    pub(super) fn has_disjoint_live_paths(&self) -> bool {
+        let live = || self.ids().filter(|&id| self.get(id).health == Health::Live);
+        live().next().is_some_and(|first| {
+            (self.live.len() == 1 || live().any(|id| id.local != first.local))
+                && (self.remotes == 1 || live().any(|id| id.remote != first.remote))
+        })
     }
 
     /// The state of each path, its latest failure, and its latency if it is live.
     pub(crate) fn statuses(&self) -> impl Iterator<Item = (PathId, PathStatus)> {
-        self.paths.iter().enumerate().map(|(index, path)| {
+        self.ids().zip(&self.paths).map(|(id, path)| {
             let mut status = PathStatus::default();
             status.state = path.state();
             status.reason = path.failure.as_ref().map(Failure::to_string);
             status.latency = (status.state == PathState::Live).then_some(path.latency);
-            (self.id(index), status)
+            (id, status)
         })
     }
 
-    /// Applies `change`, and keeps the metrics and `usable` in step with it.
+    /// Applies `change`, and keeps the metrics and `live` in step with it.
     fn update<T>(&mut self, id: PathId, change: impl FnOnce(&mut Path) -> T) -> T {
         let path = &mut self.paths[id.local * self.remotes + id.remote];
         let result = change(path);
         let reason = path.failure.as_ref().map_or("", |why| why.kind.label());
         path.counted = Some(self.metrics[id.local].count_path(path.state().as_str(), reason));
-        // Work waits for a preferred path's first probe, but not for one that has just failed.
-        let is_usable = matches!(path.health, Health::Live | Health::Unknown);
-        self.usable[id.local].set(id.remote, is_usable && path.failure.is_none());
+        self.live[id.local].set(id.remote, path.health == Health::Live);
         result
     }
 
-    fn id(&self, index: usize) -> PathId {
-        PathId {
-            local: index / self.remotes,
-            remote: index % self.remotes,
-        }
+    fn get(&self, id: PathId) -> &Path {
+        &self.paths[id.local * self.remotes + id.remote]
     }
 }
 
 impl Path {
     fn state(&self) -> PathState {
         match self.health {
+            Health::Idle => PathState::Idle,
+            Health::Probing | Health::Broken => PathState::Probing,
             Health::Live => PathState::Live,
-            Health::Down { .. } => PathState::Down,
-            Health::Unknown if self.in_attempt => PathState::Probing,
-            Health::Unknown | Health::Evicted => PathState::Idle,
+            Health::Down => PathState::Down,
         }
+    }
+
+    fn is_free(&self) -> bool {
+        self.health == Health::Idle && self.attempt.is_none()
     }
 
     fn forgive_if(&mut self, carried: bool) {
@@ -293,7 +357,7 @@ mod tests {
 
     fn fail(paths: &mut Paths, id: PathId, carried: bool, now: Instant) {
         paths.fail(id, carried, silent(), now);
-        paths.finish(id);
+        paths.finish(id, Role::Needed);
     }
 
     /// Fails `id` each time it comes due, and returns the waits in milliseconds.
@@ -301,20 +365,12 @@ mod tests {
         let wait = |_| {
             fail(paths, id, false, now);
             let failed = now;
-            while paths.start_due(true, |_| true, now) != [id] {
+            while paths.due_retries(true, now) != [id] {
                 now += Duration::from_millis(100);
             }
             (now - failed).as_millis()
         };
         (0..10).map(wait).collect()
-    }
-
-    #[test]
-    fn all_paths_start_together_on_first_use() {
-        let (mut paths, now) = (paths(2, 3), Instant::now());
-        assert_eq!(paths.start_due(false, |_| true, now), []);
-        assert_eq!(paths.start_due(true, |_| true, now).len(), 6);
-        assert_eq!(paths.start_due(true, |_| true, now), []);
     }
 
     #[test]
@@ -335,7 +391,7 @@ mod tests {
         fail(&mut paths, SECOND, false, now);
         fail(&mut paths, FIRST, true, now);
         assert_eq!(paths.outage(), None);
-        assert_eq!(paths.start_due(false, |_| true, now), [FIRST]);
+        assert_eq!(paths.due_retries(false, now), [FIRST]);
         fail(&mut paths, FIRST, false, now);
         assert_eq!(paths.outage(), Some((now, SECOND, &silent())));
     }
@@ -358,7 +414,7 @@ mod tests {
         assert!(paths.outage().is_some());
 
         let later = now + OUTAGE_TTL;
-        assert_eq!(paths.start_due(false, |_| true, later), []);
+        assert_eq!(paths.due_retries(false, later), []);
         paths.reconsider(later);
         assert_eq!(paths.outage(), None);
     }

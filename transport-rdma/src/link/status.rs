@@ -11,6 +11,7 @@ use super::LinkState;
 use crate::{
     failure::{Failure, FailureKind},
     nic_set::PathId,
+    silence::Doubt,
     worker::Command,
 };
 
@@ -30,6 +31,24 @@ impl LinkState {
     pub(crate) fn note_carried(&self, id: PathId, bytes: u64) {
         self.carried[id.local][id.remote].fetch_add(bytes, Ordering::Relaxed);
         self.node.nics[id.local].note_carried(bytes);
+    }
+
+    pub(crate) fn note_eviction(&self, id: PathId) {
+        self.node.nics[id.local].metrics.record_eviction();
+    }
+
+    /// Has the queue pairs that are not at work show whether the peer's NICs answer.
+    pub(crate) fn probe(&self) {
+        self.node.tell_workers(|| Command::Probe(self.id));
+    }
+
+    /// Whether to give up a queue pair that is in `doubt`, and was last `heard` then.
+    pub(crate) fn is_dead(&self, heard: Instant, doubt: &mut Doubt, now: Instant) -> bool {
+        self.schedule.lock().silence.is_dead(heard, doubt, now)
+    }
+
+    pub(crate) fn note_answer(&self, now: Instant) {
+        self.schedule.lock().silence.note_answer(now);
     }
 
     /// The fault to play on a path, or why the path must not be used at all.
@@ -89,7 +108,7 @@ impl LinkState {
                 .metrics
                 .record_failure(kind.label());
             // Paths seldom fail alone. Work must not find the others out one deadline at a time.
-            self.node.tell_workers(|| Command::Probe(self.id));
+            self.probe();
         } else if is_news {
             tracing::info!(peer, path, reason, "an RDMA path is down");
         } else {

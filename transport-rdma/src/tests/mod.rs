@@ -4,7 +4,9 @@ mod devices;
 mod faults;
 mod handshake;
 mod memory;
+mod pauses;
 mod rails;
+mod scale;
 mod simulation;
 mod slicing;
 #[path = "../../tests/support/mod.rs"]
@@ -13,7 +15,7 @@ mod support;
 use std::{sync::Arc, time::Duration};
 
 use te_testkit::{TIMEOUT, eventually_async};
-use transport_core::{Access, Buffer, Identity, Link, Request, conformance::Side};
+use transport_core::{Access, Buffer, Identity, Link, PathState, Request, conformance::Side};
 
 use self::support::Peer;
 use crate::{
@@ -96,6 +98,15 @@ impl Cluster {
         self.fabric.set("a0", "b0", condition);
         self.fabric.set("a1", "b1", condition);
     }
+}
+
+/// Connects every path of the only link of `node`, and waits until `live` of them answer.
+async fn survey(node: &Peer, link: &dyn Link, live: usize) {
+    link.transfer(Vec::new()).await;
+    eventually_async(TIMEOUT, async || {
+        rails::count(node, PathState::Live) == live
+    })
+    .await;
 }
 
 /// For tests that wait for a silent path to be noticed.

@@ -11,7 +11,7 @@ use transport_core::{
 use super::{
     Cluster, MIB, peer, short_path_timeout,
     support::{Peer, assert_holds, fill, only},
-    transport,
+    survey, transport,
 };
 use crate::{
     RdmaConfig,
@@ -102,6 +102,7 @@ async fn other_nics_carry_data_only_while_no_preferred_path_lives() {
         inject(&a, faults);
         let counts = || [PathState::Down, PathState::Live].map(|state| count(&a, state));
         let settled = async || {
+            link.transfer(Vec::new()).await;
             write(2).await;
             counts() == [down, 4 - down]
         };
@@ -283,7 +284,7 @@ async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
         a.link_to(&stuck),
     );
     a.round_trip(&*link, 1, &offered).await;
-    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == 8).await;
+    survey(&a, &*link, 8).await;
     (0..8).for_each(|nic| fabric.set("a0", &format!("b{nic}"), Condition::Silent));
     let _hanging = a.start(&*link, Operation::Write, 2, &offered).await;
     eventually_async(TIMEOUT, async || fabric.lingering_writes() >= 1024).await;
@@ -299,13 +300,13 @@ async fn a_stuck_peer_leaves_completion_credit_for_the_others() {
 async fn one_failure_has_the_idle_paths_probed_together() {
     let fabric = Fabric::default();
     let config = RdmaConfig {
-        timeout: Duration::from_secs(11),
+        path_timeout: Duration::from_secs(1),
         ..RdmaConfig::default()
     };
     let [a, b] = [("a", 1), ("b", 12)].map(|(n, nics)| peer(&fabric, n, nics, config.clone()));
     let (offered, link) = (b.buffer(0, 64, Access::ReadWrite).await, a.link_to(&b));
     a.round_trip(&*link, 1, &offered).await;
-    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == 12).await;
+    survey(&a, &*link, 12).await;
     (0..12).for_each(|nic| fabric.set("a0", &format!("b{nic}"), Condition::Silent));
     // One path after another would take 12 s.
     let read = only(a.start(&*link, Operation::Read, 2, &offered).await).await;

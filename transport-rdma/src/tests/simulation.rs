@@ -4,10 +4,10 @@
 use std::{env, time::Duration};
 
 use fastrand::Rng;
-use te_testkit::{TIMEOUT, assert_pattern, eventually_async};
-use transport_core::{Access, Operation, PathState, Request};
+use te_testkit::{TIMEOUT, assert_pattern};
+use transport_core::{Access, Operation, Request};
 
-use super::{MIB, peer, rails::count, support::assert_holds};
+use super::{MIB, peer, support::assert_holds, survey};
 use crate::{
     RdmaConfig,
     device::sim::{Condition, Fabric},
@@ -104,7 +104,7 @@ async fn without_faults_the_rails_are_within_five_percent_of_even() {
         assert_holds(&outcomes.remove(0).into_result().unwrap(), 1);
     };
     read(small).await;
-    eventually_async(TIMEOUT, async || count(&a, PathState::Live) == NICS * NICS).await;
+    survey(&a, &*link, NICS * NICS).await;
 
     // The wire must set the pace, and not which threads this machine happens to run.
     fabric.keep_in_step(&(0..NICS).map(|nic| format!("a{nic}")).collect::<Vec<_>>());

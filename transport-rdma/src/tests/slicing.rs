@@ -18,7 +18,7 @@ use crate::{
     RdmaConfig,
     device::sim::Fabric,
     link::Backlog,
-    nic_set::NicSet,
+    nic_set::{NicSet, PathId},
     plan::{CHAIN_SLICES, Targets, Work},
     registry::Registry,
 };
@@ -96,6 +96,7 @@ proptest! {
         requests in vec(vec((0..PIECE / 2, 0..1500u64, 0..PIECE / 2), 1..4), 1..8),
         chunk_bytes in 50..2000u64,
         slice_bytes in 1..400usize,
+        max_gather in 1..5usize,
     ) {
         let (peer, now) = (peer_with(&layout), Instant::now());
         let buffer = Buffer::allocate(PIECE * requests.len(), Access::ReadWrite).unwrap();
@@ -124,20 +125,26 @@ proptest! {
         backlog.push(work);
 
         let (mut chain, mut moved) = (Vec::new(), vec![Vec::new(); requests.len()]);
+        let mut encoded = Vec::new();
         let chunks = registry.buffers();
         while let Some((job, _)) = backlog.take(0, NicSet::ALL, &mut chain) {
             prop_assert!((1..=CHAIN_SLICES).contains(&chain.len()));
-            for slice in &chain {
-                prop_assert!((1..=slice_bytes).contains(&slice.len));
-                let posted = job.work_request(slice, 0, 0);
-                let bytes = (posted.local_addr..).zip(posted.remote_addr..);
-                for (local, remote) in bytes.take(posted.len as usize) {
-                    prop_assert_eq!(key_at(&chunks, local), Some(posted.local_key));
-                    prop_assert_eq!(key_at(&peer.buffers, remote), Some(posted.remote_key));
-                    moved[slice.request].push((local, remote));
+            job.encode(&chain, PathId { local: 0, remote: 0 }, slice_bytes, max_gather, &mut encoded);
+            for ranges in encoded.chunk_by(|_, next| next.continues) {
+                let len = ranges.iter().map(|range| range.len as usize).sum();
+                prop_assert!((1..=slice_bytes).contains(&len) && ranges.len() <= max_gather);
+                // A NIC knows only the first range's remote address and key.
+                let mut remotes = ranges[0].remote_addr..;
+                for range in ranges {
+                    let locals = (range.local_addr..).take(range.len as usize);
+                    for (local, remote) in locals.zip(&mut remotes) {
+                        prop_assert_eq!(key_at(&chunks, local), Some(range.local_key));
+                        prop_assert_eq!(key_at(&peer.buffers, remote), Some(ranges[0].remote_key));
+                        moved[(local - base) as usize / PIECE].push((local, remote));
+                    }
                 }
-                job.batch.landed(slice.request, slice.len);
             }
+            chain.iter().for_each(|slice| job.batch.landed(slice.request, slice.len));
         }
         drop(backlog);
         for ((outcome, expected), moved) in future.wait().iter().zip(expected).zip(moved) {

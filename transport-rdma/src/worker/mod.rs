@@ -17,7 +17,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use tokio_util::task::task_tracker::TaskTrackerToken;
 use transport_core::Topology;
 
 use self::rail::Rail;
@@ -26,11 +25,10 @@ use crate::{
     cache::{EndpointCache, SieveHand},
     device::{Completion, CompletionQueue, WorkRequest},
     drain::{Drain, LaneReturn},
-    endpoint::Endpoint,
-    lane::{Cause, Lane, LaneId, Progress},
+    lane::{Cause, Connected, Landed, Lane, LaneId, Progress, Role},
     link::{LinkId, LinkState},
-    nic_set::PathId,
     plan::{CHAIN_SLICES, Slice},
+    silence::Timeouts,
 };
 
 /// Longer than a chain takes on a fast network, so that a busy worker never sleeps.
@@ -51,9 +49,7 @@ pub(crate) enum Command {
     /// Probe a connection, use it until it cannot go on, and then send it back.
     Attach {
         link: Arc<LinkState>,
-        path: PathId,
-        endpoint: Endpoint,
-        claim: TaskTrackerToken,
+        connected: Connected,
         back: LaneReturn,
     },
     /// The link has work.
@@ -62,6 +58,8 @@ pub(crate) enum Command {
     Detach(LinkId),
     /// Probe the link's paths that are not at work.
     Probe(LinkId),
+    /// Close the link's extra connections, once they have drained.
+    Shed(LinkId),
     /// A port or the injected faults have changed.
     Review,
     /// The endpoint cache is overbooked.
@@ -86,7 +84,8 @@ impl WorkerHandle {
             queue: queue.clone(),
             inbox,
             is_parking: is_parking.clone(),
-            path_timeout: config.path_timeout.min(config.timeout),
+            doubt_after: Timeouts::new(config).doubt,
+            slice_bytes: config.slice_bytes,
             // Any request may fail and so report, also after its lane has stopped.
             credit: (queue_depth / 2).max(CHAIN_SLICES),
             rails: HashMap::new(),
@@ -146,7 +145,8 @@ struct Worker {
     queue: Arc<dyn CompletionQueue>,
     inbox: mpsc::Receiver<Command>,
     is_parking: Arc<AtomicBool>,
-    path_timeout: Duration,
+    doubt_after: Duration,
+    slice_bytes: usize,
     /// How many more work requests the completion queue has room for.
     credit: usize,
     rails: HashMap<LinkId, Rail>,
@@ -174,17 +174,16 @@ impl Worker {
                 match command {
                     Command::Attach {
                         link,
-                        path,
-                        endpoint,
-                        claim,
+                        connected,
                         back,
                     } => {
                         let id = self.last_lane.advance();
-                        self.attach(link, Lane::new(id, path, endpoint, claim, now), back);
+                        self.attach(link, Lane::new(id, connected, now), back);
                     }
                     Command::Feed(link) => self.mark_ready(link),
                     Command::Detach(link) => self.detach(link),
                     Command::Probe(link) => self.probe(link),
+                    Command::Shed(link) => self.shed(link),
                     Command::Review => self.review(),
                     Command::MakeRoom => {}
                     Command::Stop => return,
@@ -262,7 +261,6 @@ impl Worker {
         }
     }
 
-    /// A victim that has work posted is retired when that has completed.
     fn make_room(&mut self) {
         while self.cache.is_overbooked()
             && let Some(id) = self.sieve.victim(&self.owners, |id, link| {
@@ -270,12 +268,28 @@ impl Worker {
                 rail.lane(id).is_spared()
             })
         {
-            let rail = self.rails.get_mut(&self.owners[&id]);
-            let lane = rail.expect("a lane has a rail").lane(id);
-            lane.give_up_claim();
-            if lane.has_drained() {
-                self.retire(id, Cause::Evicted);
-            }
+            let rail = &self.rails[&self.owners[&id]];
+            rail.link
+                .note_eviction(rail.lanes[rail.position(id)].0.path);
+            self.evict(id);
+        }
+    }
+
+    fn shed(&mut self, link: LinkId) {
+        let lanes = self.rails.get(&link).into_iter().flat_map(Rail::lanes);
+        let extras = lanes.filter(|lane| lane.role != Role::Needed);
+        for id in extras.map(|lane| lane.id).collect::<Vec<_>>() {
+            self.evict(id);
+        }
+    }
+
+    /// A lane that has work posted is retired when that has completed.
+    fn evict(&mut self, id: LaneId) {
+        let rail = self.rails.get_mut(&self.owners[&id]);
+        let lane = rail.expect("a lane has a rail").lane(id);
+        lane.give_up_claim();
+        if lane.has_drained() {
+            self.retire(id, Cause::Evicted);
         }
     }
 
@@ -314,9 +328,15 @@ impl Worker {
             let lane = rail.lane(id);
             let progress = lane.complete(completion, now);
             let (path, has_drained) = (lane.path, lane.has_drained());
+            let proves_path = lane.role != Role::Widening && lane.is_proven();
             match &progress {
-                Ok(Progress::Proven(latency)) => rail.link.prove(path, *latency),
-                Ok(Progress::Landed { slices, bytes, .. }) => {
+                Ok(Progress::Probed(latency)) => {
+                    rail.link.note_answer(now);
+                    if proves_path {
+                        rail.link.prove(path, *latency);
+                    }
+                }
+                Ok(Progress::Landed(Landed { slices, bytes, .. })) => {
                     self.credit += slices;
                     rail.landed = Some(now);
                     rail.link.note_carried(path, *bytes);
@@ -327,8 +347,8 @@ impl Worker {
                 Err(cause) => self.retire(id, cause),
                 Ok(_) if has_drained => self.retire(id, Cause::Evicted),
                 // Only now may the batch end, so that its caller finds its bytes counted.
-                Ok(Progress::Landed { job, .. }) => drop(job),
-                Ok(Progress::Proven(_)) => {}
+                Ok(Progress::Landed(Landed { job, .. })) => drop(job),
+                Ok(Progress::Probed(_)) => {}
             }
             self.mark_ready(link);
         }
@@ -338,8 +358,18 @@ impl Worker {
 
     fn check_deadlines(&mut self, now: Instant) {
         self.drain.expire(now);
-        let check = |lane: &Lane| Some((lane.id, lane.check(self.path_timeout, now).err()?));
-        for (id, cause) in self.lanes().filter_map(check).collect::<Vec<_>>() {
+        let mut ended = Vec::new();
+        for rail in self.rails.values_mut() {
+            let link = &rail.link;
+            for (lane, _) in &mut rail.lanes {
+                if lane.raise_doubts(self.doubt_after, now) {
+                    link.probe();
+                }
+                let checked = lane.check(|heard, doubt| link.is_dead(heard, doubt, now), now);
+                ended.extend(checked.err().map(|cause| (lane.id, cause)));
+            }
+        }
+        for (id, cause) in ended {
             self.retire(id, cause);
         }
     }
@@ -380,8 +410,14 @@ impl Worker {
         {
             self.credit -= self.chain.len();
             let lane = rail.next_lane(remotes);
-            lane.post(job, &self.chain, &mut self.requests, Instant::now())
-                .map_err(|cause| (lane.id, cause))?;
+            lane.post(
+                job,
+                &self.chain,
+                self.slice_bytes,
+                &mut self.requests,
+                Instant::now(),
+            )
+            .map_err(|cause| (lane.id, cause))?;
         }
         Ok(())
     }

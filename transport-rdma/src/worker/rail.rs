@@ -47,17 +47,18 @@ impl Rail {
 
     /// The remote NICs whose lanes can take a chain.
     pub(super) fn open_remotes(&self) -> NicSet {
-        let open = self.lanes().filter(|lane| lane.has_room());
+        let open = self.lanes().filter(|lane| lane.opening().is_some());
         open.map(|lane| lane.path.remote).collect()
     }
 
-    /// The emptiest lane to one of `remotes`, of which at least one must be open.
+    /// The lane with the emptiest queue pair to one of `remotes`, of which at least one must be open.
     pub(super) fn next_lane(&mut self, remotes: NicSet) -> &mut Lane {
         let (count, lane) = (self.lanes.len(), |position: usize| &self.lanes[position].0);
-        let emptiest = (self.next..self.next + count)
+        let (emptiest, _) = (self.next..self.next + count)
             .map(|position| position % count)
-            .filter(|&at| lane(at).has_room() && remotes.contains(lane(at).path.remote))
-            .min_by_key(|&at| lane(at).depth())
+            .filter(|&at| remotes.contains(lane(at).path.remote))
+            .filter_map(|at| Some((at, lane(at).opening()?)))
+            .min_by_key(|&(_, bytes)| bytes)
             .expect("a lane is open");
         self.next = emptiest + 1;
         &mut self.lanes[emptiest].0

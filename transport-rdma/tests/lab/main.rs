@@ -4,6 +4,7 @@ mod cables;
 mod metrics;
 mod pods;
 mod processes;
+mod queues;
 #[path = "../support/mod.rs"]
 #[expect(dead_code, reason = "shared with the tests on the simulated fabric")]
 mod support;

@@ -140,6 +140,7 @@ impl Device for VerbsDevice {
         Limits {
             max_region_bytes: self.domain.attributes.max_mr_size,
             max_completions: self.domain.attributes.max_cqe.unsigned_abs() as usize,
+            max_queue_pairs: self.domain.attributes.max_qp.unsigned_abs() as usize,
         }
     }
 

@@ -14,16 +14,17 @@ use super::{
     completion_queue::VerbsCompletionQueue,
     ffi::{self, check, created, ibv_qp_attr_mask as Mask, ibv_qp_state as state, released},
 };
-use crate::device::{QueuePair, Route, WorkRequest};
+use crate::{
+    device::{MAX_GATHER, QueuePair, Route, WorkRequest},
+    silence::Timeouts,
+};
 
 /// Reads outstanding in each direction. Mooncake assumes this many without asking.
 const READS_IN_FLIGHT: c_int = 16;
 /// Soft-RoCE answers all its reads before it looks at any answer. On a slow CPU, more than these
-/// outlast [`ACK_TIMEOUT`], and are sent twice.
+/// can outlast the wait for an acknowledgement, and are sent twice.
 const SOFT_READS_IN_FLIGHT: c_int = 4;
 const SOFT_ROCE_VENDOR: u32 = 0xff_ffff;
-/// A packet is sent again after 4.096 µs × 2^14, about 67 ms.
-const ACK_TIMEOUT: u8 = 14;
 const HOP_LIMIT: u8 = 16;
 
 type PostSend = unsafe extern "C" fn(
@@ -35,12 +36,14 @@ type PostSend = unsafe extern "C" fn(
 pub(super) struct VerbsQueuePair {
     raw: NonNull<ffi::ibv_qp>,
     post_send: PostSend,
-    /// Reused by every `post`, so that posting does not allocate.
-    scratch: Vec<(ffi::ibv_send_wr, ffi::ibv_sge)>,
+    max_gather: usize,
+    /// Both are reused by every `post`, so that posting does not allocate.
+    requests: Vec<ffi::ibv_send_wr>,
+    ranges: Vec<ffi::ibv_sge>,
     queue: Arc<VerbsCompletionQueue>,
 }
 
-// SAFETY: see the parent module's header. The pointers in `scratch` are used only within `post`.
+// SAFETY: see the parent module's header. The pointers in `requests` are used only within `post`.
 unsafe impl Send for VerbsQueuePair {}
 // SAFETY: as above.
 unsafe impl Sync for VerbsQueuePair {}
@@ -49,6 +52,8 @@ impl VerbsQueuePair {
     pub(super) fn new(queue: Arc<VerbsCompletionQueue>, depth: usize) -> io::Result<Self> {
         let post_send = queue.domain.context.ops().post_send;
         let post_send = post_send.expect("every provider can send");
+        let device = &queue.domain.attributes;
+        let max_gather = (device.max_sge.min(device.max_sge_rd)).clamp(1, MAX_GATHER as c_int);
         // The call takes a prefix of this type. Older releases read that prefix's padding as
         // `comp_mask`, so it must be zero.
         let mut attributes = ffi::ibv_qp_init_attr_ex {
@@ -57,7 +62,7 @@ impl VerbsQueuePair {
             cap: ffi::ibv_qp_cap {
                 max_send_wr: u32::try_from(depth).map_err(io::Error::other)?,
                 max_recv_wr: 1,
-                max_send_sge: 1,
+                max_send_sge: max_gather as u32,
                 max_recv_sge: 1,
                 max_inline_data: 0,
             },
@@ -71,7 +76,9 @@ impl VerbsQueuePair {
         Ok(Self {
             raw,
             post_send,
-            scratch: Vec::new(),
+            max_gather: max_gather as usize,
+            requests: Vec::new(),
+            ranges: Vec::new(),
             queue,
         })
     }
@@ -102,13 +109,15 @@ impl VerbsQueuePair {
             max_dest_rd_atomic: READS_IN_FLIGHT.min(device.max_qp_rd_atom) as u8,
             max_rd_atomic: reads.min(device.max_qp_init_rd_atom) as u8,
             min_rnr_timer: 12,
-            timeout: ACK_TIMEOUT,
+            timeout: Timeouts::new(config).ack_exponent,
             retry_cnt: config.retry_count,
             ah_attr: ffi::ibv_ah_attr {
                 grh: ffi::ibv_global_route {
                     dgid: ffi::ibv_gid {
                         raw: route.peer_gid.0,
                     },
+                    // The kernel then derives the UDP port from the two queue pair numbers, so
+                    // each queue pair may take its own way through a bond or ECMP.
                     flow_label: 0,
                     sgid_index: route.gid_index,
                     hop_limit: HOP_LIMIT,
@@ -129,6 +138,10 @@ impl QueuePair for VerbsQueuePair {
     fn number(&self) -> u32 {
         // SAFETY: the queue pair is live, and its number never changes.
         unsafe { (*self.raw.as_ptr()).qp_num }
+    }
+
+    fn max_gather(&self) -> usize {
+        self.max_gather
     }
 
     fn connect(&mut self, route: &Route) -> io::Result<()> {
@@ -172,24 +185,34 @@ impl QueuePair for VerbsQueuePair {
     }
 
     unsafe fn post(&mut self, first_id: u64, chain: &[WorkRequest]) -> io::Result<()> {
-        self.scratch.clear();
-        self.scratch
-            .extend(chain.iter().zip(first_id..).map(encode));
-        let Some((last, _)) = self.scratch.last_mut() else {
+        self.requests.clear();
+        self.ranges.clear();
+        for (request, id) in chain.iter().zip(first_id..) {
+            let (encoded, local) = encode(request, id);
+            match self.requests.last_mut() {
+                Some(last) if request.continues => {
+                    (last.wr_id, last.num_sge) = (id, last.num_sge + encoded.num_sge);
+                }
+                _ => self.requests.push(encoded),
+            }
+            self.ranges.extend((encoded.num_sge > 0).then_some(local));
+        }
+        let Some(last) = self.requests.last_mut() else {
             return Ok(());
         };
         last.send_flags = ffi::ibv_send_flags::IBV_SEND_SIGNALED.0;
 
-        let (entries, mut head) = (self.scratch.as_mut_ptr(), ptr::null_mut());
-        let mut rejected = ptr::null_mut();
-        // SAFETY: every link points into `scratch`, which stays put until the provider has copied
-        // the chain. The caller answers for the memory that the requests name.
+        let (requests, mut head) = (self.requests.as_mut_ptr(), ptr::null_mut());
+        let (mut ranges, mut rejected) = (self.ranges.as_mut_ptr_range().end, ptr::null_mut());
+        // SAFETY: the requests' counts add up to the length of `ranges`, so every link points into
+        // one of the two lists. They stay put until the provider has copied the chain. The caller
+        // answers for the memory that the requests name.
         check("ibv_post_send", unsafe {
-            for index in (0..chain.len()).rev() {
-                let entry = entries.add(index);
-                (*entry).0.sg_list = &raw mut (*entry).1;
-                (*entry).0.next = head;
-                head = &raw mut (*entry).0;
+            for index in (0..self.requests.len()).rev() {
+                let request = requests.add(index);
+                ranges = ranges.sub((*request).num_sge as usize);
+                ((*request).sg_list, (*request).next) = (ranges, head);
+                head = request;
             }
             (self.post_send)(self.raw.as_ptr(), head, &raw mut rejected)
         })
@@ -211,7 +234,7 @@ impl fmt::Debug for VerbsQueuePair {
     }
 }
 
-fn encode((request, wr_id): (&WorkRequest, u64)) -> (ffi::ibv_send_wr, ffi::ibv_sge) {
+fn encode(request: &WorkRequest, wr_id: u64) -> (ffi::ibv_send_wr, ffi::ibv_sge) {
     let mut encoded = ffi::ibv_send_wr {
         wr_id,
         // Some NICs read an empty scatter entry as 2 GiB.
