@@ -10,7 +10,8 @@ use std::{
 };
 
 use store_client::{Client, RemoveOptions};
-use tokio::task::block_in_place;
+use te_testkit::eventually_async;
+use tokio::task::{block_in_place, spawn_blocking};
 
 use super::*;
 
@@ -37,6 +38,38 @@ async fn no_object_on_disk_is_lost_and_no_get_waits_long() {
     let (memory, disk) = (bytes / 4, 2 * bytes);
     let flags = format!("--capacity={memory} --disk-dir=DISK --disk-capacity={disk}");
     replace_under_load(&Store::start(&flags).await).await;
+}
+
+/// The master confirms a put with the next, so the old node always has one that is only prepared.
+#[tokio::test(flavor = "multi_thread")]
+async fn puts_around_the_switch_are_known_to_a_later_master() {
+    let (port, folder) = (Port::reserve(), TempDir::new().unwrap());
+    let (path, number) = (folder.path().display(), port.number());
+    let master_line = format!("XDG_STATE_HOME={path} master --port={number} --metrics_port=0");
+    let (mut master, address) = serve(&master_line);
+    let node = format!("node --master={address} --capacity=64MiB");
+    let (_old, client) = (serve(&node), connect(&address, "tcp").await);
+
+    let successor = spawn_blocking(move || serve(&format!("{node} --take-over")));
+    let mut keys = Vec::new();
+    while !successor.is_finished() {
+        let key = keys.len().to_string();
+        let value = Buffer::allocate(64, Access::Local).unwrap();
+        client.put(&key, value).await.result.unwrap();
+        keys.push(key);
+    }
+    let _new = successor.await.unwrap();
+
+    master.kill();
+    let _master = serve(&master_line);
+    let has_all = async || {
+        client
+            .batch_exists(&keys)
+            .await
+            .iter()
+            .all(|it| matches!(it, Ok(true)))
+    };
+    eventually_async(TIMEOUT, has_all).await;
 }
 
 async fn replace_under_load(store: &Store) {
