@@ -42,8 +42,8 @@ impl Nixl {
         let settings = SETTINGS.map(|(name, value)| format!("{name}={value}"));
         format!(
             "NIXL is {WHEEL} with {}. One thread polls and reposts its {THREADS} prepared \
-             requests, and only its target has a progress thread. Its bytes are checked, and \
-             loopback must have carried them all.",
+             requests, and only its target has a progress thread. Each process has half the cores. \
+             Its bytes are checked, and loopback must have carried them all.",
             settings.join(" ")
         )
     }

@@ -8,6 +8,7 @@ Python only posts prepared requests and polls them: all work on a block is insid
 
 import mmap
 import multiprocessing
+import os
 import sys
 import time
 from collections import deque
@@ -52,9 +53,16 @@ class Side:
         return bool(numpy.array_equal(self.words[:count], numpy.arange(count)))
 
 
+def take_half_of_the_cores(half: int) -> None:
+    """Both sides spin, and are several times slower while the kernel leaves them on one core."""
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, cores[half::2] or cores)
+
+
 def serve(work: Work, size: int, pipe: Connection, other_end: Connection) -> None:
     # So that the pipe closes, and this process ends, when the initiator does.
     other_end.close()
+    take_half_of_the_cores(0)
     target = Side("target", size, is_source=work.is_read, has_progress_thread=True)
     pipe.send((target.agent.get_agent_metadata(), target.base))
     pipe.recv()
@@ -99,6 +107,7 @@ def main(work: Work, target_bytes: int, seconds: float) -> None:
     pipe, far_end = context.Pipe()
     context.Process(target=serve, args=(work, target_bytes, far_end, pipe), daemon=True).start()
     far_end.close()
+    take_half_of_the_cores(1)
     # Polling makes the progress here, and a thread for that would only contend with it.
     initiator = Side("initiator", work.span, is_source=not work.is_read, has_progress_thread=False)
     metadata, target_base = pipe.recv()
