@@ -4,6 +4,8 @@
 
 #[path = "cli/kvferry.rs"]
 mod kvferry;
+#[path = "lab/memory.rs"]
+mod memory;
 
 use kvferry::{across_every_gpu, command, report, serve, shares};
 use te_testkit::{gpu, lab};

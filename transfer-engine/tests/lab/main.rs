@@ -6,6 +6,8 @@
 mod chunks;
 #[path = "../common/mod.rs"]
 mod common;
+#[allow(unsafe_code)]
+mod numa;
 mod rails;
 mod resets;
 

@@ -93,7 +93,10 @@ fn qemu(kernel: &Path, options: &Options) -> Command {
     qemu.arg("-kernel")
         .arg(kernel.join("vmlinuz"))
         .args(["-initrd", "initramfs"]);
-    qemu.args(["-append", "console=ttyS0 quiet panic=-1 mitigations=off"]);
+    qemu.args([
+        "-append",
+        "console=ttyS0 quiet panic=-1 mitigations=off numa=fake=2",
+    ]);
     qemu.args([
         "-virtfs",
         "local,mount_tag=host,path=/,readonly=on,multidevs=remap,security_model=none",

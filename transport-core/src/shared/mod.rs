@@ -2,22 +2,24 @@
 //!
 //! Only heritable memory can be written by a second process: the one that its owner gives it to.
 
+mod mapping;
+
 use std::{
-    ffi::c_void,
     fs, io,
     num::NonZero,
     os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd},
-    ptr,
     sync::{Arc, Once},
     thread,
 };
 
 use rustix::{
     fs::{MemfdFlags, Mode, SealFlags, fchmod, fcntl_add_seals, fcntl_get_seals, fstat, fstatfs},
-    mm::{self, Advice, MapFlags, ProtFlags},
+    mm::{self, Advice, ProtFlags},
     process::{Resource, geteuid, getrlimit},
 };
 
+pub(crate) use self::mapping::Mapping;
+use self::mapping::{pointer, reserved_pages};
 use crate::{
     Access, HugePageSize, Memory, Region,
     pages::{HUGE_PAGE_LEN, Trial, padded},
@@ -84,9 +86,9 @@ impl SharedMemory {
     }
 
     fn new(file: OwnedFd, writable_file: Option<OwnedFd>, mapping: Mapping) -> Self {
-        let transparent_pages = match mapping.reserved_pages {
+        let transparent_pages = match mapping.reserved_pages() {
             Some(_) => 0,
-            None => mapping.len / HUGE_PAGE_LEN,
+            None => mapping.len() / HUGE_PAGE_LEN,
         };
         Self {
             file,
@@ -104,7 +106,7 @@ impl SharedMemory {
     }
 
     pub(crate) fn addr(&self) -> usize {
-        self.mapping.addr
+        self.mapping.addr()
     }
 
     pub(crate) fn mapping(&self) -> Arc<Mapping> {
@@ -134,7 +136,7 @@ impl SharedMemory {
     }
 
     fn collapse(&self, index: usize) -> io::Result<()> {
-        let page = pointer(self.mapping.addr + index * HUGE_PAGE_LEN);
+        let page = pointer(self.mapping.addr() + index * HUGE_PAGE_LEN);
         // SAFETY: the range is inside the mapping, and neither advice changes a byte.
         let status = unsafe {
             // The kernel collapses no range that is wholly empty, and takes the node of what is there.
@@ -148,7 +150,7 @@ impl SharedMemory {
 
     /// Takes every page now. A reserved one that a cgroup denied later would end the process.
     pub(crate) fn populate(&self) -> io::Result<()> {
-        let Mapping { addr, len, .. } = *self.mapping;
+        let (addr, len) = (self.mapping.addr(), self.mapping.len());
         let threads = thread::available_parallelism().map_or(1, NonZero::get);
         let share = len.div_ceil(threads.min(MAX_POPULATING_THREADS));
         let share = share.next_multiple_of(self.mapping.page_len());
@@ -201,12 +203,6 @@ fn check_cannot_fault(file: BorrowedFd<'_>, len: usize) -> io::Result<()> {
     Ok(())
 }
 
-fn reserved_pages(file: BorrowedFd<'_>) -> io::Result<Option<HugePageSize>> {
-    let system = fstatfs(file)?;
-    let is_reserved = system.f_type as u32 == libc::HUGETLBFS_MAGIC as u32;
-    Ok(HugePageSize::from_bytes(system.f_bsize as u64).filter(|_| is_reserved))
-}
-
 /// Past it, the kernel answers with a signal where private memory gets an error.
 fn check_file_limit(len: usize) -> io::Result<()> {
     match getrlimit(Resource::Fsize).current {
@@ -233,116 +229,14 @@ pub fn map_shared(file: BorrowedFd<'_>, len: usize) -> io::Result<Region> {
     check_cannot_fault(file, len)?;
     let mapping = Mapping::new(file, len, ProtFlags::READ, 0)?;
     // SAFETY: the range is the mapping, and the advice only keeps it out of core dumps.
-    let _ = unsafe { mm::madvise(pointer(mapping.addr), mapping.len, Advice::LinuxDontDump) };
+    let _ = unsafe {
+        mm::madvise(
+            pointer(mapping.addr()),
+            mapping.len(),
+            Advice::LinuxDontDump,
+        )
+    };
     Ok(Region::new(Memory::view(mapping, len), Access::Local))
-}
-
-/// A file, mapped where its huge pages can be mapped whole. A forked child does not get it.
-#[derive(Debug)]
-pub(crate) struct Mapping {
-    addr: usize,
-    len: usize,
-    reserved_pages: Option<HugePageSize>,
-    /// The addresses that were set aside for it, with any room to align it.
-    outer_addr: usize,
-    outer_len: usize,
-}
-
-impl Mapping {
-    /// All of `file`, for its owner.
-    fn writable(file: BorrowedFd<'_>, hint: usize) -> io::Result<Self> {
-        let len = fstat(file)?.st_size as usize;
-        let mapping = Self::new(file, len, ProtFlags::READ | ProtFlags::WRITE, hint)?;
-        // Before `MADV_COLLAPSE` there was only this, which counts where `shmem_enabled` is `advise`.
-        // SAFETY: the range is the mapping, and the advice changes no byte.
-        let _ = unsafe { mm::madvise(pointer(mapping.addr), len, Advice::LinuxHugepage) };
-        Ok(mapping)
-    }
-
-    /// It lies at `hint` if that is aligned and free.
-    fn new(file: BorrowedFd<'_>, len: usize, access: ProtFlags, hint: usize) -> io::Result<Self> {
-        let mapping = match reserved_pages(file)? {
-            Some(size) => Self::of_reserved_pages(file, len, access, hint, size)?,
-            None => Self::aligned(file, len, access, hint)?,
-        };
-        // SAFETY: the range is the mapping, of which nothing else knows.
-        unsafe { mm::madvise(pointer(mapping.addr), mapping.len, Advice::LinuxDontFork) }?;
-        Ok(mapping)
-    }
-
-    fn aligned(
-        file: BorrowedFd<'_>,
-        len: usize,
-        access: ProtFlags,
-        hint: usize,
-    ) -> io::Result<Self> {
-        let outer_len = len.saturating_add(HUGE_PAGE_LEN);
-        let (hint, none) = (pointer(hint), ProtFlags::empty());
-        // SAFETY: without `MAP_FIXED`, the call replaces no mapping.
-        let outer = unsafe { mm::mmap_anonymous(hint, outer_len, none, MapFlags::PRIVATE) }?;
-        let outer_addr = outer.expose_provenance();
-        let mapping = Self {
-            addr: outer_addr.next_multiple_of(HUGE_PAGE_LEN),
-            len,
-            reserved_pages: None,
-            outer_addr,
-            outer_len,
-        };
-        let (start, flags) = (pointer(mapping.addr), MapFlags::SHARED | MapFlags::FIXED);
-        // SAFETY: the range is inside the outer one, of which nothing else knows.
-        unsafe { mm::mmap(start, len, access, flags, file, 0) }?;
-        Ok(mapping)
-    }
-
-    /// The kernel aligns these itself, and fails the call if the pool is short.
-    fn of_reserved_pages(
-        file: BorrowedFd<'_>,
-        len: usize,
-        access: ProtFlags,
-        hint: usize,
-        size: HugePageSize,
-    ) -> io::Result<Self> {
-        let len = len.next_multiple_of(size.bytes());
-        // SAFETY: without `MAP_FIXED`, the call replaces no mapping.
-        let start = unsafe { mm::mmap(pointer(hint), len, access, MapFlags::SHARED, file, 0) }?;
-        let addr = start.expose_provenance();
-        Ok(Self {
-            addr,
-            len,
-            reserved_pages: Some(size),
-            outer_addr: addr,
-            outer_len: len,
-        })
-    }
-
-    pub(crate) fn addr(&self) -> usize {
-        self.addr
-    }
-
-    /// With any padding.
-    pub(crate) fn len(&self) -> usize {
-        self.len
-    }
-
-    pub(crate) fn reserved_pages(&self) -> Option<HugePageSize> {
-        self.reserved_pages
-    }
-
-    /// The length of its huge pages.
-    pub(crate) fn page_len(&self) -> usize {
-        (self.reserved_pages).map_or(HUGE_PAGE_LEN, HugePageSize::bytes)
-    }
-}
-
-impl Drop for Mapping {
-    fn drop(&mut self) {
-        // SAFETY: the outer range is this value's, and whatever points into it holds this value.
-        let _ = unsafe { mm::munmap(pointer(self.outer_addr), self.outer_len) };
-    }
-}
-
-fn pointer(addr: usize) -> *mut c_void {
-    ptr::with_exposed_provenance_mut(addr)
 }
 
 #[cfg(test)]
