@@ -12,8 +12,8 @@ spec:
             limits:
               # The name under which your device plugin offers the NICs.
               rdma/hca: 1
-          # RDMA pins the memory that is lent, and only root gets a capability that is added.
+          # RDMA pins the lent memory and places it near the NICs. Only root gets an added capability.
           securityContext:
             runAsNonRoot: false
             runAsUser: 0
-            capabilities: {add: [IPC_LOCK]}
+            capabilities: {add: [IPC_LOCK, SYS_NICE]}
