@@ -95,6 +95,7 @@ impl WorkerHandle {
             drain: Drain::default(),
             last_lane: LaneId::default(),
             ready: Vec::new(),
+            watched: Vec::new(),
             completions: Vec::new(),
             chain: Vec::new(),
             requests: Vec::new(),
@@ -158,6 +159,8 @@ struct Worker {
     last_lane: LaneId,
     /// The rails that may be able to post.
     ready: Vec<LinkId>,
+    /// The rails that may be waiting for an answer. Among thousands, most are not.
+    watched: Vec<LinkId>,
     completions: Vec<Completion>,
     chain: Vec<Slice>,
     requests: Vec<WorkRequest>,
@@ -210,7 +213,7 @@ impl Worker {
                 is_armed = true;
                 continue;
             } else {
-                let has_deadline = !self.drain.is_empty() || self.lanes().any(Lane::is_waiting);
+                let has_deadline = !self.drain.is_empty() || !self.watched.is_empty();
                 self.queue.wait(has_deadline.then_some(TICK));
             }
             if mem::take(&mut is_armed) {
@@ -235,11 +238,15 @@ impl Worker {
         self.owners.insert(lane.id, link.id);
         let rail = self.rails.entry(link.id).or_insert_with(|| Rail::new(link));
         rail.lanes.push((lane, back));
+        rail.watch(&mut self.watched);
     }
 
     fn probe(&mut self, link: LinkId) {
-        let (rail, now) = (self.rails.get_mut(&link).into_iter(), Instant::now());
-        let lanes = rail.flat_map(|rail| &mut rail.lanes);
+        let Some(rail) = self.rails.get_mut(&link) else {
+            return;
+        };
+        rail.watch(&mut self.watched);
+        let (lanes, now) = (rail.lanes.iter_mut(), Instant::now());
         let broken = lanes.filter_map(|(lane, _)| Some((lane.id, lane.probe(now).err()?)));
         for (id, cause) in broken.collect::<Vec<_>>() {
             self.retire(id, cause);
@@ -358,17 +365,14 @@ impl Worker {
 
     fn check_deadlines(&mut self, now: Instant) {
         self.drain.expire(now);
+        // A rail that was dropped and made again is listed twice.
+        self.watched.sort_unstable();
+        self.watched.dedup();
         let mut ended = Vec::new();
-        for rail in self.rails.values_mut() {
-            let link = &rail.link;
-            for (lane, _) in &mut rail.lanes {
-                if lane.raise_doubts(self.doubt_after, now) {
-                    link.probe();
-                }
-                let checked = lane.check(|heard, doubt| link.is_dead(heard, doubt, now), now);
-                ended.extend(checked.err().map(|cause| (lane.id, cause)));
-            }
-        }
+        self.watched.retain(|link| {
+            let rail = self.rails.get_mut(link);
+            rail.is_some_and(|rail| rail.check(self.doubt_after, now, &mut ended))
+        });
         for (id, cause) in ended {
             self.retire(id, cause);
         }
@@ -409,6 +413,7 @@ impl Worker {
             && let Some((job, remotes)) = rail.link.take(self.index, open, &mut self.chain)
         {
             self.credit -= self.chain.len();
+            rail.watch(&mut self.watched);
             let lane = rail.next_lane(remotes);
             lane.post(
                 job,
@@ -420,9 +425,5 @@ impl Worker {
             .map_err(|cause| (lane.id, cause))?;
         }
         Ok(())
-    }
-
-    fn lanes(&self) -> impl Iterator<Item = &Lane> {
-        self.rails.values().flat_map(Rail::lanes)
     }
 }

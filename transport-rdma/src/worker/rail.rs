@@ -1,11 +1,15 @@
 //! One NIC's lanes of one link.
 
-use std::{sync::Arc, time::Instant};
+use std::{
+    mem,
+    sync::Arc,
+    time::{Duration, Instant},
+};
 
 use crate::{
     drain::LaneReturn,
-    lane::{Lane, LaneId},
-    link::LinkState,
+    lane::{Cause, Lane, LaneId},
+    link::{LinkId, LinkState},
     nic_set::NicSet,
 };
 
@@ -13,6 +17,8 @@ pub(super) struct Rail {
     pub link: Arc<LinkState>,
     pub lanes: Vec<(Lane, LaneReturn)>,
     pub landed: Option<Instant>,
+    /// It is on the worker's list of those whose deadlines are checked.
+    is_watched: bool,
     /// Where the search for the emptiest lane starts, so that equals take turns.
     next: usize,
 }
@@ -23,8 +29,36 @@ impl Rail {
             link,
             lanes: Vec::new(),
             landed: None,
+            is_watched: false,
             next: 0,
         }
+    }
+
+    /// Puts the rail on `watched`, since something is about to be posted.
+    pub(super) fn watch(&mut self, watched: &mut Vec<LinkId>) {
+        if !mem::replace(&mut self.is_watched, true) {
+            watched.push(self.link.id);
+        }
+    }
+
+    /// Adds the lanes that have been silent for too long to `ended`, and returns whether the rail
+    /// is still to be watched.
+    pub(super) fn check(
+        &mut self,
+        doubt_after: Duration,
+        now: Instant,
+        ended: &mut Vec<(LaneId, Cause)>,
+    ) -> bool {
+        for (lane, _) in &mut self.lanes {
+            if lane.raise_doubts(doubt_after, now) {
+                self.link.probe();
+            }
+            let checked = lane.check(|heard, doubt| self.link.is_dead(heard, doubt, now), now);
+            ended.extend(checked.err().map(|cause| (lane.id, cause)));
+        }
+        let is_waiting = self.lanes().any(Lane::is_waiting);
+        self.is_watched = is_waiting;
+        is_waiting
     }
 
     pub(super) fn position(&self, id: LaneId) -> usize {

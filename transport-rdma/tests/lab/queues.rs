@@ -1,6 +1,10 @@
 //! Several queue pairs on a path, work requests that gather, and a fabric that pauses.
 
-use std::{process::Command, time::Duration};
+use std::{
+    io::Write,
+    process::{Child, Command, Stdio},
+    time::Duration,
+};
 
 use te_testkit::{TIMEOUT, assert_pattern, eventually_async, lab};
 use transport_core::{Access, Operation, Request};
@@ -19,28 +23,32 @@ fn on_one_cable(change: fn(&mut RdmaConfig)) -> [Peer; 2] {
     })
 }
 
-/// Loses every packet on the guest's first cable, until it is dropped.
-struct Pause;
+/// Loses every packet that side A sends on the guest's first cable, until it is dropped.
+struct Pause(Child);
 
 impl Pause {
     fn begin() -> Self {
-        Self::set("add", &["netem", "loss", "100%"]);
-        Self
-    }
-
-    fn set(verb: &str, discipline: &[&str]) {
-        for end in ["a0", "b0"].into_iter().filter(|_| lab::is_guest()) {
-            let mut tc = Command::new("tc");
-            tc.args(["qdisc", verb, "dev", end, "root"])
-                .args(discipline);
-            assert!(tc.status().unwrap().success());
-        }
+        // Started beforehand, since that can take the guest seconds.
+        let ender = Command::new("tc")
+            .args(["-batch", "-"])
+            .stdin(Stdio::piped())
+            .spawn();
+        let arguments = "qdisc add dev a0 root netem loss 100%".split(' ');
+        assert!(
+            Command::new("tc")
+                .args(arguments)
+                .status()
+                .unwrap()
+                .success()
+        );
+        Self(ender.unwrap())
     }
 }
 
 impl Drop for Pause {
     fn drop(&mut self) {
-        Self::set("del", &[]);
+        writeln!(self.0.stdin.take().unwrap(), "qdisc del dev a0 root").unwrap();
+        assert!(self.0.wait().unwrap().success());
     }
 }
 
@@ -51,16 +59,16 @@ async fn queue_pairs_outlast_a_pause_of_five_seconds() {
     let (offered, link) = (b.buffer(0, 4096, Access::ReadWrite).await, a.link_to(&b));
     a.round_trip(&*link, 1, &offered).await;
 
-    let pause = Pause::begin();
+    let probed_in = a.paths()[0].latency;
+    let pause = lab::is_guest().then(Pause::begin);
     let write = a.start(&*link, Operation::Write, 2, &offered).await;
-    for _ in 0..50 {
-        tokio::time::sleep(Duration::from_millis(100)).await;
-        assert_eq!(a.paths()[0].reason, None);
-    }
+    tokio::time::sleep(Duration::from_secs(5)).await;
     assert_eq!(write.is_ready(), !lab::is_guest());
     drop(pause);
     only(write).await.unwrap();
     assert_holds(&offered, 2);
+    // A new connection would have had a new probe.
+    assert_eq!(a.paths()[0].latency, probed_in);
 }
 
 #[tokio::test(flavor = "multi_thread")]
