@@ -5,6 +5,8 @@ use std::{collections::BTreeMap, ops::Bound};
 use tokio::sync::{Semaphore, SemaphorePermit};
 use tokio_util::task::{TaskTracker, task_tracker::TaskTrackerToken};
 
+use crate::lane::Role;
+
 /// The most queue pairs in one NIC's extra connections. On mlx5 their send queues take 32 MiB.
 const MAX_EXTRA_QUEUE_PAIRS: usize = 512;
 /// Eight ranks share a NIC and accept as many as they open, so this leaves three quarters of it.
@@ -19,16 +21,20 @@ pub(crate) struct EndpointCache {
     claims: TaskTracker,
     permits: Semaphore,
     extras: Semaphore,
+    /// The part of `extras` that only scouts get, so that a busy NIC still finds its dead paths.
+    kept_for_scouts: usize,
 }
 
 impl EndpointCache {
     /// `device_limit` is the most queue pairs that the NIC holds.
     pub(crate) fn new(capacity: usize, device_limit: usize) -> Self {
+        let extras = MAX_EXTRA_QUEUE_PAIRS.min(device_limit / EXTRA_SHARE_OF_DEVICE);
         Self {
             capacity,
             claims: TaskTracker::default(),
             permits: Semaphore::new(capacity),
-            extras: Semaphore::new(MAX_EXTRA_QUEUE_PAIRS.min(device_limit / EXTRA_SHARE_OF_DEVICE)),
+            extras: Semaphore::new(extras),
+            kept_for_scouts: extras / 4,
         }
     }
 
@@ -43,9 +49,11 @@ impl EndpointCache {
     }
 
     /// Leave for an extra connection, which evicts nothing and counts as `queue_pairs`.
-    pub(crate) fn extra(&self, queue_pairs: usize) -> Option<SemaphorePermit<'_>> {
-        let permit = self.extras.try_acquire_many(queue_pairs as u32).ok();
-        permit.filter(|_| self.claims.len() < self.capacity)
+    pub(crate) fn extra(&self, role: Role, queue_pairs: usize) -> Option<SemaphorePermit<'_>> {
+        let permit = self.extras.try_acquire_many(queue_pairs as u32).ok()?;
+        let is_allowed =
+            role == Role::Scout || self.extras.available_permits() >= self.kept_for_scouts;
+        (is_allowed && self.claims.len() < self.capacity).then_some(permit)
     }
 
     pub(crate) fn is_overbooked(&self) -> bool {
@@ -78,6 +86,14 @@ mod tests {
     use std::cell::Cell;
 
     use super::*;
+
+    #[test]
+    fn extras_get_a_share_of_a_small_nic_and_leave_some_to_scouts() {
+        let cache = EndpointCache::new(4096, 4096);
+        let take_all = |role| Vec::from_iter(std::iter::from_fn(|| cache.extra(role, 1)));
+        let (spares, scouts) = (take_all(Role::Spare), take_all(Role::Scout));
+        assert_eq!((spares.len(), scouts.len()), (48, 16));
+    }
 
     #[test]
     fn used_entries_get_a_second_chance_and_the_hand_keeps_its_place() {

@@ -56,8 +56,10 @@ pub(crate) struct Lane {
 pub(crate) enum Role {
     /// Work has no other way.
     Needed,
-    /// A further path, for more bandwidth or for a sign of life.
+    /// A further path, for more bandwidth.
     Spare,
+    /// A further path, to see whether it answers.
+    Scout,
     /// Further queue pairs on a path that is busy. It has no say in the path's health.
     Widening,
 }

@@ -239,7 +239,7 @@ impl Dialer {
     /// The queue pairs of a connection. Mooncake takes no number but its own.
     pub(super) fn width(&self, role: Role) -> usize {
         match (self.is_kvferry(), role) {
-            (true, Role::Needed | Role::Spare) => 1,
+            (true, Role::Needed | Role::Spare | Role::Scout) => 1,
             (true, Role::Widening) => self.node.config.queue_pairs_per_path - 1,
             (false, _) => self.node.config.mooncake_queue_pairs,
         }

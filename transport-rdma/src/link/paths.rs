@@ -265,7 +265,8 @@ impl Paths {
     }
 
     pub(super) fn has_extras(&self) -> bool {
-        (self.paths.iter()).any(|it| it.is_widened || it.attempt == Some(Role::Spare))
+        (self.paths.iter())
+            .any(|it| it.is_widened || it.attempt.is_some_and(|role| role != Role::Needed))
     }
 
     /// Whether the live paths share no NIC, other than an end's only one.

@@ -218,7 +218,7 @@ impl Round<'_> {
         let mut started = 0;
         while started < count
             && let Some(id) = self.paths.choose(|_| true)
-            && self.start(id, Role::Spare)
+            && self.start(id, Role::Scout)
         {
             self.paths.stop_waiting();
             started += 1;
@@ -331,7 +331,7 @@ mod tests {
         let mut link = Link::new();
         let (first, _) = link.connect(ANY, 1)[0];
         link.stall_for(SECOND / 4);
-        let [(scout, Role::Spare)] = link.plan(ANY, 1).connect[..] else {
+        let [(scout, Role::Scout)] = link.plan(ANY, 1).connect[..] else {
             panic!("no scout");
         };
         assert!(scout.local != first.local && scout.remote != first.remote);

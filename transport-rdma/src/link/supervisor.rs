@@ -166,7 +166,7 @@ impl Supervisor {
         let nic = &link.node.nics[path.local];
         // Those to Mooncake are never shed, so they would keep the allowance for good.
         let counted = usize::from(link.dialer.is_kvferry()) * link.dialer.width(role);
-        let _allowance = match (role != Role::Needed).then(|| nic.cache.extra(counted)) {
+        let _allowance = match (role != Role::Needed).then(|| nic.cache.extra(role, counted)) {
             Some(None) => return Ok(Attempt::Declined),
             allowance => allowance,
         };
