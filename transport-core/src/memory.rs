@@ -129,6 +129,9 @@ impl Memory {
             let reason = "only host memory that the library allocated can be shared";
             return Err(Error::Invalid(reason.to_owned()));
         }
+        if self.shared().is_some() {
+            return Ok(());
+        }
         // No byte can have been written yet, so there is nothing to carry over.
         let shared = SharedMemory::create(self.len, None);
         let shared = shared.map_err(|why| Error::io(format!("share {} bytes", self.len), why))?;

@@ -47,6 +47,14 @@ fn lent_memory_gets_the_pages_of_the_forecast_up_to_its_last_byte() {
 }
 
 #[test]
+fn memory_that_is_shared_already_keeps_its_file() {
+    let mut memory = Memory::allocate_heritable(LEN).unwrap();
+    memory.share().unwrap();
+    let buffer = Buffer::new(memory, Access::Local);
+    assert!(buffer.region().heritable_file().is_some());
+}
+
+#[test]
 fn private_memory_starts_on_a_huge_page_whatever_its_length() {
     for len in [2 * MIB, 2 * MIB + 1, LEN] {
         let mut buffer = Buffer::allocate(len, Access::Local).unwrap();
