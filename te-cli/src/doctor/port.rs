@@ -18,7 +18,7 @@ pub(super) struct Port {
     link_layer: Option<String>,
     gbps: Option<f64>,
     pcie_gbps: Option<f64>,
-    /// Whether it is among the main NICs, which alone are preferred.
+    /// Whether it is among the main NICs, which alone are preferred. With a given matrix all are.
     main: bool,
     pub(super) mtu: Option<u32>,
     lid: Option<u16>,
@@ -53,6 +53,7 @@ impl Port {
         let ports = config.rdma.survey()?;
         let selected = ports.iter().filter(|port| port.is_selected);
         let main = topology.main_nics(&Vec::from_iter(selected.map(|port| port.nic.clone())));
+        let is_main = |nic: &String| config.rdma.priority_matrix.is_some() || main.contains(nic);
         let gbps = |mbps| f64::from(mbps) / 1000.0;
         let gid = |gid: transfer_engine::GidStatus| Gid {
             index: gid.index,
@@ -74,7 +75,7 @@ impl Port {
                 link_layer: link.map(|link| link.link_layer.to_string()),
                 gbps: link.filter(|it| it.is_active).map(|link| gbps(link.mbps)),
                 pcie_gbps: link.and_then(|link| link.pcie_mbps).map(gbps),
-                main: port.is_selected && main.contains(&port.nic),
+                main: port.is_selected && is_main(&port.nic),
                 numa_node: topology.node_of_nic(&port.nic),
                 device: port.nic,
                 port: port.number,

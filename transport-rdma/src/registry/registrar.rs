@@ -154,7 +154,7 @@ impl Registrar {
     }
 
     /// Registers each chunk of `regions` on the device at `nic`, and gives the result to `replace`,
-    /// with the region's value and the chunk's index. Returns the first error.
+    /// with the region's value and the chunk's index. Stops at the first error.
     pub(super) fn register_again<T: Sync>(
         &self,
         nic: usize,
@@ -165,10 +165,9 @@ impl Registrar {
             let on_nic = self.calls(region).skip(nic).step_by(self.devices.len());
             on_nic.enumerate().map(move |(at, call)| (value, at, call))
         });
-        let (threads, failure) = (
-            self.threads(calls.clone().count(), u64::MAX),
-            OnceLock::new(),
-        );
+        let threads = self.threads(calls.clone().count(), u64::MAX);
+        let failure = OnceLock::new();
+        let calls = calls.take_while(|_| failure.get().is_none());
         self.pool
             .run(threads, calls, |(value, at, call)| match call.make() {
                 Ok(handle) => replace(value, at, handle),

@@ -143,6 +143,21 @@ fn a_refusal_anywhere_in_a_batch_undoes_all_of_it() {
 }
 
 #[test]
+fn a_device_that_refuses_memory_after_a_reset_is_not_given_the_rest() {
+    let calls = Arc::new(AtomicUsize::new(0));
+    let counter = calls.clone();
+    let registry = registry(Sequential, move |_, call| match call {
+        MemoryCall::Register { .. } if counter.fetch_add(1, SeqCst) >= 4 * NICS => {
+            Err(io::Error::other("no room"))
+        }
+        _ => Ok(()),
+    });
+    registry.register(&regions(4, 64)).unwrap();
+    registry.register_again(0).unwrap_err();
+    assert_eq!(calls.load(SeqCst), 4 * NICS + 1);
+}
+
+#[test]
 fn keys_are_found_while_a_device_is_busy() {
     let (regions, stage) = (regions(2, 64), Arc::new(AtomicUsize::new(0)));
     let (slow, gate) = (regions[1].addr(), stage.clone());

@@ -1,7 +1,7 @@
 //! An open device, its protection domain, and what it reports of its own accord.
 
 use std::{
-    ffi::{CStr, OsStr},
+    ffi::{CStr, OsStr, c_int},
     fs, io,
     mem::MaybeUninit,
     os::{
@@ -10,11 +10,19 @@ use std::{
     },
     path::PathBuf,
     ptr::NonNull,
-    sync::OnceLock,
+    sync::{
+        Once,
+        atomic::{AtomicBool, Ordering},
+    },
+    thread,
+    time::{Duration, Instant},
 };
 
 use super::ffi::{self, released};
 use crate::RdmaConfig;
+
+/// How long the kernel may take to reach this process when it removes a device.
+const REMOVAL_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// A protection domain, with what its queue pairs need to know of the device.
 #[derive(Debug)]
@@ -45,7 +53,10 @@ pub(super) struct Context {
     pub(super) raw: NonNull<ffi::ibv_context>,
     /// The device's folder in sysfs and its inode, unless sysfs is hidden.
     folder: Option<(PathBuf, u64)>,
-    fatal_event: OnceLock<&'static str>,
+    has_failed: AtomicBool,
+    /// All of a NIC's connections report to the same queues, so this is as bad.
+    has_broken_queue: AtomicBool,
+    removal: Once,
 }
 
 impl Context {
@@ -59,7 +70,9 @@ impl Context {
         Self {
             raw,
             folder: fs::metadata(&path).ok().map(|found| (path, found.ino())),
-            fatal_event: OnceLock::new(),
+            has_failed: AtomicBool::new(false),
+            has_broken_queue: AtomicBool::new(false),
+            removal: Once::new(),
         }
     }
 
@@ -72,9 +85,40 @@ impl Context {
             Ok(found) => found.ino() != *inode,
             Err(error) => error.kind() == io::ErrorKind::NotFound,
         };
-        let has_left = || self.folder.as_ref().is_some_and(is_gone);
-        let event = self.fatal_event.get().copied();
-        event.or_else(|| has_left().then_some("the device has left the system"))
+        if self.has_failed.load(Ordering::Acquire) {
+            Some("the device has had a fatal error")
+        } else if self.has_broken_queue.load(Ordering::Acquire) {
+            Some("a completion queue has broken")
+        } else {
+            let has_left = self.folder.as_ref().is_some_and(is_gone);
+            has_left.then_some("the device has left the system")
+        }
+    }
+
+    /// Takes the `status` of destroying something through which the NIC reaches memory.
+    ///
+    /// A kernel that is removing a device refuses every call with `EIO`, and only then destroys
+    /// each process's objects, newest first. Until its fatal event says that it has, they work.
+    pub(super) fn cut_off(&self, call: &str, status: c_int) {
+        released(call, status);
+        if status.abs() == libc::EIO {
+            self.removal.call_once(|| self.await_fatal_event());
+        }
+    }
+
+    fn await_fatal_event(&self) {
+        let deadline = Instant::now() + REMOVAL_TIMEOUT;
+        while !self.has_failed.load(Ordering::Acquire) {
+            match self.next_event() {
+                Some(ffi::IBV_EVENT_DEVICE_FATAL) => self.has_failed.store(true, Ordering::Release),
+                _ if Instant::now() >= deadline => {
+                    tracing::error!("an RDMA device refuses calls, and may still reach memory");
+                    break;
+                }
+                Some(_) => {}
+                None => thread::sleep(Duration::from_millis(1)),
+            }
+        }
     }
 
     /// The provider's entry points, which C reaches through inline functions.
@@ -104,13 +148,8 @@ impl Context {
                 | ffi::IBV_EVENT_GID_CHANGE
                 | ffi::IBV_EVENT_LID_CHANGE
                 | ffi::IBV_EVENT_PKEY_CHANGE => has_changed = true,
-                ffi::IBV_EVENT_DEVICE_FATAL => {
-                    _ = self.fatal_event.set("the device has had a fatal error");
-                }
-                // All of a NIC's connections report to the same queues.
-                ffi::IBV_EVENT_CQ_ERR => {
-                    _ = self.fatal_event.set("a completion queue has broken");
-                }
+                ffi::IBV_EVENT_DEVICE_FATAL => self.has_failed.store(true, Ordering::Release),
+                ffi::IBV_EVENT_CQ_ERR => self.has_broken_queue.store(true, Ordering::Release),
                 _ => {}
             }
         }

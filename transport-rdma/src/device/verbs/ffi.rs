@@ -174,7 +174,7 @@ pub(super) fn created<T>(call: &str, object: *mut T) -> io::Result<NonNull<T>> {
 }
 
 /// With every child gone, a release fails only on a device that is lost. `EIO` says that the kernel
-/// has released everything itself.
+/// releases everything itself, though it may not have yet.
 pub(super) fn released(call: &str, status: c_int) {
     if let Err(error) = check(call, status)
         && status.abs() != libc::EIO

@@ -12,14 +12,14 @@ use transport_core::{Operation, Region};
 
 use super::{
     context::Domain,
-    ffi::{self, created, released},
+    ffi::{self, created},
 };
 use crate::device::{DmaBufAt, Keys, MemoryRegion};
 
 #[derive(Debug)]
 pub(super) struct VerbsRegion {
     raw: NonNull<ffi::ibv_mr>,
-    _domain: Arc<Domain>,
+    domain: Arc<Domain>,
     _bytes: Region,
 }
 
@@ -64,7 +64,7 @@ impl VerbsRegion {
         };
         Ok(Self {
             raw: raw?,
-            _domain: domain.clone(),
+            domain: domain.clone(),
             _bytes: region.clone(),
         })
     }
@@ -84,7 +84,7 @@ impl MemoryRegion for VerbsRegion {
 impl Drop for VerbsRegion {
     fn drop(&mut self) {
         // SAFETY: this is the region's only owner.
-        released("ibv_dereg_mr", unsafe {
+        self.domain.context.cut_off("ibv_dereg_mr", unsafe {
             ffi::ibv_dereg_mr(self.raw.as_ptr())
         });
     }

@@ -12,7 +12,7 @@ use transport_core::Operation;
 
 use super::{
     completion_queue::VerbsCompletionQueue,
-    ffi::{self, check, created, ibv_qp_attr_mask as Mask, ibv_qp_state as state, released},
+    ffi::{self, check, created, ibv_qp_attr_mask as Mask, ibv_qp_state as state},
 };
 use crate::{
     device::{MAX_GATHER, QueuePair, Route, WorkRequest},
@@ -222,7 +222,7 @@ impl QueuePair for VerbsQueuePair {
 impl Drop for VerbsQueuePair {
     fn drop(&mut self) {
         // SAFETY: this is the queue pair's only owner.
-        released("ibv_destroy_qp", unsafe {
+        self.queue.domain.context.cut_off("ibv_destroy_qp", unsafe {
             ffi::ibv_destroy_qp(self.raw.as_ptr())
         });
     }
