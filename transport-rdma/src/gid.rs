@@ -7,7 +7,7 @@ use std::{
     str::FromStr,
 };
 
-use crate::RdmaConfig;
+use crate::config::RdmaConfig;
 
 /// A port's global address. On RoCE v2 it is an IP address.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
