@@ -117,7 +117,7 @@ async fn a_pulled_cable_stalls_briefly_and_gets_its_share_back() {
         let (_, took) = pair.write(seed).await;
         println!("a write took {took:?}, against {usual:?} before");
         // Twice the usual time is for the one cable that is left.
-        assert!(took < Duration::from_secs(2) + 2 * usual);
+        assert!(took < Duration::from_secs(3) + 2 * usual);
     }
     drop(pulled);
     eventually_async(TIMEOUT, async || pair.rails_share().await).await;

@@ -115,6 +115,8 @@ async fn a_port_is_followed_from_down_at_start_to_up_and_down_again() {
     let offered = b.buffer(0, MIB, Access::ReadWrite).await;
     let link = a.link_to(&b);
     let carries = async || {
+        // The far end of the cable was down too, so at first the peer does not prefer it.
+        link.update(b.descriptor().into());
         a.round_trip(&*link, 1, &offered).await;
         last().bytes > 0
     };
