@@ -54,9 +54,11 @@ impl Preferences {
         }
     }
 
+    /// Pages can be found on a node that is not ranked, such as one with no CPUs.
     pub(crate) fn preferred(&self, location: MemoryLocation) -> NicSet {
-        let preferred = self.preferred.read().get(&location).copied();
-        preferred.unwrap_or(NicSet::ALL)
+        let ranked = self.preferred.read();
+        let preferred = (ranked.get(&location)).or_else(|| ranked.get(&MemoryLocation::Any));
+        preferred.copied().unwrap_or(NicSet::ALL)
     }
 
     /// The NUMA nodes that have one of the NICs that they prefer, or may have for all that is known.
@@ -201,6 +203,18 @@ mod tests {
             let nics = nics.iter().map(ToString::to_string).collect();
             let preferences = Preferences::new(nics, Topology::from_sysfs(sysfs.path()), None);
             assert_eq!(preferences.nodes_with_nics(), nodes);
+        }
+    }
+
+    #[test]
+    fn pages_on_a_node_that_is_not_ranked_keep_to_the_nics_of_host_memory() {
+        let given = r#"{"*": [["b"], ["a"]]}"#.parse().ok();
+        let preferences =
+            Preferences::new(vec!["a".into(), "b".into()], Topology::default(), given);
+        preferences.rank(MemoryLocation::Any, None);
+        for node in [0, 5] {
+            let preferred = preferences.preferred(MemoryLocation::Cpu(node));
+            assert_eq!(preferred, NicSet::from_iter([1]));
         }
     }
 

@@ -69,6 +69,7 @@ impl PriorityMatrix {
     }
 
     /// The indices of those of `nics` that rank best for `location`: all, if it ranks none of them.
+    /// A location with no entry takes that of `*`.
     pub fn best<N: AsRef<str>>(
         &self,
         location: &str,
@@ -78,7 +79,7 @@ impl PriorityMatrix {
             let is_named = |&index: &usize| names.iter().any(|name| name == nics[index].as_ref());
             (0..nics.len()).filter(is_named).collect()
         };
-        let ranks = self.get(location).into_iter();
+        let ranks = self.get(location).or_else(|| self.get("*")).into_iter();
         let mut ranks = ranks.flat_map(|(preferred, others)| [among(preferred), among(others)]);
         let best = ranks.find(|rank| !rank.is_empty());
         best.unwrap_or_else(|| (0..nics.len()).collect())
@@ -143,6 +144,14 @@ mod tests {
         let saved = "\u{feff}{\r\n\r\n \"CUDA:0\": [[\"b \"], [\"a\"]]\r\n}\r\n";
         assert_eq!(saved.parse::<PriorityMatrix>().unwrap(), clean);
         assert_eq!(clean.nics(), ["a", "b"]);
+    }
+
+    #[test]
+    fn a_location_with_no_entry_ranks_as_memory_of_no_node() {
+        let text = r#"{"*": [["b"], ["a"]], "cpu:0": [["a"], ["b"]]}"#;
+        let matrix: PriorityMatrix = text.parse().unwrap();
+        let best = |location| Vec::from_iter(matrix.best(location, &["a", "b"]));
+        assert_eq!(["cpu:0", "cpu:5"].map(best), [[0], [1]]);
     }
 
     #[test]
