@@ -26,10 +26,16 @@ pub(super) struct OfflineSpill {
     /// The objects that are only in memory.
     unsaved: u64,
     /// The copies on disk that may give way, oldest first, and their bytes.
-    victims: VecDeque<(Id, Vec<Extent>)>,
+    victims: VecDeque<Victim>,
     victim_bytes: u64,
     copies_on_disk: u64,
     space: FreeList,
+}
+
+struct Victim {
+    placement: Id,
+    version: Id,
+    extents: Vec<Extent>,
 }
 
 #[derive(Default)]
@@ -41,24 +47,37 @@ struct SpillRound {
 impl OfflineSpill {
     /// `copies` come oldest first. Unless it `may_evict`, it uses only the free space.
     pub(super) fn new(copies: impl Iterator<Item = Commit>, may_evict: bool) -> Self {
-        let (on_disk, in_memory): (Vec<_>, Vec<_>) = copies.partition(|it| it.is_on_disk);
-        let versions = |all: &[Commit]| HashSet::<Id>::from_iter(all.iter().map(|it| it.version));
-        let (saved, hot) = (versions(&on_disk), versions(&in_memory));
-
-        let waiting = in_memory
-            .into_iter()
-            .filter(|it| !saved.contains(&it.version));
-        let mut waiting = Vec::from_iter(waiting);
+        let (mut waiting, mut victims, mut taken) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut saved, mut copies_on_disk) = (HashSet::new(), 0);
+        // Whole commits for all of a disk would take several times the manifest's memory.
+        for copy in copies {
+            if !copy.is_on_disk {
+                waiting.push(copy);
+                continue;
+            }
+            copies_on_disk += 1;
+            saved.insert(copy.version);
+            taken.extend_from_slice(&copy.extents);
+            if may_evict && pin_of(&copy) == 0 {
+                victims.push(Victim {
+                    placement: copy.placement,
+                    version: copy.version,
+                    extents: copy.extents,
+                });
+            }
+        }
+        let hot = HashSet::<Id>::from_iter(waiting.iter().map(|it| it.version));
+        victims.retain(|it| !hot.contains(&it.version));
+        waiting.retain(|it| !saved.contains(&it.version));
         waiting.sort_by_key(|it| Reverse(pin_of(it)));
-        let is_cold = |it: &&Commit| may_evict && pin_of(it) == 0 && !hot.contains(&it.version);
-        let victims = on_disk.iter().filter(is_cold);
+        let victim_extents = victims.iter().flat_map(|it| &it.extents);
         Self {
             unsaved: waiting.len() as u64,
             waiting: waiting.into(),
-            victim_bytes: victims.clone().map(footprint).sum(),
-            victims: VecDeque::from_iter(victims.map(|it| (it.placement, it.extents.clone()))),
-            copies_on_disk: on_disk.len() as u64,
-            space: FreeList::around(on_disk.iter().flat_map(|it| &it.extents)),
+            victim_bytes: victim_extents.map(|it| it.len).sum(),
+            victims: victims.into(),
+            copies_on_disk,
+            space: FreeList::around(taken),
         }
     }
 
@@ -108,12 +127,12 @@ impl OfflineSpill {
         while self.space.free_bytes < bytes
             || offer.objects.is_some_and(|it| it <= self.copies_on_disk)
         {
-            let Some((victim, extents)) = self.victims.pop_front() else {
+            let Some(victim) = self.victims.pop_front() else {
                 return false;
             };
-            forgets.push(victim);
+            forgets.push(victim.placement);
             self.copies_on_disk -= 1;
-            for extent in extents {
+            for extent in victim.extents {
                 self.victim_bytes = self.victim_bytes.saturating_sub(extent.len);
                 self.space.free(extent);
             }
@@ -132,8 +151,8 @@ struct FreeList {
 }
 
 impl FreeList {
-    fn around<'a>(taken: impl Iterator<Item = &'a Extent>) -> Self {
-        let (mut space, mut taken) = (Self::default(), Vec::from_iter(taken));
+    fn around(mut taken: Vec<Extent>) -> Self {
+        let mut space = Self::default();
         taken.sort_unstable_by_key(|it| it.addr);
         for extent in taken {
             space.grow_to(extent.addr);
