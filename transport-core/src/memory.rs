@@ -1,6 +1,7 @@
 use std::{any::Any, io, os::fd::OwnedFd, ptr::NonNull, sync::Arc};
 
 use memmap2::{Advice, MmapOptions, MmapRaw};
+use rustix::io::Errno;
 
 use crate::{
     DeviceMemory, Error, HugePageSize, MemoryLocation, Result,
@@ -168,7 +169,12 @@ impl Memory {
     ) -> Result<Self> {
         check_len(len)?;
         let failed = |cause: io::Error| {
-            let (pages, remedy) = (len.div_ceil(size.bytes()), size.remedy());
+            let pages = len.div_ceil(size.bytes());
+            let remedy = match Errno::from_io_error(&cause) {
+                // They were reserved, and then could not be taken.
+                Some(Errno::FAULT) => "Raise the container's limit on huge pages.".to_owned(),
+                _ => size.remedy(),
+            };
             let cause = io::Error::new(cause.kind(), format!("{cause}. {remedy}"));
             Error::io(format!("take {pages} reserved pages of {size}"), cause)
         };
