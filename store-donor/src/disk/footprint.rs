@@ -155,6 +155,26 @@ fn heap_bytes() -> usize {
     stats.bytes_allocated - stats.bytes_deallocated + allocations * ALLOCATION_OVERHEAD
 }
 
+fn resident_bytes() -> usize {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let line = status.lines().find_map(|it| it.strip_prefix("RssAnon:"));
+    let kib = line.unwrap().trim_end_matches("kB").trim();
+    kib.parse::<usize>().unwrap() << 10
+}
+
+/// The allocator's count leaves out the holes between allocations, so those have to be few.
+fn check_holes() {
+    let (heap, resident) = (heap_bytes(), resident_bytes());
+    let copy = |serial| Commit {
+        placement: Id { epoch: 1, serial },
+        key: vec![b'k'; KEY_BYTES].into(),
+        ..Commit::default()
+    };
+    let _manifest: Manifest = (0..100_000).map(copy).collect();
+    let (heap, resident) = (heap_bytes() - heap, resident_bytes() - resident);
+    assert!(resident < heap + heap / 3, "{resident} bytes for {heap}");
+}
+
 /// The bytes for each key at every step, as a donor fills, replaces keys at random, loses most of
 /// them at random, and starts again.
 async fn measure(is_on_disk: bool) -> Vec<usize> {
@@ -203,6 +223,7 @@ async fn a_key_of_68_bytes_costs_under_200_in_memory_and_on_disk_at_every_fill()
         alone.args(["footprint", "--nocapture"]).env(IS_ALONE, "1");
         return assert!(alone.status().unwrap().success());
     }
+    check_holes();
     for is_on_disk in [false, true] {
         let figures = measure(is_on_disk).await;
         println!("on disk: {is_on_disk}; bytes for each key: {figures:?}");

@@ -6,9 +6,9 @@
 mod pack;
 
 use std::collections::BTreeMap;
-use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::{fmt, mem};
 
 use store_protocol::Id;
 
@@ -196,15 +196,17 @@ impl Leaf {
     fn replace(&mut self, place: Range<usize>, with: &[u8]) {
         let (bytes, end) = (&mut self.bytes, place.start + with.len());
         let (old_len, len) = (bytes.len(), bytes.len() - place.end + end);
-        if len > bytes.capacity() {
-            bytes.reserve_exact(len.next_multiple_of(STEP_BYTES) - old_len);
-        }
-        bytes.resize(len.max(old_len), 0);
-        bytes.copy_within(place.end..old_len, end);
-        bytes[place.start..end].copy_from_slice(with);
-        bytes.truncate(len);
-        if bytes.capacity() - len >= 2 * STEP_BYTES {
-            bytes.shrink_to(len.next_multiple_of(STEP_BYTES));
+        if (len..len + 2 * STEP_BYTES).contains(&bytes.capacity()) {
+            bytes.resize(len.max(old_len), 0);
+            bytes.copy_within(place.end..old_len, end);
+            bytes[place.start..end].copy_from_slice(with);
+            bytes.truncate(len);
+        } else {
+            // Shrinking in place would leave holes between the leaves, each too small for another.
+            let old = mem::replace(bytes, Vec::with_capacity(len.next_multiple_of(STEP_BYTES)));
+            for part in [&old[..place.start], with, &old[place.end..]] {
+                bytes.extend_from_slice(part);
+            }
         }
     }
 
