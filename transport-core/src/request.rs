@@ -153,6 +153,10 @@ impl Request {
     }
 
     /// Gives that one [`buffer`](Self::buffer) back.
+    ///
+    /// # Panics
+    ///
+    /// As that does, and if it is [shared](Self::write_shared).
     pub fn into_buffer(self) -> Buffer {
         self.into_buffers().into_single().expect(NOT_ONE_BUFFER)
     }

@@ -35,7 +35,7 @@ impl Core {
         if let Some(reply) = self.tell_inheritance(put, &start) {
             return self.reply(put, reply);
         }
-        let items = self.reserve_batch(put.session, &start, has_waited);
+        let (items, supersedes) = self.reserve_batch(put.session, &start, has_waited);
         self.offload_for(&items);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             return self.wait_to_put(put, start);
@@ -55,6 +55,7 @@ impl Core {
             items,
             token: None,
             replaces: start.params.is_some_and(|it| it.replace),
+            supersedes,
             seals: None,
             is_published: false,
         };
@@ -71,8 +72,8 @@ impl Core {
         reservation.token = Some(*token.or_insert_with(|| self.catalog.ids.issue()));
         let mut located = self.catalog.locate(&reservation.items, self.now);
         located.token = reservation.token;
-        // An upsert takes the old value away as it is published, so the new one must be safe by then.
-        if !reservation.replaces {
+        // Publishing takes an old value away, so the new one must be safe by then.
+        if !reservation.replaces && !reservation.supersedes {
             reservation.seals = (self.catalog).prepare(&reservation.items, &mut located, self.now);
         }
         self.reply(put, Reply::Located(located));

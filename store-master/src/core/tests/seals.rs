@@ -146,3 +146,19 @@ fn an_upsert_gets_no_seal_and_cannot_be_published_without_a_commit() {
     let publish = rig.publish(put);
     assert!(matches!(rig.answer(publish), Some(Reply::Refusal(_))));
 }
+
+#[test]
+fn a_put_over_the_value_of_an_absent_donor_gets_no_seal() {
+    let mut rig = Rig::sealing(1);
+    rig.store(&["a"]);
+    rig.join(Join {
+        seals: with_seals(2).seals,
+        ..offer(OTHER_DONOR, 8 * PAGE)
+    });
+    rig.event(Event::Closed(DONOR));
+    let put = rig.start_put(CLIENT, &["a"], PAGE);
+    let located = rig.located(put);
+    assert_eq!(donors_of(&located), [OTHER_DONOR]);
+    assert!(located.seals.is_empty());
+    assert_eq!(rig.seals_for(put_of(&["b"], PAGE)), [SEALS]);
+}
