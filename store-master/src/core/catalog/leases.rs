@@ -4,11 +4,13 @@ use std::num::NonZero;
 use std::time::Duration;
 
 use hashbrown::HashSet;
+use smallvec::SmallVec;
 use store_protocol::micros;
 
 use super::Catalog;
 use crate::core::ids::Slot;
 use crate::core::objects::{Phase, Pin};
+use crate::core::tables::PREFETCH_KEYS;
 
 /// The leases and soft pins that end in one step.
 const STEP_EXPIRIES: usize = 1024;
@@ -16,7 +18,17 @@ const STEP_EXPIRIES: usize = 1024;
 impl Catalog {
     /// Leases the objects that one call found, and the rest of their groups.
     pub(crate) fn lease_all(&mut self, hits: impl Iterator<Item = Slot> + Clone, now: Duration) {
-        hits.clone().for_each(|slot| self.lease(slot, now));
+        for slots in hits
+            .clone()
+            .collect::<SmallVec<[_; PREFETCH_KEYS]>>()
+            .chunks(PREFETCH_KEYS)
+        {
+            if slots.len() > 1 {
+                self.leases.prefetch(slots);
+                self.policy.prefetch_queues(slots);
+            }
+            slots.iter().for_each(|&slot| self.lease(slot, now));
+        }
         let grouped = hits.clone().filter(|&slot| self.index[slot].is_grouped);
         let groups = grouped.filter_map(|slot| self.groups.of(slot));
         // Members share one copy of their group's id, which may be too long to compare for each hit.

@@ -116,14 +116,6 @@ impl Catalog {
         }
     }
 
-    /// Prefetches what a call needs of the objects in `slots`. In a large index, a lookup's time is
-    /// its cache misses, which key by key would come one after the other.
-    pub(crate) fn prefetch(&self, slots: &[Slot]) {
-        self.index.prefetch(slots);
-        self.leases.prefetch(slots);
-        self.policy.prefetch(slots);
-    }
-
     /// The object that readers see under `key`.
     pub(crate) fn find_visible(&self, key: Hashed<'_>) -> Item {
         let slot = self.find_live(key)?;

@@ -13,14 +13,12 @@ use crate::core::ids::SessionId;
 use crate::core::objects::{Hashed, Item};
 use crate::core::policy::{Demand, Rhythm};
 use crate::core::prompts::{CallKind, CallPosition, Prompt, PromptId, ResolvedKeys, Role};
+use crate::core::tables::PREFETCH_KEYS;
 
 /// Once this many prompts have gone on from a block, it says nothing of the next one's place or
 /// rhythm. From the second number on, the prefix that it ends is worth a further copy.
 const SHARED_BRANCHES: u8 = 3;
 const WIDELY_SHARED_BRANCHES: u8 = 8;
-
-/// Fewer keys have too few cache misses to overlap.
-const MIN_PREFETCHED_KEYS: usize = 4;
 
 impl Core {
     /// Looks for `keys`. With `stops_at_miss`, all that follow a missing one count as missing.
@@ -34,15 +32,16 @@ impl Core {
         let is_full = keys.fill_one_call();
         let keys = || keys.iter().map(|key| tenant.key(key));
         let hashes: Vec<_> = keys().map(|key| catalog.index.hash(key)).collect();
-        if hashes.len() >= MIN_PREFETCHED_KEYS {
-            let guesses = hashes.iter().map(|&hash| catalog.index.guess(hash));
-            let mut slots = Vec::with_capacity(hashes.len());
-            slots.extend((guesses.take_while(|it| it.is_some() || !stops_at_miss)).flatten());
-            catalog.prefetch(&slots);
-        }
-        let found = keys()
-            .zip(&hashes)
-            .map(|(key, &hash)| catalog.find_visible(Hashed { key, hash }));
+        let find = |(at, (key, &hash))| {
+            if at % PREFETCH_KEYS == 0 && hashes.len() > 1 {
+                let next: &[u64] = &hashes[at..];
+                catalog
+                    .index
+                    .prefetch(&next[..next.len().min(PREFETCH_KEYS)]);
+            }
+            catalog.find_visible(Hashed { key, hash })
+        };
+        let found = keys().zip(&hashes).enumerate().map(find);
         let mut items: Vec<_> = match stops_at_miss {
             true => found.take_while(Item::is_ok).collect(),
             false => found.collect(),
@@ -176,6 +175,10 @@ impl Core {
         let mut is_behind = is_second_look || position.role == Role::BehindMiss;
         let mut head = None;
         for (at, (&item, &hash)) in seen.items.iter().zip(&seen.hashes).enumerate() {
+            if at % PREFETCH_KEYS == 0 {
+                let next = seen.items[at..].iter().take(PREFETCH_KEYS);
+                catalog.policy.prefetch_marks(next.flatten().copied());
+            }
             let Ok(slot) = item else {
                 if kind == CallKind::Get {
                     catalog.policy.note_vain_get(hash);

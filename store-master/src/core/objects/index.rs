@@ -13,7 +13,7 @@ use super::pins::Pin;
 use super::tenants::{Key, TenantId};
 use crate::core::ids::{DonorId, Slot};
 use crate::core::space::{DiskSeq, Extents, footprint};
-use crate::core::tables::{PagedSlab, Table, prefetch};
+use crate::core::tables::{PREFETCH_KEYS, PagedSlab, Table, prefetch};
 
 /// Every object that has a key or still has space.
 ///
@@ -141,13 +141,11 @@ impl Index {
         Some(self.by_key.find(hash, matches)?.slot)
     }
 
-    /// The slot that the key with this hash is likely to have, without a look at any object.
-    pub(crate) fn guess(&self, hash: u64) -> Option<Slot> {
-        let hash = hash as u32;
-        Some(self.by_key.find(hash, |it| it.hash == hash)?.slot)
-    }
-
-    pub(crate) fn prefetch(&self, slots: &[Slot]) {
+    /// Prefetches what it takes to find the keys with these hashes.
+    pub(crate) fn prefetch(&self, hashes: &[u64]) {
+        let guess = |&hash: &u64| self.by_key.find(hash as u32, |it| it.hash == hash as u32);
+        let slots = hashes.iter().filter_map(guess).map(|it| it.slot);
+        let slots: SmallVec<[_; PREFETCH_KEYS]> = slots.collect();
         let records = || slots.iter().map(|it| &self.records[it.0]);
         // A record lies across cache lines, and so does a key.
         prefetch(records().map(|Record { tenant, object, .. }| {

@@ -149,9 +149,12 @@ impl Policy {
         &mut self.marks[slot.0]
     }
 
-    /// Prefetches what a use of these objects changes.
-    pub(crate) fn prefetch(&self, slots: &[Slot]) {
-        prefetch(slots.iter().map(|it| self.marks[it.0].used_at));
+    pub(crate) fn prefetch_marks(&self, slots: impl Iterator<Item = Slot>) {
+        prefetch(slots.map(|it| self.marks[it.0].used_at));
+    }
+
+    /// Prefetches what it takes to [withhold](Self::withhold) these objects.
+    pub(crate) fn prefetch_queues(&self, slots: &[Slot]) {
         self.by_donor.prefetch(slots);
         self.by_tenant.iter().for_each(|it| it.prefetch(slots));
     }
