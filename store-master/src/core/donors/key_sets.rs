@@ -64,9 +64,12 @@ impl KeyFilter {
 
     /// Takes in up to `count` keys of the backlog.
     pub(crate) fn catch_up(&mut self, count: usize) {
-        if let Some(mut keys) = self.backlog.pop() {
-            let taken = keys.by_ref().take(count).map(|it| self.insert(it)).count();
-            self.backlog.extend((taken == count).then_some(keys));
+        for _ in 0..count {
+            let Some(hash) = self.backlog.last_mut().and_then(Iterator::next) else {
+                self.backlog.pop();
+                return;
+            };
+            self.insert(hash);
         }
     }
 

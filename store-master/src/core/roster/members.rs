@@ -300,11 +300,8 @@ impl Members {
     fn enforce_limit(&mut self) {
         while self.roster.keys.len() + self.roster.sweeps.len() * SWEEP_KEYS > MAX_MISSED_KEYS {
             // The keys are hashes, so the first are a fair sample. Each stands for a sweep's worth.
-            let sample = self
-                .roster
-                .keys
-                .values()
-                .take(self.roster.keys.len().div_ceil(SWEEP_KEYS));
+            let keys = &self.roster.keys;
+            let sample = keys.values().take(keys.len().div_ceil(SWEEP_KEYS));
             let eras = sample.chain(self.roster.sweeps.values());
             let mut eras: Vec<_> = eras.copied().collect();
             let middle = eras.len() / 2;

@@ -19,7 +19,7 @@ impl Claims {
         }
     }
 
-    /// With what has been freed since.
+    /// Includes what has been freed since.
     pub(crate) fn taken_bytes(&self) -> u64 {
         self.taken_bytes
     }
@@ -31,7 +31,7 @@ impl Claims {
         }
     }
 
-    /// The copy that had these has been retired already.
+    /// Takes back the space of a reported copy that is retired before the manifest ends.
     pub(crate) fn free(&mut self, extents: &[Extent]) {
         if let Some(unclaimed) = &mut self.unclaimed {
             unclaimed.free(extents);

@@ -11,6 +11,11 @@ impl Rig {
         self.core.handle(self.now, event).collect()
     }
 
+    fn lease_and_lapse(&mut self, keys: &[String]) {
+        self.exists(&Vec::from_iter(keys.iter().map(String::as_str)));
+        self.now += self.core.config.lease;
+    }
+
     fn kept_pages(&self) -> u64 {
         let donors = self.core.catalog.donors.iter();
         donors.map(|(_, it)| it.kept_bytes / PAGE).sum()
@@ -25,8 +30,7 @@ fn with_lapsed_leases() -> Rig {
     };
     let (mut rig, keys) = (Rig::new(config, KEYS as u64), numbered("key", KEYS));
     rig.store(&keys);
-    rig.exists(&Vec::from_iter(keys.iter().map(String::as_str)));
-    rig.now += rig.core.config.lease;
+    rig.lease_and_lapse(&keys);
     rig
 }
 
@@ -47,6 +51,21 @@ fn a_put_waits_for_the_end_of_leases_that_have_run_out() {
     let mut rig = with_lapsed_leases();
     let whole = put_of(&["whole"], KEYS as u64 * PAGE);
     assert_eq!(rig.try_put(whole), [Status::Done]);
+}
+
+#[test]
+fn an_upsert_keeps_the_old_value_where_leases_that_have_run_out_leave_room_beside_it() {
+    let mut rig = with_lapsed_leases();
+    rig.join(offer(OTHER_DONOR, 2000 * PAGE));
+    rig.store_as(put_of(&["large"], 2000 * PAGE));
+    rig.lease_and_lapse(&numbered("key", KEYS));
+    rig.exists(&["large"]);
+    let upsert = PutStart {
+        lens: vec![2000 * PAGE],
+        ..upsert_of(&["large"])
+    };
+    assert_eq!(rig.try_put(upsert), [Status::Done]);
+    assert_eq!(rig.probe(&["large"]), [true]);
 }
 
 #[test]

@@ -86,7 +86,7 @@ impl Catalog {
                 // The attempt may have pushed it off a disk.
                 let old = self.index.find(value.key, Phase::Live).ok_or(status)?;
                 // Room that may come is worth a short wait, unless this same put has just taken it.
-                let is_due = status == Status::NoSpace
+                let is_due = status == Status::NoSpace && !self.is_expiring
                     || options.has_displaced
                     || options.has_waited && self.upserts.is_overdue(&self.index, old, now);
                 if !is_due {
