@@ -34,7 +34,8 @@ impl Timeouts {
         let ack_exponent = (1..31).find(outlasts).unwrap_or(31);
         Self {
             doubt: limit / 32,
-            grace: ack_timeout(ack_exponent) * 5 / 4,
+            // Few retries are far apart, and the other paths need their verdict within `timeout`.
+            grace: (ack_timeout(ack_exponent) * 5 / 4).min(limit / 8 * 3),
             limit,
             ack_exponent,
         }
@@ -161,6 +162,18 @@ mod tests {
         assert_eq!(lasts(&mut silence, start, |_| false), 7000);
         assert_eq!(lasts(&mut silence, start + after(7), |_| false), 1360);
         assert_eq!(lasts(&mut silence, start + after(60), |_| false), 7000);
+    }
+
+    #[test]
+    fn every_path_has_its_verdict_before_requests_time_out_whatever_the_retry_count() {
+        for retry_count in 0..=7 {
+            let config = RdmaConfig {
+                retry_count,
+                ..RdmaConfig::default()
+            };
+            let Timeouts { grace, limit, .. } = Timeouts::new(&config);
+            assert!(limit + grace < config.timeout, "{retry_count}");
+        }
     }
 
     #[test]

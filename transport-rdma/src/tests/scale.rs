@@ -26,8 +26,9 @@ fn links_of_a_client(client: &Peer, donor: &Peer, serial: u64) -> [(Operation, A
 /// links. So this runs one rank in full, and a second node plays its 1,023 peers: each of the two
 /// opens and accepts as many links as a rank does. Links share nothing by peer.
 ///
-/// The memory prefers no NIC and every transfer is large enough to ask for several, which is the
-/// most that a link can want without being busy.
+/// The memory prefers no NIC, so each link needs one connection and asks for several more. Memory
+/// in several locations would need one for each pair. And 1,023 real peers would each have their
+/// own allowance of extras, so only the next test reaches a target's limit on them.
 #[tokio::test(flavor = "multi_thread")]
 async fn one_rank_of_1024_reads_writes_and_serves_all_the_others_on_default_settings() {
     const RANKS: usize = 8;
