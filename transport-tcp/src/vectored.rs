@@ -156,6 +156,15 @@ impl<'a, const WRITABLE: bool> Vectors<'a, WRITABLE> {
         }
     }
 
+    /// Pushes each of `ranges`, as far as the list has vectors for them.
+    pub(crate) fn extend(&mut self, mut ranges: impl Iterator<Item = Lent<'a, WRITABLE>>) {
+        while self.list.len() < MAX_VECTORS
+            && let Some(lent) = ranges.next()
+        {
+            self.push(lent);
+        }
+    }
+
     pub(crate) fn is_full(&self) -> bool {
         self.list.len() == MAX_VECTORS || self.len >= MAX_LEN
     }

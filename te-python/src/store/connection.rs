@@ -131,7 +131,9 @@ impl Connection {
         let tracked = self.calls.token();
         let stop = self.closing.child_token();
         let loan = Arc::new(Loan::new());
-        let work = (stop.clone()).run_until_cancelled_owned(work(Call(self, loan.clone())));
+        // Boxed at once, since it is large and each wrapper would copy it.
+        let work = Box::pin(work(Call(self, loan.clone())));
+        let work = stop.clone().run_until_cancelled_owned(work);
         let call = async move {
             let ended = AssertUnwindSafe(work).catch_unwind().await;
             let loan = Arc::into_inner(loan).expect("the work has been dropped");

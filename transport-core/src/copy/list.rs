@@ -2,7 +2,7 @@ use std::{ptr, sync::mpsc};
 
 use smallvec::SmallVec;
 
-use super::{DeviceQueue, device_queue::Direction};
+use super::{DeviceQueue, device_queue::Direction, streaming};
 use crate::{Error, Region, RegionId, Result};
 
 /// On AMD's CPUs glibc copies an eighth more slowly from the size of the L2 cache on.
@@ -43,6 +43,7 @@ pub(super) struct Part {
     /// The host memory that has to be prepared or pinned, if any.
     host: Option<Region>,
     pieces: SmallVec<[Piece; 2]>,
+    bypasses_cache: bool,
 }
 
 impl CopyList {
@@ -97,9 +98,17 @@ impl CopyList {
                 device,
                 host: host.cloned(),
                 pieces: SmallVec::from_iter([piece]),
+                bypasses_cache: false,
             }),
         }
         (self.len, self.last) = (self.len + len, regions);
+    }
+
+    /// Says that what is listed so far goes where no CPU will read it soon. Unless the list is
+    /// brief, it is then stored past the cache, which spares reading each line of the destination.
+    pub fn bypass_cache(&mut self) {
+        let is_long = self.len > Self::BRIEF_LEN;
+        (self.parts.iter_mut()).for_each(|part| part.bypasses_cache = is_long);
     }
 
     /// Whether there is nothing to copy.
@@ -148,6 +157,11 @@ impl Part {
             Some((queue, direction)) => unsafe {
                 queue.copy(&self.pieces, direction, self.host.as_ref())
             },
+            None if self.bypasses_cache => {
+                // SAFETY: as above.
+                unsafe { streaming::copy(&self.pieces) };
+                Ok(())
+            }
             None => {
                 // SAFETY: as above.
                 (self.pieces.iter()).for_each(|piece| unsafe { piece.copy_in_host() });
@@ -196,10 +210,19 @@ impl Piece {
     pub fn cut(mut self, mut room: impl FnMut(&Self) -> u64) -> impl Iterator<Item = Self> {
         std::iter::from_fn(move || {
             let len = (self.len > 0).then(|| self.len.min(room(&self)))?;
-            let front = Self { len, ..self };
-            (self.from, self.to, self.len) = (self.from + len, self.to + len, self.len - len);
+            let front;
+            (front, self) = self.split_at(len);
             Some(front)
         })
+    }
+
+    pub(super) fn split_at(self, len: u64) -> (Self, Self) {
+        let rest = Self {
+            from: self.from + len,
+            to: self.to + len,
+            len: self.len - len,
+        };
+        (Self { len, ..self }, rest)
     }
 
     fn leads_to(&self, next: &Self) -> bool {

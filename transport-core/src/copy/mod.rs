@@ -19,6 +19,8 @@ mod pinning;
 mod queue;
 #[allow(unsafe_code)]
 mod stage;
+#[allow(unsafe_code)]
+mod streaming;
 mod workers;
 
 pub use default_stream::after_default_streams;

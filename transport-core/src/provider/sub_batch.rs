@@ -177,7 +177,9 @@ impl SubBatch {
     /// [`CopyList::push`] demands for the length of its run.
     pub unsafe fn copies<'a>(&self, mut there: impl FnMut(&Run) -> Place<'a>) -> CopyList {
         // SAFETY: the caller vouches for all that this needs.
-        unsafe { self.list(|_, run| there(run)) }
+        let mut list = unsafe { self.list(|_, run| there(run)) };
+        list.bypass_cache();
+        list
     }
 
     /// Readies `stage` for the peer: a write's runs are copied there, end to end. If that fails, so

@@ -143,6 +143,9 @@ impl Channel<'_> {
             statuses.push(region.map_or(RangeStatus::NotOffered, |_| RangeStatus::Copied));
             at += len as u64;
         }
+        if request.operation == Operation::Write {
+            list.bypass_cache();
+        }
         let retained = (permit, self.attachment.clone(), self.target.tasks.enter()?);
         self.target
             .queue

@@ -57,6 +57,10 @@ impl Dialer {
         })
     }
 
+    pub(super) fn is_kvferry(&self) -> bool {
+        self.incarnation.is_some()
+    }
+
     /// Connects. If the peer answers the greeting at all, nothing more can land from the
     /// connection that this one `replaces`.
     pub(super) async fn dial(

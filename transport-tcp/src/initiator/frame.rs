@@ -1,5 +1,6 @@
 use std::sync::Arc;
 
+use smallvec::{SmallVec, smallvec};
 use transport_core::{
     Error, Operation,
     provider::{InFlight, Run},
@@ -11,10 +12,17 @@ use crate::{
     wire::{HEADER_LEN, Header, Status, Version},
 };
 
-/// One run as an exchange on the wire: what to send, and where its reply goes.
+/// Long requests are cut into frames of this length, so that short ones can pass between them.
+pub(super) const MAX_FRAME_LEN: usize = 1 << 20;
+/// Each call that moves part of a frame walks all its runs.
+const MAX_RUNS: usize = 256;
+
+/// An exchange on the wire: what to send, and where its reply goes.
 #[derive(Debug)]
 pub(super) struct Frame {
-    run: Run,
+    /// Of one stripe. Each starts, in the peer, where the one before it ends.
+    runs: SmallVec<[Run; 1]>,
+    len: usize,
     payload: Payload,
     version: Version,
     header: [u8; HEADER_LEN],
@@ -34,29 +42,54 @@ enum Payload {
 
 impl Frame {
     pub(super) fn new(stripe: Arc<Stripe>, run: Run, version: Version) -> Self {
-        let header = |operation, len| {
-            let (len, addr) = (len as u64, run.remote);
-            Header {
-                len,
-                addr,
-                operation,
-                version,
-            }
-            .encode()
-        };
         let unacknowledged = version == Version::V1 && run.operation == Operation::Write;
         Self {
-            run,
+            runs: smallvec![run],
+            len: run.len,
             payload: Payload::Lent(stripe),
             version,
-            header: header(run.operation, run.len),
-            read_back: unacknowledged.then(|| header(Operation::Read, 1)),
+            header: header(run.operation, run.remote, run.len, version),
+            read_back: unacknowledged.then(|| header(Operation::Read, run.remote, 1, version)),
             status: Status::default(),
         }
     }
 
-    pub(super) fn run(&self) -> &Run {
-        &self.run
+    /// Takes in `run`, of the same stripe, if it carries on where this unsent frame ends.
+    pub(super) fn merge(&mut self, run: Run) -> bool {
+        let Run {
+            operation, remote, ..
+        } = *self.first_run();
+        let follows = run.operation == operation
+            && remote.checked_add(self.len as u64) == Some(run.remote)
+            && self.len + run.len <= MAX_FRAME_LEN
+            && self.runs.len() < MAX_RUNS;
+        if follows {
+            self.runs.push(run);
+            self.len += run.len;
+            self.header = header(operation, remote, self.len, self.version);
+        }
+        follows
+    }
+
+    pub(super) fn is_merged(&self) -> bool {
+        self.runs.len() > 1
+    }
+
+    /// A frame for each run that is still wanted, for a new connection.
+    pub(super) fn split(self) -> impl Iterator<Item = Self> {
+        (self.runs.into_iter()).filter_map(move |run| match &self.payload {
+            Payload::Lent(stripe) => Some(Self::new(stripe.clone(), run, self.version)),
+            Payload::Orphaned(_) => None,
+        })
+    }
+
+    pub(super) fn first_run(&self) -> &Run {
+        &self.runs[0]
+    }
+
+    /// The bytes that it reads or writes.
+    pub(super) fn len(&self) -> usize {
+        self.len
     }
 
     /// The batch that waits for this frame, unless the frame is an orphan.
@@ -68,16 +101,16 @@ impl Frame {
     }
 
     pub(super) fn is_write(&self) -> bool {
-        self.run.operation == Operation::Write
+        self.first_run().operation == Operation::Write
     }
 
     pub(super) fn request_len(&self) -> usize {
-        let body = if self.is_write() { self.run.len } else { 0 };
+        let body = if self.is_write() { self.len } else { 0 };
         HEADER_LEN + body + self.read_back.map_or(0, |header| header.len())
     }
 
     pub(super) fn reply_len(&self) -> usize {
-        self.status_len() + if self.is_write() { 0 } else { self.run.len }
+        self.status_len() + if self.is_write() { 0 } else { self.len }
     }
 
     /// The status, if the protocol has one and it is among the first `received` bytes of the reply.
@@ -89,7 +122,7 @@ impl Frame {
         vectors.push(&self.header[..]);
         if self.is_write() {
             match &self.payload {
-                Payload::Lent(stripe) => lend(stripe, &self.run).for_each(|it| vectors.push(it)),
+                Payload::Lent(stripe) => vectors.extend(lend(stripe, &self.runs)),
                 Payload::Orphaned(bytes) => vectors.push(&bytes[..]),
             }
         }
@@ -103,7 +136,7 @@ impl Frame {
         vectors.push(&mut self.status[..status_len]);
         if is_read {
             match &mut self.payload {
-                Payload::Lent(stripe) => lend(stripe, &self.run).for_each(|it| vectors.push(it)),
+                Payload::Lent(stripe) => vectors.extend(lend(stripe, &self.runs)),
                 Payload::Orphaned(bytes) => vectors.push(&mut bytes[..]),
             }
         }
@@ -111,18 +144,18 @@ impl Frame {
 
     pub(super) fn land(self) {
         if let Some(batch) = self.batch() {
-            batch.landed(self.run.request, self.run.len);
+            (self.runs.iter()).for_each(|run| batch.landed(run.request, run.len));
         }
     }
 
-    /// Fails the frame's request. If it `is_in_doubt`, the peer may yet act on what was sent.
+    /// Fails the frame's requests. If it `is_in_doubt`, the peer may yet act on what was sent.
     pub(super) fn fail(&self, error: &Error, is_in_doubt: bool) {
         if let Some(batch) = self.batch() {
             let error = match is_in_doubt && self.is_write() {
                 true => error.clone().with_unknown_outcome(),
                 false => error.clone(),
             };
-            batch.fail(self.run.request, error);
+            (self.runs.iter()).for_each(|run| batch.fail(run.request, error.clone()));
         }
     }
 
@@ -131,9 +164,9 @@ impl Frame {
         if let Payload::Lent(stripe) = &self.payload {
             let mut bytes = Vec::new();
             if !self.is_write() {
-                bytes.resize(self.run.len, 0);
+                bytes.resize(self.len, 0);
             } else if !is_sent {
-                lend(stripe, &self.run).for_each(|source| source.append_to(&mut bytes));
+                lend(stripe, &self.runs).for_each(|source| source.append_to(&mut bytes));
             }
             self.payload = Payload::Orphaned(bytes);
         }
@@ -148,9 +181,21 @@ impl Frame {
     }
 }
 
+fn header(operation: Operation, addr: u64, len: usize, version: Version) -> [u8; HEADER_LEN] {
+    let len = len as u64;
+    let header = Header {
+        len,
+        addr,
+        operation,
+        version,
+    };
+    header.encode()
+}
+
 fn lend<'a, const WRITABLE: bool>(
     stripe: &'a Stripe,
-    run: &Run,
+    runs: &[Run],
 ) -> impl Iterator<Item = Lent<'a, WRITABLE>> {
-    (run.slices(&stripe.batch)).map(|slice| Lent::of_slice(&stripe.batch, &slice))
+    let slices = runs.iter().flat_map(|run| run.slices(&stripe.batch));
+    slices.map(|slice| Lent::of_slice(&stripe.batch, &slice))
 }

@@ -21,7 +21,7 @@ pub async fn exchange(stream: TcpStream, requests: Vec<Request>, is_v2: bool) ->
     let (batch, outcomes) = Batch::new(requests);
     let batch = batch.start(Protocol::Tcp, te_metrics::record_batch);
     let (len, depth) = (batch.len(), Arc::default());
-    let mut pipeline = Pipeline::new(if is_v2 { Version::V2 } else { Version::V1 });
+    let mut pipeline = Pipeline::new(if is_v2 { Version::V2 } else { Version::V1 }, is_v2);
     pipeline.push(StripeCursor::new(batch, Slicer::default(), len, depth));
     loop {
         send(&mut pipeline, &stream).await;

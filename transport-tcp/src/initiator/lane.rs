@@ -64,7 +64,7 @@ impl Lane {
         let mut tick = time::interval(TICK);
         tick.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let mut lane = Self {
-            pipeline: Pipeline::new(dialer.version),
+            pipeline: Pipeline::new(dialer.version, dialer.is_kvferry()),
             dialer,
             inbox,
             timeout,

@@ -2,14 +2,15 @@ use std::{collections::VecDeque, mem};
 
 use transport_core::Error;
 
-use super::{frame::Frame, stripe::StripeCursor};
+use super::{
+    frame::{Frame, MAX_FRAME_LEN},
+    stripe::StripeCursor,
+};
 use crate::{
     vectored::{Gather, Scatter},
     wire::{ACCEPTED, REFUSED, Version},
 };
 
-/// Long requests are cut into frames of this length, so that short ones can pass between them.
-const MAX_FRAME_LEN: usize = 1 << 20;
 /// The most that is on the wire at once. It covers a 0.5 ms round trip at 100 Gb/s.
 const WINDOW_LEN: usize = 8 << 20;
 const WINDOW_FRAMES: usize = 1024;
@@ -18,6 +19,9 @@ const WINDOW_FRAMES: usize = 1024;
 #[derive(Debug)]
 pub(super) struct Pipeline {
     version: Version,
+    /// Whether runs that are neighbours in the peer share a frame. That ends if it refuses such a
+    /// frame, as it does one that crosses from a region into the next.
+    merges: bool,
     cursors: VecDeque<StripeCursor>,
     /// In the order of the wire. The front is the next to be answered.
     frames: VecDeque<Frame>,
@@ -40,9 +44,10 @@ pub(super) enum ReplyError {
 }
 
 impl Pipeline {
-    pub(super) fn new(version: Version) -> Self {
+    pub(super) fn new(version: Version, merges: bool) -> Self {
         Self {
             version,
+            merges,
             cursors: VecDeque::new(),
             frames: VecDeque::new(),
             framed_len: 0,
@@ -74,14 +79,17 @@ impl Pipeline {
         while self.has_room()
             && let Some(mut cursor) = self.cursors.pop_front()
         {
-            let quantum_end = self.framed_len + MAX_FRAME_LEN;
+            let (quantum_end, earlier) = (self.framed_len + MAX_FRAME_LEN, self.frames.len());
             while self.has_room()
                 && self.framed_len < quantum_end
                 && let Some(run) = cursor.next(MAX_FRAME_LEN)
             {
                 self.framed_len += run.len;
-                self.frames
-                    .push_back(Frame::new(cursor.stripe.clone(), run, self.version));
+                let may_merge = self.merges && self.frames.len() > earlier;
+                if !(may_merge && self.frames.back_mut().is_some_and(|last| last.merge(run))) {
+                    let frame = Frame::new(cursor.stripe.clone(), run, self.version);
+                    self.frames.push_back(frame);
+                }
             }
             if !cursor.is_spent() {
                 self.cursors.push_back(cursor);
@@ -123,17 +131,18 @@ impl Pipeline {
         self.received
     }
 
-    /// Lists the replies that are due. With none due it lists `stray`, to notice a close.
+    /// Lists the replies that are due, and then `stray`. That notices a close, and makes the count
+    /// of a call that takes the last reply short, which spares the call that would find no more.
     pub(super) fn scatter<'a>(&'a mut self, vectors: &mut Scatter<'a>, stray: &'a mut [u8; 1]) {
         let started = self.started();
-        if started == 0 {
-            vectors.push(&mut stray[..]);
-        }
         let mut due = self.frames.range_mut(..started);
         while !vectors.is_full()
             && let Some(frame) = due.next()
         {
             frame.scatter(vectors);
+        }
+        if !vectors.is_full() {
+            vectors.push(&mut stray[..]);
         }
     }
 
@@ -160,7 +169,7 @@ impl Pipeline {
             (self.received, self.sent.0) = (rest, sent);
             self.window_frames = WINDOW_FRAMES.min(self.window_frames + 1);
             if let Some(frame) = self.frames.pop_front() {
-                self.framed_len -= frame.run().len;
+                self.framed_len -= frame.len();
                 frame.land();
             }
         }
@@ -232,14 +241,22 @@ impl Pipeline {
         self.frames.len() < self.window_frames && self.framed_len < WINDOW_LEN
     }
 
-    /// Fails the request of the front frame, and drops the rest of that request.
+    /// Fails the request of the front frame, and drops the rest of that request. The runs of a merged
+    /// frame are tried one by one instead.
     fn refuse_front(&mut self) -> ReplyError {
-        if let Some(front) = self.frames.pop_front() {
-            let run = front.run();
+        let is_in_question = self.frames.front().is_some_and(Frame::is_merged);
+        let is_wanted = self.frames.front().is_some_and(|it| it.batch().is_some());
+        self.frames = self.frames.drain(..).flat_map(Frame::split).collect();
+        self.merges &= !is_in_question;
+        if is_wanted
+            && !is_in_question
+            && let Some(front) = self.frames.pop_front()
+        {
+            let run = front.first_run();
             front.fail(&run.out_of_range(), false);
             if let Some(batch) = front.batch() {
                 self.retain(|_, frame| {
-                    frame.run().request != run.request
+                    frame.first_run().request != run.request
                         || !frame.batch().is_some_and(|other| other.is_same(batch))
                 });
                 for cursor in &mut self.cursors {
@@ -258,7 +275,7 @@ impl Pipeline {
         let mut indices = 0..;
         self.frames
             .retain_mut(|frame| indices.next().is_some_and(|index| keep(index, frame)));
-        self.framed_len = self.frames.iter().map(|frame| frame.run().len).sum();
+        self.framed_len = self.frames.iter().map(Frame::len).sum();
     }
 }
 

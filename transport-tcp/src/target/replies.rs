@@ -17,7 +17,7 @@ use super::{fenceable::FenceableConnection, offers::OfferedRange, staged::Staged
 use crate::vectored::Gather;
 
 /// From this length on, a reference to each page costs less than a copy.
-const MIN_SPLICED_LEN: usize = 16 << 10;
+const MIN_SPLICED_LEN: usize = 32 << 10;
 /// Past this many unsent replies the session stops reading.
 const MAX_REPLIES: usize = 4096;
 

@@ -28,7 +28,7 @@ use crate::{
 const INBOX_LEN: usize = 128 << 10;
 /// From this length on, writes are received straight into their destination, at one call each.
 /// Shorter ones come many to a call and are copied from the inbox, which costs less than the calls.
-const MIN_DIRECT_LEN: usize = 16 << 10;
+const MIN_DIRECT_LEN: usize = 32 << 10;
 
 /// What the sessions of one target have in common.
 #[derive(Debug)]

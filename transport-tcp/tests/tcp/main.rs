@@ -1,6 +1,7 @@
 //! The TCP transport against itself, and against sockets that the tests script.
 
 mod guarded;
+mod merged;
 mod scripted;
 mod spliced;
 mod wire;

@@ -42,6 +42,12 @@ impl Script {
         Self::new(descriptor, timeout).await
     }
 
+    async fn kvferry() -> Self {
+        let mut descriptor = SegmentDescriptor::new(&Identity::new("target"));
+        descriptor.tcp_proto_version = 2;
+        Self::new(descriptor, LONG_TIMEOUT).await
+    }
+
     /// The next connection, which must start with `expected`.
     async fn accept(&self, expected: &[&[u8]]) -> TcpStream {
         let (mut stream, _) = self.listener.accept().await.unwrap();
@@ -128,9 +134,7 @@ async fn after_a_break_mooncake_gets_the_reads_again_but_no_write() {
 
 #[tokio::test]
 async fn after_a_break_a_write_is_repeated_behind_a_fence() {
-    let mut descriptor = SegmentDescriptor::new(&Identity::new("target"));
-    descriptor.tcp_proto_version = 2;
-    let script = Script::new(descriptor, LONG_TIMEOUT).await;
+    let script = Script::kvferry().await;
     let future = script
         .link
         .transfer(vec![request(Operation::Write, b"ab", 100)]);
@@ -147,6 +151,49 @@ async fn after_a_break_a_write_is_repeated_behind_a_fence() {
     expect(&mut peer, &[&header(2, 100, 0x81), b"ab"]).await;
     peer.write_all(&status(0)).await.unwrap();
     future.await[0].result().unwrap();
+}
+
+#[tokio::test]
+async fn neighbours_in_the_peer_share_a_frame_unless_it_is_mooncake() {
+    let requests = || {
+        let writes = [(b"ab", 100), (b"cd", 102), (b"ef", 105)];
+        let writes = writes.map(|(bytes, addr)| request(Operation::Write, bytes, addr));
+        let reads = [107, 109].map(|addr| request(Operation::Read, b"..", addr));
+        Vec::from_iter(writes.into_iter().chain(reads))
+    };
+    let script = Script::kvferry().await;
+    let future = script.link.transfer(requests());
+    let (mut peer, _) = script.greeted().await;
+    welcome(&mut peer, 1).await;
+    expect(&mut peer, &[&header(4, 100, 0x81), b"abcd"]).await;
+    expect(&mut peer, &[&header(2, 105, 0x81), b"ef"]).await;
+    expect(&mut peer, &[&header(4, 107, 0x80)]).await;
+    let replies = [&status(0).repeat(3)[..], b"ghij"].concat();
+    peer.write_all(&replies).await.unwrap();
+    let outcomes = future.await;
+    assert!(outcomes.iter().all(|outcome| outcome.result().is_ok()));
+    assert_eq!(outcomes[3].buffer().bytes().unwrap(), b"gh");
+    assert_eq!(outcomes[4].buffer().bytes().unwrap(), b"ij");
+
+    let script = Script::mooncake(2, LONG_TIMEOUT).await;
+    let _future = script.link.transfer(requests());
+    let apart = [&header(2, 100, 0x81)[..], b"ab", &header(2, 102, 0x81)];
+    script.accept(&apart).await;
+}
+
+#[tokio::test]
+async fn cancelling_a_shared_frame_leaves_each_of_its_writes_unknown() {
+    let script = Script::kvferry().await;
+    let writes = [100, 102].map(|addr| request(Operation::Write, b"ab", addr));
+    let future = script.link.transfer(writes.into());
+    let (mut peer, _) = script.greeted().await;
+    welcome(&mut peer, 1).await;
+    expect(&mut peer, &[&header(4, 100, 0x81), b"abab"]).await;
+
+    future.cancel();
+    for outcome in future.await {
+        assert!(outcome.result().unwrap_err().is_outcome_unknown());
+    }
 }
 
 #[tokio::test]
