@@ -31,6 +31,9 @@ const ROUND: Duration = Duration::from_secs(2);
 /// Between one timed lookup and the next.
 const PAUSE: Duration = Duration::from_millis(1);
 
+type Key = [u8; KEY_BYTES];
+type Ask = fn(&Caller, &[Key]) -> Result<usize>;
+
 fn main() -> Result<()> {
     let sizes = std::env::args().skip(1).filter(|it| it != "--bench");
     let mut sizes: Vec<usize> = sizes.map(|it| it.parse()).collect::<Result<_, _>>()?;
@@ -77,7 +80,10 @@ fn measure(keys: usize) -> Result<()> {
         master.kill();
         master = start_master();
         let listening = Instant::now();
-        ensure!(reader.look_up(keys - BATCH..keys) == BATCH, "keys are lost");
+        ensure!(
+            reader.look_up(&Vec::from_iter((keys - BATCH..keys).map(key)))? == BATCH,
+            "keys are lost"
+        );
         rebuilds.push(listening.elapsed());
         let found = reader.objects()?;
         ensure!(found == keys, "only {found} keys are back");
@@ -88,17 +94,20 @@ fn measure(keys: usize) -> Result<()> {
         bytes_per_key(&master)?
     );
 
-    watch.during("idling", || Ok(thread::sleep(ROUND)))?;
-    let (started, mut hits) = (Instant::now(), 0);
-    while started.elapsed() < ROUND {
-        hits += reader.look_up((0..RATE_BATCH).map(|_| fastrand::usize(..keys)));
+    watch.during("idling", || rest(ROUND))?;
+    for (what, ask) in [
+        ("where they lie", Caller::look_up as Ask),
+        ("whether they exist", Caller::count),
+    ] {
+        let (started, mut hits) = (Instant::now(), 0);
+        while started.elapsed() < ROUND {
+            hits += ask(&reader, &random_keys(RATE_BATCH, keys))?;
+        }
+        let rate = hits as f64 / started.elapsed().as_secs_f64();
+        println!("  keys/s of one caller that asks {what}, {RATE_BATCH} to a call: {rate:.0}");
     }
-    let rate = hits as f64 / started.elapsed().as_secs_f64();
-    println!("  lookups of one caller, {RATE_BATCH} to a call: {rate:.0} keys/s");
     // Leases would keep those from eviction.
-    watch.during("the end of those leases", || {
-        Ok(thread::sleep(config.lease + ROUND / 4))
-    })?;
+    watch.during("the end of those leases", || rest(config.lease + ROUND / 4))?;
 
     let written = keys + keys / 2;
     watch.during("eviction", || watch.put(&mut writer, keys..written))?;
@@ -143,8 +152,7 @@ impl Watch<'_> {
             let work = scope.spawn(work);
             while times.is_empty() || !work.is_finished() {
                 let (keys, asked) = (self.keys.load(Ordering::Relaxed), Instant::now());
-                self.reader
-                    .look_up((0..BATCH).map(|_| fastrand::usize(..keys)));
+                self.reader.look_up(&random_keys(BATCH, keys))?;
                 times.push(asked.elapsed());
                 thread::sleep(PAUSE);
             }
@@ -209,14 +217,35 @@ impl Caller {
     }
 
     /// Asks where the keys lie, and counts the hits.
-    fn look_up(&self, numbers: impl Iterator<Item = usize>) -> usize {
-        let keys: Vec<_> = numbers.map(key).collect();
-        let stats = self.runtime.block_on(self.client.batch_stat(&keys));
-        stats.iter().flatten().count()
+    fn look_up(&self, keys: &[Key]) -> Result<usize> {
+        let mut hits = 0;
+        for stat in self.runtime.block_on(self.client.batch_stat(keys)) {
+            match stat {
+                Ok(_) => hits += 1,
+                Err(store_client::Error::NotFound) => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+        Ok(hits)
+    }
+
+    /// Asks whether the keys exist, as a server does first, and counts the hits.
+    fn count(&self, keys: &[Key]) -> Result<usize> {
+        let answers = self.runtime.block_on(self.client.batch_exists(keys));
+        answers.into_iter().map(|it| Ok(usize::from(it?))).sum()
     }
 }
 
-fn key(number: usize) -> [u8; KEY_BYTES] {
+fn rest(duration: Duration) -> Result<()> {
+    thread::sleep(duration);
+    Ok(())
+}
+
+fn random_keys(count: usize, among: usize) -> Vec<Key> {
+    (0..count).map(|_| key(fastrand::usize(..among))).collect()
+}
+
+fn key(number: usize) -> Key {
     let mut key = [b'k'; KEY_BYTES];
     key[..8].copy_from_slice(&(number as u64).to_le_bytes());
     key

@@ -23,7 +23,7 @@ MIB = 1 << 20
 SECONDS = 1.5
 # Pages in a batch, and KiB in a page.
 BATCHES = [(32, 4), (256, 20), (128, 1280)]
-# Between pages, so that no side can merge them into one transfer.
+# Between pages, since a prompt's are not neighbours in a framework's pool.
 GAP = 4 * KIB
 POOL_BYTES = 192 * MIB
 
