@@ -145,8 +145,8 @@ pub enum Reply {
     Usage(Usage),
     #[prost(message, tag = "7")]
     Joined(Joined),
-    #[prost(message, tag = "8")]
-    Orders(Orders),
+    #[prost(message, boxed, tag = "8")]
+    Orders(Box<Orders>),
     #[prost(message, tag = "9")]
     Left(Left),
     #[prost(message, tag = "10")]

@@ -316,7 +316,7 @@ impl Service {
                     }
                     let arrived_at = backlog_since.unwrap_or_else(Instant::now);
                     backlog_since = receiver.has_backlog().then_some(arrived_at);
-                    self.obey(&sender, guard, arrived_at, orders).await?;
+                    self.obey(&sender, guard, arrived_at, *orders).await?;
                 }
                 Some(Reply::Joined(joined)) => {
                     self.core.lock().joined(joined);

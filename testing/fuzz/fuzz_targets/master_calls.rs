@@ -245,7 +245,7 @@ impl Master {
         for output in outputs {
             match output {
                 Output::Send(session, message) => match message.reply {
-                    Some(Reply::Orders(it)) => self.orders.entry(session).or_default().push(it),
+                    Some(Reply::Orders(it)) => self.orders.entry(session).or_default().push(*it),
                     Some(Reply::Usage(it)) => {
                         assert!(it.used_bytes <= it.capacity_bytes);
                         assert!(it.disk_used_bytes <= it.disk_capacity_bytes);

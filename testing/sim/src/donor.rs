@@ -151,7 +151,7 @@ impl World {
         donor.heard_at = self.now;
         match reply {
             Some(Reply::Welcome(_)) => self.join(at),
-            Some(Reply::Orders(orders)) => return self.obey(at, orders),
+            Some(Reply::Orders(orders)) => return self.obey(at, *orders),
             Some(Reply::Joined(joined)) => {
                 donor.core.joined(joined);
                 self.coverage[Seen::DonorRejoined] += u64::from(donor.joins > 0);

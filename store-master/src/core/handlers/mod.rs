@@ -78,7 +78,7 @@ impl Core {
         self.catalog
             .donors
             .take_orders(self.now, |session, orders| {
-                let message = FromMaster::new(0, Reply::Orders(orders));
+                let message = FromMaster::new(0, Reply::Orders(orders.into()));
                 self.outputs.push(Output::Send(session, message));
             });
         self.counters

@@ -224,7 +224,7 @@ impl Rig {
         for output in self.core.handle(self.now, event) {
             match output {
                 Output::Send(session, message) => match message.reply.unwrap() {
-                    Reply::Orders(orders) => self.unanswered.push_back((session, orders)),
+                    Reply::Orders(orders) => self.unanswered.push_back((session, *orders)),
                     reply => assert_eq!(self.replies.insert(message.id, reply), None),
                 },
                 Output::Close(session) => self.closed.push(session),

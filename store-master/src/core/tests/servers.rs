@@ -89,7 +89,7 @@ impl Cluster {
                     Reply::Orders(orders) => {
                         self.fetches += orders.fetches.len() as u64;
                         let calls =
-                            obey(orders).map(|it| Event::Received(session, ToMaster::one_way(it)));
+                            obey(*orders).map(|it| Event::Received(session, ToMaster::one_way(it)));
                         events.extend(calls);
                     }
                     reply => answer = Some(reply),

@@ -59,7 +59,6 @@ struct Task {
 }
 
 /// What moves a job on.
-#[expect(clippy::large_enum_variant, reason = "a cue is never stored")]
 enum Cue {
     /// It is new, or its pause is over.
     Go,
