@@ -120,7 +120,8 @@ fn prometheus_sees_a_master_and_a_node_that_served_a_replay() {
     eventually(TIMEOUT, || {
         prometheus.query("max(master_key_count)") == Some(6.0)
             && prometheus.query("max(master_allocated_bytes)") == Some(6.0 * 4096.0)
-            && prometheus.query("sum(te_registration_duration_seconds_count)") == Some(1.0)
+            // The lent memory, and the seals.
+            && prometheus.query("sum(te_registration_duration_seconds_count)") == Some(2.0)
     });
     assert!(node.terminate().success());
     eventually(TIMEOUT, || {

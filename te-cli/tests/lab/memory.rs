@@ -59,7 +59,8 @@ async fn lend_and_take_over(master: &str, node: &str, check_pages: impl Fn()) {
         }
         if lab::is_guest() {
             let descriptor = afar.engine().open(&address).await.unwrap().descriptor();
-            let names: Vec<_> = descriptor.buffers.iter().map(|it| &it.name).collect();
+            let (_seals, lent) = descriptor.buffers.split_last().unwrap();
+            let names: Vec<_> = lent.iter().map(|it| &it.name).collect();
             assert_eq!(names, ["cpu:0", "cpu:1", "cpu:0", "cpu:1"]);
             check_pages();
         }
