@@ -82,7 +82,7 @@ impl Pipeline {
             let (quantum_end, earlier) = (self.framed_len + MAX_FRAME_LEN, self.frames.len());
             while self.has_room()
                 && self.framed_len < quantum_end
-                && let Some(run) = cursor.next(MAX_FRAME_LEN)
+                && let Some(run) = cursor.next(quantum_end - self.framed_len)
             {
                 self.framed_len += run.len;
                 let may_merge = self.merges && self.frames.len() > earlier;

@@ -16,8 +16,10 @@ use transport_core::{
 use super::{fenceable::FenceableConnection, offers::OfferedRange, staged::Staged};
 use crate::vectored::Gather;
 
-/// From this length on, a reference to each page costs less than a copy.
+/// From this mean length of replies on, a reference to each page costs less than a copy.
 const MIN_SPLICED_LEN: usize = 32 << 10;
+/// The replies that the mean is taken over.
+const SAMPLED_REPLIES: usize = 16;
 /// Past this many unsent replies the session stops reading.
 const MAX_REPLIES: usize = 4096;
 
@@ -103,6 +105,19 @@ impl Replies {
         released.take_while(|reply| reply.on_device().is_none())
     }
 
+    /// Those of the replies that are due whose pages the kernel may keep.
+    pub(super) fn spliceable(&self) -> impl Iterator<Item = &Reply> {
+        let is_public = |it: &OfferedRange| it.offer.region.is_public();
+        (self.due()).take_while(move |reply| reply.offered().is_some_and(is_public))
+    }
+
+    /// Goes by several replies, lest one short one have the long ones behind it copied.
+    pub(super) fn is_worth_splicing(&self) -> bool {
+        let sample = self.spliceable().take(SAMPLED_REPLIES);
+        let (count, len) = sample.fold((0, 0), |(count, len), it| (count + 1, len + it.len()));
+        count > 0 && len >= count * MIN_SPLICED_LEN
+    }
+
     /// How many bytes of what is due were sent already.
     pub(super) fn sent_len(&self) -> usize {
         self.sent
@@ -149,12 +164,6 @@ impl Replies {
 }
 
 impl Reply {
-    pub(super) fn is_spliced(&self) -> bool {
-        let qualifies =
-            |it: &OfferedRange| it.len >= MIN_SPLICED_LEN && it.offer.region.is_public();
-        self.offered().is_some_and(qualifies)
-    }
-
     fn len(&self) -> usize {
         let body = match &self.body {
             Body::None => 0,

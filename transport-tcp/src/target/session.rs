@@ -16,7 +16,7 @@ use transport_core::Operation;
 use super::{
     fenceable::FenceableConnection,
     offers::{OfferedRange, Offers},
-    replies::{Replies, Reply, gather},
+    replies::{Replies, gather},
     staged::Staged,
 };
 use crate::{
@@ -249,12 +249,12 @@ impl<'a> Session<'a> {
     fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<usize>> {
         ready!(self.replies.poll_due(cx))?;
         let (replies, skip) = (&self.replies, self.replies.sent_len());
-        if self.pipe.is_none() && replies.due().next().is_some_and(Reply::is_spliced) {
+        if self.pipe.is_none() && replies.is_worth_splicing() {
             self.pipe = self.shared.pipes.borrow();
         }
         let sent = match &mut self.pipe {
             Some(pipe) => pipe.poll_send(&self.stream, cx, skip, |vectors| {
-                gather(replies.due().take_while(|it| it.is_spliced()), vectors)
+                gather(replies.spliceable(), vectors)
             }),
             None => Gather::poll_send(&self.stream, cx, skip, |it| gather(replies.due(), it)),
         };

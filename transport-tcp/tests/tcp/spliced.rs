@@ -36,7 +36,7 @@ async fn stalled(target: SocketAddr, buffer: &Buffer) -> TcpStream {
 }
 
 async fn check_mixed_reads(target: SocketAddr, buffer: &Buffer, bytes: &[u8]) {
-    let ranges = [(3, 5 << 20), (0, 9), (77, 32 << 10), (4097, 70_001), (1, 1)];
+    let ranges = [(3, 5 << 20), (0, 9), (77, 16 << 10), (4097, 70_001), (1, 1)];
     let (mut requests, mut expected) = (Vec::new(), Vec::new());
     for (at, len) in ranges {
         requests.extend(header(len as u64, buffer.addr() + at as u64, 0x80));
