@@ -11,7 +11,6 @@ use parking_lot::Mutex;
 use store_protocol::{Reason, Refusal};
 use te_net::Listener;
 use tokio::sync::watch;
-use tokio::task::spawn_blocking;
 
 use crate::core::{Core, Event, StoredRoster};
 use crate::roster_file::RosterFile;
@@ -143,12 +142,7 @@ async fn save_rosters<Saving, Failure: Display>(
         let mut amendment = server.roster_to_save().await;
         let mut has_warned = false;
         loop {
-            // A whole roster takes milliseconds, and this thread may be the one that serves calls.
-            let is_whole = amendment.is_whole;
-            let Ok(bytes) = spawn_blocking(move || roster_format::encode(&amendment)).await else {
-                return;
-            };
-            match save(bytes, is_whole).await {
+            match save(roster_format::encode(&amendment), amendment.is_whole).await {
                 Ok(true) => break,
                 Ok(false) => return,
                 Err(_) if has_warned => {}
