@@ -8,6 +8,7 @@ use proptest::prelude::*;
 use proptest::test_runner::{RngAlgorithm, TestRng};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use store_protocol::{Extent, Orders, Spill};
+use te_testkit::{TIMEOUT, eventually};
 use transfer_engine::{Access, Buffer};
 
 use super::*;
@@ -144,9 +145,21 @@ impl Rig {
         self.obey(orders).await;
     }
 
+    /// Waits for the disk's threads too, since what they free would count against the next rig.
+    async fn close(self) {
+        self.disk.close().await;
+        eventually(TIMEOUT, || !has_disk_threads());
+    }
+
     fn bytes_per_key(&self, empty: usize) -> usize {
         (heap_bytes() - empty) / self.core.usage().copies
     }
+}
+
+fn has_disk_threads() -> bool {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().flatten();
+    let mut names = threads.flat_map(|it| std::fs::read_to_string(it.path().join("comm")));
+    names.any(|name| name.starts_with("kvferry-"))
 }
 
 fn heap_bytes() -> usize {
@@ -204,9 +217,8 @@ async fn measure(is_on_disk: bool) -> Vec<usize> {
         drop(blocks);
         figures.push(rig.bytes_per_key(empty));
     }
+    rig.close().await;
     if is_on_disk {
-        rig.disk.close().await;
-        drop(rig.core);
         let rig = Rig::open(&path);
         assert_eq!(rig.core.usage().copies, 3 * STEP);
         figures.push(rig.bytes_per_key(empty));
