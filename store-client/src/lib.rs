@@ -34,7 +34,7 @@
 //! | Step | A get | A put |
 //! |---|---|---|
 //! | The loop over the core's actions | `driver/get.rs` | `driver/put.rs` |
-//! | The next action | `core/get/mod.rs` | `core/put.rs` |
+//! | The next action | `core/get/mod.rs` | `core/put/mod.rs` |
 //! | A call, through `master/connector.rs` | `Lookup` gives copies and a guard | `PutStart` reserves space |
 //! | The copies to use | `core/get/key.rs` picks one | All, one after another |
 //! | A batch for each donor, in `donors/transfers.rs` | Reads | Writes |
