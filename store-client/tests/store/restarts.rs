@@ -73,6 +73,19 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
     store(client, 0..8, 1).await;
     let _other = spawn_donor(&address, 16);
 
+    // A put that both have committed shows that they have carried out the orders before.
+    let on_both = async || {
+        let (values, options) = ([value(client, 8, PAGE).await], PutOptions::default());
+        let options = options.replicas(2).replace(true);
+        let put = client.batch_put(&keys([8]), values, &options).await;
+        matches!(put[0].result, Ok(Stored::Written { replicas: 2, .. }))
+    };
+    // One round of the roster adds the second witness, and the next says that the first has heard
+    // of that. Until then the first could vouch alone, so no remove may skip it.
+    for _round in 0..2 {
+        eventually_async(TIMEOUT, on_both).await;
+    }
+
     away.freeze();
     master.kill();
     let mut master = spawn_master(&address, Duration::ZERO);
@@ -91,13 +104,6 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
     eventually_async(TIMEOUT, async || client.exists(key(7)).await.unwrap()).await;
     check().await;
 
-    // A put that it has committed shows that it has carried out the orders before.
-    let on_both = async || {
-        let (values, options) = ([value(client, 8, PAGE).await], PutOptions::default());
-        let options = options.replicas(2).replace(true);
-        let put = client.batch_put(&keys([8]), values, &options).await;
-        matches!(put[0].result, Ok(Stored::Written { replicas: 2, .. }))
-    };
     eventually_async(TIMEOUT, on_both).await;
     master.kill();
     let _master = spawn_master(&address, RECOVERY_WAIT);

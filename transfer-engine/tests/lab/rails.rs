@@ -50,11 +50,14 @@ impl Pair {
 
     /// Whether each rail carries over four fifths of an even share of some writes.
     async fn rails_share(&self) -> bool {
+        // A write is four chains, which go to whichever rail's thread runs first. Over eight
+        // writes, chance alone takes a rail down to the bound.
+        const WRITES: u64 = 32;
         let before = self.near.rails();
-        for seed in 1..=8 {
+        for seed in 1..=WRITES {
             self.write(seed).await;
         }
-        let even = (8 * LEN / before.len()) as u64;
+        let even = WRITES * (LEN / before.len()) as u64;
         let mut rails = self.near.rails().into_iter().zip(before);
         rails.all(|(now, before)| now.bytes - before.bytes > even * 4 / 5)
     }
