@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use metadata::{Election, Term};
 use parking_lot::Mutex;
-use store_protocol::{Reason, Refusal};
+use store_protocol::{Amendment, Reason, Refusal};
 use te_net::Listener;
 use tokio::sync::watch;
 
@@ -142,7 +142,8 @@ async fn save_rosters<Saving, Failure: Display>(
         let mut amendment = server.roster_to_save().await;
         let mut has_warned = false;
         loop {
-            match save(roster_format::encode(&amendment), amendment.is_whole).await {
+            let replaces = amendment.is_whole;
+            match save(encode(amendment).await, replaces).await {
                 Ok(true) => break,
                 Ok(false) => return,
                 Err(_) if has_warned => {}
@@ -154,6 +155,15 @@ async fn save_rosters<Saving, Failure: Display>(
         }
         server.handle(Event::RosterSaved);
     }
+}
+
+/// A whole roster may be megabytes, and calls would wait for the thread that encodes those.
+async fn encode(amendment: Amendment) -> Vec<u8> {
+    if !amendment.is_whole {
+        return roster_format::encode(&amendment);
+    }
+    let encoded = tokio::task::spawn_blocking(move || roster_format::encode(&amendment));
+    encoded.await.expect("encoding does not panic")
 }
 
 async fn refuse_callers(listener: &Listener) -> Infallible {

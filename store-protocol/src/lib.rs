@@ -22,6 +22,7 @@ mod keys;
 mod leader;
 pub mod limits;
 mod located;
+mod missed_keys;
 mod mooncake;
 mod objects;
 mod orders;
@@ -43,6 +44,7 @@ pub use hello::{ClientInfo, DiskGrant, Hello, VERSION, Welcome};
 pub use keys::Keys;
 pub use leader::{Superseded, dial_leader};
 pub use located::Objects;
+pub use missed_keys::MissedKeys;
 pub use objects::{Extent, Id, Object, PinAndGroup, Pinning, Placement, Site, Status};
 pub use orders::{
     Ack, Commit, DiskOffer, Fetch, Fetched, Join, Joined, Leave, Left, Load, ManifestPage, Orders,

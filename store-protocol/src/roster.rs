@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-use crate::Id;
+use crate::{Id, MissedKeys};
 
 /// What the amendments up to one revision add up to.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -18,10 +18,9 @@ pub struct Roster {
     pub origin: u64,
     /// By the donor's id.
     pub members: BTreeMap<u64, Member>,
-    /// The [fingerprints](fingerprint) of the keys that absent members have missed a write of, each
-    /// with the era of the latest such write.
-    pub keys: BTreeMap<u64, Id>,
-    /// The same for sweeps.
+    /// The keys that absent members have missed a write of.
+    pub keys: MissedKeys,
+    /// The sweeps that they have missed, each with the era of the latest.
     pub sweeps: BTreeMap<SweepMark, Id>,
     /// The witnesses of this revision.
     pub view: View,
@@ -156,12 +155,12 @@ impl Roster {
 
     /// Adds some missed writes.
     pub fn note(&mut self, Missed { era, keys, sweeps }: Missed) {
-        let raise = |known: &mut Id| *known = era.max(*known);
         for key in keys {
-            raise(self.keys.entry(key).or_default());
+            self.keys.note(key, era);
         }
         for mark in sweeps {
-            raise(self.sweeps.entry(mark).or_default());
+            let known = self.sweeps.entry(mark).or_default();
+            *known = era.max(*known);
         }
     }
 
@@ -173,16 +172,17 @@ impl Roster {
     /// Drops the writes that no member has missed.
     pub fn prune(&mut self) {
         let oldest = self.oldest_absence();
-        let is_missed = |era: &mut Id| oldest.is_some_and(|oldest| *era >= oldest);
-        self.keys.retain(|_, era| is_missed(era));
-        self.sweeps.retain(|_, era| is_missed(era));
+        let is_missed = |era| oldest.is_some_and(|oldest| era >= oldest);
+        self.keys.retain(is_missed);
+        self.sweeps.retain(|_, era| is_missed(*era));
     }
 
     /// The amendment that makes any roster this one.
     pub fn whole(&self) -> Amendment {
         let mut eras = BTreeMap::<Id, Missed>::new();
-        for (&key, &era) in &self.keys {
-            eras.entry(era).or_default().keys.push(key);
+        for stretch in self.keys.stretches() {
+            let missed = eras.entry(stretch[0].1).or_default();
+            missed.keys.extend(stretch.iter().map(|it| it.0));
         }
         for (mark, &era) in &self.sweeps {
             eras.entry(era).or_default().sweeps.push(mark.clone());
@@ -254,12 +254,12 @@ mod tests {
             members: vec![member(1, None)],
             ..Amendment::default()
         });
-        assert_eq!(roster.keys, [(20, era(2))].into());
+        assert_eq!(Vec::from_iter(roster.keys.iter()), [(20, era(2))]);
         roster.apply(Amendment {
             removed: vec![2],
             ..Amendment::default()
         });
-        assert_eq!(roster.keys, [].into());
+        assert!(roster.keys.is_empty());
     }
 
     #[test]

@@ -146,7 +146,7 @@ impl Members {
             return 0;
         }
         let (era, roster) = (self.era, &self.roster);
-        keys.retain(|it| roster.keys.get(it) != Some(&era));
+        keys.retain(|&it| roster.keys.era_of(it) != Some(era));
         let sweep = sweep.map(|it| within_limits(it, roster.sweeps.keys()));
         let sweeps = Vec::from_iter(sweep.filter(|it| roster.sweeps.get(it) != Some(&era)));
         if !keys.is_empty() || !sweeps.is_empty() {
@@ -221,7 +221,7 @@ impl Members {
                     .as_ref()
                     .is_none_or(|it| it.is_match(key))
             };
-            (self.roster.keys.get(&fingerprint(tenant, key))).is_some_and(|era| *era >= away_since)
+            self.roster.keys.era_of(fingerprint(tenant, key)) >= Some(away_since)
                 || sweeps.get(tenant).is_some_and(|it| it.iter().any(matches))
         };
         copies.iter().map(is_outdated).collect()
@@ -301,9 +301,9 @@ impl Members {
         while self.roster.keys.len() + self.roster.sweeps.len() * SWEEP_KEYS > MAX_MISSED_KEYS {
             // The keys are hashes, so the first are a fair sample. Each stands for a sweep's worth.
             let keys = &self.roster.keys;
-            let sample = keys.values().take(keys.len().div_ceil(SWEEP_KEYS));
-            let eras = sample.chain(self.roster.sweeps.values());
-            let mut eras: Vec<_> = eras.copied().collect();
+            let sample = keys.iter().take(keys.len().div_ceil(SWEEP_KEYS));
+            let sweeps = self.roster.sweeps.values().copied();
+            let mut eras: Vec<_> = sample.map(|(_, era)| era).chain(sweeps).collect();
             let middle = eras.len() / 2;
             let (_, &mut median, _) = eras.select_nth_unstable(middle);
             let is_too_far_behind = |it: &&Member| it.away_since.is_some_and(|era| era <= median);

@@ -100,7 +100,7 @@ fn a_donor_that_has_left_the_index_loses_only_the_keys_that_it_missed() {
         }
         rig.rejoin(DONOR, 2);
         assert_eq!(rig.probe(&["a", "b"]), [false, true]);
-        assert_eq!(rig.roster.unwrap().keys, [].into());
+        assert!(rig.roster.unwrap().keys.is_empty());
     }
 }
 
@@ -152,7 +152,7 @@ fn a_donor_that_has_missed_too_much_is_wiped() {
     }
     rig.rejoin(DONOR, 2);
     assert_eq!(rig.probe(&["a", "b"]), [false, false]);
-    assert_eq!(rig.roster.unwrap().keys, [].into());
+    assert!(rig.roster.unwrap().keys.is_empty());
 }
 
 #[test]
