@@ -1,5 +1,6 @@
 //! Puts that are prepared on their donors and sealed by their writers.
 
+use super::roster::LONG;
 use super::*;
 
 const SEALS: u64 = 1 << 20;
@@ -148,17 +149,30 @@ fn an_upsert_gets_no_seal_and_cannot_be_published_without_a_commit() {
 }
 
 #[test]
-fn a_put_over_the_value_of_an_absent_donor_gets_no_seal() {
-    let mut rig = Rig::sealing(1);
-    rig.store(&["a"]);
-    rig.join(Join {
-        seals: with_seals(2).seals,
-        ..offer(OTHER_DONOR, 8 * PAGE)
-    });
-    rig.event(Event::Closed(DONOR));
-    let put = rig.start_put(CLIENT, &["a"], PAGE);
-    let located = rig.located(put);
-    assert_eq!(donors_of(&located), [OTHER_DONOR]);
-    assert!(located.seals.is_empty());
-    assert_eq!(rig.seals_for(put_of(&["b"], PAGE)), [SEALS]);
+fn a_put_takes_an_absent_donor_s_value_away_only_once_it_is_safe_without_its_seal() {
+    for (absence, returns) in [(Duration::ZERO, false), (LONG, false), (LONG, true)] {
+        let mut rig = Rig::sealing(1);
+        rig.store(&["a"]);
+        rig.join(Join {
+            seals: with_seals(2).seals,
+            ..offer(OTHER_DONOR, 8 * PAGE)
+        });
+        rig.event(Event::Closed(DONOR));
+        rig.wait(absence);
+        let put = rig.start_put(CLIENT, &["a"], PAGE);
+        let located = rig.located(put);
+        assert_eq!(donors_of(&located), [OTHER_DONOR]);
+        if returns {
+            rig.rejoin_with(with_seals(1));
+        }
+
+        rig.stalled.insert(OTHER_DONOR);
+        let publish = rig.publish(put);
+        assert_eq!(rig.answer(publish), None);
+        assert_eq!(rig.manifests[&DONOR].len(), 1);
+        assert!(rig.core.whole_roster().missed.is_empty());
+        rig.thaw(OTHER_DONOR);
+        assert_eq!(rig.statuses(publish), [Status::Done]);
+        assert_eq!(rig.version_of("a"), located.objects[0].version);
+    }
 }
