@@ -10,6 +10,10 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 
+/// How much of a failed job's log the verdict repeats.
+const MAX_PANICS: usize = 4;
+const PANIC_LINES: usize = 6;
+
 pub(crate) struct Job {
     name: String,
     command: Command,
@@ -46,9 +50,15 @@ impl Runner {
         })
     }
 
-    /// Fails if any job has.
+    /// Fails if any job has. It repeats their panics, since the end is all that some CI shows.
     pub(crate) fn verdict(&self) -> Result<()> {
         let failed = self.failed.lock().expect("no job panics");
+        for name in &*failed {
+            let log = fs::read(self.log_of(name)).unwrap_or_default();
+            for panic in panics_in(&String::from_utf8_lossy(&log)) {
+                eprintln!("==> in {name}: {panic}");
+            }
+        }
         ensure!(
             failed.is_empty(),
             "these failed, and have their logs in {}: {}",
@@ -58,9 +68,13 @@ impl Runner {
         Ok(())
     }
 
+    fn log_of(&self, name: &str) -> PathBuf {
+        self.logs.join(format!("{name}.log"))
+    }
+
     fn run_one(&self, Job { name, mut command }: Job) -> bool {
         eprintln!("==> {name} started");
-        let (log, start) = (self.logs.join(format!("{name}.log")), Instant::now());
+        let (log, start) = (self.log_of(&name), Instant::now());
         let outcome = File::create(&log).map_err(Into::into).and_then(|file| {
             command.stdin(Stdio::null());
             let status = command.stdout(file.try_clone()?).stderr(file).status();
@@ -86,9 +100,28 @@ impl Runner {
     }
 }
 
+/// The start of each panic's message, with the line that says where it was raised.
+fn panics_in(log: &str) -> Vec<String> {
+    let lines: Vec<_> = log.lines().collect();
+    let starts = (0..lines.len()).filter(|&at| lines[at].contains(" panicked at "));
+    let message = |at: usize| {
+        let is_part = |line: &&str| !line.is_empty() && *line != "stack backtrace:";
+        let message = lines[at..].iter().copied().take_while(is_part);
+        Vec::from_iter(message.take(PANIC_LINES)).join("\n")
+    };
+    starts.take(MAX_PANICS).map(message).collect()
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_panic_is_repeated_without_its_backtrace() {
+        let panic = "thread 'a' panicked at a.rs:1:1:\nexpected one";
+        let log = format!("test a ... FAILED\n{panic}\nstack backtrace:\n0: a\n\n{panic}\n\nend");
+        assert_eq!(panics_in(&log), [panic; 2]);
+    }
 
     #[test]
     fn jobs_run_beside_each_other_and_a_failure_stops_none() -> Result<()> {
