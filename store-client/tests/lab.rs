@@ -270,6 +270,32 @@ async fn a_lost_copy_is_rebuilt_over_rdma() {
     check(&client, 1).await;
 }
 
+#[tokio::test(flavor = "multi_thread")]
+#[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
+async fn a_get_and_a_put_outlast_a_pause_of_five_seconds() {
+    let master = Master::start("127.0.0.1:0", Default::default());
+    let master = master.await.unwrap();
+    let address = master.address().to_string();
+    let room = store_donor::Config::new(3 * LEN);
+    let donor = Donor::start(engine_on(lab::side_b()).await, &address, room);
+    let _donor = donor.await.unwrap();
+    let client = Client::connect(engine_on(lab::side_a()).await, &address, Default::default());
+    let client = client.await.unwrap();
+    put(&client, 1, 1).await.unwrap();
+    check(&client, 1).await;
+
+    let pause = block_in_place(lab::PulledCable::in_guest);
+    let wait_out = async {
+        tokio::time::sleep(Duration::from_secs(5)).await;
+        let is_held_up = master.stat(2_u64.to_be_bytes()).is_none();
+        drop(pause);
+        assert_eq!(is_held_up, lab::is_guest());
+    };
+    let ((), stored, ()) = tokio::join!(check(&client, 1), put(&client, 2, 1), wait_out);
+    assert!(matches!(stored.unwrap(), Stored::Written { .. }));
+    check(&client, 2).await;
+}
+
 te_testkit::role!(lend);
 fn lend(args: &[String]) {
     let runtime = tokio::runtime::Runtime::new().unwrap();

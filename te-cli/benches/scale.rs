@@ -7,12 +7,12 @@
 use std::ops::Range;
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{fs, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use store_client::{Client, PutOptions, RemoveOptions};
-use te_testkit::{Port, Process};
+use te_testkit::{Port, Process, status_kib};
 use tokio::runtime::Runtime;
 use transfer_engine::{Access, Buffer, Engine, EngineConfig};
 
@@ -53,10 +53,9 @@ fn measure(keys: usize) -> Result<()> {
     let (reader, mut writer) = (Caller::new(&port)?, Caller::new(&port)?);
     let config = store_master::Config::default();
 
-    let (empty, empty_donor) = (resident(&master)?, resident(&donors[0])?);
-    let bytes_per_key = |master: &Process| -> Result<f64> {
-        Ok((resident(master)?.own - empty.own) / keys as f64 - KEY_BYTES as f64)
-    };
+    let (empty, empty_donor) = (resident(&master), resident(&donors[0]));
+    let bytes_per_key =
+        |master: &Process| (resident(master).own - empty.own) / keys as f64 - KEY_BYTES as f64;
     println!("{keys} keys");
     let watch = Watch {
         reader: &reader,
@@ -65,9 +64,9 @@ fn measure(keys: usize) -> Result<()> {
     watch.during("growth", || watch.put(&mut writer, 0..keys))?;
     println!(
         "  master's bytes beside each key: {:.0}",
-        bytes_per_key(&master)?
+        bytes_per_key(&master)
     );
-    let donor = resident(&donors[0])?;
+    let donor = resident(&donors[0]);
     let held = (keys / DONORS) as f64;
     println!(
         "  donor's bytes for each key, with the key: {:.0}, and {:.0} shared for its {VALUE_BYTES} of value",
@@ -89,10 +88,7 @@ fn measure(keys: usize) -> Result<()> {
         ensure!(found == keys, "only {found} keys are back");
     }
     println!("  rebuild: {:.2?}", quantile(&mut rebuilds, 0.5));
-    println!(
-        "  master's bytes after that: {:.0}",
-        bytes_per_key(&master)?
-    );
+    println!("  master's bytes after that: {:.0}", bytes_per_key(&master));
 
     watch.during("idling", || rest(ROUND))?;
     for (what, ask) in [
@@ -111,10 +107,7 @@ fn measure(keys: usize) -> Result<()> {
 
     let written = keys + keys / 2;
     watch.during("eviction", || watch.put(&mut writer, keys..written))?;
-    println!(
-        "  master's bytes after that: {:.0}",
-        bytes_per_key(&master)?
-    );
+    println!("  master's bytes after that: {:.0}", bytes_per_key(&master));
 
     watch.during("a donor's death", || {
         donors[0].kill();
@@ -267,17 +260,12 @@ struct Resident {
     shared: f64,
 }
 
-fn resident(process: &Process) -> Result<Resident> {
-    let status = fs::read_to_string(format!("/proc/{}/status", process.id()))?;
-    let bytes = |field| -> Result<f64> {
-        let line = status.lines().find_map(|it| it.strip_prefix(field));
-        let kib = line.context(field)?.trim_end_matches("kB").trim();
-        Ok(kib.parse::<f64>()? * 1024.0)
-    };
-    Ok(Resident {
-        own: bytes("RssAnon:")?,
-        shared: bytes("RssShmem:")?,
-    })
+fn resident(process: &Process) -> Resident {
+    let bytes = |field| (status_kib(process.id(), field) << 10) as f64;
+    Resident {
+        own: bytes("RssAnon"),
+        shared: bytes("RssShmem"),
+    }
 }
 
 fn quantile(times: &mut [Duration], share: f64) -> Duration {

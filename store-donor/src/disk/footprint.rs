@@ -169,10 +169,7 @@ fn heap_bytes() -> usize {
 }
 
 fn resident_bytes() -> usize {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap();
-    let line = status.lines().find_map(|it| it.strip_prefix("RssAnon:"));
-    let kib = line.unwrap().trim_end_matches("kB").trim();
-    kib.parse::<usize>().unwrap() << 10
+    te_testkit::status_kib(std::process::id(), "RssAnon") << 10
 }
 
 /// The allocator's count leaves out the holes between allocations, so those have to be few.

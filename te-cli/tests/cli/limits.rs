@@ -11,7 +11,7 @@ use store_protocol::{
     Call, Exists, Keys, Reason, Reply, Status, ToMaster,
     limits::{MAX_BATCH_KEYS, MAX_FRAME_BYTES, MAX_HELLO_BYTES, MAX_KEY_BYTES},
 };
-use te_testkit::{Port, Process};
+use te_testkit::{Port, Process, status_kib};
 
 use crate::{
     descriptor,
@@ -24,11 +24,7 @@ const MEMORY: u64 = 128 << 20;
 
 fn serve_capped(line: &str) -> (Process, String) {
     let (process, address) = serve(line);
-    let status = std::fs::read_to_string(format!("/proc/{}/status", process.id())).unwrap();
-    let mut words = status
-        .split_whitespace()
-        .skip_while(|&word| word != "VmData:");
-    let cap = Some(words.nth(1).unwrap().parse::<u64>().unwrap() * 1024 + MEMORY);
+    let cap = Some(status_kib(process.id(), "VmData") as u64 * 1024 + MEMORY);
     let cap = Rlimit {
         current: cap,
         maximum: cap,

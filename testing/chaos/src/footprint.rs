@@ -3,6 +3,7 @@
 use std::fs;
 
 use anyhow::{Context, Result, ensure};
+use te_testkit::status_field;
 
 const ALLOWED_KIB: u64 = 8 << 10;
 /// A donor is frozen early on, so the early peak may lack the connections to it.
@@ -18,7 +19,7 @@ pub(crate) struct Footprint {
 impl Footprint {
     pub(crate) fn sample(&mut self, pid: u32) -> Result<()> {
         // Not the program's own pages, which come in as rare paths first run.
-        let anonymous = status_field(pid, "RssAnon:").context("the process has ended")?;
+        let anonymous = status_field(pid, "RssAnon").context("the process has ended")?;
         self.kib.push(anonymous.parse()?);
         let descriptors = fs::read_dir(format!("/proc/{pid}/fd"))?.count();
         self.descriptors.push(descriptors as u64);
@@ -43,13 +44,6 @@ impl Footprint {
         }
         Ok(())
     }
-}
-
-/// The first word after `name` in the process's status.
-pub(crate) fn status_field(pid: u32, name: &str) -> Option<String> {
-    let status = fs::read_to_string(format!("/proc/{pid}/status")).ok()?;
-    let value = status.lines().find_map(|line| line.strip_prefix(name))?;
-    value.split_whitespace().next().map(Into::into)
 }
 
 /// The peak of the first fifth, and the median of the last. Both rise and fall with the faults,

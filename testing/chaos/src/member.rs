@@ -5,9 +5,9 @@ use std::process::{Command, ExitStatus};
 use std::time::{Duration, Instant, SystemTime};
 
 use anyhow::{Result, bail, ensure};
-use te_testkit::Process;
+use te_testkit::{Process, status_field};
 
-use crate::footprint::{Footprint, status_field};
+use crate::footprint::Footprint;
 use crate::schedule::{Kind, Signal};
 
 /// What a process prints once it serves.
@@ -113,7 +113,7 @@ impl Member {
     /// Thaws or restarts the member when that is due, and fails if it did what nobody asked for.
     pub(crate) fn tend(&mut self) -> Result<()> {
         let now = Instant::now();
-        let has_ended = status_field(self.process.id(), "State:").is_some_and(|it| it == "Z");
+        let has_ended = status_field(self.process.id(), "State").is_some_and(|it| it == "Z");
         match self.state {
             State::Down { until } if now >= until => {
                 self.log += &self.process.output();

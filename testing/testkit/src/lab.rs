@@ -1,7 +1,8 @@
 //! The RDMA devices that `cargo xtask lab` provides. Device `i` of side A reaches device `i` of side B.
 
+use std::io::Write;
 use std::path::Path;
-use std::process::Command;
+use std::process::{Child, Command, Stdio};
 
 use serde_json::Value;
 
@@ -20,6 +21,32 @@ pub fn side_b() -> Vec<String> {
 /// Whether this is the Soft-RoCE guest, whose cables (`a0`–`b0`, `a1`–`b1`) a test may cut.
 pub fn is_guest() -> bool {
     std::env::var_os("KVFERRY_LAB_GUEST").is_some()
+}
+
+/// Loses every packet that side A sends on the guest's first cable, until it is dropped.
+#[derive(Debug)]
+pub struct PulledCable(Child);
+
+impl PulledCable {
+    /// A host's cables are left alone.
+    pub fn in_guest() -> Option<Self> {
+        is_guest().then(|| {
+            // Started beforehand, since that can take the guest seconds.
+            let mut mender = Command::new("tc");
+            let mender = mender.args(["-batch", "-"]).stdin(Stdio::piped()).spawn();
+            let mut pull = Command::new("tc");
+            pull.args("qdisc add dev a0 root netem loss 100%".split(' '));
+            Process::output_of(pull, "iproute2");
+            Self(mender.unwrap())
+        })
+    }
+}
+
+impl Drop for PulledCable {
+    fn drop(&mut self) {
+        writeln!(self.0.stdin.take().unwrap(), "qdisc del dev a0 root").unwrap();
+        assert!(self.0.wait().unwrap().success());
+    }
 }
 
 /// The kernel's count of this process's queue pairs.

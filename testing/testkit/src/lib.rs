@@ -23,6 +23,7 @@ mod role;
 #[allow(unsafe_code)]
 mod spawn;
 mod state_home;
+mod status;
 
 pub use authority::Authority;
 pub use browser::Browser;
@@ -37,3 +38,4 @@ pub use relay::Relay;
 #[doc(hidden)]
 pub use role::play_if_asked;
 pub use state_home::StateHome;
+pub use status::{status_field, status_kib};

@@ -6,7 +6,7 @@ use std::{
     time::{Duration, Instant},
 };
 
-use te_testkit::{Process, TIMEOUT, role};
+use te_testkit::{Process, TIMEOUT, role, status_kib};
 use transfer_engine::{Access, Engine, Operation, Protocol, Request};
 
 use super::{POOL, Rig, Setup, run};
@@ -115,7 +115,7 @@ impl Footprint {
             descriptors: fs::read_dir("/proc/self/fd").unwrap().count(),
             queue_pairs: engines.iter().map(|engine| engine.queue_pairs()).sum(),
             pinned_kib: pinned_kib(),
-            resident_kib: status_kib("RssAnon:"),
+            resident_kib: status_kib(std::process::id(), "RssAnon"),
         }
     }
 
@@ -130,13 +130,7 @@ impl Footprint {
 
 /// The kernel's count of this process's memory in RDMA memory regions, once for each.
 fn pinned_kib() -> usize {
-    status_kib("VmPin:")
-}
-
-fn status_kib(field: &str) -> usize {
-    let status = fs::read_to_string("/proc/self/status").unwrap();
-    let mut words = status.split_whitespace().skip_while(|&word| word != field);
-    words.nth(1).unwrap().parse().unwrap()
+    status_kib(std::process::id(), "VmPin")
 }
 
 fn in_a_process(role: impl Fn(&[String]), rig: &Rig) {

@@ -11,8 +11,6 @@ mod numa;
 mod rails;
 mod resets;
 
-use std::process::Command;
-
 use common::{POOL, Rig, Setup, Target, UNTOUCHED, assert_matches, capture_logs, logged, run};
 use te_testkit::{TIMEOUT, eventually, lab};
 use transfer_engine::{Access, Buffer, Error, Protocol, Request, TransferError};
@@ -98,7 +96,7 @@ async fn auto_leaves_rdma_while_the_cable_is_out_and_then_returns() {
     over_rdma.assert_writes(&peer, 1, POOL).await;
 
     // A host's own cables are left alone, so there the same data stays on RDMA.
-    let (pulled, mut meanwhile) = (lab::is_guest().then(PulledCable::new), over_rdma.clone());
+    let (pulled, mut meanwhile) = (lab::PulledCable::in_guest(), over_rdma.clone());
     if pulled.is_some() {
         meanwhile.protocol = Protocol::Tcp;
     }
@@ -109,30 +107,6 @@ async fn auto_leaves_rdma_while_the_cable_is_out_and_then_returns() {
     target.assert_only(POOL, 2);
     let log = logged(&target.name);
     assert_eq!(log.contains("back on rdma"), lab::is_guest(), "{log}");
-}
-
-/// The guest's first cable loses every packet until this is dropped.
-struct PulledCable;
-
-impl PulledCable {
-    fn new() -> Self {
-        Self::qdisc("add dev a0 root netem loss 100%");
-        Self
-    }
-
-    fn qdisc(args: &str) {
-        let status = Command::new("tc")
-            .arg("qdisc")
-            .args(args.split(' '))
-            .status();
-        assert!(status.unwrap().success());
-    }
-}
-
-impl Drop for PulledCable {
-    fn drop(&mut self) {
-        Self::qdisc("del dev a0 root");
-    }
 }
 
 /// Two ends of the first cable, with these protocol settings.

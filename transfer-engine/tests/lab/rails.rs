@@ -7,7 +7,7 @@ use transfer_engine::{
     Access, Buffer, Engine, EngineConfig, Faults, PathState, Peer, Protocol, Request,
 };
 
-use crate::{PulledCable, common::run};
+use crate::common::run;
 
 const LEN: usize = 1 << 20;
 
@@ -115,7 +115,7 @@ async fn a_pulled_cable_stalls_briefly_and_gets_its_share_back() {
     let pair = Pair::start("rdma", 6).await;
     pair.settle().await;
     let (_, usual) = pair.write(2).await;
-    let pulled = lab::is_guest().then(PulledCable::new);
+    let pulled = lab::PulledCable::in_guest();
     for seed in 3..7 {
         let (_, took) = pair.write(seed).await;
         println!("a write took {took:?}, against {usual:?} before");

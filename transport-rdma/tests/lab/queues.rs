@@ -1,10 +1,6 @@
 //! Several queue pairs on a path, work requests that gather, and a fabric that pauses.
 
-use std::{
-    io::Write,
-    process::{Child, Command, Stdio},
-    time::Duration,
-};
+use std::time::Duration;
 
 use te_testkit::{TIMEOUT, assert_pattern, eventually_async, lab};
 use transport_core::{Access, Operation, Request};
@@ -23,35 +19,6 @@ fn on_one_cable(change: fn(&mut RdmaConfig)) -> [Peer; 2] {
     })
 }
 
-/// Loses every packet that side A sends on the guest's first cable, until it is dropped.
-struct Pause(Child);
-
-impl Pause {
-    fn begin() -> Self {
-        // Started beforehand, since that can take the guest seconds.
-        let ender = Command::new("tc")
-            .args(["-batch", "-"])
-            .stdin(Stdio::piped())
-            .spawn();
-        let arguments = "qdisc add dev a0 root netem loss 100%".split(' ');
-        assert!(
-            Command::new("tc")
-                .args(arguments)
-                .status()
-                .unwrap()
-                .success()
-        );
-        Self(ender.unwrap())
-    }
-}
-
-impl Drop for Pause {
-    fn drop(&mut self) {
-        writeln!(self.0.stdin.take().unwrap(), "qdisc del dev a0 root").unwrap();
-        assert!(self.0.wait().unwrap().success());
-    }
-}
-
 #[tokio::test(flavor = "multi_thread")]
 #[ignore = "needs RDMA devices; `cargo xtask test` runs it in the lab"]
 async fn queue_pairs_outlast_a_pause_of_five_seconds() {
@@ -60,7 +27,7 @@ async fn queue_pairs_outlast_a_pause_of_five_seconds() {
     a.round_trip(&*link, 1, &offered).await;
 
     let probed_in = a.paths()[0].latency;
-    let pause = lab::is_guest().then(Pause::begin);
+    let pause = lab::PulledCable::in_guest();
     let write = a.start(&*link, Operation::Write, 2, &offered).await;
     tokio::time::sleep(Duration::from_secs(5)).await;
     assert_eq!(write.is_ready(), !lab::is_guest());
