@@ -81,7 +81,7 @@ impl Core {
         self.may_be_left_behind(hash) || self.catalog.donors.is_forget_owed(hash)
     }
 
-    /// Whether a donor that has left the index may hold a key with this hash.
+    /// Whether an absent donor that is not in the index may hold a key with this hash.
     pub(super) fn may_be_left_behind(&self, hash: u64) -> bool {
         let members = &self.roster.members;
         members.has_unknown_absentees()

@@ -219,7 +219,7 @@ impl Core {
             Continuation::Announce(put) => self.announce_put(put),
             Continuation::Confirm(write, round) => self.acknowledge_write(*write, round),
             Continuation::Publish(call, items, replaces) => {
-                self.publish_once_safe(call, items, replaces)
+                self.publish_put(call, &items, replaces)
             }
             Continuation::Enrol(join) => self.enrol(join),
             Continuation::Introduce(join, round) => self.introduce(join, round),

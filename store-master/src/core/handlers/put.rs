@@ -10,9 +10,9 @@ use te_metrics::store::MasterCall;
 use super::upsert::is_sound_inheritance;
 use crate::core::Core;
 use crate::core::catalog::Catalog;
-use crate::core::ids::{CallId, DonorId, SessionId, Slot};
+use crate::core::ids::{CallId, DonorId, SessionId};
 use crate::core::inflight::{Continuation, Reservation, Write, WrittenKey};
-use crate::core::objects::{Item, Phase};
+use crate::core::objects::Item;
 use crate::core::policy::Demand;
 
 /// Donors that one put may ask to avoid.
@@ -35,7 +35,7 @@ impl Core {
         if let Some(reply) = self.tell_inheritance(put, &start) {
             return self.reply(put, reply);
         }
-        let items = self.reserve_batch(put.session, &start, has_waited);
+        let (items, supersedes) = self.reserve_batch(put.session, &start, has_waited);
         self.offload_for(&items);
         if !items.is_empty() && items.iter().all(|item| *item == Err(Status::Again)) {
             return self.wait_to_put(put, start);
@@ -55,6 +55,7 @@ impl Core {
             items,
             token: None,
             replaces: start.params.is_some_and(|it| it.replace),
+            supersedes,
             seals: None,
             is_published: false,
         };
@@ -71,7 +72,8 @@ impl Core {
         reservation.token = Some(*token.or_insert_with(|| self.catalog.ids.issue()));
         let mut located = self.catalog.locate(&reservation.items, self.now);
         located.token = reservation.token;
-        if !reservation.replaces {
+        // Publishing takes an old value away, so the new one must be safe by then.
+        if !reservation.replaces && !reservation.supersedes {
             reservation.seals = (self.catalog).prepare(&reservation.items, &mut located, self.now);
         }
         self.reply(put, Reply::Located(located));
@@ -150,32 +152,7 @@ impl Core {
         }
     }
 
-    /// Publishes a put whose donors have it. If that takes an old value away, the new one must
-    /// first be safe without its seals, which may never land.
-    pub(super) fn publish_once_safe(&mut self, call: CallId, items: Vec<Item>, replaces: bool) {
-        let is_early = |&slot: &Slot| self.supersedes(slot) && !self.catalog.secure(slot);
-        let early: Vec<_> = items
-            .iter()
-            .flatten()
-            .copied()
-            .filter(is_early)
-            .map(Ok)
-            .collect();
-        if early.is_empty() {
-            return self.publish_put(call, &items, replaces);
-        }
-        let donors = self.catalog.donors_of(&early);
-        self.after_orders(donors, Continuation::Publish(call, items, replaces));
-    }
-
-    /// Whether an unfinished object's key may have a value, if only on a donor that is away.
-    fn supersedes(&self, slot: Slot) -> bool {
-        let index = &self.catalog.index;
-        let key = index.hashed(index.key_of(slot));
-        self.may_be_left_behind(key.hash) || index.find_hashed(key, Phase::Live).is_some()
-    }
-
-    fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
+    pub(super) fn publish_put(&mut self, call: CallId, items: &[Item], replaces: bool) {
         let reserved = items.iter().flatten().count() as u64;
         let publish = |item: &Item| item.and_then(|slot| self.catalog.publish(slot, self.now));
         let items: Vec<_> = items.iter().map(publish).collect();

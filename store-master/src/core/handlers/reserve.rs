@@ -22,6 +22,8 @@ const MIN_STORED_SHARE: usize = 64;
 struct PutBatch<'a> {
     options: PlacementOptions<'a>,
     replaces: bool,
+    /// Whether it has reserved a key that may have a value, visible or not.
+    supersedes: bool,
     prompt: Prompt,
     /// Whether the prompt's tail may give way at once, and whether it has begun to.
     may_decline: bool,
@@ -29,13 +31,14 @@ struct PutBatch<'a> {
 }
 
 impl Core {
-    /// Gives each key of a put an unfinished object, or the reason why it has none.
+    /// Gives each key of a put an unfinished object, or the reason why it has none. Also says
+    /// whether publishing those may take a value away.
     pub(super) fn reserve_batch(
         &mut self,
         session: SessionId,
         start: &PutStart,
         has_waited: bool,
-    ) -> Vec<Item> {
+    ) -> (Vec<Item>, bool) {
         let plain = PutParams::default();
         let params = start.params.as_deref().unwrap_or(&plain);
         // The keys that are there count as used first, or their own batch could evict them.
@@ -70,6 +73,7 @@ impl Core {
                 has_displaced: false,
             },
             replaces: params.replace,
+            supersedes: false,
             prompt,
             // Only a plain fill of the cache, where what gives way to it would be lost.
             may_decline: prompt.asks > 0
@@ -99,7 +103,7 @@ impl Core {
         let items = keys.enumerate().map(reserve).collect();
         id.into_iter()
             .for_each(|id| self.prompts.update(id, |it| *it = batch.prompt));
-        items
+        (items, batch.supersedes)
     }
 
     fn targets<'a>(
@@ -207,6 +211,7 @@ impl Core {
             }
             Err(_) => {}
             Ok(slot) => {
+                batch.supersedes |= old.is_some() || self.may_be_left_behind(hashed.hash);
                 prompt.donor = batch.options.targets.current.first().copied();
                 prompt.last = prompt.last.or((is_last && is_new).then_some(slot));
                 prompt.stored_keys += 1;

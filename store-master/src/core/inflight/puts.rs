@@ -32,6 +32,8 @@ pub(crate) struct Reservation {
     /// Set once the writer has been told where to write.
     pub(crate) token: Option<Id>,
     pub(crate) replaces: bool,
+    /// One of its keys may have had a value, if only on donors that are away.
+    pub(crate) supersedes: bool,
     /// Set if its donors have been told of its copies. Those that have gone since are left out.
     pub(crate) seals: Option<PutSeals>,
     /// Its objects have been published, and it holds only its seals.

@@ -1,6 +1,6 @@
 //! Puts that are prepared on their donors and sealed by their writers.
 
-use super::roster::LONG;
+use super::roster::{LONG, RECOVERY, with_roster};
 use super::*;
 
 const SEALS: u64 = 1 << 20;
@@ -149,8 +149,9 @@ fn an_upsert_gets_no_seal_and_cannot_be_published_without_a_commit() {
 }
 
 #[test]
-fn a_put_takes_an_absent_donor_s_value_away_only_once_it_is_safe_without_its_seal() {
-    for (absence, returns) in [(Duration::ZERO, false), (LONG, false), (LONG, true)] {
+fn a_put_over_the_value_of_an_absent_donor_gets_no_seal() {
+    // After the long absence, the value has left the index.
+    for absence in [Duration::ZERO, LONG] {
         let mut rig = Rig::sealing(1);
         rig.store(&["a"]);
         rig.join(Join {
@@ -162,17 +163,22 @@ fn a_put_takes_an_absent_donor_s_value_away_only_once_it_is_safe_without_its_sea
         let put = rig.start_put(CLIENT, &["a"], PAGE);
         let located = rig.located(put);
         assert_eq!(donors_of(&located), [OTHER_DONOR]);
-        if returns {
-            rig.rejoin_with(with_seals(1));
-        }
-
-        rig.stalled.insert(OTHER_DONOR);
-        let publish = rig.publish(put);
-        assert_eq!(rig.answer(publish), None);
-        assert_eq!(rig.manifests[&DONOR].len(), 1);
-        assert!(rig.core.whole_roster().missed.is_empty());
-        rig.thaw(OTHER_DONOR);
-        assert_eq!(rig.statuses(publish), [Status::Done]);
-        assert_eq!(rig.version_of("a"), located.objects[0].version);
+        assert!(located.seals.is_empty());
+        assert_eq!(rig.seals_for(put_of(&["b"], PAGE)), [SEALS]);
     }
+}
+
+#[test]
+fn no_put_gets_a_seal_while_a_donor_of_the_last_master_has_yet_to_report() {
+    let mut rig = with_roster();
+    rig.restart();
+    rig.rejoin_with(Join {
+        seals: with_seals(2).seals,
+        ..offer(OTHER_DONOR, 2 * PAGE)
+    });
+    rig.wait(RECOVERY);
+    let put = rig.start_put(CLIENT, &["a"], PAGE);
+    let located = rig.located(put);
+    assert_eq!(statuses_of(&located), [Status::Done]);
+    assert!(located.seals.is_empty());
 }
