@@ -32,14 +32,14 @@ fn a_run_takes_every_cable_whether_or_not_dead_paths_report_errors() {
     ] {
         let report = between_the_sides(
             &format!("KVFERRY_RDMA_RETRY_COUNT={retries}"),
-            &format!("{work} --duration=2"),
+            &format!("{work} --duration=6"),
         );
         assert_eq!(report["transport"], "rdma");
         let shares = shares(&report["nics"]);
         assert_eq!(shares.len(), lab::side_a().len());
         // Paths connect as they are needed, so one cable may have a head start.
         assert!(
-            !lab::is_guest() || shares.iter().all(|&(_, share)| share > 0.15),
+            !lab::is_guest() || shares.iter().all(|&(_, share)| share > 0.25),
             "{report}"
         );
     }

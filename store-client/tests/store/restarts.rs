@@ -72,19 +72,9 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
     let client = &connect(&address, client_config()).await;
     store(client, 0..8, 1).await;
     let _other = spawn_donor(&address, 16);
-
-    // A put that both have committed shows that they have carried out the orders before.
-    let on_both = async || {
-        let (values, options) = ([value(client, 8, PAGE).await], PutOptions::default());
-        let options = options.replicas(2).replace(true);
-        let put = client.batch_put(&keys([8]), values, &options).await;
-        matches!(put[0].result, Ok(Stored::Written { replicas: 2, .. }))
-    };
-    // One round of the roster adds the second witness, and the next says that the first has heard
-    // of that. Until then the first could vouch alone, so no remove may skip it.
-    for _round in 0..2 {
-        eventually_async(TIMEOUT, on_both).await;
-    }
+    // Until the next round is saved, the roster says that the first donor may vouch alone, and no
+    // remove may skip it. A further join waits for that round.
+    lend(engine().await, &address, PAGE).await.shutdown().await;
 
     away.freeze();
     master.kill();
@@ -104,6 +94,13 @@ async fn a_donor_that_sleeps_through_a_restart_brings_back_nothing_removed_or_re
     eventually_async(TIMEOUT, async || client.exists(key(7)).await.unwrap()).await;
     check().await;
 
+    // A put that it has committed shows that it has carried out the orders before.
+    let on_both = async || {
+        let (values, options) = ([value(client, 8, PAGE).await], PutOptions::default());
+        let options = options.replicas(2).replace(true);
+        let put = client.batch_put(&keys([8]), values, &options).await;
+        matches!(put[0].result, Ok(Stored::Written { replicas: 2, .. }))
+    };
     eventually_async(TIMEOUT, on_both).await;
     master.kill();
     let _master = spawn_master(&address, RECOVERY_WAIT);

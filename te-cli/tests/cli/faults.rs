@@ -46,6 +46,8 @@ fn a_key_that_was_removed_from_a_frozen_node_stays_removed_under_the_next_master
         let _fellow = has_fellow.then(|| cluster.node());
         let nodes = 1 + u64::from(has_fellow);
         cluster.prepare_state(nodes).await;
+        // This waits until the node has heard of a new master's roster, and cannot vouch alone.
+        assert!(cluster.remove(u64::MAX).await);
 
         node.freeze();
         sleep(ABSENCE).await;

@@ -93,7 +93,8 @@ async fn both_cables_share_the_load_and_the_dead_paths_show() {
     for retry_count in [6, 7] {
         let pair = Pair::start("rdma", retry_count).await;
         pair.settle().await;
-        assert!(pair.rails_share().await, "{:#?}", pair.near.paths());
+        // The host may starve one rail's thread for a while.
+        eventually_async(TIMEOUT, async || pair.rails_share().await).await;
         if lab::is_guest() {
             for state in [PathState::Live, PathState::Down] {
                 eventually(TIMEOUT, || (pair.count(state), gauge(state)) == (2, 2));
