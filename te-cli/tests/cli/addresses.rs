@@ -2,6 +2,8 @@
 
 use std::{fs, net::TcpListener, process::Command};
 
+use te_testkit::Port;
+
 use crate::kvferry::{report, serve};
 
 const REPLAY: &str = "replay --requests=20 --protocol=tcp";
@@ -17,10 +19,16 @@ fn a_store_works_on_ipv6() {
 
 #[test]
 fn a_name_whose_first_address_is_dead_leads_to_the_master_and_to_a_peer() {
-    let (_master, master) = serve("master --rpc_address=127.0.0.3 --rpc_port=0 --metrics_port=0");
+    // On a port of the system's choice, another test might be listening at the first address.
+    let ports = [Port::reserve(), Port::reserve()];
+    let [master, target] = ports.each_ref().map(Port::number);
+    let flags = format!("--rpc_address=127.0.0.3 --rpc_port={master} --metrics_port=0");
+    let (_master, master) = serve(&format!("master {flags}"));
     let _node = serve(&format!("node --capacity=16MiB --master={master}"));
     let bench = "bench --threads=1 --batch_size=1 --buffer_size=1 --duration=10ms";
-    let (_target, target) = serve(&format!("{bench} --mode=target --listen=127.0.0.3"));
+    let (_target, target) = serve(&format!(
+        "{bench} --mode=target --listen=127.0.0.3:{target}"
+    ));
 
     let hosts = tempfile::NamedTempFile::new().unwrap();
     fs::write(&hosts, "::1 twice.test\n127.0.0.3 twice.test\n").unwrap();
